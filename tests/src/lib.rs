@@ -1,0 +1,43 @@
+//! Starts a real nginx per test, with an upstream and clients to drive it.
+//!
+//! ```no_run
+//! use limit_id_tests::Nginx;
+//!
+//! let nginx = Nginx::start(
+//!     "limit_id_zone all zone=z:64k quota=1/1h;
+//!      server { %listen%; limit_id zone=z; location / { proxy_pass http://%upstream%; } }",
+//! );
+//! assert_eq!(nginx.statuses("/", 2), [200, 429]);
+//! ```
+//!
+//! [`Config`] lists the placeholders, and [`Installation`] the environment variables.
+//! Every helper panics when it cannot do its job, which fails the test.
+
+mod client;
+mod config;
+mod error_log;
+mod http2;
+mod installation;
+mod master;
+mod message;
+mod nginx;
+mod port;
+mod request;
+mod response;
+mod site;
+mod upstream;
+mod wait;
+
+pub use client::Connection;
+pub use config::Config;
+pub use error_log::ErrorLog;
+pub use http2::{Http2, Stream};
+pub use installation::{Installation, repository_root};
+pub use message::Headers;
+pub use nginx::Nginx;
+pub use port::Port;
+pub use request::Request;
+pub use response::{Policy, Response};
+pub use rustix::process::Signal;
+pub use upstream::{Received, Reply, Upstream};
+pub use wait::{PATIENCE, in_parallel, wait_for, wait_until};

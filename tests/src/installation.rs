@@ -1,0 +1,70 @@
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+pub fn repository_root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+/// The nginx and the module under test.
+///
+/// | variable | default |
+/// |---|---|
+/// | `LIMIT_ID_NGINX` | `target/nginx/nginx` |
+/// | `LIMIT_ID_MODULE` | `target/nginx/ngx_http_limit_id_module.so` |
+/// | `LIMIT_ID_WRAPPER` | none; a command to run nginx under, such as `valgrind -q` |
+///
+/// Relative paths start at the repository root.
+pub struct Installation {
+    pub nginx: PathBuf,
+    pub module: PathBuf,
+    version: Vec<u32>,
+}
+
+impl Installation {
+    pub fn get() -> &'static Self {
+        static INSTALLATION: LazyLock<Installation> = LazyLock::new(|| {
+            let nginx = locate("LIMIT_ID_NGINX", "nginx");
+            Installation {
+                module: locate("LIMIT_ID_MODULE", "ngx_http_limit_id_module.so"),
+                version: version_of(&nginx),
+                nginx,
+            }
+        });
+        &INSTALLATION
+    }
+
+    /// Before 1.25.1, HTTP/2 is a parameter of `listen`.
+    pub fn has_http2_directive(&self) -> bool {
+        self.version >= vec![1, 25, 1]
+    }
+
+    pub(crate) fn command(&self) -> Command {
+        let wrapper = env::var("LIMIT_ID_WRAPPER").unwrap_or_default();
+        let mut words = wrapper.split_whitespace();
+        let Some(program) = words.next() else {
+            return Command::new(&self.nginx);
+        };
+        let mut command = Command::new(program);
+        command.args(words).arg(&self.nginx);
+        command
+    }
+}
+
+fn locate(variable: &str, built_name: &str) -> PathBuf {
+    let built = || Path::new("target/nginx").join(built_name);
+    repository_root().join(env::var_os(variable).map_or_else(built, PathBuf::from))
+}
+
+fn version_of(nginx: &Path) -> Vec<u32> {
+    let output = Command::new(nginx)
+        .arg("-v")
+        .output()
+        .unwrap_or_else(|error| panic!("{}: {error}; run scripts/build", nginx.display()));
+    String::from_utf8_lossy(&output.stderr)
+        .split(|c: char| !c.is_ascii_digit())
+        .filter_map(|number| number.parse().ok())
+        .take(3)
+        .collect()
+}
