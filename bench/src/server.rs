@@ -1,0 +1,170 @@
+//! An nginx that serves `empty_gif` behind each of some limiters.
+//!
+//! The tests' nginx does not fit here: it logs every request, and fails on the alerts of a full stock zone.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::{Child, Command};
+
+use limit_id_tests::{Installation, Port, wait_for};
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use crate::Result;
+use crate::client::Connection;
+
+/// The lines that set up a limiter.
+#[derive(Clone, Copy)]
+pub struct Limiter<'a> {
+    pub http: &'a str,
+    pub location: &'a str,
+}
+
+impl Limiter<'_> {
+    pub const NONE: Self = Self {
+        http: "",
+        location: "",
+    };
+}
+
+pub struct Config<'a> {
+    /// Each gets a server and a port of its own, so that finding the location costs the same for all.
+    pub limiters: Vec<Limiter<'a>>,
+    pub load_module: bool,
+    /// With one worker, nginx runs as a single process.
+    pub workers: usize,
+}
+
+impl<'a> Config<'a> {
+    pub fn new(limiters: &[Limiter<'a>]) -> Self {
+        Self {
+            limiters: limiters.to_vec(),
+            load_module: true,
+            workers: 1,
+        }
+    }
+
+    pub fn without_module() -> Self {
+        Self {
+            load_module: false,
+            ..Self::new(&[Limiter::NONE])
+        }
+    }
+
+    fn nginx_conf(&self, ports: &[Port]) -> String {
+        let load_module = if self.load_module {
+            format!("load_module {:?};", Installation::get().module)
+        } else {
+            String::new()
+        };
+        let processes = match self.workers {
+            1 => "master_process off;".into(),
+            workers => format!("worker_processes {workers};"),
+        };
+        let servers = self
+            .limiters
+            .iter()
+            .zip(ports)
+            .map(|(Limiter { http, location }, port)| {
+                let address = port.address();
+                format!(
+                    "{http}
+                 server {{
+                     listen {address} reuseport;
+                     location / {{ {location} empty_gif; }}
+                 }}"
+                )
+            });
+        let servers = servers.collect::<Vec<_>>().join("\n");
+        format!(
+            "{load_module}
+             {processes}
+             daemon off;
+             pid nginx.pid;
+             error_log error.log;
+             events {{}}
+             http {{
+                 access_log off;
+                 keepalive_requests 100000000;
+                 {servers}
+             }}"
+        )
+    }
+}
+
+/// Dropping it stops nginx and removes its directory.
+pub struct Server {
+    process: Child,
+    ports: Vec<Port>,
+    directory: TempDir,
+}
+
+impl Server {
+    pub fn start(config: &Config) -> Result<Self> {
+        Self::launch(Command::new(&Installation::get().nginx), config)
+    }
+
+    /// Runs nginx as the last argument of `wrapper`.
+    pub fn start_under(mut wrapper: Command, config: &Config) -> Result<Self> {
+        wrapper.arg(&Installation::get().nginx);
+        Self::launch(wrapper, config)
+    }
+
+    fn launch(mut command: Command, config: &Config) -> Result<Self> {
+        let directory = TempDir::with_prefix("limit-id-bench-")?;
+        let ports: Vec<_> = config.limiters.iter().map(|_| Port::reserve()).collect();
+        fs::write(
+            directory.path().join("nginx.conf"),
+            config.nginx_conf(&ports),
+        )?;
+        let stderr = directory.path().join("stderr");
+        let process = command
+            .args(["-p", ".", "-c", "nginx.conf", "-e", "stderr"])
+            .current_dir(&directory)
+            .stderr(File::create(&stderr)?)
+            .spawn()
+            .map_err(|error| format!("cannot run {:?}: {error}", command.get_program()))?;
+
+        let mut server = Self {
+            process,
+            ports,
+            directory,
+        };
+        // nginx writes its pid once it listens.
+        let started = wait_for("nginx to start", || match server.process.try_wait() {
+            Ok(None) => server
+                .directory()
+                .join("nginx.pid")
+                .exists()
+                .then_some(true),
+            _ => Some(false),
+        });
+        if !started {
+            return Err(format!("nginx did not start: {}", fs::read_to_string(stderr)?).into());
+        }
+        Ok(server)
+    }
+
+    /// Connects to the server of the config's `limiter`th limiter.
+    pub fn connect(&self, limiter: usize) -> Result<Connection> {
+        Connection::open(self.ports[limiter].address())
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    pub fn directory(&self) -> &Path {
+        self.directory.path()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if let Ok(None) = self.process.try_wait() {
+            // Not SIGKILL, which would orphan the workers.
+            let _ = kill_process(Pid::from_child(&self.process), Signal::TERM);
+            let _ = self.process.wait();
+        }
+    }
+}
