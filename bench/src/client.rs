@@ -1,15 +1,19 @@
 //! A keep-alive HTTP client that reads only statuses, quick enough to send millions of requests.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::thread;
 
 use limit_id_tests::PATIENCE;
 
 use crate::Result;
 
-/// Requests in flight on a connection. A batch fits the socket buffers, so writing never
-/// waits for a server that is itself waiting for us to read.
-pub const BATCH: usize = 64;
+const BUFFER_SIZE: usize = 1 << 16;
+
+/// Requests for a sending thread to produce.
+pub trait Requests: ExactSizeIterator<Item = String> + Send + 'static {}
+
+impl<T: ExactSizeIterator<Item = String> + Send + 'static> Requests for T {}
 
 /// A request whose bearer token is `length` bytes long, and differs for each `key`.
 pub fn bearer_request(key: usize, length: usize) -> String {
@@ -33,7 +37,7 @@ impl Connection {
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(PATIENCE))?;
         Ok(Self {
-            stream: BufReader::with_capacity(1 << 16, stream),
+            stream: BufReader::with_capacity(BUFFER_SIZE, stream),
         })
     }
 
@@ -62,22 +66,25 @@ impl Connection {
     }
 
     /// Pipelines the requests, and counts those that pass.
-    pub fn count_passed(&mut self, mut requests: impl Iterator<Item = String>) -> Result<usize> {
+    pub fn count_passed(&mut self, requests: impl Requests) -> Result<usize> {
+        let count = requests.len();
+        let mut writer = BufWriter::with_capacity(BUFFER_SIZE, self.stream.get_ref().try_clone()?);
+        let sender = thread::spawn(move || {
+            for request in requests {
+                writer.write_all(request.as_bytes())?;
+            }
+            writer.flush()
+        });
         let mut passed = 0;
-        loop {
-            let batch: Vec<String> = requests.by_ref().take(BATCH).collect();
-            if batch.is_empty() {
-                return Ok(passed);
-            }
-            self.send(&batch.concat())?;
-            for _ in &batch {
-                passed += usize::from(self.receive()? == Outcome::Passed);
-            }
+        for _ in 0..count {
+            passed += usize::from(self.receive()? == Outcome::Passed);
         }
+        sender.join().map_err(|_| "the sender panicked")??;
+        Ok(passed)
     }
 
     /// Pipelines requests that the measurement needs to pass.
-    pub fn pass_all(&mut self, requests: impl ExactSizeIterator<Item = String>) -> Result<()> {
+    pub fn pass_all(&mut self, requests: impl Requests) -> Result<()> {
         let sent = requests.len();
         match self.count_passed(requests)? {
             passed if passed == sent => Ok(()),

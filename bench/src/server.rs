@@ -61,6 +61,8 @@ impl<'a> Config<'a> {
             1 => "master_process off;".into(),
             workers => format!("worker_processes {workers};"),
         };
+        // Off lets pipelined answers share packets, which halves a flood's time, but would stall a race.
+        let tcp_nodelay = if self.workers == 1 { "off" } else { "on" };
         let servers = self
             .limiters
             .iter()
@@ -86,6 +88,7 @@ impl<'a> Config<'a> {
              http {{
                  access_log off;
                  keepalive_requests 100000000;
+                 tcp_nodelay {tcp_nodelay};
                  {servers}
              }}"
         )

@@ -71,7 +71,7 @@ fn capacity(limiter: Limiter, token_length: usize) -> Result<f64> {
 }
 
 fn holds(limiter: Limiter, keys: usize, token_length: usize) -> Result<bool> {
-    let request = |key| bearer_request(key, token_length);
+    let request = move |key| bearer_request(key, token_length);
     let server = Server::start(&Config::new(&[limiter]))?;
     let mut connection = server.connect(0)?;
     connection.pass_all((0..keys).map(request))?;

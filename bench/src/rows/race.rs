@@ -2,7 +2,7 @@
 
 use super::Row;
 use crate::Result;
-use crate::client::{BATCH, Outcome, bearer_request};
+use crate::client::{Outcome, bearer_request};
 use crate::report::{Figures, Target};
 use crate::server::{Config, Limiter, Server};
 
@@ -19,7 +19,7 @@ const STOCK: Limiter = Limiter {
     http: "limit_req_zone $http_authorization zone=token:10m  rate=1r/m;
            limit_req_zone $binary_remote_addr zone=address:1m rate=1000000r/s;
            limit_req_zone all                 zone=global:64k rate=1000000r/s;",
-    location: "limit_req zone=token;
+    location: "limit_req zone=token   nodelay;
                limit_req zone=address burst=1000000 nodelay;
                limit_req zone=global  burst=1000000 nodelay;
                limit_req_log_level info;",
@@ -31,12 +31,14 @@ const OURS: Limiter = Limiter {
            limit_id_zone $token   zone=token:10m  rate=1r/d;
            limit_id_zone $address zone=address:1m rate=1000000r/s;
            limit_id_zone all      zone=global:64k rate=1000000r/s;",
-    location: "limit_id zone=token;
+    location: "limit_id zone=token   nodelay;
                limit_id zone=address burst=1000000 nodelay;
                limit_id zone=global  burst=1000000 nodelay;",
 };
 
 const KEYS: usize = 20_000;
+/// Small enough for the socket buffers, so that sending never waits for an answer to be read.
+const BATCH: usize = 64;
 const WORKERS: usize = 4;
 /// Enough that the kernel is likely to give every worker one.
 const CONNECTIONS: usize = 16;
