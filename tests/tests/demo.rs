@@ -1,0 +1,156 @@
+//! `scripts/run` serves a config, and the `curl` lines that it prints do what it says.
+
+use std::io::{BufRead, BufReader};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+
+use limit_id_tests::{Port, Signal, repository_root, wait_for};
+use rustix::process::{Pid, kill_process_group};
+
+fn run_script(port: u16, upstream_port: u16) -> Command {
+    let mut command = Command::new(repository_root().join("scripts/run"));
+    command
+        .args(["--no-build", "--port", &port.to_string()])
+        .args(["--upstream-port", &upstream_port.to_string()])
+        .current_dir(repository_root());
+    command
+}
+
+/// `scripts/run` in a process group of its own, as a shell would start it.
+struct Run {
+    script: Child,
+    port: Port,
+    _upstream_port: Port,
+    curl_lines: Vec<String>,
+}
+
+impl Run {
+    fn start(arguments: &[&str]) -> Self {
+        let (port, upstream_port) = (Port::reserve(), Port::reserve());
+        let mut script = run_script(port.number(), upstream_port.number())
+            .args(arguments)
+            .process_group(0)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        let curl_lines: Vec<_> = BufReader::new(script.stdout.take().unwrap())
+            .lines()
+            .map(Result::unwrap)
+            .take_while(|line| !line.starts_with("Serving"))
+            .filter(|line| line.starts_with("  curl "))
+            .collect();
+        assert!(
+            !curl_lines.is_empty(),
+            "scripts/run {arguments:?} did not start"
+        );
+        Self {
+            script,
+            port,
+            _upstream_port: upstream_port,
+            curl_lines,
+        }
+    }
+
+    /// Runs the `index`th printed line, and gives what it wrote to both streams.
+    fn curl(&self, index: usize) -> String {
+        let line = &self.curl_lines[index];
+        let output = Command::new("sh")
+            .args(["-c", &format!("{line} 2>&1")])
+            .env("no_proxy", "*")
+            .output()
+            .unwrap();
+        let text = String::from_utf8(output.stdout).unwrap();
+        assert!(output.status.success(), "{line}: {text}");
+        text
+    }
+
+    fn press_ctrl_c(&self) {
+        kill_process_group(Pid::from_child(&self.script), Signal::INT).unwrap();
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        if self.script.try_wait().unwrap().is_none() {
+            self.press_ctrl_c();
+            self.script.wait().unwrap();
+        }
+    }
+}
+
+const GREETING: &str = "Hello from the application.";
+
+#[test]
+fn the_demo_refuses_a_burst_and_curl_waits_it_out() {
+    let demo = Run::start(&[]);
+    let burst = demo.curl(0);
+    assert_eq!(burst.matches(GREETING).count(), 3, "{burst}");
+    assert!(
+        burst.contains(r#""violated-policies":["burst"]"#),
+        "{burst}"
+    );
+
+    let retried = demo.curl(1);
+    assert!(
+        retried.contains("error: 429") && retried.contains(GREETING),
+        "{retried}"
+    );
+}
+
+#[test]
+fn the_demo_refuses_a_spent_day_to_that_key_alone() {
+    let demo = Run::start(&[]);
+    // Twice, in case midnight falls within the first.
+    let day = demo.curl(2) + &demo.curl(2);
+    assert!(
+        day.contains(GREETING) && day.contains("X-RateLimit-Name: daily"),
+        "{day}"
+    );
+    assert!(demo.curl(3).contains(GREETING));
+}
+
+#[test]
+fn ctrl_c_stops_the_demo() {
+    let mut demo = Run::start(&[]);
+    demo.press_ctrl_c();
+    assert!(wait_for("the script to end", || demo.script.try_wait().unwrap()).success());
+    assert!(TcpStream::connect(demo.port.address()).is_err());
+}
+
+#[test]
+fn every_config_runs_as_it_is_and_answers_its_curl_lines() {
+    for entry in repository_root().join("nginx-conf").read_dir().unwrap() {
+        let path = entry.unwrap().path();
+        if path
+            .extension()
+            .is_some_and(|extension| extension == "conf")
+            && !path.ends_with("demo.conf")
+        {
+            let example = Run::start(&[path.to_str().unwrap()]);
+            for (index, line) in example.curl_lines.iter().enumerate() {
+                let output = example.curl(index);
+                // nginx's own error pages are the only HTML here.
+                assert!(
+                    !output.is_empty() && !output.contains("<html>"),
+                    "{line}: {output}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_taken_port_is_reported_with_a_way_out() {
+    let (taken, upstream_port) = (TcpListener::bind("127.0.0.1:0").unwrap(), Port::reserve());
+    let output = run_script(taken.local_addr().unwrap().port(), upstream_port.number())
+        .output()
+        .unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert!(!output.status.success());
+    assert!(
+        message.contains("Address already in use") && message.contains("--port"),
+        "{message}"
+    );
+}
