@@ -34,15 +34,32 @@ impl Connection {
     }
 
     pub fn send(&mut self, request: impl Into<Request>) -> Response {
-        self.begin(request);
-        self.response()
+        self.try_send(request).expect("no whole response came")
+    }
+
+    pub fn try_send(&mut self, request: impl Into<Request>) -> io::Result<Response> {
+        self.try_begin(request.into())?;
+        self.try_response()
+    }
+
+    /// Sends the requests one after another, and counts those answered with `status`.
+    pub fn count_status<R: Into<Request>>(
+        &mut self,
+        status: u16,
+        requests: impl IntoIterator<Item = R>,
+    ) -> usize {
+        let statuses = requests.into_iter().map(|r| self.send(r).status);
+        statuses.filter(|&answer| answer == status).count()
     }
 
     /// Sends a request without waiting for the answer.
     pub fn begin(&mut self, request: impl Into<Request>) {
-        let request = request.into();
+        self.try_begin(request.into()).unwrap();
+    }
+
+    fn try_begin(&mut self, request: Request) -> io::Result<()> {
         self.sent_head_request = request.method == "HEAD";
-        self.write(&request.to_bytes());
+        self.stream.get_mut().write_all(&request.to_bytes())
     }
 
     /// The next response, which may be an interim one such as 100 or 101.

@@ -84,6 +84,17 @@ impl Config {
         }
     }
 
+    /// Asserts that `nginx -t` refuses the config, with an `[emerg]` line that holds all of `words`.
+    #[track_caller]
+    pub fn assert_refused(&self, words: &[&str]) {
+        let Err(output) = self.check() else {
+            panic!("nginx -t accepted: {}", self.text);
+        };
+        let error = output.lines().find(|line| line.contains("[emerg]"));
+        let is_clear = error.is_some_and(|line| words.iter().all(|word| line.contains(word)));
+        assert!(is_clear, "{}\nshould say {words:?}: {output}", self.text);
+    }
+
     pub(crate) fn nginx_conf(&self) -> String {
         let Self {
             text,

@@ -40,4 +40,4 @@ pub use request::Request;
 pub use response::{Policy, Response};
 pub use rustix::process::Signal;
 pub use upstream::{Received, Reply, Upstream};
-pub use wait::{PATIENCE, in_parallel, wait_for, wait_until};
+pub use wait::{PATIENCE, assert_counts_down_from, in_parallel, wait_for, wait_until};

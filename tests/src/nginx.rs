@@ -150,6 +150,15 @@ impl Nginx {
         })
     }
 
+    /// The lines of a file below [`Nginx::dir`], once it has `count` of them.
+    #[track_caller]
+    pub fn wait_for_lines(&self, path: &str, count: usize) -> Vec<String> {
+        wait_for(&format!("{count} lines in {path}"), || {
+            let lines: Vec<_> = self.read_file(path).lines().map(String::from).collect();
+            (lines.len() >= count).then_some(lines)
+        })
+    }
+
     /// Lets alert, crit and emerg lines that contain `text` pass.
     pub fn allow_fault(&mut self, text: &str) {
         self.allowed_faults.push(text.to_owned());
@@ -208,6 +217,15 @@ impl Nginx {
     pub fn statuses(&self, request: impl Into<Request>, count: usize) -> Vec<u16> {
         let request = request.into();
         (0..count).map(|_| self.status(&request)).collect()
+    }
+
+    /// Repeats the request until it is refused with 429, and gives that refusal.
+    #[track_caller]
+    pub fn exhaust(&self, request: impl Into<Request>) -> Response {
+        let request = request.into();
+        wait_for("a refusal", || {
+            Some(self.send(&request)).filter(|response| response.status == 429)
+        })
     }
 
     /// Sends the request `count` times at once, each on its own connection.

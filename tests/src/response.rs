@@ -30,7 +30,8 @@ impl Response {
 
     #[track_caller]
     pub fn json(&self) -> serde_json::Value {
-        serde_json::from_slice(&self.body).expect(self.text())
+        let text = self.text();
+        serde_json::from_str(text).expect(text)
     }
 
     /// The zone that the response names as refusing.

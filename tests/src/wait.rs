@@ -44,3 +44,13 @@ pub fn in_parallel<T: Send>(count: usize, job: impl Fn(usize) -> T + Sync) -> Ve
             .collect()
     })
 }
+
+/// Asserts that `seconds` is what remains of a wait of `start` seconds that began in this test.
+#[track_caller]
+pub fn assert_counts_down_from(start: i64, seconds: i64) {
+    let least = (start - PATIENCE.as_secs() as i64).max(1);
+    assert!(
+        (least..=start).contains(&seconds),
+        "{seconds} is not what remains of {start} seconds"
+    );
+}
