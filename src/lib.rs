@@ -1,0 +1,1 @@
+//! An nginx module that limits requests by identity.

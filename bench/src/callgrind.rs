@@ -33,11 +33,7 @@ pub struct Load {
 impl Load {
     /// The same requests, for a location that has no limit.
     pub fn unlimited(self) -> Self {
-        Self {
-            keys: self.keys.min(MEASURED_REQUESTS),
-            outcome: Outcome::Passed,
-            ..self
-        }
+        Self { keys: self.keys.min(MEASURED_REQUESTS), outcome: Outcome::Passed, ..self }
     }
 }
 
@@ -51,11 +47,7 @@ impl<'a> Callgrind<'a> {
     pub fn start(config: &Config, options: &'a Options) -> Result<Self> {
         let mut valgrind = Command::new("valgrind");
         valgrind.args(VALGRIND_OPTIONS);
-        Ok(Self {
-            server: Server::start_under(valgrind, config)?,
-            options,
-            dumps: 0,
-        })
+        Ok(Self { server: Server::start_under(valgrind, config)?, options, dumps: 0 })
     }
 
     /// Profiles the config's `limiter`th limiter. `name` names the file that `--profile` keeps.
@@ -70,11 +62,7 @@ impl<'a> Callgrind<'a> {
                 connection.send(&(load.request)(key))?;
                 let outcome = connection.receive()?;
                 if outcome != load.outcome {
-                    return Err(format!(
-                        "{name}: a request was {outcome:?}, not {:?}",
-                        load.outcome
-                    )
-                    .into());
+                    return Err(format!("{name}: a request was {outcome:?}, not {:?}", load.outcome).into());
                 }
             }
             Ok(())
@@ -97,11 +85,7 @@ impl<'a> Callgrind<'a> {
     fn dump(&mut self) -> Result<String> {
         self.command("dump")?;
         self.dumps += 1;
-        Ok(fs::read_to_string(
-            self.server
-                .directory()
-                .join(format!("callgrind.out.{}", self.dumps)),
-        )?)
+        Ok(fs::read_to_string(self.server.directory().join(format!("callgrind.out.{}", self.dumps)))?)
     }
 
     fn command(&self, command: &str) -> Result<()> {
@@ -111,11 +95,7 @@ impl<'a> Callgrind<'a> {
             .output()
             .map_err(|error| format!("cannot run vgdb: {error}"))?;
         if !output.status.success() {
-            return Err(format!(
-                "vgdb {command}: {}",
-                String::from_utf8_lossy(&output.stderr)
-            )
-            .into());
+            return Err(format!("vgdb {command}: {}", String::from_utf8_lossy(&output.stderr)).into());
         }
         Ok(())
     }

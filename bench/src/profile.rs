@@ -5,14 +5,7 @@ use std::fmt::Write;
 
 use crate::Result;
 
-const ALLOCATING_FUNCTIONS: [&str; 6] = [
-    "malloc",
-    "calloc",
-    "realloc",
-    "posix_memalign",
-    "aligned_alloc",
-    "memalign",
-];
+const ALLOCATING_FUNCTIONS: [&str; 6] = ["malloc", "calloc", "realloc", "posix_memalign", "aligned_alloc", "memalign"];
 
 /// What an average request cost.
 #[derive(Default)]
@@ -40,9 +33,7 @@ impl Function<'_> {
     fn allocations_outside_pool(&self, callee: &str) -> f64 {
         if ALLOCATING_FUNCTIONS.contains(&callee) && !self.is_allocator() {
             1.0
-        } else if self.file.ends_with("/ngx_palloc.c")
-            && ["ngx_alloc", "ngx_memalign"].contains(&callee)
-        {
+        } else if self.file.ends_with("/ngx_palloc.c") && ["ngx_alloc", "ngx_memalign"].contains(&callee) {
             // Cancels the allocation that the callee goes on to make.
             -1.0
         } else {
@@ -53,9 +44,8 @@ impl Function<'_> {
 
 impl Profile {
     pub fn parse(text: &str, requests: usize) -> Result<Self> {
-        let per_request = |count: Option<&str>| -> Result<f64> {
-            Ok(count.unwrap_or("0").parse::<f64>()? / requests as f64)
-        };
+        let per_request =
+            |count: Option<&str>| -> Result<f64> { Ok(count.unwrap_or("0").parse::<f64>()? / requests as f64) };
         let mut profile = Self::default();
         let mut function = Function::default();
         let (mut file, mut callee) = ("", "");
@@ -65,17 +55,11 @@ impl Profile {
         while let Some(line) = lines.next() {
             match line.split_once('=') {
                 Some(("fl", name)) => file = name,
-                Some(("fn", name)) => {
-                    function = Function {
-                        file,
-                        name: without_suffix(name),
-                    }
-                }
+                Some(("fn", name)) => function = Function { file, name: without_suffix(name) },
                 Some(("cfn", name)) => callee = without_suffix(name),
                 Some(("calls", call)) => {
                     let calls = per_request(call.split(' ').next())?;
-                    profile.allocations_outside_pool +=
-                        calls * function.allocations_outside_pool(callee);
+                    profile.allocations_outside_pool += calls * function.allocations_outside_pool(callee);
                     // The call's inclusive cost follows, which the callee's own lines repeat.
                     lines.next();
                 }
@@ -87,10 +71,7 @@ impl Profile {
                     if function.is_allocator() {
                         saw_allocator = true;
                     } else {
-                        *profile
-                            .instructions_by_function
-                            .entry(function.name.into())
-                            .or_default() += instructions;
+                        *profile.instructions_by_function.entry(function.name.into()).or_default() += instructions;
                     }
                 }
                 _ => {}
@@ -105,10 +86,7 @@ impl Profile {
     /// What this request costs beyond `baseline`.
     pub fn added_over(mut self, baseline: &Self) -> Self {
         for (name, instructions) in &baseline.instructions_by_function {
-            *self
-                .instructions_by_function
-                .entry(name.clone())
-                .or_default() -= instructions;
+            *self.instructions_by_function.entry(name.clone()).or_default() -= instructions;
         }
         self.system_calls -= baseline.system_calls;
         self.allocations_outside_pool -= baseline.allocations_outside_pool;
@@ -124,12 +102,10 @@ impl Profile {
         let mut functions: Vec<_> = self.instructions_by_function.iter().collect();
         functions.retain(|(_, instructions)| instructions.abs() >= 0.5);
         functions.sort_by(|a, b| b.1.total_cmp(a.1));
-        functions
-            .iter()
-            .fold(String::new(), |mut text, (name, instructions)| {
-                let _ = writeln!(text, "{instructions:>12.1}  {name}");
-                text
-            })
+        functions.iter().fold(String::new(), |mut text, (name, instructions)| {
+            let _ = writeln!(text, "{instructions:>12.1}  {name}");
+            text
+        })
     }
 }
 

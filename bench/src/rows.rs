@@ -1,10 +1,15 @@
 //! The rows of the benchmark, one file per kind of measurement.
 
+mod bodies;
 mod capacity;
+mod idempotency;
 mod instructions;
 mod pardons;
 mod race;
 mod side_effects;
+mod state;
+mod store;
+mod timing;
 
 use crate::report::{Figures, Target};
 use crate::{Options, Result};
@@ -25,6 +30,11 @@ pub fn all() -> impl Iterator<Item = &'static Row> {
         capacity::ROWS,
         race::ROWS,
         pardons::ROWS,
+        timing::ROWS,
+        idempotency::ROWS,
+        store::ROWS,
+        state::ROWS,
+        bodies::ROWS,
     ]
     .into_iter()
     .flatten()

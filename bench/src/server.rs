@@ -21,10 +21,7 @@ pub struct Limiter<'a> {
 }
 
 impl Limiter<'_> {
-    pub const NONE: Self = Self {
-        http: "",
-        location: "",
-    };
+    pub const NONE: Self = Self { http: "", location: "" };
 }
 
 pub struct Config<'a> {
@@ -37,46 +34,32 @@ pub struct Config<'a> {
 
 impl<'a> Config<'a> {
     pub fn new(limiters: &[Limiter<'a>]) -> Self {
-        Self {
-            limiters: limiters.to_vec(),
-            load_module: true,
-            workers: 1,
-        }
+        Self { limiters: limiters.to_vec(), load_module: true, workers: 1 }
     }
 
     pub fn without_module() -> Self {
-        Self {
-            load_module: false,
-            ..Self::new(&[Limiter::NONE])
-        }
+        Self { load_module: false, ..Self::new(&[Limiter::NONE]) }
     }
 
     fn nginx_conf(&self, ports: &[Port]) -> String {
-        let load_module = if self.load_module {
-            format!("load_module {:?};", Installation::get().module)
-        } else {
-            String::new()
-        };
+        let load_module =
+            if self.load_module { format!("load_module {:?};", Installation::get().module) } else { String::new() };
         let processes = match self.workers {
             1 => "master_process off;".into(),
             workers => format!("worker_processes {workers};"),
         };
         // Off lets pipelined answers share packets, which halves a flood's time, but would stall a race.
         let tcp_nodelay = if self.workers == 1 { "off" } else { "on" };
-        let servers = self
-            .limiters
-            .iter()
-            .zip(ports)
-            .map(|(Limiter { http, location }, port)| {
-                let address = port.address();
-                format!(
-                    "{http}
+        let servers = self.limiters.iter().zip(ports).map(|(Limiter { http, location }, port)| {
+            let address = port.address();
+            format!(
+                "{http}
                  server {{
                      listen {address} reuseport;
                      location / {{ {location} empty_gif; }}
                  }}"
-                )
-            });
+            )
+        });
         let servers = servers.collect::<Vec<_>>().join("\n");
         format!(
             "{load_module}
@@ -116,10 +99,7 @@ impl Server {
     fn launch(mut command: Command, config: &Config) -> Result<Self> {
         let directory = TempDir::with_prefix("limit-id-bench-")?;
         let ports: Vec<_> = config.limiters.iter().map(|_| Port::reserve()).collect();
-        fs::write(
-            directory.path().join("nginx.conf"),
-            config.nginx_conf(&ports),
-        )?;
+        fs::write(directory.path().join("nginx.conf"), config.nginx_conf(&ports))?;
         let stderr = directory.path().join("stderr");
         let process = command
             .args(["-p", ".", "-c", "nginx.conf", "-e", "stderr"])
@@ -128,18 +108,10 @@ impl Server {
             .spawn()
             .map_err(|error| format!("cannot run {:?}: {error}", command.get_program()))?;
 
-        let mut server = Self {
-            process,
-            ports,
-            directory,
-        };
+        let mut server = Self { process, ports, directory };
         // nginx writes its pid once it listens.
         let started = wait_for("nginx to start", || match server.process.try_wait() {
-            Ok(None) => server
-                .directory()
-                .join("nginx.pid")
-                .exists()
-                .then_some(true),
+            Ok(None) => server.directory().join("nginx.pid").exists().then_some(true),
             _ => Some(false),
         });
         if !started {

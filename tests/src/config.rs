@@ -37,10 +37,7 @@ impl Config {
 
     /// A whole `nginx.conf`. It must leave out `daemon`, and agree with [`Config::workers`].
     pub fn whole_file(text: impl Into<String>) -> Self {
-        Self {
-            is_whole_file: true,
-            ..Self::new(text)
-        }
+        Self { is_whole_file: true, ..Self::new(text) }
     }
 
     /// Each worker has a listening socket of its own, so connections spread over all of them.
@@ -96,20 +93,11 @@ impl Config {
     }
 
     pub(crate) fn nginx_conf(&self) -> String {
-        let Self {
-            text,
-            main,
-            workers,
-            ..
-        } = self;
+        let Self { text, main, workers, .. } = self;
         if self.is_whole_file {
             return format!("{text}\n{main}");
         }
-        let load_module = if self.loads_module {
-            "load_module %module%;"
-        } else {
-            ""
-        };
+        let load_module = if self.loads_module { "load_module %module%;" } else { "" };
         format!(
             "{load_module}
              worker_processes {workers};

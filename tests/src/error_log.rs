@@ -3,14 +3,7 @@ use std::fs;
 use std::path::Path;
 
 /// Marks of a fault: nginx's worst levels, a Rust panic, and reports from sanitizers and valgrind.
-const FAULT_MARKS: [&str; 6] = [
-    "[alert]",
-    "[crit]",
-    "[emerg]",
-    "panicked at",
-    "Sanitizer",
-    "==    at 0x",
-];
+const FAULT_MARKS: [&str; 6] = ["[alert]", "[crit]", "[emerg]", "panicked at", "Sanitizer", "==    at 0x"];
 
 /// nginx's error log, at level `info`, as it was when it was read.
 pub struct ErrorLog(String);

@@ -13,6 +13,7 @@
 //! [`Config`] lists the placeholders, and [`Installation`] the environment variables.
 //! Every helper panics when it cannot do its job, which fails the test.
 
+pub mod browser;
 mod client;
 mod config;
 mod error_log;
@@ -22,6 +23,8 @@ mod master;
 mod message;
 mod nginx;
 mod port;
+pub mod postgres;
+pub mod redis;
 mod request;
 mod response;
 mod site;

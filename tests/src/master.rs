@@ -20,11 +20,7 @@ pub(crate) struct Master {
 impl Master {
     pub fn new(log_path: PathBuf) -> Self {
         File::create(&log_path).unwrap();
-        Self {
-            process: None,
-            log_path,
-            log_start: 0,
-        }
+        Self { process: None, log_path, log_start: 0 }
     }
 
     pub fn spawn(&mut self, mut command: Command) {

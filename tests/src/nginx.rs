@@ -7,10 +7,7 @@ use rustix::process::Signal;
 
 use crate::master::{Master, send_signal};
 use crate::site::Site;
-use crate::{
-    Config, Connection, ErrorLog, Http2, Request, Response, Upstream, in_parallel, wait_for,
-    wait_until,
-};
+use crate::{Config, Connection, ErrorLog, Http2, Request, Response, Upstream, in_parallel, wait_for, wait_until};
 
 /// A running nginx. Dropping it stops nginx gracefully, and fails the test if a request never
 /// ends or the error log shows a fault that [`Nginx::allow_fault`] did not announce.
@@ -26,12 +23,8 @@ pub struct Nginx {
 impl Nginx {
     pub fn start(config: impl Into<Config>) -> Self {
         let (site, config) = (Site::new(), config.into());
-        let mut nginx = Self {
-            master: Master::new(site.error_log()),
-            site,
-            config: config.clone(),
-            allowed_faults: Vec::new(),
-        };
+        let mut nginx =
+            Self { master: Master::new(site.error_log()), site, config: config.clone(), allowed_faults: Vec::new() };
         nginx.restart_with(config);
         nginx
     }
@@ -145,9 +138,7 @@ impl Nginx {
     /// The first line of the error log that contains `text`, once there is one.
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) -> String {
-        wait_for(&format!("a log line with {text:?}"), || {
-            Some(self.error_log().lines_with(text).first()?.to_string())
-        })
+        wait_for(&format!("a log line with {text:?}"), || Some(self.error_log().lines_with(text).first()?.to_string()))
     }
 
     /// The lines of a file below [`Nginx::dir`], once it has `count` of them.
@@ -223,9 +214,7 @@ impl Nginx {
     #[track_caller]
     pub fn exhaust(&self, request: impl Into<Request>) -> Response {
         let request = request.into();
-        wait_for("a refusal", || {
-            Some(self.send(&request)).filter(|response| response.status == 429)
-        })
+        wait_for("a refusal", || Some(self.send(&request)).filter(|response| response.status == 429))
     }
 
     /// Sends the request `count` times at once, each on its own connection.
@@ -238,9 +227,7 @@ impl Nginx {
     #[track_caller]
     pub fn wait_for_status(&self, request: impl Into<Request>, status: u16) {
         let request = request.into();
-        wait_until(&format!("status {status}"), || {
-            self.status(&request) == status
-        });
+        wait_until(&format!("status {status}"), || self.status(&request) == status);
     }
 }
 

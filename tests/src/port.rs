@@ -17,10 +17,7 @@ impl Port {
         socket.set_reuse_address(true).unwrap();
         let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
         socket.bind(&any_port.into()).unwrap();
-        Self {
-            address: socket.local_addr().unwrap().as_socket().unwrap(),
-            _reservation: socket,
-        }
+        Self { address: socket.local_addr().unwrap().as_socket().unwrap(), _reservation: socket }
     }
 
     pub fn address(&self) -> SocketAddr {

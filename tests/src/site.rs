@@ -23,12 +23,7 @@ impl Site {
         // Workers that root starts run as nobody.
         fs::set_permissions(dir.path(), Permissions::from_mode(0o777)).unwrap();
         fs::create_dir(dir.path().join("logs")).unwrap();
-        Self {
-            dir,
-            http1: Port::reserve(),
-            http2: Port::reserve(),
-            upstream: Upstream::start(),
-        }
+        Self { dir, http1: Port::reserve(), http2: Port::reserve(), upstream: Upstream::start() }
     }
 
     pub fn dir(&self) -> &Path {
@@ -44,8 +39,7 @@ impl Site {
         let module = self.dir().join(MODULE);
         if config.loads_module && !module.exists() {
             let built = &Installation::get().module;
-            fs::copy(built, module)
-                .unwrap_or_else(|error| panic!("{}: {error}; run scripts/build", built.display()));
+            fs::copy(built, module).unwrap_or_else(|error| panic!("{}: {error}; run scripts/build", built.display()));
         }
         for (path, content) in &config.files {
             self.write_file(path, content);
@@ -73,11 +67,7 @@ impl Site {
 
     fn fill_placeholders(&self, text: &str) -> String {
         let (http1, http2) = (self.http1.address(), self.http2.address());
-        let enable_http2 = if Installation::get().has_http2_directive() {
-            "; http2 on"
-        } else {
-            " http2"
-        };
+        let enable_http2 = if Installation::get().has_http2_directive() { "; http2 on" } else { " http2" };
         let listen = format!("listen {http1} reuseport; listen {http2} reuseport{enable_http2}");
         text.replace("%listen%", &listen)
             .replace("%address%", &http1.to_string())

@@ -29,14 +29,7 @@ pub struct Reply {
 
 impl Reply {
     pub fn status(status: u16) -> Self {
-        Self {
-            status,
-            headers: Headers::default(),
-            body: Vec::new(),
-            chunk_size: None,
-            raw: None,
-            is_held: false,
-        }
+        Self { status, headers: Headers::default(), body: Vec::new(), chunk_size: None, raw: None, is_held: false }
     }
 
     pub fn ok() -> Self {
@@ -45,17 +38,12 @@ impl Reply {
 
     /// Accepts a WebSocket upgrade, then echoes bytes until the other side closes.
     pub fn websocket() -> Self {
-        Self::status(101)
-            .header("Connection", "Upgrade")
-            .header("Upgrade", "websocket")
+        Self::status(101).header("Connection", "Upgrade").header("Upgrade", "websocket")
     }
 
     /// Writes exactly these bytes and closes: a response cut short, or none at all.
     pub fn raw(bytes: impl Into<Vec<u8>>) -> Self {
-        Self {
-            raw: Some(bytes.into()),
-            ..Self::ok()
-        }
+        Self { raw: Some(bytes.into()), ..Self::ok() }
     }
 
     pub fn header(mut self, name: &str, value: &str) -> Self {
@@ -132,10 +120,7 @@ struct State {
 impl Upstream {
     pub fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let upstream = Self {
-            address: listener.local_addr().unwrap(),
-            shared: Arc::default(),
-        };
+        let upstream = Self { address: listener.local_addr().unwrap(), shared: Arc::default() };
         let shared = Arc::clone(&upstream.shared);
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
@@ -173,9 +158,7 @@ impl Upstream {
 
     #[track_caller]
     pub fn wait_until_holding(&self, count: usize) {
-        wait_until(&format!("the upstream to hold {count} requests"), || {
-            self.held() >= count
-        });
+        wait_until(&format!("the upstream to hold {count} requests"), || self.held() >= count);
     }
 
     /// Answers every request that is held now.

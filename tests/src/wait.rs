@@ -38,10 +38,7 @@ pub fn in_parallel<T: Send>(count: usize, job: impl Fn(usize) -> T + Sync) -> Ve
                 })
             })
             .collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().expect("a parallel job failed"))
-            .collect()
+        threads.into_iter().map(|thread| thread.join().expect("a parallel job failed")).collect()
     })
 }
 
@@ -49,8 +46,5 @@ pub fn in_parallel<T: Send>(count: usize, job: impl Fn(usize) -> T + Sync) -> Ve
 #[track_caller]
 pub fn assert_counts_down_from(start: i64, seconds: i64) {
     let least = (start - PATIENCE.as_secs() as i64).max(1);
-    assert!(
-        (least..=start).contains(&seconds),
-        "{seconds} is not what remains of {start} seconds"
-    );
+    assert!((least..=start).contains(&seconds), "{seconds} is not what remains of {start} seconds");
 }

@@ -156,10 +156,7 @@ fn a_bad_zone_option_is_refused() {
 
 #[test]
 fn a_zone_is_defined_once() {
-    assert_refused(
-        |second| format!("{ZONES} {second};"),
-        &[("limit_id_zone all zone=pace:64k rate=1r/s", "pace", "")],
-    );
+    assert_refused(|second| format!("{ZONES} {second};"), &[("limit_id_zone all zone=pace:64k rate=1r/s", "pace", "")]);
 }
 
 #[test]
@@ -186,17 +183,9 @@ fn a_bad_limit_parameter_is_refused() {
             ("limit_id zone=pace quickly", "quickly", "burst"),
             ("limit_id zone=pace burst=lots", "burst=lots", ""),
             ("limit_id zone=pace burst=-1", "burst=-1", ""),
-            (
-                "limit_id zone=pace burst=99999999999",
-                "burst=99999999999",
-                "",
-            ),
+            ("limit_id zone=pace burst=99999999999", "burst=99999999999", ""),
             ("limit_id zone=pace delay=soon", "delay=soon", ""),
-            (
-                "limit_id zone=pace burst=5 nodelay delay=2",
-                "delay=2",
-                "nodelay",
-            ),
+            ("limit_id zone=pace burst=5 nodelay delay=2", "delay=2", "nodelay"),
             ("limit_id zone=slots concurrent=0", "concurrent=0", ""),
             ("limit_id zone=pace off burst=5", "off", ""),
         ],
@@ -254,16 +243,8 @@ fn keys_zones_and_the_secret_belong_in_http() {
         in_location,
         &[
             ("limit_id_key $k ip", "limit_id_key", "not allowed here"),
-            (
-                "limit_id_zone all zone=z:1m rate=1r/s",
-                "limit_id_zone",
-                "not allowed here",
-            ),
-            (
-                "limit_id_secret secret",
-                "limit_id_secret",
-                "not allowed here",
-            ),
+            ("limit_id_zone all zone=z:1m rate=1r/s", "limit_id_zone", "not allowed here"),
+            ("limit_id_secret secret", "limit_id_secret", "not allowed here"),
         ],
     );
 }
@@ -271,7 +252,5 @@ fn keys_zones_and_the_secret_belong_in_http() {
 #[test]
 fn a_missing_or_empty_secret_file_is_refused() {
     Config::new("limit_id_secret absent.key;").assert_refused(&["absent.key\"", "No such file"]);
-    Config::new("limit_id_secret empty.key;")
-        .file("empty.key", "")
-        .assert_refused(&["empty.key\""]);
+    Config::new("limit_id_secret empty.key;").file("empty.key", "").assert_refused(&["empty.key\""]);
 }

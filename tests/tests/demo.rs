@@ -41,26 +41,14 @@ impl Run {
             .take_while(|line| !line.starts_with("Serving"))
             .filter(|line| line.starts_with("  curl "))
             .collect();
-        assert!(
-            !curl_lines.is_empty(),
-            "scripts/run {arguments:?} did not start"
-        );
-        Self {
-            script,
-            port,
-            _upstream_port: upstream_port,
-            curl_lines,
-        }
+        assert!(!curl_lines.is_empty(), "scripts/run {arguments:?} did not start");
+        Self { script, port, _upstream_port: upstream_port, curl_lines }
     }
 
     /// Runs the `index`th printed line, and gives what it wrote to both streams.
     fn curl(&self, index: usize) -> String {
         let line = &self.curl_lines[index];
-        let output = Command::new("sh")
-            .args(["-c", &format!("{line} 2>&1")])
-            .env("no_proxy", "*")
-            .output()
-            .unwrap();
+        let output = Command::new("sh").args(["-c", &format!("{line} 2>&1")]).env("no_proxy", "*").output().unwrap();
         let text = String::from_utf8(output.stdout).unwrap();
         assert!(output.status.success(), "{line}: {text}");
         text
@@ -87,16 +75,10 @@ fn the_demo_refuses_a_burst_and_curl_waits_it_out() {
     let demo = Run::start(&[]);
     let burst = demo.curl(0);
     assert_eq!(burst.matches(GREETING).count(), 3, "{burst}");
-    assert!(
-        burst.contains(r#""violated-policies":["burst"]"#),
-        "{burst}"
-    );
+    assert!(burst.contains(r#""violated-policies":["burst"]"#), "{burst}");
 
     let retried = demo.curl(1);
-    assert!(
-        retried.contains("error: 429") && retried.contains(GREETING),
-        "{retried}"
-    );
+    assert!(retried.contains("error: 429") && retried.contains(GREETING), "{retried}");
 }
 
 #[test]
@@ -104,10 +86,7 @@ fn the_demo_refuses_a_spent_day_to_that_key_alone() {
     let demo = Run::start(&[]);
     // Twice, in case midnight falls within the first.
     let day = demo.curl(2) + &demo.curl(2);
-    assert!(
-        day.contains(GREETING) && day.contains("X-RateLimit-Name: daily"),
-        "{day}"
-    );
+    assert!(day.contains(GREETING) && day.contains("X-RateLimit-Name: daily"), "{day}");
     assert!(demo.curl(3).contains(GREETING));
 }
 
@@ -123,19 +102,12 @@ fn ctrl_c_stops_the_demo() {
 fn every_config_runs_as_it_is_and_answers_its_curl_lines() {
     for entry in repository_root().join("nginx-conf").read_dir().unwrap() {
         let path = entry.unwrap().path();
-        if path
-            .extension()
-            .is_some_and(|extension| extension == "conf")
-            && !path.ends_with("demo.conf")
-        {
+        if path.extension().is_some_and(|extension| extension == "conf") && !path.ends_with("demo.conf") {
             let example = Run::start(&[path.to_str().unwrap()]);
             for (index, line) in example.curl_lines.iter().enumerate() {
                 let output = example.curl(index);
                 // nginx's own error pages are the only HTML here.
-                assert!(
-                    !output.is_empty() && !output.contains("<html>"),
-                    "{line}: {output}"
-                );
+                assert!(!output.is_empty() && !output.contains("<html>"), "{line}: {output}");
             }
         }
     }
@@ -144,13 +116,8 @@ fn every_config_runs_as_it_is_and_answers_its_curl_lines() {
 #[test]
 fn a_taken_port_is_reported_with_a_way_out() {
     let (taken, upstream_port) = (TcpListener::bind("127.0.0.1:0").unwrap(), Port::reserve());
-    let output = run_script(taken.local_addr().unwrap().port(), upstream_port.number())
-        .output()
-        .unwrap();
+    let output = run_script(taken.local_addr().unwrap().port(), upstream_port.number()).output().unwrap();
     let message = String::from_utf8(output.stderr).unwrap();
     assert!(!output.status.success());
-    assert!(
-        message.contains("Address already in use") && message.contains("--port"),
-        "{message}"
-    );
+    assert!(message.contains("Address already in use") && message.contains("--port"), "{message}");
 }

@@ -99,10 +99,7 @@ fn a_dry_run_sends_no_headers() {
         let response = nginx.send(path);
         let headers = format!("{:?}", response.headers).to_lowercase();
         assert_eq!(response.status, 200);
-        assert!(
-            !headers.contains("ratelimit") && !headers.contains("retry"),
-            "{path}: {headers}"
-        );
+        assert!(!headers.contains("ratelimit") && !headers.contains("retry"), "{path}: {headers}");
     }
 }
 

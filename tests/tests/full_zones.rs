@@ -113,11 +113,7 @@ fn a_full_concurrent_zone_answers_503_until_slots_come_back() {
          server { %listen%; location / { limit_id zone=slots; proxy_pass http://%upstream%; } }",
     );
     nginx.upstream().reply_with(|_| Reply::ok().held());
-    let path = |request: usize| {
-        (0..VALUES).fold("/?".to_owned(), |path, n| {
-            path + &format!("k={request}-{n}&")
-        })
-    };
+    let path = |request: usize| (0..VALUES).fold("/?".to_owned(), |path, n| path + &format!("k={request}-{n}&"));
     let requests = 2 * CAPACITY / VALUES;
     let mut clients: Vec<_> = (0..requests).map(|n| nginx.begin(path(n))).collect();
     let mut last = clients.pop().unwrap();

@@ -104,11 +104,6 @@ fn killing_busy_workers_blocks_nobody_and_loses_no_charge() {
 
     let charged = (QUOTA - nginx.send("/").remaining("total") - 1) as usize;
     let (passed, broken) = (passed.load(Relaxed), broken.load(Relaxed));
-    assert!(
-        (passed..=passed + broken).contains(&charged),
-        "{charged} charged, {passed} passed, {broken} broken"
-    );
-    wait_until("every slot to come back", || {
-        nginx.send("/").remaining("slots") == 99
-    });
+    assert!((passed..=passed + broken).contains(&charged), "{charged} charged, {passed} passed, {broken} broken");
+    wait_until("every slot to come back", || nginx.send("/").remaining("slots") == 99);
 }

@@ -68,12 +68,7 @@ fn always_counts_down_on_passing_responses() {
              }
          }",
     );
-    for (path, left) in [
-        ("/proxied", 3),
-        ("/redirected", 2),
-        ("/denied", 1),
-        ("/return", 0),
-    ] {
+    for (path, left) in [("/proxied", 3), ("/redirected", 2), ("/denied", 1), ("/return", 0)] {
         let response = nginx.send(path);
         assert_eq!(response.remaining("rate"), left, "{path}");
         assert_eq!(response.remaining("quota"), left + 1, "{path}");

@@ -6,12 +6,7 @@ use limit_id_tests::{Config, Nginx, Request, assert_counts_down_from};
 
 #[test]
 fn without_a_burst_one_request_passes_per_interval_in_every_unit() {
-    for (rate, interval) in [
-        ("1r/m", 60),
-        ("2r/h", 1800),
-        ("4r/d", 21_600),
-        ("10r/50m", 300),
-    ] {
+    for (rate, interval) in [("1r/m", 60), ("2r/h", 1800), ("4r/d", 21_600), ("10r/50m", 300)] {
         let nginx = Nginx::start(format!(
             "limit_id_zone all zone=z:64k rate={rate};
              server {{ %listen%; location / {{ limit_id zone=z; empty_gif; }} }}"

@@ -9,9 +9,7 @@ const ONE_AN_HOUR: &str = "
     server { %listen%; location / { limit_id zone=hourly; proxy_pass http://%upstream%; } }";
 
 fn grpc_call(content_type: &str) -> Request {
-    Request::post("/shop.Orders/Create", [0; 5])
-        .header("Content-Type", content_type)
-        .header("TE", "trailers")
+    Request::post("/shop.Orders/Create", [0; 5]).header("Content-Type", content_type).header("TE", "trailers")
 }
 
 #[test]
@@ -117,11 +115,7 @@ fn http2_gets_the_same_refusal_and_keeps_its_connection() {
 fn conditional_and_range_headers_do_not_change_a_refusal() {
     let nginx = Nginx::start(ONE_AN_HOUR);
     assert_eq!(nginx.status("/"), 200);
-    for (name, value) in [
-        ("If-None-Match", "*"),
-        ("If-Match", r#""x""#),
-        ("Range", "bytes=0-1"),
-    ] {
+    for (name, value) in [("If-None-Match", "*"), ("If-Match", r#""x""#), ("Range", "bytes=0-1")] {
         let refusal = nginx.send(Request::get("/").header(name, value));
         assert_eq!(refusal.json()["status"], refusal.status, "{name}");
     }
@@ -146,11 +140,7 @@ fn an_error_page_replaces_the_body_and_keeps_the_headers() {
     )
     .file("site/slow.html", "slow down")
     .start();
-    for (path, body) in [
-        ("/file", "slow down"),
-        ("/named", "wait for z"),
-        ("/proxied", "ok"),
-    ] {
+    for (path, body) in [("/file", "slow down"), ("/named", "wait for z"), ("/proxied", "ok")] {
         let refusal = nginx.exhaust(path);
         assert_eq!(refusal.text(), body);
         assert_counts_down_from(3600, refusal.number("Retry-After"));

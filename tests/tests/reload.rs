@@ -23,9 +23,7 @@ fn keys() -> impl Iterator<Item = String> {
 #[test]
 fn a_reload_keeps_counters_and_labels() {
     for limit in ["quota=1/1h", "rate=1r/h"] {
-        let mut nginx = site(&format!("$caller zone=z:64k {limit}"))
-            .workers(2)
-            .start();
+        let mut nginx = site(&format!("$caller zone=z:64k {limit}")).workers(2).start();
         let label = nginx.send("/label?k=a").body;
         assert_eq!(nginx.status("/?k=a"), 200);
         for _ in 0..3 {

@@ -15,12 +15,7 @@ fn return_is_held_to_the_lines_of_its_own_location() {
          }",
     );
     let mut connection = nginx.connect();
-    for (path, status) in [
-        ("/text", 200),
-        ("/empty", 204),
-        ("/moved", 302),
-        ("/denied", 403),
-    ] {
+    for (path, status) in [("/text", 200), ("/empty", 204), ("/moved", 302), ("/denied", 403)] {
         assert_eq!(connection.count_status(status, [path; 2]), 2, "{path}");
         let refusal = connection.send(path);
         assert_eq!(refusal.status, 429, "{path}");

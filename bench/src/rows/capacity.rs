@@ -6,10 +6,7 @@ use crate::client::bearer_request;
 use crate::report::{Figures, Target};
 use crate::server::{Config, Limiter, Server};
 
-const TARGET: Target = Target::AtLeast {
-    must: 400_000.0,
-    goal: 600_000.0,
-};
+const TARGET: Target = Target::AtLeast { must: 400_000.0, goal: 600_000.0 };
 
 pub const ROWS: &[Row] = &[
     Row {
@@ -47,10 +44,7 @@ const RESOLUTION: f64 = 0.01;
 const SAMPLE_STEP: usize = 8;
 
 fn compare(token_length: usize) -> Result<Figures> {
-    Ok(Figures::compared(
-        capacity(OURS, token_length)?,
-        capacity(STOCK, token_length)?,
-    ))
+    Ok(Figures::compared(capacity(OURS, token_length)?, capacity(STOCK, token_length)?))
 }
 
 /// Doubles the keys until too many are forgotten, then bisects.

@@ -13,50 +13,35 @@ pub const ROWS: &[Row] = &[
         name: "address",
         description: "one limit on the client address",
         unit: "instructions",
-        target: Target::RatioAtMost {
-            must: 0.8,
-            goal: 0.5,
-        },
+        target: Target::RatioAtMost { must: 0.8, goal: 0.5 },
         measure: |options| compare(&ADDRESS, options),
     },
     Row {
         name: "token-40",
         description: "one limit on a 40-byte bearer token, among 100,000 live keys",
         unit: "instructions",
-        target: Target::RatioAtMost {
-            must: 0.5,
-            goal: 0.25,
-        },
+        target: Target::RatioAtMost { must: 0.5, goal: 0.25 },
         measure: |options| compare(&SHORT_TOKEN, options),
     },
     Row {
         name: "token-800",
         description: "one limit on an 800-byte bearer token",
         unit: "instructions",
-        target: Target::RatioAtMost {
-            must: 0.25,
-            goal: 0.1,
-        },
+        target: Target::RatioAtMost { must: 0.25, goal: 0.1 },
         measure: |options| compare(&LONG_TOKEN, options),
     },
     Row {
         name: "three-limits",
         description: "limits on a 40-byte token, the address and a constant",
         unit: "instructions",
-        target: Target::RatioAtMost {
-            must: 0.5,
-            goal: 0.25,
-        },
+        target: Target::RatioAtMost { must: 0.5, goal: 0.25 },
         measure: |options| compare(&THREE_LIMITS, options),
     },
     Row {
         name: "refusal",
         description: "a refusal under flood, with default logging",
         unit: "instructions",
-        target: Target::RatioAtMost {
-            must: 0.75,
-            goal: 0.4,
-        },
+        target: Target::RatioAtMost { must: 0.75, goal: 0.4 },
         measure: |options| compare(&REFUSAL, options),
     },
     Row {
@@ -75,11 +60,7 @@ struct Case {
     load: Load,
 }
 
-const ONE_CALLER: Load = Load {
-    keys: 1,
-    request: |key| bearer_request(key, 40),
-    outcome: Outcome::Passed,
-};
+const ONE_CALLER: Load = Load { keys: 1, request: |key| bearer_request(key, 40), outcome: Outcome::Passed };
 
 const ADDRESS: Case = Case {
     name: "address",
@@ -107,10 +88,7 @@ const SHORT_TOKEN: Case = Case {
                limit_id_zone $token zone=ours:16m rate=1r/h;",
         location: "limit_id zone=ours burst=1000000 nodelay;",
     },
-    load: Load {
-        keys: 100_000,
-        ..ONE_CALLER
-    },
+    load: Load { keys: 100_000, ..ONE_CALLER },
 };
 
 const LONG_TOKEN: Case = Case {
@@ -124,10 +102,7 @@ const LONG_TOKEN: Case = Case {
                limit_id_zone $token zone=ours:10m rate=1000000r/s;",
         location: "limit_id zone=ours burst=1000000 nodelay;",
     },
-    load: Load {
-        request: |key| bearer_request(key, 800),
-        ..ONE_CALLER
-    },
+    load: Load { request: |key| bearer_request(key, 800), ..ONE_CALLER },
 };
 
 const THREE_LIMITS: Case = Case {
@@ -164,42 +139,24 @@ const REFUSAL: Case = Case {
                limit_id_zone $address zone=ours:10m rate=1r/m;",
         location: "limit_id zone=ours;",
     },
-    load: Load {
-        outcome: Outcome::Refused,
-        ..ONE_CALLER
-    },
+    load: Load { outcome: Outcome::Refused, ..ONE_CALLER },
 };
 
 /// Measures no limiter, stock and ours in one process.
 fn compare(case: &Case, options: &Options) -> Result<Figures> {
     let Case { name, load, .. } = *case;
-    let mut nginx = Callgrind::start(
-        &Config::new(&[Limiter::NONE, case.stock, case.ours]),
-        options,
-    )?;
+    let mut nginx = Callgrind::start(&Config::new(&[Limiter::NONE, case.stock, case.ours]), options)?;
     let baseline = nginx.measure(0, load.unlimited(), &format!("{name}.baseline"))?;
-    let stock = nginx
-        .measure(1, load, &format!("{name}.stock"))?
-        .added_over(&baseline);
-    let ours = nginx
-        .measure(2, load, &format!("{name}.ours"))?
-        .added_over(&baseline);
-    Ok(Figures {
-        stock: Some(stock.instructions()),
-        ..figures(&ours, options)
-    })
+    let stock = nginx.measure(1, load, &format!("{name}.stock"))?.added_over(&baseline);
+    let ours = nginx.measure(2, load, &format!("{name}.ours"))?.added_over(&baseline);
+    Ok(Figures { stock: Some(stock.instructions()), ..figures(&ours, options) })
 }
 
 /// The part of the module's cost that the other rows' baseline shares.
 fn location_without_limit(options: &Options) -> Result<Figures> {
-    let baseline = Callgrind::start(&Config::without_module(), options)?.measure(
-        0,
-        ONE_CALLER,
-        "no-limit.baseline",
-    )?;
+    let baseline = Callgrind::start(&Config::without_module(), options)?.measure(0, ONE_CALLER, "no-limit.baseline")?;
     let used_elsewhere = Config::new(&[Limiter::NONE, ADDRESS.ours]);
-    let ours =
-        Callgrind::start(&used_elsewhere, options)?.measure(0, ONE_CALLER, "no-limit.ours")?;
+    let ours = Callgrind::start(&used_elsewhere, options)?.measure(0, ONE_CALLER, "no-limit.ours")?;
     Ok(figures(&ours.added_over(&baseline), options))
 }
 

@@ -1,0 +1,151 @@
+//! All or nothing: lock every claim, check every claim, and only then charge them.
+
+use crate::claim::{Claim, Outcome, Reading};
+use crate::clock::Clock;
+use crate::lock::{self, Process};
+use crate::rule::Rule;
+use crate::table::{Slot, share_id};
+
+/// Which claims were refused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Verdict {
+    pub refused: bool,
+    pub refused_in_dry_run: bool,
+}
+
+impl Verdict {
+    #[inline]
+    pub fn note_refusal(&mut self, dry_run: bool) {
+        self.refused_in_dry_run |= dry_run;
+        self.refused |= !dry_run;
+    }
+
+    /// Whether a claim that fits is charged.
+    #[inline]
+    pub fn admits(self, dry_run: bool) -> bool {
+        !(self.refused || dry_run && self.refused_in_dry_run)
+    }
+}
+
+/// Decides the claims together and leaves each its reading and outcome.
+///
+/// The order of the claims is the order of the locks. So every process must list tables in the same
+/// order, and a table's claims by rising id, each id once.
+#[inline(always)]
+pub fn decide<T>(claims: &mut [Claim<'_, T>], clock: Clock, process: Process) -> Verdict {
+    let locked = Locked(claims);
+    let mut verdict = Verdict::default();
+    let mut held = std::ptr::null();
+    let mut needs_room = false;
+    for claim in locked.0.iter_mut() {
+        let group = claim.table.group(claim.id);
+        let slot = {
+            if !std::ptr::eq(held, group.lock()) {
+                lock::acquire(group.lock(), process);
+                (claim.lock, held) = (Some(group.lock()), group.lock());
+            }
+            claim.table.find(claim.id)
+        };
+        claim.slot = slot;
+        claim.reading = claim.table.read(slot, claim.rule, group.advance_to(claim.table.time(clock)));
+        if let Rule::Concurrency(_) = claim.rule {
+            claim.share = claim.table.find(share_id(claim.id, process.id));
+            needs_room |= claim.share.is_none();
+        }
+        needs_room |= slot.is_none();
+        if !claim.fits() {
+            claim.outcome = Outcome::Exceeded;
+            verdict.note_refusal(claim.dry_run);
+        }
+    }
+    if needs_room && !verdict.refused {
+        verdict = find_room(locked.0, verdict, process);
+    }
+    for claim in locked.0.iter_mut().filter(|claim| verdict.admits(claim.dry_run)) {
+        charge(claim, process);
+    }
+    verdict
+}
+
+/// Releases the claims' locks on every path.
+struct Locked<'s, 'a, T>(&'s mut [Claim<'a, T>]);
+
+impl<T> Drop for Locked<'_, '_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.iter_mut().filter_map(|claim| claim.lock.take()).for_each(lock::release);
+    }
+}
+
+/// Picks slots for new keys, without writing to them: a refusal must leave no trace.
+#[inline(never)]
+fn find_room<'a, T>(claims: &mut [Claim<'a, T>], mut verdict: Verdict, process: Process) -> Verdict {
+    for index in 0..claims.len() {
+        let Claim { table, rule, id, cost, dry_run, reading, .. } = claims[index];
+        if cost == 0 || !verdict.admits(dry_run) {
+            continue;
+        }
+        let vacancy = |claims: &[Claim<'a, T>], id: u64| {
+            let promised =
+                |slot: Slot<'a>| claims.iter().any(|claim| claim.slot == Some(slot) || claim.share == Some(slot));
+            table.vacancy(id, reading.now, promised)
+        };
+        if claims[index].slot.is_none() {
+            let found = vacancy(claims, id);
+            claims[index].slot = found.map(|vacancy| vacancy.slot);
+            claims[index].evicts = found.is_some_and(|vacancy| vacancy.spent > 0.0);
+        }
+        let needs_share = matches!(rule, Rule::Concurrency(_));
+        if needs_share && claims[index].share.is_none() {
+            claims[index].share = vacancy(claims, share_id(id, process.id)).map(|vacancy| vacancy.slot);
+        }
+        if claims[index].slot.is_none() || needs_share && claims[index].share.is_none() {
+            claims[index].outcome = Outcome::Full;
+            verdict.note_refusal(dry_run);
+        }
+    }
+    verdict
+}
+
+#[inline(always)]
+fn charge<T>(claim: &mut Claim<'_, T>, process: Process) {
+    claim.outcome = Outcome::Charged;
+    let Some(slot) = claim.slot.filter(|_| claim.cost > 0) else { return };
+    if let Some(share) = claim.share {
+        claim.table.change_share(share, claim.id, process.id, claim.cost as i64);
+    }
+    if claim.evicts {
+        claim.table.count_forgotten(claim.id);
+    }
+    let after = Reading { spent: claim.spent_with(claim.cost), ..claim.reading };
+    claim.table.write(slot, claim.id, claim.table.state_for(slot.state(), claim.rule, after));
+}
+
+/// Changes what a charged claim costs. A cost of 0 gives it back, and frees a concurrency slot. A
+/// higher one is charged whatever the limit.
+pub fn amend<T>(claim: &mut Claim<'_, T>, cost: u64, clock: Clock, process: Process) {
+    if claim.outcome != Outcome::Charged {
+        return;
+    }
+    if cost > claim.cost {
+        let overdraft = Claim { needs: 0, ..Claim::new((), claim.table, claim.rule, claim.id, cost - claim.cost) };
+        decide(&mut [overdraft], clock, process);
+    } else if cost < claim.cost {
+        give_back(claim, claim.cost - cost, clock, process);
+    }
+    claim.cost = cost;
+}
+
+fn give_back<T>(claim: &Claim<'_, T>, cost: u64, clock: Clock, process: Process) {
+    let Claim { table, rule, id, .. } = *claim;
+    let group = table.group(id);
+    let _guard = lock::lock(group.lock(), process);
+    let now = group.advance_to(table.time(clock));
+    let units = claim.refundable(cost, now);
+    if let Some(slot) = table.find(id).filter(|_| units > 0) {
+        table.write(slot, id, table.state_less(slot.state(), rule, units, now));
+    }
+    if let Some(share) = claim.share {
+        table.change_share(share, id, process.id, -(cost as i64));
+    }
+}

@@ -1,0 +1,86 @@
+//! Client addresses, cut to the network that one client controls.
+
+use super::{Class, Hasher};
+use crate::units::whole_number;
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Prefixes {
+    v4: u8,
+    v6: u8,
+}
+
+impl Default for Prefixes {
+    fn default() -> Self {
+        Self { v4: 32, v6: 64 }
+    }
+}
+
+impl Prefixes {
+    /// Reads `24/56`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (v4, v6) = text.split_once('/')?;
+        Some(Self { v4: prefix_length(v4, 32)?, v6: prefix_length(v6, 128)? })
+    }
+}
+
+fn prefix_length(text: &str, max: u8) -> Option<u8> {
+    u8::try_from(whole_number(text)?).ok().filter(|&length| length <= max)
+}
+
+/// Displays as `203.0.113.7` or `2001:db8::/64`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Network {
+    V4(Ipv4Addr, u8),
+    V6(Ipv6Addr, u8),
+}
+
+impl Network {
+    #[inline]
+    pub fn of(address: IpAddr, prefixes: Prefixes) -> Self {
+        match address.to_canonical() {
+            IpAddr::V4(address) => {
+                let mask = (u64::MAX << 32 >> prefixes.v4) as u32;
+                Self::V4((address.to_bits() & mask).into(), prefixes.v4)
+            }
+            IpAddr::V6(address) => {
+                let mask = !u128::MAX.checked_shr(prefixes.v6.into()).unwrap_or(0);
+                Self::V6((address.to_bits() & mask).into(), prefixes.v6)
+            }
+        }
+    }
+
+    /// The inverse of displaying it.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (address, length) = text.split_once('/').unwrap_or((text, "128"));
+        let length = prefix_length(length, 128)?;
+        Some(Self::of(address.parse().ok()?, Prefixes { v4: length.min(32), v6: length }))
+    }
+
+    #[inline]
+    pub fn id(self, hasher: &Hasher) -> u64 {
+        match self {
+            Self::V4(address, length) => {
+                let word = u64::from(u32::from_le_bytes(address.octets())) | u64::from(length) << 32;
+                hasher.hash_short(Class::Address, word, 5)
+            }
+            Self::V6(address, length) => {
+                let mut bytes = [length; 17];
+                bytes[..16].copy_from_slice(&address.octets());
+                hasher.hash(Class::Address, &bytes)
+            }
+        }
+    }
+}
+
+impl fmt::Display for Network {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::V4(address, 32) => write!(formatter, "{address}"),
+            Self::V6(address, 128) => write!(formatter, "{address}"),
+            Self::V4(address, length) => write!(formatter, "{address}/{length}"),
+            Self::V6(address, length) => write!(formatter, "{address}/{length}"),
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! The keyed hash behind every id. State files and stores hold its output, so it must never change.
+//!
+//! SipHash-1-3 is the pseudo-random function. Input longer than 16 bytes first goes through NH, the
+//! universal hash of UMAC and VMAC: one multiplication per 16 bytes, and two inputs of one length
+//! collide with probability 2⁻⁶⁴ under a secret key. Only SipHash's output is ever shown.
+
+use sha2::{Digest, Sha256};
+use siphasher::sip::SipHasher13;
+use std::hash::Hasher as _;
+
+const BLOCK: usize = 16;
+/// NH needs as much key as input, so longer input goes in chunks of this many blocks.
+const CHUNK_BLOCKS: usize = 64;
+/// With its class and length, so short an input fits SipHash's last word.
+const SHORT: usize = 6;
+
+/// Keeps equal text from different kinds of source apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// Anything that the client sent: a credential, or a value from the body.
+    Sent = 1,
+    User = 2,
+    Address = 3,
+    /// A zone key that is plain text and variables.
+    Text = 4,
+}
+
+/// The root of every key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Secret(pub [u8; 32]);
+
+impl Secret {
+    pub const MIN_LENGTH: usize = 16;
+
+    /// A byte-order mark and white space around the secret do not count, so that nodes agree
+    /// however the file was saved. `None` if it is too short.
+    pub fn from_file(contents: &[u8]) -> Option<Self> {
+        let secret = contents.strip_prefix(b"\xef\xbb\xbf").unwrap_or(contents).trim_ascii();
+        (secret.len() >= Self::MIN_LENGTH).then(|| Self(Sha256::digest(secret).into()))
+    }
+
+    /// A key for one purpose, which tells nothing of the secret or of other keys.
+    pub fn derive(&self, purpose: &str, index: u8) -> [u8; 32] {
+        Sha256::new().chain_update(self.0).chain_update([index]).chain_update(purpose).finalize().into()
+    }
+
+    /// Tells two secrets apart, and may be shown.
+    pub fn fingerprint(&self) -> u64 {
+        words(self.derive("fingerprint", 0))[0]
+    }
+}
+
+fn words(bytes: [u8; 32]) -> [u64; 4] {
+    std::array::from_fn(|index| u64::from_le_bytes(bytes.as_chunks().0[index]))
+}
+
+pub struct Hasher {
+    sip: [u64; 2],
+    nh: [[u64; 2]; CHUNK_BLOCKS],
+}
+
+impl Hasher {
+    pub fn new(secret: &Secret) -> Self {
+        let key = |purpose, index: usize| {
+            let [first, second, ..] = words(secret.derive(purpose, index as u8));
+            [first, second]
+        };
+        Self { sip: key("siphash", 0), nh: std::array::from_fn(|index| key("nh", index)) }
+    }
+
+    #[inline]
+    pub fn hash(&self, class: Class, input: &[u8]) -> u64 {
+        if input.len() <= SHORT {
+            let word = input.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+            self.hash_short(class, word, input.len())
+        } else {
+            self.hash_long(class, input)
+        }
+    }
+
+    /// The hash of the `length` low bytes of `word`, least significant first.
+    #[inline]
+    pub(super) fn hash_short(&self, class: Class, word: u64, length: usize) -> u64 {
+        finish(self.sip(), class, word | (length as u64) << 52)
+    }
+
+    fn hash_long(&self, class: Class, input: &[u8]) -> u64 {
+        if input.len() > BLOCK * CHUNK_BLOCKS {
+            return self.hash_chunks(class, input);
+        }
+        let mut sip = self.sip();
+        absorb(&mut sip, self.digest(input));
+        finish(sip, class, input.len() as u64)
+    }
+
+    #[inline(never)]
+    fn hash_chunks(&self, class: Class, input: &[u8]) -> u64 {
+        let mut sip = self.sip();
+        input.chunks(BLOCK * CHUNK_BLOCKS).for_each(|chunk| absorb(&mut sip, self.digest(chunk)));
+        finish(sip, class, input.len() as u64)
+    }
+
+    #[inline]
+    fn sip(&self) -> SipHasher13 {
+        SipHasher13::new_with_keys(self.sip[0], self.sip[1])
+    }
+
+    /// 16 bytes that tell a chunk from others of its length.
+    #[inline(always)]
+    fn digest(&self, chunk: &[u8]) -> u128 {
+        let Some(last) = chunk.last_chunk::<BLOCK>() else {
+            return match (chunk.first_chunk(), chunk.last_chunk()) {
+                (Some(&first), Some(&last)) => {
+                    u128::from(u64::from_le_bytes(last)) << 64 | u128::from(u64::from_le_bytes(first))
+                }
+                _ => chunk.iter().fold(0, |digest, &byte| digest << 8 | u128::from(byte)),
+            };
+        };
+        let product = |block: &[u8; BLOCK], key: &[u64; 2]| {
+            let block = u128::from_le_bytes(*block);
+            u128::from((block as u64).wrapping_add(key[0])) * u128::from(((block >> 64) as u64).wrapping_add(key[1]))
+        };
+        // The last block overlaps the one before it, in place of padding.
+        let blocks = chunk[..chunk.len() - 1].as_chunks::<BLOCK>().0;
+        let start = product(last, &self.nh[CHUNK_BLOCKS - 1]);
+        blocks.iter().zip(&self.nh).fold(start, |sum, (block, key)| sum.wrapping_add(product(block, key)))
+    }
+}
+
+#[inline(always)]
+fn absorb(sip: &mut SipHasher13, digest: u128) {
+    sip.write_u64((digest as u64).to_le());
+    sip.write_u64(((digest >> 64) as u64).to_le());
+}
+
+/// Ends the message with seven bytes: `word`, with the class in bits 48 to 51.
+#[inline(always)]
+fn finish(mut sip: SipHasher13, class: Class, word: u64) -> u64 {
+    let word = word | (class as u64) << 48;
+    sip.write_u32((word as u32).to_le());
+    sip.write_u16(((word >> 32) as u16).to_le());
+    sip.write_u8((word >> 48) as u8);
+    sip.finish()
+}

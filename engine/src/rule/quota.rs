@@ -1,0 +1,57 @@
+//! A count that starts again with each window.
+
+use super::{Calendar, MAX_COUNT, Malformed, Period};
+use crate::clock::DAY;
+use crate::units::{duration, whole_number};
+
+const MAX_WINDOW: u64 = 3650 * DAY;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Window<'c> {
+    /// The same for every key.
+    Calendar(Period, &'c Calendar),
+    /// So many milliseconds from the key's first counted request.
+    FromFirstRequest(u64),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Quota<'c> {
+    pub limit: u64,
+    pub window: Window<'c>,
+}
+
+impl<'c> Quota<'c> {
+    /// Reads `1000/day` or `3/1h`.
+    pub fn parse(text: &str, calendar: &'c Calendar) -> Result<Self, Malformed> {
+        let (limit, window) = text.split_once('/').ok_or(Malformed::Quota)?;
+        let limit = whole_number(limit).filter(|&limit| limit <= MAX_COUNT).ok_or(Malformed::Quota)?;
+        let window = match Period::named(window) {
+            Some(period) => Window::Calendar(period, calendar),
+            None => duration(window)
+                .filter(|length| (1..=MAX_WINDOW).contains(length))
+                .map(Window::FromFirstRequest)
+                .ok_or(Malformed::Quota)?,
+        };
+        Ok(Self { limit, window })
+    }
+
+    /// The window that a first request at `now` falls in, as its start and end.
+    #[inline]
+    pub fn window_at(&self, now: u64) -> (u64, u64) {
+        match self.window {
+            Window::Calendar(period, calendar) => calendar.window(period, now),
+            Window::FromFirstRequest(length) => (now, now + length),
+        }
+    }
+
+    /// When a key's window ends, given the end that is stored for it. The two differ once the
+    /// stored one has passed, and when the limit has changed.
+    #[inline]
+    pub fn end_of_window(&self, stored_end: u64, now: u64) -> u64 {
+        let (_, end) = self.window_at(now);
+        match self.window {
+            Window::FromFirstRequest(_) if stored_end > now => stored_end.min(end),
+            _ => end,
+        }
+    }
+}

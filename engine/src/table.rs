@@ -1,0 +1,242 @@
+//! Counters in shared memory: fixed slots of two words, with no allocation per key.
+//!
+//! An id picks a group, which has one lock, and two buckets of 16 slots in that group. A slot's
+//! state is a single word, so a process that dies at any step leaves only whole counters, and
+//! readers need no lock.
+
+mod counter;
+mod holders;
+mod palette;
+mod slot;
+mod upkeep;
+
+pub use upkeep::Entry;
+pub(crate) use {holders::share_id, slot::Slot};
+
+use crate::clock::{Clock, MINUTE};
+use crate::lock::Word;
+use crate::rule::Kind;
+use palette::Palette;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Two choices of 16 slots fill to 92% before one key in 200 finds no room.
+const BUCKET_SLOTS: usize = 16;
+/// Smaller groups would fill unevenly.
+const MIN_GROUP_BUCKETS: usize = 256;
+/// Enough locks for any number of workers, and few enough to add up their counts on each scrape.
+const MAX_GROUPS: usize = 256;
+/// A group's own words take a cache line, so that two locks never share one.
+const GROUP_WORDS: usize = 8;
+/// Workers' cached clocks differ by less. A larger step back means that the date was set.
+const MAX_CLOCK_SKEW: u64 = MINUTE;
+
+type Bucket = [[Word; 2]; BUCKET_SLOTS];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnFull {
+    Evict,
+    Refuse,
+}
+
+pub struct Table<'m> {
+    kind: Kind,
+    on_full: OnFull,
+    palette: Palette<'m>,
+    groups: &'m [[Word; GROUP_WORDS]],
+    buckets: &'m [Bucket],
+    group_buckets: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub capacity: u64,
+    /// Includes expired keys until [`Table::sweep`] reaches them.
+    pub live: u64,
+    /// Live keys that had to make room.
+    pub forgotten: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Group<'m>(&'m [Word; GROUP_WORDS]);
+
+/// Where a new key can go.
+#[derive(Clone, Copy)]
+pub(crate) struct Vacancy<'m> {
+    pub slot: Slot<'m>,
+    /// What the key in that slot has spent; 0 if it is free.
+    pub spent: f64,
+}
+
+impl<'m> Table<'m> {
+    /// Lays a table over zeroed memory, or over memory that holds one of the same size and kind.
+    /// `None` if there is too little.
+    pub fn new(memory: &'m [Word], kind: Kind, on_full: OnFull) -> Option<Self> {
+        let (palette, memory) = memory.split_first_chunk()?;
+        let group_count = (memory.len() / (2 * BUCKET_SLOTS * MIN_GROUP_BUCKETS)).clamp(1, MAX_GROUPS);
+        let (groups, memory) = memory.split_at_checked(group_count * GROUP_WORDS)?;
+        let buckets: &[Bucket] = memory.as_chunks().0.as_chunks().0;
+        let group_buckets = buckets.len() / group_count;
+        (group_buckets > 0).then(|| Self {
+            kind,
+            on_full: if kind == Kind::Concurrency { OnFull::Refuse } else { on_full },
+            palette: Palette(palette),
+            groups: groups.as_chunks().0,
+            buckets: &buckets[..group_buckets * group_count],
+            group_buckets,
+        })
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    pub fn usage(&self) -> Usage {
+        let total = |counter: fn(Group<'m>) -> &'m Word| -> u64 {
+            self.groups.iter().map(|group| counter(Group(group)).load(Relaxed)).sum()
+        };
+        let capacity = (self.buckets.len() * BUCKET_SLOTS) as u64;
+        Usage {
+            // A key in flight takes a second slot, for its worker's share.
+            capacity: if self.kind == Kind::Concurrency { capacity / 2 } else { capacity },
+            live: total(Group::keys),
+            forgotten: total(Group::forgotten),
+        }
+    }
+
+    /// The one of the two clocks that this table counts in.
+    #[inline]
+    pub(crate) fn time(&self, clock: Clock) -> u64 {
+        if self.kind == Kind::Rate { clock.steady } else { clock.wall }
+    }
+
+    /// Grows with the id, so that claims in the order of their ids take locks in one order.
+    #[inline]
+    fn group_index(&self, id: u64) -> usize {
+        spread((id >> 32) as u32, self.groups.len())
+    }
+
+    #[inline]
+    pub(crate) fn group(&self, id: u64) -> Group<'m> {
+        Group(&self.groups[self.group_index(id)])
+    }
+
+    #[inline]
+    fn bucket(&self, id: u64, pick: u32) -> &'m Bucket {
+        &self.buckets[self.group_index(id) * self.group_buckets + spread(pick, self.group_buckets)]
+    }
+
+    #[inline]
+    fn first_bucket(&self, id: u64) -> &'m Bucket {
+        self.bucket(id, id as u32)
+    }
+
+    #[inline]
+    fn second_bucket(&self, id: u64) -> &'m Bucket {
+        const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+        self.bucket(id, (id.wrapping_mul(GOLDEN_RATIO) >> 32) as u32)
+    }
+
+    #[inline(always)]
+    pub(crate) fn find(&self, id: u64) -> Option<Slot<'m>> {
+        let search = |bucket: &'m Bucket| bucket.iter().map(Slot).find(|slot| slot.id() == id);
+        search(self.first_bucket(id)).or_else(|| search(self.second_bucket(id)))
+    }
+
+    /// A free slot in the emptier of the id's buckets or, if the table evicts, the slot of the key
+    /// that has spent least. Passes over slots that are `promised` to the same request.
+    pub(crate) fn vacancy(&self, id: u64, now: u64, promised: impl Fn(Slot<'m>) -> bool) -> Option<Vacancy<'m>> {
+        let (first, free_in_first) = self.survey(self.first_bucket(id), now, &promised);
+        // Keeping to the first bucket while it has room makes most lookups short.
+        if free_in_first > BUCKET_SLOTS / 2 {
+            return first;
+        }
+        let (second, free_in_second) = self.survey(self.second_bucket(id), now, &promised);
+        if free_in_first + free_in_second > 0 {
+            return if free_in_second > free_in_first { second } else { first };
+        }
+        let least = first.into_iter().chain(second).min_by(|a, b| a.spent.total_cmp(&b.spent));
+        least.filter(|_| self.on_full == OnFull::Evict)
+    }
+
+    /// The bucket's cheapest slot, and how many are free.
+    fn survey(
+        &self,
+        bucket: &'m Bucket,
+        now: u64,
+        promised: &impl Fn(Slot<'m>) -> bool,
+    ) -> (Option<Vacancy<'m>>, usize) {
+        let (mut cheapest, mut least, mut free) = (None, f64::INFINITY, 0);
+        for slot in bucket.iter().map(Slot) {
+            let spent = self.weight(slot.state(), now);
+            free += usize::from(spent == 0.0);
+            if spent < least && !promised(slot) {
+                (cheapest, least) = (Some(Vacancy { slot, spent }), spent);
+            }
+        }
+        (cheapest, if least == 0.0 { free } else { 0 })
+    }
+
+    /// Gives the slot to `id` with this state, or frees it if the state is 0. Needs the lock.
+    #[inline(always)]
+    pub(crate) fn write(&self, slot: Slot<'m>, id: u64, state: u64) {
+        if slot.id() == id && slot.state() != 0 && state != 0 {
+            slot.set_state(state);
+        } else {
+            self.change_tenant(slot, id, state);
+        }
+    }
+
+    fn change_tenant(&self, slot: Slot<'m>, id: u64, state: u64) {
+        let keys = self.group(id).keys();
+        let (had_key, has_key) = (self.holds_key(slot.state()), self.holds_key(state));
+        // In this order, dying half-way can only leave the count too high.
+        if has_key && !had_key {
+            keys.store(keys.load(Relaxed) + 1, Relaxed);
+        }
+        slot.replace(id, state);
+        if had_key && !has_key {
+            keys.store(keys.load(Relaxed).saturating_sub(1), Relaxed);
+        }
+    }
+
+    fn holds_key(&self, state: u64) -> bool {
+        state != 0 && !(self.kind == Kind::Concurrency && holders::is_share(state))
+    }
+
+    pub(crate) fn count_forgotten(&self, id: u64) {
+        self.group(id).forgotten().fetch_add(1, Relaxed);
+    }
+}
+
+impl<'m> Group<'m> {
+    #[inline]
+    pub fn lock(self) -> &'m Word {
+        &self.0[0]
+    }
+
+    /// The latest time that any holder of the lock has shown, so that a worker with an older cached
+    /// clock neither reopens a window nor sees debt that has drained.
+    #[inline]
+    pub fn advance_to(self, now: u64) -> u64 {
+        let latest = self.0[1].load(Relaxed);
+        if latest.wrapping_sub(now) < MAX_CLOCK_SKEW {
+            return latest;
+        }
+        self.0[1].store(now, Relaxed);
+        now
+    }
+
+    fn keys(self) -> &'m Word {
+        &self.0[2]
+    }
+
+    fn forgotten(self) -> &'m Word {
+        &self.0[3]
+    }
+}
+
+/// Maps 32 random bits evenly onto `0..count`, without a division.
+#[inline]
+fn spread(bits: u32, count: usize) -> usize {
+    ((u64::from(bits) * count as u64) >> 32) as usize
+}

@@ -1,0 +1,212 @@
+//! How each kind of limit packs its count into a slot's one state word.
+
+use super::{Slot, Table, palette::INDEX_BITS};
+use crate::claim::Reading;
+use crate::clock::{MINUTE, SECOND};
+use crate::rule::{Kind, Pace, Rule};
+
+const TICK_BITS: u32 = 64 - INDEX_BITS;
+const MAX_TICKS: u64 = (1 << TICK_BITS) - 1;
+
+/// A rate's state: the palette index of its pace, and the tick at which the bucket is empty.
+/// Knowing each key's own pace lets the table tell which keys are live when plans differ.
+#[derive(Clone, Copy)]
+pub(super) struct RateState {
+    pub pace_index: usize,
+    empty_at: u64,
+}
+
+impl RateState {
+    #[inline]
+    pub fn unpack(state: u64) -> Self {
+        Self { pace_index: (state >> TICK_BITS) as usize, empty_at: state & MAX_TICKS }
+    }
+
+    #[inline]
+    pub fn pack(pace_index: usize, pace: Pace, debt: u64, now: u64) -> u64 {
+        let empty_at = now.wrapping_mul(pace.ticks_per_ms()).saturating_add(debt).min(MAX_TICKS);
+        (pace_index as u64) << TICK_BITS | empty_at
+    }
+
+    #[inline]
+    pub fn debt(self, pace: Pace, now: u64) -> u64 {
+        self.empty_at.saturating_sub(now.wrapping_mul(pace.ticks_per_ms()))
+    }
+}
+
+/// A quota's state is a tier (2 bits), the window's end and the count. A larger count leaves fewer
+/// bits for the end, which is rounded up to the tier's step. Calendar windows lose nothing by it.
+/// Each entry is the bits for the count and the step; every tier reaches the year 2089.
+const QUOTA_TIERS: [(u32, u64); 4] = [(20, 1), (30, SECOND), (36, MINUTE), (40, 15 * MINUTE)];
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct QuotaState {
+    pub count: u64,
+    pub end: u64,
+}
+
+impl QuotaState {
+    #[inline]
+    pub fn unpack(state: u64) -> Self {
+        let (count_bits, step) = QUOTA_TIERS[(state >> 62) as usize];
+        Self { count: state & ((1 << count_bits) - 1), end: (state << 2 >> 2 >> count_bits) * step }
+    }
+
+    #[inline]
+    pub fn pack(self) -> u64 {
+        let in_tier = |tier: usize| {
+            let (count_bits, step) = QUOTA_TIERS[tier];
+            let end = self.end.div_ceil(step).min((1 << (62 - count_bits)) - 1);
+            (tier as u64) << 62 | end << count_bits | self.count.min((1 << count_bits) - 1)
+        };
+        let fits = |tier: &usize| self.count >> QUOTA_TIERS[*tier].0 == 0;
+        match self.count {
+            0 => 0,
+            _ if fits(&0) => in_tier(0),
+            _ => in_tier((1..3).find(fits).unwrap_or(3)),
+        }
+    }
+}
+
+impl<'m> Table<'m> {
+    /// What the key in `slot` has spent under `rule`. A count made under another rule is rewritten
+    /// for this one, even if the request is then refused, so that the wait it is told holds.
+    #[inline(always)]
+    pub(crate) fn read(&self, slot: Option<Slot<'m>>, rule: &Rule<'_>, now: u64) -> Reading {
+        let state = slot.map_or(0, Slot::state);
+        let (spent, window_end) = match rule {
+            Rule::Rate(bucket) => {
+                let stored = RateState::unpack(state);
+                if self.palette.get(stored.pace_index) == bucket.pace.to_bits() {
+                    (stored.debt(bucket.pace, now), 0)
+                } else {
+                    (slot.map_or(0, |slot| self.change_pace(slot, bucket.pace, now)), 0)
+                }
+            }
+            Rule::Quota(quota) => {
+                let stored = QuotaState::unpack(state);
+                let end = quota.end_of_window(stored.end, now);
+                match slot {
+                    Some(_) if stored.end == end => (stored.count, end),
+                    Some(slot) if stored.end > now => {
+                        let moved = QuotaState { end, ..stored }.pack();
+                        slot.set_state(moved);
+                        (stored.count, QuotaState::unpack(moved).end)
+                    }
+                    _ => (0, end),
+                }
+            }
+            Rule::Concurrency(_) => (state, 0),
+        };
+        Reading { spent, window_end, now }
+    }
+
+    #[cold]
+    fn change_pace(&self, slot: Slot<'m>, pace: Pace, now: u64) -> u64 {
+        let Some((old, debt)) = self.debt(slot.state(), now) else { return 0 };
+        if self.nearest_pace(pace).is_some_and(|(_, nearest)| nearest == old) {
+            return pace.rescale(debt, old);
+        }
+        let debt = pace.convert(debt, old);
+        self.write(slot, slot.id(), self.rate_state(pace, debt, now));
+        debt
+    }
+
+    /// The state that follows `old_state` when the key has spent `reading.spent` under `rule`.
+    #[inline(always)]
+    pub(crate) fn state_for(&self, old_state: u64, rule: &Rule<'_>, reading: Reading) -> u64 {
+        let Reading { spent, window_end, now } = reading;
+        match rule {
+            Rule::Rate(bucket) => {
+                let pace_index = RateState::unpack(old_state).pace_index;
+                if self.palette.get(pace_index) == bucket.pace.to_bits() {
+                    RateState::pack(pace_index, bucket.pace, spent, now)
+                } else {
+                    self.rate_state(bucket.pace, spent, now)
+                }
+            }
+            Rule::Quota(_) => QuotaState { count: spent, end: window_end }.pack(),
+            Rule::Concurrency(_) => spent,
+        }
+    }
+
+    /// The state after `units` of a charge under `rule` are given back.
+    pub(crate) fn state_less(&self, state: u64, rule: &Rule<'_>, units: u64, now: u64) -> u64 {
+        match rule {
+            Rule::Rate(bucket) => self.debt(state, now).map_or(0, |(pace, debt)| {
+                self.rate_state(pace, debt.saturating_sub(pace.rescale(units, bucket.pace)), now)
+            }),
+            Rule::Quota(_) => {
+                let stored = QuotaState::unpack(state);
+                QuotaState { count: stored.count.saturating_sub(units), ..stored }.pack()
+            }
+            Rule::Concurrency(_) => state.saturating_sub(units),
+        }
+    }
+
+    pub(super) fn rate_state(&self, pace: Pace, debt: u64, now: u64) -> u64 {
+        match self.nearest_pace(pace) {
+            Some((index, nearest)) if debt > 0 => RateState::pack(index, nearest, nearest.rescale(debt, pace), now),
+            _ => 0,
+        }
+    }
+
+    /// `pace` itself or, once the palette is full, the closest in it: a slower one if there is any.
+    fn nearest_pace(&self, pace: Pace) -> Option<(usize, Pace)> {
+        if let Some(index) = self.palette.intern(pace.to_bits()) {
+            return Some((index, pace));
+        }
+        let known = self.palette.entries().filter_map(|(index, bits)| Some((index, Pace::from_bits(bits)?)));
+        known.reduce(|best, next| {
+            let closer = if best.1.is_faster_than(pace) {
+                best.1.is_faster_than(next.1)
+            } else {
+                next.1.is_faster_than(best.1) && !next.1.is_faster_than(pace)
+            };
+            if closer { next } else { best }
+        })
+    }
+
+    /// A rate state's own pace and debt, if it has any.
+    #[inline]
+    pub(super) fn debt(&self, state: u64, now: u64) -> Option<(Pace, u64)> {
+        let stored = RateState::unpack(state);
+        let pace = Pace::from_bits(self.palette.get(stored.pace_index))?;
+        Some((pace, stored.debt(pace, now))).filter(|&(_, debt)| debt > 0)
+    }
+
+    /// How many requests a state has spent, to choose which key to forget. 0 if it has expired.
+    #[inline]
+    pub(super) fn weight(&self, state: u64, now: u64) -> f64 {
+        if state == 0 {
+            return 0.0;
+        }
+        match self.kind {
+            Kind::Rate => self
+                .debt(state, now)
+                .map_or(0.0, |(pace, debt)| debt as i64 as f64 / pace.ticks_per_request() as i64 as f64),
+            Kind::Quota => match QuotaState::unpack(state) {
+                // Among equal counts, the window that ends first goes first.
+                QuotaState { count, end } if end > now => count as i64 as f64 + (end - now) as i64 as f64 * 1e-13,
+                _ => 0.0,
+            },
+            Kind::Concurrency => 1.0,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quota_keeps_its_count_and_never_ends_early() {
+        let end = 3_700_000_000_123;
+        for (count, step) in
+            [(1, 1), ((1 << 20) - 1, 1), (1 << 20, SECOND), (1 << 30, MINUTE), (crate::rule::MAX_COUNT, 15 * MINUTE)]
+        {
+            let stored = QuotaState::unpack(QuotaState { count, end }.pack());
+            assert_eq!((stored.count, stored.end), (count, end.next_multiple_of(step)));
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Work on a table outside a request's decision: copying, sweeping, looking up and forgiving.
+
+use super::counter::QuotaState;
+use super::{Group, Slot, Table};
+use crate::clock::Clock;
+use crate::lock::{Process, lock, release_if_abandoned};
+use crate::rule::{Kind, Pace};
+use std::ops::Range;
+
+/// A live key in a form that does not depend on the table's size or on the time since boot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Entry {
+    Rate { pace: Pace, debt: u64 },
+    Quota { count: u64, end: u64 },
+    InFlight(u64),
+}
+
+impl Entry {
+    /// The entry as it stands so many milliseconds later.
+    pub fn aged(self, elapsed: u64) -> Self {
+        match self {
+            Self::Rate { pace, debt } => {
+                Self::Rate { pace, debt: debt.saturating_sub(elapsed.saturating_mul(pace.ticks_per_ms())) }
+            }
+            other => other,
+        }
+    }
+}
+
+impl<'m> Table<'m> {
+    pub(super) fn slots(&self) -> impl Iterator<Item = Slot<'m>> + use<'m> {
+        self.buckets.as_flattened().iter().map(Slot)
+    }
+
+    fn entry(&self, state: u64, now: u64) -> Option<Entry> {
+        match self.kind {
+            Kind::Rate => self.debt(state, now).map(|(pace, debt)| Entry::Rate { pace, debt }),
+            Kind::Quota => {
+                let QuotaState { count, end } = QuotaState::unpack(state);
+                (end > now).then_some(Entry::Quota { count, end })
+            }
+            Kind::Concurrency => self.holds_key(state).then_some(Entry::InFlight(state)),
+        }
+    }
+
+    /// Every live key with its id. Takes no lock.
+    pub fn entries(&self, clock: Clock) -> impl Iterator<Item = (u64, Entry)> {
+        let now = self.time(clock);
+        self.slots().filter_map(Slot::snapshot).filter_map(move |(id, state)| Some((id, self.entry(state, now)?)))
+    }
+
+    /// What one key has spent. Takes no lock.
+    #[inline]
+    pub fn get(&self, id: u64, clock: Clock) -> Option<Entry> {
+        let (_, state) = self.find(id)?.snapshot().filter(|&(found, _)| found == id)?;
+        self.entry(state, self.time(clock))
+    }
+
+    /// Stores an entry, unless all its places hold keys that have spent more. Requests in flight
+    /// belong to their workers and are not stored.
+    pub fn put(&self, id: u64, entry: Entry, clock: Clock, process: Process) {
+        let now = self.time(clock);
+        let state = match (entry, self.kind) {
+            (Entry::Rate { pace, debt }, Kind::Rate) => self.rate_state(pace, debt, now),
+            (Entry::Quota { count, end }, Kind::Quota) if end > now => QuotaState { count, end }.pack(),
+            _ => 0,
+        };
+        if state == 0 {
+            return;
+        }
+        let _guard = lock(self.group(id).lock(), process);
+        if let Some(slot) = self.find(id) {
+            return self.write(slot, id, state);
+        }
+        let vacancy = self.vacancy(id, now, |_| false);
+        if vacancy.is_none_or(|vacancy| vacancy.spent > 0.0) {
+            self.count_forgotten(id);
+        }
+        if let Some(vacancy) = vacancy.filter(|vacancy| vacancy.spent <= self.weight(state, now)) {
+            self.write(vacancy.slot, id, state);
+        }
+    }
+
+    /// Forgets what a key has spent. Requests in flight stay counted until they end.
+    pub fn remove(&self, id: u64, process: Process) {
+        let _guard = lock(self.group(id).lock(), process);
+        if let Some(slot) = self.find(id).filter(|_| self.kind != Kind::Concurrency) {
+            self.write(slot, id, 0);
+        }
+    }
+
+    pub fn bucket_count(&self) -> usize {
+        self.buckets.len()
+    }
+
+    /// Frees the expired keys in some buckets. Only [`Table::usage`] needs that: a new key takes an
+    /// expired slot as readily as a free one.
+    pub fn sweep(&self, buckets: Range<usize>, clock: Clock, process: Process) {
+        let now = self.time(clock);
+        let is_expired = |slot: &Slot<'m>, now| slot.state() != 0 && self.weight(slot.state(), now) == 0.0;
+        for (index, bucket) in self.buckets.iter().enumerate().take(buckets.end).skip(buckets.start) {
+            for slot in bucket.iter().map(Slot).filter(|slot| is_expired(slot, now)) {
+                let group = Group(&self.groups[index / self.group_buckets]);
+                let _guard = lock(group.lock(), process);
+                if is_expired(&slot, group.advance_to(now)) {
+                    self.write(slot, slot.id(), 0);
+                }
+            }
+        }
+    }
+
+    /// Frees dead holders' locks before their process ids can be used again.
+    pub(super) fn release_abandoned_locks(&self, process: Process) {
+        for group in self.groups {
+            release_if_abandoned(Group(group).lock(), process);
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Limits and idempotency records in Redis, shared by several nginx nodes.
