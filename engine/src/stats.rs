@@ -1,5 +1,9 @@
 //! A zone's request counts, shared by its workers.
 
+mod most_refused;
+
+pub use most_refused::{MostRefused, Refused};
+
 use crate::lock::Word;
 use std::sync::atomic::Ordering::Relaxed;
 
