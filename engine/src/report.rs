@@ -1,1 +1,149 @@
-//! report
+//! What the API tells an operator: zones, stores and state files, as JSON or Prometheus text.
+
+mod metrics;
+mod spending;
+
+pub use spending::Spending;
+
+use crate::answer::Scope;
+use crate::identity::hash_label;
+use crate::rule::Kind;
+use crate::stats::{Refused, Status};
+use crate::table::Usage;
+use serde_json::{Value, json};
+
+/// Named counts, such as the results of requests.
+pub type Counts = Vec<(&'static str, u64)>;
+
+#[derive(Default)]
+pub struct Report {
+    pub zones: Vec<ZoneReport>,
+    pub confirmed: Vec<ConfirmedReport>,
+    pub stores: Vec<StoreReport>,
+    pub idempotency: Vec<IdempotencyReport>,
+    pub state_files: Vec<StateReport>,
+}
+
+pub struct ZoneReport {
+    pub name: String,
+    pub kind: Kind,
+    pub scope: Scope,
+    /// As the configuration has it, such as `5r/s` or `$plan_rate`.
+    pub limit: String,
+    /// Whether some place applies the zone in dry run.
+    pub is_dry_run: bool,
+    /// Whether some place enforces it.
+    pub is_enforced: bool,
+    pub store: Option<String>,
+    /// In the order of [`Status::ALL`].
+    pub requests: [u64; Status::ALL.len()],
+    pub usage: Usage,
+    pub most_refused: Vec<Refused>,
+}
+
+/// The credentials that a key with `confirm=` knows.
+pub struct ConfirmedReport {
+    pub key: String,
+    pub usage: Usage,
+}
+
+pub struct StoreReport {
+    pub name: String,
+    pub is_up: bool,
+    pub calls: Counts,
+}
+
+pub struct IdempotencyReport {
+    pub name: String,
+    pub store: Option<String>,
+    pub records: u64,
+    pub used_bytes: u64,
+    pub capacity_bytes: u64,
+    pub requests: Counts,
+}
+
+pub struct StateReport {
+    /// The zone, or the key with its `$`.
+    pub name: String,
+    /// When the file was last known to be up to date, in milliseconds since 1970; 0 if never.
+    pub saved_at: u64,
+    pub failures: u64,
+}
+
+impl Report {
+    pub fn to_json(&self) -> Value {
+        let confirmed = |key: &ConfirmedReport| json!({"key": key.key, "keys": usage_json(key.usage)});
+        let store = |store: &StoreReport| json!({"name": store.name, "up": store.is_up, "calls": object(&store.calls)});
+        let state_file = |file: &StateReport| {
+            let saved_at = (file.saved_at > 0).then(|| spending::date(file.saved_at / 1000));
+            json!({"name": file.name, "saved_at": saved_at, "failures": file.failures})
+        };
+        json!({
+            "zones": Value::from_iter(self.zones.iter().map(ZoneReport::to_json)),
+            "confirmed": Value::from_iter(self.confirmed.iter().map(confirmed)),
+            "stores": Value::from_iter(self.stores.iter().map(store)),
+            "idempotency": Value::from_iter(self.idempotency.iter().map(IdempotencyReport::to_json)),
+            "state_files": Value::from_iter(self.state_files.iter().map(state_file)),
+        })
+    }
+}
+
+impl ZoneReport {
+    fn results(&self) -> Counts {
+        let name = |status| match status {
+            Status::Passed => "passed",
+            Status::DelayedDryRun => "delayed_dry_run",
+            Status::RejectedDryRun => "rejected_dry_run",
+            Status::Delayed => "delayed",
+            Status::Rejected => "rejected",
+        };
+        Status::ALL.map(name).into_iter().zip(self.requests).collect()
+    }
+
+    pub fn to_json(&self) -> Value {
+        let refused = |key: &Refused| {
+            let id = id_text(key.id);
+            // A destination is somebody's address, even when it came from a trusted variable.
+            let label = if self.scope == Scope::Destination { &id } else { &key.label };
+            json!({"label": label, "id": id, "refused": key.count})
+        };
+        json!({
+            "name": self.name,
+            "type": self.kind.name(),
+            "scope": self.scope.name(),
+            "limit": self.limit,
+            "dry_run": self.is_dry_run,
+            "enforced": self.is_enforced,
+            "store": self.store,
+            "requests": object(&self.results()),
+            "keys": usage_json(self.usage),
+            "most_refused": Value::from_iter(self.most_refused.iter().map(refused)),
+        })
+    }
+}
+
+impl IdempotencyReport {
+    fn to_json(&self) -> Value {
+        json!({
+            "name": self.name,
+            "store": self.store,
+            "records": self.records,
+            "used_bytes": self.used_bytes,
+            "capacity_bytes": self.capacity_bytes,
+            "requests": object(&self.requests),
+        })
+    }
+}
+
+/// The `hash:` label that any key also answers to. Unlike a user's name, it is safe in a URL.
+pub fn id_text(id: u64) -> String {
+    String::from_utf8_lossy(&hash_label(id)).into_owned()
+}
+
+fn usage_json(usage: Usage) -> Value {
+    json!({"live": usage.live, "capacity": usage.capacity, "forgotten": usage.forgotten})
+}
+
+fn object(counts: &Counts) -> Value {
+    counts.iter().copied().collect()
+}

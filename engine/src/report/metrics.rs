@@ -1,0 +1,92 @@
+//! The Prometheus text format. No series is about one key, so their number is fixed by the configuration.
+
+use super::{Counts, Report};
+
+impl Report {
+    pub fn to_prometheus(&self) -> String {
+        let mut metrics = Metrics(String::new());
+        self.write_zones(&mut metrics);
+        self.write_confirmed(&mut metrics);
+        self.write_stores(&mut metrics);
+        self.write_idempotency(&mut metrics);
+        self.write_state_files(&mut metrics);
+        metrics.0
+    }
+
+    fn write_zones(&self, metrics: &mut Metrics) {
+        let mut zones = metrics.about("zone", &self.zones, |zone| &zone.name);
+        zones.by_result("requests_total", "Requests that the zone decided on.", |zone| zone.results());
+        zones.each("keys", "Keys that have spent something.", |zone| zone.usage.live);
+        zones.each("keys_capacity", "Keys that the zone has room for.", |zone| zone.usage.capacity);
+        zones.each("forgotten_keys_total", "Live keys that were forgotten to make room.", |zone| zone.usage.forgotten);
+    }
+
+    fn write_confirmed(&self, metrics: &mut Metrics) {
+        let mut keys = metrics.about("variable", &self.confirmed, |key| &key.key);
+        keys.each("confirmed_credentials", "Credentials that the application has accepted.", |key| key.usage.live);
+        keys.each("confirmed_credentials_capacity", "Credentials that there is room for.", |key| key.usage.capacity);
+        keys.each("forgotten_credentials_total", "Credentials forgotten to make room.", |key| key.usage.forgotten);
+    }
+
+    fn write_stores(&self, metrics: &mut Metrics) {
+        let mut stores = metrics.about("store", &self.stores, |store| &store.name);
+        stores.each("store_up", "1 while the store answers.", |store| store.is_up.into());
+        stores.by_result("store_calls_total", "Calls to the store.", |store| store.calls.clone());
+    }
+
+    fn write_idempotency(&self, metrics: &mut Metrics) {
+        let mut zones = metrics.about("zone", &self.idempotency, |zone| &zone.name);
+        zones
+            .by_result("idempotency_requests_total", "Requests for an idempotency zone.", |zone| zone.requests.clone());
+        zones.each("idempotency_records", "Records that the zone holds.", |zone| zone.records);
+        zones.each("idempotency_used_bytes", "Memory that the records take.", |zone| zone.used_bytes);
+        zones.each("idempotency_capacity_bytes", "Memory that records may take.", |zone| zone.capacity_bytes);
+    }
+
+    fn write_state_files(&self, metrics: &mut Metrics) {
+        let mut files = metrics.about("zone", &self.state_files, |file| &file.name);
+        files.each("state_saved_timestamp_seconds", "When the file was last up to date.", |file| file.saved_at / 1000);
+        files.each("state_failures_total", "Saves of the state file that failed.", |file| file.failures);
+    }
+}
+
+struct Metrics(String);
+
+/// Families with one series, or one for each result, per item.
+struct About<'a, T> {
+    text: &'a mut String,
+    items: Vec<(String, &'a T)>,
+}
+
+impl Metrics {
+    fn about<'a, T>(&'a mut self, label: &str, items: &'a [T], name: fn(&T) -> &str) -> About<'a, T> {
+        let escaped = |item| name(item).replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+        let items = items.iter().map(|item| (format!("{label}=\"{}\"", escaped(item)), item)).collect();
+        About { text: &mut self.0, items }
+    }
+}
+
+impl<T> About<'_, T> {
+    fn each(&mut self, name: &str, help: &str, value: fn(&T) -> u64) {
+        self.introduce(name, help);
+        for (label, item) in &self.items {
+            *self.text += &format!("limit_id_{name}{{{label}}} {}\n", value(item));
+        }
+    }
+
+    fn by_result(&mut self, name: &str, help: &str, counts: fn(&T) -> Counts) {
+        self.introduce(name, help);
+        for (label, item) in &self.items {
+            for (result, count) in counts(item) {
+                *self.text += &format!("limit_id_{name}{{{label},result=\"{result}\"}} {count}\n");
+            }
+        }
+    }
+
+    fn introduce(&mut self, name: &str, help: &str) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        if !self.items.is_empty() {
+            *self.text += &format!("# HELP limit_id_{name} {help}\n# TYPE limit_id_{name} {kind}\n");
+        }
+    }
+}

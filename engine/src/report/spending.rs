@@ -1,0 +1,39 @@
+//! What one key has spent.
+
+use crate::answer::Text;
+use crate::clock::{Clock, SECOND};
+use crate::table::Entry;
+use serde_json::{Value, json};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Spending {
+    /// Whole requests, rounded up.
+    spent: u64,
+    /// Milliseconds until nothing is spent. Requests in flight end when they will.
+    clears_in: Option<u64>,
+}
+
+impl Spending {
+    pub fn of(entry: Option<Entry>, clock: Clock) -> Self {
+        match entry {
+            None => Self::default(),
+            Some(Entry::Rate { pace, debt }) => {
+                Self { spent: debt.div_ceil(pace.ticks_per_request()), clears_in: Some(pace.time_to_drain(debt)) }
+            }
+            Some(Entry::Quota { count, end }) => Self { spent: count, clears_in: Some(end.saturating_sub(clock.wall)) },
+            Some(Entry::InFlight(spent)) => Self { spent, clears_in: None },
+        }
+    }
+
+    pub fn to_json(self, clock: Clock) -> Value {
+        json!({
+            "spent": self.spent,
+            "clears_in": self.clears_in.map(|wait| wait.div_ceil(SECOND)),
+            "clears_at": self.clears_in.map(|wait| date(clock.wall.saturating_add(wait).div_ceil(SECOND))),
+        })
+    }
+}
+
+pub(super) fn date(unix_seconds: u64) -> String {
+    String::from_utf8_lossy(Text::new(&mut [0; 20]).date(unix_seconds).take()).into_owned()
+}
