@@ -1,1 +1,114 @@
-//! body
+//! Field values in a request body. Frameworks disagree on what a body says, so every reading that
+//! one of them could take is reported, and a body with readings that cannot be listed is refused.
+
+mod content_type;
+mod form;
+mod json;
+mod multipart;
+mod unreadable;
+
+use crate::identity::fields::{FieldName, same_header};
+use content_type::Format;
+pub use json::BadPointer;
+use json::Pointer;
+pub use unreadable::Unreadable;
+
+/// Takes each candidate value, and may stop the reading.
+pub type Found<'f> = dyn FnMut(&[u8]) -> Result<(), Unreadable> + 'f;
+
+/// The most text that one body's values may add up to, repeats included. It bounds the work of
+/// respelling them, which costs far more a byte than skipping does.
+const MAX_TEXT: usize = 64 * 1024;
+
+const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
+
+/// The `json=` and `form=` sources of one key.
+#[derive(Debug, Default)]
+pub struct Fields {
+    pointers: Vec<Pointer>,
+    names: Vec<FieldName>,
+    /// The pointers as a form would name them. JSON that is labelled as a form may hide one in a string.
+    pointer_names: Vec<FieldName>,
+}
+
+impl Fields {
+    pub fn add_json(&mut self, pointer: &str) -> Result<(), BadPointer> {
+        let pointer = Pointer::parse(pointer)?;
+        self.pointer_names.push(pointer.as_form_name());
+        self.pointers.push(pointer);
+        Ok(())
+    }
+
+    pub fn add_form(&mut self, name: &str) {
+        self.names.push(FieldName::new(name));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.pointers.is_empty() && self.names.is_empty()
+    }
+
+    /// Refuses, before it is read, a body that the application would decode into other text.
+    pub fn check_headers<'h>(&self, headers: impl Iterator<Item = (&'h [u8], &'h [u8])>) -> Result<(), Unreadable> {
+        let mut content_type = None;
+        for (name, value) in headers {
+            if same_header(name, b"content-type") {
+                if content_type.replace(value).is_some_and(|earlier| earlier != value) {
+                    return Err(Unreadable::SeveralContentTypes);
+                }
+                content_type::check(value)?;
+            } else if same_header(name, b"content-encoding")
+                && !value.is_empty()
+                && !value.eq_ignore_ascii_case(b"identity")
+            {
+                return Err(Unreadable::Compressed);
+            }
+        }
+        Ok(())
+    }
+
+    /// Calls `found` with every candidate value, decoded and trimmed. Values may repeat.
+    pub fn read(&self, content_type: Option<&[u8]>, body: &[u8], found: &mut Found<'_>) -> Result<(), Unreadable> {
+        let text = body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body);
+        if text.trim_ascii_start().is_empty() {
+            return Ok(());
+        }
+        // UTF-16 and UTF-32, which Python's JSON reader accepts with no label.
+        if matches!(text, [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] | [0, ..] | [_, 0, ..]) {
+            return Err(Unreadable::NotUtf8);
+        }
+
+        let found = &mut trimmed_and_bounded(found);
+        let content_type = content_type.unwrap_or_default();
+        let (reads_json, reads_forms) = (!self.pointers.is_empty(), !self.names.is_empty());
+        let is_json = reads_json && json::opens(text);
+        let unknown = Unreadable::UnknownFormat { reads_json, reads_forms };
+        match Format::of(content_type) {
+            // Rack reads a body with no Content-Type as a form.
+            Format::UrlEncoded | Format::Unstated if is_json => {
+                json::read(&self.pointers, text, found)?;
+                form::read(if reads_forms { &self.names } else { &self.pointer_names }, text, found)
+            }
+            Format::UrlEncoded if reads_forms => form::read(&self.names, text, found),
+            Format::Multipart if reads_forms && !is_json => multipart::read(&self.names, content_type, body, found),
+            _ if is_json => json::read(&self.pointers, text, found),
+            Format::Other if reads_json => json::read(&self.pointers, text, found).map_err(|_| unknown),
+            _ => Err(unknown),
+        }
+    }
+
+    /// The `form=` fields of a query string, which many frameworks merge with the body's.
+    pub fn read_query(&self, query: &[u8], found: &mut Found<'_>) -> Result<(), Unreadable> {
+        form::read(&self.names, query, &mut trimmed_and_bounded(found))
+    }
+}
+
+fn trimmed_and_bounded(found: &mut Found<'_>) -> impl FnMut(&[u8]) -> Result<(), Unreadable> {
+    let mut room = MAX_TEXT;
+    move |value| {
+        room = room.checked_sub(value.len()).ok_or(Unreadable::ValuesTooLong)?;
+        match value.trim_ascii() {
+            [] => Ok(()),
+            value => found(value),
+        }
+    }
+}

@@ -1,1 +1,57 @@
-//! spelling
+//! `as=`: one spelling for each destination.
+
+mod email;
+mod phone;
+
+use crate::body::{Found, Unreadable};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Spelling {
+    Email,
+    Phone,
+    Lower,
+}
+
+impl Spelling {
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            "email" => Some(Self::Email),
+            "phone" => Some(Self::Phone),
+            "lower" => Some(Self::Lower),
+            _ => None,
+        }
+    }
+
+    /// Calls `found` with each destination in `value`, in canonical form. Destinations may repeat.
+    pub fn each(self, value: &[u8], found: &mut Found<'_>) -> Result<(), Unreadable> {
+        let text = str::from_utf8(value).map_err(|_| Unreadable::NotUtf8)?;
+        let text = text.trim_matches(|letter: char| letter.is_whitespace() || is_invisible(letter));
+        let mut has_any = false;
+        let mut noting = |destination: &[u8]| {
+            has_any = true;
+            found(destination)
+        };
+        match self {
+            Self::Email => email::each(text, &mut noting)?,
+            Self::Phone => phone::each(text, &mut noting)?,
+            Self::Lower => {}
+        }
+        if has_any || text.is_empty() { Ok(()) } else { found(folded(text).as_bytes()) }
+    }
+}
+
+/// Joins what any language's case-blind comparison joins: `ſ` is `s`, `ı` and `İ` are `i`, `ß` is `ss`.
+pub(crate) fn fold_case(text: &str) -> impl Iterator<Item = char> {
+    const DOT_ABOVE: char = '\u{307}';
+    let letters = text.chars().flat_map(char::to_lowercase).flat_map(char::to_uppercase).flat_map(char::to_lowercase);
+    letters.filter(|&letter| letter != DOT_ABOVE)
+}
+
+fn folded(text: &str) -> String {
+    if text.is_ascii() { text.to_ascii_lowercase() } else { fold_case(text).collect() }
+}
+
+/// What one library or another trims or drops.
+fn is_invisible(letter: char) -> bool {
+    letter.is_control() || matches!(letter, '\u{200B}'..='\u{200F}' | '\u{2060}' | '\u{FEFF}')
+}

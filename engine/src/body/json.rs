@@ -1,0 +1,103 @@
+//! The values that a JSON pointer leads to. Nothing is built: the rest of the body is only checked.
+
+mod tokens;
+mod walk;
+
+use serde::de::DeserializeSeed;
+
+use super::{Found, Unreadable};
+use crate::identity::fields::FieldName;
+use tokens::{Token, tokens};
+use walk::{Step, Walk};
+
+pub const MAX_DEPTH: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a JSON pointer starts with \"/\", as in \"/user/email\", and writes \"~\" as \"~0\" and \"/\" as \"~1\"")]
+pub struct BadPointer;
+
+/// RFC 6901.
+#[derive(Debug)]
+pub struct Pointer(Vec<Step>);
+
+impl Pointer {
+    pub fn parse(text: &str) -> Result<Self, BadPointer> {
+        let steps = text.strip_prefix('/').filter(|steps| !steps.is_empty()).ok_or(BadPointer)?;
+        if !steps.split('~').skip(1).all(|escape| escape.starts_with(['0', '1'])) {
+            return Err(BadPointer);
+        }
+        Ok(Self(steps.split('/').map(|step| Step::new(step.replace("~1", "/").replace("~0", "~"))).collect()))
+    }
+
+    /// `[user][email]` for `/user/email`.
+    pub fn as_form_name(&self) -> FieldName {
+        FieldName::new(&self.0.iter().map(|step| format!("[{}]", step.name)).collect::<String>())
+    }
+}
+
+/// Whether `text` starts as an object or array, and not as a form field such as `[email]=`.
+pub fn opens(text: &[u8]) -> bool {
+    match text.trim_ascii_start() {
+        [b'{', ..] => true,
+        [b'[', rest @ ..] => {
+            let name = rest.iter().take_while(|byte| !b"[]{\",".contains(byte)).count();
+            rest.get(name) != Some(&b']') || memchr::memchr(b'=', rest).is_none()
+        }
+        _ => false,
+    }
+}
+
+pub fn read(pointers: &[Pointer], body: &[u8], found: &mut Found<'_>) -> Result<(), Unreadable> {
+    let text = str::from_utf8(body).map_err(|_| Unreadable::NotUtf8)?;
+    check_depth(text)?;
+    for Pointer(steps) in pointers {
+        let mut outcome = Ok(());
+        let mut at_end = |value: &str| {
+            outcome = scalars(value, found);
+            outcome.is_ok()
+        };
+        let mut parser = serde_json::Deserializer::from_str(text);
+        parser.disable_recursion_limit();
+        let parsed = Walk { steps, at_end: &mut at_end }.deserialize(&mut parser).and_then(|()| parser.end());
+        outcome?;
+        parsed.map_err(|error| Unreadable::MalformedJson { line: error.line(), column: error.column() })?;
+    }
+    Ok(())
+}
+
+/// serde_json does not limit the depth of what it skips.
+fn check_depth(text: &str) -> Result<(), Unreadable> {
+    if memchr::memchr2_iter(b'[', b'{', text.as_bytes()).nth(MAX_DEPTH).is_none() {
+        return Ok(());
+    }
+    let mut depth = 0_usize;
+    for token in tokens(text) {
+        match token {
+            Token::Open if depth == MAX_DEPTH => return Err(Unreadable::TooDeep),
+            Token::Open => depth += 1,
+            Token::Close => depth = depth.saturating_sub(1),
+            Token::Name | Token::String(_) | Token::Bare(_) => {}
+        }
+    }
+    Ok(())
+}
+
+/// Reports every scalar in a well-formed value: mail libraries take lists, and `{"address": …}`.
+fn scalars(value: &str, found: &mut Found<'_>) -> Result<(), Unreadable> {
+    tokens(value).try_for_each(|token| match token {
+        Token::Open | Token::Close | Token::Name | Token::Bare("null") => Ok(()),
+        Token::String(quoted) if !quoted.contains('\\') => found(quoted.trim_matches('"').as_bytes()),
+        // Only half of a surrogate pair can fail here.
+        Token::String(quoted) => {
+            found(serde_json::from_str::<String>(quoted).map_err(|_| Unreadable::NotUtf8)?.as_bytes())
+        }
+        Token::Bare(text) => {
+            found(text.as_bytes())?;
+            // To most applications 1.5550100e7 is 15550100.
+            match text.parse::<f64>() {
+                Ok(number) if text.contains(['.', 'e', 'E']) => found(number.to_string().as_bytes()),
+                _ => Ok(()),
+            }
+        }
+    })
+}

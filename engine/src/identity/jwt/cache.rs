@@ -1,0 +1,101 @@
+//! What this process has learnt of tokens, by their keyed hash. Bad tokens are kept apart, so that
+//! a flood of them pushes out no good one.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasherDefault, Hasher};
+use std::ops::Range;
+
+const MAX_GOOD: usize = 28_000;
+const MAX_BAD: usize = 7_000;
+
+pub struct Verified {
+    /// In ms since 1970.
+    pub valid: Range<u64>,
+    pub claims: Box<[Option<Box<str>>]>,
+}
+
+#[derive(Default)]
+pub struct Cache {
+    good: HashMap<u64, Verified, BuildHasherDefault<AlreadyHashed>>,
+    bad: HashSet<u64, BuildHasherDefault<AlreadyHashed>>,
+}
+
+impl Cache {
+    #[inline]
+    pub fn get(&self, id: u64) -> Option<&Verified> {
+        self.good.get(&id)
+    }
+
+    /// Verifies a token that [`Self::get`] lacks, unless it is known to be bad.
+    #[cold]
+    pub fn learn(&mut self, id: u64, now: u64, verify: impl FnOnce() -> Option<Verified>) -> Option<&Verified> {
+        if self.bad.contains(&id) {
+            return None;
+        }
+        let Some(verified) = verify().filter(|verified| now < verified.valid.end) else {
+            if self.bad.len() == MAX_BAD {
+                self.bad.clear();
+            }
+            self.bad.insert(id);
+            return None;
+        };
+        if self.good.len() == MAX_GOOD {
+            self.make_room(id, now);
+        }
+        Some(self.good.entry(id).or_insert(verified))
+    }
+
+    /// Drops the expired tokens and every fourth of the others. The new id picks which.
+    fn make_room(&mut self, id: u64, now: u64) {
+        let mut turn = id;
+        self.good.retain(|_, verified| {
+            turn = turn.wrapping_add(1);
+            now < verified.valid.end && !turn.is_multiple_of(4)
+        });
+    }
+}
+
+#[derive(Default)]
+struct AlreadyHashed(u64);
+
+impl Hasher for AlreadyHashed {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 = bytes.try_into().map_or(0, u64::from_ne_bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn good() -> Option<Verified> {
+        Some(Verified { valid: 0..10, claims: Box::default() })
+    }
+
+    fn ids() -> impl Iterator<Item = u64> {
+        (1..100_000_u64).map(|number| number.wrapping_mul(0x9E37_79B9_7F4A_7C15))
+    }
+
+    #[test]
+    fn a_flood_of_bad_tokens_is_bounded_and_pushes_out_no_good_one() {
+        let mut cache = Cache::default();
+        cache.learn(0, 0, good);
+        for id in ids() {
+            cache.learn(id, 0, || None);
+            cache.learn(id, 0, || unreachable!("verified twice"));
+        }
+        assert!(cache.get(0).is_some());
+        assert!(cache.bad.len() <= MAX_BAD);
+    }
+
+    #[test]
+    fn good_tokens_are_bounded() {
+        let mut cache = Cache::default();
+        assert!(ids().all(|id| cache.learn(id, 0, good).is_some()));
+        assert!((MAX_GOOD / 2..=MAX_GOOD).contains(&cache.good.len()));
+    }
+}
