@@ -1,0 +1,76 @@
+//! Records as byte strings, to carry them into a resized zone or through a state file.
+
+use super::ledger::Entry;
+use super::{Attempt, Records};
+use crate::lock::Process;
+
+const VERSION: u8 = 1;
+/// One step of an export ends after so many buckets, or once it has so many bytes.
+const STEP_BUCKETS: usize = 256;
+const STEP_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ImportError {
+    #[error("a record is damaged, or from another version")]
+    Damaged,
+    #[error("the zone has no room for a record")]
+    NoRoom,
+}
+
+impl Records<'_> {
+    /// Hands some of the unexpired records to `each`, without holding the lock. Start with a `cursor`
+    /// of 0 and go on with the result: a record that is there throughout comes exactly once.
+    pub fn export(self, cursor: usize, now: u64, process: Process, mut each: impl FnMut(&[u8])) -> Option<usize> {
+        let bucket_count = self.0.bucket_count() as usize;
+        let (mut bucket, mut bytes, mut found) = (cursor, 0, Vec::new());
+        let memory = self.0.lock(process);
+        while bucket < bucket_count && bucket - cursor < STEP_BUCKETS && bytes < STEP_BYTES {
+            for record in memory.records_in(memory.bucket(bucket as u32)).filter(|&record| memory.expiry(record) > now)
+            {
+                let response = memory.response(record);
+                bytes += response.len();
+                found.push((memory.entry(record), response));
+            }
+            bucket += 1;
+        }
+        drop(memory);
+        found.iter().for_each(|(entry, response)| each(&encode(entry, response)));
+        (bucket < bucket_count).then_some(bucket)
+    }
+
+    /// Adds an exported record, unless it has expired or its key is in use. Shares are not checked.
+    pub fn import(self, bytes: &[u8], now: u64, process: Process) -> Result<(), ImportError> {
+        let (entry, response) = decode(bytes).ok_or(ImportError::Damaged)?;
+        let memory = self.0.lock(process);
+        let is_needless = entry.expiry <= now || memory.find_live(entry.attempt.name, now).is_some();
+        if is_needless || memory.insert(&entry, response) { Ok(()) } else { Err(ImportError::NoRoom) }
+    }
+
+    /// Imports all of another zone's records. Returns how many found no room.
+    pub fn copy_from(self, other: Records<'_>, now: u64, process: Process) -> usize {
+        let (mut cursor, mut lost) = (Some(0), 0);
+        while let Some(at) = cursor {
+            cursor =
+                other.export(at, now, process, |bytes| lost += usize::from(self.import(bytes, now, process).is_err()));
+        }
+        lost
+    }
+}
+
+fn encode(entry: &Entry, response: &[u8]) -> Vec<u8> {
+    let Attempt { name, owner, is_unconfirmed, fingerprint, token } = entry.attempt;
+    let numbers = [owner, fingerprint, token, entry.expiry].map(u64::to_le_bytes);
+    let flags = [VERSION, is_unconfirmed.into(), entry.length.is_some().into()];
+    [&flags[..], &name.to_le_bytes(), numbers.as_flattened(), response].concat()
+}
+
+fn decode(bytes: &[u8]) -> Option<(Entry, &[u8])> {
+    let (&[VERSION, unconfirmed @ ..=1, finished @ ..=1], bytes) = bytes.split_first_chunk()? else { return None };
+    let (name, bytes) = bytes.split_first_chunk()?;
+    let (numbers, response) = bytes.split_first_chunk::<32>()?;
+    let [owner, fingerprint, token, expiry] = numbers.as_chunks().0.first_chunk()?.map(u64::from_le_bytes);
+    let attempt =
+        Attempt { name: u128::from_le_bytes(*name), owner, is_unconfirmed: unconfirmed == 1, fingerprint, token };
+    let length = (finished == 1).then_some(response.len());
+    (length.is_some() || response.is_empty()).then_some((Entry { attempt, expiry, length }, response))
+}
