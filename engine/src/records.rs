@@ -178,11 +178,6 @@ impl<'m> Records<'m> {
         let bytes = |blocks: u32| u64::from(blocks) * BLOCK_BYTES as u64;
         Usage { records: records.into(), used_bytes: bytes(used_blocks), capacity_bytes: bytes(self.0.blocks) }
     }
-
-    /// Moves whenever a record changes.
-    pub fn changes(self) -> u64 {
-        self.0.changes()
-    }
 }
 
 impl Memory<'_> {

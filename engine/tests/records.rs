@@ -153,8 +153,7 @@ fn an_import_counts_what_does_not_fit_and_refuses_damage() {
     let lost = small.copy_from(large, 0, PROCESS) as u64;
     assert!(lost > 0);
     assert_eq!(small.usage().records + lost, large.usage().records);
-    let mut exported = Vec::new();
-    large.export(0, 0, PROCESS, |bytes| exported = bytes.to_vec());
+    let mut exported = large.export(0, PROCESS, |bytes| Err(bytes.to_vec())).unwrap_err();
     assert_eq!(small.import(&exported, 1000, PROCESS), Ok(()), "expired");
     assert_eq!(small.import(&exported[..50], 0, PROCESS), Err(ImportError::Damaged));
     exported[0] += 1;

@@ -2,10 +2,14 @@
 
 use super::ledger::Entry;
 use super::{Attempt, Records};
+use crate::clock::Clock;
 use crate::lock::Process;
+use crate::state::{Content, Persistent};
+use std::convert::Infallible;
+use std::io;
 
 const VERSION: u8 = 1;
-/// One step of an export ends after so many buckets, or once it has so many bytes.
+/// An export lets go of the lock after so many buckets, or once it has so many bytes.
 const STEP_BUCKETS: usize = 256;
 const STEP_BYTES: usize = 64 << 10;
 
@@ -18,24 +22,26 @@ pub enum ImportError {
 }
 
 impl Records<'_> {
-    /// Hands some of the unexpired records to `each`, without holding the lock. Start with a `cursor`
-    /// of 0 and go on with the result: a record that is there throughout comes exactly once.
-    pub fn export(self, cursor: usize, now: u64, process: Process, mut each: impl FnMut(&[u8])) -> Option<usize> {
-        let bucket_count = self.0.bucket_count() as usize;
-        let (mut bucket, mut bytes, mut found) = (cursor, 0, Vec::new());
-        let memory = self.0.lock(process);
-        while bucket < bucket_count && bucket - cursor < STEP_BUCKETS && bytes < STEP_BYTES {
-            for record in memory.records_in(memory.bucket(bucket as u32)).filter(|&record| memory.expiry(record) > now)
-            {
-                let response = memory.response(record);
-                bytes += response.len();
-                found.push((memory.entry(record), response));
+    /// Hands each unexpired record to `each`, without holding the lock. A record that is there
+    /// throughout comes exactly once.
+    pub fn export<E>(self, now: u64, process: Process, mut each: impl FnMut(&[u8]) -> Result<(), E>) -> Result<(), E> {
+        let mut buckets = 0..self.0.bucket_count();
+        while !buckets.is_empty() {
+            let (memory, mut bytes, mut found) = (self.0.lock(process), 0, Vec::new());
+            for bucket in buckets.by_ref().take(STEP_BUCKETS) {
+                for record in memory.records_in(memory.bucket(bucket)).filter(|&record| memory.expiry(record) > now) {
+                    let response = memory.response(record);
+                    bytes += response.len();
+                    found.push((memory.entry(record), response));
+                }
+                if bytes >= STEP_BYTES {
+                    break;
+                }
             }
-            bucket += 1;
+            drop(memory);
+            found.iter().try_for_each(|(entry, response)| each(&encode(entry, response)))?;
         }
-        drop(memory);
-        found.iter().for_each(|(entry, response)| each(&encode(entry, response)));
-        (bucket < bucket_count).then_some(bucket)
+        Ok(())
     }
 
     /// Adds an exported record, unless it has expired or its key is in use. Shares are not checked.
@@ -48,12 +54,31 @@ impl Records<'_> {
 
     /// Imports all of another zone's records. Returns how many found no room.
     pub fn copy_from(self, other: Records<'_>, now: u64, process: Process) -> usize {
-        let (mut cursor, mut lost) = (Some(0), 0);
-        while let Some(at) = cursor {
-            cursor =
-                other.export(at, now, process, |bytes| lost += usize::from(self.import(bytes, now, process).is_err()));
-        }
+        let mut lost = 0;
+        let Ok(()) = other.export::<Infallible>(now, process, |bytes| {
+            lost += usize::from(self.import(bytes, now, process).is_err());
+            Ok(())
+        });
         lost
+    }
+}
+
+impl Persistent for Records<'_> {
+    fn content(&self) -> Content {
+        Content::Records
+    }
+
+    fn save(&self, clock: Clock, process: Process, block: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        self.export(clock.wall, process, block)
+    }
+
+    fn load(&self, block: &[u8], _: u64, clock: Clock, process: Process) {
+        // The file has a checksum, so only a zone that was made smaller refuses a record.
+        let _ = self.import(block, clock.wall, process);
+    }
+
+    fn digest(&self, _: Clock, _: Process) -> u64 {
+        self.0.changes()
     }
 }
 
