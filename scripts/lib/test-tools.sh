@@ -1,0 +1,20 @@
+# shellcheck shell=bash
+# Everything that the tests run besides nginx. Needs packages.sh, and the repository as working directory.
+
+require_test_tools() {
+    require_servers redis-server redis-sentinel postgresql prometheus fail2ban
+    require_packages curl openssl shellcheck python3-venv
+    require_command chromium chromium
+    require_command chromedriver chromium-driver
+    require_command node nodejs
+    require_command npm npm
+    require_python_clients
+}
+
+require_python_clients() {
+    local wanted=tests/clients/requirements.txt installed=target/python/requirements.txt
+    cmp -s "$wanted" "$installed" && return
+    python3 -m venv --clear target/python
+    target/python/bin/pip install --quiet --requirement "$wanted"
+    cp "$wanted" "$installed"
+}
