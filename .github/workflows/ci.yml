@@ -1,0 +1,29 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    container:
+      image: rust:1.95-bookworm
+      # An init reaps the servers that tests kill, and Chromium needs the shared memory.
+      options: --init --shm-size=1g
+    steps:
+      - uses: actions/checkout@v4
+      - run: .ci/run
+      - uses: actions/upload-artifact@v4
+        with:
+          name: debian-12-package
+          path: target/package/*.deb
