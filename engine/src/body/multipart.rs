@@ -63,19 +63,22 @@ fn head_of<'t>(raw: &'t [u8], part: &Field<'_>) -> Option<&'t [u8]> {
 
 /// Whether the part is one of `names`. Some parsers take a `name=` from anywhere in its headers.
 fn is_named(head: &[u8], names: &[FieldName]) -> Result<bool, Unreadable> {
-    let mut candidates = after_each(head, b"name").filter(|rest| {
+    const MAX_NAMES: usize = 8;
+    let is_parameter = |rest: &&[u8]| {
         let before = &head[..head.len() - rest.len() - b"name".len()];
-        let follows_letter = before.last().is_some_and(u8::is_ascii_alphabetic);
-        !follows_letter && matches!(rest.trim_ascii_start(), [b'=' | b'*', ..])
-    });
-    let (Some(rest), None) = (candidates.next(), candidates.next()) else {
-        return Err(MalformedMultipart("a part does not have exactly one name"));
+        !before.last().is_some_and(u8::is_ascii_alphabetic) && matches!(rest.trim_ascii_start(), [b'=' | b'*', ..])
     };
-    let [b'=', value @ ..] = rest.trim_ascii_start() else {
-        return Err(MalformedMultipart("a part has an encoded name"));
-    };
-    let name: Vec<u8> = parameter_value(value).collect();
-    Ok(names.iter().any(|wanted| wanted.matches(name.iter().copied()) || wanted.matches(form_decoded(&name))))
+    let candidates: Vec<_> = after_each(head, b"name").filter(is_parameter).take(MAX_NAMES + 1).collect();
+    if !(1..=MAX_NAMES).contains(&candidates.len()) {
+        return Err(MalformedMultipart("a part has no name, or many"));
+    }
+    candidates.iter().try_fold(false, |is_named, rest| {
+        let value =
+            rest.trim_ascii_start().strip_prefix(b"=").ok_or(MalformedMultipart("a part has an encoded name"))?;
+        let name: Vec<u8> = parameter_value(value).collect();
+        let is_it = |wanted: &FieldName| wanted.matches(name.iter().copied()) || wanted.matches(form_decoded(&name));
+        Ok(is_named || names.iter().any(is_it))
+    })
 }
 
 fn check_encoding(part: &Field<'_>) -> Result<(), Unreadable> {

@@ -1,0 +1,91 @@
+//! `as=` gives each destination one spelling.
+
+use std::collections::BTreeSet;
+
+use limit_id_engine::body::Unreadable;
+use limit_id_engine::identity::spelling::Spelling::{self, Email, Lower, Phone};
+
+/// `expected` lists the destinations, sorted and joined by `|`.
+#[track_caller]
+fn assert_all(spelling: Spelling, texts: &[&str], expected: &str) {
+    for text in texts {
+        let mut all = BTreeSet::new();
+        let outcome = spelling.each(text.as_bytes(), &mut |found| {
+            all.insert(String::from_utf8(found.to_vec()).unwrap());
+            Ok(())
+        });
+        assert_eq!((outcome, Vec::from_iter(all).join("|").as_str()), (Ok(()), expected), "{text:?}");
+    }
+}
+
+#[test]
+fn a_mailbox_has_one_spelling() {
+    let spellings = [
+        "Sam@Example.COM",
+        "\u{FEFF} sam+a+b@example.com.\r\n",
+        "Doe, Sam <sam@example.com>",
+        "\"Doe, Sam\" <sam@example.com> (home (old))",
+        "\"sam@old.example\" <sam@example.com>",
+        "sam@example.com (was sam@old.example)",
+        "\"s\\am\"@example.com",
+        "\"sam@example.com\"",
+        "(sam@example.com)",
+        "sam(x) @ (y)example.com",
+        "mailto:sam@example.com",
+        "friends: <@relay.example:sam@example.com>;",
+        "<sam@example.com",
+        "ſam@ＥＸＡＭ\u{AD}ＰＬＥ。com。",
+    ];
+    assert_all(Email, &spellings, "sam@example.com");
+    assert_all(Email, &["É@BÜCHER.example", "é@xn--bcher-kva.example", "é@bu\u{308}cher.example"], "é@bücher.example");
+    assert_all(Email, &["a@straße.example", "a@xn--strae-oqa.example"], "a@strasse.example");
+}
+
+#[test]
+fn dots_count_everywhere_but_at_gmail() {
+    assert_all(Email, &["s.a.m+x@GoogleMail.com.", "S.am@gmail.com"], "sam@gmail.com");
+    assert_all(Email, &["s.am@notgmail.com"], "s.am@notgmail.com");
+}
+
+#[test]
+fn a_leading_plus_sign_starts_no_tag() {
+    assert_all(Email, &["+15550100@sms.example", "+15550100+x@sms.example"], "+15550100@sms.example");
+}
+
+#[test]
+fn every_address_that_some_library_would_find_is_reported() {
+    let lists = [
+        "a@x, b@y",
+        "a@x;b@y,",
+        "a@x b@y",
+        "a@x\nb@y",
+        "a@x <b@y>",
+        "a@x ((c), b@y, (d))",
+        "\"c\\\", a@x, \" <b@y>",
+        "a@x (, b@y",
+    ];
+    assert_all(Email, &lists, "a@x|b@y");
+}
+
+#[test]
+fn a_number_has_one_spelling() {
+    let spellings =
+        ["+1 (555) 010-0199", "001.555.010.0199", "tel:+15550100199", "1,555,010,0199", "＋１５５５٠١٠۰۱۹۹"];
+    assert_all(Phone, &spellings, "15550100199");
+    assert_all(Phone, &["1-1-2"], "112");
+}
+
+#[test]
+fn a_list_of_numbers_and_an_extension_hide_no_number() {
+    assert_all(Phone, &["+15550100198, +15550100199"], "15550100198|15550100199");
+    assert_all(Phone, &["+15550100199 x12", "+15550100199;ext=12"], "15550100199|1555010019912");
+}
+
+#[test]
+fn other_text_is_trimmed_and_folded() {
+    for spelling in [Email, Phone, Lower] {
+        assert_all(spelling, &[" Alice1\n", "ALİCE1", "alıce1\u{A0}"], "alice1");
+        assert_all(spelling, &["", " \u{3000}"], "");
+        assert_eq!(spelling.each(b"caf\xE9", &mut |_| Ok(())), Err(Unreadable::NotUtf8));
+    }
+}
