@@ -1,5 +1,10 @@
 //! All or nothing: lock every claim, check every claim, and only then charge them.
 
+#[cfg(all(test, not(feature = "loom")))]
+mod deaths;
+#[cfg(all(test, feature = "loom"))]
+mod races;
+
 use crate::claim::{Claim, Outcome, Reading};
 use crate::clock::Clock;
 use crate::lock::{self, Process};
@@ -104,6 +109,9 @@ fn find_room<'a, T>(claims: &mut [Claim<'a, T>], mut verdict: Verdict, process: 
             verdict.note_refusal(dry_run);
         }
     }
+    if verdict != Verdict::default() {
+        claims.iter_mut().for_each(|claim| claim.evicts &= verdict.admits(claim.dry_run));
+    }
     verdict
 }
 
@@ -112,7 +120,7 @@ fn charge<T>(claim: &mut Claim<'_, T>, process: Process) {
     claim.outcome = Outcome::Charged;
     let Some(slot) = claim.slot.filter(|_| claim.cost > 0) else { return };
     if let Some(share) = claim.share {
-        claim.table.change_share(share, claim.id, process.id, claim.cost as i64);
+        claim.cost = claim.table.grow_share(share, claim.id, process.id, claim.cost);
     }
     if claim.evicts {
         claim.table.count_forgotten(claim.id);
@@ -122,30 +130,42 @@ fn charge<T>(claim: &mut Claim<'_, T>, process: Process) {
 }
 
 /// Changes what a charged claim costs. A cost of 0 gives it back, and frees a concurrency slot. A
-/// higher one is charged whatever the limit.
+/// higher one is charged whatever the limit, unless the table has no room for the key.
 pub fn amend<T>(claim: &mut Claim<'_, T>, cost: u64, clock: Clock, process: Process) {
     if claim.outcome != Outcome::Charged {
         return;
     }
     if cost > claim.cost {
-        let overdraft = Claim { needs: 0, ..Claim::new((), claim.table, claim.rule, claim.id, cost - claim.cost) };
-        decide(&mut [overdraft], clock, process);
+        overdraw(claim, cost - claim.cost, clock, process);
     } else if cost < claim.cost {
         give_back(claim, claim.cost - cost, clock, process);
+        claim.cost = cost;
     }
-    claim.cost = cost;
+}
+
+fn overdraw<T>(claim: &mut Claim<'_, T>, cost: u64, clock: Clock, process: Process) {
+    let mut claims = [Claim { needs: 0, ..Claim::new((), claim.table, claim.rule, claim.id, cost) }];
+    if decide(&mut claims, clock, process).refused {
+        return;
+    }
+    let [overdraft] = claims;
+    if claim.cost == 0 {
+        claim.reading = overdraft.reading;
+    }
+    claim.cost += overdraft.cost;
+    claim.share = overdraft.share;
 }
 
 fn give_back<T>(claim: &Claim<'_, T>, cost: u64, clock: Clock, process: Process) {
     let Claim { table, rule, id, .. } = *claim;
     let group = table.group(id);
     let _guard = lock::lock(group.lock(), process);
+    if let Some(share) = claim.share {
+        return table.release_share(share, id, process.id, cost);
+    }
     let now = group.advance_to(table.time(clock));
     let units = claim.refundable(cost, now);
     if let Some(slot) = table.find(id).filter(|_| units > 0) {
-        table.write(slot, id, table.state_less(slot.state(), rule, units, now));
-    }
-    if let Some(share) = claim.share {
-        table.change_share(share, id, process.id, -(cost as i64));
+        table.write(slot, id, table.state_less(slot.state(), rule, claim.reading, units, now));
     }
 }

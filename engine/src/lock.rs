@@ -1,16 +1,21 @@
 //! A lock in shared memory that names its holder, so that it can be taken from a dead one.
 
-#[cfg(loom)]
+#[cfg(all(test, not(feature = "loom")))]
+pub(crate) mod mortal;
+
+#[cfg(all(test, feature = "loom"))]
 use loom::{sync::atomic::AtomicU64, thread::yield_now};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-#[cfg(not(loom))]
+#[cfg(not(test))]
 use std::{sync::atomic::AtomicU64, thread::yield_now};
+#[cfg(all(test, not(feature = "loom")))]
+use {mortal::AtomicU64, std::thread::yield_now};
 
 /// Shared memory is a slice of these. It starts as zeros.
 pub type Word = AtomicU64;
 
 /// Longer than any holder needs, unless it was descheduled or killed.
-const SPINS: u32 = if cfg!(loom) { 1 } else { 200 };
+const SPINS: u32 = if cfg!(all(test, feature = "loom")) { 1 } else { 200 };
 
 /// The process that is at work on shared memory.
 #[derive(Clone, Copy, Debug)]

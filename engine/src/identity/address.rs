@@ -53,9 +53,11 @@ impl Network {
 
     /// The inverse of displaying it.
     pub fn parse(text: &str) -> Option<Self> {
-        let (address, length) = text.split_once('/').unwrap_or((text, "128"));
-        let length = prefix_length(length, 128)?;
-        Some(Self::of(address.parse().ok()?, Prefixes { v4: length.min(32), v6: length }))
+        let (address, length) = text.split_once('/').map_or((text, None), |(address, length)| (address, Some(length)));
+        let address = address.parse::<IpAddr>().ok()?.to_canonical();
+        let bits = if address.is_ipv4() { 32 } else { 128 };
+        let length = length.map_or(Some(bits), |length| prefix_length(length, bits))?;
+        Some(Self::of(address, Prefixes { v4: length.min(32), v6: length }))
     }
 
     #[inline]

@@ -61,9 +61,9 @@ impl Pace {
 
     /// The debt in this pace's ticks of a key that owes `debt` at the pace `old`.
     ///
-    /// Debt carries over in whole requests. A faster pace also drains the time that the key has
-    /// waited toward its next request, so an upgrade is felt at once. A slower one does not, or
-    /// switching back and forth would earn requests.
+    /// Debt carries over in whole requests. A faster pace also drains the oldest of them for the time
+    /// that it has waited, so an upgrade is felt at once. A slower one does not, or switching back
+    /// and forth would earn requests.
     pub fn convert(self, debt: u64, old: Self) -> u64 {
         let requests = debt.div_ceil(old.ticks_per_request());
         let owed = requests.saturating_mul(self.ticks_per_request()).min(MAX_CAPACITY);
@@ -71,12 +71,19 @@ impl Pace {
             return owed;
         }
         let waited = (requests * old.ticks_per_request() - debt) / old.ticks_per_ms();
-        owed.saturating_sub(waited * self.ticks_per_ms())
+        owed.saturating_sub((waited * self.ticks_per_ms()).min(self.ticks_per_request()))
     }
 
     /// The same number of requests as `ticks` at the pace `old`, rounded down.
+    #[inline]
     pub fn rescale(self, ticks: u64, old: Self) -> u64 {
-        scale(ticks, self.ticks_per_request(), old.ticks_per_request())
+        if self == old { ticks } else { scale(ticks, self.ticks_per_request(), old.ticks_per_request()) }
+    }
+
+    /// As [`Self::rescale`], but rounded up.
+    pub(crate) fn rescale_up(self, ticks: u64, old: Self) -> u64 {
+        let rounded_down = self.rescale(ticks, old);
+        rounded_down.saturating_add(u64::from(old.rescale(rounded_down, self) < ticks))
     }
 }
 
@@ -154,7 +161,7 @@ mod tests {
 
     #[test]
     fn a_rate_that_needs_rounding_is_barely_slower_and_never_faster() {
-        for (requests, period) in [(1_000_003, 1000), (15_999_999, 1000), (999_999_937, 60_000), (100_003, DAY)] {
+        for (requests, period) in [(1_000_003, 1000), (15_999_999, 1000), (899_999_963, 60_000), (100_003, DAY)] {
             let pace = Pace::of(requests, period);
             assert_eq!(Pace::from_bits(pace.to_bits()), Some(pace));
             let kept = pace.ticks_per_ms() as f64 / pace.ticks_per_request() as f64 / (requests as f64 / period as f64);

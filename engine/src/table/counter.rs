@@ -35,7 +35,7 @@ impl RateState {
 }
 
 /// A quota's state is a tier (2 bits), the window's end and the count. A larger count leaves fewer
-/// bits for the end, which is rounded up to the tier's step. Calendar windows lose nothing by it.
+/// bits for the end, which is rounded up to the tier's step: a window may end late, never early.
 /// Each entry is the bits for the count and the step; every tier reaches the year 2089.
 const QUOTA_TIERS: [(u32, u64); 4] = [(20, 1), (30, SECOND), (36, MINUTE), (40, 15 * MINUTE)];
 
@@ -50,6 +50,10 @@ impl QuotaState {
     pub fn unpack(state: u64) -> Self {
         let (count_bits, step) = QUOTA_TIERS[(state >> 62) as usize];
         Self { count: state & ((1 << count_bits) - 1), end: (state << 2 >> 2 >> count_bits) * step }
+    }
+
+    fn ends_at(self, end: u64) -> bool {
+        QUOTA_TIERS.iter().any(|&(_, step)| end.checked_next_multiple_of(step) == Some(self.end))
     }
 
     #[inline]
@@ -105,7 +109,7 @@ impl<'m> Table<'m> {
     fn change_pace(&self, slot: Slot<'m>, pace: Pace, now: u64) -> u64 {
         let Some((old, debt)) = self.debt(slot.state(), now) else { return 0 };
         if self.nearest_pace(pace).is_some_and(|(_, nearest)| nearest == old) {
-            return pace.rescale(debt, old);
+            return pace.rescale_up(debt, old);
         }
         let debt = pace.convert(debt, old);
         self.write(slot, slot.id(), self.rate_state(pace, debt, now));
@@ -130,16 +134,20 @@ impl<'m> Table<'m> {
         }
     }
 
-    /// The state after `units` of a charge under `rule` are given back.
-    pub(crate) fn state_less(&self, state: u64, rule: &Rule<'_>, units: u64, now: u64) -> u64 {
+    /// The state after `units` are given back of a charge that was made under `rule` at `reading`.
+    #[inline]
+    pub(crate) fn state_less(&self, state: u64, rule: &Rule<'_>, reading: Reading, units: u64, now: u64) -> u64 {
         match rule {
             Rule::Rate(bucket) => self.debt(state, now).map_or(0, |(pace, debt)| {
                 self.rate_state(pace, debt.saturating_sub(pace.rescale(units, bucket.pace)), now)
             }),
-            Rule::Quota(_) => {
-                let stored = QuotaState::unpack(state);
-                QuotaState { count: stored.count.saturating_sub(units), ..stored }.pack()
-            }
+            Rule::Quota(_) => match QuotaState::unpack(state) {
+                stored if stored.ends_at(reading.window_end) => {
+                    QuotaState { count: stored.count.saturating_sub(units), ..stored }.pack()
+                }
+                // The key was forgotten or changed its plan, so this may be a later window.
+                _ => state,
+            },
             Rule::Concurrency(_) => state.saturating_sub(units),
         }
     }

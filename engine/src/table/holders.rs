@@ -10,6 +10,8 @@ use crate::rule::Kind;
 
 const SHARE: u64 = 1 << 63;
 const COUNT_BITS: u32 = 31;
+/// Above any limit, so that only an overdraft is cut short.
+const MAX_SHARE: u64 = (1 << COUNT_BITS) - 1;
 
 pub(super) fn is_share(state: u64) -> bool {
     state & SHARE != 0
@@ -20,7 +22,12 @@ fn holder_of(share: u64) -> u32 {
 }
 
 fn count_of(share: u64) -> u64 {
-    share & ((1 << COUNT_BITS) - 1)
+    share & MAX_SHARE
+}
+
+#[inline]
+fn held_in(slot: Slot<'_>, id: u64, worker: u32) -> u64 {
+    if slot.id() == share_id(id, worker) { count_of(slot.state()) } else { 0 }
 }
 
 /// Turns a key's id into that of a worker's share of it, and back. The bits that pick the group stay.
@@ -29,15 +36,35 @@ pub(crate) fn share_id(id: u64, worker: u32) -> u64 {
 }
 
 impl<'m> Table<'m> {
-    /// Adds `change` to a worker's share, which is in `slot` or is to go there. Needs the lock.
-    pub(crate) fn change_share(&self, slot: Slot<'m>, id: u64, worker: u32, change: i64) {
-        let id = share_id(id, worker);
-        let held = if slot.id() == id { count_of(slot.state()) } else { 0 };
-        let state = match held.saturating_add_signed(change) {
-            0 => 0,
-            count => SHARE | u64::from(worker) << COUNT_BITS | count,
-        };
-        self.write(slot, id, state);
+    /// Adds `cost` to a worker's share, which is in `slot` or is to go there. Returns how much of it
+    /// the share could hold, which is what the total must gain. Needs the lock.
+    #[inline]
+    pub(crate) fn grow_share(&self, slot: Slot<'m>, id: u64, worker: u32, cost: u64) -> u64 {
+        let held = held_in(slot, id, worker);
+        let cost = cost.min(MAX_SHARE - held);
+        self.set_share(slot, id, worker, held + cost);
+        cost
+    }
+
+    /// Takes `cost` off a key's total and the worker's share in `slot`. Needs the lock.
+    #[inline]
+    pub(crate) fn release_share(&self, slot: Slot<'m>, id: u64, worker: u32, cost: u64) {
+        let held = held_in(slot, id, worker);
+        // The slot may be another's by now, if the share was reclaimed.
+        if held == 0 {
+            return;
+        }
+        let cost = cost.min(held);
+        if let Some(total) = self.find(id) {
+            self.write(total, id, total.state().saturating_sub(cost));
+        }
+        self.set_share(slot, id, worker, held - cost);
+    }
+
+    #[inline]
+    fn set_share(&self, slot: Slot<'m>, id: u64, worker: u32, count: u64) {
+        let state = if count == 0 { 0 } else { SHARE | u64::from(worker) << COUNT_BITS | count };
+        self.write(slot, share_id(id, worker), state);
     }
 
     /// Announces a worker before its first request, and clears what earlier ones left behind.

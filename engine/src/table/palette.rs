@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
 pub(super) const INDEX_BITS: u32 = 10;
 /// Also the most processes that nginx runs.
-const SIZE: usize = if cfg!(loom) { 4 } else { 1 << INDEX_BITS };
+const SIZE: usize = if cfg!(all(test, feature = "loom")) { 4 } else { 1 << INDEX_BITS };
 
 #[derive(Clone, Copy)]
 pub(super) struct Palette<'m>(pub &'m [Word; SIZE]);

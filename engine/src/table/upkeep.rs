@@ -68,10 +68,12 @@ impl<'m> Table<'m> {
         if state == 0 {
             return;
         }
-        let _guard = lock(self.group(id).lock(), process);
+        let group = self.group(id);
+        let _guard = lock(group.lock(), process);
         if let Some(slot) = self.find(id) {
             return self.write(slot, id, state);
         }
+        let now = group.advance_to(now);
         let vacancy = self.vacancy(id, now, |_| false);
         if vacancy.is_none_or(|vacancy| vacancy.spent > 0.0) {
             self.count_forgotten(id);
