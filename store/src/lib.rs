@@ -1,1 +1,17 @@
-//! Limits and idempotency records in Redis, shared by several nginx nodes.
+//! Limits and records in Redis or Valkey, with no knowledge of nginx.
+//!
+//! A [`Link`] carries script [`Call`]s to a thread of its own and the replies back. [`Limits`] decides
+//! claims through it, with the answers that a local table would give.
+
+mod call;
+mod endpoint;
+mod limits;
+mod link;
+mod url;
+
+pub use call::{Call, Failure, Script, key};
+pub use endpoint::{BadAccess, Endpoint};
+pub use limits::{Ask, Decision, Limits, TICK, Zone};
+pub use link::{Event, Link};
+pub use redis::{Value, from_redis_value};
+pub use url::{BadUrl, Url, redacted};

@@ -1,0 +1,103 @@
+//! One run of a Lua script, and the names of the keys that scripts work on.
+
+use redis::{Arg, Cmd, ToRedisArgs};
+use std::sync::OnceLock;
+
+/// Starts every key. The number is the version of the keys' names and values.
+const PREFIX: &str = "limit_id:1";
+
+/// The id is the hash tag: on Cluster, one identity's keys share a slot and identities spread.
+pub fn key(id: u64, zone: &str, what: &str) -> String {
+    format!("{PREFIX}:{{{id:016x}}}:{zone}:{what}")
+}
+
+pub(crate) fn probe_key() -> String {
+    format!("{PREFIX}:probe")
+}
+
+pub struct Script {
+    source: &'static str,
+    digest: OnceLock<String>,
+}
+
+impl Script {
+    pub const fn new(source: &'static str) -> Self {
+        Self { source, digest: OnceLock::new() }
+    }
+
+    fn digest(&self) -> &str {
+        self.digest.get_or_init(|| redis::Script::new(self.source).get_hash().to_owned())
+    }
+}
+
+pub struct Call {
+    script: &'static Script,
+    pub(crate) by_digest: Cmd,
+}
+
+impl Call {
+    pub fn new(script: &'static Script, keys: &[String]) -> Self {
+        let mut by_digest = Cmd::with_capacity(16, 256);
+        by_digest.arg("EVALSHA").arg(script.digest()).arg(keys.len()).arg(keys);
+        Self { script, by_digest }
+    }
+
+    pub fn arg(mut self, value: impl ToRedisArgs) -> Self {
+        self.by_digest.arg(value);
+        self
+    }
+
+    fn words(&self) -> impl Iterator<Item = &[u8]> {
+        self.by_digest.args_iter().filter_map(|word| if let Arg::Simple(bytes) = word { Some(bytes) } else { None })
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.words().map(<[u8]>::len).sum()
+    }
+
+    /// The same call for a server that does not know the script, which it then keeps.
+    pub(crate) fn by_source(&self) -> Cmd {
+        let mut command = redis::cmd("EVAL");
+        command.arg(self.script.source);
+        for word in self.words().skip(2) {
+            command.arg(word);
+        }
+        command
+    }
+}
+
+/// Why a call has no reply. Only after `Down` and `Busy` is it sure not to have run.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Failure {
+    #[error("the store is down")]
+    Down,
+    #[error("too many calls are waiting")]
+    Busy,
+    #[error("timed out")]
+    TimedOut,
+    #[error("{0}")]
+    Error(String),
+}
+
+impl Failure {
+    pub fn unexpected_reply() -> Self {
+        Self::Error("unexpected reply".to_owned())
+    }
+}
+
+impl From<redis::RedisError> for Failure {
+    fn from(error: redis::RedisError) -> Self {
+        if error.is_timeout() {
+            return Self::TimedOut;
+        }
+        // A server that does not know a command quotes its arguments, also those of `AUTH`.
+        let text = error.to_string();
+        Self::Error(text.split(", with args").next().unwrap_or_default().to_owned())
+    }
+}
+
+impl From<redis::ParsingError> for Failure {
+    fn from(_: redis::ParsingError) -> Self {
+        Self::unexpected_reply()
+    }
+}

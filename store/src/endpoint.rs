@@ -1,0 +1,75 @@
+//! Where a store is and how to be let in.
+
+use crate::url::{Topology, Url};
+use rustls::RootCertStore;
+use rustls::pki_types::{CertificateDer, pem::PemObject};
+use std::time::Duration;
+
+#[derive(Clone)]
+pub struct Endpoint {
+    pub(crate) url: Url,
+    /// PEM. Without it, the system's authorities are trusted.
+    pub(crate) authorities: Option<Vec<u8>>,
+    /// How long a call may take.
+    pub(crate) timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BadAccess {
+    #[error("the URL holds a password too; keep one of them")]
+    TwoPasswords,
+    #[error("expected the password as one line of UTF-8 text")]
+    Password,
+    #[error("a user needs a password: write USER:PASSWORD@, :PASSWORD@ or add password_file=")]
+    UserWithoutPassword,
+    #[error("it needs a URL with TLS: rediss://, rediss+cluster:// or rediss+sentinel://")]
+    NoTls,
+    #[error("expected one or more certificates in PEM format")]
+    Authorities,
+}
+
+impl Endpoint {
+    pub fn new(url: Url, timeout: Duration) -> Self {
+        Self { url, authorities: None, timeout }
+    }
+
+    /// Takes the password from a file's contents. A byte-order mark and line ends do not count.
+    pub fn set_password(&mut self, file: &[u8]) -> Result<(), BadAccess> {
+        let text = str::from_utf8(without_bom(file)).map_err(|_| BadAccess::Password)?;
+        let password = text.trim_matches(['\r', '\n']);
+        if password.is_empty() || password.contains(['\n', '\0']) {
+            return Err(BadAccess::Password);
+        }
+        self.url.password.replace(password.to_owned()).map_or(Ok(()), |_| Err(BadAccess::TwoPasswords))
+    }
+
+    /// Trusts only the certificates in a PEM file's contents.
+    pub fn set_authorities(&mut self, file: &[u8]) -> Result<(), BadAccess> {
+        if !self.url.uses_tls {
+            return Err(BadAccess::NoTls);
+        }
+        let (pem, mut trusted) = (without_bom(file), RootCertStore::empty());
+        let are_sound = CertificateDer::pem_slice_iter(pem).all(|read| read.is_ok_and(|one| trusted.add(one).is_ok()));
+        if !are_sound || trusted.is_empty() {
+            return Err(BadAccess::Authorities);
+        }
+        self.authorities = Some(pem.to_vec());
+        Ok(())
+    }
+
+    /// For when all is set. Without a password the client would silently act as the default user.
+    pub fn check(&self) -> Result<(), BadAccess> {
+        match self.url {
+            Url { user: Some(_), password: None, .. } => Err(BadAccess::UserWithoutPassword),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn is_cluster(&self) -> bool {
+        self.url.topology == Topology::Cluster
+    }
+}
+
+fn without_bom(file: &[u8]) -> &[u8] {
+    file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(file)
+}

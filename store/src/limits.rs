@@ -1,0 +1,157 @@
+//! One worker's side of the limits that a fleet shares.
+
+mod ask;
+mod decision;
+mod lease;
+mod refusals;
+mod script;
+mod slots;
+
+pub use ask::Ask;
+pub use decision::Decision;
+
+use crate::{Call, Failure, Link, Value};
+use ask::{Key, Shape};
+use limit_id_engine::claim::Outcome;
+use limit_id_engine::clock::Clock;
+use limit_id_engine::rule::Kind;
+use limit_id_engine::table::Entry;
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
+
+/// How often [`Limits::tick`] is to be called, in milliseconds.
+pub const TICK: u64 = 250;
+
+pub struct Zone {
+    /// An index among the link's stores.
+    pub store: usize,
+    pub name: String,
+    pub kind: Kind,
+    pub leases: bool,
+}
+
+pub struct Limits {
+    link: Link,
+    zones: Vec<Zone>,
+    clock: fn() -> Clock,
+    last_token: Cell<u64>,
+    refusals: RefCell<refusals::Refusals>,
+    slots: RefCell<slots::Slots>,
+    leases: RefCell<lease::Leases>,
+    /// The lease whose waiting requests are being resumed.
+    resuming: Cell<Option<lease::LeaseKey>>,
+}
+
+impl Limits {
+    pub fn new(link: Link, zones: Vec<Zone>, clock: fn() -> Clock) -> std::io::Result<Rc<Self>> {
+        Ok(Rc::new(Self {
+            link,
+            zones,
+            clock,
+            last_token: Cell::new(getrandom::u64().map_err(|error| std::io::Error::other(error.to_string()))?),
+            refusals: RefCell::default(),
+            slots: RefCell::default(),
+            leases: RefCell::default(),
+            resuming: Cell::new(None),
+        }))
+    }
+
+    pub fn link(&self) -> &Link {
+        &self.link
+    }
+
+    /// Changes what a charged claim costs, like the engine's `amend`. Does not wait for the store.
+    pub fn amend(self: &Rc<Self>, ask: &Ask, cost: u64) {
+        if ask.outcome != Outcome::Charged || cost == ask.cost {
+            return;
+        }
+        self.refusals.borrow_mut().forget(ask.key);
+        if ask.terms.shape == Shape::Concurrency {
+            if cost == 0 {
+                self.release_slot(ask);
+            }
+        } else if cost > ask.cost {
+            let overdraft = Ask { cost: cost - ask.cost, needs: 0, dry_run: false, ..*ask };
+            self.tell(ask.key, script::decide(std::iter::once(&overdraft), false, &self.zones));
+        } else if !self.give_back_to_lease(ask, ask.cost - cost) {
+            self.tell(ask.key, script::give_back(ask, ask.cost - cost, &self.zones));
+        }
+    }
+
+    /// What a key has spent, leases included. Unless this fails, `on_reply` runs later.
+    pub fn look_up(
+        &self,
+        zone: usize,
+        id: u64,
+        on_reply: impl FnOnce(Result<Option<Entry>, Failure>) + 'static,
+    ) -> Result<(), Failure> {
+        let (key, kind) = (Key { zone, id }, self.zones[zone].kind);
+        let read = move |reply| script::read_entry(reply, kind);
+        self.run(key, script::look_up(key, &self.zones), move |reply| on_reply(reply.and_then(read)))
+    }
+
+    /// Forgets what a key has spent, and answers what is left: its requests in flight. Follow it
+    /// with [`Limits::forget_refusals`].
+    pub fn forgive(
+        &self,
+        zone: usize,
+        id: u64,
+        on_reply: impl FnOnce(Result<Option<Entry>, Failure>) + 'static,
+    ) -> Result<(), Failure> {
+        if self.zones[zone].kind == Kind::Concurrency {
+            return self.look_up(zone, id, on_reply);
+        }
+        let key = Key { zone, id };
+        self.run(key, script::forgive(key, &self.zones), move |reply| on_reply(reply.map(|_| None)))
+    }
+
+    /// Has the store asked again about every key.
+    pub fn forget_refusals(&self) {
+        self.refusals.borrow_mut().forget_all();
+        self.forget_dry_leases();
+    }
+
+    pub fn tick(self: &Rc<Self>) {
+        self.refusals.borrow_mut().sweep(self.now());
+        self.tend_leases();
+        self.tend_slots();
+    }
+
+    /// Hands back every lease and slot. Blocks, for a process that is exiting.
+    pub fn stop(self: &Rc<Self>, patience: Duration) {
+        // Calls under way may yet bring both.
+        self.link.drain(patience);
+        self.return_all_leases();
+        self.release_all_slots();
+        self.link.drain(patience);
+    }
+
+    fn now(&self) -> u64 {
+        (self.clock)().steady
+    }
+
+    /// Counting on from a random start makes it unique in the fleet.
+    fn token(&self) -> u64 {
+        self.last_token.update(|token| token.wrapping_add(1));
+        self.last_token.get()
+    }
+
+    fn is_down(&self, key: Key) -> bool {
+        self.link.is_down(self.zones[key.zone].store)
+    }
+
+    fn run(
+        &self,
+        key: Key,
+        call: Call,
+        on_reply: impl FnOnce(Result<Value, Failure>) + 'static,
+    ) -> Result<(), Failure> {
+        self.link.run(self.zones[key.zone].store, call, on_reply)
+    }
+
+    /// For a call that nobody waits for. The link's observer hears of a failure.
+    fn tell(&self, key: Key, call: Call) {
+        let _ = self.run(key, call, drop);
+    }
+}

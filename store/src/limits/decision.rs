@@ -1,0 +1,184 @@
+//! Deciding a request's stored claims: from memory, from leases, and with one call per server or slot.
+
+use super::ask::{Ask, Key};
+use super::{Limits, script};
+use crate::{Failure, Value};
+use limit_id_engine::claim::Outcome;
+use limit_id_engine::decide::Verdict;
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+/// A renewal that is under way knows nothing of a newcomer; the one after it does.
+const MAX_WAITS_FOR_LEASE: u8 = 2;
+
+#[derive(Default)]
+pub(super) struct Progress {
+    asks: RefCell<Vec<Ask>>,
+    /// Of the claims that were decided elsewhere.
+    others: Verdict,
+    waits_for_lease: Cell<u8>,
+    calls: Cell<usize>,
+    is_done: Cell<bool>,
+    is_abandoned: Cell<bool>,
+    wake: Cell<Option<Box<dyn FnOnce()>>>,
+}
+
+impl Progress {
+    fn verdict(&self) -> Verdict {
+        let mut verdict = self.others;
+        let asks = self.asks.borrow();
+        asks.iter().filter(|ask| ask.outcome == Outcome::Exceeded).for_each(|ask| verdict.note_refusal(ask.dry_run));
+        verdict
+    }
+
+    pub fn fail(&self, key: Key) {
+        self.asks.borrow_mut().iter_mut().filter(|ask| ask.key == key).for_each(|ask| ask.failed = true);
+    }
+}
+
+/// Claims that are being decided. If it is dropped with them, their slots are released.
+pub struct Decision {
+    limits: Rc<Limits>,
+    progress: Rc<Progress>,
+}
+
+impl Decision {
+    /// The claims with their answers, in the order given, once all are in.
+    pub fn take(&self) -> Option<Vec<Ask>> {
+        self.progress.is_done.get().then(|| self.progress.asks.take())
+    }
+
+    /// Has `wake` called when the last answer comes.
+    pub fn when_done(&self, wake: impl FnOnce() + 'static) {
+        self.progress.wake.set(Some(Box::new(wake)));
+    }
+}
+
+impl Drop for Decision {
+    fn drop(&mut self) {
+        self.progress.is_abandoned.set(true);
+        self.progress.wake.take();
+        if self.progress.is_done.get() {
+            self.limits.release_slots_of(&self.progress);
+        }
+    }
+}
+
+impl Limits {
+    /// Decides the claims all or nothing, but for those that fail. `others` is the verdict on the
+    /// request's other claims. Each key may be claimed once.
+    pub fn decide(self: &Rc<Self>, mut asks: Vec<Ask>, others: Verdict) -> Decision {
+        for ask in &mut asks {
+            ask.may_lease &= self.zones[ask.key.zone].leases;
+            if ask.may_lease {
+                self.note_demand(ask);
+            } else if ask.takes_slot() {
+                ask.receipt = self.token();
+            }
+        }
+        let progress = Rc::new(Progress { asks: RefCell::new(asks), others, ..Progress::default() });
+        self.advance(&progress);
+        Decision { limits: Rc::clone(self), progress }
+    }
+
+    pub(super) fn advance(self: &Rc<Self>, progress: &Rc<Progress>) {
+        let mut lacks_lease = None;
+        for ask in progress.asks.borrow_mut().iter_mut().filter(|ask| ask.is_open()) {
+            if ask.may_lease && self.answer_from_lease(ask) && ask.is_open() && !self.is_down(ask.key) {
+                lacks_lease = Some(*ask);
+            } else if ask.is_open() {
+                self.answer_from_memory(ask);
+            }
+        }
+        if progress.verdict().refused {
+            return self.finish(progress);
+        }
+        match lacks_lease.filter(|_| progress.waits_for_lease.get() < MAX_WAITS_FOR_LEASE) {
+            Some(ask) => {
+                progress.waits_for_lease.update(|waits| waits + 1);
+                self.wait_for_lease(&ask, progress);
+            }
+            None => self.ask_stores(progress),
+        }
+    }
+
+    fn answer_from_memory(&self, ask: &mut Ask) {
+        if let Some(reading) = self.refusals.borrow().recall(ask, self.now()) {
+            ask.reading = reading;
+            if !ask.fits(reading) {
+                ask.outcome = Outcome::Exceeded;
+            }
+        }
+    }
+
+    fn ask_stores(self: &Rc<Self>, progress: &Rc<Progress>) {
+        let (refused_in_dry_run, now) = (progress.verdict().refused_in_dry_run, self.now());
+        let mut asks = progress.asks.borrow_mut();
+        let mut open: Vec<usize> = (0..asks.len()).filter(|&index| asks[index].is_open()).collect();
+        while let Some(&first) = open.first() {
+            let key = asks[first].key;
+            let batch: Vec<usize> = open.extract_if(.., |index| self.share_a_call(key, asks[*index].key)).collect();
+            let call = script::decide(batch.iter().map(|&index| &asks[index]), refused_in_dry_run, &self.zones);
+            let (limits, shared, indices) = (Rc::clone(self), Rc::clone(progress), batch.clone());
+            match self.run(key, call, move |reply| limits.answered(&shared, &indices, reply, now)) {
+                Ok(()) => progress.calls.update(|calls| calls + 1),
+                Err(_) => batch.into_iter().for_each(|index| asks[index].failed = true),
+            }
+        }
+        drop(asks);
+        if progress.calls.get() == 0 {
+            self.finish(progress);
+        }
+    }
+
+    /// On Cluster a script reaches only one identity's keys.
+    fn share_a_call(&self, a: Key, b: Key) -> bool {
+        let store = self.zones[a.zone].store;
+        store == self.zones[b.zone].store && (a.id == b.id || !self.link.is_cluster(store))
+    }
+
+    fn answered(self: &Rc<Self>, progress: &Progress, batch: &[usize], reply: Result<Value, Failure>, asked_at: u64) {
+        let answers = reply.and_then(|reply| script::read_decision(reply, batch.len()));
+        let was_refused = answers.iter().flatten().any(|&(_, outcome)| outcome == Outcome::Exceeded);
+        for (position, &index) in batch.iter().enumerate() {
+            let ask = &mut progress.asks.borrow_mut()[index];
+            if let Ok(answers) = &answers {
+                (ask.reading, ask.outcome) = answers[position];
+                self.refusals.borrow_mut().note(ask, was_refused, asked_at);
+            } else {
+                ask.failed = true;
+            }
+            match ask.outcome {
+                Outcome::Charged if ask.takes_slot() => self.keep_slot(ask),
+                // The call may have run all the same.
+                _ if ask.failed && ask.takes_slot() => self.release_slot(ask),
+                _ => {}
+            }
+        }
+        progress.calls.update(|calls| calls - 1);
+        if progress.calls.get() == 0 {
+            self.finish(progress);
+        }
+    }
+
+    /// Gives back what one lease or shard charged while another refused.
+    fn finish(self: &Rc<Self>, progress: &Progress) {
+        let verdict = progress.verdict();
+        for ask in progress.asks.borrow_mut().iter_mut() {
+            if ask.outcome == Outcome::Charged && !verdict.admits(ask.dry_run) {
+                self.amend(ask, 0);
+                ask.outcome = Outcome::Uncharged;
+            }
+        }
+        progress.is_done.set(true);
+        if progress.is_abandoned.get() {
+            self.release_slots_of(progress);
+        } else if let Some(wake) = progress.wake.take() {
+            wake();
+        }
+    }
+
+    fn release_slots_of(self: &Rc<Self>, progress: &Progress) {
+        progress.asks.take().iter().filter(|ask| ask.takes_slot()).for_each(|ask| self.amend(ask, 0));
+    }
+}

@@ -1,0 +1,226 @@
+//! Allowance that this worker has taken ahead for a busy key.
+
+use super::ask::{Ask, Key, Terms};
+use super::decision::Progress;
+use super::script::{self, Renewal};
+use super::{Limits, TICK};
+use crate::Failure;
+use limit_id_engine::claim::{Outcome, Reading};
+use limit_id_engine::clock::SECOND;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+const MAX_LEASES: usize = 4000;
+/// Below so many recent requests, a lease would cost more round trips than it saves.
+const BUSY: u64 = 8;
+/// A block is handed back at the first tick after this age, and never used past a second.
+const RETURN_AFTER: u64 = SECOND - 2 * TICK;
+/// How long a key that ran dry is left to refill before it is asked for again.
+const MAX_PAUSE: u64 = 100;
+
+/// Each plan and `burst` has a lease of its own.
+pub(super) type LeaseKey = (Key, Terms);
+pub(super) type Leases = HashMap<LeaseKey, Lease>;
+
+pub(super) struct Lease {
+    holder: u64,
+    /// The latest claim.
+    ask: Ask,
+    /// Recent requests and their cost. Each tick halves both.
+    requests: u64,
+    demand: u64,
+    /// The store's last answer, and when it was asked for.
+    reading: Reading,
+    granted: u64,
+    asked_at: u64,
+    /// It gave less than waiting requests needed.
+    ran_dry: bool,
+    /// What has been taken of `granted`, and not reported.
+    used: u64,
+    /// Changes with each report, after which a charge can only be given back in the store.
+    receipt: u64,
+    /// While a renewal is under way: what may be used until its reply.
+    renewing: Option<u64>,
+    waiting: Vec<(Rc<Progress>, u64)>,
+}
+
+impl Lease {
+    fn new(ask: Ask, holder: u64) -> Self {
+        Self {
+            holder,
+            ask,
+            requests: 0,
+            demand: 0,
+            reading: Reading::default(),
+            granted: 0,
+            asked_at: 0,
+            ran_dry: false,
+            used: 0,
+            receipt: holder,
+            renewing: None,
+            waiting: Vec::new(),
+        }
+    }
+
+    /// The store's reading `age` later, with what has been used here. `None` once the block has run out of time.
+    fn reading(&self, age: u64) -> Option<Reading> {
+        let spent = self.reading.spent.saturating_add(self.ask.terms.units(self.used));
+        self.ask.terms.aged(Reading { spent, ..self.reading }, age).filter(|_| age < SECOND)
+    }
+
+    fn balance(&self) -> u64 {
+        self.renewing.unwrap_or(self.granted).saturating_sub(self.used)
+    }
+
+    /// Charges or refuses the claim, if the lease can tell.
+    fn answer(&mut self, ask: &mut Ask, now: u64) {
+        let age = now.saturating_sub(self.asked_at);
+        let Some(reading) = self.reading(age) else { return };
+        if self.balance() >= ask.cost.max(ask.needs) {
+            self.used += ask.cost;
+            (ask.reading, ask.outcome, ask.receipt) = (reading, Outcome::Charged, self.receipt);
+        } else if self.ran_dry && self.renewing.is_none() {
+            // Refilling at most half of a bucket, so that the pause loses none of the rate.
+            let pause = (ask.terms.capacity / 2).checked_div(ask.terms.drain()).unwrap_or(0).min(MAX_PAUSE);
+            let spent = self.reading(if age < pause { 0 } else { age }).map_or(0, |reading| reading.spent);
+            if !ask.fits(Reading { spent, ..reading }) {
+                (ask.reading, ask.outcome) = (Reading { spent, ..reading }, Outcome::Exceeded);
+            }
+        }
+    }
+
+    fn wants_more(&self) -> bool {
+        let runs_low = self.granted >= BUSY && self.balance() < self.granted / 2 && !self.ran_dry;
+        self.renewing.is_none() && (runs_low || !self.waiting.is_empty())
+    }
+
+    /// Reports what was used, and asks for `wanted`.
+    fn report(&mut self, wanted: u64, now: u64) -> Renewal {
+        let is_valid = self.reading(now.saturating_sub(self.asked_at)).is_some();
+        let kept = if is_valid { self.balance().min(wanted) } else { 0 };
+        let needed = self.waiting.iter().fold(0u64, |sum, (_, needs)| sum.saturating_add(*needs));
+        self.reading.spent = self.reading.spent.saturating_add(self.ask.terms.units(self.used));
+        self.renewing = Some(kept);
+        Renewal { used: std::mem::take(&mut self.used), kept, needed, wanted }
+    }
+
+    fn accept(&mut self, (reading, granted): (Reading, u64), needed: u64, asked_at: u64) {
+        if reading.window_end != self.reading.window_end && self.reading.window_end <= reading.now {
+            self.used = 0;
+        }
+        (self.reading, self.granted, self.asked_at) = (reading, granted, asked_at);
+        (self.ran_dry, self.renewing) = (granted < needed, None);
+    }
+}
+
+impl Limits {
+    /// Counts the claim toward its key's demand.
+    pub(super) fn note_demand(&self, ask: &Ask) {
+        let mut leases = self.leases.borrow_mut();
+        let key = (ask.key, ask.terms);
+        if leases.len() < MAX_LEASES || leases.contains_key(&key) {
+            let lease = leases.entry(key).or_insert_with(|| Lease::new(*ask, self.token()));
+            (lease.ask, lease.requests) = (*ask, lease.requests + 1);
+            lease.demand = lease.demand.saturating_add(ask.cost.max(ask.needs));
+        }
+    }
+
+    /// Answers the claim from its lease if that can, and says whether the key is busy enough to have one.
+    pub(super) fn answer_from_lease(self: &Rc<Self>, ask: &mut Ask) -> bool {
+        let key = (ask.key, ask.terms);
+        let Some((is_busy, wants_more)) = self.leases.borrow_mut().get_mut(&key).map(|lease| {
+            lease.answer(ask, self.now());
+            (lease.requests >= BUSY, lease.wants_more())
+        }) else {
+            return false;
+        };
+        if wants_more {
+            self.renew_if_low(key);
+        }
+        is_busy
+    }
+
+    /// Has the decision go on once the claim's lease has been renewed.
+    pub(super) fn wait_for_lease(self: &Rc<Self>, ask: &Ask, progress: &Rc<Progress>) {
+        let key = (ask.key, ask.terms);
+        if let Some(lease) = self.leases.borrow_mut().get_mut(&key) {
+            lease.waiting.push((Rc::clone(progress), ask.cost.max(ask.needs)));
+        }
+        self.renew_if_low(key);
+    }
+
+    /// Puts `cost` of a charge back, unless the store has been told of it.
+    pub(super) fn give_back_to_lease(&self, ask: &Ask, cost: u64) -> bool {
+        let mut leases = self.leases.borrow_mut();
+        let lease = leases.get_mut(&(ask.key, ask.terms)).filter(|lease| lease.receipt == ask.receipt);
+        lease.map(|lease| lease.used = lease.used.saturating_sub(cost)).is_some()
+    }
+
+    fn renew_if_low(self: &Rc<Self>, key: LeaseKey) {
+        let wanted = self.leases.borrow().get(&key).filter(|lease| lease.wants_more()).map(|lease| lease.demand);
+        if let Some(wanted) = wanted.filter(|_| self.resuming.get() != Some(key)) {
+            self.renew(key, wanted.max(1));
+        }
+    }
+
+    fn renew(self: &Rc<Self>, key: LeaseKey, wanted: u64) {
+        let (now, mut leases) = (self.now(), self.leases.borrow_mut());
+        let Some(lease) = leases.get_mut(&key) else { return };
+        let renewal = lease.report(wanted, now);
+        lease.receipt = self.token();
+        let (call, limits) = (script::lease(lease.holder, renewal, &lease.ask, &self.zones), Rc::clone(self));
+        drop(leases);
+        let on_reply = move |reply: Result<_, _>| limits.renewed(key, reply.and_then(script::read_lease), renewal, now);
+        if let Err(failure) = self.run(key.0, call, on_reply) {
+            self.renewed(key, Err(failure), renewal, now);
+        }
+    }
+
+    fn renewed(self: &Rc<Self>, key: LeaseKey, reply: Result<(Reading, u64), Failure>, asked: Renewal, at: u64) {
+        let mut leases = self.leases.borrow_mut();
+        let Some(lease) = leases.get_mut(&key) else { return };
+        let waiting = std::mem::take(&mut lease.waiting);
+        match reply {
+            Ok(grant) => lease.accept(grant, asked.needed, at),
+            // What the store holds for it is unknown now. There it lapses, and counts as used.
+            Err(_) => drop(leases.remove(&key)),
+        }
+        drop(leases);
+        // Those that must wait again share the next renewal.
+        let outer = self.resuming.replace(Some(key));
+        for (progress, _) in waiting {
+            if reply.is_err() {
+                progress.fail(key.0);
+            }
+            self.advance(&progress);
+        }
+        self.resuming.set(outer);
+        self.renew_if_low(key);
+    }
+
+    /// Hands back the blocks that are `min_age` old, and forgets idle keys.
+    fn return_leases(self: &Rc<Self>, min_age: u64) {
+        let (now, mut due) = (self.now(), Vec::new());
+        self.leases.borrow_mut().retain(|&key, lease| {
+            if lease.granted > 0 && lease.renewing.is_none() && now.saturating_sub(lease.asked_at) >= min_age {
+                due.push(key);
+            }
+            (lease.requests, lease.demand) = (lease.requests / 2, lease.demand / 2);
+            lease.requests > 0 || lease.granted > 0 || lease.renewing.is_some()
+        });
+        due.into_iter().for_each(|key| self.renew(key, 0));
+    }
+
+    pub(super) fn tend_leases(self: &Rc<Self>) {
+        self.return_leases(RETURN_AFTER);
+    }
+
+    pub(super) fn return_all_leases(self: &Rc<Self>) {
+        self.return_leases(0);
+    }
+
+    /// Has keys that ran dry asked for again.
+    pub(super) fn forget_dry_leases(&self) {
+        self.leases.borrow_mut().values_mut().for_each(|lease| lease.ran_dry = false);
+    }
+}

@@ -1,0 +1,95 @@
+-- ARGV[1] names the operation. They share one script so that none can be overtaken by a later call
+-- while it waits for its script to load. See script.rs for the arguments and replies.
+
+local operation = ARGV[1]
+
+-- The engine's decide: check every claim, and only then charge them.
+if operation == 'decide' then
+  local UNCHARGED, CHARGED, EXCEEDED = 0, 1, 2
+  local FIRST, WIDTH, COST, NEEDS, DRY_RUN = 3, 8, 5, 6, 7
+  local refused, refused_in_dry_run = false, ARGV[2] == '1'
+  local reply, counters = { now }, {}
+  for index, key in ipairs(KEYS) do
+    local at, spent, ends, unit, outcome = FIRST + (index - 1) * WIDTH, 0, 0, 1, UNCHARGED
+    if ARGV[at] == 'concurrency' then
+      spent = in_flight(key)
+    else
+      local counter = load_under(key, at)
+      counters[index], spent, ends, unit = counter, taken(counter), counter.ends, counter.unit
+    end
+    if ARGV[at + NEEDS] ~= '0' and spent + ARGV[at + NEEDS] * unit > tonumber(ARGV[at + 1]) then
+      outcome = EXCEEDED
+      if ARGV[at + DRY_RUN] == '1' then
+        refused_in_dry_run = true
+      else
+        refused = true
+      end
+    end
+    reply[3 * index - 1], reply[3 * index], reply[3 * index + 1] = spent, ends, outcome
+  end
+  for index, key in ipairs(KEYS) do
+    local at, counter, cost = FIRST + (index - 1) * WIDTH, counters[index], 0
+    if not (refused or refused_in_dry_run and ARGV[at + DRY_RUN] == '1') then
+      reply[3 * index + 1], cost = CHARGED, tonumber(ARGV[at + COST])
+    end
+    if counter and (cost > 0 or counter.changed) then
+      counter.spent = counter.spent + cost * counter.unit
+      save(counter)
+    elseif cost > 0 then
+      hold_slot(key, ARGV[at + 2])
+    end
+  end
+  return reply
+
+-- The engine's Claim::refundable: what has drained, or belongs to a past window, stays.
+elseif operation == 'give_back' then
+  local cost, spent, charged_at, ends = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
+  local drain, unit, counter, units = tonumber(ARGV[6]), tonumber(ARGV[7]), load(KEYS[1]), 0
+  if drain > 0 then
+    units = min(cost * unit, max(0, spent - max(0, now - charged_at) * drain))
+    units = floor(units * (counter.unit / unit))
+  elseif now < ends then
+    units = cost
+  end
+  if units > 0 then
+    counter.spent = max(0, counter.spent - units)
+    save(counter)
+  end
+
+elseif operation == 'lease' then
+  -- So much of the room at most, so that what an idle node holds is not missed.
+  local SHARE = 16
+  local holder, used, kept = ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
+  local needed, wanted = tonumber(ARGV[5]), tonumber(ARGV[6])
+  -- A lease that is only handed back must not bring its old limit with it.
+  local counter = wanted > 0 and load_under(KEYS[1], 7) or load(KEYS[1])
+  counter.leases = counter.leases or {}
+  local held = counter.leases[holder] and counter.leases[holder].count or 0
+  used = min(used, held)
+  counter.spent, counter.leased, counter.leases[holder] = counter.spent + used * counter.unit, counter.leased - held, nil
+
+  local spent = taken(counter)
+  local room = max(0, floor((ARGV[8] - spent) / counter.unit))
+  local granted = max(min(kept, held - used), min(needed, room), min(wanted, floor(room / SHARE)))
+  if granted > 0 then
+    counter.leases[holder], counter.leased = { count = granted, expiry = now + LEASE_TTL }, counter.leased + granted
+  end
+  save(counter)
+  return { now, spent, counter.ends, granted }
+
+elseif operation == 'hold' or operation == 'release' then
+  local change = operation == 'hold' and hold_slot or release_slot
+  for index = 2, #ARGV do
+    change(KEYS[1], ARGV[index])
+  end
+
+elseif operation == 'look_up' then
+  if ARGV[2] == 'concurrency' then
+    return { in_flight(KEYS[1]), 0, 0, 1 }
+  end
+  local counter = load(KEYS[1])
+  return { taken(counter), counter.ends, counter.drain, counter.unit }
+
+elseif operation == 'forgive' then
+  redis.call('DEL', KEYS[1])
+end

@@ -1,0 +1,68 @@
+//! Remembers the readings of refused requests for a moment, so that a flood does not reach the store.
+
+use super::ask::{Ask, Key, Shape, Terms};
+use limit_id_engine::claim::{Outcome, Reading};
+use limit_id_engine::clock::SECOND;
+use std::collections::HashMap;
+
+const MAX_KEYS: usize = 20_000;
+/// Until the store has refused a key so often it is asked every time: a few refusals are no flood.
+const FLOOD: u32 = 3;
+/// A slot may come free at any moment.
+const MAX_TRUST_IN_SLOTS: u64 = 50;
+
+struct Memory {
+    terms: Terms,
+    reading: Reading,
+    read_at: u64,
+    refusals: u32,
+}
+
+impl Memory {
+    /// For how many milliseconds the reading stands in for the store. Doubles with each refusal.
+    fn trust(&self) -> u64 {
+        let longest = if self.terms.shape == Shape::Concurrency { MAX_TRUST_IN_SLOTS } else { SECOND };
+        if self.refusals < FLOOD { 0 } else { 2u64.saturating_pow(self.refusals).min(longest) }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Refusals(HashMap<Key, Memory>);
+
+impl Refusals {
+    /// What the store would read for the claim, as far as that is known.
+    pub fn recall(&self, ask: &Ask, now: u64) -> Option<Reading> {
+        let memory = self.0.get(&ask.key).filter(|memory| memory.terms == ask.terms)?;
+        let age = now.saturating_sub(memory.read_at);
+        memory.terms.aged(memory.reading, age).filter(|_| age < memory.trust())
+    }
+
+    /// Takes note of the store's answer, which was asked for at `asked_at`. The claims beside a refused
+    /// one are remembered too, for the headers of the next refusal.
+    pub fn note(&mut self, ask: &Ask, request_was_refused: bool, asked_at: u64) {
+        let refusals = match self.0.get(&ask.key) {
+            Some(memory) => memory.refusals,
+            None if request_was_refused && self.0.len() < MAX_KEYS => 0,
+            None => return,
+        };
+        // A slot that was just taken is soon given back.
+        if ask.outcome == Outcome::Charged && ask.takes_slot() {
+            return self.forget(ask.key);
+        }
+        let refusals = refusals.saturating_add(request_was_refused.into());
+        self.0.insert(ask.key, Memory { terms: ask.terms, reading: ask.reading_after(), read_at: asked_at, refusals });
+    }
+
+    pub fn forget(&mut self, key: Key) {
+        self.0.remove(&key);
+    }
+
+    pub fn forget_all(&mut self) {
+        self.0.clear();
+    }
+
+    /// Keeps a memory a little past its use, so that a flood that goes on is still known as one.
+    pub fn sweep(&mut self, now: u64) {
+        self.0.retain(|_, memory| now.saturating_sub(memory.read_at) < memory.trust() + SECOND / 2);
+    }
+}

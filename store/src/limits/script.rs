@@ -1,0 +1,113 @@
+//! The calls that the Lua files answer, and their replies.
+
+use super::Zone;
+use super::ask::{Ask, Key, Shape};
+use crate::{Call, Failure, Script, Value, from_redis_value};
+use limit_id_engine::claim::{Outcome, Reading};
+use limit_id_engine::rule::{Kind, Pace};
+use limit_id_engine::table::Entry;
+
+static SCRIPT: Script = Script::new(concat!(
+    include_str!("lua/counter.lua"),
+    include_str!("lua/slots.lua"),
+    include_str!("lua/operations.lua")
+));
+
+fn call(operation: &str, key: Key, zones: &[Zone]) -> Call {
+    Call::new(&SCRIPT, &[key.name(zones)]).arg(operation)
+}
+
+pub(super) fn slot_name(token: u64, cost: u64) -> String {
+    format!("{token:x}:{cost}")
+}
+
+/// Always five arguments.
+fn with_limit(call: Call, ask: &Ask) -> Call {
+    let begin = |kind: &str| call.arg(kind).arg(ask.terms.capacity);
+    match ask.terms.shape {
+        Shape::Rate { drain, unit } => begin("rate").arg(&[drain, unit, 0]),
+        Shape::Calendar { .. } => begin("calendar").arg(&ask.bounds),
+        Shape::FromFirstRequest { length } => begin("window").arg(&[length, 0, 0]),
+        Shape::Concurrency => begin("concurrency").arg(slot_name(ask.receipt, ask.cost)).arg(0).arg(0),
+    }
+}
+
+pub(super) fn decide<'a>(
+    asks: impl Iterator<Item = &'a Ask> + Clone,
+    refused_in_dry_run: bool,
+    zones: &[Zone],
+) -> Call {
+    let keys: Vec<String> = asks.clone().map(|ask| ask.key.name(zones)).collect();
+    let call = Call::new(&SCRIPT, &keys).arg("decide").arg(refused_in_dry_run);
+    asks.fold(call, |call, ask| with_limit(call, ask).arg(ask.cost).arg(ask.needs).arg(ask.dry_run))
+}
+
+pub(super) fn read_decision(reply: Value, count: usize) -> Result<Vec<(Reading, Outcome)>, Failure> {
+    let numbers: Vec<u64> = from_redis_value(reply)?;
+    let Some((&now, answers)) = numbers.split_first().filter(|(_, answers)| answers.len() == 3 * count) else {
+        return Err(Failure::unexpected_reply());
+    };
+    let answer = |&[spent, window_end, outcome]: &[u64; 3]| {
+        let outcome = match outcome {
+            0 => Outcome::Uncharged,
+            1 => Outcome::Charged,
+            _ => Outcome::Exceeded,
+        };
+        (Reading { spent, window_end, now }, outcome)
+    };
+    Ok(answers.as_chunks().0.iter().map(answer).collect())
+}
+
+pub(super) fn give_back(ask: &Ask, cost: u64, zones: &[Zone]) -> Call {
+    let Reading { spent, window_end, now } = ask.reading_after();
+    call("give_back", ask.key, zones).arg(&[cost, spent, now, window_end, ask.terms.drain(), ask.terms.units(1)])
+}
+
+/// What a lease's holder reports and asks for, in requests.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Renewal {
+    pub used: u64,
+    /// What it goes on using while it waits for the reply.
+    pub kept: u64,
+    /// For requests that are waiting.
+    pub needed: u64,
+    /// If there is plenty. 0 ends the lease.
+    pub wanted: u64,
+}
+
+pub(super) fn lease(holder: u64, renewal: Renewal, ask: &Ask, zones: &[Zone]) -> Call {
+    let Renewal { used, kept, needed, wanted } = renewal;
+    with_limit(call("lease", ask.key, zones).arg(format!("{holder:x}")).arg(&[used, kept, needed, wanted]), ask)
+}
+
+/// A reading that leaves this lease out, and the lease's new size.
+pub(super) fn read_lease(reply: Value) -> Result<(Reading, u64), Failure> {
+    let [now, spent, window_end, granted] = from_redis_value(reply)?;
+    Ok((Reading { spent, window_end, now }, granted))
+}
+
+pub(super) fn hold(key: Key, slots: &[String], zones: &[Zone]) -> Call {
+    call("hold", key, zones).arg(slots)
+}
+
+pub(super) fn release(key: Key, slot: &str, zones: &[Zone]) -> Call {
+    call("release", key, zones).arg(slot)
+}
+
+pub(super) fn forgive(key: Key, zones: &[Zone]) -> Call {
+    call("forgive", key, zones)
+}
+
+pub(super) fn look_up(key: Key, zones: &[Zone]) -> Call {
+    call("look_up", key, zones).arg(zones[key.zone].kind.name())
+}
+
+pub(super) fn read_entry(reply: Value, kind: Kind) -> Result<Option<Entry>, Failure> {
+    let [spent, end, drain, unit]: [u64; 4] = from_redis_value(reply)?;
+    Ok(match kind {
+        _ if spent == 0 => None,
+        Kind::Rate => Pace::from_bits(drain << 48 | unit).map(|pace| Entry::Rate { pace, debt: spent }),
+        Kind::Quota => Some(Entry::Quota { count: spent, end }),
+        Kind::Concurrency => Some(Entry::InFlight(spent)),
+    })
+}

@@ -1,0 +1,167 @@
+//! The bridge between an event loop that must never block and the thread that talks to the stores.
+//!
+//! Calls cross as owned data. Replies come back in an inbox, and a ticket pairs each with its callback.
+
+mod connection;
+mod thread;
+
+use crate::{Call, Endpoint, Failure, Value};
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use tokio::sync::mpsc;
+
+/// The bounds of a store's queue: calls without a reply, and the bytes of their arguments.
+const MAX_CALLS: usize = 16_384;
+const MAX_BYTES: usize = 64 << 20;
+
+/// What happened at a store, for logs and metrics.
+#[derive(Clone, Copy, Debug)]
+pub enum Event<'a> {
+    Up,
+    Down(&'a Failure),
+    Answered,
+    Failed(&'a Failure),
+}
+
+enum Message {
+    Reply { ticket: u64, reply: Result<Value, Failure> },
+    Health { store: usize, health: Result<(), Failure> },
+}
+
+struct Job {
+    store: usize,
+    ticket: u64,
+    call: Call,
+}
+
+struct Inbox {
+    messages: Mutex<Vec<Message>>,
+    filled: Condvar,
+    wake: Box<dyn Fn() + Send + Sync>,
+}
+
+impl Inbox {
+    fn lock(&self) -> MutexGuard<'_, Vec<Message>> {
+        self.messages.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn post(&self, messages: &mut Vec<Message>) {
+        let mut inbox = self.lock();
+        let was_empty = inbox.is_empty();
+        inbox.append(messages);
+        drop(inbox);
+        if was_empty {
+            self.filled.notify_one();
+            (self.wake)();
+        }
+    }
+}
+
+struct Pending {
+    store: usize,
+    bytes: usize,
+    on_reply: Box<dyn FnOnce(Result<Value, Failure>)>,
+}
+
+#[derive(Default)]
+struct Queue {
+    is_cluster: bool,
+    is_down: Cell<bool>,
+    calls: Cell<usize>,
+    bytes: Cell<usize>,
+}
+
+type Observer = Box<dyn Fn(usize, Event<'_>)>;
+
+/// The event loop's end. Stores are known by their index among the endpoints. Dropping it ends the thread.
+pub struct Link {
+    jobs: mpsc::UnboundedSender<Job>,
+    inbox: Arc<Inbox>,
+    queues: Vec<Queue>,
+    pending: RefCell<HashMap<u64, Pending>>,
+    last_ticket: Cell<u64>,
+    observe: Observer,
+}
+
+impl Link {
+    /// Starts the thread, which connects in the background. It calls `wake` when [`Link::deliver`] has work.
+    pub fn start(
+        endpoints: Vec<Endpoint>,
+        wake: impl Fn() + Send + Sync + 'static,
+        observe: impl Fn(usize, Event<'_>) + 'static,
+    ) -> std::io::Result<Self> {
+        let inbox = Arc::new(Inbox { messages: Mutex::default(), filled: Condvar::new(), wake: Box::new(wake) });
+        let queues =
+            endpoints.iter().map(|endpoint| Queue { is_cluster: endpoint.is_cluster(), ..Queue::default() }).collect();
+        let jobs = thread::start(endpoints, Arc::clone(&inbox))?;
+        let observe = Box::new(observe);
+        Ok(Self { jobs, inbox, queues, pending: RefCell::default(), last_ticket: Cell::new(0), observe })
+    }
+
+    /// Queues a call. Unless that fails, `on_reply` runs once in a later [`Link::deliver`], within the
+    /// store's timeout. Calls to one server run in order, but for one that has to load its script.
+    pub fn run(
+        &self,
+        store: usize,
+        call: Call,
+        on_reply: impl FnOnce(Result<Value, Failure>) + 'static,
+    ) -> Result<(), Failure> {
+        let (queue, bytes, ticket) = (&self.queues[store], call.size(), self.last_ticket.get() + 1);
+        let queued = if queue.is_down.get() {
+            Err(Failure::Down)
+        } else if queue.calls.get() >= MAX_CALLS || queue.bytes.get() >= MAX_BYTES {
+            Err(Failure::Busy)
+        } else {
+            self.jobs.send(Job { store, ticket, call }).map_err(|_| Failure::Down)
+        };
+        queued.inspect_err(|failure| (self.observe)(store, Event::Failed(failure)))?;
+        self.last_ticket.set(ticket);
+        queue.calls.update(|calls| calls + 1);
+        queue.bytes.update(|queued| queued + bytes);
+        self.pending.borrow_mut().insert(ticket, Pending { store, bytes, on_reply: Box::new(on_reply) });
+        Ok(())
+    }
+
+    pub fn is_down(&self, store: usize) -> bool {
+        self.queues[store].is_down.get()
+    }
+
+    pub(crate) fn is_cluster(&self, store: usize) -> bool {
+        self.queues[store].is_cluster
+    }
+
+    /// Runs the callbacks of the replies that have come.
+    pub fn deliver(&self) {
+        let messages = std::mem::take(&mut *self.inbox.lock());
+        for message in messages {
+            match message {
+                Message::Reply { ticket, reply } => self.deliver_reply(ticket, reply),
+                Message::Health { store, health } => {
+                    self.queues[store].is_down.set(health.is_err());
+                    (self.observe)(store, health.as_ref().map_or_else(Event::Down, |()| Event::Up));
+                }
+            }
+        }
+    }
+
+    fn deliver_reply(&self, ticket: u64, reply: Result<Value, Failure>) {
+        let Some(Pending { store, bytes, on_reply }) = self.pending.borrow_mut().remove(&ticket) else { return };
+        self.queues[store].calls.update(|calls| calls - 1);
+        self.queues[store].bytes.update(|queued| queued - bytes);
+        (self.observe)(store, reply.as_ref().map_or_else(Event::Failed, |_| Event::Answered));
+        on_reply(reply);
+    }
+
+    /// Blocks until every call is answered, those that callbacks add too. For a process that is exiting.
+    pub fn drain(&self, patience: Duration) {
+        let deadline = Instant::now() + patience;
+        while !self.pending.borrow().is_empty()
+            && let Some(left) = deadline.checked_duration_since(Instant::now())
+        {
+            drop(self.inbox.filled.wait_timeout_while(self.inbox.lock(), left, |messages| messages.is_empty()));
+            self.deliver();
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Random requests get the same readings and outcomes from Redis as from a local table.
+
+use limit_id_engine::claim::{Claim, Outcome};
+use limit_id_engine::clock::{Clock, DAY};
+use limit_id_engine::decide::{Verdict, amend, decide};
+use limit_id_engine::lock::{Process, Word};
+use limit_id_engine::rule::{Bucket, Calendar, Kind, Quota, Rate, Rule};
+use limit_id_engine::table::{OnFull, Table};
+use limit_id_store::{Ask, Endpoint, Limits, Link, Url, Zone};
+use limit_id_tests::{PATIENCE, redis::Redis};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::SystemTime;
+
+const KINDS: [Kind; 3] = [Kind::Rate, Kind::Quota, Kind::Concurrency];
+const PROCESS: Process = Process { id: 1, is_alive: |_| true };
+/// A table counts rates from the machine's boot.
+const BOOT: u64 = 1_700_000_000_000;
+
+fn wall_time() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64
+}
+
+/// Races ahead, so that no refusal is answered from memory.
+fn racing_clock() -> Clock {
+    thread_local!(static STEADY: Cell<u64> = const { Cell::new(0) });
+    STEADY.set(STEADY.get() + DAY);
+    Clock { steady: STEADY.get(), wall: 0 }
+}
+
+fn connect(redis: &Redis) -> Rc<Limits> {
+    let endpoint = Endpoint::new(Url::parse(&redis.url()).unwrap(), PATIENCE);
+    let link = Link::start(vec![endpoint], || (), |_, _| ()).unwrap();
+    let zones = KINDS.map(|kind| Zone { store: 0, name: "z".to_owned(), kind, leases: false });
+    Limits::new(link, zones.into(), racing_clock).unwrap()
+}
+
+fn plans(calendar: &Calendar) -> [Vec<Rule<'_>>; 3] {
+    let rate = |(text, burst)| Rule::Rate(Bucket::new(Rate::parse(text).unwrap(), burst, None).unwrap());
+    let quota = |text| Rule::Quota(Quota::parse(text, calendar).unwrap());
+    [
+        [("1r/h", 4), ("7r/m", 9), ("300r/s", 2), ("1000003r/s", 5), ("1r/10y", 14_000)].map(rate).into(),
+        ["4/1h", "9/3ms", "6/second", "12/day", "5/month", "0/week"].map(quota).into(),
+        [1, 4, 9].map(Rule::Concurrency).into(),
+    ]
+}
+
+#[derive(Clone, Debug)]
+struct Line {
+    plan: usize,
+    cost_and_needs: (u64, u64),
+    dry_run: bool,
+    /// What is kept of the cost once the request has ended.
+    kept: u64,
+}
+
+/// Each request has a line, or none, for each kind of zone.
+fn requests() -> impl Strategy<Value = Vec<[Option<Line>; 3]>> {
+    let costs = prop::sample::select(vec![(1, 1), (1, 1), (3, 3), (0, 1), (0, 0), (5, 0)]);
+    let line = (0..30usize, costs, prop::bool::weighted(0.3), 0..6u64)
+        .prop_map(|(plan, cost_and_needs, dry_run, kept)| Line { plan, cost_and_needs, dry_run, kept });
+    prop::collection::vec(prop::array::uniform3(prop::option::of(line)), 1..40)
+}
+
+#[test]
+fn redis_and_a_local_table_agree() {
+    let (redis, calendar) = (Redis::start(), Calendar::named("Asia/Kathmandu").unwrap());
+    let (limits, plans, id) = (connect(&redis), plans(&calendar), Cell::new(0));
+    let config = Config { cases: 150, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Config::default() };
+    let result = TestRunner::new(config).run(&requests(), |requests| {
+        let memory: [Vec<Word>; 3] = std::array::from_fn(|_| (0..8192).map(|_| Word::new(0)).collect());
+        let tables = [0, 1, 2].map(|zone| Table::new(&memory[zone], KINDS[zone], OnFull::Evict).unwrap());
+        id.update(|id| id + 1);
+        for lines in &requests {
+            let claim = |zone: usize| {
+                let line = lines[zone].as_ref()?;
+                let rule = &plans[zone][line.plan % plans[zone].len()];
+                let mut claim = Claim::new((zone, line.kept), &tables[zone], rule, id.get(), line.cost_and_needs.0);
+                (claim.needs, claim.dry_run) = (line.cost_and_needs.1, line.dry_run);
+                Some(claim)
+            };
+            compare(&limits, (0..3).filter_map(claim).collect())?;
+        }
+        Ok(())
+    });
+    result.unwrap();
+}
+
+/// Asks Redis first, and then the tables at the time that Redis read.
+fn compare(limits: &Rc<Limits>, mut claims: Vec<Claim<'_, (usize, u64)>>) -> Result<(), TestCaseError> {
+    let ask = |claim: &Claim<'_, (usize, u64)>| Ask::new(claim.tag.0, claim, Clock { steady: 0, wall: wall_time() });
+    let decision = limits.decide(claims.iter().map(ask).collect(), Verdict::default());
+    limits.link().drain(PATIENCE);
+    let asks = decision.take().unwrap();
+    let Some(now) = asks.first().map(|ask| ask.reading.now) else { return Ok(()) };
+    prop_assert!(asks.iter().all(|ask| !ask.failed));
+
+    let clock = Clock { steady: now - BOOT, wall: now };
+    decide(&mut claims, clock, PROCESS);
+    for (claim, ask) in claims.iter_mut().zip(&asks) {
+        let (local, stored) = (claim.reading, ask.reading);
+        prop_assert_eq!((claim.outcome, local.spent, local.window_end), (ask.outcome, stored.spent, stored.window_end));
+        let (is_slot, kept) = (claim.rule.kind() == Kind::Concurrency, claim.tag.1);
+        // Whether a window that is about to end still takes a refund depends on the millisecond.
+        let ends_soon = claim.rule.kind() == Kind::Quota && local.window_end - now < PATIENCE.as_millis() as u64;
+        if claim.outcome == Outcome::Charged && kept < claim.cost && !ends_soon {
+            let kept = if is_slot { 0 } else { kept };
+            limits.amend(ask, kept);
+            amend(claim, kept, clock, PROCESS);
+        }
+    }
+    Ok(())
+}
