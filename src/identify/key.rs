@@ -1,0 +1,65 @@
+//! A key's sources, tried in order.
+
+use super::sent::{Distinct, sent_ids};
+use super::{Failure, Ids};
+use crate::config::{Key, Source};
+use crate::context::Context;
+use crate::memory::Shared;
+use crate::nginx::{self, Request};
+use limit_id_engine::identity::{Class, Hasher, Network, Prefixes};
+use std::net::Ipv4Addr;
+
+/// A request, with what it takes to tell who sent it.
+#[derive(Clone, Copy)]
+pub struct Caller<'r> {
+    pub request: Request<'r>,
+    pub context: &'r Context<'r>,
+    pub hasher: &'static Hasher,
+}
+
+#[inline(always)]
+pub fn key_ids<'r>(caller: Caller<'r>, key: &'static Key) -> Result<Ids<'r>, Failure> {
+    for source in &key.sources {
+        let ids = match *source {
+            Source::Address(prefixes) => return Ok(Ids::One(network(caller.request, prefixes).id(caller.hasher))),
+            Source::User(variable) => user_ids(caller, key, caller.request.variable(variable))?,
+            Source::Sent => match key.confirmed.get() {
+                None => sent_ids(caller, key)?,
+                Some(confirmed) => confirmed_ids(caller, key, confirmed)?,
+            },
+        };
+        if !matches!(ids, Ids::None) {
+            return Ok(ids);
+        }
+    }
+    if key.if_missing.is_some() { Err(Failure::Missing(key)) } else { Ok(Ids::None) }
+}
+
+/// All clients on Unix sockets count as one address.
+#[inline(always)]
+pub(super) fn network(request: Request<'_>, prefixes: Prefixes) -> Network {
+    Network::of(request.client_address().unwrap_or(Ipv4Addr::UNSPECIFIED.into()), prefixes)
+}
+
+#[inline(never)]
+fn user_ids<'r>(caller: Caller<'r>, key: &Key, value: &[u8]) -> Result<Ids<'r>, Failure> {
+    match key.spelling {
+        _ if value.is_empty() => Ok(Ids::None),
+        None => Ok(Ids::One(caller.hasher.hash(Class::User, value))),
+        Some(spelling) => {
+            let mut ids = Distinct::default();
+            spelling.each(value, &mut |value| ids.add(caller.hasher.hash(Class::User, value)))?;
+            Ok(ids.into_ids(caller.request.pool())?)
+        }
+    }
+}
+
+#[inline(never)]
+fn confirmed_ids<'r>(caller: Caller<'r>, key: &'static Key, confirmed: Shared) -> Result<Ids<'r>, Failure> {
+    let (table, clock) = (&confirmed.get().ok_or(Failure::Misconfigured)?.table, nginx::clock());
+    let mut ids = Distinct::default();
+    for &id in sent_ids(caller, key)?.as_slice().iter().filter(|&&id| table.get(id, clock).is_some()) {
+        ids.add(id)?;
+    }
+    Ok(ids.into_ids(caller.request.pool())?)
+}

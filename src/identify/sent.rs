@@ -1,0 +1,201 @@
+//! The values that the client itself sent for a key. Every one counts, so a decoy buys nothing.
+
+use super::{Caller, Failure, Ids};
+use crate::config::Key;
+use crate::journal;
+use crate::nginx::{OutOfMemory, Pool, PoolVec, Request};
+use limit_id_engine::body::{Fields, Found, Unreadable};
+use limit_id_engine::identity::credential::Credential;
+use limit_id_engine::identity::fields::{form_decoded, same_header};
+use limit_id_engine::identity::{Class, MAX_VALUES};
+
+/// Up to [`MAX_VALUES`] ids.
+pub(super) struct Distinct([u64; MAX_VALUES], usize);
+
+impl Default for Distinct {
+    fn default() -> Self {
+        Self([0; MAX_VALUES], 0)
+    }
+}
+
+impl Distinct {
+    pub fn add(&mut self, id: u64) -> Result<(), Unreadable> {
+        if !self.0[..self.1].contains(&id) {
+            *self.0.get_mut(self.1).ok_or(Unreadable::TooManyValues)? = id;
+            self.1 += 1;
+        }
+        Ok(())
+    }
+
+    pub fn into_ids(mut self, pool: Pool<'_>) -> Result<Ids<'_>, OutOfMemory> {
+        Ids::sorted(pool, &mut self.0[..self.1])
+    }
+}
+
+/// What a key that reads the body has found. The body never changes, so neither does this.
+pub(super) struct BodyValues<'r> {
+    key: &'static Key,
+    ids: Result<Ids<'r>, Failure>,
+    next: Option<&'r BodyValues<'r>>,
+}
+
+/// The ids of all that the client sent for the key, whether confirmed or not.
+#[inline(never)]
+pub fn sent_ids<'r>(caller: Caller<'r>, key: &'static Key) -> Result<Ids<'r>, Failure> {
+    if key.sent.body.is_some() {
+        return remembered_ids(caller, key);
+    }
+    if key.spelling.is_none() {
+        // Nearly every request carries one plain credential, or none.
+        let (mut only, mut count) = (&[][..], 0);
+        each_credential(caller.request, key, |_, credential| {
+            only = credential.text();
+            count += if credential.needs_rewrite() { 2 } else { 1 };
+        });
+        match count {
+            0 | 1 if only.is_empty() => return Ok(Ids::None),
+            1 => return Ok(Ids::One(caller.hasher.hash(Class::Sent, only))),
+            _ => {}
+        }
+    }
+    all_ids(caller, key)
+}
+
+#[inline(never)]
+fn all_ids<'r>(caller: Caller<'r>, key: &'static Key) -> Result<Ids<'r>, Failure> {
+    let mut ids = Distinct::default();
+    each_sent(caller.request, key, &mut |value| ids.add(caller.hasher.hash(Class::Sent, value)))?;
+    Ok(ids.into_ids(caller.request.pool())?)
+}
+
+#[inline(never)]
+fn remembered_ids<'r>(caller: Caller<'r>, key: &'static Key) -> Result<Ids<'r>, Failure> {
+    let bodies = &caller.context.keys.bodies;
+    if let Some(known) = std::iter::successors(bodies.get(), |body| body.next).find(|body| std::ptr::eq(body.key, key))
+    {
+        return known.ids;
+    }
+    let ids = all_ids(caller, key);
+    if !matches!(ids, Err(Failure::NeedsBody(_))) {
+        bodies.set(Some(caller.request.pool().put(BodyValues { key, ids, next: bodies.get() })?));
+    }
+    ids
+}
+
+/// How a source writes its values.
+#[derive(Clone, Copy)]
+enum Written<'t> {
+    Header(&'t [u8]),
+    Cookie(&'t [u8]),
+    Query(&'t [u8]),
+}
+
+/// The values in headers, cookies and the query: each as it is written, and as a credential.
+#[inline(always)]
+fn each_credential<'r>(request: Request<'r>, key: &Key, mut found: impl FnMut(Written<'r>, Credential<'r>)) {
+    let sent = &key.sent;
+    if let Some(value) = request.authorization().filter(|_| sent.authorization) {
+        let credential = Credential::from_authorization(value);
+        found(Written::Header(credential.text()), credential);
+    }
+    if !(sent.headers.is_empty() && sent.cookies.is_empty()) {
+        for (name, value) in request.headers() {
+            if sent.headers.iter().any(|wanted| same_header(name, wanted.as_bytes())) {
+                found(Written::Header(value), Credential::bare(value));
+            } else if name.eq_ignore_ascii_case(b"cookie") {
+                for value in sent.cookies.iter().flat_map(|cookie| cookie.in_cookies(value)) {
+                    found(Written::Cookie(value), Credential::bare(value));
+                }
+            }
+        }
+    }
+    if !sent.args.is_empty() {
+        for value in queries(request).flat_map(|query| sent.args.iter().flat_map(move |arg| arg.in_query(query))) {
+            found(Written::Query(value), Credential::bare(value));
+        }
+    }
+}
+
+/// After a rewrite, the application may be given either.
+fn queries(request: Request<'_>) -> impl Iterator<Item = &[u8]> {
+    let (current, original) = (request.query(), request.original_query());
+    std::iter::once(current).chain(Some(original).filter(|&original| original != current))
+}
+
+/// Calls `found` with each value that the client sent for the key, in its one canonical spelling.
+pub fn each_sent(request: Request<'_>, key: &'static Key, found: &mut Found<'_>) -> Result<(), Failure> {
+    let mut result: Result<(), Failure> = Ok(());
+    each_credential(request, key, |written, credential| {
+        result = result.and_then(|()| match key.spelling {
+            Some(spelling) => Ok(spelling.each(&written.decoded(request.pool())?, found)?),
+            None if credential.needs_rewrite() => {
+                Ok(unless_empty(credential.rewrite(request.pool().copy(credential.text())?), found)?)
+            }
+            None => Ok(unless_empty(credential.text(), found)?),
+        });
+    });
+    result?;
+    let Some(fields) = &key.sent.body else { return Ok(()) };
+    each_in_body(request, key, fields, &mut |value| match (key.spelling, Credential::bare(value)) {
+        (Some(spelling), _) => spelling.each(value, found),
+        (None, credential) if credential.needs_rewrite() => {
+            unless_empty(credential.rewrite(&mut credential.text().to_vec()), found)
+        }
+        (None, credential) => unless_empty(credential.text(), found),
+    })
+}
+
+fn unless_empty(value: &[u8], found: &mut Found<'_>) -> Result<(), Unreadable> {
+    if value.is_empty() { Ok(()) } else { found(value) }
+}
+
+impl Written<'_> {
+    /// As the application gets it.
+    fn decoded<'r>(self, pool: Pool<'r>) -> Result<PoolVec<'r, u8>, OutOfMemory> {
+        let (Self::Header(text) | Self::Cookie(text) | Self::Query(text)) = self;
+        let mut decoded = PoolVec::with_capacity(pool, text.len())?;
+        let push = |byte| decoded.push(pool, byte);
+        match self {
+            Self::Header(_) => text.iter().copied().try_for_each(push),
+            Self::Query(_) => form_decoded(text).try_for_each(push),
+            // A plus sign in a cookie is no space.
+            Self::Cookie(_) => text
+                .split_inclusive(|&byte| byte == b'+')
+                .flat_map(|piece| {
+                    let before = piece.strip_suffix(b"+");
+                    form_decoded(before.unwrap_or(piece)).chain(before.map(|_| b'+'))
+                })
+                .try_for_each(push),
+        }?;
+        Ok(decoded)
+    }
+}
+
+fn each_in_body(
+    request: Request<'_>,
+    key: &'static Key,
+    fields: &Fields,
+    found: &mut Found<'_>,
+) -> Result<(), Failure> {
+    queries(request).try_for_each(|query| fields.read_query(query, found))?;
+    if !request.has_body() {
+        return Ok(());
+    }
+    fields.check_headers(request.headers())?;
+    let length = if request.is_body_read() { request.body_length() } else { request.announced_length() };
+    if length > key.max_body as u64 {
+        return Err(Unreadable::TooLarge { max_body: key.max_body }.into());
+    }
+    if request.is_body_untouched() {
+        return Err(Failure::NeedsBody(key));
+    }
+    let body = request.body_part(0, key.max_body).ok().filter(|_| request.is_body_read()).ok_or_else(|| {
+        journal::fault(
+            request,
+            None,
+            format_args!("the key \"${}\" needs the body, which has been passed on", key.name),
+        );
+        Failure::Misconfigured
+    })?;
+    Ok(fields.read(request.content_type(), &body, found)?)
+}

@@ -1,0 +1,102 @@
+//! Zone keys made of text and variables, and the variable of a `limit_id_key` that they may read.
+//!
+//! A variable holds one label, but a client may send several values. So that a decoy buys nothing
+//! through a `map` either, a text that holds the label of such a key counts once for each value.
+
+use super::key::key_ids;
+use super::label::Label;
+use super::sent::Distinct;
+use super::{Caller, Failure, Ids};
+use crate::config::{Key, Zone};
+use crate::journal;
+use crate::nginx::{OutOfMemory, Request, Template};
+use limit_id_engine::body::Unreadable;
+use limit_id_engine::identity::{Class, Hasher, MAX_VALUES, hash_label};
+
+/// A key with several values, whose variable showed the first.
+pub(super) struct Ambiguous<'r> {
+    key: &'static Key,
+    ids: &'r [u64],
+    next: Option<&'r Ambiguous<'r>>,
+}
+
+/// The value of a key's `$name`.
+pub fn key_variable<'r>(
+    request: Request<'r>,
+    key: &'static Key,
+    hasher: &'static Hasher,
+) -> Result<Option<&'r [u8]>, OutOfMemory> {
+    let (request, context) = (request.main(), request.context_or_new()?);
+    let notes = &context.keys;
+    let label = match key_ids(Caller { request, context, hasher }, key) {
+        Ok(Ids::None | Ids::Several([])) => return Ok(None),
+        Ok(Ids::One(id)) => Label::of_key(request, key, hasher, id),
+        Ok(Ids::Several(ids @ [first, ..])) => {
+            if !all(notes.ambiguous.get()).any(|known| std::ptr::eq(known.key, key) && known.ids == ids) {
+                notes.ambiguous.set(Some(request.pool().put(Ambiguous { key, ids, next: notes.ambiguous.get() })?));
+            }
+            Label::Hash(*first)
+        }
+        Err(failure) => {
+            notes.failure.set(Some(request.pool().put(failure)?));
+            match failure {
+                // Should a `map` keep this, all such requests share one budget.
+                Failure::Unreadable(_) => Label::Hash(0),
+                _ => return Ok(None),
+            }
+        }
+    };
+    label.in_pool(request).map(Some)
+}
+
+fn all<'r>(first: Option<&'r Ambiguous<'r>>) -> impl Iterator<Item = &'r Ambiguous<'r>> {
+    std::iter::successors(first, |ambiguous| ambiguous.next)
+}
+
+#[inline(never)]
+pub(super) fn ids<'r>(
+    caller: Caller<'r>,
+    template: Template,
+    keys: &[&'static Key],
+    zone: &Zone,
+) -> Result<Ids<'r>, Failure> {
+    let (request, notes) = (caller.request, &caller.context.keys);
+    keys.iter().filter(|key| key.sent.body.is_some()).try_for_each(|key| key_ids(caller, key).map(drop))?;
+    notes.failure.set(None);
+    let text = request.evaluate(template)?;
+    match notes.failure.take() {
+        Some(Failure::NeedsBody(key)) => {
+            let advice = "a key that reads the body must stand in the zone's KEY itself, not in a map";
+            journal::fault(request, Some(zone), format_args!("\"${}\" was read before the body: {advice}", key.name));
+            Err(Failure::Misconfigured)
+        }
+        Some(&failure) => Err(failure),
+        None if text.is_empty() => Ok(Ids::None),
+        None if notes.ambiguous.get().is_none() => Ok(Ids::One(caller.hasher.hash(Class::Text, text))),
+        None => ids_of_each_value(caller, text),
+    }
+}
+
+#[cold]
+fn ids_of_each_value<'r>(caller: Caller<'r>, text: &[u8]) -> Result<Ids<'r>, Failure> {
+    let mut texts = vec![text.to_vec()];
+    for Ambiguous { ids, .. } in all(caller.context.keys.ambiguous.get()) {
+        let Some(shown) = ids.first().map(|&id| hash_label(id)) else { continue };
+        let places: Vec<usize> = memchr::memmem::find_iter(text, &shown).collect();
+        if places.is_empty() {
+            continue;
+        }
+        if texts.len() * ids.len() > MAX_VALUES {
+            return Err(Unreadable::TooManyValues.into());
+        }
+        let with_label = |text: &Vec<u8>, id: u64| {
+            let mut text = text.clone();
+            places.iter().for_each(|&place| text[place..][..shown.len()].copy_from_slice(&hash_label(id)));
+            text
+        };
+        texts = texts.iter().flat_map(|text| ids.iter().map(|&id| with_label(text, id))).collect();
+    }
+    let mut ids = Distinct::default();
+    texts.iter().try_for_each(|text| ids.add(caller.hasher.hash(Class::Text, text)))?;
+    Ok(ids.into_ids(caller.request.pool())?)
+}

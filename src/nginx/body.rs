@@ -1,0 +1,88 @@
+//! The request's body.
+
+use super::Request;
+use ngx::ffi::{ngx_buf_t, ngx_chain_t, ngx_read_file};
+use std::borrow::Cow;
+use std::io;
+
+/// # Safety
+/// The chain and its buffers must stay valid and unchanged for `'a`.
+pub(super) unsafe fn buffers<'a>(chain: *mut ngx_chain_t) -> impl Iterator<Item = &'a ngx_buf_t> {
+    // SAFETY: the caller's promise; each link has a buffer.
+    unsafe { std::iter::successors(chain.as_ref(), |link| link.next.as_ref()).map(|link| &*link.buf) }
+}
+
+/// The buffer's bytes, if it has them in memory.
+pub(super) fn in_memory(buffer: &ngx_buf_t) -> Option<&[u8]> {
+    let has_memory = (buffer.temporary() | buffer.memory() | buffer.mmap()) != 0 && !buffer.pos.is_null();
+    // SAFETY: with those flags, `pos` to `last` is readable.
+    has_memory.then(|| unsafe { std::slice::from_raw_parts(buffer.pos, buffer.last.offset_from_unsigned(buffer.pos)) })
+}
+
+pub(super) fn size_of_buffer(buffer: &ngx_buf_t) -> u64 {
+    in_memory(buffer).map_or((buffer.file_last - buffer.file_pos) as u64, |bytes| bytes.len() as u64)
+}
+
+impl<'r> Request<'r> {
+    /// Whether the client announced a body that nginx has not thrown away.
+    pub fn has_body(self) -> bool {
+        let headers = &self.raw().headers_in;
+        (headers.content_length_n > 0 || headers.chunked() != 0) && self.raw().discard_body() == 0
+    }
+
+    /// The Content-Length, which a chunked body has only once it is read.
+    pub fn announced_length(self) -> u64 {
+        self.raw().headers_in.content_length_n.max(0) as u64
+    }
+
+    /// Whether all of the body is there. [`Step::ReadBody`](super::Step::ReadBody) fetches it.
+    pub fn is_body_read(self) -> bool {
+        // SAFETY: it is null or this request's body.
+        unsafe { self.raw().request_body.as_ref() }.is_some_and(|body| body.rest <= 0)
+            && self.raw().request_body_no_buffering() == 0
+    }
+
+    /// Whether nothing has begun to read the body.
+    pub fn is_body_untouched(self) -> bool {
+        self.raw().request_body.is_null()
+    }
+
+    fn body_buffers(&self) -> impl Iterator<Item = &ngx_buf_t> {
+        // SAFETY: the buffers last as long as the request, and sending them upstream uses copies.
+        unsafe { buffers(self.raw().request_body.as_ref().map_or(std::ptr::null_mut(), |body| body.bufs)) }
+    }
+
+    pub fn body_length(self) -> u64 {
+        self.body_buffers().map(size_of_buffer).sum()
+    }
+
+    /// Up to `length` bytes of the body from `offset`, out of memory or nginx's temporary file.
+    pub fn body_part(&self, mut offset: u64, length: usize) -> io::Result<Cow<'_, [u8]>> {
+        let mut part = Cow::Borrowed(&[][..]);
+        for buffer in self.body_buffers() {
+            let size = size_of_buffer(buffer);
+            let wanted = size.saturating_sub(offset).min((length - part.len()) as u64) as usize;
+            match in_memory(buffer) {
+                _ if wanted == 0 => {}
+                Some(bytes) if part.is_empty() => part = Cow::Borrowed(&bytes[offset as usize..][..wanted]),
+                Some(bytes) => part.to_mut().extend_from_slice(&bytes[offset as usize..][..wanted]),
+                None => append_from_file(part.to_mut(), buffer, offset, wanted)?,
+            }
+            offset = offset.saturating_sub(size);
+        }
+        Ok(part)
+    }
+}
+
+fn append_from_file(part: &mut Vec<u8>, buffer: &ngx_buf_t, offset: u64, length: usize) -> io::Result<()> {
+    let start = part.len();
+    part.try_reserve(length)?;
+    part.resize(start + length, 0);
+    // SAFETY: a buffer with content that is not in memory has a file, and `part` has room. nginx
+    // moves the file's offset as it reads, so it gets a copy.
+    let read = unsafe {
+        let mut file = *buffer.file;
+        ngx_read_file(&mut file, part[start..].as_mut_ptr(), length, buffer.file_pos + offset as libc::off_t)
+    };
+    if read == length as isize { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+}

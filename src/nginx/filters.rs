@@ -1,0 +1,122 @@
+//! The module's place in the chains that responses and request bodies pass through.
+
+use super::body::{buffers, size_of_buffer};
+use super::phases::Global;
+use super::rewrite::{check_return, is_rewriting};
+use super::{App, ERROR, Module, OK, OutOfMemory, Request, Step, guarded};
+use ngx::ffi::*;
+use std::cell::Cell;
+
+/// What goes out after a response's headers.
+#[derive(Clone, Copy)]
+pub enum Filtered<'r> {
+    Unchanged,
+    /// This, in place of nginx's built-in error page.
+    Body(&'r [u8]),
+    /// Nothing, not even an empty body: gRPC's "trailers only".
+    HeadersOnly,
+}
+
+static NEXT_HEADER: Global<ngx_http_output_header_filter_pt> = Global(Cell::new(None));
+static NEXT_REQUEST_BODY: Global<ngx_http_request_body_filter_pt> = Global(Cell::new(None));
+
+/// # Safety
+/// Only during postconfiguration, when nginx builds the chains anew. They are global, so this must
+/// not depend on the configuration: a reload that fails later leaves them to the old one.
+pub(super) unsafe fn install() {
+    // SAFETY: the caller's promise.
+    unsafe {
+        NEXT_HEADER.0.set((&raw mut ngx_http_top_header_filter).replace(Some(filter_header)));
+        super::upstream::install();
+        NEXT_REQUEST_BODY.0.set((&raw mut ngx_http_top_request_body_filter).replace(Some(filter_request_body)));
+    }
+}
+
+#[inline]
+unsafe fn next_header(r: *mut ngx_http_request_t) -> ngx_int_t {
+    // SAFETY: it is the next filter's turn with this request.
+    NEXT_HEADER.0.get().map_or(ERROR, |next| unsafe { next(r) })
+}
+
+unsafe extern "C" fn filter_header(r: *mut ngx_http_request_t) -> ngx_int_t {
+    // SAFETY: nginx passes a live request.
+    unsafe {
+        let request = Request::from_raw(r);
+        if is_rewriting() || App::watches_response(request) { filter_watched_header(r) } else { next_header(r) }
+    }
+}
+
+#[inline(never)]
+unsafe fn filter_watched_header(r: *mut ngx_http_request_t) -> ngx_int_t {
+    // SAFETY: the request is live, and filters do not free it.
+    unsafe {
+        let request = Request::from_raw(r);
+        if let Some(status) = check_return(request) {
+            return status;
+        }
+        if !request.is_main() {
+            return next_header(r);
+        }
+        match guarded(Err(OutOfMemory), || App::on_response_header(request)) {
+            Ok(Filtered::Unchanged) => next_header(r),
+            Ok(Filtered::HeadersOnly) => {
+                (*r).headers_out.content_length_n = 0;
+                (*r).set_header_only(1);
+                next_header(r)
+            }
+            Ok(Filtered::Body(body)) => {
+                let result = send(r, body, next_header);
+                // Tells the code that is sending the built-in page to leave its body out.
+                (*r).set_header_only(1);
+                result
+            }
+            Err(OutOfMemory) => ERROR,
+        }
+    }
+}
+
+/// Sends the headers and a whole body.
+///
+/// # Safety
+/// The request must be live and unanswered, and `body` must last as long as it does.
+pub(super) unsafe fn send(
+    r: *mut ngx_http_request_t,
+    body: &[u8],
+    send_header: unsafe fn(*mut ngx_http_request_t) -> ngx_int_t,
+) -> ngx_int_t {
+    // SAFETY: the caller's promise. Zeros are an empty buffer, and `memory` marks it read-only.
+    unsafe {
+        let Ok(buffer) = Request::from_raw(r).pool().put(std::mem::zeroed::<ngx_buf_t>()) else { return ERROR };
+        if !body.is_empty() {
+            (buffer.pos, buffer.last) = (body.as_ptr().cast_mut(), body.as_ptr_range().end.cast_mut());
+            buffer.set_memory(1);
+        }
+        buffer.set_last_buf(1);
+        buffer.set_last_in_chain(1);
+        (*r).headers_out.content_length_n = body.len() as off_t;
+        let result = send_header(r);
+        if result == ERROR || result > OK || (*r).header_only() != 0 {
+            return result;
+        }
+        ngx_http_output_filter(r, &mut ngx_chain_t { buf: buffer, next: std::ptr::null_mut() })
+    }
+}
+
+unsafe extern "C" fn filter_request_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
+    // SAFETY: nginx passes a live request and the part of its body that has just arrived.
+    unsafe {
+        let request = Request::from_raw(r);
+        if let Some(context) = request.context() {
+            let length = buffers(chain).map(size_of_buffer).sum();
+            if let Err(Step::Fail(status)) =
+                guarded(Err(Step::Fail(500)), || App::on_body_part(request, context, length))
+            {
+                // The client is still sending, and must get to read the answer.
+                (*r).set_keepalive(0);
+                (*r).set_lingering_close(1);
+                return status as ngx_int_t;
+            }
+        }
+        NEXT_REQUEST_BODY.0.get().map_or(ERROR, |next| next(r, chain))
+    }
+}

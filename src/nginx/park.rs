@@ -1,0 +1,92 @@
+//! Holding a request in a phase until a time has passed or something wakes it.
+
+use super::{DONE, OK, OutOfMemory, Request};
+use ngx::ffi::*;
+use std::cell::Cell;
+use std::ptr::null_mut;
+use std::rc::Rc;
+
+const INTERNAL_SERVER_ERROR: ngx_int_t = 500;
+
+/// Ends a request's [`Step::Wait`](super::Step::Wait) early. It may outlive the request.
+#[derive(Clone)]
+pub struct Waker(Rc<Cell<*mut ngx_http_request_t>>);
+
+/// Disarms the wakers as the request's pool goes.
+struct Disarm(Waker);
+
+impl Drop for Disarm {
+    fn drop(&mut self) {
+        self.0.0.set(null_mut());
+    }
+}
+
+impl Request<'_> {
+    pub fn waker(self) -> Result<Waker, OutOfMemory> {
+        Ok(self.pool().keep(Disarm(Waker(Rc::new(Cell::new(self.0)))))?.0.clone())
+    }
+}
+
+impl Waker {
+    /// Has the handler called later in this turn of the event loop. Does nothing unless the request waits.
+    pub fn wake(&self) {
+        let r = self.0.get();
+        // SAFETY: the pointer is null once the request's pool is gone. `park` owns the write event
+        // for as long as its handler is in place.
+        unsafe {
+            if r.is_null() || (*r).write_event_handler.is_none_or(|handler| handler as *const () != resume as *const ())
+            {
+                return;
+            }
+            let event = (*(*r).connection).write;
+            if (*event).timer_set() != 0 {
+                ngx_del_timer(event);
+            }
+            (*event).set_delayed(0);
+            ngx_post_event(event, &raw mut ngx_posted_events);
+        }
+    }
+}
+
+/// Parks the request on its write timer, and watches for the client to leave.
+///
+/// # Safety
+/// For a phase handler, with its request.
+pub(super) unsafe fn park(r: *mut ngx_http_request_t, milliseconds: u64) -> ngx_int_t {
+    // SAFETY: the request is live and in a phase handler, so its events are idle.
+    unsafe {
+        let (read, write) = ((*(*r).connection).read, (*(*r).connection).write);
+        if (*read).ready() != 0 {
+            ngx_post_event(read, &raw mut ngx_posted_events);
+        } else if ngx_handle_read_event(read, 0) != OK {
+            return INTERNAL_SERVER_ERROR;
+        }
+        (*r).read_event_handler = Some(ngx_http_test_reading);
+        (*r).write_event_handler = Some(resume);
+        if milliseconds == 0 {
+            // A timer of 0 would fire before nginx looks at any other connection.
+            ngx_post_event(write, &raw mut ngx_posted_next_events);
+        } else {
+            (*write).set_delayed(1);
+            ngx_add_timer(write, milliseconds.min(i32::MAX as u64) as ngx_msec_t);
+        }
+    }
+    DONE
+}
+
+#[inline(never)]
+unsafe extern "C" fn resume(r: *mut ngx_http_request_t) {
+    // SAFETY: nginx passes the live request that `park` parked. It clears `delayed` when the timer fires.
+    unsafe {
+        let (read, write) = ((*(*r).connection).read, (*(*r).connection).write);
+        let is_early = (*write).delayed() != 0;
+        let watched = if is_early { ngx_handle_write_event(write, 0) } else { ngx_handle_read_event(read, 0) };
+        if watched != OK {
+            ngx_http_finalize_request(r, INTERNAL_SERVER_ERROR);
+        } else if !is_early {
+            (*r).read_event_handler = Some(ngx_http_block_reading);
+            (*r).write_event_handler = Some(ngx_http_core_run_phases);
+            ngx_http_core_run_phases(r);
+        }
+    }
+}

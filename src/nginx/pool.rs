@@ -1,0 +1,149 @@
+//! Memory that lasts as long as an nginx pool.
+
+use super::{OutOfMemory, guarded};
+use limit_id_engine::answer::Text;
+use ngx::ffi::{NGX_ALIGNMENT, ngx_palloc, ngx_pool_cleanup_add, ngx_pool_t};
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::mem::{MaybeUninit, needs_drop};
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+
+#[derive(Clone, Copy)]
+pub struct Pool<'p>(*mut ngx_pool_t, PhantomData<*mut &'p ()>);
+
+impl<'p> Pool<'p> {
+    /// # Safety
+    /// `pool` must not be destroyed during `'p`.
+    #[inline]
+    pub(super) unsafe fn from_raw(pool: *mut ngx_pool_t) -> Self {
+        Self(pool, PhantomData)
+    }
+
+    #[inline]
+    fn reserve<T>(self, count: usize) -> Result<&'p mut [MaybeUninit<T>], OutOfMemory> {
+        const { assert!(align_of::<T>() <= NGX_ALIGNMENT) };
+        let size = size_of::<T>().checked_mul(count).filter(|&size| size <= isize::MAX as usize).ok_or(OutOfMemory)?;
+        // SAFETY: the pool is live, and returns null or `size` aligned bytes that nothing else uses.
+        unsafe {
+            let memory = NonNull::new(ngx_palloc(self.0, size)).ok_or(OutOfMemory)?;
+            Ok(std::slice::from_raw_parts_mut(memory.as_ptr().cast(), count))
+        }
+    }
+
+    /// Stores a value that needs no drop.
+    #[inline]
+    pub fn put<T>(self, value: T) -> Result<&'p mut T, OutOfMemory> {
+        const { assert!(!needs_drop::<T>()) };
+        Ok(self.reserve(1)?[0].write(value))
+    }
+
+    /// Stores a value, and drops it with the pool. Values are dropped last to first.
+    pub fn keep<T: 'static>(self, value: T) -> Result<&'p mut T, OutOfMemory> {
+        unsafe extern "C" fn drop_value<T>(value: *mut c_void) {
+            // SAFETY: this is the box that `keep` leaked, and nginx runs a cleanup once.
+            guarded((), || drop(unsafe { Box::from_raw(value.cast::<T>()) }));
+        }
+        let value = Box::into_raw(Box::new(value));
+        // SAFETY: the box is ours until the cleanup takes it, or is taken back if there is none.
+        unsafe {
+            self.on_destroy(drop_value::<T>, value.cast()).inspect_err(|_| drop(Box::from_raw(value)))?;
+            Ok(&mut *value)
+        }
+    }
+
+    /// # Safety
+    /// It must be sound to call `cleanup` with `data` as the pool is destroyed.
+    pub(super) unsafe fn on_destroy(
+        self,
+        cleanup: unsafe extern "C" fn(*mut c_void),
+        data: *mut c_void,
+    ) -> Result<(), OutOfMemory> {
+        // SAFETY: the pool is live, and the entry that it returns is ours to fill.
+        let entry = unsafe { ngx_pool_cleanup_add(self.0, 0).as_mut() }.ok_or(OutOfMemory)?;
+        (entry.handler, entry.data) = (Some(cleanup), data);
+        Ok(())
+    }
+
+    pub fn zeroed(self, length: usize) -> Result<&'p mut [u8], OutOfMemory> {
+        let memory = self.reserve::<u8>(length)?;
+        memory.fill(MaybeUninit::new(0));
+        // SAFETY: every byte was just written.
+        Ok(unsafe { std::slice::from_raw_parts_mut(memory.as_mut_ptr().cast(), length) })
+    }
+
+    /// The number in decimal.
+    #[inline]
+    pub fn number(self, number: u64) -> Result<&'p [u8], OutOfMemory> {
+        Ok(Text::new(self.put([0; 20])?).number(number).take())
+    }
+
+    pub fn copy<T: Copy>(self, values: &[T]) -> Result<&'p mut [T], OutOfMemory> {
+        let memory = self.reserve::<T>(values.len())?.as_mut_ptr().cast::<T>();
+        // SAFETY: the memory is new and has room for all the values.
+        unsafe {
+            memory.copy_from_nonoverlapping(values.as_ptr(), values.len());
+            Ok(std::slice::from_raw_parts_mut(memory, values.len()))
+        }
+    }
+}
+
+/// A vector that grows in a pool.
+pub struct PoolVec<'p, T: Copy> {
+    memory: &'p mut [MaybeUninit<T>],
+    length: usize,
+}
+
+impl<T: Copy> Default for PoolVec<'_, T> {
+    #[inline]
+    fn default() -> Self {
+        Self { memory: &mut [], length: 0 }
+    }
+}
+
+impl<'p, T: Copy> PoolVec<'p, T> {
+    #[inline]
+    pub fn with_capacity(pool: Pool<'p>, capacity: usize) -> Result<Self, OutOfMemory> {
+        Ok(Self { memory: pool.reserve(capacity)?, length: 0 })
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, pool: Pool<'p>, value: T) -> Result<(), OutOfMemory> {
+        if self.length >= self.memory.len() {
+            self.memory = Self::grown(pool, self.memory)?;
+        }
+        self.memory[self.length].write(value);
+        self.length += 1;
+        Ok(())
+    }
+
+    #[cold]
+    fn grown(pool: Pool<'p>, old: &[MaybeUninit<T>]) -> Result<&'p mut [MaybeUninit<T>], OutOfMemory> {
+        let memory = pool.reserve(old.len() * 2 + 2)?;
+        memory[..old.len()].copy_from_slice(old);
+        Ok(memory)
+    }
+
+    pub fn into_slice(self) -> &'p mut [T] {
+        // SAFETY: `push` wrote the first `length` elements.
+        unsafe { std::slice::from_raw_parts_mut(self.memory.as_mut_ptr().cast(), self.length) }
+    }
+}
+
+impl<T: Copy> Deref for PoolVec<'_, T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        // SAFETY: `push` wrote the first `length` elements.
+        unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.length) }
+    }
+}
+
+impl<T: Copy> DerefMut for PoolVec<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: `push` wrote the first `length` elements.
+        unsafe { std::slice::from_raw_parts_mut(self.memory.as_mut_ptr().cast(), self.length) }
+    }
+}

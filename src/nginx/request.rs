@@ -1,0 +1,202 @@
+//! Reading a request.
+
+use super::module::{Located, module_index};
+use super::{App, Context, Location, Main, Module, OutOfMemory, Pool, bytes, elements, guarded};
+use ngx::ffi::{
+    NGX_HTTP_OPTIONS, NGX_HTTP_POST, ngx_connection_t, ngx_http_core_module, ngx_http_core_srv_conf_t,
+    ngx_http_request_t, ngx_http_variable_value_t, ngx_table_elt_t,
+};
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::net::IpAddr;
+
+/// A request, for the length of one call from nginx. What it lends out lives in the request's pool.
+#[derive(Clone, Copy)]
+pub struct Request<'r>(pub(super) *mut ngx_http_request_t, PhantomData<*mut &'r ()>);
+
+impl<'r> Request<'r> {
+    /// # Safety
+    /// The request must be live, and must not be finalized during `'r`.
+    #[inline]
+    pub(super) unsafe fn from_raw(request: *mut ngx_http_request_t) -> Self {
+        Self(request, PhantomData)
+    }
+
+    /// For reading a field on the spot. The borrow must end before the next call into nginx.
+    #[inline]
+    pub(super) fn raw(&self) -> &ngx_http_request_t {
+        // SAFETY: the request is live, and only this thread touches it.
+        unsafe { &*self.0 }
+    }
+
+    #[inline]
+    pub(super) fn connection(self) -> *mut ngx_connection_t {
+        self.raw().connection
+    }
+
+    #[inline]
+    pub fn pool(self) -> Pool<'r> {
+        // SAFETY: the pool lives as long as the request.
+        unsafe { Pool::from_raw(self.raw().pool) }
+    }
+
+    #[inline]
+    pub fn is_main(self) -> bool {
+        self.raw().main == self.0
+    }
+
+    /// The request that the client made.
+    #[inline]
+    pub fn main(self) -> Self {
+        Self(self.raw().main, PhantomData)
+    }
+
+    /// Whether `error_page` sent the request here, or its response is already out (`post_action`).
+    #[inline]
+    pub fn is_error_page(self) -> bool {
+        self.raw().error_page() != 0 || self.raw().err_status != 0 || self.raw().post_action() != 0
+    }
+
+    #[inline]
+    pub fn config(self) -> &'static Main {
+        // SAFETY: this module's entry is what `create_main` made.
+        unsafe { &*(*self.raw().main_conf.add(module_index())).cast() }
+    }
+
+    #[inline]
+    pub fn location(self) -> &'static Location {
+        &self.located().location
+    }
+
+    #[inline]
+    fn located(self) -> &'static Located {
+        // SAFETY: this module's entry is what `create_location` made.
+        unsafe { &*(*self.raw().loc_conf.add(module_index())).cast() }
+    }
+
+    /// The context is kept in a variable's slot, which, unlike a module's, survives internal redirects.
+    #[inline]
+    fn context_slot(self) -> *mut ngx_http_variable_value_t {
+        // SAFETY: a request has one slot for each indexed variable of its configuration.
+        unsafe { self.main().raw().variables.add(self.located().context_variable.0) }
+    }
+
+    /// What the module knows of the client's request, once it knows anything.
+    #[inline]
+    pub fn context(self) -> Option<&'r Context<'r>> {
+        // SAFETY: the slot starts as null, and only `context_or_new` sets it.
+        unsafe { (*self.context_slot()).data.cast::<Context<'r>>().as_ref() }
+    }
+
+    #[inline]
+    pub fn context_or_new(self) -> Result<&'r Context<'r>, OutOfMemory> {
+        if let Some(context) = self.context() {
+            return Ok(context);
+        }
+        let context: &Context<'r> = self.pool().put(Context::default())?;
+        // SAFETY: the slot is this module's, and the context lives in the pool that subrequests share.
+        unsafe { (*self.context_slot()).data = std::ptr::from_ref(context).cast_mut().cast() };
+        Ok(context)
+    }
+
+    /// Has [`Module::release`] called when the request ends, however it does.
+    pub fn release_at_end(self) -> Result<(), OutOfMemory> {
+        unsafe extern "C" fn release(context: *mut c_void) {
+            // SAFETY: nginx runs a pool's cleanups before it frees the pool's memory.
+            guarded((), || App::release(unsafe { &*context.cast::<Context<'_>>() }));
+        }
+        let context = std::ptr::from_ref(self.context_or_new()?);
+        // SAFETY: the context is in this pool.
+        unsafe { self.pool().on_destroy(release, context.cast_mut().cast()) }
+    }
+
+    pub fn is_post(self) -> bool {
+        self.raw().method == NGX_HTTP_POST as usize
+    }
+
+    pub fn is_options(self) -> bool {
+        self.raw().method == NGX_HTTP_OPTIONS as usize
+    }
+
+    /// Every header, as name and value.
+    #[inline]
+    pub fn headers(self) -> impl Iterator<Item = (&'r [u8], &'r [u8])> {
+        // SAFETY: the list holds headers, whose text lasts as long as the request. If nginx failed
+        // before it made the list, the list is zeros and so empty.
+        unsafe {
+            elements::<ngx_table_elt_t>(&raw const (*self.0).headers_in.headers)
+                .map(|header| (bytes((*header).key), bytes((*header).value)))
+        }
+    }
+
+    #[inline]
+    pub fn headers_named(self, wanted: &str) -> impl Iterator<Item = &'r [u8]> {
+        self.headers().filter(move |(name, _)| name.eq_ignore_ascii_case(wanted.as_bytes())).map(|(_, value)| value)
+    }
+
+    /// nginx refuses a request that has two.
+    #[inline]
+    pub fn authorization(self) -> Option<&'r [u8]> {
+        self.value_of(self.raw().headers_in.authorization)
+    }
+
+    #[inline]
+    pub fn content_type(self) -> Option<&'r [u8]> {
+        self.value_of(self.raw().headers_in.content_type)
+    }
+
+    #[inline]
+    fn value_of(self, header: *mut ngx_table_elt_t) -> Option<&'r [u8]> {
+        // SAFETY: it is null or one of this request's headers.
+        unsafe { header.as_ref().map(|header| bytes(header.value)) }
+    }
+
+    /// The query as it stands after rewrites.
+    pub fn query(self) -> &'r [u8] {
+        // SAFETY: the text lasts as long as the request.
+        unsafe { bytes(self.raw().args) }
+    }
+
+    /// The path and query as the client sent them.
+    pub fn original_uri(self) -> &'r [u8] {
+        // SAFETY: the text lasts as long as the request.
+        unsafe { bytes(self.main().raw().unparsed_uri) }
+    }
+
+    pub fn original_path(self) -> &'r [u8] {
+        self.original_uri().split(|byte| b"?#".contains(byte)).next().unwrap_or_default()
+    }
+
+    pub fn original_query(self) -> &'r [u8] {
+        self.original_uri().splitn(2, |&byte| byte == b'?').nth(1).unwrap_or_default()
+    }
+
+    /// As the realip module left it. `None` on a Unix socket.
+    #[inline]
+    pub fn client_address(self) -> Option<IpAddr> {
+        // SAFETY: a connection always has an address, as large as its family says.
+        unsafe {
+            let address = (*self.connection()).sockaddr;
+            match i32::from((*address).sa_family) {
+                libc::AF_INET => Some((*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into()),
+                libc::AF_INET6 => Some((*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into()),
+                _ => None,
+            }
+        }
+    }
+
+    pub(super) fn client_text(self) -> &'r [u8] {
+        // SAFETY: the text is in the connection's pool or the request's.
+        unsafe { bytes((*self.connection()).addr_text) }
+    }
+
+    pub(super) fn server_name(self) -> &'r [u8] {
+        // SAFETY: the core module's entry is its server configuration.
+        unsafe {
+            bytes(
+                (*(*self.raw().srv_conf.add(ngx_http_core_module.ctx_index)).cast::<ngx_http_core_srv_conf_t>())
+                    .server_name,
+            )
+        }
+    }
+}

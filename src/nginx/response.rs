@@ -1,0 +1,83 @@
+//! Shaping a response's status and headers.
+
+use super::module::module_index;
+use super::{OutOfMemory, Request, bytes, elements, string};
+use ngx::ffi::{ngx_list_push, ngx_table_elt_t};
+use std::ptr::null_mut;
+
+impl<'r> Request<'r> {
+    #[inline]
+    pub fn status(self) -> u16 {
+        self.raw().headers_out.status as u16
+    }
+
+    pub fn set_status(self, status: u16) {
+        // SAFETY: the request is live.
+        unsafe {
+            (*self.0).headers_out.status = status.into();
+            (*self.0).headers_out.status_line.len = 0;
+            (*self.0).err_status = 0;
+        }
+    }
+
+    #[inline]
+    pub fn add_header(self, name: &'r [u8], value: &'r [u8]) -> Result<(), OutOfMemory> {
+        // SAFETY: the list holds headers, and the new one is written whole: zeros are valid for the
+        // fields that only some nginx versions have.
+        unsafe {
+            let header = ngx_list_push(&raw mut (*self.0).headers_out.headers).cast::<ngx_table_elt_t>();
+            if header.is_null() {
+                return Err(OutOfMemory);
+            }
+            header.write(ngx_table_elt_t { hash: 1, key: string(name), value: string(value), ..std::mem::zeroed() });
+        }
+        Ok(())
+    }
+
+    /// Hides every response header of this name.
+    pub fn remove_header(self, name: &str) {
+        // SAFETY: the list holds this response's headers; a hash of 0 hides a header.
+        unsafe {
+            for header in elements::<ngx_table_elt_t>(&raw const (*self.0).headers_out.headers) {
+                if (*header).hash != 0 && bytes((*header).key).eq_ignore_ascii_case(name.as_bytes()) {
+                    (*header).hash = 0;
+                }
+            }
+        }
+    }
+
+    pub fn set_content_type(self, content_type: &'r [u8]) {
+        // SAFETY: the request is live, and nginx only reads the text.
+        let headers = unsafe { &mut (*self.0).headers_out };
+        headers.content_type = string(content_type);
+        headers.content_type_len = content_type.len();
+        headers.content_type_lowcase = null_mut();
+    }
+
+    /// Takes back the `Location` of a redirect that will not be sent.
+    pub fn clear_location(self) {
+        // SAFETY: it is null or a header of this response; a hash of 0 hides a header.
+        unsafe {
+            if let Some(location) = std::mem::take(&mut (*self.0).headers_out.location).as_mut() {
+                location.hash = 0;
+            }
+        }
+    }
+
+    /// Keeps `error_page` from replacing the error that is about to be returned.
+    pub fn forgo_error_page(self) {
+        // SAFETY: the request is live.
+        unsafe { (*self.0).set_error_page(1) }
+    }
+
+    /// Sets a mark that an internal redirect wipes.
+    pub fn mark(self) {
+        // SAFETY: this is the module's own context slot, which is never dereferenced.
+        unsafe { *self.raw().ctx.add(module_index()) = self.0.cast() }
+    }
+
+    pub fn is_marked(self) -> bool {
+        // SAFETY: this is the module's own context slot.
+        unsafe { !(*self.raw().ctx.add(module_index())).is_null() }
+    }
+}

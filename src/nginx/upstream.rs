@@ -1,0 +1,5 @@
+//! The upstream response.
+
+/// # Safety
+/// Only during postconfiguration.
+pub(super) unsafe fn install() {}

@@ -1,0 +1,1 @@
+//! Waking nginx's event loop from another thread.
