@@ -50,15 +50,29 @@ impl Module for LimitId {
 
     fn install(conf: &Conf<'_>) -> Result<(), ConfError> {
         conf.main().phases.borrow().iter().try_for_each(|&phase| conf.join_phase(phase))?;
-        variables::define_for_keys(conf)?;
-        state::install(conf)
+        variables::define_for_keys(conf)
+    }
+
+    fn start_master(main: &'static Main) {
+        state::load(main);
+    }
+
+    fn needs_upkeep(main: &'static Main) -> bool {
+        !main.state.is_empty()
+    }
+
+    fn upkeep(main: &'static Main) {
+        state::save_if_due(main);
+    }
+
+    fn stop_master(main: &'static Main) {
+        state::save(main);
     }
 
     fn start_worker(main: &'static Main) {
         main.zones().iter().filter_map(|zone| zone.memory.get()).for_each(|memory| memory.table.join(nginx::process()));
         store::start_worker(main);
         idempotency::start_worker(main);
-        state::start_worker(main);
         nginx::every(TICK_MILLISECONDS, tick);
     }
 
@@ -121,4 +135,7 @@ fn tick(main: &'static Main) {
     main.zones().iter().filter_map(|zone| zone.memory.get()).for_each(|memory| memory.table.reclaim(nginx::process()));
     store::tick(main);
     idempotency::tick(main);
+    if nginx::manager::is_only_process() {
+        LimitId::upkeep(main);
+    }
 }

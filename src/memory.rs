@@ -16,8 +16,6 @@ pub struct Memory<'m> {
     /// Requests by [`Status`](limit_id_engine::stats::Status).
     pub counters: Counters<'m>,
     pub most_refused: MostRefused<'m>,
-    /// Whether nothing was carried over from an earlier configuration.
-    pub is_fresh: bool,
 }
 
 /// Filled once the whole configuration is read, before any worker starts.
@@ -40,15 +38,16 @@ pub fn name_for(name: &str, content: &str, keying: &Keying) -> String {
 pub fn share(conf: &Conf<'_>, keying: &Keying, layout: Layout<'_>) -> Result<Shared, ConfError> {
     let Layout { name, size, kind, on_full, state } = layout;
     let shared = conf.keep(OnceCell::new())?;
-    conf.share(&name_for(name, kind.name(), keying), size, move |SharedMemory { words, is_new, replaced }| {
+    let memory_name = name_for(name, kind.name(), keying);
+    conf.share(&memory_name, size, move |SharedMemory { words, replaced, .. }| {
         let memory = Memory::over(words, kind, on_full)?;
         if let Some(old) = replaced.and_then(|words| Memory::over(words, kind, on_full)) {
             memory.copy_from(&old);
         }
-        shared.set(Memory { is_fresh: is_new && replaced.is_none(), ..memory }).ok()
+        shared.set(memory).ok()
     })?;
     if let Some(file) = state {
-        file.keep_table(shared);
+        file.keep(conf, name, &memory_name, || Some(&shared.get()?.table))?;
     }
     Ok(shared)
 }
@@ -57,7 +56,7 @@ impl<'m> Memory<'m> {
     fn over(words: &'m [Word], kind: Kind, on_full: OnFull) -> Option<Self> {
         let (counters, words) = Counters::split_from(words)?;
         let (most_refused, words) = MostRefused::split_from(words)?;
-        Some(Self { table: Table::new(words, kind, on_full)?, counters, most_refused, is_fresh: false })
+        Some(Self { table: Table::new(words, kind, on_full)?, counters, most_refused })
     }
 
     fn copy_from(&self, old: &Memory<'_>) {

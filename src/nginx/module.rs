@@ -23,6 +23,14 @@ pub trait Module {
     fn merge(conf: &Conf<'_>, outer: &Self::Location, inner: &mut Self::Location) -> Result<(), ConfError>;
     fn install(conf: &Conf<'_>) -> Result<(), ConfError>;
 
+    /// The configuration is accepted, and its workers are about to start. Not under `nginx -t`.
+    fn start_master(main: &'static Self::Main);
+    fn needs_upkeep(main: &'static Self::Main) -> bool;
+    /// Several times a second in the cache manager process, which may block.
+    fn upkeep(main: &'static Self::Main);
+    /// Every other process has exited.
+    fn stop_master(main: &'static Self::Main);
+
     fn start_worker(main: &'static Self::Main);
     fn stop_worker(main: &'static Self::Main);
 
@@ -142,9 +150,16 @@ pub(super) fn module_tag() -> *mut c_void {
 
 /// The running configuration, if it has an `http` block.
 pub(super) fn running_main() -> Option<&'static Main> {
+    // SAFETY: it is the running cycle.
+    unsafe { main_of(ngx_cycle) }
+}
+
+/// # Safety
+/// The cycle's configuration must have been read.
+pub(super) unsafe fn main_of(cycle: *const ngx_cycle_t) -> Option<&'static Main> {
     // SAFETY: the `http` block's context is null or holds what `create_main` made.
     unsafe {
-        let http = (*(*ngx_cycle).conf_ctx.add(ngx_http_module.index)).cast::<ngx_http_conf_ctx_t>().as_ref()?;
+        let http = (*(*cycle).conf_ctx.add(ngx_http_module.index)).cast::<ngx_http_conf_ctx_t>().as_ref()?;
         (*http.main_conf.add(module_index())).cast::<Main>().as_ref()
     }
 }

@@ -6,6 +6,7 @@ use crate::clock::Clock;
 use crate::lock::Process;
 use rustix::fs::{FlockOperation, OFlags, flock};
 use std::fs::{self, File, Metadata, OpenOptions};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, BufReader, BufWriter, Seek};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -17,15 +18,12 @@ pub struct StateFile(PathBuf);
 
 /// Tells one save of a file from another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Edition {
-    inode: u64,
-    length: u64,
-    modified: (i64, i64),
-}
+pub struct Edition(pub u64);
 
 impl Edition {
     fn of(metadata: &Metadata) -> Self {
-        Self { inode: metadata.ino(), length: metadata.len(), modified: (metadata.mtime(), metadata.mtime_nsec()) }
+        let marks = (metadata.ino(), metadata.len(), metadata.mtime(), metadata.mtime_nsec());
+        Self(BuildHasherDefault::<DefaultHasher>::new().hash_one(marks))
     }
 }
 
@@ -51,6 +49,9 @@ impl<E: Into<FormatError>> From<E> for LoadError {
 }
 
 impl StateFile {
+    /// Of the files that are kept beside it.
+    pub const RESERVED_ENDINGS: [&str; 3] = [".tmp", ".owner", ".owner-tmp"];
+
     pub fn new(path: PathBuf) -> Self {
         Self(path)
     }
@@ -68,6 +69,22 @@ impl StateFile {
     /// `None` if there is no file.
     pub fn edition(&self) -> Option<Edition> {
         fs::metadata(&self.0).ok().map(|metadata| Edition::of(&metadata))
+    }
+
+    /// Whether this user could read the file and replace it. A full disk passes, since that goes by.
+    pub fn check(&self) -> io::Result<()> {
+        match fs::symlink_metadata(&self.0) {
+            Ok(metadata) if metadata.is_file() => drop(self.open()?),
+            Ok(_) => return Err(io::Error::other("it is not a regular file")),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => return Err(error),
+        }
+        let probe = self.sibling(&format!(".{}.tmp", std::process::id()));
+        match private().create(true).open(&probe) {
+            Ok(_) => fs::remove_file(probe),
+            Err(error) if matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => Ok(()),
+            Err(error) => Err(error),
+        }
     }
 
     pub fn header(&self) -> Result<Header, FormatError> {
