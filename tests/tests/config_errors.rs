@@ -76,7 +76,7 @@ fn a_bad_key_is_refused() {
             ("limit_id_key $k ip=a/b", "ip=a/b", ""),
             ("limit_id_key $k required", "$k", "source"),
             ("limit_id_key $k $nothing", "nothing", "unknown"),
-            ("limit_id_key $k ip; limit_id_key $k ip", "k", "duplicate"),
+            ("limit_id_key $k ip; limit_id_key $k ip", "$k", "duplicate"),
             ("limit_id_key $host ip", "host", "duplicate"),
         ],
     );

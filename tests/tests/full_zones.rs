@@ -1,8 +1,8 @@
-//! What a zone does when it has no room. A 32k zone holds about 2,000 keys.
+//! What a zone does when it has no room. A 32k zone holds about 1,000 keys.
 
 use limit_id_tests::{Nginx, Reply};
 
-const CAPACITY: usize = 2000;
+const CAPACITY: usize = 1000;
 
 fn keys(prefix: &str, count: usize) -> impl Iterator<Item = String> {
     (0..count).map(move |n| format!("/?k={prefix}{n}"))
