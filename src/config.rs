@@ -67,6 +67,7 @@ pub struct Main {
 impl Main {
     pub fn link(&self, conf: &Conf<'_>) -> Result<(), ConfError> {
         let keying = self.keying(conf)?;
+        store::link(conf)?;
         for key in self.keys.borrow().iter() {
             key.link(conf, keying).map_err(|error| error.at(&key.place))?;
         }

@@ -133,7 +133,6 @@ impl Module for LimitId {
 fn tick(main: &'static Main) {
     journal::tick(main.zones());
     main.zones().iter().filter_map(|zone| zone.memory.get()).for_each(|memory| memory.table.reclaim(nginx::process()));
-    store::tick(main);
     idempotency::tick(main);
     if nginx::manager::is_only_process() {
         LimitId::upkeep(main);

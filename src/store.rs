@@ -1,74 +1,132 @@
-//! Zones that are counted in Redis.
+//! Zones that are counted in Redis: a worker's link to its stores, and the ways to use it.
 
-use crate::config::params::Param;
-use crate::config::{Location, Main, Zone};
-use crate::context::Charge;
-use crate::nginx::{Conf, ConfError, Request};
-use limit_id_engine::decide::Verdict;
-use limit_id_engine::rule::Kind;
+mod config;
+mod decision;
+mod health;
 
-/// In `Main`.
+pub use config::{link, link_zone, read};
+pub use decision::{Progress, Receipt, Waiting, amend, decide};
+
+use crate::config::Main;
+use crate::nginx::wake::{Bell, without_signals};
+use crate::nginx::{self, Level, Place};
+use health::Health;
+use limit_id_engine::report::StoreReport;
+use limit_id_engine::table::Entry;
+use limit_id_store::{Call, Endpoint, Failure, Limits, Link, TICK, Value};
+use std::cell::{OnceCell, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
+
+/// How long an exiting worker waits for calls under way, and then for its leases and slots to return.
+const EXIT_PATIENCE: Duration = Duration::from_millis(250);
+
 #[derive(Default)]
-pub struct Stores {}
+pub struct Stores {
+    list: RefCell<Vec<&'static Store>>,
+    /// Until a worker starts.
+    zones: RefCell<Vec<limit_id_store::Zone>>,
+    /// Only in a worker.
+    limits: OnceCell<Rc<Limits>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnError {
+    Local,
+    Allow,
+    Deny,
+}
+
+/// One `limit_id_store`.
+pub struct Store {
+    pub name: &'static str,
+    /// `None` unless the line says so.
+    pub on_error: Option<OnError>,
+    /// In milliseconds.
+    pub timeout: u64,
+    index: usize,
+    place: Place,
+    endpoint: Endpoint,
+    health: Health,
+    all: &'static Stores,
+}
 
 /// In a `Zone` with `store=`.
 #[derive(Clone, Copy)]
-pub struct Stored {}
+pub struct Stored {
+    pub store: &'static Store,
+    /// Among the stored zones.
+    index: usize,
+}
 
-/// Where a charge was made. The default is the zone's local table.
-#[derive(Clone, Copy, Default)]
-pub struct Receipt(u64);
-
-impl Receipt {
-    pub fn is_local(self) -> bool {
-        self.0 == 0
+impl Stores {
+    pub fn report(&self) -> Vec<StoreReport> {
+        self.list.borrow().iter().map(|store| store.health.report(store.name)).collect()
     }
 }
 
-/// In a request's `Context`: `Cell`s only, no drop. `request.pool().keep` holds what needs a drop.
-#[derive(Default)]
-pub struct Waiting<'r>(std::marker::PhantomData<&'r ()>);
+impl Store {
+    /// Runs a script. Unless this fails, `on_reply` is called once, from the event loop and within
+    /// the store's timeout. Its request may have ended by then.
+    pub fn run(&self, call: Call, on_reply: impl FnOnce(Result<Value, Failure>) + 'static) -> Result<(), Failure> {
+        self.limits()?.link().run(self.index, call, on_reply)
+    }
 
-#[derive(Clone, Copy)]
-pub enum Progress {
-    /// `decide` is called again with the same claims once `request.waker()` wakes it, or after so many milliseconds.
-    Waiting(u64),
-    /// Every claim has its reading and outcome. One that was never asked, or passes under
-    /// `on_error=allow`, keeps `reading.now == 0` and `Outcome::Uncharged`.
-    Decided(Verdict),
-    /// The store of this enforced zone is down with `on_error=deny`, and no claim is charged.
-    Denied(&'static Zone),
+    fn limits(&self) -> Result<&Rc<Limits>, Failure> {
+        self.all.limits.get().ok_or(Failure::Down)
+    }
 }
 
-/// `limit_id_store`
-pub fn read(_: &Conf<'_>, _: &mut Location, _: &[&'static str]) -> Result<(), ConfError> {
-    Err("\"limit_id_store\" is not supported".to_owned().into())
+impl Stored {
+    /// What a key has spent in the store. `on_reply` is called as for [`Store::run`].
+    pub fn look_up(
+        self,
+        id: u64,
+        on_reply: impl FnOnce(Result<Option<Entry>, Failure>) + 'static,
+    ) -> Result<(), Failure> {
+        self.store.limits()?.look_up(self.index, id, on_reply)
+    }
+
+    /// Forgets what a key has spent in the store, and answers what is left: its requests in flight.
+    pub fn forgive(
+        self,
+        id: u64,
+        on_reply: impl FnOnce(Result<Option<Entry>, Failure>) + 'static,
+    ) -> Result<(), Failure> {
+        self.store.limits()?.forgive(self.index, id, move |left| {
+            self.store.health.announce_pardon();
+            on_reply(left);
+        })
+    }
 }
 
-/// A zone's `store=` and `lease`, once the whole `http` block is read. `conf.main().keying(conf)` tells whether there is a `limit_id_secret`.
-pub fn link_zone(
-    _: &Conf<'_>,
-    store: Option<Param>,
-    lease: Option<Param>,
-    _: Kind,
-) -> Result<Option<Stored>, ConfError> {
-    store.or(lease).map_or(Ok(None), |param| Err(param.invalid("not supported")))
+pub fn start_worker(main: &'static Main) {
+    if main.stores.list.borrow().is_empty() {
+        return;
+    }
+    match connect(&main.stores) {
+        Ok(limits) => _ = main.stores.limits.set(limits),
+        Err(error) => nginx::log(Level::Alert, format_args!("limit_id: this worker cannot use any store: {error}")),
+    }
+    nginx::every(TICK as usize, |main| main.stores.limits.get().into_iter().for_each(Limits::tick));
 }
 
-pub fn start_worker(_: &'static Main) {}
-
-/// Twice a second, in each worker.
-pub fn tick(_: &'static Main) {}
-
-pub fn stop_worker(_: &'static Main) {}
-
-/// Decides a stage's stored claims, which may be of several stores, by zone name and then id. `verdict`
-/// is that of the local claims, which are reserved. The result includes it. The caller gives back local
-/// claims that the result does not admit. `claim.table` is the zone's local table, for `on_error=local`.
-/// If the request ends while it waits, this is not called again. Charged slots get `amend(_, 0)` as the request ends.
-pub fn decide<'r>(_: Request<'r>, _: &Waiting<'r>, _: &mut [Charge<'r>], verdict: Verdict) -> Progress {
-    Progress::Decided(verdict)
+fn connect(stores: &Stores) -> std::io::Result<Rc<Limits>> {
+    let list = stores.list.borrow().clone();
+    let endpoints = list.iter().map(|store| store.endpoint.clone()).collect();
+    let bell = Bell::install(|main| main.stores.limits.get().into_iter().for_each(|limits| limits.link().deliver()))?;
+    let link = without_signals(|| {
+        Link::start(
+            endpoints,
+            move || bell.ring(),
+            move |store, event| list[store].health.note(list[store].name, event),
+        )
+    })?;
+    Limits::new(link, stores.zones.take(), nginx::clock)
 }
 
-/// Changes what a charge with a store's receipt costs, from `charge.cost`.
-pub fn amend(_: &Charge<'_>, _cost: u64) {}
+pub fn stop_worker(main: &'static Main) {
+    if let Some(limits) = main.stores.limits.get() {
+        limits.stop(EXIT_PATIENCE);
+    }
+}

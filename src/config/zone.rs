@@ -169,7 +169,7 @@ impl Line {
             counted,
             hasher: &keying.hasher,
             memory: memory::share(conf, keying, layout)?,
-            stored: store::link_zone(conf, self.store, self.lease, allowance.kind())?,
+            stored: store::link_zone(conf, name, allowance.kind(), self.store, self.lease)?,
             throttle: Throttle::default(),
             is_enforced: Cell::new(false),
             is_dry_run: Cell::new(false),

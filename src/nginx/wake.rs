@@ -1,1 +1,68 @@
 //! Waking nginx's event loop from another thread.
+
+use super::module::running_main;
+use super::phases::Global;
+use super::{Main, OK, guarded};
+use ngx::ffi::{ngx_cycle, ngx_cycle_t, ngx_event_handler_pt, ngx_event_t, ngx_int_t};
+use std::cell::Cell;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::ptr::null_mut;
+
+unsafe extern "C" {
+    /// From `ngx_channel.h`, which has no bindings. Such a connection does not hold up a worker's exit.
+    fn ngx_add_channel_event(_: *mut ngx_cycle_t, _: RawFd, event: ngx_int_t, _: ngx_event_handler_pt) -> ngx_int_t;
+}
+
+/// `NGX_READ_EVENT`, a macro without a binding: `EPOLLIN | EPOLLRDHUP`, or kqueue's `EVFILT_READ`.
+const READ_EVENT: ngx_int_t = if cfg!(target_os = "linux") { 0x2001 } else { -1 };
+
+struct Listener {
+    socket: UnixStream,
+    work: fn(&'static Main),
+}
+
+static LISTENER: Global<Option<&'static Listener>> = Global(Cell::new(None));
+
+/// The end that any thread may use.
+pub struct Bell(UnixStream);
+
+impl Bell {
+    /// Has `work` called on nginx's thread after each [`Bell::ring`]. A process has one bell.
+    pub fn install(work: fn(&'static Main)) -> io::Result<Self> {
+        let (socket, bell) = UnixStream::pair()?;
+        socket.set_nonblocking(true)?;
+        bell.set_nonblocking(true)?;
+        let listener = Box::leak(Box::new(Listener { socket, work }));
+        LISTENER.0.set(Some(listener));
+        // SAFETY: the event module has started, and the descriptor is never closed.
+        let added = unsafe { ngx_add_channel_event(ngx_cycle, listener.socket.as_raw_fd(), READ_EVENT, Some(on_ring)) };
+        if added == OK { Ok(Self(bell)) } else { Err(io::Error::other("nginx has no connection to spare")) }
+    }
+
+    pub fn ring(&self) {
+        // A socket that is full will wake the loop anyway.
+        let _ = (&self.0).write(&[0]);
+    }
+}
+
+extern "C" fn on_ring(_: *mut ngx_event_t) {
+    let Some((listener, main)) = LISTENER.0.get().zip(running_main()) else { return };
+    // The event is level-triggered, so what is left unread fires it again.
+    let _ = (&listener.socket).read(&mut [0; 64]);
+    guarded((), || (listener.work)(main));
+}
+
+/// Threads that `start` spawns get no signal: nginx counts on signals to interrupt its own thread.
+pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
+    // SAFETY: zeros are a valid set, and both sets outlive the calls.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
+        let result = start();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, null_mut());
+        result
+    }
+}

@@ -8,7 +8,7 @@ mod script;
 mod slots;
 
 pub use ask::Ask;
-pub use decision::Decision;
+pub use decision::{Decision, MAX_ROUND_TRIPS};
 
 use crate::{Call, Failure, Link, Value};
 use ask::{Key, Shape};

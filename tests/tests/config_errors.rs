@@ -101,7 +101,6 @@ fn a_bad_zone_name_size_or_key_is_refused() {
 #[test]
 fn a_bad_limit_is_refused() {
     for (limit, hint) in [
-        
         ("rate=5/s", "r/s"),
         ("rate=5r/x", "r/s"),
         ("rate=0r/s", "r/s"),

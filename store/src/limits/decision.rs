@@ -10,6 +10,8 @@ use std::rc::Rc;
 
 /// A renewal that is under way knows nothing of a newcomer; the one after it does.
 const MAX_WAITS_FOR_LEASE: u8 = 2;
+/// The most calls that a decision waits for, one after the other.
+pub const MAX_ROUND_TRIPS: u64 = MAX_WAITS_FOR_LEASE as u64 + 1;
 
 #[derive(Default)]
 pub(super) struct Progress {

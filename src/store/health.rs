@@ -1,0 +1,88 @@
+//! What a node's workers know of a store: whether it answers, how its calls ended, and pardons.
+
+use crate::nginx::{self, Conf, ConfError, Level};
+use limit_id_engine::clock::SECOND;
+use limit_id_engine::lock::Word;
+use limit_id_engine::report::StoreReport;
+use limit_id_engine::stats::Counters;
+use limit_id_store::{Event, Failure};
+use std::cell::{Cell, OnceCell};
+use std::sync::atomic::Ordering::Relaxed;
+
+const LAYOUT_VERSION: u32 = 1;
+/// How a call can end. `skipped` and `queue_full` were never sent.
+const RESULTS: [&str; 5] = ["answered", "failed", "timed_out", "skipped", "queue_full"];
+
+struct Memory {
+    calls: Counters<'static>,
+    /// Counts the keys that were forgiven through this node.
+    pardons: &'static Word,
+}
+
+pub struct Health {
+    memory: &'static OnceCell<Memory>,
+    is_up: Cell<bool>,
+    pardons_seen: Cell<u64>,
+    quiet_until: Cell<u64>,
+}
+
+impl Health {
+    pub fn share(conf: &Conf<'_>, name: &str) -> Result<Self, ConfError> {
+        let memory = conf.keep(OnceCell::new())?;
+        conf.share(&format!("limit_id:{name}:store:v{LAYOUT_VERSION}"), Conf::min_shared_size(), move |shared| {
+            let (calls, rest) = Counters::split_from(shared.words)?;
+            memory.set(Memory { calls, pardons: rest.first()? }).ok()
+        })?;
+        Ok(Self { memory, is_up: Cell::new(false), pardons_seen: Cell::new(0), quiet_until: Cell::new(0) })
+    }
+
+    pub fn note(&self, name: &str, event: Event<'_>) {
+        match event {
+            Event::Up => {
+                self.is_up.set(true);
+                nginx::log(Level::Notice, format_args!("limit_id: store \"{name}\" is up"));
+            }
+            Event::Down(why) => {
+                self.is_up.set(false);
+                nginx::log(Level::Error, format_args!("limit_id: store \"{name}\" is down: {why}"));
+            }
+            Event::Answered => self.count("answered"),
+            Event::Failed(Failure::Down) => self.count("skipped"),
+            Event::Failed(why @ Failure::Error(_)) => self.note_failure(name, "failed", why),
+            Event::Failed(why @ Failure::TimedOut) => self.note_failure(name, "timed_out", why),
+            Event::Failed(why @ Failure::Busy) => self.note_failure(name, "queue_full", why),
+        }
+    }
+
+    /// Logs at most one a second.
+    fn note_failure(&self, name: &str, result: &str, why: &Failure) {
+        self.count(result);
+        let now = nginx::clock().steady;
+        if now >= self.quiet_until.get() {
+            self.quiet_until.set(now + SECOND);
+            nginx::log(Level::Error, format_args!("limit_id: store \"{name}\": a call failed: {why}"));
+        }
+    }
+
+    fn count(&self, result: &str) {
+        if let Some((memory, index)) = self.memory.get().zip(RESULTS.iter().position(|&known| known == result)) {
+            memory.calls.add(index, 1, nginx::process().id);
+        }
+    }
+
+    pub fn announce_pardon(&self) {
+        self.memory.get().inspect(|memory| _ = memory.pardons.fetch_add(1, Relaxed));
+    }
+
+    /// Whether a key was forgiven since this worker last asked.
+    pub fn has_new_pardon(&self) -> bool {
+        let pardons = self.memory.get().map_or(0, |memory| memory.pardons.load(Relaxed));
+        self.pardons_seen.replace(pardons) != pardons
+    }
+
+    pub fn report(&self, name: &str) -> StoreReport {
+        let total = |index| self.memory.get().map_or(0, |memory| memory.calls.total(index));
+        let calls = RESULTS.into_iter().enumerate().map(|(index, result)| (result, total(index))).collect();
+        StoreReport { name: name.to_owned(), is_up: self.is_up.get(), calls }
+    }
+}
