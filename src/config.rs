@@ -18,10 +18,10 @@ pub use params::Value;
 pub use zone::{Allowance, Counted, Zone};
 
 use crate::nginx::{Block, Conf, ConfError, Directive, Phase};
-use crate::{api, idempotency, state, store};
+use crate::{api, idempotency, state, store, upkeep};
 use limit_id_engine::identity::jwt::Verifier;
 use limit_id_engine::identity::{Hasher, Secret};
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 
 pub const DIRECTIVES: &[Directive] = &[
     Directive { name: "limit_id_key\0", block: Block::Http, read: key::read },
@@ -55,6 +55,8 @@ pub struct Main {
     pub stores: store::Stores,
     pub idempotency: idempotency::Zones,
     pub state: state::Files,
+    pub upkeep: upkeep::Schedule,
+    pub has_api: Cell<bool>,
     /// Only the phases that some location needs get a handler.
     pub phases: RefCell<Vec<Phase>>,
     fixed_secret: OnceCell<Secret>,

@@ -17,6 +17,7 @@ mod settle;
 mod stage;
 mod state;
 mod store;
+mod upkeep;
 mod variables;
 
 use config::{Location, Main};
@@ -32,6 +33,7 @@ impl Module for LimitId {
     type Main = Main;
     type Location = Location;
     type Context<'r> = Context<'r>;
+    type Visit = api::Visit;
 
     const DIRECTIVES: &'static [Directive] = config::DIRECTIVES;
 
@@ -58,11 +60,11 @@ impl Module for LimitId {
     }
 
     fn needs_upkeep(main: &'static Main) -> bool {
-        !main.state.is_empty()
+        upkeep::is_needed(main)
     }
 
     fn upkeep(main: &'static Main) {
-        state::save_if_due(main);
+        upkeep::run(main);
     }
 
     fn stop_master(main: &'static Main) {
@@ -104,6 +106,10 @@ impl Module for LimitId {
         stage::on_body_part(request, context, length)
     }
 
+    fn serve(request: Request<'_>, visit: &api::Visit) -> nginx::Step {
+        api::serve(request, visit)
+    }
+
     #[inline(always)]
     fn watches_response(request: Request<'_>) -> bool {
         request.context().is_some_and(|context| context.watches_response.get())
@@ -135,6 +141,6 @@ fn tick(main: &'static Main) {
     main.zones().iter().filter_map(|zone| zone.memory.get()).for_each(|memory| memory.table.reclaim(nginx::process()));
     idempotency::tick(main);
     if nginx::manager::is_only_process() {
-        LimitId::upkeep(main);
+        upkeep::run(main);
     }
 }

@@ -122,7 +122,7 @@ impl Key {
         Ok(())
     }
 
-    fn has_sent_source(&self) -> bool {
+    pub fn has_sent_source(&self) -> bool {
         self.sources.iter().any(|source| matches!(source, Source::Sent))
     }
 

@@ -151,6 +151,7 @@ impl Location {
         self.dry_run = self.settings.dry_run == Some(true);
         self.inherit_lines(conf, outer);
         self.link_confirms(conf)?;
+        self.api.map_or(Ok(()), |api| api.install(conf))?;
         self.idempotency.merge(conf, &outer.idempotency)?;
         self.sort_into_stages(conf);
         self.check_against_auth_request(conf)?;

@@ -34,6 +34,8 @@ pub struct Zone {
     pub name: &'static str,
     pub counted: Counted,
     pub allowance: Allowance,
+    /// Such as `5r/s` or `$plan_rate`.
+    pub written_limit: &'static str,
     pub scope: Scope,
     /// Whether it belongs to the second stage, after the access phase.
     pub is_late: bool,
@@ -55,6 +57,7 @@ pub(super) struct Line {
     name: &'static str,
     size: usize,
     allowance: Allowance,
+    written_limit: &'static str,
     scope: Option<Scope>,
     on_full: OnFull,
     after_auth: bool,
@@ -86,6 +89,7 @@ pub fn read(conf: &Conf<'_>, _: &mut Location, words: &[&'static str]) -> Result
         name,
         size,
         allowance,
+        written_limit: limits.into_iter().flatten().next().map_or("", |limit| limit.value),
         scope,
         on_full: on_full.map_or(Ok(OnFull::Evict), |param| read_on_full(param, is_concurrency))?,
         after_auth: after_auth.is_some(),
@@ -164,6 +168,7 @@ impl Line {
         Ok(conf.keep(Zone {
             name,
             allowance,
+            written_limit: self.written_limit,
             scope,
             is_late: self.after_auth || counted.reads_body(),
             counted,

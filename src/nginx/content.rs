@@ -1,1 +1,156 @@
 //! Serving a location.
+
+use super::module::module_index;
+use super::phases::take;
+use super::{App, Conf, DONE, ERROR, Module, OK, OutOfMemory, Request, Step, bytes, guarded};
+use ngx::ffi::*;
+use std::net::{IpAddr, TcpStream};
+use std::os::fd::FromRawFd;
+
+type Visit = <App as Module>::Visit;
+
+/// The other end of the socket itself, whatever realip makes of it.
+pub enum Peer {
+    UnixSocket,
+    Address(IpAddr),
+    /// It speaks the PROXY protocol or QUIC, or has left.
+    Unknown,
+}
+
+impl Conf<'_> {
+    /// Has [`Module::serve`] answer in this block.
+    pub fn serve_location(&self) {
+        // SAFETY: it is live while the configuration is read.
+        unsafe { (*self.core_location()).handler = Some(serve) }
+    }
+
+    /// `None` unless the block is a location that matches by prefix.
+    pub fn location_prefix(&self) -> Option<&'static [u8]> {
+        // SAFETY: it is live while the configuration is read, and its name is in the configuration's pool.
+        let (location, name) = unsafe { (&*self.core_location(), bytes((*self.core_location()).name)) };
+        #[cfg(nginx_has_regex)]
+        if !location.regex.is_null() {
+            return None;
+        }
+        (location.exact_match() == 0 && name.starts_with(b"/")).then_some(name)
+    }
+}
+
+unsafe extern "C" fn serve(r: *mut ngx_http_request_t) -> ngx_int_t {
+    // SAFETY: nginx passes a live request, and drops one reference to it when this returns `DONE`.
+    unsafe {
+        let request = Request::from_raw(r);
+        let step = guarded(Step::Fail(500), || match request.visit() {
+            Ok(visit) if request.is_main() => App::serve(request, visit),
+            Ok(_) => Step::Fail(403),
+            Err(error) => error.into(),
+        });
+        if let Step::Answered(result) = step {
+            return result;
+        }
+        let main = (*r).main;
+        (*main).set_count((*main).count() + 1);
+        let result = take(r, step);
+        if result != DONE {
+            (*main).set_count((*main).count() - 1);
+        }
+        result
+    }
+}
+
+impl<'r> Request<'r> {
+    fn visit(self) -> Result<&'r Visit, OutOfMemory> {
+        // SAFETY: this is the module's own context slot. It holds null, the request's own address as
+        // a mark, or what is kept here.
+        unsafe {
+            let slot = self.raw().ctx.add(module_index());
+            if (*slot).is_null() || *slot == self.0.cast() {
+                *slot = std::ptr::from_mut(self.pool().keep(Visit::default())?).cast();
+            }
+            Ok(&*(*slot).cast())
+        }
+    }
+
+    pub fn method_name(self) -> &'r [u8] {
+        // SAFETY: the text lasts as long as the request.
+        unsafe { bytes(self.raw().method_name) }
+    }
+
+    /// Decoded, normalized and rewritten: what chose the location.
+    pub fn current_path(self) -> &'r [u8] {
+        // SAFETY: the text lasts as long as the request.
+        unsafe { bytes(self.raw().uri) }
+    }
+
+    /// As the client sent it, with nothing but its escapes decoded.
+    pub fn decoded_original_path(self) -> Result<&'r [u8], OutOfMemory> {
+        let path = self.pool().copy(self.original_path())?;
+        let start = path.as_mut_ptr();
+        let (mut end, mut source) = (start, start);
+        // SAFETY: nginx decodes in place, and never writes more than it has read.
+        let length = unsafe {
+            ngx_unescape_uri(&mut end, &mut source, path.len(), 0);
+            end.offset_from_unsigned(start)
+        };
+        Ok(&path[..length])
+    }
+
+    pub fn peer(self) -> Peer {
+        // SAFETY: the connection is live. The stream only borrows its descriptor, and is never dropped.
+        unsafe {
+            let connection = &*self.connection();
+            if !connection.proxy_protocol.is_null() {
+                return Peer::Unknown;
+            }
+            if i32::from((*(*connection.listening).sockaddr).sa_family) == libc::AF_UNIX {
+                return Peer::UnixSocket;
+            }
+            let socket = std::mem::ManuallyDrop::new(TcpStream::from_raw_fd(connection.fd));
+            socket.peer_addr().map_or(Peer::Unknown, |address| Peer::Address(address.ip().to_canonical()))
+        }
+    }
+
+    /// The requested host in lower case, without its port.
+    pub fn host_name(self) -> &'r [u8] {
+        // SAFETY: the text lasts as long as the request.
+        unsafe { bytes(self.raw().headers_in.server) }
+    }
+
+    /// Whether a `server_name` matched, as opposed to the request falling to the default server.
+    pub fn is_for_named_server(self) -> bool {
+        // SAFETY: a request has the configuration of its address, and the core module's of its server.
+        let is_default = unsafe {
+            let server = *self.raw().srv_conf.add(ngx_http_core_module.ctx_index);
+            (*(*self.raw().http_connection).addr_conf).default_server == server.cast()
+        };
+        !is_default || self.host_name().eq_ignore_ascii_case(self.server_name())
+    }
+
+    /// Sends a whole response, with the headers that were added.
+    pub fn send_content(self, status: u16, content_type: &'static str, body: &[u8]) -> Result<Step, OutOfMemory> {
+        let body = self.pool().copy(body)?.as_mut_ptr_range();
+        // SAFETY: zeros are an empty buffer.
+        let buffer = self.pool().put::<ngx_buf_t>(unsafe { std::mem::zeroed() })?;
+        (buffer.start, buffer.pos, buffer.last, buffer.end) = (body.start, body.start, body.end, body.end);
+        buffer.set_temporary((!body.is_empty()).into());
+        buffer.set_last_buf(1);
+        buffer.set_last_in_chain(1);
+        // SAFETY: the request is live, the buffer is in its pool, and filters copy the chain's link.
+        let result = unsafe {
+            let discarded = ngx_http_discard_request_body(self.0);
+            if discarded != OK {
+                return Ok(Step::Answered(discarded));
+            }
+            (*self.0).headers_out.status = status.into();
+            (*self.0).headers_out.content_length_n = body.end.offset_from(body.start) as _;
+            self.set_content_type(content_type.as_bytes());
+            // nginx compares types without their parameters.
+            (*self.0).headers_out.content_type_len = content_type.find(';').unwrap_or(content_type.len());
+            match ngx_http_send_header(self.0) {
+                sent if sent == ERROR || sent > OK || self.raw().header_only() != 0 => sent,
+                _ => ngx_http_output_filter(self.0, &mut ngx_chain_t { buf: buffer, next: std::ptr::null_mut() }),
+            }
+        };
+        Ok(Step::Answered(result))
+    }
+}

@@ -14,6 +14,8 @@ pub trait Module {
     type Location: Default + 'static;
     /// Kept for a client's request across internal redirects.
     type Context<'r>: Default;
+    /// Kept between the calls of [`Self::serve`] for one request.
+    type Visit: Default + 'static;
 
     const DIRECTIVES: &'static [Directive];
 
@@ -41,6 +43,8 @@ pub trait Module {
     fn after_access(request: Request<'_>) -> Flow;
     /// So many bytes of the body have arrived. [`Step::Fail`](super::Step::Fail) ends the request.
     fn on_body_part<'r>(request: Request<'r>, context: &'r Self::Context<'r>, length: u64) -> Flow;
+    /// In a location that asked with [`Conf::serve_location`].
+    fn serve(request: Request<'_>, visit: &Self::Visit) -> super::Step;
     fn watches_response(request: Request<'_>) -> bool;
     fn on_response_header(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory>;
     fn on_response_end(request: Request<'_>);

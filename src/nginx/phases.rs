@@ -114,7 +114,7 @@ pub(super) unsafe fn run(r: *mut ngx_http_request_t, handler: impl FnOnce(Reques
 }
 
 #[cold]
-unsafe fn take(r: *mut ngx_http_request_t, step: Step) -> ngx_int_t {
+pub(super) unsafe fn take(r: *mut ngx_http_request_t, step: Step) -> ngx_int_t {
     // SAFETY: as for `run`.
     unsafe {
         match step {

@@ -72,7 +72,7 @@ impl<'r> Request<'r> {
 
     /// Sets a mark that an internal redirect wipes.
     pub fn mark(self) {
-        // SAFETY: this is the module's own context slot, which is never dereferenced.
+        // SAFETY: this is the module's own context slot, and a mark is never dereferenced.
         unsafe { *self.raw().ctx.add(module_index()) = self.0.cast() }
     }
 

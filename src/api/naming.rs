@@ -1,0 +1,137 @@
+//! From what an operator typed to the keys that it may stand for, read as the zone reads a request.
+
+use crate::config::{Counted, Key, Source, Zone};
+use limit_id_engine::answer::Scope;
+use limit_id_engine::identity::credential::Credential;
+use limit_id_engine::identity::spelling::Spelling;
+use limit_id_engine::identity::{Class, Network, id_of_label};
+use limit_id_engine::report::id_text;
+use std::net::IpAddr;
+
+pub struct Candidate {
+    pub id: u64,
+    label: Option<String>,
+    /// Whether the label's text might have been meant as a credential.
+    is_guess: bool,
+}
+
+impl Candidate {
+    fn hashed(id: u64) -> Self {
+        Self { id, label: None, is_guess: false }
+    }
+
+    /// A guess is confirmed by having spent something under that name.
+    pub fn label(&self, has_spent: bool) -> String {
+        self.label.clone().filter(|_| has_spent || !self.is_guess).unwrap_or_else(|| id_text(self.id))
+    }
+}
+
+/// For a label. Empty if the zone cannot have such a key.
+pub fn of_label(zone: &Zone, label: &[u8]) -> Vec<Candidate> {
+    if let Some(address) = label.strip_prefix(b"ip:") {
+        of_address(zone, address)
+    } else if let Some(name) = label.strip_prefix(b"user:") {
+        of_user(zone, name)
+    } else {
+        id_of_label(label, zone.hasher).map(Candidate::hashed).into_iter().collect()
+    }
+}
+
+/// For a raw value or a label, the likeliest reading first.
+pub fn of_text(zone: &Zone, text: &[u8]) -> Vec<Candidate> {
+    let mut found = of_label(zone, text);
+    found.extend(of_address(zone, text));
+    match zone.counted {
+        Counted::Constant(id) => found.push(Candidate::hashed(id)),
+        Counted::Text(..) => found.push(Candidate::hashed(zone.hasher.hash(Class::Text, text))),
+        Counted::Key(key) => {
+            if key.has_sent_source() {
+                found.iter_mut().for_each(|labelled| labelled.is_guess = text.starts_with(b"user:"));
+            }
+            for source in &key.sources {
+                match source {
+                    Source::User(_) => found.extend(
+                        of_user(zone, text)
+                            .into_iter()
+                            .map(|user| Candidate { is_guess: key.has_sent_source(), ..user }),
+                    ),
+                    Source::Sent => found.extend(of_sent(zone, key, text)),
+                    Source::Address(_) => {}
+                }
+            }
+        }
+    }
+    let mut seen = std::collections::HashSet::new();
+    found.retain(|candidate| seen.insert(candidate.id));
+    found
+}
+
+fn shown(zone: &Zone, id: u64, label: String) -> Candidate {
+    Candidate { id, label: (zone.scope != Scope::Destination).then_some(label), is_guess: false }
+}
+
+fn of_address(zone: &Zone, text: &[u8]) -> Vec<Candidate> {
+    let text = String::from_utf8_lossy(text);
+    let address = text.parse::<IpAddr>().ok().map(|address| address.to_canonical());
+    match (&zone.counted, address) {
+        (Counted::Key(key), _) => {
+            let Some(&Source::Address(prefixes)) = key.sources.last() else { return Vec::new() };
+            // A network counts as its first address, so that a wrong prefix length still finds the key.
+            let address = Network::parse(&text).map(|network| match network {
+                Network::V4(address, _) => IpAddr::from(address),
+                Network::V6(address, _) => IpAddr::from(address),
+            });
+            let network = address.map(|address| Network::of(address, prefixes));
+            network.map(|network| shown(zone, network.id(zone.hasher), format!("ip:{network}"))).into_iter().collect()
+        }
+        // As `$binary_remote_addr` and `$remote_addr` give it.
+        (Counted::Text(..), Some(address)) => {
+            let binary = match address {
+                IpAddr::V4(address) => address.octets().to_vec(),
+                IpAddr::V6(address) => address.octets().to_vec(),
+            };
+            let spellings = [binary, address.to_string().into_bytes()];
+            spellings.map(|text| Candidate::hashed(zone.hasher.hash(Class::Text, &text))).into()
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn of_user(zone: &Zone, name: &[u8]) -> Vec<Candidate> {
+    let Counted::Key(key) = zone.counted else { return Vec::new() };
+    if key.variables().next().is_none() {
+        return Vec::new();
+    }
+    let candidate = |name: Vec<u8>| match (zone.hasher.hash(Class::User, &name), key.spelling) {
+        (id, Some(Spelling::Email | Spelling::Phone)) => Candidate::hashed(id),
+        (id, _) => shown(zone, id, format!("user:{}", String::from_utf8_lossy(&name))),
+    };
+    key.spelling
+        .map_or_else(|| vec![name.to_vec()], |spelling| spelled(spelling, name))
+        .into_iter()
+        .map(candidate)
+        .collect()
+}
+
+fn of_sent(zone: &Zone, key: &Key, text: &[u8]) -> Vec<Candidate> {
+    let with_scheme = key.sent.authorization.then(|| Credential::from_authorization(text));
+    let credentials = with_scheme.into_iter().chain([Credential::bare(text)]);
+    let values = match key.spelling {
+        Some(spelling) => spelled(spelling, text),
+        None => credentials.map(|credential| credential.rewrite(&mut credential.text().to_vec()).to_vec()).collect(),
+    };
+    values.iter().map(|value| Candidate::hashed(zone.hasher.hash(Class::Sent, value))).collect()
+}
+
+/// Empty for a list of more values than a request may carry.
+fn spelled(spelling: Spelling, text: &[u8]) -> Vec<Vec<u8>> {
+    let mut values = Vec::new();
+    let read = spelling.each(text, &mut |value| {
+        values.push(value.to_vec());
+        if values.len() > limit_id_engine::identity::MAX_VALUES {
+            return Err(limit_id_engine::body::Unreadable::TooManyValues);
+        }
+        Ok(())
+    });
+    read.map_or(Vec::new(), |()| values)
+}

@@ -1,0 +1,6 @@
+//! `limit_id_api`: who may use it, and what it serves.
+
+mod access;
+mod keys;
+mod metrics;
+mod page;

@@ -1,0 +1,159 @@
+//! The metrics and their JSON form, also as Prometheus itself reads them.
+
+use limit_id_tests::{Config, Connection, Nginx, Port, Request, in_parallel, repository_root, wait_for, wait_until};
+use serde_json::json;
+use std::fs::{self, File};
+use std::net::TcpStream;
+use std::process::{Child, Command, Stdio};
+
+fn site(zone: &str, limit: &str) -> Config {
+    Config::new(format!(
+        "limit_id_key $caller arg=k;
+         limit_id_zone $caller {zone};
+         server {{
+             %listen%;
+             location / {{ limit_id zone=z {limit}; empty_gif; }}
+             location /limits/ {{ limit_id_api; }}
+         }}"
+    ))
+}
+
+fn metric(nginx: &Nginx, series: &str) -> u64 {
+    let response = nginx.send("/limits/metrics");
+    let value = response.text().lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+    value.expect(series).parse().unwrap()
+}
+
+fn requests(nginx: &Nginx, result: &str) -> u64 {
+    metric(nginx, &format!("limit_id_requests_total{{zone=\"z\",result=\"{result}\"}}"))
+}
+
+#[track_caller]
+fn promtool(arguments: &[&str], input: impl Into<Stdio>) {
+    let mut command = Command::new("promtool");
+    let output = command.args(arguments).stdin(input).output().expect("promtool is missing: install prometheus");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+}
+
+#[test]
+fn counters_are_exact_across_workers_reloads_and_a_resize() {
+    let sized = |size| site(&format!("zone=z:{size} quota=300/1h"), "").workers(4);
+    let mut nginx = sized("64k").start();
+    for (round, size) in [(1, "64k"), (2, "1m"), (3, "1m")] {
+        in_parallel(16, |_| nginx.connect().count_status(200, (0..50).map(|_| "/?k=a")));
+        nginx.reload_with(sized(size));
+        assert_eq!([requests(&nginx, "passed"), requests(&nginx, "rejected")], [300, round * 800 - 300]);
+    }
+    assert_eq!(nginx.send("/limits/zones").json()["zones"][0]["most_refused"][0]["refused"], 2100);
+}
+
+#[test]
+fn delays_and_dry_runs_have_results_of_their_own() {
+    let nginx = site("zone=z:64k rate=1r/h", "burst=2 dry_run").start();
+    assert_eq!(nginx.statuses("/?k=a", 6), [200; 6]);
+    let mut zone = nginx.send("/limits/zones").json()["zones"][0].take();
+    assert_eq!(zone["most_refused"].take()[0]["refused"], 3);
+    assert_eq!(zone["keys"]["capacity"].take(), metric(&nginx, "limit_id_keys_capacity{zone=\"z\"}"));
+    let expected = json!({
+        "name": "z", "type": "rate", "scope": "source", "limit": "1r/h", "store": null,
+        "dry_run": true, "enforced": false, "most_refused": null,
+        "requests": {"passed": 1, "delayed": 0, "rejected": 0, "delayed_dry_run": 2, "rejected_dry_run": 3},
+        "keys": {"live": 1, "capacity": null, "forgotten": 0},
+    });
+    assert_eq!(zone, expected);
+}
+
+#[test]
+fn keys_stop_counting_as_live_once_they_expire() {
+    let nginx = site("zone=z:1m quota=1/1s", "").start();
+    assert_eq!(nginx.connect().count_status(200, (0..200).map(|n| format!("/?k={n}"))), 200);
+    wait_until("the keys to be swept", || metric(&nginx, "limit_id_keys{zone=\"z\"}") == 0);
+}
+
+#[test]
+fn a_flood_of_keys_shows_as_forgotten_keys_and_adds_no_series() {
+    let nginx = site("zone=z:32k quota=1/1h", "").start();
+    let series = || nginx.send("/limits/metrics").text().lines().count();
+    let before = series();
+    nginx.connect().count_status(200, (0..6000).map(|n| format!("/?k={}", n / 2)));
+    let [live, capacity, forgotten] = ["keys", "keys_capacity", "forgotten_keys_total"]
+        .map(|name| metric(&nginx, &format!("limit_id_{name}{{zone=\"z\"}}")));
+    assert_eq!((live, live + forgotten, series()), (capacity, 3000, before));
+}
+
+#[test]
+fn a_scrape_does_not_walk_the_zone() {
+    let nginx = site("zone=z:1024m quota=1/1h", "").start();
+    assert!(metric(&nginx, "limit_id_keys_capacity{zone=\"z\"}") > 65_000_000);
+    assert_eq!(nginx.status("/limits/zones"), 200);
+    // Reading a page of shared memory maps it.
+    let status = fs::read_to_string(format!("/proc/{}/status", nginx.worker_pids()[0])).unwrap();
+    let mapped = status.lines().find_map(|line| line.strip_prefix("RssShmem:")).unwrap();
+    assert!(mapped.trim_end_matches("kB").trim().parse::<u64>().unwrap() < 10_000, "{mapped}");
+}
+
+#[test]
+fn promtool_accepts_every_metric_and_the_alert_rules_of_the_manual() {
+    let store = Port::reserve();
+    let nginx = Config::new(format!(
+        "limit_id_secret secret;
+         limit_id_store fleet redis://{};
+         limit_id_key $caller authorization ip confirm=64k state=confirmed.state;
+         limit_id_zone $caller 'zone=odd{{name}}:64k' rate=1r/s state=rate.state;
+         limit_id_zone $caller zone=stored:64k quota=1/day store=fleet;
+         limit_id_idempotency_zone $caller zone=orders:1m;
+         server {{ %listen%; location / {{ limit_id_api; }} }}",
+        store.address()
+    ))
+    .file("secret", "0123456789abcdef")
+    .start();
+    let metrics = nginx.send("/metrics");
+    assert_eq!(metrics.header("Content-Type"), Some("text/plain; version=0.0.4; charset=utf-8"));
+    let path = nginx.dir().join("checked");
+    fs::write(&path, &metrics.body).unwrap();
+    promtool(&["check", "metrics"], File::open(&path).unwrap());
+
+    let manual = |page| fs::read_to_string(repository_root().join("docs").join(page)).unwrap();
+    let (operations, api) = (manual("operations.md"), manual("api.md"));
+    let rules = operations.split_once("```yaml\n").unwrap().1.split_once("```").unwrap().0;
+    fs::write(&path, rules).unwrap();
+    promtool(&["check", "rules", path.to_str().unwrap()], Stdio::null());
+
+    let families: Vec<_> =
+        metrics.text().lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()).collect();
+    for name in rules.split(|c: char| !c.is_ascii_lowercase() && c != '_').filter(|word| word.starts_with("limit_id_"))
+    {
+        assert!(families.contains(&name), "an alert rule reads {name}, which is no metric");
+    }
+    families.iter().for_each(|name| assert!(api.contains(&format!("`{name}`")), "{name} is not in docs/api.md"));
+}
+
+struct Prometheus(Child);
+
+impl Drop for Prometheus {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[test]
+fn prometheus_scrapes_the_counters() {
+    let scrape = "scrape_configs:
+      - {job_name: nginx, scrape_interval: 1s, metrics_path: /limits/metrics, static_configs: [targets: ['%address%']]}";
+    let nginx = site("zone=z:64k quota=2/1h", "").file("prometheus.yml", scrape).start();
+    assert_eq!(nginx.statuses("/?k=a", 5), [200, 200, 429, 429, 429]);
+    let port = Port::reserve();
+    let mut command = Command::new("prometheus");
+    command.arg("--config.file=prometheus.yml").arg("--storage.tsdb.path=tsdb");
+    command.arg(format!("--web.listen-address={}", port.address())).current_dir(nginx.dir()).stderr(Stdio::null());
+    let _prometheus = Prometheus(command.spawn().expect("prometheus is missing"));
+
+    wait_until("Prometheus to listen", || TcpStream::connect(port.address()).is_ok());
+    let query = Request::get("/api/v1/query?query=limit_id_requests_total%7Bzone=%22z%22,result=%22rejected%22%7D");
+    let rejected = wait_for("a scrape", || {
+        let response = Some(Connection::open(port.address()).send(&query)).filter(|response| response.status == 200)?;
+        response.json().pointer("/data/result/0/value/1").cloned()
+    });
+    assert_eq!(rejected, "3");
+}

@@ -1,0 +1,5 @@
+//! `state=`: counters that outlast nginx.
+
+mod faults;
+mod restarts;
+mod upgrade;

@@ -1,0 +1,150 @@
+//! `state=` over restarts, crashes and reloads.
+
+use limit_id_tests::{Config, Nginx, Request, Signal, assert_counts_down_from, wait_until};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+/// Of a file without keys, and what one block and each key add.
+const EMPTY_FILE: u64 = 80;
+const BLOCK: u64 = 4;
+const KEY: u64 = 24;
+
+fn site(zone: &str) -> Config {
+    Config::new(format!(
+        "limit_id_key $caller arg=k;
+         limit_id_zone $caller {zone} state=state/z;
+         server {{
+             %listen%;
+             location / {{ limit_id zone=z; empty_gif; }}
+             location /hold {{ limit_id zone=z cost=0 settle=$arg_cost; proxy_pass http://%upstream%; }}
+             location /label {{ return 200 $caller; }}
+             location /limits/ {{ limit_id_api write=on; }}
+         }}"
+    ))
+}
+
+fn count(nginx: &Nginx, status: u16) -> usize {
+    nginx.connect().count_status(status, (0..500).map(|n| format!("/?k={n}")))
+}
+
+fn wait_until_saved(nginx: &Nginx, keys: u64) {
+    let length = || fs::metadata(nginx.dir().join("state/z")).unwrap().len();
+    wait_until("a periodic save", || length() == EMPTY_FILE + BLOCK + keys * KEY);
+}
+
+#[test]
+fn a_restart_keeps_counters_and_labels_without_a_fixed_secret() {
+    for limit in ["quota=1/1h", "rate=1r/h"] {
+        let mut nginx = site(&format!("zone=z:64k {limit}")).workers(2).start();
+        let label = nginx.send("/label?k=1").body;
+        assert_eq!(count(&nginx, 200), 500);
+        for _ in 0..2 {
+            nginx.restart();
+            assert_eq!(count(&nginx, 429), 500);
+            assert_counts_down_from(3600, nginx.send("/?k=1").number("Retry-After"));
+            assert_eq!(nginx.send("/label?k=1").body, label);
+        }
+        assert_eq!(nginx.status("/?k=new"), 200);
+    }
+}
+
+#[test]
+fn a_restart_with_another_size_or_limit_keeps_what_was_spent() {
+    let mut nginx = site("zone=z:64k quota=1/1h").start();
+    assert_eq!(count(&nginx, 200), 500);
+    for size in ["4m", "32k"] {
+        nginx.restart_with(site(&format!("zone=z:{size} quota=1/1h")));
+        assert_eq!(count(&nginx, 429), 500, "{size}");
+    }
+    nginx.restart_with(site("zone=z:64k quota=2/1h"));
+    assert_eq!(nginx.statuses("/?k=1", 2), [200, 429]);
+}
+
+#[test]
+fn a_fast_stop_saves_too() {
+    let mut nginx = site("zone=z:64k quota=1/1h").start();
+    assert_eq!(count(&nginx, 200), 500);
+    nginx.signal(Signal::TERM);
+    nginx.restart();
+    assert_eq!(count(&nginx, 429), 500);
+}
+
+#[test]
+fn a_clean_stop_saves_what_draining_requests_settle() {
+    let mut nginx = site("zone=z:64k quota=5/1h").start();
+    let mut held = nginx.begin_held("/hold?k=a&cost=4");
+    nginx.signal(Signal::QUIT);
+    wait_until("the worker to drain", || nginx.worker_pids().is_empty());
+    nginx.upstream().release();
+    assert_eq!(held.response().status, 200);
+    nginx.restart();
+    assert_eq!(nginx.statuses("/?k=a", 2), [200, 429]);
+}
+
+#[test]
+fn counters_survive_kill_9_of_every_process_also_after_a_resizing_reload() {
+    let mut nginx = site("zone=z:64k quota=1/1h").start();
+    assert_eq!(nginx.status("/?k=early"), 200);
+    nginx.reload_with(site("zone=z:1m quota=1/1h"));
+    assert_eq!(count(&nginx, 200), 500);
+    wait_until_saved(&nginx, 501);
+    nginx.kill();
+    nginx.restart();
+    assert_eq!((count(&nginx, 429), nginx.status("/?k=early")), (500, 429));
+}
+
+#[test]
+fn a_forgiven_key_stays_forgiven_over_a_reload_and_a_restart() {
+    let mut nginx = site("zone=z:64k quota=1/1h").start();
+    nginx.exhaust("/?k=a");
+    nginx.restart();
+    let label = nginx.send("/label?k=a");
+    assert_eq!(nginx.status(Request::new("DELETE", &format!("/limits/zones/z/keys/{}", label.text()))), 200);
+    nginx.reload();
+    nginx.restart();
+    assert_eq!(nginx.status("/?k=a"), 200);
+}
+
+#[test]
+fn confirmed_credentials_survive_a_restart() {
+    let mut nginx = Nginx::start(
+        "limit_id_key $caller authorization ip confirm=64k state=confirmed;
+         server {
+             %listen%;
+             location /login { limit_id_confirm $caller; proxy_pass http://%upstream%; }
+             location /label { return 200 $caller; }
+         }",
+    );
+    assert_eq!(nginx.status(Request::get("/login").bearer("accepted-token")), 200);
+    nginx.restart();
+    assert!(nginx.send(Request::get("/label").bearer("accepted-token")).text().starts_with("hash:"));
+    assert_eq!(nginx.send(Request::get("/label").bearer("made-up")).text(), "ip:127.0.0.1");
+    assert!(!fs::read(nginx.dir().join("confirmed")).unwrap().windows(8).any(|bytes| bytes == b"accepted"));
+}
+
+#[test]
+fn only_the_user_of_the_workers_can_read_the_files() {
+    let mut nginx = site("zone=z:64k quota=1/1h").start();
+    assert_eq!(nginx.status("/?k=a"), 200);
+    let user = fs::metadata(nginx.dir().join("proxy_temp")).unwrap().uid();
+    nginx.stop();
+    for (path, mode) in [("state", 0o700), ("state/z", 0o600), ("state/z.owner", 0o600)] {
+        let metadata = fs::metadata(nginx.dir().join(path)).unwrap();
+        assert_eq!((metadata.uid(), metadata.mode() & 0o777), (user, mode), "{path}");
+    }
+}
+
+#[test]
+fn an_idle_zone_is_not_written_again() {
+    let nginx = site("zone=z:64k rate=1r/h").start();
+    assert_eq!(nginx.status("/?k=a"), 200);
+    wait_until_saved(&nginx, 1);
+    let modified = || fs::metadata(nginx.dir().join("state/z")).unwrap().modified().unwrap();
+    let checked_at = || nginx.send("/limits/zones").json()["state_files"][0]["saved_at"].take();
+    let first_modified = modified();
+    for _ in 0..2 {
+        let last = checked_at();
+        wait_until("the next check", || checked_at() != last);
+    }
+    assert_eq!(modified(), first_modified);
+}

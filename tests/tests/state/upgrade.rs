@@ -1,0 +1,146 @@
+//! `state=` over a binary upgrade. nginx ignores USR2 unless it is a daemon, so these tests start their own.
+
+use limit_id_tests::{Installation, Nginx, Signal, wait_for, wait_until};
+use rustix::process::{Pid, kill_process, kill_process_group};
+use std::fs;
+use std::process::{Command, Stdio};
+
+struct Daemon {
+    /// Stopped. It lends its directory, ports and clients.
+    site: Nginx,
+    /// The first master leads a group, which all later processes share.
+    group: Pid,
+}
+
+impl Daemon {
+    fn start() -> (Self, Pid) {
+        let mut site = Nginx::start(
+            "limit_id_zone $arg_k zone=z:64k quota=1/1h state=z.state;
+             server {
+                 listen %address%;
+                 location / { limit_id zone=z; empty_gif; }
+                 location /hold { proxy_pass http://%upstream%; }
+             }",
+        );
+        site.stop();
+        fs::remove_file(site.dir().join("z.state")).unwrap();
+        let mut command = Command::new(&Installation::get().nginx);
+        command.arg("-p").arg(site.dir()).args([
+            "-c",
+            "nginx.conf",
+            "-e",
+            "error.log",
+            "-g",
+            "error_log error.log info;",
+        ]);
+        assert!(command.stderr(Stdio::null()).status().unwrap().success());
+        let master = master_other_than(&site, None);
+        (Self { site, group: master }, master)
+    }
+
+    /// Returns the new master once only its workers accept connections.
+    fn upgrade(&self, old: Pid) -> Pid {
+        self.wait_for_worker(old);
+        kill_process(old, Signal::USR2).unwrap();
+        let new = master_other_than(&self.site, Some(old));
+        self.wait_for_worker(new);
+        new
+    }
+
+    fn wait_for_worker(&self, master: Pid) {
+        wait_until("a cache manager", || self.logged(master, "start cache manager process"));
+    }
+
+    fn logged(&self, process: Pid, text: &str) -> bool {
+        let author = format!("] {}#", process.as_raw_nonzero());
+        self.site.error_log().lines_with(text).iter().any(|line| line.contains(&author))
+    }
+
+    /// Sends a signal that ends the master's workers, and waits until they accept no more.
+    fn drain(&self, master: Pid, signal: Signal) {
+        let draining = || self.site.error_log().lines_with("gracefully shutting down").len();
+        let before = draining();
+        kill_process(master, signal).unwrap();
+        wait_until("the worker to drain", || draining() > before);
+    }
+
+    fn spends(&self, key: &str) -> bool {
+        self.site.status(format!("/?k={key}")) == 200
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        // Fails if they have all exited.
+        let _ = kill_process_group(self.group, Signal::KILL);
+    }
+}
+
+fn master_other_than(site: &Nginx, old: Option<Pid>) -> Pid {
+    wait_for("a new master", || {
+        let text = fs::read_to_string(site.dir().join("nginx.pid")).ok()?;
+        Pid::from_raw(text.trim().parse().ok()?).filter(|&master| Some(master) != old)
+    })
+}
+
+fn wait_for_exit(master: Pid) {
+    let status = format!("/proc/{}/status", master.as_raw_nonzero());
+    wait_until("the master to exit", || fs::read_to_string(&status).map_or(true, |text| text.contains("(zombie)")));
+}
+
+#[test]
+fn the_new_master_starts_from_what_the_old_one_had_just_counted() {
+    let (daemon, old) = Daemon::start();
+    assert!(daemon.spends("before"));
+    daemon.upgrade(old);
+    daemon.drain(old, Signal::QUIT);
+    assert!(!daemon.spends("before"));
+    assert!(daemon.spends("after"));
+}
+
+#[test]
+fn an_old_master_that_exits_leaves_the_file_of_the_new_one_alone() {
+    let (daemon, old) = Daemon::start();
+    let _held = daemon.site.begin_held("/hold");
+    daemon.upgrade(old);
+    daemon.drain(old, Signal::QUIT);
+    let read = || fs::read(daemon.site.dir().join("z.state")).unwrap();
+    let empty = read().len();
+    assert!(daemon.spends("new"));
+    let saved = wait_for("the new master's save", || Some(read()).filter(|bytes| bytes.len() > empty));
+    daemon.site.upstream().release();
+    wait_for_exit(old);
+    assert_eq!(read(), saved);
+}
+
+#[test]
+fn an_old_master_that_outlives_the_new_one_loses_none_of_its_counts() {
+    let (mut daemon, old) = Daemon::start();
+    let _held = daemon.site.begin_held("/hold");
+    let new = daemon.upgrade(old);
+    daemon.drain(old, Signal::QUIT);
+    assert!(daemon.spends("new"));
+    daemon.drain(new, Signal::QUIT);
+    wait_for_exit(new);
+    daemon.site.upstream().release();
+    wait_for_exit(old);
+    daemon.site.restart();
+    assert!(!daemon.spends("new"));
+}
+
+#[test]
+fn after_a_rollback_the_old_master_takes_over_the_counts_and_the_file() {
+    let (mut daemon, old) = Daemon::start();
+    assert!(daemon.spends("before"));
+    let new = daemon.upgrade(old);
+    daemon.drain(old, Signal::WINCH);
+    assert!(daemon.spends("during"));
+    daemon.drain(new, Signal::QUIT);
+    daemon.site.wait_for_log("took over the state file");
+    assert!(!daemon.spends("before") && !daemon.spends("during") && daemon.spends("after"));
+
+    daemon.drain(old, Signal::QUIT);
+    wait_for_exit(old);
+    daemon.site.restart();
+    assert!(!daemon.spends("before") && !daemon.spends("during") && !daemon.spends("after"));
+}
