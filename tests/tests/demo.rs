@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
-use limit_id_tests::{Port, Signal, repository_root, wait_for};
+use limit_id_tests::{Connection, Port, Signal, repository_root, wait_for};
 use rustix::process::{Pid, kill_process_group};
 
 fn run_script(port: u16, upstream_port: u16) -> Command {
@@ -88,6 +88,15 @@ fn the_demo_refuses_a_spent_day_to_that_key_alone() {
     let day = demo.curl(2) + &demo.curl(2);
     assert!(day.contains(GREETING) && day.contains("X-RateLimit-Name: daily"), "{day}");
     assert!(demo.curl(3).contains(GREETING));
+}
+
+#[test]
+fn the_demo_serves_the_status_page_with_its_refusals() {
+    let demo = Run::start(&[]);
+    demo.curl(0);
+    let get = |path: &str| Connection::open(demo.port.address()).send(path);
+    assert!(get("/limits/").text().contains("<title>limit_id status</title>"));
+    assert_eq!(get("/limits/zones/burst").json()["requests"]["rejected"], 2);
 }
 
 #[test]
