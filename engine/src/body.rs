@@ -8,7 +8,7 @@ mod multipart;
 mod unreadable;
 
 use crate::identity::fields::{FieldName, same_header};
-use content_type::Format;
+use content_type::{Charset, Format};
 pub use json::BadPointer;
 use json::Pointer;
 pub use unreadable::Unreadable;
@@ -55,7 +55,7 @@ impl Fields {
                 if content_type.replace(value).is_some_and(|earlier| earlier != value) {
                     return Err(Unreadable::SeveralContentTypes);
                 }
-                content_type::check(value)?;
+                Charset::of(value)?;
             } else if same_header(name, b"content-encoding")
                 && !value.is_empty()
                 && !value.eq_ignore_ascii_case(b"identity")
@@ -77,8 +77,9 @@ impl Fields {
             return Err(Unreadable::NotUtf8);
         }
 
-        let found = &mut trimmed_and_bounded(found);
         let content_type = content_type.unwrap_or_default();
+        let (charset, mut bounded) = (Charset::of(content_type)?, trimmed_and_bounded(found));
+        let found = &mut |value: &[u8]| bounded(charset.check(value)?);
         let (reads_json, reads_forms) = (!self.pointers.is_empty(), !self.names.is_empty());
         let is_json = reads_json && json::opens(text);
         let unknown = Unreadable::UnknownFormat { reads_json, reads_forms };

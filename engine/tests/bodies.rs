@@ -111,10 +111,20 @@ fn a_form_yields_every_pair_that_a_framework_might_take() {
 }
 
 #[test]
+fn under_a_legacy_charset_only_ascii_values_are_read() {
+    let latin_1 = format!("{FORM}; charset=ISO-8859-1");
+    assert_eq!(email(&latin_1, "name=%E9&email=a").unwrap(), ["a"]);
+    // In Latin-1 the last byte of this one character is a space.
+    assert_eq!(email(&latin_1, "email=%EF%BC%A0a"), Err(Unreadable::Charset));
+    let headers = "Content-Disposition: form-data; name=email\r\nContent-Type: text/plain; charset=windows-1252";
+    assert_eq!(email(MULTIPART, closed(part(headers, "＠a"))), Err(Unreadable::Charset));
+}
+
+#[test]
 fn a_nested_form_name_matches_as_php_and_express_read_it() {
     assert_eq!(read(&["e_mail"], FORM, "e.mail=a&e+mail=b&e[mail=c").unwrap(), ["a", "b", "c"]);
-    let body = "user[email]=a&[user][email]=b&user[email][]=c&user[name]=x&user[emails]=x";
-    assert_eq!(read(&["user[email]"], FORM, body).unwrap(), ["a", "b", "c"]);
+    let body = "user[email]=a&[user][email]=b&user[email][]=c&[user]x[email]=d&user[name]=x&user[emails]=x";
+    assert_eq!(read(&["user[email]"], FORM, body).unwrap(), ["a", "b", "c", "d"]);
 }
 
 #[test]

@@ -68,6 +68,20 @@ fn every_address_that_some_library_would_find_is_reported() {
 }
 
 #[test]
+fn an_address_is_both_joined_and_cut_where_something_breaks_it_up() {
+    assert_all(Email, &["s .am@x.\u{A0}y", "]s()\u{200B}.am@x\u{FEFF}.y"], ".am@x|.am@x.y|am@x|am@x.y|s.am@x|s.am@x.y");
+    let many_breaks = Email.each(b"a. b. c. d. e. f. g. h@x", &mut |_| Ok(()));
+    assert_eq!(many_breaks, Err(Unreadable::AmbiguousAddress));
+}
+
+#[test]
+fn an_address_among_other_words_is_also_read_without_the_marks_at_its_ends() {
+    assert_all(Email, &["a@x' y", "y a@x'"], "a@x|a@x'");
+    assert_all(Email, &["'a@x y", "@'a@x"], "'a@x|a@x");
+    assert_all(Email, &["émile@x", "Émile Z <émile@x>", "émile@x, émile@x"], "émile@x");
+}
+
+#[test]
 fn a_number_has_one_spelling() {
     let spellings =
         ["+1 (555) 010-0199", "001.555.010.0199", "tel:+15550100199", "1,555,010,0199", "＋１５５５٠١٠۰۱۹۹"];

@@ -3,9 +3,6 @@
 
 use super::Unreadable;
 
-/// Charsets in which ASCII text is the same bytes as in UTF-8.
-const CHARSETS: [&str; 5] = ["utf-8", "utf8", "us-ascii", "iso-8859-1", "windows-1252"];
-
 #[derive(Clone, Copy)]
 pub enum Format {
     UrlEncoded,
@@ -29,24 +26,36 @@ impl Format {
     }
 }
 
-/// Checks the Content-Type of a request or of a part.
-pub fn check(content_type: &[u8]) -> Result<(), Unreadable> {
-    let Some(end) = memchr::memchr2(b';', b',', content_type) else { return Ok(()) };
-    if content_type[end] == b',' {
-        return Err(Unreadable::SeveralContentTypes);
-    }
-    let is_known = |label: &[u8]| CHARSETS.iter().any(|known| label.eq_ignore_ascii_case(known.as_bytes()));
-    for rest in after_each(&content_type[end..], b"charset") {
-        let is_readable = match rest.trim_ascii_start() {
-            [b'=', value @ ..] => is_known(&parameter_value(value).collect::<Vec<_>>()),
-            [b'*', ..] => false,
-            _ => true,
-        };
-        if !is_readable {
-            return Err(Unreadable::Charset);
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Charset {
+    Utf8,
+    /// Some applications obey the label and others do not, so they agree only on ASCII.
+    Legacy,
+}
+
+impl Charset {
+    /// Checks the Content-Type of a request or of a part.
+    pub fn of(content_type: &[u8]) -> Result<Self, Unreadable> {
+        let Some(end) = memchr::memchr2(b';', b',', content_type) else { return Ok(Self::Utf8) };
+        if content_type[end] == b',' {
+            return Err(Unreadable::SeveralContentTypes);
         }
+        after_each(&content_type[end..], b"charset").try_fold(Self::Utf8, |charset, rest| {
+            match rest.trim_ascii_start() {
+                [b'=', value @ ..] => match &parameter_value(value).collect::<Vec<_>>().to_ascii_lowercase()[..] {
+                    b"utf-8" | b"utf8" => Ok(charset),
+                    b"us-ascii" | b"iso-8859-1" | b"windows-1252" => Ok(Self::Legacy),
+                    _ => Err(Unreadable::Charset),
+                },
+                [b'*', ..] => Err(Unreadable::Charset),
+                _ => Ok(charset),
+            }
+        })
     }
-    Ok(())
+
+    pub fn check(self, value: &[u8]) -> Result<&[u8], Unreadable> {
+        if self == Self::Utf8 || value.is_ascii() { Ok(value) } else { Err(Unreadable::Charset) }
+    }
 }
 
 /// The multipart boundary, if every parser would find the same one.

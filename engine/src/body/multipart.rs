@@ -10,7 +10,7 @@ use multer::{Field, Multipart};
 
 use super::Found;
 use super::Unreadable::{self, MalformedMultipart};
-use super::content_type::{self, after_each, parameter_value};
+use super::content_type::{self, Charset, after_each, parameter_value};
 use crate::identity::fields::{FieldName, form_decoded};
 
 /// Django, Flask and Go stop here too. A part costs far more to read than its bytes do.
@@ -41,8 +41,7 @@ pub fn read(names: &[FieldName], content_type: &[u8], body: &[u8], found: &mut F
         }
         let head = raw_parts.next().and_then(|raw| head_of(raw, &part)).ok_or(BROKEN)?;
         if is_named(head, names)? {
-            check_encoding(&part)?;
-            found(&at_once(part.bytes())?)?;
+            found(charset_of(&part)?.check(&at_once(part.bytes())?)?)?;
         }
     }
     if is_plain_text(raw_parts.next()) && raw_parts.next().is_none() { Ok(()) } else { Err(STRAY_BOUNDARY) }
@@ -81,7 +80,7 @@ fn is_named(head: &[u8], names: &[FieldName]) -> Result<bool, Unreadable> {
     })
 }
 
-fn check_encoding(part: &Field<'_>) -> Result<(), Unreadable> {
+fn charset_of(part: &Field<'_>) -> Result<Charset, Unreadable> {
     let header = |name: &str| part.headers().get(name).map(|value| value.as_bytes().trim_ascii());
     let is_plain = |encoding: &[u8]| {
         ["7bit", "8bit", "binary"].iter().any(|plain| encoding.eq_ignore_ascii_case(plain.as_bytes()))
@@ -89,5 +88,5 @@ fn check_encoding(part: &Field<'_>) -> Result<(), Unreadable> {
     if !header("content-transfer-encoding").is_none_or(is_plain) {
         return Err(MalformedMultipart("a field has a Content-Transfer-Encoding"));
     }
-    header("content-type").map_or(Ok(()), content_type::check)
+    Charset::of(header("content-type").unwrap_or_default())
 }

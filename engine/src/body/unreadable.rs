@@ -10,13 +10,15 @@ pub enum Unreadable {
     TooManyValues,
     #[error("The request's values for one key add up to more than {MAX_TEXT} bytes.")]
     ValuesTooLong,
+    #[error("The request has a mail address that is broken up in too many places. Send it as name@example.com.")]
+    AmbiguousAddress,
     #[error("The request body is larger than {max_body} bytes.")]
     TooLarge { max_body: usize },
     #[error("The request body is compressed. Send it without Content-Encoding.")]
     Compressed,
     #[error("The request has more than one Content-Type.")]
     SeveralContentTypes,
-    #[error("The charset in Content-Type is not supported. Send UTF-8.")]
+    #[error("The charset in Content-Type is not supported for this text. Send UTF-8, labelled as such.")]
     Charset,
     #[error("The request holds text that is not UTF-8, such as UTF-16 or Latin-1. Send UTF-8.")]
     NotUtf8,

@@ -38,7 +38,13 @@ impl FieldName {
 }
 
 fn significant(name: impl Iterator<Item = u8>) -> impl Iterator<Item = u8> {
-    name.skip_while(|byte| matches!(byte, b' ' | b'[')).take_while(|&byte| byte != 0)
+    let mut is_between = false;
+    name.skip_while(|byte| matches!(byte, b' ' | b'[')).take_while(|&byte| byte != 0).filter(move |&byte| {
+        // Express passes over whatever stands between a `]` and the next `[`.
+        let is_kept = !is_between || byte == b'[';
+        is_between = byte == b']' || !is_kept;
+        is_kept
+    })
 }
 
 fn fold(byte: u8) -> Option<u8> {

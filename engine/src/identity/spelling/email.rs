@@ -1,43 +1,60 @@
 //! The mailboxes in an address list. Mail libraries agree on a tidy list and guess at the rest, so
 //! each entry is read twice: by RFC 5322, and as any run of text around an `@`.
 
+use std::borrow::Cow;
+
 use super::{folded, is_invisible};
 use crate::body::{Found, Unreadable};
 
+/// Control characters, so no word holds them.
+const WORD_END: char = '\n';
+/// Stands where something was dropped from a word. One library joins the sides, and another cuts there.
+const SEAM: char = '\0';
+/// On each side of an `@`. Every start pairs with every end.
+const MAX_SEAMS: usize = 6;
+
 pub fn each(mut text: &str, found: &mut Found<'_>) -> Result<(), Unreadable> {
     if !text.contains(ends_run) {
-        return report(text, found).map(drop);
+        return report(text, is_crowded(text), found).map(drop);
     }
     while !text.is_empty() {
         let (entry, rest) = Entry::split_off(text);
+        let written = &text[..text.len() - rest.len()];
+        let is_crowded = is_crowded(written);
         let mut has_address = false;
         for word in entry.words.split(WORD_END) {
-            has_address |= report(word, found)?;
+            has_address |= match word.strip_prefix('<') {
+                Some(bracketed) => report(bracketed, false, found)?,
+                None => report(word, is_crowded, found)?,
+            };
         }
         // With no address elsewhere, Nodemailer takes the one in a comment or display name.
-        let loose = if has_address { &entry.loose } else { &text[..text.len() - rest.len()] };
-        loose.split(ends_run).try_for_each(|run| report(run, found).map(drop))?;
+        let loose = if has_address { &entry.loose } else { written };
+        loose.split(ends_run).try_for_each(|run| report(run, !has_address, found).map(drop))?;
         text = rest;
     }
     Ok(())
 }
 
-/// A control character, so no word holds it.
-const WORD_END: char = '\n';
+/// Whether an entry has more than one word or `@`, so that a library would search it for an address.
+fn is_crowded(entry: &str) -> bool {
+    let has_gap = entry.trim().contains(|letter: char| !letter.is_ascii_graphic() && ends_run(letter));
+    has_gap || entry.bytes().filter(|&byte| byte == b'@').count() > 1
+}
 
 /// One entry of a list.
 #[derive(Default)]
 struct Entry {
-    /// Its words by RFC 5322: no comments, quotes or escapes, and no spaces around `.` and `@`.
+    /// Its words by RFC 5322, with seams for comments, quotes and the spaces around `.` and `@`.
     words: String,
     /// Its text without the comments and display name that every parser knows for such.
     loose: String,
+    follows_space: bool,
 }
 
 impl Entry {
     fn split_off(mut text: &str) -> (Self, &str) {
         let mut entry = Self::default();
-        let mut follows_space = false;
         while let Some(letter) = text.chars().next() {
             let length = if matches!(letter, '"' | '(') { enclosed_length(text) } else { letter.len_utf8() };
             let (piece, rest) = text.split_at(length);
@@ -46,21 +63,37 @@ impl Entry {
             entry.loose.push_str(if is_aside && is_tidy(piece) { " " } else { piece });
             match letter {
                 ',' | ';' => break,
-                '<' | '>' | ':' => entry.words.push(WORD_END),
-                _ if is_aside || is_invisible(letter) && !matches!(letter, '\t' | '\n') => {}
-                _ if letter.is_whitespace() => follows_space = true,
-                _ => {
-                    let joins = matches!(letter, '.' | '@') || entry.words.ends_with(['.', '@']);
-                    if std::mem::take(&mut follows_space) && !joins {
-                        entry.words.push(WORD_END);
-                    }
-                    entry
-                        .words
-                        .extend(piece.chars().filter(|&kept| !matches!(kept, '"' | '\\') && !is_invisible(kept)));
-                }
+                _ if is_aside => entry.push_seam(),
+                '"' => piece.chars().filter(|&letter| letter != '\\').for_each(|letter| entry.push(letter)),
+                _ => entry.push(letter),
             }
         }
         (entry, text)
+    }
+
+    fn push(&mut self, letter: char) {
+        match letter {
+            '<' => self.words.extend([WORD_END, '<']),
+            '>' | ':' => self.words.push(WORD_END),
+            _ if letter.is_whitespace() && (!letter.is_control() || matches!(letter, '\t' | '\n')) => {
+                self.follows_space = true;
+            }
+            _ if ends_run(letter) => self.push_seam(),
+            _ => {
+                if std::mem::take(&mut self.follows_space) {
+                    let joins =
+                        matches!(letter, '.' | '@') || self.words.trim_end_matches(SEAM).ends_with(['.', '@', '<']);
+                    if joins { self.push_seam() } else { self.words.push(WORD_END) }
+                }
+                self.words.push(letter);
+            }
+        }
+    }
+
+    fn push_seam(&mut self) {
+        if !self.words.ends_with(SEAM) {
+            self.words.push(SEAM);
+        }
     }
 }
 
@@ -91,14 +124,47 @@ fn ends_run(letter: char) -> bool {
         || !letter.is_ascii_graphic() && (letter.is_whitespace() || is_invisible(letter))
 }
 
-/// Reports `word` if it is an address, and says whether it is.
-fn report(word: &str, found: &mut Found<'_>) -> Result<bool, Unreadable> {
-    let Some((local, domain)) = word.rsplit_once('@') else { return Ok(false) };
-    let (local, domain) = (local.trim(), mapped(domain));
-    let domain = domain.trim().trim_end_matches('.');
-    if local.is_empty() || domain.is_empty() {
-        return Ok(false);
+/// Reports each address that `word` may be read as, and says whether there is one. A library that
+/// `searches` for an address drops all but ASCII letters and digits from its ends.
+fn report(word: &str, searches: bool, found: &mut Found<'_>) -> Result<bool, Unreadable> {
+    let is_dropped = |letter: char| searches && !letter.is_ascii_alphanumeric() && letter != '_';
+    let mut has_address = false;
+    for (before, after) in word.split('@').zip(word.split('@').skip(1)) {
+        let (before, after) = (before.trim_matches(SEAM), after.trim_matches(SEAM));
+        let starts = before.match_indices(SEAM).map(|(at, _)| &before[at + 1..]);
+        let locals = readings(before, starts, |local| local.trim_start_matches(is_dropped))?;
+        let ends = after.match_indices(SEAM).map(|(at, _)| &after[..at]);
+        for domain in readings(after, ends, |domain| domain.trim_end_matches(is_dropped))? {
+            let domain = mapped(&domain);
+            let domain = domain.trim().trim_end_matches('.');
+            for local in locals.iter().filter(|_| !domain.is_empty()) {
+                has_address = true;
+                found(mailbox(local, domain).as_bytes())?;
+            }
+        }
     }
+    Ok(has_address)
+}
+
+/// One side of an `@`: whole and cut at each seam, as written and trimmed.
+fn readings<'w>(
+    whole: &'w str,
+    cuts: impl Iterator<Item = &'w str>,
+    trim: impl Fn(&'w str) -> &'w str,
+) -> Result<Vec<Cow<'w, str>>, Unreadable> {
+    let mut readings = Vec::new();
+    for (seams, side) in std::iter::once(whole).chain(cuts).enumerate() {
+        if seams > MAX_SEAMS {
+            return Err(Unreadable::AmbiguousAddress);
+        }
+        let trimmed = Some(trim(side)).filter(|trimmed| trimmed.len() < side.len());
+        let joined = |text: &'w str| if text.contains(SEAM) { text.replace(SEAM, "").into() } else { text.into() };
+        readings.extend(std::iter::once(side).chain(trimmed).filter(|text| !text.is_empty()).map(joined));
+    }
+    Ok(readings)
+}
+
+fn mailbox(local: &str, domain: &str) -> String {
     // A leading plus sign starts no tag: SMS gateways have such addresses.
     let tag = local.bytes().skip(1).position(|byte| byte == b'+');
     let mut address = folded(tag.map_or(local, |at| &local[..=at]));
@@ -107,7 +173,7 @@ fn report(word: &str, found: &mut Found<'_>) -> Result<bool, Unreadable> {
         address.retain(|letter| letter != '.');
     }
     address.extend(["@", if is_gmail { "gmail.com" } else { domain }]);
-    found(address.as_bytes()).map(|()| true)
+    address
 }
 
 /// By UTS 46, to Unicode because making Punycode takes quadratic time. Folding once more joins `ß`
