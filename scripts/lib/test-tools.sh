@@ -9,6 +9,7 @@ require_test_tools() {
     require_command node nodejs
     require_command npm npm
     require_python_clients
+    require_express
 }
 
 require_python_clients() {
@@ -16,5 +17,12 @@ require_python_clients() {
     cmp -s "$wanted" "$installed" && return
     python3 -m venv --clear target/python
     target/python/bin/pip install --quiet --requirement "$wanted"
+    cp "$wanted" "$installed"
+}
+
+require_express() {
+    local wanted=tests/express/package-lock.json installed=tests/express/node_modules/installed-lock.json
+    cmp -s "$wanted" "$installed" && return
+    npm ci --prefix tests/express --ignore-scripts --no-audit --no-fund --loglevel=error
     cp "$wanted" "$installed"
 }

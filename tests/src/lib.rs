@@ -13,10 +13,12 @@
 //! [`Config`] lists the placeholders, and [`Installation`] the environment variables.
 //! Every helper panics when it cannot do its job, which fails the test.
 
+pub mod body;
 pub mod browser;
 mod client;
 mod config;
 mod error_log;
+mod example;
 mod http2;
 mod installation;
 mod master;
@@ -28,12 +30,14 @@ pub mod redis;
 mod request;
 mod response;
 mod site;
+pub mod token;
 mod upstream;
 mod wait;
 
 pub use client::Connection;
 pub use config::Config;
 pub use error_log::ErrorLog;
+pub use example::Example;
 pub use http2::{Http2, Stream};
 pub use installation::{Installation, repository_root};
 pub use message::Headers;

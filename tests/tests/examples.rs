@@ -1,52 +1,6 @@
 //! The examples in `nginx-conf/` do what their comments say.
 
-use std::fs;
-
-use limit_id_tests::{Config, Nginx, Port, Reply, Request, repository_root};
-
-/// An example in front of the harness's upstream.
-struct Example {
-    nginx: Nginx,
-    _stand_in_port: Port,
-}
-
-impl Example {
-    fn start(name: &str) -> Self {
-        Self::start_edited(name, &[])
-    }
-
-    fn start_edited(name: &str, edits: &[(&str, &str)]) -> Self {
-        let stand_in_port = Port::reserve();
-        let stand_in = format!("listen {};", stand_in_port.address());
-        let for_the_harness = [
-            ("modules/ngx_http_limit_id_module.so", "%module%"),
-            ("worker_processes auto;", "worker_processes 2;"),
-            ("listen 127.0.0.1:8080;", "%listen%;"),
-            ("server 127.0.0.1:8081;", "server %upstream%;"),
-            ("listen 127.0.0.1:8081;", &stand_in),
-            // So that counts do not depend on how quick the machine is.
-            ("r/s;", "r/d;"),
-        ];
-        let mut text = fs::read_to_string(repository_root().join("nginx-conf").join(name)).unwrap();
-        for (from, to) in for_the_harness.iter().chain(edits) {
-            assert!(text.contains(from), "{name} has no {from:?}");
-            text = text.replace(from, to);
-        }
-        Self { nginx: Config::whole_file(text).workers(2).start(), _stand_in_port: stand_in_port }
-    }
-
-    /// Sends `request(0)`, `request(1)` and so on. Gives how many passed, and the zone that then refused.
-    fn run_into_limit(&self, request: impl Fn(usize) -> Request) -> (usize, String) {
-        for passed in 0..1000 {
-            let response = self.nginx.send(request(passed));
-            if response.status != 200 {
-                assert_eq!(response.status, 429);
-                return (passed, response.refused_by().unwrap().to_owned());
-            }
-        }
-        panic!("no limit refused");
-    }
-}
+use limit_id_tests::{Example, Reply, Request};
 
 fn orders(token: &str) -> Request {
     Request::get("/api/orders").bearer(token)

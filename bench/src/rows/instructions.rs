@@ -160,7 +160,7 @@ fn location_without_limit(options: &Options) -> Result<Figures> {
     Ok(figures(&ours.added_over(&baseline), options))
 }
 
-fn figures(added: &Profile, options: &Options) -> Figures {
+pub fn figures(added: &Profile, options: &Options) -> Figures {
     let mut figures = Figures::alone(added.instructions());
     if options.profile_dir.is_some() {
         figures.details = added.breakdown();
