@@ -41,13 +41,15 @@ pub struct Callgrind<'a> {
     server: Server,
     options: &'a Options,
     dumps: usize,
+    pid: u32,
 }
 
 impl<'a> Callgrind<'a> {
     pub fn start(config: &Config, options: &'a Options) -> Result<Self> {
         let mut valgrind = Command::new("valgrind");
         valgrind.args(VALGRIND_OPTIONS);
-        Ok(Self { server: Server::start_under(valgrind, config)?, options, dumps: 0 })
+        let server = Server::start_under(valgrind, config)?;
+        Ok(Self { pid: server.pid(), server, options, dumps: 0 })
     }
 
     /// Profiles the config's `limiter`th limiter. `name` names the file that `--profile` keeps.
@@ -90,7 +92,7 @@ impl<'a> Callgrind<'a> {
 
     fn command(&self, command: &str) -> Result<()> {
         let output = Command::new("vgdb")
-            .arg(format!("--pid={}", self.server.pid()))
+            .arg(format!("--pid={}", self.pid))
             .args(command.split(' '))
             .output()
             .map_err(|error| format!("cannot run vgdb: {error}"))?;

@@ -6,8 +6,8 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::process::{Child, Command};
 
-use limit_id_tests::{Installation, Port, wait_for};
-use rustix::process::{Pid, Signal, kill_process};
+use limit_id_tests::{Installation, Port, Response, wait_for};
+use rustix::process::{Pid, Signal, geteuid, kill_process};
 use tempfile::TempDir;
 
 use crate::Result;
@@ -30,22 +30,30 @@ pub struct Config<'a> {
     pub load_module: bool,
     /// With one worker, nginx runs as a single process.
     pub workers: usize,
+    /// Adds a server for the API, and a master and a cache manager even to one worker.
+    pub has_api: bool,
 }
 
 impl<'a> Config<'a> {
     pub fn new(limiters: &[Limiter<'a>]) -> Self {
-        Self { limiters: limiters.to_vec(), load_module: true, workers: 1 }
+        Self { limiters: limiters.to_vec(), load_module: true, workers: 1, has_api: false }
+    }
+
+    pub fn with_api(limiters: &[Limiter<'a>]) -> Self {
+        Self { has_api: true, ..Self::new(limiters) }
     }
 
     pub fn without_module() -> Self {
         Self { load_module: false, ..Self::new(&[Limiter::NONE]) }
     }
 
-    fn nginx_conf(&self, ports: &[Port]) -> String {
+    fn nginx_conf(&self, ports: &[Port], api: Option<&Port>) -> String {
         let load_module =
             if self.load_module { format!("load_module {:?};", Installation::get().module) } else { String::new() };
         let processes = match self.workers {
-            1 => "master_process off;".into(),
+            // The worker's user must be able to write state files and profiles here.
+            1 if self.has_api && geteuid().is_root() => "user root;".into(),
+            1 if !self.has_api => "master_process off;".into(),
             workers => format!("worker_processes {workers};"),
         };
         // Off lets pipelined answers share packets, which halves a flood's time, but would stall a race.
@@ -60,7 +68,11 @@ impl<'a> Config<'a> {
                  }}"
             )
         });
-        let servers = servers.collect::<Vec<_>>().join("\n");
+        let api = api.map(|port| {
+            let locations = "location / { limit_id_api; } location = /pid { return 200 $pid; }";
+            format!("server {{ listen {}; {locations} }}", port.address())
+        });
+        let servers = servers.chain(api).collect::<Vec<_>>().join("\n");
         format!(
             "{load_module}
              {processes}
@@ -82,6 +94,7 @@ impl<'a> Config<'a> {
 pub struct Server {
     process: Child,
     ports: Vec<Port>,
+    api: Option<Port>,
     directory: TempDir,
 }
 
@@ -99,7 +112,8 @@ impl Server {
     fn launch(mut command: Command, config: &Config) -> Result<Self> {
         let directory = TempDir::with_prefix("limit-id-bench-")?;
         let ports: Vec<_> = config.limiters.iter().map(|_| Port::reserve()).collect();
-        fs::write(directory.path().join("nginx.conf"), config.nginx_conf(&ports))?;
+        let api = config.has_api.then(Port::reserve);
+        fs::write(directory.path().join("nginx.conf"), config.nginx_conf(&ports, api.as_ref()))?;
         let stderr = directory.path().join("stderr");
         let process = command
             .args(["-p", ".", "-c", "nginx.conf", "-e", "stderr"])
@@ -108,7 +122,7 @@ impl Server {
             .spawn()
             .map_err(|error| format!("cannot run {:?}: {error}", command.get_program()))?;
 
-        let mut server = Self { process, ports, directory };
+        let mut server = Self { process, ports, api, directory };
         // nginx writes its pid once it listens.
         let started = wait_for("nginx to start", || match server.process.try_wait() {
             Ok(None) => server.directory().join("nginx.pid").exists().then_some(true),
@@ -125,8 +139,14 @@ impl Server {
         Connection::open(self.ports[limiter].address())
     }
 
+    pub fn ask_api(&self, path: &str) -> Response {
+        let port = self.api.as_ref().expect("the config has no API");
+        limit_id_tests::Connection::open(port.address()).send(path)
+    }
+
+    /// Of the process that serves requests, if there is one worker.
     pub fn pid(&self) -> u32 {
-        self.process.id()
+        self.api.as_ref().and_then(|_| self.ask_api("/pid").text().parse().ok()).unwrap_or(self.process.id())
     }
 
     pub fn directory(&self) -> &Path {

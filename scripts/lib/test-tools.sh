@@ -6,6 +6,9 @@ require_test_tools() {
     require_packages curl openssl shellcheck python3-venv
     require_command chromium chromium
     require_command chromedriver chromium-driver
+    require_command ip iproute2
+    require_command mount mount
+    require_command unshare util-linux
     require_command node nodejs
     require_command npm npm
     require_python_clients

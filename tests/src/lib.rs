@@ -23,6 +23,7 @@ mod http2;
 mod installation;
 mod master;
 mod message;
+mod namespace;
 mod nginx;
 mod port;
 pub mod postgres;

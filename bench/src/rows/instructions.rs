@@ -53,16 +53,16 @@ pub const ROWS: &[Row] = &[
     },
 ];
 
-struct Case {
-    name: &'static str,
-    stock: Limiter<'static>,
-    ours: Limiter<'static>,
-    load: Load,
+pub struct Case {
+    pub name: &'static str,
+    pub stock: Limiter<'static>,
+    pub ours: Limiter<'static>,
+    pub load: Load,
 }
 
 const ONE_CALLER: Load = Load { keys: 1, request: |key| bearer_request(key, 40), outcome: Outcome::Passed };
 
-const ADDRESS: Case = Case {
+pub const ADDRESS: Case = Case {
     name: "address",
     stock: Limiter {
         http: "limit_req_zone $binary_remote_addr zone=stock:10m rate=1000000r/s;",
@@ -77,7 +77,7 @@ const ADDRESS: Case = Case {
 };
 
 // The slow rates keep every key live. Stock has none slower, and needs 13 MiB for these keys.
-const SHORT_TOKEN: Case = Case {
+pub const SHORT_TOKEN: Case = Case {
     name: "token-40",
     stock: Limiter {
         http: "limit_req_zone $http_authorization zone=stock:16m rate=1r/m;",
@@ -91,7 +91,7 @@ const SHORT_TOKEN: Case = Case {
     load: Load { keys: 100_000, ..ONE_CALLER },
 };
 
-const LONG_TOKEN: Case = Case {
+pub const LONG_TOKEN: Case = Case {
     name: "token-800",
     stock: Limiter {
         http: "limit_req_zone $http_authorization zone=stock:10m rate=1000000r/s;",
@@ -105,7 +105,7 @@ const LONG_TOKEN: Case = Case {
     load: Load { request: |key| bearer_request(key, 800), ..ONE_CALLER },
 };
 
-const THREE_LIMITS: Case = Case {
+pub const THREE_LIMITS: Case = Case {
     name: "three-limits",
     stock: Limiter {
         http: "limit_req_zone $http_authorization zone=stock_token:10m   rate=1000000r/s;
@@ -128,7 +128,7 @@ const THREE_LIMITS: Case = Case {
     load: ONE_CALLER,
 };
 
-const REFUSAL: Case = Case {
+pub const REFUSAL: Case = Case {
     name: "refusal",
     stock: Limiter {
         http: "limit_req_zone $binary_remote_addr zone=stock:10m rate=1r/m;",
@@ -142,10 +142,13 @@ const REFUSAL: Case = Case {
     load: Load { outcome: Outcome::Refused, ..ONE_CALLER },
 };
 
-/// Measures no limiter, stock and ours in one process.
 fn compare(case: &Case, options: &Options) -> Result<Figures> {
-    let Case { name, load, .. } = *case;
-    let mut nginx = Callgrind::start(&Config::new(&[Limiter::NONE, case.stock, case.ours]), options)?;
+    compare_in(&Config::new(&[Limiter::NONE, case.stock, case.ours]), case.name, case.load, options)
+}
+
+/// Measures the config's three limiters in one process: none, stock and ours.
+pub fn compare_in(config: &Config, name: &str, load: Load, options: &Options) -> Result<Figures> {
+    let mut nginx = Callgrind::start(config, options)?;
     let baseline = nginx.measure(0, load.unlimited(), &format!("{name}.baseline"))?;
     let stock = nginx.measure(1, load, &format!("{name}.stock"))?.added_over(&baseline);
     let ours = nginx.measure(2, load, &format!("{name}.ours"))?.added_over(&baseline);

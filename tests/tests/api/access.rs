@@ -53,6 +53,17 @@ fn the_real_peer_counts_and_not_what_realip_makes_of_it() {
 }
 
 #[test]
+fn a_peer_that_is_not_on_loopback_needs_remote_on_whatever_realip_makes_of_it() {
+    let mut nginx = site("set_real_ip_from 192.0.2.1; real_ip_header X-Caller;");
+    nginx.stop();
+    // The address exists only in a private network, which has no way out.
+    let curl = "curl -s --noproxy '*' --interface 192.0.2.1 -H 'X-Caller: 127.0.0.1' -o /dev/null -w '%{http_code} '";
+    let script = format!("{curl} {}; {curl} {}", nginx.url("/local/zones"), nginx.url("/remote/zones"));
+    let network = "ip link set lo up && ip address add 192.0.2.1/32 dev lo";
+    assert_eq!(nginx.run_in_namespace(&["--net"], network, &script), "403 200 ");
+}
+
+#[test]
 fn a_unix_socket_is_local_under_any_host_name() {
     let nginx = site("listen unix:%dir%/api.sock;");
     let socket = UnixStream::connect(nginx.dir().join("api.sock")).unwrap();
@@ -117,6 +128,25 @@ fn forgiving_needs_write_on() {
 #[test]
 fn the_access_rules_of_nginx_apply() {
     assert_eq!(site("").status("/guarded/zones"), 403);
+}
+
+#[test]
+fn the_api_also_answers_through_if_and_limit_except_but_not_to_a_subrequest() {
+    let nginx = Nginx::start(
+        "limit_id_zone all zone=z:64k quota=1/1h;
+         server {
+             %listen%;
+             location /limits/ {
+                 limit_id_api;
+                 if ($arg_tag) { add_header X-Tag 1; }
+                 limit_except GET { allow 127.0.0.1; deny all; }
+             }
+             location /inner { auth_request /limits/zones; empty_gif; }
+         }",
+    );
+    assert_eq!(nginx.send("/limits/zones/z?tag=1").json()["name"], "z");
+    assert_eq!(nginx.send(Request::post("/limits/zones/z/lookup", "all")).json()["spent"], 0);
+    assert_eq!(nginx.status("/inner"), 403);
 }
 
 #[test]

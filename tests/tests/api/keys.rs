@@ -114,6 +114,28 @@ fn lookup_reads_the_body_as_the_zone_reads_a_request() {
 }
 
 #[test]
+fn text_that_may_be_a_credential_is_not_repeated_as_the_name_of_a_user() {
+    let nginx = site("$http_x_user authorization", "$key");
+    for body in ["s3cret", "user:s3cret"] {
+        assert!(!look_up(&nginx, body).to_string().contains("s3cret"), "{body}");
+    }
+}
+
+#[test]
+fn a_connection_serves_on_after_a_head_request_and_an_unread_body() {
+    let nginx = site("ip", "$key");
+    let mut connection = nginx.connect();
+    let head = connection.send(Request::new("HEAD", "/limits/"));
+    assert!(head.status == 200 && head.number("Content-Length") > 0 && head.body.is_empty());
+    assert_eq!(connection.send(Request::post("/limits/metrics", vec![b'a'; 30_000])).status, 405);
+    assert_eq!(connection.send(Request::post("/limits/zones/z/lookup", vec![b'a'; 70_000]).chunked(999)).status, 413);
+    assert_eq!(
+        connection.send(Request::post("/limits/zones/z/lookup", "::ffff:127.0.0.1")).json()["label"],
+        "ip:127.0.0.1"
+    );
+}
+
+#[test]
 fn a_request_that_makes_no_sense_is_told_why() {
     let nginx = site("ip", "$key");
     for (request, status, words) in [
@@ -123,6 +145,7 @@ fn a_request_that_makes_no_sense_is_told_why() {
         (Request::get("/limits/zones/z/lookup"), 405, "POST"),
         (Request::post("/limits/metrics", "x"), 405, "GET"),
         (Request::post("/limits/zones/z/lookup", " \n"), 400, "empty"),
+        (Request::post("/limits/zones/z/lookup", b"\xff\xfea\0".to_vec()), 400, "UTF-16"),
         (Request::post("/limits/zones/z/lookup", "s3cret"), 400, "address"),
         (Request::post("/limits/zones/z/lookup", vec![b'a'; 70_000]), 413, "65536"),
     ] {

@@ -99,7 +99,6 @@ fn another_type_of_limit_or_another_secret_starts_afresh_and_says_so() {
     }
 }
 
-/// The file holds no time since boot, so a reboot is only a longer time away.
 #[test]
 fn a_rate_drains_for_as_long_as_nginx_was_down() {
     let mut nginx = site("rate=1r/h state=z.state").start();
@@ -178,6 +177,7 @@ fn a_path_that_cannot_be_written_fails_the_config_test() {
         ("state=no/such/directory", ["no/such/directory", "No such file"]),
         ("state=nginx.conf/z", ["nginx.conf/z", "Not a directory"]),
         ("state=logs", ["logs", "not a regular file"]),
+        ("state=z.tmp", ["state=z.tmp", "end in .tmp"]),
         ("state=", ["state=", "expected a file"]),
         ("state=$host", ["state=$host", "expected a file"]),
     ] {
@@ -196,4 +196,17 @@ fn a_reload_that_fails_leaves_the_running_config_saving() {
     assert_eq!(nginx.status("/?k=a"), 200);
     nginx.restart();
     assert_eq!(nginx.status("/?k=a"), 429);
+}
+
+#[test]
+fn a_link_in_place_of_a_draft_is_not_followed_by_the_master() {
+    let (mut nginx, path) = stopped();
+    let other = nginx.dir().join("other");
+    fs::write(&other, "kept").unwrap();
+    std::os::unix::fs::symlink(&other, path.with_extension("state.tmp")).unwrap();
+    nginx.restart();
+    nginx.wait_for_log("cannot save the state file");
+    assert_eq!(nginx.status("/?k=a"), 429);
+    nginx.stop();
+    assert_eq!(fs::read_to_string(other).unwrap(), "kept");
 }

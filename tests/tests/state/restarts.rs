@@ -28,7 +28,7 @@ fn count(nginx: &Nginx, status: u16) -> usize {
 }
 
 fn wait_until_saved(nginx: &Nginx, keys: u64) {
-    let length = || fs::metadata(nginx.dir().join("state/z")).unwrap().len();
+    let length = || fs::metadata(nginx.dir().join("state/z")).map_or(0, |metadata| metadata.len());
     wait_until("a periodic save", || length() == EMPTY_FILE + BLOCK + keys * KEY);
 }
 
@@ -147,4 +147,68 @@ fn an_idle_zone_is_not_written_again() {
         wait_until("the next check", || checked_at() != last);
     }
     assert_eq!(modified(), first_modified);
+}
+
+#[test]
+fn a_reboot_starts_the_monotonic_clock_again_and_changes_no_wait() {
+    for limit in ["quota=1/1h", "rate=1r/h"] {
+        let mut nginx = site(&format!("zone=z:64k {limit}")).start();
+        nginx.stop();
+        // This nginx has been up for a month longer than the machine.
+        let script = format!("curl -fsS --noproxy '*' -o /dev/null '{}'", nginx.url("/?k=a"));
+        nginx.run_in_namespace(&["--time", "--monotonic=2592000"], "true", &script);
+        nginx.restart();
+        assert_counts_down_from(3600, nginx.send("/?k=a").number("Retry-After"));
+    }
+}
+
+#[test]
+fn saving_goes_on_after_the_cache_manager_is_killed() {
+    let mut nginx = site("zone=z:64k quota=1/1h").start();
+    let manager = nginx.wait_for_log("start cache manager process").rsplit(' ').next().unwrap().parse().unwrap();
+    nginx.allow_fault("exited on signal 9");
+    nginx.signal_process(manager, Signal::KILL);
+    assert_eq!(count(&nginx, 200), 500);
+    wait_until_saved(&nginx, 500);
+}
+
+#[test]
+fn a_reload_can_add_or_move_the_file_and_loses_nothing() {
+    let with = |state: &str| {
+        format!(
+            "limit_id_zone $arg_k zone=z:64k quota=1/1h {state};
+             server {{ %listen%; location / {{ limit_id zone=z; empty_gif; }} }}"
+        )
+    };
+    let mut nginx = Nginx::start(with(""));
+    assert_eq!(nginx.status("/?k=a"), 200);
+    for state in ["state=first", "state=second"] {
+        nginx.reload_with(with(state));
+        nginx.kill();
+        nginx.restart();
+        assert_eq!(nginx.status("/?k=a"), 429, "{state}");
+    }
+}
+
+#[test]
+fn a_deleted_file_is_written_again() {
+    let nginx = site("zone=z:64k quota=1/1h").start();
+    assert_eq!(nginx.status("/?k=a"), 200);
+    wait_until_saved(&nginx, 1);
+    for name in ["state/z", "state/z.owner"] {
+        fs::remove_file(nginx.dir().join(name)).unwrap();
+    }
+    wait_until_saved(&nginx, 1);
+}
+
+#[test]
+fn a_single_process_saves_by_itself() {
+    let mut nginx = site("zone=z:64k quota=1/1h").main("master_process off;").workers(0).start();
+    wait_until("nginx to listen", || std::net::TcpStream::connect(nginx.address()).is_ok());
+    assert_eq!(count(&nginx, 200), 500);
+    wait_until_saved(&nginx, 500);
+    assert_eq!(nginx.status("/?k=last"), 200);
+    nginx.restart();
+    wait_until("nginx to listen", || std::net::TcpStream::connect(nginx.address()).is_ok());
+    assert_eq!((count(&nginx, 429), nginx.status("/?k=last")), (500, 429));
 }
