@@ -11,8 +11,10 @@ use crate::{Options, Result};
 /// Enough that work done once a second or once a dump adds under one instruction to each.
 const MEASURED_REQUESTS: usize = 4_000;
 
-const VALGRIND_OPTIONS: [&str; 7] = [
+const VALGRIND_OPTIONS: [&str; 8] = [
     "--quiet",
+    // Without it, vgdb cannot reach a forked worker.
+    "--trace-children=yes",
     "--tool=callgrind",
     "--instr-atstart=no",
     "--collect-systime=yes",
