@@ -1,71 +1,91 @@
-//! `Idempotency-Key`
+//! `Idempotency-Key`: a request runs once, and its retries get the recorded response.
+//!
+//! The [`lookup`] names the record after its [`owner`] and key. It replays what it finds, or takes a
+//! [`claim`] on the key, which the [`recording`] of the response then settles.
 
-use crate::config::{Location, Main};
-use crate::context::Context;
-use crate::nginx::{Conf, ConfError, Flow, OutOfMemory, Request};
+mod claim;
+mod config;
+mod errand;
+mod lookup;
+mod owner;
+mod recording;
+mod zone;
 
-/// In `Main`.
+pub use config::{Use, Zones, link, read_use, read_zone};
+pub use lookup::{Route, look_up};
+pub use recording::{on_exchange_end, on_response_header, on_response_whole};
+
+use crate::config::Main;
+use crate::journal;
+use crate::nginx::upstream::Exchange;
+use crate::nginx::{self, Conf, ConfError, Level, Request};
+use lookup::Progress;
+use std::cell::{Cell, OnceCell};
+use std::rc::Rc;
+use zone::{Outcome, Zone};
+
+const HEADER: &str = "Idempotency-Key";
+
+/// In a request's `Context`.
 #[derive(Default)]
-pub struct Zones {}
+pub struct Attempt<'r> {
+    visit: Cell<Option<&'r Visit>>,
+}
 
-/// In a `Location`.
-#[derive(Default)]
-pub struct Use {}
+/// A request's dealings with a zone. They last across waits and internal redirects.
+struct Visit {
+    zone: &'static Zone,
+    outcome: Cell<Option<Outcome>>,
+    progress: Cell<Progress>,
+    exchange: OnceCell<Rc<Exchange>>,
+}
 
-impl Use {
-    pub fn merge(&mut self, _: &Conf<'_>, _outer: &Self) -> Result<(), ConfError> {
-        Ok(())
+impl Visit {
+    #[inline]
+    fn of(request: Request<'_>) -> Option<&Self> {
+        request.context()?.idempotency.visit.get()
     }
 
-    pub fn is_on(&self) -> bool {
-        false
+    fn conclude(&self, outcome: Outcome) {
+        self.outcome.set(Some(outcome));
+        self.zone.count(outcome);
+    }
+
+    fn note(&self, request: Request<'_>, level: Level, message: &str) {
+        journal::note(request, level, None, format_args!("zone \"{}\": {message}", self.zone.name));
     }
 }
 
-/// In a request's `Context`: `Cell`s only, no drop. `request.pool().keep` holds what needs a drop.
-#[derive(Default)]
-pub struct Attempt<'r>(std::marker::PhantomData<&'r ()>);
-
-/// `limit_id_idempotency_zone`
-pub fn read_zone(_: &Conf<'_>, _: &mut Location, _: &[&'static str]) -> Result<(), ConfError> {
-    Err("not supported".to_owned().into())
+pub fn define_variables(conf: &Conf<'_>) -> Result<(), ConfError> {
+    conf.define_variable("limit_id_idempotency", |request| {
+        Ok(Visit::of(request).and_then(|visit| visit.outcome.get()).map(|outcome| outcome.in_variable().as_bytes()))
+    })
 }
 
-/// `limit_id_idempotency`
-pub fn read_use(_: &Conf<'_>, _: &mut Location, _: &[&'static str]) -> Result<(), ConfError> {
-    Err("not supported".to_owned().into())
-}
-
-pub fn define_variables(_: &Conf<'_>) -> Result<(), ConfError> {
-    Ok(())
-}
-
-/// The whole `http` block is read. See `Counted::link`, `Main::keying` and `memory::name_for`.
-pub fn link(_: &Conf<'_>) -> Result<(), ConfError> {
-    Ok(())
-}
-
-pub fn start_worker(_: &'static Main) {}
-
-/// Twice a second, in each worker.
-pub fn tick(_: &'static Main) {}
-
-/// Whether `look_up` has anything to do (a key, or `required`). Asked in both stages, of every request, so it must be cheap.
-/// After access it is asked in every location, also where `Use` is off, as long as any location has it on.
+/// Whether [`look_up`] has anything to do. Asked of every request in both stages.
 #[inline]
-pub fn applies(_: Request<'_>, _: &Use) -> bool {
-    false
+pub fn applies(request: Request<'_>, used: &Use) -> bool {
+    Visit::of(request).is_some()
+        || used.is_on()
+            && request.is_post_or_patch()
+            && (used.is_required() || request.headers_named(HEADER).next().is_some())
 }
 
-/// After the rate limits and before all others. It is called again after every wait (also those of later limits)
-/// and every internal redirect, and also for error pages and once `context.answer` is set. Errors go through
-/// `answer::problem` or `answer::failure`. A replay sets `context.is_replay`, and ends in `Step::Answered`.
-/// `context.watches_response` has `on_response_header` called.
-pub fn look_up(_: Request<'_>, _: &Use) -> Flow {
-    Ok(())
+#[inline]
+pub fn exchange(request: Request<'_>) -> Option<&Exchange> {
+    Visit::of(request)?.exchange.get().map(Rc::as_ref)
 }
 
-/// Before the RateLimit headers are added. Not called for the module's own refusals.
-pub fn on_response_header<'r>(_: Request<'r>, _: &'r Context<'r>) -> Result<(), OutOfMemory> {
-    Ok(())
+pub fn start_worker(main: &'static Main) {
+    main.idempotency.memories().for_each(|memory| memory.records.recover(nginx::process()));
+}
+
+pub fn tick(main: &'static Main) {
+    claim::renew_all();
+    errand::try_again();
+    main.idempotency.memories().for_each(zone::Memory::sweep);
+}
+
+pub fn stop_worker() {
+    errand::try_again();
 }

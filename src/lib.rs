@@ -22,6 +22,7 @@ mod variables;
 
 use config::{Location, Main};
 use context::Context;
+use nginx::upstream::{Ending, Exchange};
 use nginx::{Conf, ConfError, Directive, Filtered, Flow, Module, OutOfMemory, Request};
 
 /// Often enough for a killed worker's slots to return within two seconds.
@@ -80,6 +81,7 @@ impl Module for LimitId {
 
     fn stop_worker(main: &'static Main) {
         journal::flush(main.zones());
+        idempotency::stop_worker();
         store::stop_worker(main);
     }
 
@@ -120,9 +122,22 @@ impl Module for LimitId {
         if context.answer.get().is_none() {
             settle::refund(request, context);
             confirm::on_response(request, context);
-            idempotency::on_response_header(request, context)?;
         }
+        idempotency::on_response_header(request, context);
         answer::on_response_header(request, context)
+    }
+
+    #[inline]
+    fn exchange(request: Request<'_>) -> Option<&Exchange> {
+        idempotency::exchange(request)
+    }
+
+    fn on_response_whole(request: Request<'_>, ending: Ending) {
+        idempotency::on_response_whole(request, ending);
+    }
+
+    fn on_exchange_end(request: Request<'_>) {
+        idempotency::on_exchange_end(request);
     }
 
     fn on_response_end(request: Request<'_>) {

@@ -58,8 +58,10 @@ pub fn after_access(request: Request<'_>) -> Flow {
     let location = request.location();
     if idempotency::applies(request, &location.idempotency) {
         run(request, location, &location.rates, Patience::MayWait)?;
-        idempotency::look_up(request, &location.idempotency)?;
-        return run(request, location, &location.all, Patience::MayWait);
+        return match idempotency::look_up(request, &location.idempotency)? {
+            idempotency::Route::ToUpstream => run(request, location, &location.all, Patience::MayWait),
+            idempotency::Route::ToReplay => Ok(()),
+        };
     }
     if location.late.list.is_empty() { Ok(()) } else { run(request, location, &location.late, Patience::MayWait) }
 }

@@ -72,6 +72,10 @@ impl Store {
         self.limits()?.link().run(self.index, call, on_reply)
     }
 
+    pub fn is_down(&self) -> bool {
+        self.limits().map_or(true, |limits| limits.link().is_down(self.index))
+    }
+
     fn limits(&self) -> Result<&Rc<Limits>, Failure> {
         self.all.limits.get().ok_or(Failure::Down)
     }

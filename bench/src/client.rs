@@ -44,6 +44,11 @@ impl Connection {
     }
 
     pub fn receive(&mut self) -> Result<Outcome> {
+        Ok(self.receive_with_length()?.0)
+    }
+
+    /// Also gives the body's length.
+    pub fn receive_with_length(&mut self) -> Result<(Outcome, u64)> {
         let mut line = String::with_capacity(128);
         self.read_line(&mut line)?;
         let outcome = match line.split(' ').nth(1) {
@@ -60,7 +65,7 @@ impl Connection {
         }
         let body_length = body_length.ok_or("a response has no Content-Length")?;
         io::copy(&mut self.stream.by_ref().take(body_length), &mut io::sink())?;
-        Ok(outcome)
+        Ok((outcome, body_length))
     }
 
     /// Pipelines the requests, and counts those that pass.

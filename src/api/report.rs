@@ -10,7 +10,7 @@ pub fn of_all(main: &Main) -> Report {
         zones: main.zones().iter().map(|zone| of_zone(zone)).collect(),
         confirmed: main.keys.borrow().iter().filter_map(|key| of_key(key)).collect(),
         stores: main.stores.report(),
-        idempotency: Vec::new(),
+        idempotency: main.idempotency.report(),
         state_files: state::report(main),
     }
 }

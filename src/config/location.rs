@@ -152,10 +152,12 @@ impl Location {
         self.inherit_lines(conf, outer);
         self.link_confirms(conf)?;
         self.api.map_or(Ok(()), |api| api.install(conf))?;
-        self.idempotency.merge(conf, &outer.idempotency)?;
+        self.idempotency.merge(conf, &outer.idempotency);
         self.sort_into_stages(conf);
         self.check_against_auth_request(conf)?;
-        self.is_elaborate = !self.confirms.is_empty() || !self.auth_variables.is_empty() || self.idempotency.is_on();
+        // An internal redirect may bring a request with an Idempotency-Key into any location.
+        let defers_limits = !conf.main().idempotency.is_empty() && self.early.list.len() > self.early_rates.list.len();
+        self.is_elaborate = !self.confirms.is_empty() || !self.auth_variables.is_empty() || defers_limits;
         self.ask_for_phases(conf);
         Ok(())
     }

@@ -47,6 +47,11 @@ impl<'r> Request<'r> {
         self.raw().request_body.is_null()
     }
 
+    /// Whether [`Step::ReadBody`](super::Step::ReadBody) has work to do. Even an empty body may end late.
+    pub fn awaits_body(self) -> bool {
+        self.is_body_untouched() && self.raw().discard_body() == 0
+    }
+
     fn body_buffers(&self) -> impl Iterator<Item = &ngx_buf_t> {
         // SAFETY: the buffers last as long as the request, and sending them upstream uses copies.
         unsafe { buffers(self.raw().request_body.as_ref().map_or(std::ptr::null_mut(), |body| body.bufs)) }

@@ -33,7 +33,7 @@ pub(super) unsafe fn install() {
 }
 
 #[inline]
-unsafe fn next_header(r: *mut ngx_http_request_t) -> ngx_int_t {
+pub(super) unsafe fn next_header(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: it is the next filter's turn with this request.
     NEXT_HEADER.0.get().map_or(ERROR, |next| unsafe { next(r) })
 }
@@ -58,7 +58,7 @@ unsafe fn filter_watched_header(r: *mut ngx_http_request_t) -> ngx_int_t {
             return next_header(r);
         }
         match guarded(Err(OutOfMemory), || App::on_response_header(request)) {
-            Ok(Filtered::Unchanged) => next_header(r),
+            Ok(Filtered::Unchanged) => super::upstream::pass_header(r),
             Ok(Filtered::HeadersOnly) => {
                 (*r).headers_out.content_length_n = 0;
                 (*r).set_header_only(1);

@@ -1,5 +1,6 @@
 //! The symbols that nginx loads, and the trait through which they reach the rest of the module.
 
+use super::upstream::{Ending, Exchange};
 use super::{
     App, Conf, ConfError, ERROR, Filtered, Flow, Location, Main, OK, OutOfMemory, Request, Variable, filters, guarded,
     string,
@@ -47,6 +48,12 @@ pub trait Module {
     fn serve(request: Request<'_>, visit: &Self::Visit) -> super::Step;
     fn watches_response(request: Request<'_>) -> bool;
     fn on_response_header(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory>;
+    /// What [`Request::open_exchange`] gave.
+    fn exchange(request: Request<'_>) -> Option<&Exchange>;
+    /// See [`Exchange::listen`]. The client does not have the last byte yet.
+    fn on_response_whole(request: Request<'_>, ending: Ending);
+    /// The request of an exchange ends, however it does, and is about to be logged.
+    fn on_exchange_end(request: Request<'_>);
     fn on_response_end(request: Request<'_>);
     /// See [`Request::release_at_end`].
     fn release(context: &Self::Context<'_>);

@@ -114,6 +114,17 @@ impl<'r> Request<'r> {
         self.raw().method == NGX_HTTP_POST as usize
     }
 
+    #[inline]
+    pub fn is_post_or_patch(self) -> bool {
+        self.raw().method & (NGX_HTTP_POST | ngx::ffi::NGX_HTTP_PATCH) as usize != 0
+    }
+
+    /// In lower case and without the port. Empty if the client named none.
+    pub fn host(self) -> &'r [u8] {
+        // SAFETY: the text lasts as long as the request.
+        unsafe { bytes(self.raw().headers_in.server) }
+    }
+
     pub fn is_options(self) -> bool {
         self.raw().method == NGX_HTTP_OPTIONS as usize
     }

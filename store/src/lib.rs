@@ -7,11 +7,13 @@ mod call;
 mod endpoint;
 mod limits;
 mod link;
+mod records;
 mod url;
 
 pub use call::{Call, Failure, Script, key};
 pub use endpoint::{BadAccess, Endpoint};
 pub use limits::{Ask, Decision, Limits, MAX_ROUND_TRIPS, TICK, Zone};
 pub use link::{Event, Link};
+pub use records::StoredRecords;
 pub use redis::{Value, from_redis_value};
 pub use url::{BadUrl, Url, redacted};

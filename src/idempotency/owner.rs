@@ -1,0 +1,85 @@
+//! Whose records a request may see. Its raw values seal them, so they are gathered here, not ids.
+
+use crate::config::{Counted, Key, Source};
+use crate::identify::{Caller, Failure, each_sent, sent_ids};
+use crate::nginx::{self, Request, Template};
+use limit_id_engine::identity::{Class, Network};
+
+pub struct Owner {
+    pub class: Class,
+    pub values: Vec<Vec<u8>>,
+    pub is_unconfirmed: bool,
+}
+
+impl Owner {
+    pub fn of(caller: Caller<'_>, counted: &Counted) -> Result<Option<Self>, Failure> {
+        let of_text = |text: &[u8]| Self { class: Class::Text, values: vec![text.to_vec()], is_unconfirmed: false };
+        match counted {
+            Counted::Constant(id) => Ok(Some(of_text(&id.to_le_bytes()))),
+            Counted::Key(key) => Self::of_key(caller, key),
+            Counted::Text(template, keys) if keys.is_empty() => {
+                let text = caller.request.evaluate(*template)?;
+                Ok((!text.is_empty() && !has_address_label(caller.request, text)).then(|| of_text(text)))
+            }
+            Counted::Text(template, keys) => Self::of_parts(caller, *template, keys),
+        }
+    }
+
+    fn of_key(caller: Caller<'_>, key: &'static Key) -> Result<Option<Self>, Failure> {
+        for source in &key.sources {
+            let mut values = Vec::new();
+            let mut keep = |value: &[u8]| {
+                values.push(value.to_vec());
+                Ok(())
+            };
+            let (class, is_unconfirmed) = match *source {
+                Source::Address(_) => break,
+                Source::User(variable) => {
+                    match (caller.request.variable(variable), key.spelling) {
+                        ([], _) => {}
+                        (value, Some(spelling)) => spelling.each(value, &mut keep)?,
+                        (value, None) => keep(value)?,
+                    }
+                    (Class::User, false)
+                }
+                Source::Sent => {
+                    let (ids, confirmed) =
+                        (sent_ids(caller, key)?, key.confirmed.get().and_then(|memory| memory.get()));
+                    each_sent(caller.request, key, &mut keep)?;
+                    let is_unknown = |&id| confirmed.is_some_and(|known| known.table.get(id, nginx::clock()).is_none());
+                    (Class::Sent, ids.as_slice().iter().any(is_unknown))
+                }
+            };
+            if !values.is_empty() {
+                return Ok(Some(Self { class, values, is_unconfirmed }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The text itself will not do: a key's label in it is the address until the credential is confirmed.
+    fn of_parts(caller: Caller<'_>, template: Template, keys: &[&'static Key]) -> Result<Option<Self>, Failure> {
+        let mut whole = Self { class: Class::Text, values: Vec::new(), is_unconfirmed: false };
+        for (place, variable) in template.variables().into_iter().enumerate() {
+            let marked =
+                |class: Class, value: &[u8]| [&(place as u32).to_le_bytes()[..], &[class as u8], value].concat();
+            let Some(key) = keys.iter().find(|key| key.variable == variable) else {
+                whole.values.push(marked(Class::Text, caller.request.variable(variable)));
+                continue;
+            };
+            let Some(part) = Self::of_key(caller, key)? else { return Ok(None) };
+            whole.values.extend(part.values.iter().map(|value| marked(part.class, value)));
+            whole.is_unconfirmed |= part.is_unconfirmed;
+        }
+        Ok(Some(whole))
+    }
+}
+
+/// Whether a `map` has passed on what a key's `ip` source made of this client.
+fn has_address_label(request: Request<'_>, text: &[u8]) -> bool {
+    let Some(address) = request.client_address() else { return false };
+    request.config().keys.borrow().iter().any(|key| {
+        let Some(&Source::Address(prefixes)) = key.sources.last() else { return false };
+        memchr::memmem::find(text, format!("ip:{}", Network::of(address, prefixes)).as_bytes()).is_some()
+    })
+}

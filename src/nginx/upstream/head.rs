@@ -1,0 +1,101 @@
+//! From nginx's response to a record's, and back.
+
+use crate::nginx::filters::send;
+use crate::nginx::{OK, OutOfMemory, Request, Step, bytes, elements, string};
+use limit_id_engine::records::{Field, Response};
+use ngx::ffi::*;
+
+/// Headers that later filters look for in fields of their own, which differ between nginx versions.
+/// The upstream module's handlers fill those, and for these headers they need no upstream.
+const INDEXED: [&str; 6] = ["cache-control", "content-encoding", "content-type", "etag", "expires", "server"];
+
+/// # Safety
+/// `list` must hold the headers or trailers of a response that lasts for `'r`, or be zeros.
+unsafe fn fields<'r>(list: *const ngx_list_t) -> impl Iterator<Item = Field<'r>> {
+    // SAFETY: the caller's promise. A hash of 0 hides a header.
+    unsafe {
+        let shown = elements::<ngx_table_elt_t>(list).filter(|&header| (*header).hash != 0);
+        shown.map(|header| (bytes((*header).key), bytes((*header).value)))
+    }
+}
+
+impl<'r> Request<'r> {
+    /// The status and headers as they stand, which later filters will change.
+    pub fn response_head(self) -> Response<'r> {
+        // SAFETY: the request is live, and the text lasts as long as it does.
+        unsafe {
+            let head = &(*self.0).headers_out;
+            let content_type = Some((&b"Content-Type"[..], bytes(head.content_type))).filter(|(_, it)| !it.is_empty());
+            Response {
+                status: self.status(),
+                status_line: bytes(head.status_line),
+                completes_location: !head.location.is_null(),
+                headers: content_type.into_iter().chain(fields(&head.headers)).collect(),
+                ..Response::default()
+            }
+        }
+    }
+
+    pub fn response_trailers(self) -> Vec<Field<'r>> {
+        // SAFETY: the request is live, and the text lasts as long as it does.
+        unsafe { fields(&raw const (*self.0).headers_out.trailers).collect() }
+    }
+
+    /// Answers as if the upstream had just sent this.
+    pub fn send_recorded(self, response: &Response<'r>) -> Result<Step, OutOfMemory> {
+        let r = self.0;
+        // SAFETY: the request is live and unanswered. Each new entry is written whole.
+        unsafe {
+            let append = |list: *mut ngx_list_t, (name, value): Field<'r>| {
+                let entry = ngx_list_push(list).cast::<ngx_table_elt_t>();
+                (!entry.is_null()).then(|| entry.write(self::entry(name, value))).map(|()| entry).ok_or(OutOfMemory)
+            };
+            for &(name, value) in &response.headers {
+                if self.add_indexed(name, value)? {
+                    continue;
+                }
+                let header = append(&raw mut (*r).headers_out.headers, (name, value))?;
+                if response.completes_location && name.eq_ignore_ascii_case(b"Location") {
+                    (*r).headers_out.location = header;
+                }
+            }
+            for &trailer in &response.trailers {
+                append(&raw mut (*r).headers_out.trailers, trailer)?;
+                (*r).set_expect_trailers(1);
+            }
+            self.set_status(response.status);
+            (*r).headers_out.status_line = string(response.status_line);
+            (*r).set_disable_not_modified(1);
+            let body = response.body.unwrap_or_default();
+            Ok(Step::Answered(send(r, body, |r| ngx_http_send_header(r))))
+        }
+    }
+
+    fn add_indexed(self, name: &'r [u8], value: &'r [u8]) -> Result<bool, OutOfMemory> {
+        let Some(known) = INDEXED.into_iter().find(|known| name.eq_ignore_ascii_case(known.as_bytes())) else {
+            return Ok(false);
+        };
+        // The Content-Type handler looks one byte past the value.
+        let copy = self.pool().zeroed(value.len() + 1)?;
+        copy[..value.len()].copy_from_slice(value);
+        let known = string(known.as_bytes());
+        // SAFETY: the upstream module's entry is its main configuration, whose hash holds handlers.
+        // nginx only reads the name, and the handler copies the entry.
+        unsafe {
+            let module = *self.raw().main_conf.add(ngx_http_upstream_module.ctx_index);
+            let handlers = &raw mut (*module.cast::<ngx_http_upstream_main_conf_t>()).headers_in_hash;
+            let found = ngx_hash_find(handlers, ngx_hash_key(known.data, known.len), known.data, known.len);
+            let Some(&ngx_http_upstream_header_t { copy_handler: Some(add), conf, .. }) =
+                found.cast_const().cast::<ngx_http_upstream_header_t>().as_ref()
+            else {
+                return Ok(false);
+            };
+            if add(self.0, &mut entry(name, &copy[..value.len()]), conf) == OK { Ok(true) } else { Err(OutOfMemory) }
+        }
+    }
+}
+
+fn entry(name: &[u8], value: &[u8]) -> ngx_table_elt_t {
+    // SAFETY: zeros are valid for the other fields, some of which only some nginx versions have.
+    ngx_table_elt_t { hash: 1, key: string(name), value: string(value), ..unsafe { std::mem::zeroed() } }
+}

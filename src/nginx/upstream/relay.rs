@@ -1,0 +1,334 @@
+//! Passes a response on while it listens for the end, whether or not the client is still there.
+//!
+//! Until the end, later filters get only copies. So when the client leaves, nothing refers to the
+//! upstream's buffers, and they can be handed back at once.
+//!
+//! Every unsafe function here needs the live request that the relay belongs to.
+
+use super::{exchange_of, live_upstream, next_body, next_header};
+use crate::nginx::body::{buffers, in_memory, size_of_buffer};
+use crate::nginx::{App, ERROR, Module, OK, OutOfMemory, Request, bytes, guarded};
+use ngx::ffi::*;
+use std::cell::{Cell, RefCell};
+use std::ptr::null_mut;
+
+const AGAIN: ngx_int_t = NGX_AGAIN as ngx_int_t;
+/// Among a connection's `buffered` bits, one that nginx does not use.
+const BUFFERED: u32 = 0x80;
+/// A body over the limit goes through one buffer of this size, at the client's pace.
+const SPARE_BYTES: usize = 32 << 10;
+
+pub enum Ending {
+    /// With the body, unless it was over the limit.
+    Whole(Option<Vec<u8>>),
+    CutShort,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Stage {
+    #[default]
+    Unused,
+    Listening,
+    Ended,
+}
+
+#[derive(Default)]
+pub(super) struct Relay {
+    stage: Cell<Stage>,
+    is_held: Cell<bool>,
+    owes_header: Cell<bool>,
+    is_from_upstream: Cell<bool>,
+    /// The length at which the client would take the response for whole.
+    expected: Cell<Option<u64>>,
+    received: Cell<u64>,
+    limit: Cell<u64>,
+    /// `None` once it is over the limit.
+    body: RefCell<Option<Vec<u8>>>,
+    /// The buffers that are not yet passed on.
+    waiting: Cell<*mut ngx_chain_t>,
+    spare: Cell<*mut ngx_buf_t>,
+    write_handler: Cell<ngx_http_event_handler_pt>,
+}
+
+impl Relay {
+    pub unsafe fn listen(&self, r: *mut ngx_http_request_t, limit: usize) {
+        // SAFETY: the request is live, and an upstream always has its configuration.
+        unsafe {
+            let has_trailers = live_upstream(r).is_some_and(|upstream| (*upstream.conf).pass_trailers != 0);
+            let length = u64::try_from((*r).headers_out.content_length_n).ok();
+            let length = if matches!((*r).headers_out.status, 204 | 304) { Some(0) } else { length };
+            self.expected.set(length.filter(|&length| length == 0 || !has_trailers));
+            self.body.replace(length.is_none_or(|length| length <= limit as u64).then(Vec::new));
+            self.is_from_upstream.set(live_upstream(r).is_some());
+            (*r).set_filter_need_in_memory(1);
+            (*r).set_allow_ranges(0);
+        }
+        self.limit.set(limit as u64);
+        self.stage.set(Stage::Listening);
+    }
+
+    pub fn hold(&self) {
+        self.stage.set(Stage::Ended);
+        self.is_held.set(true);
+    }
+
+    /// `r` may be null.
+    pub unsafe fn release(&self, r: *mut ngx_http_request_t) {
+        self.is_held.set(false);
+        // SAFETY: a request's write handler may be called at any time.
+        unsafe {
+            if !r.is_null() && (*(*r).connection).buffered() & BUFFERED != 0 {
+                ngx_post_event((*(*r).connection).write, &raw mut ngx_posted_events);
+            }
+        }
+    }
+
+    pub unsafe fn pass_header(&self, r: *mut ngx_http_request_t) -> ngx_int_t {
+        // SAFETY: the request is live, and it is the next filter's turn.
+        unsafe {
+            self.end_if_over(r, false);
+            if self.is_held.get() {
+                self.owes_header.set(true);
+                // Later filters cannot ask for this in time.
+                (*r).set_filter_need_temporary(1);
+                (*r).set_filter_need_in_memory(1);
+                self.mark_buffered(r);
+                return OK;
+            }
+            let result = next_header(r);
+            if result == ERROR && self.stage.get() == Stage::Listening { self.lose_client(r) } else { result }
+        }
+    }
+
+    pub unsafe fn pass_body(&self, r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
+        // SAFETY: the request is live. The buffers stay as they are until their bytes are marked as sent.
+        unsafe {
+            if self.stage.get() == Stage::Unused {
+                return next_body(r, chain);
+            }
+            if self.stage.get() == Stage::Listening {
+                buffers(chain).for_each(|buffer| self.note(buffer));
+                self.end_if_over(r, buffers(chain).any(|buffer| buffer.last_buf() != 0));
+            }
+            if ngx_chain_add_copy((*r).pool, self.waiting.as_ptr(), chain) != OK {
+                return ERROR;
+            }
+            if live_upstream(r).is_some()
+                && (*r).write_event_handler.is_some_and(|handler| handler as *const () != on_write_event as *const ())
+            {
+                self.write_handler.set((*r).write_event_handler.replace(on_write_event));
+            }
+            self.forward(r)
+        }
+    }
+
+    fn note(&self, buffer: &ngx_buf_t) {
+        self.received.update(|received| received + size_of_buffer(buffer));
+        let mut body = self.body.borrow_mut();
+        body.take_if(|_| self.received.get() > self.limit.get());
+        if let Some(body) = &mut *body {
+            body.extend_from_slice(in_memory(buffer).unwrap_or_default());
+        }
+    }
+
+    unsafe fn end_if_over(&self, r: *mut ngx_http_request_t, is_last: bool) {
+        if self.stage.get() != Stage::Listening {
+            return;
+        }
+        // SAFETY: the request is live.
+        let (request, is_all_read) =
+            unsafe { (Request::from_raw(r), !self.is_from_upstream.get() || has_ended(r, is_last)) };
+        let (expected, is_over_limit) = (self.expected.get(), self.body.borrow().is_none());
+        let ending = match expected {
+            Some(length) if length == self.received.get() => Ending::Whole(self.body.take()),
+            // The rest would not be kept, so there is no need to wait for a slow client to take it.
+            _ if is_over_limit && is_all_read => Ending::Whole(None),
+            None if is_last && is_all_read => Ending::Whole(self.body.take()),
+            _ if is_last => Ending::CutShort,
+            _ => return,
+        };
+        self.stage.set(Stage::Ended);
+        App::on_response_whole(request, ending);
+    }
+
+    unsafe fn forward(&self, r: *mut ngx_http_request_t) -> ngx_int_t {
+        // SAFETY: the request is live.
+        unsafe {
+            let result = match self.stage.get() {
+                _ if self.is_held.get() => AGAIN,
+                Stage::Listening => self.forward_copies(r).unwrap_or(ERROR),
+                _ => self.forward_rest(r),
+            };
+            if self.mark_buffered(r) && result == OK { AGAIN } else { result }
+        }
+    }
+
+    unsafe fn forward_copies(&self, r: *mut ngx_http_request_t) -> Result<ngx_int_t, OutOfMemory> {
+        // SAFETY: the request is live, and the pieces are in its pool.
+        unsafe {
+            let mut result = if (*(*r).connection).error() != 0 { ERROR } else { push(r) };
+            while result != ERROR
+                && let Some(piece) = self.next_piece(r)?
+            {
+                result = next_body(r, &mut ngx_chain_t { buf: piece, next: null_mut() });
+            }
+            Ok(if result == ERROR { self.lose_client(r) } else { result })
+        }
+    }
+
+    /// A copy of as many waiting bytes as may go now.
+    unsafe fn next_piece(&self, r: *mut ngx_http_request_t) -> Result<Option<*mut ngx_buf_t>, OutOfMemory> {
+        // SAFETY: the request is live, the waiting buffers are unsent, and `end` bounds the piece.
+        unsafe {
+            let is_spare_in_use = self.spare.get().as_ref().is_some_and(|spare| size_of_buffer(spare) > 0);
+            if self.waiting.get().is_null() || is_spare_in_use {
+                return Ok(None);
+            }
+            let size = buffers(self.waiting.get()).map(size_of_buffer).sum::<u64>() as usize;
+            if size == 0 {
+                return Ok(self.take_waiting(r));
+            }
+            let piece = if self.body.borrow().is_some() { ngx_create_temp_buf((*r).pool, size) } else { self.spare(r) };
+            let piece = piece.as_mut().ok_or(OutOfMemory)?;
+            (piece.pos, piece.last) = (piece.start, piece.start);
+            piece.set_flush(0);
+            while let Some(link) = self.waiting.get().as_ref() {
+                let source = &mut *link.buf;
+                let unsent = in_memory(source).unwrap_or_default();
+                let (length, room) = (unsent.len(), piece.end.offset_from_unsigned(piece.last));
+                piece.last.copy_from_nonoverlapping(unsent.as_ptr(), length.min(room));
+                piece.last = piece.last.add(length.min(room));
+                piece.set_flush(piece.flush() | source.flush());
+                if length > room {
+                    ngx_chain_update_sent(self.waiting.get(), room as off_t);
+                    break;
+                }
+                self.take_waiting(r).inspect(|&buffer| mark_sent(buffer));
+            }
+            Ok(Some(piece))
+        }
+    }
+
+    unsafe fn spare(&self, r: *mut ngx_http_request_t) -> *mut ngx_buf_t {
+        // SAFETY: the request is live. `recycled` has later filters let go of it soon.
+        unsafe {
+            if self.spare.get().is_null()
+                && let Some(spare) = ngx_create_temp_buf((*r).pool, SPARE_BYTES).as_mut()
+            {
+                spare.set_recycled(1);
+                self.spare.set(spare);
+            }
+        }
+        self.spare.get()
+    }
+
+    unsafe fn forward_rest(&self, r: *mut ngx_http_request_t) -> ngx_int_t {
+        // SAFETY: the request is live, and it is the next filters' turn.
+        unsafe {
+            if self.owes_header.take() && !matches!(next_header(r), OK | AGAIN) {
+                (*(*r).connection).set_error(1);
+            }
+            if (*(*r).connection).error() != 0 {
+                self.lose_client(r);
+                return ERROR;
+            }
+            if (*r).header_only() != 0 {
+                self.discard_waiting(r);
+            }
+            let chain = self.waiting.take();
+            let result = if chain.is_null() { push(r) } else { next_body(r, chain) };
+            self.waiting.set(chain);
+            while self.take_waiting(r).is_some() {}
+            result
+        }
+    }
+
+    /// From now on the client seems to take everything at once.
+    pub unsafe fn lose_client(&self, r: *mut ngx_http_request_t) -> ngx_int_t {
+        // SAFETY: the request is live. With `error` set, nothing more is written to the connection.
+        unsafe {
+            self.discard_waiting(r);
+            (*(*r).connection).set_error(1);
+            let write = (*(*r).connection).write;
+            if (*write).timer_set() != 0 {
+                ngx_del_timer(write);
+            }
+            (*write).set_delayed(0);
+            (*write).set_timedout(0);
+            (*write).set_ready(1);
+            if !(*r).stream.is_null() {
+                (*write).set_active(0);
+            }
+        }
+        OK
+    }
+
+    unsafe fn discard_waiting(&self, r: *mut ngx_http_request_t) {
+        // SAFETY: the request is live, and no later filter has seen these buffers.
+        unsafe { std::iter::from_fn(|| self.take_waiting(r)).for_each(|buffer| mark_sent(buffer)) }
+    }
+
+    unsafe fn take_waiting(&self, r: *mut ngx_http_request_t) -> Option<*mut ngx_buf_t> {
+        // SAFETY: the link is ours, and goes back to the pool as by `ngx_free_chain`.
+        unsafe {
+            let link = self.waiting.get().as_mut()?;
+            self.waiting.set(std::mem::replace(&mut link.next, (*(*r).pool).chain));
+            (*(*r).pool).chain = link;
+            Some(link.buf)
+        }
+    }
+
+    /// Keeps nginx from ending the request while something of it is here.
+    unsafe fn mark_buffered(&self, r: *mut ngx_http_request_t) -> bool {
+        let has_some = self.is_held.get() || !self.waiting.get().is_null();
+        // SAFETY: the request is live.
+        let connection = unsafe { &mut *(*r).connection };
+        connection.set_buffered(connection.buffered() & !BUFFERED | if has_some { BUFFERED } else { 0 });
+        has_some
+    }
+}
+
+/// Stands before the upstream's handler, which would give the call up for a client that has timed out.
+unsafe extern "C" fn on_write_event(r: *mut ngx_http_request_t) {
+    // SAFETY: nginx passes the live request in which `pass_body` put this handler.
+    unsafe {
+        let Some(relay) = exchange_of(r).map(|exchange| &exchange.relay) else { return };
+        let connection = (*r).connection;
+        if relay.stage.get() == Stage::Listening && (*(*connection).write).timedout() | (*connection).error() != 0 {
+            relay.lose_client(r);
+        } else if (*connection).buffered() & BUFFERED != 0 && guarded(ERROR, || relay.forward(r)) == ERROR {
+            (*connection).set_error(1);
+        }
+        relay.write_handler.get().inspect(|handler| handler(r));
+    }
+}
+
+/// Has later filters send what they still have. nginx logs an alert if they have nothing.
+unsafe fn push(r: *mut ngx_http_request_t) -> ngx_int_t {
+    // SAFETY: the request is live. The copy filter comes before this one.
+    unsafe {
+        let buffered = (*(*r).connection).buffered() & !BUFFERED | (*r).buffered() & !NGX_HTTP_COPY_BUFFERED;
+        if buffered != 0 || !(*r).postponed.is_null() { next_body(r, null_mut()) } else { OK }
+    }
+}
+
+unsafe fn mark_sent(buffer: *mut ngx_buf_t) {
+    // SAFETY: the caller passes a live buffer.
+    unsafe { ((*buffer).pos, (*buffer).file_pos) = ((*buffer).last, (*buffer).file_last) }
+}
+
+/// Whether nginx has read the upstream's response to its end. `is_last` says that nginx thinks so.
+unsafe fn has_ended(r: *mut ngx_http_request_t, is_last: bool) -> bool {
+    // SAFETY: the request is live.
+    unsafe {
+        let Some(upstream) = (*r).upstream.as_ref().filter(|upstream| upstream.header_sent() != 0) else {
+            return false;
+        };
+        // FastCGI marks its end, though nginx also takes a closed connection for one.
+        let may_just_close = bytes(upstream.schema) != b"fastcgi://";
+        match upstream.pipe.as_ref().filter(|_| upstream.buffering() != 0) {
+            Some(pipe) => pipe.upstream_done() != 0 || may_just_close && pipe.upstream_eof() != 0 && pipe.length == -1,
+            None => is_last && (may_just_close || upstream.length == 0),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! The client goes away, and the upstream's answer is recorded all the same.
+
+use std::io::Write;
+
+use limit_id_tests::{Nginx, Reply};
+
+use crate::by_hand::ByHand;
+use crate::responses::{PROXY_MODES, shapes};
+use crate::*;
+
+/// Returns once the only worker has seen everything that was sent to it before.
+fn catch_up(nginx: &Nginx, request: &Request) {
+    assert_eq!(nginx.statuses(request, 2), [409, 409]);
+}
+
+/// Begins the request, and leaves in one of three ways once `meanwhile` has run.
+fn leave<T>(nginx: &Nginx, way: &str, request: &Request, meanwhile: impl FnOnce() -> T) -> T {
+    if way == "close" {
+        let _connection = nginx.begin(request);
+        return meanwhile();
+    }
+    let connection = nginx.connect_http2();
+    let stream = connection.begin(request);
+    let result = meanwhile();
+    if way == "reset the stream" {
+        stream.reset();
+        // Its answer shows that the reset has arrived.
+        connection.send(order(""));
+    }
+    result
+}
+
+const WAYS: [&str; 3] = ["close", "reset the stream", "close HTTP/2"];
+
+#[test]
+fn a_client_that_leaves_before_the_answer_gets_the_replay() {
+    for mode in PROXY_MODES {
+        let nginx = Nginx::start(gateway("max_response=1m", mode).replace(":1m", ":4m"));
+        for (index, reply) in shapes().into_iter().enumerate() {
+            let held = reply.clone().held();
+            nginx
+                .upstream()
+                .reply_with(move |request| if request.path == "/hold" { held.clone() } else { reply.clone() });
+            let expected = nginx.send(Request::post("/", ""));
+            for way in WAYS {
+                let request = order_by(&format!("{index}{way}"), "/hold", "k");
+                leave(&nginx, way, &request, || nginx.upstream().wait_until_holding(1));
+                catch_up(&nginx, &request);
+                nginx.upstream().release();
+                assert_replays(&retry(&nginx, &request), &expected);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_client_that_leaves_in_the_middle_of_the_answer_does_not_cut_the_call() {
+    for mode in PROXY_MODES.into_iter().chain(["proxy_max_temp_file_size 0;"]) {
+        for (max_response, is_kept) in [("1m", true), ("1k", false)] {
+            let upstream = ByHand::new();
+            let config = gateway(&format!("max_response={max_response}"), mode).replace(":1m", ":4m");
+            let nginx = Nginx::start(upstream.behind(&config));
+            for way in WAYS {
+                let (request, body) = (order_by(way, "/", "k"), pattern(900_000));
+                let mut call = leave(&nginx, way, &request, || {
+                    let mut call = upstream.accept();
+                    call.write_all(b"HTTP/1.1 201 Created\r\nContent-Length: 900000\r\n\r\n").unwrap();
+                    // More than an HTTP/2 client's window, so that some of it waits in nginx.
+                    call.write_all(&body[..80_000]).unwrap();
+                    catch_up(&nginx, &request);
+                    call
+                });
+                call.write_all(&body[80_000..899_999]).unwrap();
+                catch_up(&nginx, &request);
+                call.write_all(&body[899_999..]).unwrap();
+                let replay = retry(&nginx, &request);
+                assert!(is_replay(&replay) && replay.status == 201, "{way}, {mode}");
+                assert!(replay.body == if is_kept { body } else { Vec::new() }, "{way}, {mode}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_client_that_has_stopped_reading_does_not_hold_the_record_up() {
+    for mode in PROXY_MODES {
+        let nginx = Nginx::start(gateway("max_response=1m", mode).replace(":1m", ":4m"));
+        nginx.upstream().reply_with(|_| Reply::status(201).body(pattern(500_000)).held());
+        let connection = nginx.connect_http2();
+        let unread = connection.begin(order("k"));
+        nginx.upstream().wait_until_holding(1);
+        nginx.upstream().release();
+        let replay = retry(&nginx, &order("k"));
+        assert_replays(&replay, &unread.response());
+    }
+}
+
+#[test]
+fn the_call_also_survives_in_the_location_that_an_error_page_leads_to() {
+    let nginx = shop(
+        "limit_id_key $caller authorization;
+         limit_id_idempotency_zone $caller zone=orders:1m;
+         server {
+             %listen%;
+             location / {
+                 limit_id_idempotency zone=orders;
+                 error_page 502 = @backup;
+                 proxy_pass http://unix:%dir%/nginx.conf;
+             }
+             location @backup { proxy_pass http://%upstream%; }
+         }",
+    );
+    let request = order_at("/hold", "k");
+    drop(nginx.begin_held(&request));
+    catch_up(&nginx, &request);
+    nginx.upstream().release();
+    assert!(is_replay(&retry(&nginx, &request)));
+}
+
+#[test]
+fn a_client_that_leaves_during_its_upload_takes_no_key() {
+    let nginx = shop(gateway("", ""));
+    let bytes = order("k").to_bytes();
+    nginx.connect().write(&bytes[..bytes.len() - 1]);
+    assert_eq!(nginx.send(order("k")).json()["order"], 1);
+}

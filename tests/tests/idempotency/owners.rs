@@ -1,0 +1,114 @@
+//! Whose record it is.
+
+use limit_id_tests::{Nginx, Reply, Request};
+
+use crate::*;
+
+fn owned_by(key: &str, owner: &str) -> Nginx {
+    shop(format!(
+        "limit_id_key $caller {key};
+         limit_id_idempotency_zone {owner} zone=orders:1m;
+         server {{ %listen%; limit_id_idempotency zone=orders; location / {{ proxy_pass http://%upstream%; }} }}"
+    ))
+}
+
+fn anonymous() -> Request {
+    Request::post("/orders", r#"{"title":"a book"}"#).header("Idempotency-Key", "k")
+}
+
+#[test]
+fn another_owner_never_gets_the_record() {
+    let nginx = owned_by("$http_x_user authorization header=X-API-Key", "$caller");
+    let alice = nginx.send(order("k"));
+    assert_replays(&nginx.send(anonymous().header("X-API-Key", "alice")), &alice);
+    let others =
+        [order_by("bob", "/orders", "k"), order("k").header("X-API-Key", "bob"), anonymous().header("X-User", "alice")];
+    for (other, number) in others.iter().zip(2..) {
+        let first = nginx.send(other);
+        assert_eq!(first.json()["order"], number);
+        assert_replays(&nginx.send(other), &first);
+    }
+}
+
+#[test]
+fn an_address_is_no_owner() {
+    for owner in ["$caller", "$host:$caller"] {
+        let nginx = owned_by("authorization ip", owner);
+        assert_problem(&nginx.send(anonymous()), 400, "credential");
+        assert_eq!(nginx.status(Request::post("/orders", "no key")), 201);
+    }
+}
+
+#[test]
+fn an_unconfirmed_credential_owns_its_records() {
+    for owner in ["$caller", "$host:$caller"] {
+        let nginx = owned_by("authorization ip confirm=64k", owner);
+        let alice = nginx.send(order("k"));
+        assert_eq!(nginx.send(order_by("bob", "/orders", "k")).json()["order"], 2);
+        assert_replays(&nginx.send(order("k")), &alice);
+    }
+}
+
+#[test]
+fn any_text_with_variables_can_be_the_owner() {
+    let nginx = owned_by("authorization", "$http_x_tenant");
+    let first = nginx.send(order("k").header("X-Tenant", "a"));
+    assert_replays(&nginx.send(anonymous().header("X-Tenant", "a")), &first);
+    assert!(!is_replay(&nginx.send(order("k").header("X-Tenant", "b"))));
+    assert_eq!(nginx.status(order("k")), 400);
+}
+
+#[test]
+fn the_owner_can_come_from_the_body() {
+    let nginx = owned_by("json=/account", "$caller");
+    let first = nginx.send(anonymous().body(r#"{"account":1}"#));
+    assert_replays(&nginx.send(anonymous().body(r#"{"account":1}"#)), &first);
+    assert_eq!(nginx.send(anonymous().body(r#"{"account":2}"#)).json()["order"], 2);
+    assert_eq!(nginx.statuses(anonymous().body(r#"{"account":"#), 1), [400]);
+}
+
+#[test]
+fn a_user_id_outlasts_a_token_and_a_caller_who_is_shut_out_gets_no_replay() {
+    let nginx = Nginx::start(
+        "limit_id_key $caller $user;
+         limit_id_idempotency_zone $caller zone=orders:1m;
+         server {
+             %listen%;
+             limit_id_idempotency zone=orders;
+             location / {
+                 auth_request /auth;
+                 auth_request_set $user $upstream_http_x_user;
+                 proxy_pass http://%upstream%;
+             }
+             location = /auth {
+                 proxy_pass_request_body off;
+                 proxy_set_header Content-Length '';
+                 proxy_pass http://%upstream%;
+             }
+         }",
+    );
+    nginx.upstream().reply_with(|request| match (request.path.as_str(), request.headers.get("Authorization")) {
+        ("/auth", Some("Bearer revoked")) => Reply::status(401).header("X-User", "alice"),
+        ("/auth", _) => Reply::ok().header("X-User", "alice"),
+        _ => Reply::status(201).body("created"),
+    });
+    let first = nginx.send(order_by("first", "/orders", "k"));
+    assert_replays(&nginx.send(order_by("refreshed", "/orders", "k")), &first);
+    assert_eq!(nginx.status(order_by("revoked", "/orders", "k")), 401);
+}
+
+#[test]
+fn after_try_files_the_lookup_waits_for_the_last_locations_access_rules() {
+    let nginx = shop(
+        "limit_id_key $caller authorization;
+         limit_id_idempotency_zone $caller zone=orders:1m;
+         server {
+             %listen%;
+             location /    { limit_id_idempotency zone=orders; try_files /none @app; }
+             location @app { deny 127.0.0.2; proxy_pass http://%upstream%; }
+         }",
+    );
+    let first = nginx.send(order("k"));
+    assert_replays(&nginx.send(order("k")), &first);
+    assert_eq!(nginx.status(order("k").from_address("127.0.0.2")), 403);
+}

@@ -1,0 +1,53 @@
+//! Records over a reload and a restart.
+
+use std::fs;
+
+use limit_id_tests::wait_until;
+
+use crate::*;
+
+#[test]
+fn a_reload_keeps_the_records_also_when_the_size_changes() {
+    let mut nginx = shop(gateway("", ""));
+    let first = nginx.send(order("k"));
+    for size in [":1m", ":2m", ":64k"] {
+        nginx.reload_with(gateway("ttl=1h", "").replace(":1m", size));
+        assert_replays(&nginx.send(order("k")), &first);
+    }
+}
+
+#[test]
+fn a_zone_that_shrinks_below_its_records_says_so() {
+    let mut nginx = shop(gateway("", ""));
+    assert_eq!(nginx.connect().count_status(201, (0..200).map(|key| order(&key.to_string()))), 200);
+    nginx.reload_with(gateway("", "").replace(":1m", ":32k"));
+    nginx.wait_for_log("records did not fit");
+}
+
+#[test]
+fn a_state_file_keeps_the_records_over_a_restart_and_shows_nothing_of_them() {
+    let mut nginx = shop(gateway("state=%dir%/orders.state", ""));
+    let first = nginx.send(order("the client's key"));
+    nginx.restart();
+    assert_replays(&nginx.send(order("the client's key")), &first);
+    assert_eq!(nginx.status(order("the client's key").body("another")), 422);
+
+    let file = String::from_utf8_lossy(&fs::read(nginx.dir().join("orders.state")).unwrap()).into_owned();
+    for text in ["alice", "client's", "a book", "/orders/1", "\"order\""] {
+        assert!(!file.contains(text), "{text}");
+    }
+}
+
+#[test]
+fn a_crash_keeps_the_saved_records_and_the_keys_that_were_running() {
+    let mut nginx = shop(gateway("state=%dir%/orders.state", ""));
+    let _lost = nginx.begin_held(order_at("/hold", "running"));
+    nginx.upstream().reply_with(|_| Reply::status(201).body(pattern(5000)));
+    let first = nginx.send(order("k"));
+    let path = nginx.dir().join("orders.state");
+    wait_until("a save", || fs::metadata(&path).is_ok_and(|file| file.len() > 5000));
+    nginx.kill();
+    nginx.restart();
+    assert_replays(&nginx.send(order("k")), &first);
+    assert_eq!(nginx.status(order_at("/hold", "running")), 409);
+}
