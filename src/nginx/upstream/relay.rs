@@ -89,9 +89,10 @@ impl Relay {
             self.end_if_over(r, false);
             if self.is_held.get() {
                 self.owes_header.set(true);
-                // Later filters cannot ask for this in time.
+                // The body will have passed the copy and range filters before later ones can instruct them.
                 (*r).set_filter_need_temporary(1);
                 (*r).set_filter_need_in_memory(1);
+                (*r).set_allow_ranges(0);
                 self.mark_buffered(r);
                 return OK;
             }

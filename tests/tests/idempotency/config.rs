@@ -17,6 +17,7 @@ fn a_faulty_zone_is_refused_with_what_is_allowed() {
         ("$caller zone=z:1m ttl=1h ttl=2h", &["duplicate", "ttl=2h"]),
         ("$caller zone=z:1m rate=1r/s", &["rate=1r/s", "lock_timeout="]),
         ("$caller zone=z:1m store=missing", &["missing"]),
+        ("$caller zone=z:1m; limit_id_zone all zone=z:64k rate=1r/s", &["duplicate", "limit_id_zone"]),
         ("$address zone=z:1m", &["$address", "ip", "owner"]),
         ("$caller zone=z:1m; limit_id_idempotency_zone $caller zone=z:2m", &["duplicate", "\"z\""]),
     ] {

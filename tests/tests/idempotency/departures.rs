@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use limit_id_tests::{Nginx, Reply};
+use limit_id_tests::{Nginx, Port, Reply};
 
 use crate::by_hand::ByHand;
 use crate::responses::{PROXY_MODES, shapes};
@@ -97,19 +97,19 @@ fn a_client_that_has_stopped_reading_does_not_hold_the_record_up() {
 
 #[test]
 fn the_call_also_survives_in_the_location_that_an_error_page_leads_to() {
-    let nginx = shop(
-        "limit_id_key $caller authorization;
+    let closed = Port::reserve();
+    let config = "limit_id_key $caller authorization;
          limit_id_idempotency_zone $caller zone=orders:1m;
          server {
              %listen%;
              location / {
                  limit_id_idempotency zone=orders;
                  error_page 502 = @backup;
-                 proxy_pass http://unix:%dir%/nginx.conf;
+                 proxy_pass http://%closed%;
              }
              location @backup { proxy_pass http://%upstream%; }
-         }",
-    );
+         }";
+    let nginx = shop(config.replace("%closed%", &closed.address().to_string()));
     let request = order_at("/hold", "k");
     drop(nginx.begin_held(&request));
     catch_up(&nginx, &request);
@@ -123,4 +123,33 @@ fn a_client_that_leaves_during_its_upload_takes_no_key() {
     let bytes = order("k").to_bytes();
     nginx.connect().write(&bytes[..bytes.len() - 1]);
     assert_eq!(nginx.send(order("k")).json()["order"], 1);
+}
+
+#[test]
+fn a_client_that_times_out_does_not_cut_the_call() {
+    for mode in ["proxy_buffering off;", "proxy_max_temp_file_size 0;", ""] {
+        let upstream = ByHand::new();
+        let nginx = Nginx::start(upstream.behind(&gateway("", &format!("send_timeout 200ms; {mode}"))));
+        for protocol in ["1", "2"] {
+            let (request, http2) = (order(protocol), nginx.connect_http2());
+            let _unread = if protocol == "1" { Ok(nginx.begin(&request)) } else { Err(http2.begin(&request)) };
+            let mut call = upstream.accept();
+            // More than the sockets on the way can hold.
+            write!(call, "HTTP/1.1 201 Created\r\nContent-Length: {}\r\n\r\n", 24 << 20).unwrap();
+            call.write_all(&vec![0; 24 << 20]).unwrap();
+            let replay = retry(&nginx, &request);
+            assert_eq!((replay.status, replay.header("Idempotent-Body-Omitted")), (201, Some("true")), "{mode}");
+        }
+    }
+}
+
+#[test]
+fn a_client_that_leaves_while_a_rate_limit_delays_it_takes_no_key() {
+    let zone = "limit_id_zone $arg_slow zone=slow:64k rate=1r/d after_auth;";
+    let nginx = shop(zone.to_owned() + &gateway("", "limit_id zone=slow burst=1;"));
+    assert_eq!(nginx.status("/?slow=1"), 201);
+    let delayed = nginx.begin(order_at("/orders?slow=1", "k"));
+    nginx.wait_for_log("delaying request");
+    drop(delayed);
+    assert_eq!(nginx.send(order("k")).json()["order"], 2);
 }

@@ -123,3 +123,41 @@ fn a_running_request_keeps_its_key_past_lock_timeout_also_in_a_draining_worker()
     let first = running.response();
     assert_replays(&nginx.send(&request), &first);
 }
+
+#[test]
+fn workers_that_are_killed_at_any_moment_never_mix_records_up() {
+    let config = gateway("per_key=1000000 lock_timeout=1h", "").replace(":1m", ":64m");
+    let mut nginx = Config::new(config).workers(2).start();
+    let body_for = |key: &str| key.repeat(2000);
+    nginx.upstream().reply_with(move |request| Reply::status(201).body(body_for(&request.path)));
+    let mut answered = Vec::new();
+    for round in 0..8 {
+        let paths: Vec<_> = (0..30).map(|index| format!("/{round}-{index}")).collect();
+        let connections: Vec<_> = paths.iter().map(|path| nginx.begin(order_at(path, path))).collect();
+        sleep(Duration::from_millis(round));
+        nginx.kill_worker(nginx.worker_pids()[0]);
+        for (path, mut connection) in paths.into_iter().zip(connections) {
+            answered.push((path, connection.try_response().is_ok()));
+        }
+    }
+    for (path, was_answered) in answered {
+        let response = nginx.send(order_at(&path, &path));
+        assert!(is_replay(&response) || !was_answered, "{path}");
+        assert!(response.status == 409 || response.text() == body_for(&path), "{path}");
+        assert!(nginx.upstream().requests().iter().filter(|call| call.path == path).count() <= 1, "{path}");
+    }
+}
+
+#[test]
+fn freed_and_unknown_keys_are_told_apart_in_the_log_and_the_report() {
+    let location = "access_log outcomes.log outcome; proxy_http_version 1.1; location /api/ { limit_id_api; }";
+    let nginx = Nginx::start(format!("log_format outcome $limit_id_idempotency; {}", gateway("", location)));
+    let replies = [Reply::status(404), Reply::raw(""), Reply::raw("HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf")];
+    for (key, reply) in replies.into_iter().enumerate() {
+        nginx.upstream().reply_with(move |_| reply.clone());
+        let _ = nginx.begin(order(&key.to_string())).try_response();
+    }
+    assert_eq!(nginx.wait_for_lines("outcomes.log", 3), ["RELEASED", "UNKNOWN", "UNKNOWN"]);
+    let zone = &nginx.send("/api/zones").json()["idempotency"][0];
+    assert_eq!(["recorded", "released", "unknown"].map(|result| &zone["requests"][result]), [0, 1, 2]);
+}

@@ -80,3 +80,18 @@ fn a_key_does_not_get_a_request_past_a_quota_in_any_location() {
         assert_eq!(["a", "a", "b"].map(|key| nginx.status(order_by(path, path, key))), statuses, "{path}");
     }
 }
+
+#[test]
+fn a_quota_in_a_later_location_without_the_directive_does_not_refuse_the_replay() {
+    let nginx = shop(
+        "limit_id_key $caller authorization;
+         limit_id_zone $caller zone=daily:64k quota=1/1h;
+         limit_id_idempotency_zone $caller zone=orders:1m;
+         server {
+             %listen%;
+             location /    { limit_id_idempotency zone=orders; try_files /none @app; }
+             location @app { limit_id zone=daily; proxy_pass http://%upstream%; }
+         }",
+    );
+    assert_eq!(["a", "a", "b"].map(|key| nginx.status(order(key))), [201, 201, 429]);
+}

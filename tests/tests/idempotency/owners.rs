@@ -112,3 +112,53 @@ fn after_try_files_the_lookup_waits_for_the_last_locations_access_rules() {
     assert_replays(&nginx.send(order("k")), &first);
     assert_eq!(nginx.status(order("k").from_address("127.0.0.2")), 403);
 }
+
+#[test]
+fn an_address_is_no_owner_through_a_map_either() {
+    let nginx = shop(format!(
+        "map $caller $owner {{ default $caller; }} {}",
+        gateway("", "").replace("authorization;", "authorization ip;").replace("_zone $caller", "_zone $owner")
+    ));
+    assert_problem(&nginx.send(anonymous()), 400, "credential");
+    assert_eq!(nginx.status(order("k")), 201);
+}
+
+#[test]
+fn a_replay_does_not_confirm_a_credential_again() {
+    let nginx = shop(
+        gateway("", "limit_id_confirm $caller; add_header X-Caller $caller always;")
+            .replace("authorization;", "authorization ip confirm=64k;"),
+    );
+    let is_confirmed = |response: Response| response.header("X-Caller").unwrap().starts_with("hash:");
+    assert!(is_confirmed(nginx.send(order("k"))));
+    nginx.upstream().reply_with(|_| Reply::status(401));
+    assert!(!is_confirmed(nginx.send(order("revoked"))));
+    let replay = nginx.send(order("k"));
+    assert!(is_replay(&replay) && !is_confirmed(replay));
+}
+
+#[test]
+fn an_error_page_that_leads_to_the_application_replays_unless_access_was_denied() {
+    let nginx = shop(
+        "limit_id_key $caller authorization;
+         limit_id_idempotency_zone $caller zone=orders:1m;
+         server {
+             %listen%;
+             limit_id_idempotency zone=orders;
+             error_page 403 404 = @app;
+             location /missing { try_files /none =404; }
+             location /guarded { try_files /none @guard; }
+             location /direct  { deny 127.0.0.2; proxy_pass http://%upstream%; }
+             location @guard   { deny 127.0.0.2; proxy_pass http://%upstream%; }
+             location @app     { proxy_pass http://%upstream%; }
+         }",
+    );
+    for path in ["/missing", "/guarded", "/direct"] {
+        let first = nginx.send(order_at(path, path));
+        assert_replays(&nginx.send(order_at(path, path)), &first);
+    }
+    let shut_out = |path| nginx.send(order_at(path, path).from_address("127.0.0.2"));
+    assert_problem(&shut_out("/guarded"), 403, "already run");
+    assert_eq!(nginx.upstream().count(), 3);
+    assert!(!is_replay(&shut_out("/direct")));
+}

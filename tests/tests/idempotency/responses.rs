@@ -180,3 +180,50 @@ fn a_grpc_status_in_the_trailers_is_replayed() {
     assert_replays(&replay, &first);
     assert_eq!(nginx.wait_for_lines("trailers.log", 2), ["NEW 5", "REPLAYED 5"]);
 }
+
+#[test]
+fn a_response_over_max_response_is_compressed_as_it_would_be_without_a_key() {
+    for mode in PROXY_MODES {
+        let nginx = Nginx::start(gateway("", &format!("gzip on; gzip_types *; {mode}")));
+        nginx
+            .upstream()
+            .reply_with(|_| Reply::ok().header("Content-Type", "text/plain").body(pattern(400_000)).chunked(7_000));
+        let compressed = nginx.send(order("k").header("Accept-Encoding", "gzip"));
+        assert_eq!(compressed.header("Content-Encoding"), Some("gzip"));
+        std::fs::write(nginx.dir().join("body.gz"), &compressed.body).unwrap();
+        let unpacked = std::process::Command::new("gzip").arg("-dc").arg(nginx.dir().join("body.gz")).output().unwrap();
+        assert!(unpacked.status.success() && unpacked.stdout == pattern(400_000), "{mode}");
+    }
+}
+
+#[test]
+fn includes_are_filled_in_afresh_for_a_replay() {
+    let nginx = Nginx::start(gateway("", "ssi on; location /id { return 200 $request_id; }"));
+    let page = r#"<p><!--# include virtual="/id" --></p>"#;
+    nginx.upstream().reply_with(move |_| Reply::ok().header("Content-Type", "text/html").body(page).chunked(10));
+    let [first, replay] = [(); 2].map(|()| nginx.send(order("k")));
+    assert!(is_replay(&replay) && replay.body != first.body);
+    assert!([first, replay].iter().all(|response| response.text().ends_with("</p>") && response.body.len() == 39));
+}
+
+#[test]
+fn a_file_over_max_response_is_recorded_before_its_download() {
+    let config = gateway("", "location /files/ { internal; root %dir%; sendfile on; }");
+    let nginx = Config::new(config).file("files/export", "x".repeat(1 << 20)).start();
+    nginx.upstream().reply_with(|_| Reply::ok().header("X-Accel-Redirect", "/files/export"));
+    let connection = nginx.connect_http2();
+    let unread = connection.begin(order("k").header("Range", "bytes=0-9"));
+    limit_id_tests::wait_until("the call", || nginx.upstream().count() == 1);
+    assert_eq!(retry(&nginx, &order("k")).header("Idempotent-Body-Omitted"), Some("true"));
+    assert_eq!(unread.response().body.len(), 1 << 20);
+}
+
+#[test]
+fn kept_upstream_connections_serve_one_record_after_another() {
+    let upstream = "upstream shop { server %upstream%; keepalive 1; }";
+    let location = "proxy_http_version 1.1; proxy_set_header Connection '';";
+    let nginx = shop(upstream.to_owned() + &gateway("", location).replace("%upstream%", "shop"));
+    let mut connection = nginx.connect();
+    let firsts = ["a", "b", "c"].map(|key| (key, connection.send(order(key))));
+    firsts.iter().for_each(|(key, first)| assert_replays(&connection.send(order(key)), first));
+}

@@ -157,7 +157,7 @@ fn the_outcome_is_in_a_variable_and_in_the_metrics() {
     nginx.upstream().release();
     running.response();
     nginx.send(order_at("/hold", "k"));
-    assert_eq!(nginx.wait_for_lines("outcomes.log", 6), ["CONFLICT", "MISMATCH", "INVALID", "", "NEW", "REPLAYED"]);
+    assert_eq!(nginx.wait_for_lines("outcomes.log", 6), ["CONFLICT", "MISMATCH", "INVALID", "-", "NEW", "REPLAYED"]);
 
     let zone = &nginx.send("/api/zones").json()["idempotency"][0];
     for result in ["recorded", "replayed", "conflict", "mismatch", "invalid"] {

@@ -188,3 +188,42 @@ fn a_response_is_delivered_while_the_store_is_down_and_recorded_when_it_is_back(
     wait_until("the record", || !redis.cli(&["KEYS", "*:record:*"]).trim().is_empty());
     assert_replays(&nginx.send(&request), &first);
 }
+
+#[test]
+fn the_report_shows_what_the_store_holds() {
+    let redis = Redis::start();
+    let nginx = shop(stored(&redis.url(), PATIENT, &gateway("store=fleet", "location /api/ { limit_id_api; }")));
+    assert_eq!(["a", "b", "a"].map(|key| nginx.status(order(key))), [201; 3]);
+    let zone = &nginx.send("/api/zones").json()["idempotency"][0];
+    assert_eq!([&zone["records"], &zone["requests"]["recorded"], &zone["requests"]["replayed"]], [2, 2, 1]);
+    assert_eq!(zone["store"], "fleet");
+}
+
+#[test]
+fn a_client_that_leaves_while_the_store_is_asked_takes_no_key() {
+    let redis = Redis::start();
+    let nginx = node(&redis, "lock_timeout=1h");
+    assert_eq!(nginx.status(order("warm")), 201);
+    redis.freeze();
+    let waiting = nginx.begin(order("k"));
+    assert_eq!(nginx.status("/"), 201);
+    drop(waiting);
+    nginx.wait_for_log("client prematurely closed");
+    redis.thaw();
+    assert_eq!(retry(&nginx, &order("k")).json()["order"], 3);
+}
+
+#[test]
+fn a_stored_quota_is_spent_once_and_does_not_refuse_the_replay() {
+    let redis = Redis::start();
+    let zones = "limit_id_zone $caller zone=daily:64k quota=2/1h store=fleet;
+                 limit_id_zone $caller zone=burst:64k rate=1r/d store=fleet after_auth;";
+    let http = zones.to_owned() + &gateway("store=fleet", "limit_id zone=daily; limit_id zone=burst burst=5 nodelay;");
+    let nginx = shop(stored(&redis.url(), PATIENT, &http));
+    let refusals = ["a", "a", "b", "b", "c", "a", "a"].map(|key| nginx.send(order(key)));
+    assert_eq!(
+        refusals.each_ref().map(Response::refused_by),
+        [None, None, None, None, Some("daily"), None, Some("burst")]
+    );
+    assert_eq!(nginx.upstream().count(), 2);
+}
