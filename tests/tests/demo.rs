@@ -100,6 +100,15 @@ fn the_demo_serves_the_status_page_with_its_refusals() {
 }
 
 #[test]
+fn the_demo_replays_an_order() {
+    let demo = Run::start(&[]);
+    let [first, second] = [4, 4].map(|index| demo.curl(index));
+    assert!(first.contains("Created order") && !first.contains("Idempotent-Replayed"), "{first}");
+    assert!(second.contains("Idempotent-Replayed: true"), "{second}");
+    assert_eq!(second.lines().last(), first.lines().last());
+}
+
+#[test]
 fn ctrl_c_stops_the_demo() {
     let mut demo = Run::start(&[]);
     demo.press_ctrl_c();
