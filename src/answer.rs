@@ -3,16 +3,17 @@
 //! A refusal leaves through nginx's own error handling, so that `error_page` and `add_header` apply.
 //! The header filter then adds the headers, and swaps nginx's built-in page for a problem document.
 
+mod document;
 mod grpc;
 mod limits;
+
+pub use document::LatestRefusal;
 
 use crate::config::Zone;
 use crate::context::{Charge, Context};
 use crate::identify::Failure;
-use crate::nginx::{self, Filtered, Level, OutOfMemory, Request, Step};
+use crate::nginx::{Filtered, Level, OutOfMemory, Request, Step};
 use crate::{journal, settle, stage};
-use limit_id_engine::answer::problem::{self, Refusal};
-use limit_id_engine::answer::{MAX_NAME_LENGTH, Text};
 use limit_id_engine::claim::{Outcome, Wait};
 use limit_id_engine::clock::SECOND;
 use limit_id_engine::stats::Status;
@@ -138,7 +139,7 @@ impl<'r> Answer<'r> {
             return grpc::answer(request, self, charges);
         }
         request.set_content_type(b"application/problem+json");
-        self.body(request, charges).map(Filtered::Body)
+        document::body(request, self, charges).map(Filtered::Body)
     }
 
     fn add_headers(&self, request: Request<'r>, charges: &[Charge<'r>]) -> Result<(), OutOfMemory> {
@@ -155,48 +156,5 @@ impl<'r> Answer<'r> {
             request.add_header(b"X-Should-Retry", b"false")?;
         }
         request.add_header(b"Cache-Control", b"no-store")
-    }
-
-    fn of_limit<'c>(&self, claim: &'c Charge<'r>) -> Refusal<'c, 'r, crate::context::Tag> {
-        let zone = claim.tag.limit.zone;
-        Refusal {
-            status: self.status,
-            name: zone.name,
-            scope: zone.scope,
-            claim,
-            wait: self.wait.unwrap_or(Wait::Forever),
-        }
-    }
-
-    fn body(&self, request: Request<'r>, charges: &[Charge<'r>]) -> Result<&'r [u8], OutOfMemory> {
-        let names = charges.iter().map(|charge| charge.tag.limit.zone.name.len() + 3).sum::<usize>();
-        let mut text = Text::new(request.pool().zeroed(problem::SPACE + self.detail_space(2 * names))?);
-        match self.reason {
-            Reason::Problem(detail) => problem::put_error(&mut text, self.status, detail),
-            Reason::Limit(named) => {
-                let violated = limits::in_config_order(charges).filter(|charge| charge.is_refused());
-                self.of_limit(&charges[named]).put_body(
-                    &mut text,
-                    violated.map(|charge| charge.tag.limit.zone.name),
-                    nginx::clock().wall,
-                );
-            }
-        }
-        Ok(text.take())
-    }
-
-    fn detail_space(&self, for_names: usize) -> usize {
-        if let Reason::Problem(detail) = self.reason { 2 * detail.len() } else { for_names }
-    }
-
-    fn detail(&self, request: Request<'r>, charges: &[Charge<'r>]) -> Result<&'r [u8], OutOfMemory> {
-        match self.reason {
-            Reason::Problem(detail) => Ok(detail.as_bytes()),
-            Reason::Limit(named) => {
-                let mut text = Text::new(request.pool().zeroed(problem::SPACE + MAX_NAME_LENGTH)?);
-                self.of_limit(&charges[named]).put_detail(&mut text, "\"");
-                Ok(text.take())
-            }
-        }
     }
 }

@@ -30,14 +30,14 @@ pub fn on_response<'r>(request: Request<'r>, context: &'r Context<'r>) {
         _ => return,
     };
     for confirm in confirms {
-        learn(request, context, confirm, is_accepted);
+        learn(request, confirm, is_accepted);
     }
 }
 
-fn learn<'r>(request: Request<'r>, context: &'r Context<'r>, confirm: &Confirm, is_accepted: bool) -> Option<()> {
+fn learn(request: Request<'_>, confirm: &Confirm, is_accepted: bool) -> Option<()> {
     let Confirm { key, condition, hasher } = *confirm;
     let table = &key.confirmed.get()?.get()?.table;
-    let Ok(Ids::One(id)) = sent_ids(Caller { request, context, hasher }, key) else { return None };
+    let Ok(Ids::One(id)) = sent_ids(Caller { request, hasher }, key) else { return None };
     let (clock, process) = (nginx::clock(), nginx::process());
     let end = clock.wall + CONFIRMED_FOR;
     match table.get(id, clock) {

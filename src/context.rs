@@ -5,7 +5,9 @@ use crate::nginx::{OutOfMemory, Pool, PoolVec};
 use crate::{answer, idempotency, identify, store};
 use limit_id_engine::claim::Claim;
 use limit_id_engine::decide::Verdict;
+use limit_id_engine::lock::Word;
 use limit_id_engine::stats::Status;
+use limit_id_engine::table::lane;
 use std::cell::Cell;
 
 #[derive(Clone, Copy)]
@@ -17,6 +19,18 @@ pub struct Tag {
 
 /// One value of a key, held against one limit.
 pub type Charge<'r> = Claim<'r, Tag>;
+
+pub struct LaneTag {
+    pub limit: &'static Limit,
+    pub reader: identify::Reader,
+    /// This worker's count of the requests that the zone passed.
+    pub passed: &'static Word,
+}
+
+pub type Lane = lane::Lane<'static, LaneTag>;
+
+/// All that is kept of a charge until something needs the request's context.
+pub type Ticket = lane::Ticket<'static, LaneTag>;
 
 /// A stage whose local claims are reserved while its store decides.
 #[derive(Clone, Copy)]
@@ -67,6 +81,20 @@ impl<'r> Context<'r> {
         Ok(start)
     }
 
+    #[inline]
+    pub fn has_charges(&self) -> bool {
+        self.with_charges(|charges| !charges.is_empty())
+    }
+
+    /// Adds the charges of a stage that passed by the shortcut.
+    pub fn add_passed(&self, pool: Pool<'r>, tickets: &[Ticket]) -> Result<(), OutOfMemory> {
+        if !tickets.is_empty() {
+            self.add_charges(pool, charges_of(pool, tickets)?)?;
+            self.raise_status(Status::Passed, None);
+        }
+        Ok(())
+    }
+
     /// Keeps the most severe status of all stages.
     #[inline]
     pub fn raise_status(&self, status: Status, named: Option<(&'static Zone, Option<u64>)>) {
@@ -75,6 +103,15 @@ impl<'r> Context<'r> {
             self.named.set(named);
         }
     }
+}
+
+#[inline(always)]
+pub fn charges_of<'r>(pool: Pool<'r>, tickets: &[Ticket]) -> Result<&'r mut [Charge<'r>], OutOfMemory> {
+    let mut charges = pool.room_for(tickets.len())?;
+    for ticket in tickets {
+        charges.push(ticket.claim(Tag { limit: ticket.lane.tag.limit, receipt: store::Receipt::default() }));
+    }
+    Ok(charges.into_slice())
 }
 
 #[cold]

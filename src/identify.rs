@@ -4,17 +4,19 @@ mod jwt;
 mod key;
 mod label;
 mod plan;
+mod reader;
 mod sent;
 mod text;
 
 pub use jwt::jwt_claim;
 pub use key::{Caller, key_ids};
 pub use label::{label_of, put_label};
+pub use reader::{Found, Reader};
 pub use sent::{each_sent, sent_ids};
 pub use text::key_variable;
 
 use crate::config::{Counted, Key, Limit, Zone};
-use crate::context::{Charge, Context, Tag};
+use crate::context::{Charge, Tag};
 use crate::nginx::{OutOfMemory, Pool, PoolVec, Request};
 use limit_id_engine::body::Unreadable;
 use limit_id_engine::claim::Claim;
@@ -87,17 +89,42 @@ pub struct Notes<'r> {
     pub arriving: Cell<Option<(&'static Key, u64)>>,
 }
 
+/// Finds a request's ids for one zone after another.
+#[derive(Default)]
+struct Identifier {
+    /// Zones often share a key.
+    latest: Option<(&'static Key, u64)>,
+}
+
+impl Identifier {
+    #[inline(always)]
+    fn ids<'r>(&mut self, request: Request<'r>, zone: &'static Zone) -> Result<Ids<'r>, Failure> {
+        let caller = Caller { request, hasher: zone.hasher };
+        match (&zone.counted, self.latest) {
+            (Counted::Constant(id), _) => Ok(Ids::One(*id)),
+            (Counted::Key(key), Some((latest, id))) if std::ptr::eq(*key, latest) => Ok(Ids::One(id)),
+            (Counted::Key(key), _) => {
+                let ids = key_ids(caller, key)?;
+                if let Ids::One(id) = ids {
+                    self.latest = Some((key, id));
+                }
+                Ok(ids)
+            }
+            (Counted::Text(template, keys), _) => text::ids(caller, *template, keys, zone),
+        }
+    }
+}
+
 /// Gathers a stage's claims.
 pub struct Claims<'r> {
     list: PoolVec<'r, Charge<'r>>,
-    /// Zones often share a key.
-    latest: Option<(&'static Key, Ids<'r>)>,
+    identifier: Identifier,
 }
 
 impl<'r> Claims<'r> {
     #[inline(always)]
     pub fn new(pool: Pool<'r>, limits: usize) -> Result<Self, OutOfMemory> {
-        Ok(Self { list: PoolVec::with_capacity(pool, limits)?, latest: None })
+        Ok(Self { list: PoolVec::with_capacity(pool, limits)?, identifier: Identifier::default() })
     }
 
     #[inline(always)]
@@ -107,9 +134,8 @@ impl<'r> Claims<'r> {
 
     /// Adds a claim for each value of the limit's key; none if the plan is `off`.
     #[inline(always)]
-    pub fn add(&mut self, caller: Caller<'r>, limit: &'static Limit, dry_run: bool) -> Result<(), Failure> {
-        let Caller { request, .. } = caller;
-        let ids = self.ids(caller, limit.zone)?;
+    pub fn add(&mut self, request: Request<'r>, limit: &'static Limit, dry_run: bool) -> Result<(), Failure> {
+        let ids = self.identifier.ids(request, limit.zone)?;
         let Some((&first, others)) = ids.as_slice().split_first() else { return Ok(()) };
         let Some(rule) = plan::rule(request, limit)? else { return Ok(()) };
         let cost = plan::cost(request, limit)?;
@@ -124,24 +150,10 @@ impl<'r> Claims<'r> {
         self.list.push(request.pool(), claim(first))?;
         Ok(others.iter().try_for_each(|&id| self.list.push(request.pool(), claim(id)))?)
     }
-
-    #[inline(always)]
-    fn ids(&mut self, caller: Caller<'r>, zone: &'static Zone) -> Result<Ids<'r>, Failure> {
-        match (&zone.counted, self.latest) {
-            (Counted::Constant(id), _) => Ok(Ids::One(*id)),
-            (Counted::Key(key), Some((latest, ids))) if std::ptr::eq(*key, latest) => Ok(ids),
-            (Counted::Key(key), _) => {
-                let ids = key_ids(caller, key)?;
-                self.latest = Some((key, ids));
-                Ok(ids)
-            }
-            (Counted::Text(template, keys), _) => text::ids(caller, *template, keys, zone),
-        }
-    }
 }
 
 /// Reads the keys of a zone that need the body, and nothing else.
-pub fn read_body_keys<'r>(request: Request<'r>, context: &'r Context<'r>, zone: &'static Zone) -> Result<(), Failure> {
-    let caller = Caller { request, context, hasher: zone.hasher };
+pub fn read_body_keys(request: Request<'_>, zone: &'static Zone) -> Result<(), Failure> {
+    let caller = Caller { request, hasher: zone.hasher };
     zone.counted.keys().iter().filter(|key| key.sent.body.is_some()).try_for_each(|key| sent_ids(caller, key).map(drop))
 }

@@ -21,8 +21,9 @@ mod upkeep;
 mod variables;
 
 use config::{Location, Main};
-use context::Context;
 use nginx::upstream::{Ending, Exchange};
+
+use context::{Context, Ticket};
 use nginx::{Conf, ConfError, Directive, Filtered, Flow, Module, OutOfMemory, Request};
 
 /// Often enough for a killed worker's slots to return within two seconds.
@@ -35,6 +36,8 @@ impl Module for LimitId {
     type Location = Location;
     type Context<'r> = Context<'r>;
     type Visit = api::Visit;
+
+    type Ticket = Ticket;
 
     const DIRECTIVES: &'static [Directive] = config::DIRECTIVES;
 
@@ -110,6 +113,10 @@ impl Module for LimitId {
 
     fn serve(request: Request<'_>, visit: &api::Visit) -> nginx::Step {
         api::serve(request, visit)
+    }
+
+    fn redeem<'r>(request: Request<'r>, context: &Context<'r>, tickets: &[Ticket]) -> Result<(), OutOfMemory> {
+        context.add_passed(request.pool(), tickets)
     }
 
     #[inline(always)]

@@ -21,6 +21,7 @@ mod response;
 mod rewrite;
 mod shared;
 mod timer;
+mod trace;
 pub mod upstream;
 mod variable;
 pub mod wake;
@@ -36,6 +37,7 @@ pub use process::{clock, process};
 pub use request::Request;
 pub use shared::SharedMemory;
 pub use timer::every;
+pub use trace::Trace;
 pub use variable::{Template, Variable};
 
 use ngx::ffi::{ngx_int_t, ngx_list_t, ngx_str_t};
@@ -46,6 +48,7 @@ type App = crate::LimitId;
 type Main = <App as Module>::Main;
 type Location = <App as Module>::Location;
 type Context<'r> = <App as Module>::Context<'r>;
+type Ticket = <App as Module>::Ticket;
 
 const OK: ngx_int_t = ngx::ffi::NGX_OK as ngx_int_t;
 const ERROR: ngx_int_t = ngx::ffi::NGX_ERROR as ngx_int_t;

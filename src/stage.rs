@@ -3,18 +3,20 @@
 //! A handler runs again after it has waited for a delay, the body or a store. That is harmless,
 //! because a stage passes over the zones that the request has already met.
 
+mod shortcut;
 mod tally;
 
 pub use tally::count;
 
 use crate::config::{Limit, Limits, Location};
-use crate::context::{Charge, Context, OpenStage};
-use crate::identify::{self, Caller, Claims, Failure};
+use crate::context::{Charge, Context, OpenStage, Ticket, charges_of};
+use crate::identify::{self, Claims, Failure};
 use crate::nginx::{self, Flow, Request, Step};
 use crate::{answer, confirm, idempotency, journal, settle, store};
 use limit_id_engine::body::Unreadable;
 use limit_id_engine::claim::Outcome;
 use limit_id_engine::decide::{Verdict, decide};
+use shortcut::Shortcut;
 
 /// Whether a stage may hold the request up.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -75,8 +77,8 @@ pub fn before_rewrite(request: Request<'_>) -> Flow {
     let context = request.context_or_new()?;
     for limit in location.own.list.iter().filter(|_| context.answer.get().is_none()) {
         let dry_run = limit.dry_run || location.dry_run;
-        identify::read_body_keys(request, context, limit.zone)
-            .or_else(|failure| on_failure(request, context, limit, dry_run, failure, Patience::MayWait))?;
+        identify::read_body_keys(request, limit.zone)
+            .or_else(|failure| on_failure(request, limit, dry_run, failure, Patience::MayWait))?;
     }
     Ok(())
 }
@@ -100,21 +102,40 @@ pub fn on_body_part<'r>(request: Request<'r>, context: &'r Context<'r>, length: 
 
 /// [`check`] for all but the commonest caller, which has it inlined.
 #[inline(never)]
-fn run(request: Request<'_>, location: &'static Location, limits: &Limits, patience: Patience) -> Flow {
+fn run(request: Request<'_>, location: &'static Location, limits: &'static Limits, patience: Patience) -> Flow {
     check(request, location, limits, patience)
 }
 
 #[inline(always)]
-fn check(request: Request<'_>, location: &'static Location, limits: &Limits, patience: Patience) -> Flow {
+fn check(request: Request<'_>, location: &'static Location, limits: &'static Limits, patience: Patience) -> Flow {
     if limits.list.is_empty() || request.is_error_page() {
         return Ok(());
     }
+    match shortcut::take(request, location, limits)? {
+        Shortcut::Passed => Ok(()),
+        Shortcut::Identified(tickets) => check_in_full(request, location, limits, patience, Some(tickets)),
+        Shortcut::NotTaken => check_in_full(request, location, limits, patience, None),
+    }
+}
+
+#[inline(never)]
+fn check_in_full(
+    request: Request<'_>,
+    location: &'static Location,
+    limits: &Limits,
+    patience: Patience,
+    identified: Option<&[Ticket]>,
+) -> Flow {
     let context = request.context_or_new()?;
     let (start, verdict) = match context.open_stage.get() {
         _ if context.answer.get().is_some() => return Ok(()),
         Some(stage) => ask_store(request, context, stage)?,
         None => {
-            let start = context.add_charges(request.pool(), gather(request, context, location, limits, patience)?)?;
+            let claims = match identified {
+                Some(tickets) => charges_of(request.pool(), tickets)?,
+                None => gather(request, context, location, limits, patience)?,
+            };
+            let start = context.add_charges(request.pool(), claims)?;
             prepare(request, context, location, limits)?;
             decide_from(request, context, start, limits)?
         }
@@ -138,15 +159,14 @@ fn gather<'r>(
     limits: &Limits,
     patience: Patience,
 ) -> Result<&'r mut [Charge<'r>], Step> {
-    let is_first_stage = context.location.get().is_none();
+    let is_first_stage = !context.has_charges();
     let mut claims = Claims::new(request.pool(), limits.list.len())?;
     for &limit in &limits.list {
         let dry_run = limit.dry_run || location.dry_run;
         if is_first_stage || !has_met(context, limit, dry_run) {
-            let caller = Caller { request, context, hasher: limit.zone.hasher };
             claims
-                .add(caller, limit, dry_run)
-                .or_else(|failure| on_failure(request, context, limit, dry_run, failure, patience))?;
+                .add(request, limit, dry_run)
+                .or_else(|failure| on_failure(request, limit, dry_run, failure, patience))?;
         }
     }
     Ok(claims.into_slice())
@@ -163,14 +183,8 @@ fn has_met(context: &Context<'_>, limit: &Limit, dry_run: bool) -> bool {
 
 /// `Ok` leaves the limit out of the stage.
 #[cold]
-fn on_failure<'r>(
-    request: Request<'r>,
-    context: &'r Context<'r>,
-    limit: &Limit,
-    dry_run: bool,
-    failure: Failure,
-    patience: Patience,
-) -> Flow {
+fn on_failure(request: Request<'_>, limit: &Limit, dry_run: bool, failure: Failure, patience: Patience) -> Flow {
+    let context = request.context_or_new()?;
     match failure {
         Failure::NeedsBody(_) if patience == Patience::None => Ok(()),
         Failure::NeedsBody(key) => {

@@ -2,13 +2,19 @@
 
 use crate::config::Zone;
 use crate::identify::{jwt_claim, key_variable};
-use crate::nginx::{Conf, ConfError, Request};
+use crate::nginx::{Conf, ConfError, Request, Trace};
+use limit_id_engine::stats::Status;
 
 const JWT_PREFIX: &str = "limit_id_jwt_";
 
 pub fn define(conf: &Conf<'_>) -> Result<(), ConfError> {
     conf.define_variable("limit_id_status", |request| {
-        Ok(request.context().and_then(|context| context.status.get()).map(|status| status.name().as_bytes()))
+        let status = match request.trace() {
+            Trace::Nothing => None,
+            Trace::Tickets(_) => Some(Status::Passed),
+            Trace::Context(context) => context.status.get(),
+        };
+        Ok(status.map(|status| status.name().as_bytes()))
     })?;
     define_about_zone(conf, "limit_id_name", |zone| zone.name)?;
     define_about_zone(conf, "limit_id_type", |zone| zone.allowance.kind().name())?;

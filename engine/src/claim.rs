@@ -35,6 +35,7 @@ pub enum Wait {
 
 impl Wait {
     /// Whole seconds, rounded up and at least 1.
+    #[inline]
     pub fn seconds(self) -> Option<u64> {
         match self {
             Self::Milliseconds(wait) => Some(wait.div_ceil(SECOND).max(1)),

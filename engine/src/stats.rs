@@ -42,7 +42,13 @@ impl<'m> Counters<'m> {
 
     #[inline]
     pub fn add(self, counter: usize, amount: u64, process_id: u32) {
-        self.0[process_id as usize % STRIPES][counter % STRIPE_WORDS].fetch_add(amount, Relaxed);
+        self.word(counter, process_id).fetch_add(amount, Relaxed);
+    }
+
+    /// The word that this process adds to.
+    #[inline]
+    pub fn word(self, counter: usize, process_id: u32) -> &'m Word {
+        &self.0[process_id as usize % STRIPES][counter % STRIPE_WORDS]
     }
 
     pub fn total(self, counter: usize) -> u64 {

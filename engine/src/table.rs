@@ -6,6 +6,7 @@
 
 mod counter;
 mod holders;
+pub mod lane;
 mod palette;
 mod slot;
 mod upkeep;
@@ -138,8 +139,24 @@ impl<'m> Table<'m> {
 
     #[inline(always)]
     pub(crate) fn find(&self, id: u64) -> Option<Slot<'m>> {
-        let search = |bucket: &'m Bucket| bucket.iter().map(Slot).find(|slot| slot.id() == id);
-        search(self.first_bucket(id)).or_else(|| search(self.second_bucket(id)))
+        self.find_from(self.first_bucket(id), id)
+    }
+
+    #[inline(always)]
+    fn find_from(&self, first_bucket: &'m Bucket, id: u64) -> Option<Slot<'m>> {
+        #[inline(always)]
+        fn search(bucket: &Bucket, id: u64) -> Option<Slot<'_>> {
+            for slot in bucket {
+                if Slot(slot).id() == id {
+                    return Some(Slot(slot));
+                }
+            }
+            None
+        }
+        match search(first_bucket, id) {
+            None => search(self.second_bucket(id), id),
+            found => found,
+        }
     }
 
     /// A free slot in the emptier of the id's buckets or, if the table evicts, the slot of the key

@@ -1,6 +1,6 @@
 //! The refusal of a gRPC call: a 200 with no body, whose headers carry the status.
 
-use super::{Answer, Reason};
+use super::{Answer, Reason, document};
 use crate::context::Charge;
 use crate::nginx::{Filtered, OutOfMemory, PoolVec, Request};
 use limit_id_engine::claim::Wait;
@@ -33,7 +33,7 @@ pub fn answer<'r>(
     request.set_status(200);
     request.set_content_type(if is_web { b"application/grpc-web" } else { GRPC });
     request.add_header(b"grpc-status", status)?;
-    request.add_header(b"grpc-message", percent_encoded(request, answer.detail(request, charges)?)?)?;
+    request.add_header(b"grpc-message", percent_encoded(request, document::detail(request, answer, charges)?)?)?;
     match answer.wait {
         // Clients read it as a 32-bit number, and a negative one as "do not retry".
         Some(Wait::Milliseconds(wait)) => {

@@ -170,6 +170,11 @@ impl Key {
             .filter_map(|source| if let Source::User(variable) = source { Some(*variable) } else { None })
     }
 
+    /// Whether no value of it comes from the body or is respelled.
+    pub fn takes_credentials_as_sent(&self) -> bool {
+        self.sent.body.is_none() && self.spelling.is_none()
+    }
+
     /// Whether it names whom a request is for, rather than whom it is from.
     pub fn is_destination(&self) -> bool {
         self.sent.body.is_some() || matches!(self.spelling, Some(Spelling::Email | Spelling::Phone))
@@ -177,6 +182,11 @@ impl Key {
 }
 
 impl Sent {
+    #[inline]
+    pub fn is_only_authorization(&self) -> bool {
+        self.authorization && self.headers.len() | self.cookies.len() | self.args.len() == 0
+    }
+
     fn add(&mut self, kind: &str, name: Option<&'static str>) -> bool {
         match (kind, name) {
             ("authorization", None) => self.authorization = true,

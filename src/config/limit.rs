@@ -3,6 +3,7 @@
 use super::params::{Param, Params, Value};
 use super::zone::{leaks_destination, read_concurrent};
 use super::{Allowance, Location, Zone};
+use crate::answer::LatestRefusal;
 use crate::nginx::{Conf, ConfError, Place, Variable};
 use limit_id_engine::answer::Scope;
 use limit_id_engine::rule::{Bucket, Kind, Rule, parse_at_once, parse_cost};
@@ -23,6 +24,7 @@ pub struct Limit {
     pub dry_run: bool,
     /// Its place among the configuration's `limit_id` lines, which headers keep to.
     pub position: usize,
+    pub latest_refusal: LatestRefusal,
     refund: Vec<RangeInclusive<u16>>,
 }
 
@@ -85,6 +87,7 @@ impl Line {
             refund: refund.map_or(Ok(Vec::new()), read_statuses)?,
             dry_run,
             position: self.position,
+            latest_refusal: LatestRefusal::default(),
         };
         self.limit.get_or_init(|| limit);
         Ok(())
@@ -151,6 +154,12 @@ impl Plan {
 }
 
 impl Limit {
+    /// The rule and the cost, if they are fixed and passing them is one step in this node's table.
+    pub fn plain_terms(&self) -> Option<(&Rule<'static>, u64)> {
+        let is_plain = !self.dry_run && self.settle.is_none() && self.zone.stored.is_none();
+        if let (true, Value::Fixed(cost)) = (is_plain, self.cost) { Some((self.rule.as_ref()?, cost)) } else { None }
+    }
+
     pub fn has_refund(&self) -> bool {
         !self.refund.is_empty()
     }

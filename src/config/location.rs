@@ -3,11 +3,13 @@
 use super::limit::Line;
 use super::params::{Params, duplicate, only};
 use super::{Key, Limit};
+use crate::context::Lane;
 use crate::nginx::{Conf, ConfError, Level, Phase, Place, Variable};
 use crate::{api, idempotency};
 use limit_id_engine::identity::Hasher;
 use limit_id_engine::rule::Kind;
 use limit_id_engine::units::whole_number;
+use std::cell::OnceCell;
 
 /// `limit_id_headers`
 #[derive(Clone, Copy)]
@@ -28,6 +30,9 @@ pub struct Confirm {
 #[derive(Default)]
 pub struct Limits {
     pub list: Vec<&'static Limit>,
+    /// One for each limit, or none if the stage has no shortcut. Each worker makes its own.
+    pub lanes: OnceCell<Box<[Lane]>>,
+    pub are_dry_run: bool,
     pub has_slots: bool,
     pub has_stored: bool,
     /// Whether a request that passes them still needs the header filter.
@@ -188,9 +193,9 @@ impl Location {
 
     fn sort_into_stages(&mut self, conf: &Conf<'_>) {
         let all: Vec<_> = self.lines_in_force().filter_map(|line| line.limit.get()).collect();
-        let headers_on_pass = self.headers().on_pass;
+        let (headers_on_pass, dry_run) = (self.headers().on_pass, self.dry_run);
         let stage = |wanted: &dyn Fn(&Limit) -> bool| {
-            Limits::new(all.iter().copied().filter(|limit| wanted(limit)), headers_on_pass)
+            Limits::new(all.iter().copied().filter(|limit| wanted(limit)), headers_on_pass, dry_run)
         };
         let is_rate = |limit: &Limit| limit.zone.allowance.kind() == Kind::Rate;
         self.early = stage(&|limit| !limit.zone.is_late);
@@ -242,10 +247,12 @@ impl Location {
 }
 
 impl Limits {
-    fn new(limits: impl Iterator<Item = &'static Limit>, headers_on_pass: bool) -> Self {
+    fn new(limits: impl Iterator<Item = &'static Limit>, headers_on_pass: bool, dry_run: bool) -> Self {
         let mut list: Vec<_> = limits.collect();
         list.sort_by_key(|limit| (limit.zone.stored.is_some(), limit.zone.name));
         Self {
+            lanes: OnceCell::new(),
+            are_dry_run: dry_run,
             has_slots: list.iter().any(|limit| limit.zone.allowance.kind() == Kind::Concurrency),
             has_stored: list.iter().any(|limit| limit.zone.stored.is_some()),
             watch_response: headers_on_pass || list.iter().any(|limit| limit.has_refund()),

@@ -95,7 +95,7 @@ impl Visitor<'_> {
         let key = key.ok_or_else(|| {
             invalid("The request needs an Idempotency-Key header. Send a unique value, such as a UUID, and the same one with each retry.")
         })?;
-        let owner = match Owner::of(Caller { request, context, hasher: zone.hasher }, &zone.owner) {
+        let owner = match Owner::of(Caller { request, hasher: zone.hasher }, &zone.owner) {
             Ok(owner) => owner.ok_or_else(|| {
                 invalid("An Idempotency-Key needs a credential that says whose it is. Send one, or leave the key out.")
             })?,

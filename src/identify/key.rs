@@ -3,7 +3,6 @@
 use super::sent::{Distinct, sent_ids};
 use super::{Failure, Ids};
 use crate::config::{Key, Source};
-use crate::context::Context;
 use crate::memory::Shared;
 use crate::nginx::{self, Request};
 use limit_id_engine::identity::{Class, Hasher, Network, Prefixes};
@@ -13,7 +12,6 @@ use std::net::Ipv4Addr;
 #[derive(Clone, Copy)]
 pub struct Caller<'r> {
     pub request: Request<'r>,
-    pub context: &'r Context<'r>,
     pub hasher: &'static Hasher,
 }
 

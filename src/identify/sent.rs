@@ -45,20 +45,33 @@ pub fn sent_ids<'r>(caller: Caller<'r>, key: &'static Key) -> Result<Ids<'r>, Fa
     if key.sent.body.is_some() {
         return remembered_ids(caller, key);
     }
-    if key.spelling.is_none() {
-        // Nearly every request carries one plain credential, or none.
-        let (mut only, mut count) = (&[][..], 0);
-        each_credential(caller.request, key, |_, credential| {
-            only = credential.text();
-            count += if credential.needs_rewrite() { 2 } else { 1 };
-        });
-        match count {
-            0 | 1 if only.is_empty() => return Ok(Ids::None),
-            1 => return Ok(Ids::One(caller.hasher.hash(Class::Sent, only))),
-            _ => {}
-        }
+    match key.takes_credentials_as_sent().then(|| only_credential(caller.request, key)).flatten() {
+        Some(b"") => Ok(Ids::None),
+        Some(text) => Ok(Ids::One(caller.hasher.hash(Class::Sent, text))),
+        None => all_ids(caller, key),
     }
-    all_ids(caller, key)
+}
+
+/// The request's one credential, which is empty if it has none. `None` if there are several, or
+/// if it is not in its canonical spelling.
+#[inline(always)]
+pub(super) fn only_credential<'r>(request: Request<'r>, key: &Key) -> Option<&'r [u8]> {
+    if !key.sent.is_only_authorization() {
+        return only_credential_anywhere(request, key);
+    }
+    let Some(header) = request.authorization() else { return Some(b"") };
+    let credential = Credential::from_authorization(header);
+    if credential.needs_rewrite() { None } else { Some(credential.text()) }
+}
+
+#[inline(never)]
+fn only_credential_anywhere<'r>(request: Request<'r>, key: &Key) -> Option<&'r [u8]> {
+    let (mut only, mut count) = (&[][..], 0);
+    each_credential(request, key, |_, credential| {
+        only = credential.text();
+        count += if credential.needs_rewrite() { 2 } else { 1 };
+    });
+    (count <= 1).then_some(only)
 }
 
 #[inline(never)]
@@ -70,7 +83,7 @@ fn all_ids<'r>(caller: Caller<'r>, key: &'static Key) -> Result<Ids<'r>, Failure
 
 #[inline(never)]
 fn remembered_ids<'r>(caller: Caller<'r>, key: &'static Key) -> Result<Ids<'r>, Failure> {
-    let bodies = &caller.context.keys.bodies;
+    let bodies = &caller.request.context_or_new()?.keys.bodies;
     if let Some(known) = std::iter::successors(bodies.get(), |body| body.next).find(|body| std::ptr::eq(body.key, key))
     {
         return known.ids;

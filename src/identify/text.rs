@@ -28,7 +28,7 @@ pub fn key_variable<'r>(
 ) -> Result<Option<&'r [u8]>, OutOfMemory> {
     let (request, context) = (request.main(), request.context_or_new()?);
     let notes = &context.keys;
-    let label = match key_ids(Caller { request, context, hasher }, key) {
+    let label = match key_ids(Caller { request, hasher }, key) {
         Ok(Ids::None | Ids::Several([])) => return Ok(None),
         Ok(Ids::One(id)) => Label::of_key(request, key, hasher, id),
         Ok(Ids::Several(ids @ [first, ..])) => {
@@ -60,11 +60,14 @@ pub(super) fn ids<'r>(
     keys: &[&'static Key],
     zone: &Zone,
 ) -> Result<Ids<'r>, Failure> {
-    let (request, notes) = (caller.request, &caller.context.keys);
+    let request = caller.request;
     keys.iter().filter(|key| key.sent.body.is_some()).try_for_each(|key| key_ids(caller, key).map(drop))?;
-    notes.failure.set(None);
+    // A key's variable leaves its notes in the context, so without one there are none.
+    let notes = || request.context().map(|context| &context.keys);
+    notes().inspect(|notes| notes.failure.set(None));
     let text = request.evaluate(template)?;
-    match notes.failure.take() {
+    let (failure, ambiguous) = notes().map_or((None, None), |notes| (notes.failure.take(), notes.ambiguous.get()));
+    match failure {
         Some(Failure::NeedsBody(key)) => {
             let advice = "a key that reads the body must stand in the zone's KEY itself, not in a map";
             journal::fault(request, Some(zone), format_args!("\"${}\" was read before the body: {advice}", key.name));
@@ -72,15 +75,19 @@ pub(super) fn ids<'r>(
         }
         Some(&failure) => Err(failure),
         None if text.is_empty() => Ok(Ids::None),
-        None if notes.ambiguous.get().is_none() => Ok(Ids::One(caller.hasher.hash(Class::Text, text))),
-        None => ids_of_each_value(caller, text),
+        None if ambiguous.is_none() => Ok(Ids::One(caller.hasher.hash(Class::Text, text))),
+        None => ids_of_each_value(caller, text, ambiguous),
     }
 }
 
 #[cold]
-fn ids_of_each_value<'r>(caller: Caller<'r>, text: &[u8]) -> Result<Ids<'r>, Failure> {
+fn ids_of_each_value<'r>(
+    caller: Caller<'r>,
+    text: &[u8],
+    ambiguous: Option<&Ambiguous<'_>>,
+) -> Result<Ids<'r>, Failure> {
     let mut texts = vec![text.to_vec()];
-    for Ambiguous { ids, .. } in all(caller.context.keys.ambiguous.get()) {
+    for Ambiguous { ids, .. } in all(ambiguous) {
         let Some(shown) = ids.first().map(|&id| hash_label(id)) else { continue };
         let places: Vec<usize> = memchr::memmem::find_iter(text, &shown).collect();
         if places.is_empty() {

@@ -18,6 +18,9 @@ pub trait Module {
     /// Kept between the calls of [`Self::serve`] for one request.
     type Visit: Default + 'static;
 
+    /// What is kept until a context is needed.
+    type Ticket: Copy + 'static;
+
     const DIRECTIVES: &'static [Directive];
 
     fn define_variables(conf: &Conf<'_>) -> Result<(), ConfError>;
@@ -46,6 +49,13 @@ pub trait Module {
     fn on_body_part<'r>(request: Request<'r>, context: &'r Self::Context<'r>, length: u64) -> Flow;
     /// In a location that asked with [`Conf::serve_location`].
     fn serve(request: Request<'_>, visit: &Self::Visit) -> super::Step;
+
+    /// Moves the request's tickets into its new context.
+    fn redeem<'r>(
+        request: Request<'r>,
+        context: &Self::Context<'r>,
+        tickets: &[Self::Ticket],
+    ) -> Result<(), OutOfMemory>;
     fn watches_response(request: Request<'_>) -> bool;
     fn on_response_header(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory>;
     /// What [`Request::open_exchange`] gave.

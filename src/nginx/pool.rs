@@ -20,7 +20,7 @@ impl<'p> Pool<'p> {
         Self(pool, PhantomData)
     }
 
-    #[inline]
+    #[inline(always)]
     fn reserve<T>(self, count: usize) -> Result<&'p mut [MaybeUninit<T>], OutOfMemory> {
         const { assert!(align_of::<T>() <= NGX_ALIGNMENT) };
         let size = size_of::<T>().checked_mul(count).filter(|&size| size <= isize::MAX as usize).ok_or(OutOfMemory)?;
@@ -78,6 +78,11 @@ impl<'p> Pool<'p> {
         Ok(Text::new(self.put([0; 20])?).number(number).take())
     }
 
+    #[inline(always)]
+    pub fn room_for<T: Copy>(self, count: usize) -> Result<Room<'p, T>, OutOfMemory> {
+        Ok(Room { memory: self.reserve(count)?, length: 0 })
+    }
+
     pub fn copy<T: Copy>(self, values: &[T]) -> Result<&'p mut [T], OutOfMemory> {
         let memory = self.reserve::<T>(values.len())?.as_mut_ptr().cast::<T>();
         // SAFETY: the memory is new and has room for all the values.
@@ -88,32 +93,48 @@ impl<'p> Pool<'p> {
     }
 }
 
-/// A vector that grows in a pool.
-pub struct PoolVec<'p, T: Copy> {
+/// Room for so many values, and no more.
+pub struct Room<'p, T> {
     memory: &'p mut [MaybeUninit<T>],
     length: usize,
 }
 
+impl<'p, T: Copy> Room<'p, T> {
+    #[inline(always)]
+    pub fn push(&mut self, value: T) {
+        self.memory[self.length].write(value);
+        self.length += 1;
+    }
+
+    #[inline(always)]
+    pub fn into_slice(self) -> &'p mut [T] {
+        // SAFETY: `push` wrote the first `length` elements.
+        unsafe { std::slice::from_raw_parts_mut(self.memory.as_mut_ptr().cast(), self.length) }
+    }
+}
+
+/// A vector that grows in a pool.
+pub struct PoolVec<'p, T: Copy>(Room<'p, T>);
+
 impl<T: Copy> Default for PoolVec<'_, T> {
     #[inline]
     fn default() -> Self {
-        Self { memory: &mut [], length: 0 }
+        Self(Room { memory: &mut [], length: 0 })
     }
 }
 
 impl<'p, T: Copy> PoolVec<'p, T> {
     #[inline]
     pub fn with_capacity(pool: Pool<'p>, capacity: usize) -> Result<Self, OutOfMemory> {
-        Ok(Self { memory: pool.reserve(capacity)?, length: 0 })
+        pool.room_for(capacity).map(Self)
     }
 
     #[inline(always)]
     pub fn push(&mut self, pool: Pool<'p>, value: T) -> Result<(), OutOfMemory> {
-        if self.length >= self.memory.len() {
-            self.memory = Self::grown(pool, self.memory)?;
+        if self.0.length >= self.0.memory.len() {
+            self.0.memory = Self::grown(pool, self.0.memory)?;
         }
-        self.memory[self.length].write(value);
-        self.length += 1;
+        self.0.push(value);
         Ok(())
     }
 
@@ -125,8 +146,7 @@ impl<'p, T: Copy> PoolVec<'p, T> {
     }
 
     pub fn into_slice(self) -> &'p mut [T] {
-        // SAFETY: `push` wrote the first `length` elements.
-        unsafe { std::slice::from_raw_parts_mut(self.memory.as_mut_ptr().cast(), self.length) }
+        self.0.into_slice()
     }
 }
 
@@ -136,7 +156,7 @@ impl<T: Copy> Deref for PoolVec<'_, T> {
     #[inline]
     fn deref(&self) -> &[T] {
         // SAFETY: `push` wrote the first `length` elements.
-        unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.length) }
+        unsafe { std::slice::from_raw_parts(self.0.memory.as_ptr().cast(), self.0.length) }
     }
 }
 
@@ -144,6 +164,6 @@ impl<T: Copy> DerefMut for PoolVec<'_, T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: `push` wrote the first `length` elements.
-        unsafe { std::slice::from_raw_parts_mut(self.memory.as_mut_ptr().cast(), self.length) }
+        unsafe { std::slice::from_raw_parts_mut(self.0.memory.as_mut_ptr().cast(), self.0.length) }
     }
 }

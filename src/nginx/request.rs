@@ -1,12 +1,11 @@
 //! Reading a request.
 
 use super::module::{Located, module_index};
-use super::{App, Context, Location, Main, Module, OutOfMemory, Pool, bytes, elements, guarded};
+use super::{Location, Main, Pool, bytes, elements};
 use ngx::ffi::{
     NGX_HTTP_OPTIONS, NGX_HTTP_POST, ngx_connection_t, ngx_http_core_module, ngx_http_core_srv_conf_t,
-    ngx_http_request_t, ngx_http_variable_value_t, ngx_table_elt_t,
+    ngx_http_request_t, ngx_table_elt_t,
 };
-use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::net::IpAddr;
 
@@ -69,45 +68,9 @@ impl<'r> Request<'r> {
     }
 
     #[inline]
-    fn located(self) -> &'static Located {
+    pub(super) fn located(self) -> &'static Located {
         // SAFETY: this module's entry is what `create_location` made.
         unsafe { &*(*self.raw().loc_conf.add(module_index())).cast() }
-    }
-
-    /// The context is kept in a variable's slot, which, unlike a module's, survives internal redirects.
-    #[inline]
-    fn context_slot(self) -> *mut ngx_http_variable_value_t {
-        // SAFETY: a request has one slot for each indexed variable of its configuration.
-        unsafe { self.main().raw().variables.add(self.located().context_variable.0) }
-    }
-
-    /// What the module knows of the client's request, once it knows anything.
-    #[inline]
-    pub fn context(self) -> Option<&'r Context<'r>> {
-        // SAFETY: the slot starts as null, and only `context_or_new` sets it.
-        unsafe { (*self.context_slot()).data.cast::<Context<'r>>().as_ref() }
-    }
-
-    #[inline]
-    pub fn context_or_new(self) -> Result<&'r Context<'r>, OutOfMemory> {
-        if let Some(context) = self.context() {
-            return Ok(context);
-        }
-        let context: &Context<'r> = self.pool().put(Context::default())?;
-        // SAFETY: the slot is this module's, and the context lives in the pool that subrequests share.
-        unsafe { (*self.context_slot()).data = std::ptr::from_ref(context).cast_mut().cast() };
-        Ok(context)
-    }
-
-    /// Has [`Module::release`] called when the request ends, however it does.
-    pub fn release_at_end(self) -> Result<(), OutOfMemory> {
-        unsafe extern "C" fn release(context: *mut c_void) {
-            // SAFETY: nginx runs a pool's cleanups before it frees the pool's memory.
-            guarded((), || App::release(unsafe { &*context.cast::<Context<'_>>() }));
-        }
-        let context = std::ptr::from_ref(self.context_or_new()?);
-        // SAFETY: the context is in this pool.
-        unsafe { self.pool().on_destroy(release, context.cast_mut().cast()) }
     }
 
     pub fn is_post(self) -> bool {

@@ -9,24 +9,56 @@ use crate::rule::{Rule, Window};
 pub const SPACE: usize = 512;
 
 /// A limit's refusal of a request.
-pub struct Refusal<'r, 'a, T> {
-    pub status: u16,
+pub struct Refusal<'r> {
     pub name: &'r str,
     pub scope: Scope,
-    /// Of the refused claims, the one that clears last.
-    pub claim: &'r Claim<'a, T>,
-    pub wait: Wait,
+    pub rule: &'r Rule<'r>,
+    pub occasion: Occasion,
 }
 
-impl<T> Refusal<'_, '_, T> {
-    /// `violated` names every limit that refused. `now` is in milliseconds since 1970.
-    pub fn put_body<'n>(&self, text: &mut Text<'_>, violated: impl Iterator<Item = &'n str>, now: u64) {
+/// All in which one limit's refusals differ.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Occasion {
+    status: u16,
+    cause: Cause,
+    /// The seconds to wait, and the second since 1970 at which they end.
+    retry: Option<(u64, u64)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Cause {
+    Exceeded,
+    /// Some of a quota is left.
+    CostsMore,
+    /// A quota resets before another limit lets the retry pass.
+    Outlasted,
+    Full,
+}
+
+impl Occasion {
+    /// `claim` is the refused one that clears last. `now` is in milliseconds since 1970.
+    #[inline(always)]
+    pub fn new<T>(status: u16, claim: &Claim<'_, T>, wait: Wait, now: u64) -> Self {
+        let cause = match claim.rule {
+            _ if claim.outcome == Outcome::Full => Cause::Full,
+            Rule::Quota(_) if claim.remaining() > 0 => Cause::CostsMore,
+            Rule::Quota(_) if wait > claim.wait() => Cause::Outlasted,
+            _ => Cause::Exceeded,
+        };
+        let end = if let Wait::Milliseconds(wait) = wait { now.saturating_add(wait).div_ceil(SECOND) } else { 0 };
+        Self { status, cause, retry: wait.seconds().map(|seconds| (seconds, end)) }
+    }
+}
+
+impl Refusal<'_> {
+    /// `violated` names every limit that refused.
+    pub fn put_body<'n>(&self, text: &mut Text<'_>, violated: impl Iterator<Item = &'n str>) {
         text.put("{\"type\":\"https://iana.org/assignments/http-problem-types#");
-        match self.claim.outcome {
-            Outcome::Full => text.put("temporary-reduced-capacity"),
+        match self.occasion.cause {
+            Cause::Full => text.put("temporary-reduced-capacity"),
             _ => text.put("quota-exceeded"),
         };
-        put_status(text, self.status);
+        put_status(text, self.occasion.status);
         self.put_detail(text, "\\\"");
         text.put("\",\"violated-policies\":[\"");
         for (index, name) in violated.enumerate() {
@@ -35,42 +67,34 @@ impl<T> Refusal<'_, '_, T> {
             }
             text.put(name);
         }
-        text.put("\"],\"limit_type\":\"").put(self.claim.rule.kind().name());
+        text.put("\"],\"limit_type\":\"").put(self.rule.kind().name());
         text.put("\",\"scope\":\"").put(self.scope.name());
-        if let (Wait::Milliseconds(wait), Some(seconds)) = (self.wait, self.wait.seconds()) {
-            text.put("\",\"retry_after\":").number(seconds);
-            text.put(",\"reset_at\":\"").date(now.saturating_add(wait).div_ceil(SECOND));
+        if let Some((seconds, end)) = self.occasion.retry {
+            text.put("\",\"retry_after\":").number(seconds).put(",\"reset_at\":\"").date(end);
         }
         text.put("\"}\n");
     }
 
     /// One or two sentences for a person, with `quote` around the limit's name.
-    #[inline(always)]
     pub fn put_detail(&self, text: &mut Text<'_>, quote: &str) {
-        let rule = self.claim.rule;
-        match rule {
-            Rule::Rate(_) => text.put("The rate limit "),
-            Rule::Quota(_) => text.put("The quota "),
-            Rule::Concurrency(_) => text.put("The concurrency limit "),
-        };
-        text.put(quote).put(self.name).put(quote).put(" (");
-        put_rule(text, rule);
-        let Some(seconds) = self.wait.seconds() else {
+        text.put(match self.rule {
+            Rule::Rate(_) => "The rate limit ",
+            Rule::Quota(_) => "The quota ",
+            Rule::Concurrency(_) => "The concurrency limit ",
+        });
+        put_rule(text.put(quote).put(self.name).put(quote).put(" ("), self.rule);
+        let Some((seconds, _)) = self.occasion.retry else {
             text.put(") is less than this request costs, so waiting will not help.");
             return;
         };
-        match rule {
-            _ if self.claim.outcome == Outcome::Full => {
-                text.put(") has no room to count another caller. Try again in ")
-            }
-            Rule::Rate(_) => text.put(") is exceeded. Try again in "),
-            Rule::Quota(_) if self.claim.remaining() > 0 => {
-                text.put(") has less left than this request costs. It resets in ")
-            }
-            Rule::Quota(_) if self.wait > self.claim.wait() => text.put(") is spent. Try again in "),
-            Rule::Quota(_) => text.put(") is spent. It resets in "),
-            Rule::Concurrency(_) => text.put(") is reached. Try again in "),
-        };
+        text.put(match (self.occasion.cause, self.rule) {
+            (Cause::Full, _) => ") has no room to count another caller. Try again in ",
+            (Cause::CostsMore, _) => ") has less left than this request costs. It resets in ",
+            (Cause::Outlasted, _) => ") is spent. Try again in ",
+            (Cause::Exceeded, Rule::Quota(_)) => ") is spent. It resets in ",
+            (Cause::Exceeded, Rule::Rate(_)) => ") is exceeded. Try again in ",
+            (Cause::Exceeded, Rule::Concurrency(_)) => ") is reached. Try again in ",
+        });
         text.span(seconds).put(".");
     }
 }

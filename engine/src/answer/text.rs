@@ -32,6 +32,7 @@ impl<'b> Text<'b> {
     pub fn number(&mut self, number: u64) -> &mut Self {
         match number {
             0..10 => self.put([b'0' + number as u8]),
+            10..100 => self.put([b'0' + number as u8 / 10, b'0' + number as u8 % 10]),
             _ => self.long_number(number),
         }
     }

@@ -18,7 +18,7 @@ enum Form {
 
 impl<'t> Credential<'t> {
     /// From a header, cookie or query argument.
-    #[inline]
+    #[inline(always)]
     pub fn bare(value: &'t [u8]) -> Self {
         match value {
             [first, .., last] if *first > b'+' && is_kept_last(*last) => Self { text: value, form: Form::Plain },
@@ -32,11 +32,15 @@ impl<'t> Credential<'t> {
     }
 
     /// From an Authorization header. A value with no scheme is all credential.
-    #[inline]
+    #[inline(always)]
     pub fn from_authorization(value: &'t [u8]) -> Self {
-        if let Some(token) = value.strip_prefix(b"Bearer ") {
-            return Self::bare(token);
+        match value.split_first_chunk() {
+            Some((b"Bearer ", token)) => Self::bare(token),
+            _ => Self::of_any_scheme(value),
         }
+    }
+
+    fn of_any_scheme(value: &'t [u8]) -> Self {
         let value = value.trim_ascii();
         let (scheme, rest) = value.split_at(value.iter().position(u8::is_ascii_whitespace).unwrap_or(value.len()));
         if scheme.eq_ignore_ascii_case(b"basic") {
@@ -52,9 +56,9 @@ impl<'t> Credential<'t> {
         self.text
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn needs_rewrite(self) -> bool {
-        self.form != Form::Plain || memchr::memchr2(b'%', b' ', self.text).is_some()
+        self.form != Form::Plain || may_hold_escapes(self.text) && memchr::memchr2(b'%', b' ', self.text).is_some()
     }
 
     /// Turns `copy`, a copy of [`Self::text`], into the canonical spelling.
@@ -77,6 +81,18 @@ impl<'t> Credential<'t> {
         text.iter_mut().filter(|byte| **byte == b' ').for_each(|byte| *byte = b'+');
         text
     }
+}
+
+/// Tokens seldom hold a byte as low as `%`, and the lowest takes few vector instructions to find.
+#[inline(always)]
+fn may_hold_escapes(text: &[u8]) -> bool {
+    let Some(mut lowest) = text.last_chunk::<16>().copied() else { return true };
+    for block in text.as_chunks::<16>().0 {
+        for index in 0..16 {
+            lowest[index] = lowest[index].min(block[index]);
+        }
+    }
+    lowest.iter().fold(false, |found, &byte| found | (byte <= b'%'))
 }
 
 /// White space, a query's spelling of it, and quotes.

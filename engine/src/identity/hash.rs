@@ -68,7 +68,7 @@ impl Hasher {
         Self { sip: key("siphash", 0), nh: std::array::from_fn(|index| key("nh", index)) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn hash(&self, class: Class, input: &[u8]) -> u64 {
         if input.len() <= SHORT {
             let word = input.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
@@ -79,7 +79,7 @@ impl Hasher {
     }
 
     /// The hash of the `length` low bytes of `word`, least significant first.
-    #[inline]
+    #[inline(never)]
     pub(super) fn hash_short(&self, class: Class, word: u64, length: usize) -> u64 {
         finish(self.sip(), class, word | (length as u64) << 52)
     }

@@ -50,6 +50,7 @@ impl Pace {
     }
 
     /// Milliseconds until `ticks` have drained.
+    #[inline]
     pub fn time_to_drain(self, ticks: u64) -> u64 {
         ticks.div_ceil(self.ticks_per_ms())
     }
