@@ -51,12 +51,12 @@ impl Fields {
     pub fn check_headers<'h>(&self, headers: impl Iterator<Item = (&'h [u8], &'h [u8])>) -> Result<(), Unreadable> {
         let mut content_type = None;
         for (name, value) in headers {
-            if same_header(name, b"content-type") {
+            if same_header(name, b"Content-Type") {
                 if content_type.replace(value).is_some_and(|earlier| earlier != value) {
                     return Err(Unreadable::SeveralContentTypes);
                 }
                 Charset::of(value)?;
-            } else if same_header(name, b"content-encoding")
+            } else if same_header(name, b"Content-Encoding")
                 && !value.is_empty()
                 && !value.eq_ignore_ascii_case(b"identity")
             {
@@ -99,7 +99,7 @@ impl Fields {
 
     /// The `form=` fields of a query string, which many frameworks merge with the body's.
     pub fn read_query(&self, query: &[u8], found: &mut Found<'_>) -> Result<(), Unreadable> {
-        form::read(&self.names, query, &mut trimmed_and_bounded(found))
+        if query.is_empty() { Ok(()) } else { form::read(&self.names, query, &mut trimmed_and_bounded(found)) }
     }
 }
 

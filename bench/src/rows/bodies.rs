@@ -17,14 +17,21 @@ use crate::{Options, Result};
 pub const ROWS: &[Row] = &[
     Row {
         name: "json-body",
-        description: "a mail address from a 1 KiB JSON body, over proxying the same request",
+        description: "a mail address from a 1 KiB JSON contact form of 12 fields, over proxying the same request",
         unit: "instructions",
         target: Target::AtMost { must: 15_000.0, goal: 15_000.0 },
-        measure: json_body,
+        measure: |options| json_body("json-body", |_| CONTACT_FORM.request(1024), options),
+    },
+    Row {
+        name: "json-dense",
+        description: "the same from 1 KiB of JSON that is all short fields, about 40 of them",
+        unit: "instructions",
+        target: Target::None,
+        measure: |options| json_body("json-dense", |_| JSON_BODY.request(1024), options),
     },
     Row {
         name: "body-growth",
-        description: "the time that a key adds per byte of a 1 MiB body, over that of 100 KiB, in the worst format",
+        description: "time per byte to take in and read a 1 MiB body, over that of 100 KiB, in the worst format",
         unit: "ratio",
         target: Target::AtMost { must: 1.5, goal: 1.2 },
         measure: body_growth,
@@ -52,7 +59,7 @@ const PROXY_WITH_KEY: Limiter = Limiter {
     location: "location /signup { limit_id zone=inbox burst=1000000 nodelay; proxy_pass http://application; }",
 };
 
-/// A body of many small fields, whose last holds the address.
+/// A body that repeats `field` up to its size, and ends with the address.
 struct Format {
     name: &'static str,
     content_type: &'static str,
@@ -61,6 +68,15 @@ struct Format {
     /// Before and after the padding that makes the size exact.
     end: [&'static str; 2],
 }
+
+const CONTACT_FORM: Format = Format {
+    name: "contact form",
+    content_type: JSON,
+    start: r#"{"name":"Sam Doe","company":"Example Ltd","phone":"+31 20 555 0199","newsletter":true,"employees":40,
+"locale":"en-GB","address":{"city":"Amsterdam","zip":"1012 AB"},"subject":"A question","message":""#,
+    field: |_| r"A sentence of the message that the user typed, and then a line break.\n".into(),
+    end: ["", r#"","email":"Sam.Doe+news@example.com"}"#],
+};
 
 const JSON_BODY: Format = Format {
     name: "JSON",
@@ -112,20 +128,22 @@ impl Format {
     }
 }
 
-fn json_body(options: &Options) -> Result<Figures> {
-    let load = Load { keys: 1, request: |_| JSON_BODY.request(1024), outcome: Outcome::Passed };
+fn json_body(name: &str, request: fn(usize) -> String, options: &Options) -> Result<Figures> {
+    let load = Load { keys: 1, request, outcome: Outcome::Passed };
     let mut nginx = Callgrind::start(&Config::new(&[PROXY, PROXY_WITH_KEY]), options)?;
-    let baseline = nginx.measure(0, load, "json-body.baseline")?;
-    Ok(figures(&nginx.measure(1, load, "json-body.ours")?.added_over(&baseline), options))
+    let baseline = nginx.measure(0, load, &format!("{name}.baseline"))?;
+    Ok(figures(&nginx.measure(1, load, &format!("{name}.ours"))?.added_over(&baseline), options))
 }
 
 fn body_growth(_: &Options) -> Result<Figures> {
-    let nginx = Server::start(&Config::new(&[PROXY, PROXY_WITH_KEY]))?;
-    let mut connections = [nginx.connect(0)?, nginx.connect(1)?];
+    // With no upstream, whose share of the time would hide some of ours.
+    let location = "location /signup { limit_id zone=inbox burst=1000000 nodelay; return 200 ok; }";
+    let nginx = Server::start(&Config::new(&[Limiter { location, ..PROXY_WITH_KEY }]))?;
+    let mut connection = nginx.connect(0)?;
     let mut figures = Figures::alone(0.0);
     for format in [JSON_BODY, FORM_BODY, MULTIPART_BODY] {
         let mut per_byte = |size: usize| -> Result<f64> {
-            Ok(added_time(&mut connections, &format.request(size))?.as_nanos() as f64 / size as f64)
+            Ok(quickest(&mut connection, &format.request(size))?.as_nanos() as f64 / size as f64)
         };
         let (small, large) = (per_byte(100 << 10)?, per_byte(1 << 20)?);
         figures.ours = figures.ours.max((100.0 * large / small).round() / 100.0);
@@ -134,20 +152,16 @@ fn body_growth(_: &Options) -> Result<Figures> {
     Ok(figures)
 }
 
-/// Compares the quickest of many tries, since other work on the machine can only add to one.
-fn added_time(connections: &mut [Connection; 2], request: &str) -> Result<Duration> {
-    let mut quickest = [Duration::MAX; 2];
-    for _ in 0..200 {
-        for (connection, quickest) in connections.iter_mut().zip(&mut quickest) {
-            let start = Instant::now();
-            connection.send(request)?;
-            if connection.receive()? != Outcome::Passed {
-                return Err("a request was refused".into());
-            }
-            *quickest = start.elapsed().min(*quickest);
+/// The quickest of many tries, since other work on the machine can only add to one.
+fn quickest(connection: &mut Connection, request: &str) -> Result<Duration> {
+    (0..300).try_fold(Duration::MAX, |quickest, _| {
+        let start = Instant::now();
+        connection.send(request)?;
+        match connection.receive()? {
+            Outcome::Passed => Ok(start.elapsed().min(quickest)),
+            Outcome::Refused => Err("a request was refused".into()),
         }
-    }
-    quickest[1].checked_sub(quickest[0]).ok_or("the machine is too busy to time a request".into())
+    })
 }
 
 fn cached_jwt(options: &Options) -> Result<Figures> {

@@ -67,7 +67,9 @@ pub fn read(pointers: &[Pointer], body: &[u8], found: &mut Found<'_>) -> Result<
 
 /// serde_json does not limit the depth of what it skips.
 fn check_depth(text: &str) -> Result<(), Unreadable> {
-    if memchr::memchr2_iter(b'[', b'{', text.as_bytes()).nth(MAX_DEPTH).is_none() {
+    // `[` and `{` differ in one bit. Summed as bytes, which the compiler does 16 at a time.
+    let opened = |chunk: &[u8]| chunk.iter().fold(0_u8, |sum, byte| sum.wrapping_add(u8::from(byte | 0x20 == b'{')));
+    if text.as_bytes().chunks(224).map(opened).map(usize::from).sum::<usize>() <= MAX_DEPTH {
         return Ok(());
     }
     let mut depth = 0_usize;

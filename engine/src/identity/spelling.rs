@@ -48,7 +48,19 @@ pub(crate) fn fold_case(text: &str) -> impl Iterator<Item = char> {
 }
 
 fn folded(text: &str) -> String {
-    if text.is_ascii() { text.to_ascii_lowercase() } else { fold_case(text).collect() }
+    let mut folded = String::with_capacity(text.len());
+    push_folded(&mut folded, text);
+    folded
+}
+
+fn push_folded(folded: &mut String, text: &str) {
+    if text.is_ascii() {
+        let start = folded.len();
+        folded.push_str(text);
+        folded[start..].make_ascii_lowercase();
+    } else {
+        folded.extend(fold_case(text));
+    }
 }
 
 /// What one library or another trims or drops.

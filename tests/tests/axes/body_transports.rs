@@ -1,7 +1,7 @@
 //! However a body arrives, its key is read and the upstream gets the same bytes.
 
 use limit_id_tests::body::{json, json_email, multipart};
-use limit_id_tests::{Nginx, Request};
+use limit_id_tests::{Nginx, Reply, Request};
 
 fn start(directives: &str) -> Nginx {
     Nginx::start(format!(
@@ -142,4 +142,34 @@ fn a_destination_holds_a_slot_until_its_request_ends() {
     nginx.upstream().release();
     assert_eq!(first.response().status, 200);
     nginx.begin_held(json_email("/hold", "a@x"));
+}
+
+#[test]
+fn in_a_location_that_answers_with_return() {
+    let nginx = start("location /echo { limit_id zone=inbox; return 200 ok; }");
+    for size in SIZES {
+        assert_eq!(nginx.statuses(json("/echo", padded(size, &format!("{size}@x"))).chunked(999), 2), [200, 429]);
+    }
+}
+
+#[test]
+fn the_next_upstream_gets_the_body_again() {
+    let nginx = start(
+        "location /first { limit_id zone=inbox; proxy_intercept_errors on; error_page 503 = @app; proxy_pass http://%upstream%; }",
+    );
+    nginx.upstream().reply_with(|_| Reply::status(503));
+    let body = padded(300_000, "a@x");
+    assert_eq!(nginx.status(json("/first", body.clone())), 503);
+    let received = nginx.upstream().requests();
+    assert!(received.len() == 2 && received.iter().all(|request| request.body == body.as_bytes()));
+}
+
+#[test]
+fn a_body_that_stalls_times_out_and_one_that_nginx_refuses_is_not_charged() {
+    let nginx = start("client_body_timeout 100ms; client_max_body_size 1k;");
+    let mut stalled = nginx.begin(Request::new("POST", "/").header("Content-Length", "100"));
+    stalled.write(br#"{"email":"a@x"}"#);
+    assert!(nginx.wait_for_lines("access.log", 1)[0].contains(" 408 "));
+    assert_eq!(nginx.status(json("/", padded(2_000, "a@x")).chunked(100)), 413);
+    assert_eq!(nginx.status(json_email("/", "a@x")), 200);
 }

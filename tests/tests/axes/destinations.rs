@@ -176,3 +176,29 @@ fn answers_are_the_same_for_a_known_and_an_unknown_mailbox_and_show_no_count() {
         assert!(!format!("{:?}", passed.headers).contains("RateLimit"), "{passed:?}");
     }
 }
+
+#[test]
+fn a_body_key_that_only_a_map_reads_is_never_skipped_in_silence() {
+    let nginx = Nginx::start(
+        "limit_id_key $to json=/email as=email;
+         map $request_method $posted_to { POST $to; }
+         limit_id_zone $posted_to zone=inbox:64k quota=1/1h;
+         server { %listen%; location / { limit_id zone=inbox; proxy_pass http://%upstream%; } }",
+    );
+    assert_eq!([nginx.status("/"), nginx.status(json_email("/", "a@x"))], [200, 500]);
+    nginx.wait_for_log("not in a map");
+}
+
+#[test]
+fn a_field_is_read_from_the_query_as_it_was_sent_and_as_it_was_rewritten() {
+    let nginx = Nginx::start(
+        "limit_id_key $to form=email as=email;
+         limit_id_zone $to zone=inbox:64k quota=1/1h;
+         server {
+             %listen%;
+             rewrite ^/invite/(.*) /?email=$1? last;
+             location / { limit_id zone=inbox; proxy_pass http://%upstream%; }
+         }",
+    );
+    assert_eq!(["/invite/a@x?email=b@x", "/?email=a@x", "/?email=b@x"].map(|path| nginx.status(path)), [200, 429, 429]);
+}

@@ -206,3 +206,13 @@ fn a_bad_key_file_fails_the_config_test_without_showing_its_text() {
         assert!(!config(keys, "").check().unwrap_err().contains("s3cret"));
     }
 }
+
+#[test]
+fn a_claim_is_empty_when_it_could_break_a_header_and_no_log_shows_the_token() {
+    let mut nginx = config(KEYS, "").start();
+    assert_eq!(label(&nginx, &signed(&json!({ "sub": "a\r\nX-Admin: 1" }))), ADDRESS);
+    let token = signed(&alice());
+    nginx.exhaust(Request::get("/").bearer(&token));
+    nginx.stop();
+    assert!(nginx.error_log().contains("user:alice") && !nginx.error_log().contains(&token));
+}

@@ -45,6 +45,9 @@ fn unreadable() -> Vec<(Request, u16, &'static str)> {
         (Request::post("/", "email=s3cret@x"), 400, "Content-Type"),
         (typed(MULTIPART, "--B0\r\ns3cret"), 400, "multipart"),
         (form("/", "email=s3cret%E9@x"), 400, "UTF-8"),
+        (typed(&format!("{FORM}; charset=iso-8859-1"), "email=s3cret%C3%A9@x"), 400, "charset"),
+        (json_email("/", "s. 3. c. r. e. t. 1. 2@x"), 400, "broken up"),
+        (json_email("/", &"s3cret@x,".repeat(8000)), 400, "65536"),
     ]
 }
 
@@ -143,4 +146,25 @@ fn a_location_without_the_limit_takes_any_body() {
     for (request, _, reason) in unreadable() {
         assert_eq!(nginx.status(request), 200, "{reason}");
     }
+}
+
+#[test]
+fn each_key_keeps_its_own_max_body() {
+    let nginx = Nginx::start(
+        "limit_id_key $small json=/email max_body=1k;
+         limit_id_key $large json=/email max_body=100k;
+         limit_id_zone $small zone=small:64k quota=9/1h;
+         limit_id_zone $large zone=large:64k quota=9/1h;
+         server {
+             %listen%;
+             limit_id zone=large;
+             location /both { limit_id zone=small; proxy_pass http://%upstream%; }
+             location /trial { limit_id zone=small dry_run; proxy_pass http://%upstream%; }
+         }",
+    );
+    let send = |(path, size)| nginx.status(json(path, " ".repeat(size) + "{}").chunked(512));
+    assert_eq!(
+        [("/both", 500), ("/both", 2_000), ("/trial", 2_000), ("/trial", 200_000)].map(send),
+        [200, 413, 200, 413]
+    );
 }

@@ -18,6 +18,11 @@ impl Step {
     pub fn new(name: String) -> Self {
         Self { folded: fold_case(&name).collect(), index: name.parse().ok(), name }
     }
+
+    #[inline(never)]
+    fn is_named(&self, name: &str) -> bool {
+        if name.is_ascii() { name.eq_ignore_ascii_case(&self.folded) } else { fold_case(name).eq(self.folded.chars()) }
+    }
 }
 
 pub struct Walk<'w> {
@@ -113,10 +118,10 @@ impl Visitor<'_> for &Step {
     }
 
     fn visit_str<E>(self, name: &str) -> Result<bool, E> {
-        Ok(if name.is_ascii() {
-            name.eq_ignore_ascii_case(&self.folded)
-        } else {
-            fold_case(name).eq(self.folded.chars())
+        Ok(match (name.as_bytes(), self.folded.as_bytes()) {
+            // Tells most names apart.
+            ([first, ..], [wanted, ..]) if first.is_ascii() && first.to_ascii_lowercase() != *wanted => false,
+            _ => self.is_named(name),
         })
     }
 }

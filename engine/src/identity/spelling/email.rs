@@ -3,7 +3,7 @@
 
 use std::borrow::Cow;
 
-use super::{folded, is_invisible};
+use super::{folded, is_invisible, push_folded};
 use crate::body::{Found, Unreadable};
 
 /// Control characters, so no word holds them.
@@ -14,8 +14,8 @@ const SEAM: char = '\0';
 const MAX_SEAMS: usize = 6;
 
 pub fn each(mut text: &str, found: &mut Found<'_>) -> Result<(), Unreadable> {
-    if !text.contains(ends_run) {
-        return report(text, is_crowded(text), found).map(drop);
+    if let Some((local, domain)) = split_plain(text) {
+        return found(mailbox(local, &mapped(domain)).as_bytes());
     }
     while !text.is_empty() {
         let (entry, rest) = Entry::split_off(text);
@@ -34,6 +34,14 @@ pub fn each(mut text: &str, found: &mut Found<'_>) -> Result<(), Unreadable> {
         text = rest;
     }
     Ok(())
+}
+
+/// Nearly every value is one address that all libraries read alike.
+fn split_plain(text: &str) -> Option<(&str, &str)> {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b'_' | b'+');
+    let (local, rest) = text.split_at(text.bytes().position(|byte| !is_plain(byte))?);
+    let domain = rest.strip_prefix('@')?.trim_end_matches('.');
+    (!local.is_empty() && !domain.is_empty() && domain.bytes().all(is_plain)).then_some((local, domain))
 }
 
 /// Whether an entry has more than one word or `@`, so that a library would search it for an address.
@@ -136,10 +144,9 @@ fn report(word: &str, searches: bool, found: &mut Found<'_>) -> Result<bool, Unr
         let ends = after.match_indices(SEAM).map(|(at, _)| &after[..at]);
         for domain in readings(after, ends, |domain| domain.trim_end_matches(is_dropped))? {
             let domain = mapped(&domain);
-            let domain = domain.trim().trim_end_matches('.');
             for local in locals.iter().filter(|_| !domain.is_empty()) {
                 has_address = true;
-                found(mailbox(local, domain).as_bytes())?;
+                found(mailbox(local, &domain).as_bytes())?;
             }
         }
     }
@@ -167,20 +174,26 @@ fn readings<'w>(
 fn mailbox(local: &str, domain: &str) -> String {
     // A leading plus sign starts no tag: SMS gateways have such addresses.
     let tag = local.bytes().skip(1).position(|byte| byte == b'+');
-    let mut address = folded(tag.map_or(local, |at| &local[..=at]));
+    let local = tag.map_or(local, |at| &local[..=at]);
+    let mut address = String::with_capacity(local.len() + 1 + domain.len());
+    push_folded(&mut address, local);
     let is_gmail = matches!(domain, "gmail.com" | "googlemail.com");
     if is_gmail {
         address.retain(|letter| letter != '.');
     }
-    address.extend(["@", if is_gmail { "gmail.com" } else { domain }]);
+    address.push('@');
+    address.push_str(if is_gmail { "gmail.com" } else { domain });
     address
 }
 
 /// By UTS 46, to Unicode because making Punycode takes quadratic time. Folding once more joins `ß`
 /// with `ss`, as senders on IDNA 2003 do.
-fn mapped(domain: &str) -> String {
-    if domain.is_ascii() && !domain.contains("--") {
-        return domain.to_ascii_lowercase();
+fn mapped(domain: &str) -> Cow<'_, str> {
+    let is_mapped = domain.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.'));
+    if is_mapped {
+        return domain.trim_end_matches('.').into();
     }
-    folded(&idna::domain_to_unicode(domain).0)
+    let is_ascii = domain.is_ascii() && !domain.contains("--");
+    let domain = if is_ascii { folded(domain) } else { folded(&idna::domain_to_unicode(domain).0) };
+    domain.trim().trim_end_matches('.').to_owned().into()
 }
