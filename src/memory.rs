@@ -39,7 +39,7 @@ pub fn share(conf: &Conf<'_>, keying: &Keying, layout: Layout<'_>) -> Result<Sha
     let Layout { name, size, kind, on_full, state } = layout;
     let shared = conf.keep(OnceCell::new())?;
     let memory_name = name_for(name, kind.name(), keying);
-    conf.share(&memory_name, size, move |SharedMemory { words, replaced, .. }| {
+    conf.share(&memory_name, size, move |SharedMemory { words, replaced }| {
         let memory = Memory::over(words, kind, on_full)?;
         if let Some(old) = replaced.and_then(|words| Memory::over(words, kind, on_full)) {
             memory.copy_from(&old);

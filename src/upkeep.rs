@@ -9,7 +9,7 @@ use std::cell::Cell;
 
 /// A table is swept in so many turns, unless it is very large.
 const SWEEP_TURNS: usize = 20;
-/// 16 MiB, or a few milliseconds.
+/// 16 MiB, which holds the sweep to a few percent of a CPU.
 const MAX_SWEEP_BUCKETS: usize = 1 << 16;
 
 /// In `Main`.

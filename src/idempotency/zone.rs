@@ -114,7 +114,7 @@ pub fn share(
 ) -> Result<&'static OnceCell<Memory<'static>>, ConfError> {
     let (shared, memory_name) =
         (conf.keep(OnceCell::new())?, memory::name_for(name, "records", conf.main().keying(conf)?));
-    conf.share(&memory_name, size, move |SharedMemory { words, replaced, .. }| {
+    conf.share(&memory_name, size, move |SharedMemory { words, replaced }| {
         let memory = Memory::over(words)?;
         if let Some(lost @ 1..) = replaced.and_then(Memory::over).map(|old| memory.copy_from(&old)) {
             nginx::log(

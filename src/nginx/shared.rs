@@ -8,8 +8,6 @@ use std::ffi::c_void;
 
 pub struct SharedMemory<'i> {
     pub words: &'static [Word],
-    /// False if the last configuration's workers use the same words.
-    pub is_new: bool,
     /// The last configuration's memory of this name, if the new one replaces it.
     pub replaced: Option<&'i [Word]>,
 }
@@ -90,8 +88,7 @@ unsafe extern "C" fn init(entry: *mut ngx_shm_zone_t, _: *mut c_void) -> ngx_int
             (*pool).data = block;
         }
         let replaced = words(zone.previous).filter(|_| is_new);
-        let ready =
-            words(pool).and_then(|words| guarded(None, || (zone.on_ready)(SharedMemory { words, is_new, replaced })));
+        let ready = words(pool).and_then(|words| guarded(None, || (zone.on_ready)(SharedMemory { words, replaced })));
         if ready.is_some() { OK } else { ERROR }
     }
 }

@@ -6,6 +6,24 @@ use crate::clock::Clock;
 use crate::lock::{Process, lock, release_if_abandoned};
 use crate::rule::{Kind, Pace};
 use std::ops::Range;
+use std::time::{Duration, Instant};
+
+/// How long a walk keeps its CPU.
+const TURN: Duration = Duration::from_micros(500);
+const BUCKETS_PER_LOOK_AT_CLOCK: usize = 256;
+
+/// Gives way between turns. A worker that wakes on the same CPU would otherwise wait for the
+/// scheduler's next tick, some 5 ms later.
+fn giving_way<T>(buckets: impl Iterator<Item = T>) -> impl Iterator<Item = T> {
+    let (mut count, mut since) = (0_usize, Instant::now());
+    buckets.inspect(move |_| {
+        count += 1;
+        if count.is_multiple_of(BUCKETS_PER_LOOK_AT_CLOCK) && since.elapsed() >= TURN {
+            std::thread::yield_now();
+            since = Instant::now();
+        }
+    })
+}
 
 /// A live key in a form that does not depend on the table's size or on the time since boot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,7 +64,8 @@ impl<'m> Table<'m> {
     /// Every live key with its id. Takes no lock.
     pub fn entries(&self, clock: Clock) -> impl Iterator<Item = (u64, Entry)> {
         let now = self.time(clock);
-        self.slots().filter_map(Slot::snapshot).filter_map(move |(id, state)| Some((id, self.entry(state, now)?)))
+        let slots = giving_way(self.buckets.iter()).flatten().map(Slot);
+        slots.filter_map(Slot::snapshot).filter_map(move |(id, state)| Some((id, self.entry(state, now)?)))
     }
 
     /// What one key has spent. Takes no lock.
@@ -100,7 +119,7 @@ impl<'m> Table<'m> {
     pub fn sweep(&self, buckets: Range<usize>, clock: Clock, process: Process) {
         let now = self.time(clock);
         let is_expired = |slot: &Slot<'m>, now| slot.state() != 0 && self.weight(slot.state(), now) == 0.0;
-        for (index, bucket) in self.buckets.iter().enumerate().take(buckets.end).skip(buckets.start) {
+        for (index, bucket) in giving_way(self.buckets.iter().enumerate().take(buckets.end).skip(buckets.start)) {
             for slot in bucket.iter().map(Slot).filter(|slot| is_expired(slot, now)) {
                 let group = Group(&self.groups[index / self.group_buckets]);
                 let _guard = lock(group.lock(), process);
