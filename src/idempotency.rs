@@ -63,12 +63,10 @@ pub fn define_variables(conf: &Conf<'_>) -> Result<(), ConfError> {
 }
 
 /// Whether [`look_up`] has anything to do. Asked of every request in both stages.
-#[inline]
+#[inline(always)]
 pub fn applies(request: Request<'_>, used: &Use) -> bool {
     Visit::of(request).is_some()
-        || used.is_on()
-            && request.is_post_or_patch()
-            && (used.is_required() || request.headers_named(HEADER).next().is_some())
+        || used.is_on() && request.is_post_or_patch() && (used.is_required() || request.has_header(HEADER))
 }
 
 #[inline]

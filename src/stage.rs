@@ -59,13 +59,18 @@ fn elaborate_first_stage(request: Request<'_>, location: &'static Location) -> F
 pub fn after_access(request: Request<'_>) -> Flow {
     let location = request.location();
     if idempotency::applies(request, &location.idempotency) {
-        run(request, location, &location.rates, Patience::MayWait)?;
-        return match idempotency::look_up(request, &location.idempotency)? {
-            idempotency::Route::ToUpstream => run(request, location, &location.all, Patience::MayWait),
-            idempotency::Route::ToReplay => Ok(()),
-        };
+        return around_lookup(request, location);
     }
     if location.late.list.is_empty() { Ok(()) } else { run(request, location, &location.late, Patience::MayWait) }
+}
+
+#[inline(never)]
+fn around_lookup(request: Request<'_>, location: &'static Location) -> Flow {
+    run(request, location, &location.rates, Patience::MayWait)?;
+    match idempotency::look_up(request, &location.idempotency)? {
+        idempotency::Route::ToUpstream => run(request, location, &location.all, Patience::MayWait),
+        idempotency::Route::ToReplay => Ok(()),
+    }
 }
 
 #[inline]

@@ -49,7 +49,6 @@ pub struct Hashing {
 }
 
 /// After the rate limits and before all others. It is called again after every wait and internal redirect.
-#[inline(never)]
 pub fn look_up(request: Request<'_>, used: &Use) -> Result<Route, Step> {
     let context = request.context_or_new()?;
     let visit = match (context.idempotency.visit.get(), used.zone()) {

@@ -108,6 +108,31 @@ impl<'r> Request<'r> {
         self.headers().filter(move |(name, _)| name.eq_ignore_ascii_case(wanted.as_bytes())).map(|(_, value)| value)
     }
 
+    /// Quicker than [`Self::headers_named`] when there is none.
+    #[inline(always)]
+    pub fn has_header(self, wanted: &'static str) -> bool {
+        let mut part = Some(&self.raw().headers_in.headers.part);
+        while let Some(headers) = part {
+            // SAFETY: as for `headers`. A name of this length has a first byte.
+            unsafe {
+                let mut header = headers.elts.cast::<ngx_table_elt_t>();
+                for _ in 0..headers.nelts {
+                    if (*header).key.len == wanted.len() && *(*header).key.data | 0x20 == wanted.as_bytes()[0] | 0x20 {
+                        return self.surely_has_header(wanted);
+                    }
+                    header = header.add(1);
+                }
+                part = headers.next.as_ref();
+            }
+        }
+        false
+    }
+
+    #[inline(never)]
+    fn surely_has_header(self, wanted: &str) -> bool {
+        self.headers_named(wanted).next().is_some()
+    }
+
     /// nginx refuses a request that has two.
     #[inline]
     pub fn authorization(self) -> Option<&'r [u8]> {

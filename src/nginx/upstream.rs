@@ -2,6 +2,7 @@
 
 mod head;
 mod relay;
+mod waiting;
 
 pub use relay::Ending;
 
@@ -227,7 +228,7 @@ unsafe fn next_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_
 
 unsafe extern "C" fn filter_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
     // SAFETY: nginx passes a live request and a part of its response.
-    unsafe { if OPEN_EXCHANGES.0.get() == 0 { next_body(r, chain) } else { filter_watched_body(r, chain) } }
+    unsafe { NEXT_BODY.0.get().filter(|_| OPEN_EXCHANGES.0.get() == 0).unwrap_or(filter_watched_body)(r, chain) }
 }
 
 #[inline(never)]

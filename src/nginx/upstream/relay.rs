@@ -5,6 +5,7 @@
 //!
 //! Every unsafe function here needs the live request that the relay belongs to.
 
+use super::waiting::Waiting;
 use super::{exchange_of, live_upstream, next_body, next_header};
 use crate::nginx::body::{buffers, in_memory, size_of_buffer};
 use crate::nginx::{App, ERROR, Module, OK, OutOfMemory, Request, bytes, guarded};
@@ -15,8 +16,6 @@ use std::ptr::null_mut;
 const AGAIN: ngx_int_t = NGX_AGAIN as ngx_int_t;
 /// Among a connection's `buffered` bits, one that nginx does not use.
 const BUFFERED: u32 = 0x80;
-/// A body over the limit goes through one buffer of this size, at the client's pace.
-const SPARE_BYTES: usize = 32 << 10;
 
 pub enum Ending {
     /// With the body, unless it was over the limit.
@@ -44,9 +43,7 @@ pub(super) struct Relay {
     limit: Cell<u64>,
     /// `None` once it is over the limit.
     body: RefCell<Option<Vec<u8>>>,
-    /// The buffers that are not yet passed on.
-    waiting: Cell<*mut ngx_chain_t>,
-    spare: Cell<*mut ngx_buf_t>,
+    waiting: Waiting,
     write_handler: Cell<ngx_http_event_handler_pt>,
 }
 
@@ -111,7 +108,7 @@ impl Relay {
                 buffers(chain).for_each(|buffer| self.note(buffer));
                 self.end_if_over(r, buffers(chain).any(|buffer| buffer.last_buf() != 0));
             }
-            if ngx_chain_add_copy((*r).pool, self.waiting.as_ptr(), chain) != OK {
+            if self.waiting.add(r, chain).is_err() {
                 return ERROR;
             }
             if live_upstream(r).is_some()
@@ -121,6 +118,10 @@ impl Relay {
             }
             self.forward(r)
         }
+    }
+
+    fn is_within_limit(&self) -> bool {
+        self.body.borrow().is_some()
     }
 
     fn note(&self, buffer: &ngx_buf_t) {
@@ -139,7 +140,7 @@ impl Relay {
         // SAFETY: the request is live.
         let (request, is_all_read) =
             unsafe { (Request::from_raw(r), !self.is_from_upstream.get() || has_ended(r, is_last)) };
-        let (expected, is_over_limit) = (self.expected.get(), self.body.borrow().is_none());
+        let (expected, is_over_limit) = (self.expected.get(), !self.is_within_limit());
         let ending = match expected {
             Some(length) if length == self.received.get() => Ending::Whole(self.body.take()),
             // The rest would not be kept, so there is no need to wait for a slow client to take it.
@@ -169,58 +170,12 @@ impl Relay {
         unsafe {
             let mut result = if (*(*r).connection).error() != 0 { ERROR } else { push(r) };
             while result != ERROR
-                && let Some(piece) = self.next_piece(r)?
+                && let Some(piece) = self.waiting.copy_some(r, self.is_within_limit())?
             {
                 result = next_body(r, &mut ngx_chain_t { buf: piece, next: null_mut() });
             }
             Ok(if result == ERROR { self.lose_client(r) } else { result })
         }
-    }
-
-    /// A copy of as many waiting bytes as may go now.
-    unsafe fn next_piece(&self, r: *mut ngx_http_request_t) -> Result<Option<*mut ngx_buf_t>, OutOfMemory> {
-        // SAFETY: the request is live, the waiting buffers are unsent, and `end` bounds the piece.
-        unsafe {
-            let is_spare_in_use = self.spare.get().as_ref().is_some_and(|spare| size_of_buffer(spare) > 0);
-            if self.waiting.get().is_null() || is_spare_in_use {
-                return Ok(None);
-            }
-            let size = buffers(self.waiting.get()).map(size_of_buffer).sum::<u64>() as usize;
-            if size == 0 {
-                return Ok(self.take_waiting(r));
-            }
-            let piece = if self.body.borrow().is_some() { ngx_create_temp_buf((*r).pool, size) } else { self.spare(r) };
-            let piece = piece.as_mut().ok_or(OutOfMemory)?;
-            (piece.pos, piece.last) = (piece.start, piece.start);
-            piece.set_flush(0);
-            while let Some(link) = self.waiting.get().as_ref() {
-                let source = &mut *link.buf;
-                let unsent = in_memory(source).unwrap_or_default();
-                let (length, room) = (unsent.len(), piece.end.offset_from_unsigned(piece.last));
-                piece.last.copy_from_nonoverlapping(unsent.as_ptr(), length.min(room));
-                piece.last = piece.last.add(length.min(room));
-                piece.set_flush(piece.flush() | source.flush());
-                if length > room {
-                    ngx_chain_update_sent(self.waiting.get(), room as off_t);
-                    break;
-                }
-                self.take_waiting(r).inspect(|&buffer| mark_sent(buffer));
-            }
-            Ok(Some(piece))
-        }
-    }
-
-    unsafe fn spare(&self, r: *mut ngx_http_request_t) -> *mut ngx_buf_t {
-        // SAFETY: the request is live. `recycled` has later filters let go of it soon.
-        unsafe {
-            if self.spare.get().is_null()
-                && let Some(spare) = ngx_create_temp_buf((*r).pool, SPARE_BYTES).as_mut()
-            {
-                spare.set_recycled(1);
-                self.spare.set(spare);
-            }
-        }
-        self.spare.get()
     }
 
     unsafe fn forward_rest(&self, r: *mut ngx_http_request_t) -> ngx_int_t {
@@ -234,13 +189,9 @@ impl Relay {
                 return ERROR;
             }
             if (*r).header_only() != 0 {
-                self.discard_waiting(r);
+                self.waiting.discard(r);
             }
-            let chain = self.waiting.take();
-            let result = if chain.is_null() { push(r) } else { next_body(r, chain) };
-            self.waiting.set(chain);
-            while self.take_waiting(r).is_some() {}
-            result
+            if self.waiting.is_empty() { push(r) } else { self.waiting.hand_over(r, |chain| next_body(r, chain)) }
         }
     }
 
@@ -248,7 +199,10 @@ impl Relay {
     pub unsafe fn lose_client(&self, r: *mut ngx_http_request_t) -> ngx_int_t {
         // SAFETY: the request is live. With `error` set, nothing more is written to the connection.
         unsafe {
-            self.discard_waiting(r);
+            self.waiting.discard(r);
+            if !self.is_within_limit() && self.stage.get() == Stage::Listening {
+                skip_temporary_file(r);
+            }
             (*(*r).connection).set_error(1);
             let write = (*(*r).connection).write;
             if (*write).timer_set() != 0 {
@@ -264,24 +218,9 @@ impl Relay {
         OK
     }
 
-    unsafe fn discard_waiting(&self, r: *mut ngx_http_request_t) {
-        // SAFETY: the request is live, and no later filter has seen these buffers.
-        unsafe { std::iter::from_fn(|| self.take_waiting(r)).for_each(|buffer| mark_sent(buffer)) }
-    }
-
-    unsafe fn take_waiting(&self, r: *mut ngx_http_request_t) -> Option<*mut ngx_buf_t> {
-        // SAFETY: the link is ours, and goes back to the pool as by `ngx_free_chain`.
-        unsafe {
-            let link = self.waiting.get().as_mut()?;
-            self.waiting.set(std::mem::replace(&mut link.next, (*(*r).pool).chain));
-            (*(*r).pool).chain = link;
-            Some(link.buf)
-        }
-    }
-
     /// Keeps nginx from ending the request while something of it is here.
     unsafe fn mark_buffered(&self, r: *mut ngx_http_request_t) -> bool {
-        let has_some = self.is_held.get() || !self.waiting.get().is_null();
+        let has_some = self.is_held.get() || !self.waiting.is_empty();
         // SAFETY: the request is live.
         let connection = unsafe { &mut *(*r).connection };
         connection.set_buffered(connection.buffered() & !BUFFERED | if has_some { BUFFERED } else { 0 });
@@ -313,9 +252,21 @@ unsafe fn push(r: *mut ngx_http_request_t) -> ngx_int_t {
     }
 }
 
-unsafe fn mark_sent(buffer: *mut ngx_buf_t) {
-    // SAFETY: the caller passes a live buffer.
-    unsafe { ((*buffer).pos, (*buffer).file_pos) = ((*buffer).last, (*buffer).file_last) }
+/// What a slow client left in the temporary file may be a gigabyte, which nginx would read back in one go.
+unsafe fn skip_temporary_file(r: *mut ngx_http_request_t) {
+    // SAFETY: the request is live, and no thread is reading into the buffers. nginx refuses an empty
+    // buffer, so each keeps a byte.
+    unsafe {
+        let pipe = live_upstream(r).filter(|_| (*r).aio() == 0).and_then(|upstream| upstream.pipe.as_ref());
+        for mut link in pipe.into_iter().flat_map(|pipe| [pipe.busy, pipe.out]) {
+            while let Some(&ngx_chain_t { buf, next }) = link.as_ref() {
+                if in_memory(&*buf).is_none() {
+                    (*buf).file_pos = (*buf).file_pos.max((*buf).file_last - 1);
+                }
+                link = next;
+            }
+        }
+    }
 }
 
 /// Whether nginx has read the upstream's response to its end. `is_last` says that nginx thinks so.

@@ -153,3 +153,21 @@ fn a_client_that_leaves_while_a_rate_limit_delays_it_takes_no_key() {
     drop(delayed);
     assert_eq!(nginx.send(order("k")).json()["order"], 2);
 }
+
+#[test]
+fn a_client_that_leaves_much_of_the_answer_in_a_temporary_file_gets_the_replay() {
+    let upstream = ByHand::new();
+    let nginx = Nginx::start(upstream.behind(&gateway("", "")));
+    for way in WAYS {
+        let request = order_by(way, "/", "k");
+        let mut call = leave(&nginx, way, &request, || {
+            let mut call = upstream.accept();
+            write!(call, "HTTP/1.1 201 Created\r\nContent-Length: {}\r\n\r\n", (24 << 20) + 1).unwrap();
+            call.write_all(&vec![0; 24 << 20]).unwrap();
+            call
+        });
+        catch_up(&nginx, &request);
+        call.write_all(b"!").unwrap();
+        assert_eq!(retry(&nginx, &request).header("Idempotent-Body-Omitted"), Some("true"), "{way}");
+    }
+}
