@@ -6,6 +6,7 @@ mod profile;
 mod report;
 mod rows;
 mod server;
+mod wrk;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

@@ -2,6 +2,7 @@
 
 mod bodies;
 mod capacity;
+mod everyday;
 mod idempotency;
 mod instructions;
 mod pardons;
@@ -26,6 +27,7 @@ pub struct Row {
 pub fn all() -> impl Iterator<Item = &'static Row> {
     [
         instructions::ROWS,
+        everyday::ROWS,
         side_effects::ROWS,
         capacity::ROWS,
         race::ROWS,

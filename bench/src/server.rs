@@ -3,6 +3,7 @@
 //! The tests' nginx does not fit here: it logs every request, and fails on the alerts of a full stock zone.
 
 use std::fs::{self, File};
+use std::net::SocketAddr;
 use std::path::Path;
 use std::process::{Child, Command};
 
@@ -136,7 +137,11 @@ impl Server {
 
     /// Connects to the server of the config's `limiter`th limiter.
     pub fn connect(&self, limiter: usize) -> Result<Connection> {
-        Connection::open(self.ports[limiter].address())
+        Connection::open(self.address(limiter))
+    }
+
+    pub fn address(&self, limiter: usize) -> SocketAddr {
+        self.ports[limiter].address()
     }
 
     pub fn ask_api(&self, path: &str) -> Response {

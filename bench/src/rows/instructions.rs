@@ -60,7 +60,7 @@ pub struct Case {
     pub load: Load,
 }
 
-const ONE_CALLER: Load = Load { keys: 1, request: |key| bearer_request(key, 40), outcome: Outcome::Passed };
+pub const ONE_CALLER: Load = Load { keys: 1, request: |key| bearer_request(key, 40), outcome: Outcome::Passed };
 
 pub const ADDRESS: Case = Case {
     name: "address",
@@ -142,7 +142,7 @@ pub const REFUSAL: Case = Case {
     load: Load { outcome: Outcome::Refused, ..ONE_CALLER },
 };
 
-fn compare(case: &Case, options: &Options) -> Result<Figures> {
+pub fn compare(case: &Case, options: &Options) -> Result<Figures> {
     compare_in(&Config::new(&[Limiter::NONE, case.stock, case.ours]), case.name, case.load, options)
 }
 

@@ -5,6 +5,7 @@ use crate::claim::Claim;
 use crate::clock::{Clock, HOUR};
 use crate::lock::{Process, Word, mortal::dies_after};
 use crate::rule::{Bucket, Kind, Quota, Rate, Rule, Window};
+use crate::table::lane::{Lane, Ticket, pass};
 use crate::table::{Entry, OnFull, Table};
 use std::collections::BTreeMap;
 
@@ -84,6 +85,15 @@ fn for_rate_and_quota(test: impl Fn(Rule<'_>)) {
 fn dying_in_a_charge() {
     for_rate_and_quota(|rule| {
         leaves_whole_counters(rule, 3, &[(2, 25)], |table| _ = charge(table, &rule, 2, 5, VICTIM))
+    });
+}
+
+#[test]
+fn dying_in_a_lane() {
+    for_rate_and_quota(|rule| {
+        leaves_whole_counters(rule, 3, &[(2, 25)], |table| {
+            pass(&mut [Ticket::new(&Lane::new((), table, &rule, 5).unwrap(), 2)], NOW, VICTIM, |()| ());
+        });
     });
 }
 

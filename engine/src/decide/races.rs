@@ -5,6 +5,7 @@ use crate::claim::Claim;
 use crate::clock::{Clock, HOUR};
 use crate::lock::{self, Process, Word};
 use crate::rule::{Bucket, Kind, Quota, Rate, Rule, Window};
+use crate::table::lane::{Lane, Ticket, pass};
 use crate::table::{Entry, OnFull, Table};
 use std::rc::Rc;
 
@@ -105,6 +106,27 @@ fn overlapping_sets_of_locks_are_all_or_nothing_without_deadlock() {
         || [(); 3].map(|()| Zone::new(Kind::Quota)),
         |[a, b, c], process| passes(&[[a, b], [b, c], [a, c]][process.id as usize - 1], quota(1), 1, 1, process),
         |zones, passed| assert_eq!((passed, zones.iter().map(|zone| zone.count(1)).sum()), (1, 2)),
+    );
+}
+
+#[test]
+fn lanes_and_full_decisions_share_a_limit_all_or_nothing() {
+    race(
+        3,
+        || {
+            let zones = [(); 2].map(|()| Zone::new(Kind::Quota));
+            assert!(passes(&[&zones[0], &zones[1]], quota(2), 1, 1, worker(1)));
+            zones
+        },
+        |[a, b], process| {
+            let (tables, rule) = ([a.table(), b.table()], quota(2));
+            let lanes = tables.each_ref().map(|table| Lane::new((), table, &rule, 1).unwrap());
+            match process.id {
+                1 => passes(&[b], rule, 1, 1, process),
+                _ => pass(&mut lanes.each_ref().map(|lane| Ticket::new(lane, 1)), NOW, process, |()| ()),
+            }
+        },
+        |[a, b], passed| assert!((passed, b.count(1)) == (1, 2) && a.count(1) <= 2),
     );
 }
 

@@ -3,6 +3,7 @@
 mod bounds;
 #[path = "../fixture/mod.rs"]
 mod fixture;
+mod lanes;
 mod model;
 mod plans;
 mod refunds;
