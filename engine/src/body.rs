@@ -18,7 +18,7 @@ pub type Found<'f> = dyn FnMut(&[u8]) -> Result<(), Unreadable> + 'f;
 
 /// The most text that one body's values may add up to, repeats included. It bounds the work of
 /// respelling them, which costs far more a byte than skipping does.
-const MAX_TEXT: usize = 64 * 1024;
+const MAX_TEXT: usize = 16 * 1024;
 
 const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 

@@ -63,6 +63,7 @@ fn every_address_that_some_library_would_find_is_reported() {
         "a@x ((c), b@y, (d))",
         "\"c\\\", a@x, \" <b@y>",
         "a@x (, b@y",
+        "\"a@x\" <b@y<>",
     ];
     assert_all(Email, &lists, "a@x|b@y");
 }
@@ -70,8 +71,9 @@ fn every_address_that_some_library_would_find_is_reported() {
 #[test]
 fn an_address_is_both_joined_and_cut_where_something_breaks_it_up() {
     assert_all(Email, &["s .am@x.\u{A0}y", "]s()\u{200B}.am@x\u{FEFF}.y"], ".am@x|.am@x.y|am@x|am@x.y|s.am@x|s.am@x.y");
-    let many_breaks = Email.each(b"a. b. c. d. e. f. g. h@x", &mut |_| Ok(()));
-    assert_eq!(many_breaks, Err(Unreadable::AmbiguousAddress));
+    for text in ["a. b. c. d. e. f. g. h@x", "a@é. x. y"] {
+        assert_eq!(Email.each(text.as_bytes(), &mut |_| Ok(())), Err(Unreadable::AmbiguousAddress));
+    }
 }
 
 #[test]

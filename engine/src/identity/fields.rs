@@ -39,12 +39,13 @@ impl FieldName {
 
 fn significant(name: impl Iterator<Item = u8>) -> impl Iterator<Item = u8> {
     let mut is_between = false;
-    name.skip_while(|byte| matches!(byte, b' ' | b'[')).take_while(|&byte| byte != 0).filter(move |&byte| {
-        // Express passes over whatever stands between a `]` and the next `[`.
+    // Express passes over whatever stands between a `]` and the next `[`.
+    let is_kept = move |&byte: &u8| {
         let is_kept = !is_between || byte == b'[';
         is_between = byte == b']' || !is_kept;
         is_kept
-    })
+    };
+    name.skip_while(|byte| matches!(byte, b' ' | b'[')).filter(is_kept).take_while(|&byte| byte != 0)
 }
 
 fn fold(byte: u8) -> Option<u8> {

@@ -47,7 +47,7 @@ fn unreadable() -> Vec<(Request, u16, &'static str)> {
         (form("/", "email=s3cret%E9@x"), 400, "UTF-8"),
         (typed(&format!("{FORM}; charset=iso-8859-1"), "email=s3cret%C3%A9@x"), 400, "charset"),
         (json_email("/", "s. 3. c. r. e. t. 1. 2@x"), 400, "broken up"),
-        (json_email("/", &"s3cret@x,".repeat(8000)), 400, "65536"),
+        (json_email("/", &"s3cret@x,".repeat(2000)), 400, "16384"),
     ]
 }
 

@@ -29,6 +29,8 @@ pub fn each(mut text: &str, found: &mut Found<'_>) -> Result<(), Unreadable> {
             };
         }
         // With no address elsewhere, Nodemailer takes the one in a comment or display name.
+        // It may find none where a second `<` starts anew.
+        has_address &= entry.words.matches('<').count() < 2;
         let loose = if has_address { &entry.loose } else { written };
         loose.split(ends_run).try_for_each(|run| report(run, !has_address, found).map(drop))?;
         text = rest;
@@ -159,9 +161,11 @@ fn readings<'w>(
     cuts: impl Iterator<Item = &'w str>,
     trim: impl Fn(&'w str) -> &'w str,
 ) -> Result<Vec<Cow<'w, str>>, Unreadable> {
+    // Unicode costs far more to map than ASCII does.
+    let most = if whole.is_ascii() { MAX_SEAMS } else { 1 };
     let mut readings = Vec::new();
     for (seams, side) in std::iter::once(whole).chain(cuts).enumerate() {
-        if seams > MAX_SEAMS {
+        if seams > most {
             return Err(Unreadable::AmbiguousAddress);
         }
         let trimmed = Some(trim(side)).filter(|trimmed| trimmed.len() < side.len());
