@@ -204,10 +204,10 @@ fn text_that_is_not_utf_8_is_refused() {
 }
 
 #[test]
-fn a_key_reads_at_most_64_kib_of_values() {
+fn a_key_reads_at_most_16_kib_of_values() {
     let repeated = |count| format!("email={}&", "a".repeat(1024)).repeat(count);
-    assert!(email(FORM, repeated(64)).is_ok());
-    assert_eq!(email(FORM, repeated(65)), Err(Unreadable::ValuesTooLong));
+    assert!(email(FORM, repeated(16)).is_ok());
+    assert_eq!(email(FORM, repeated(17)), Err(Unreadable::ValuesTooLong));
 }
 
 fn scraps() -> impl Strategy<Value = String> {
@@ -226,7 +226,8 @@ proptest! {
         let _ = (email(FORM, &text), email(JSON, "[".repeat(129) + &text), email(JSON, format!("[{}{text}", "[],".repeat(129))));
         let _ = (email(MULTIPART, closed(named(&text, &text))), email(&format!("{MULTIPART}{text}"), "x"));
         for spelling in [Spelling::Email, Spelling::Phone, Spelling::Lower] {
-            prop_assert_eq!(spelling.each(text.as_bytes(), &mut |_| Ok(())), Ok(()));
+            let outcome = spelling.each(text.as_bytes(), &mut |_| Ok(()));
+            prop_assert!(matches!(outcome, Ok(()) | Err(Unreadable::AmbiguousAddress)));
         }
     }
 

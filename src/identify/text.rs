@@ -58,26 +58,37 @@ pub(super) fn ids<'r>(
     caller: Caller<'r>,
     template: Template,
     keys: &[&'static Key],
-    zone: &Zone,
+    zone: &'static Zone,
 ) -> Result<Ids<'r>, Failure> {
     let request = caller.request;
     keys.iter().filter(|key| key.sent.body.is_some()).try_for_each(|key| key_ids(caller, key).map(drop))?;
     // A key's variable leaves its notes in the context, so without one there are none.
     let notes = || request.context().map(|context| &context.keys);
-    notes().inspect(|notes| notes.failure.set(None));
+    if let Some(notes) = notes() {
+        notes.failure.set(None);
+        if let Some(&(_, failure)) = notes.failed_zone.get().filter(|(failed, _)| std::ptr::eq(*failed, zone)) {
+            return Err(failure);
+        }
+    }
     let text = request.evaluate(template)?;
     let (failure, ambiguous) = notes().map_or((None, None), |notes| (notes.failure.take(), notes.ambiguous.get()));
     match failure {
-        Some(Failure::NeedsBody(key)) => {
-            let advice = "a key that reads the body must stand in the zone's KEY itself, not in a map";
-            journal::fault(request, Some(zone), format_args!("\"${}\" was read before the body: {advice}", key.name));
-            Err(Failure::Misconfigured)
-        }
-        Some(&failure) => Err(failure),
+        Some(&failure) => fail(request, zone, failure),
         None if text.is_empty() => Ok(Ids::None),
         None if ambiguous.is_none() => Ok(Ids::One(caller.hasher.hash(Class::Text, text))),
         None => ids_of_each_value(caller, text, ambiguous),
     }
+}
+
+#[cold]
+fn fail<'r>(request: Request<'r>, zone: &'static Zone, mut failure: Failure) -> Result<Ids<'r>, Failure> {
+    if let Failure::NeedsBody(key) = failure {
+        let advice = "a key that reads the body must stand in the zone's KEY itself, not in a map";
+        journal::fault(request, Some(zone), format_args!("\"${}\" was read before the body: {advice}", key.name));
+        failure = Failure::Misconfigured;
+    }
+    request.context_or_new()?.keys.failed_zone.set(Some(request.pool().put((zone, failure))?));
+    Err(failure)
 }
 
 #[cold]

@@ -190,6 +190,18 @@ fn a_body_key_that_only_a_map_reads_is_never_skipped_in_silence() {
 }
 
 #[test]
+fn a_map_hides_no_missing_or_unreadable_key() {
+    let nginx = Nginx::start(
+        "limit_id_key $to arg=to as=email required;
+         map $request_method $sent_to { GET $to; }
+         limit_id_zone $sent_to zone=inbox:64k quota=1/1h;
+         server { %listen%; location / { limit_id zone=inbox; proxy_pass http://%upstream%; } }",
+    );
+    let paths = ["/", "/?to=%FF", "/?to=a@x,b@x", "/?to=a@x", "/?to=b@x"];
+    assert_eq!(paths.map(|path| nginx.status(path)), [400, 400, 200, 429, 429]);
+}
+
+#[test]
 fn a_field_is_read_from_the_query_as_it_was_sent_and_as_it_was_rewritten() {
     let nginx = Nginx::start(
         "limit_id_key $to form=email as=email;
