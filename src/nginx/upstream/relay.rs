@@ -49,9 +49,10 @@ pub(super) struct Relay {
 
 impl Relay {
     pub unsafe fn listen(&self, r: *mut ngx_http_request_t, limit: usize) {
-        // SAFETY: the request is live, and an upstream always has its configuration.
+        // SAFETY: the request is live.
         unsafe {
-            let has_trailers = live_upstream(r).is_some_and(|upstream| (*upstream.conf).pass_trailers != 0);
+            // Only HTTP/2 can have both a length and trailers.
+            let has_trailers = live_upstream(r).is_some_and(|upstream| bytes(upstream.schema).starts_with(b"grpc"));
             let length = u64::try_from((*r).headers_out.content_length_n).ok();
             let length = if matches!((*r).headers_out.status, 204 | 304) { Some(0) } else { length };
             self.expected.set(length.filter(|&length| length == 0 || !has_trailers));

@@ -122,8 +122,8 @@ fn an_error_that_did_nothing_frees_the_key() {
 
 #[test]
 fn the_store_keeps_the_same_shares() {
-    let cases: [(String, fn(&Nginx)); 5] = [
-        (small("store=fleet per_key=2"), assert_per_key_is_two),
+    let cases = [
+        (small("store=fleet per_key=2"), assert_per_key_is_two as fn(&Nginx)),
         (small("store=fleet"), assert_owners_get_a_tenth_each),
         (small_with_confirm("store=fleet"), assert_unconfirmed_owners_share_a_tenth),
         (small("store=fleet max_response=1m"), assert_a_response_without_room_loses_only_its_body),
