@@ -52,7 +52,7 @@ impl Connection {
 
     fn try_begin(&mut self, request: Request) -> io::Result<()> {
         self.sent_head_request = request.method == "HEAD";
-        self.stream.get_mut().write_all(&request.to_bytes())
+        self.try_write(&request.to_bytes())
     }
 
     /// The next response, which may be an interim one such as 100 or 101.
@@ -81,7 +81,11 @@ impl Connection {
     }
 
     pub fn write(&mut self, bytes: &[u8]) {
-        self.stream.get_mut().write_all(bytes).unwrap();
+        self.try_write(bytes).unwrap();
+    }
+
+    pub fn try_write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.stream.get_mut().write_all(bytes)
     }
 
     pub fn read(&mut self, length: usize) -> Vec<u8> {

@@ -1,5 +1,6 @@
 use std::fmt;
-use std::fs;
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 
 /// Marks of a fault: nginx's worst levels, a Rust panic, and reports from sanitizers and valgrind.
@@ -25,31 +26,18 @@ impl ErrorLog {
         self.0.lines().filter(|line| line.contains(text)).collect()
     }
 
-    /// What was written after `length` bytes.
-    pub(crate) fn after(&self, length: usize) -> Self {
-        Self(self.0[length..].to_owned())
+    /// The whole lines after `offset` bytes, and the offset of their end.
+    pub(crate) fn read_from(path: &Path, offset: u64) -> (Self, u64) {
+        let (mut file, mut bytes) = (File::open(path).unwrap(), Vec::new());
+        file.seek(SeekFrom::Start(offset)).unwrap();
+        file.read_to_end(&mut bytes).unwrap();
+        bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1));
+        (Self(String::from_utf8_lossy(&bytes).into_owned()), offset + bytes.len() as u64)
     }
 
     pub(crate) fn faults(&self) -> impl Iterator<Item = &str> {
         let is_fault = |line: &&str| FAULT_MARKS.iter().any(|mark| line.contains(mark));
         self.0.lines().filter(is_fault)
-    }
-
-    /// Processes that the master has started and not yet seen exit, of the kinds that start with `kind`.
-    ///
-    /// The log is the source because a wrapper such as valgrind hides process titles.
-    pub(crate) fn running(&self, kind: &str) -> Vec<u32> {
-        self.lines_with(&format!(": start {kind}"))
-            .iter()
-            .filter_map(|line| line.rsplit_once(" process ")?.1.parse().ok())
-            .filter(|pid| !self.contains(&format!(" process {pid} exited ")))
-            .collect()
-    }
-
-    pub(crate) fn is_draining(&self, pid: u32) -> bool {
-        let author = format!("] {pid}#");
-        let lines = self.lines_with("gracefully shutting down");
-        lines.iter().any(|line| line.contains(&author))
     }
 }
 

@@ -30,6 +30,7 @@ pub mod postgres;
 pub mod redis;
 mod request;
 mod response;
+mod roster;
 mod site;
 pub mod token;
 mod upstream;

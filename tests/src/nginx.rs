@@ -60,10 +60,10 @@ impl Nginx {
         let config = config.into();
         self.site.write(&config);
         let old_workers = self.worker_pids();
-        let log_length = self.error_log().text().len();
+        let log_length = self.master.log_length();
         self.signal(Signal::HUP);
         let taken = wait_for("the reload", || {
-            if self.error_log().after(log_length).contains("[emerg]") {
+            if self.master.log_after(log_length).contains("[emerg]") {
                 return Some(false);
             }
             let workers = self.worker_pids();
@@ -113,10 +113,17 @@ impl Nginx {
 
     /// The workers that accept connections: no draining worker, and no cache manager.
     pub fn worker_pids(&self) -> Vec<u32> {
-        let log = self.master.log();
-        let mut workers = log.running("worker");
-        workers.retain(|&pid| !log.is_draining(pid));
-        workers
+        self.master.children(|child| child.kind == "worker" && !child.is_draining)
+    }
+
+    /// Every process below the master, oldest first.
+    pub fn child_pids(&self) -> Vec<u32> {
+        self.master.children(|_| true)
+    }
+
+    /// The newest one.
+    pub fn cache_manager_pid(&self) -> Option<u32> {
+        self.master.children(|child| child.kind == "cache manager").pop()
     }
 }
 
@@ -154,12 +161,22 @@ impl Nginx {
     pub fn allow_fault(&mut self, text: &str) {
         self.allowed_faults.push(text.to_owned());
     }
+
+    /// The lines of the error log that show a fault which was not announced.
+    pub fn faults(&self) -> Vec<String> {
+        let is_allowed = |line: &str| self.allowed_faults.iter().any(|text| line.contains(text));
+        self.error_log().faults().filter(|line| !is_allowed(line)).map(String::from).collect()
+    }
 }
 
 /// Traffic. A `&str` converts into a GET of that path.
 impl Nginx {
     pub fn address(&self) -> SocketAddr {
         self.site.http1.address()
+    }
+
+    pub fn http2_address(&self) -> SocketAddr {
+        self.site.http2.address()
     }
 
     pub fn url(&self, path: &str) -> String {
@@ -176,7 +193,7 @@ impl Nginx {
     }
 
     pub fn connect_http2(&self) -> Http2 {
-        Http2::open(self.site.http2.address())
+        Http2::open(self.http2_address())
     }
 
     /// Sends a request on a new connection, without waiting for the answer.
@@ -238,9 +255,7 @@ impl Drop for Nginx {
         }
         self.upstream().release();
         self.stop();
-        let log = self.error_log();
-        let is_allowed = |line: &str| self.allowed_faults.iter().any(|text| line.contains(text));
-        let faults: Vec<_> = log.faults().filter(|line| !is_allowed(line)).collect();
+        let faults = self.faults();
         assert!(faults.is_empty(), "faults in the error log: {faults:#?}");
     }
 }
