@@ -57,7 +57,8 @@ fn a_hundred_addresses_post_one_mailbox_in_twenty_spellings_and_three_get_throug
 fn no_frameworks_quirk_hides_a_mailbox() {
     let nginx = limited_by(EMAIL, "quota=1/1h");
     // V is the victim, and D a decoy. Each request gets its own.
-    let quirks: &[fn(&dyn Fn(&str) -> String) -> Request] = &[
+    type Quirk = fn(&dyn Fn(&str) -> String) -> Request;
+    let quirks: &[Quirk] = &[
         |fill| form("/", fill("email=V&email=D")),
         |fill| form("/", fill("email=D&email=V")),
         |fill| form(&fill("/?email=V"), fill("email=D")),
