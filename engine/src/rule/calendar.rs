@@ -35,11 +35,13 @@ pub struct Calendar {
     zone: TimeZone,
     /// The last window of each period, so that only a window's first request does date arithmetic.
     latest: [Cell<(u64, u64)>; Period::ALL.len()],
+    /// The same for [`Self::end_of_next`].
+    next: [Cell<(u64, u64)>; Period::ALL.len()],
 }
 
 impl Calendar {
     pub fn utc() -> Self {
-        Self { zone: TimeZone::UTC, latest: Default::default() }
+        Self { zone: TimeZone::UTC, latest: Default::default(), next: Default::default() }
     }
 
     /// Looks an IANA name up in the system's time zone database.
@@ -57,6 +59,15 @@ impl Calendar {
             latest.set(self.compute(period, now));
         }
         latest.get()
+    }
+
+    /// The end of the window that follows the one that ends at `end`.
+    pub fn end_of_next(&self, period: Period, end: u64) -> u64 {
+        let next = &self.next[period as usize];
+        if next.get().0 != end {
+            next.set((end, self.compute(period, end).1));
+        }
+        next.get().1
     }
 
     #[cold]

@@ -101,7 +101,7 @@ impl Ask {
             && let Window::Calendar(period, calendar) = quota.window
         {
             let (start, end) = calendar.window(period, clock.wall);
-            bounds = [start, end, calendar.window(period, end).1];
+            bounds = [start, end, calendar.end_of_next(period, end)];
         }
         let may_delay = matches!(claim.rule, Rule::Rate(bucket) if bucket.undelayed < bucket.capacity);
         Self {

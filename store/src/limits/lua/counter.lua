@@ -70,7 +70,7 @@ local function change_pace(counter, drain, unit)
   local owed = min(requests * unit, MAX_CAPACITY)
   if counter.spent > 0 and drain * counter.unit > counter.drain * unit then
     local waited = floor((requests * counter.unit - counter.spent) / counter.drain)
-    owed = max(0, owed - waited * drain)
+    owed = max(0, owed - min(waited * drain, unit))
   end
   counter.spent, counter.drain, counter.unit = owed, drain, unit
 end

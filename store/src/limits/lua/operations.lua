@@ -48,7 +48,8 @@ elseif operation == 'give_back' then
   if drain > 0 then
     units = min(cost * unit, max(0, spent - max(0, now - charged_at) * drain))
     units = floor(units * (counter.unit / unit))
-  elseif now < ends then
+  elseif counter.ends == ends then
+    -- Not so once the key was forgiven or changed its plan: that may be a later window.
     units = cost
   end
   if units > 0 then
