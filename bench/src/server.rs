@@ -110,7 +110,8 @@ impl Server {
         Self::launch(wrapper, config)
     }
 
-    fn launch(mut command: Command, config: &Config) -> Result<Self> {
+    /// Runs any nginx.
+    pub fn launch(mut command: Command, config: &Config) -> Result<Self> {
         let directory = TempDir::with_prefix("limit-id-bench-")?;
         let ports: Vec<_> = config.limiters.iter().map(|_| Port::reserve()).collect();
         let api = config.has_api.then(Port::reserve);

@@ -5,10 +5,13 @@ use std::process::Command;
 
 use crate::Result;
 
-/// Two seconds of one thread on 32 connections. Every response must be a success.
+pub const SECONDS: f64 = 2.0;
+
+/// [`SECONDS`] of one thread on 32 connections. Every response must be a success.
 pub fn requests_a_second(address: SocketAddr, header: &str) -> Result<f64> {
     let output = Command::new("wrk")
-        .args(["--threads=1", "--connections=32", "--duration=2s", "--header", header, &format!("http://{address}/")])
+        .args(["--threads=1", "--connections=32", &format!("--duration={SECONDS}s"), "--header", header])
+        .arg(format!("http://{address}/"))
         .output()
         .map_err(|error| format!("cannot run wrk: {error}"))?;
     let report = String::from_utf8_lossy(&output.stdout);

@@ -48,7 +48,7 @@ fn a_password_comes_from_a_file_however_it_was_saved() {
 #[test]
 fn a_wrong_or_missing_password_is_named_as_the_cause_and_never_logged() {
     let redis = Redis::with("requirepass other");
-    assert_kept_out(config(&format!("redis://:sesame@{}", redis.address())), "auth");
+    assert_kept_out(config(&format!("redis://:sesame@{}", redis.address())), "password");
     assert_kept_out(config(&redis.url()), "auth");
 }
 

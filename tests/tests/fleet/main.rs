@@ -1,6 +1,7 @@
 //! Zones with `store=`, through real nginx nodes and real Redis servers.
 
 mod access;
+mod api;
 mod cluster;
 mod config_errors;
 mod example;
