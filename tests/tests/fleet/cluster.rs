@@ -1,9 +1,9 @@
 //! Redis Cluster with three shards.
 
-use limit_id_tests::redis::Cluster;
+use limit_id_tests::redis::{Cluster, node};
 use limit_id_tests::wait_until;
 
-use crate::{DOWN, one_node, race, three_nodes, wait_until_up};
+use crate::{DOWN, one_node, race, start, three_nodes, wait_until_up};
 
 const PER_USER: &str = "limit_id_zone $arg_user zone=quota:64k quota=2/1h store=fleet;
                         limit_id_zone $arg_user zone=rate:64k  rate=1r/h  store=fleet;
@@ -50,7 +50,8 @@ fn a_race_across_shards_is_never_over_a_limit_and_gives_back_what_was_reserved()
 fn counts_follow_a_shard_to_its_promoted_replica() {
     let mut cluster = Cluster::start();
     cluster.add_replica(0);
-    let nginx = one_node(&cluster.url(), PER_USER);
+    // The client may hold a call while it redials a dead shard, so the failure can show as a timeout.
+    let nginx = start(node(&format!("{} timeout=3s on_error=deny", cluster.url()), PER_USER));
     assert_eq!(nginx.connect().count_status(200, users()), 60);
     wait_until("the replica", || cluster.servers[3].keys().len() == cluster.servers[0].keys().len());
 
