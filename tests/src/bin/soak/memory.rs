@@ -21,6 +21,8 @@ const MEASURES: [(&str, Option<u64>); 6] = [
     ("mappings", Some(0)),
     ("descriptors", Some(0)),
 ];
+const WARM_UP_RELOADS: u64 = 12;
+const WARM_UP_BATCHES: u64 = 100;
 const ROLES: [&str; 3] = ["master", "workers", "cache manager"];
 
 /// For each role, the largest of each measure among its processes.
@@ -45,9 +47,6 @@ pub fn over_reloads(options: &Options, report: &mut Report) {
     check_flat(&nginx, &warm, &format!("{} reloads", options.reloads), report);
     report.check_error_log(nginx);
 }
-
-const WARM_UP_RELOADS: u64 = 12;
-const WARM_UP_BATCHES: u64 = 100;
 
 pub fn over_requests(options: &Options, report: &mut Report) {
     let redis = Redis::start();
@@ -78,10 +77,9 @@ fn check_flat(nginx: &Nginx, warm: &Sample, span: &str, report: &mut Report) {
 }
 
 fn growth(role: &str, warm: &[u64], last: &[u64]) -> Vec<String> {
-    let grown = MEASURES.iter().zip(warm).zip(last).filter_map(|(((name, slack), warm), last)| {
-        (*last > warm + (*slack)?).then(|| format!("{role}: {name} grew from {warm} to {last}"))
-    });
-    grown.collect()
+    let measures = MEASURES.iter().zip(warm.iter().zip(last));
+    let grown = measures.filter(|&((_, slack), (warm, last))| slack.is_some_and(|slack| *last > warm + slack));
+    grown.map(|((name, _), (warm, last))| format!("{role}: {name} grew from {warm} to {last}")).collect()
 }
 
 /// Waits until the old processes have gone, and each worker has its connections to the stores.
