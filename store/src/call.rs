@@ -11,8 +11,8 @@ pub fn key(id: u64, zone: &str, what: &str) -> String {
     format!("{PREFIX}:{{{id:016x}}}:{zone}:{what}")
 }
 
-pub(crate) fn probe_key() -> String {
-    format!("{PREFIX}:probe")
+pub(crate) fn probe_key(number: u16) -> String {
+    format!("{PREFIX}:probe:{number}")
 }
 
 pub struct Script {

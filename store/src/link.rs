@@ -3,6 +3,7 @@
 //! Calls cross as owned data. Replies come back in an inbox, and a ticket pairs each with its callback.
 
 mod connection;
+mod shards;
 mod thread;
 
 use crate::{Call, Endpoint, Failure, Value};

@@ -1,9 +1,10 @@
 //! Connecting to a single server, a cluster, or the master that sentinels name.
 
+use super::shards;
 use crate::call::probe_key;
 use crate::url::{Host, Topology};
 use crate::{Call, Endpoint, Failure, Value};
-use futures_util::future::{select_ok, try_join};
+use futures_util::future::{select_ok, try_join_all};
 use redis::aio::MultiplexedConnection;
 use redis::cluster::ClusterClientBuilder;
 use redis::cluster_async::ClusterConnection;
@@ -45,11 +46,17 @@ impl Connection {
         }
     }
 
-    /// A write finds a replica, a full server and a missing permission. `PING` goes to every shard.
+    /// Writes to every shard, which also finds a replica, a full server and a missing permission.
     pub async fn probe(&mut self) -> Result<(), Failure> {
-        let mut write = cmd("SET");
-        write.arg(probe_key()).arg(1).arg("PX").arg(1000);
-        try_join(self.clone().send(&write), self.send(&cmd("PING"))).await?;
+        let keys = match self {
+            Self::Server(_) => vec![probe_key(0)],
+            Self::Cluster(cluster) => shards::probe_keys(cluster).await?,
+        };
+        let write = |key: String| {
+            let mut connection = self.clone();
+            async move { connection.send(cmd("SET").arg(key).arg(1).arg("PX").arg(1000)).await }
+        };
+        try_join_all(keys.into_iter().map(write)).await?;
         Ok(())
     }
 }

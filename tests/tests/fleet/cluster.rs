@@ -12,6 +12,9 @@ const PER_USER: &str = "limit_id_zone $arg_user zone=quota:64k quota=2/1h store=
                             location / { limit_id zone=quota; limit_id zone=rate burst=9 nodelay; empty_gif; }
                         }";
 
+/// The cluster itself notices no failure, so nginx must.
+const UNWATCHFUL: &str = "cluster-node-timeout 600000";
+
 fn users() -> impl Iterator<Item = String> {
     (0..60).map(|user| format!("/?user={user}"))
 }
@@ -48,19 +51,15 @@ fn a_race_across_shards_is_never_over_a_limit_and_gives_back_what_was_reserved()
 
 #[test]
 fn counts_follow_a_shard_to_its_promoted_replica() {
-    let mut cluster = Cluster::start();
+    let mut cluster = Cluster::with(UNWATCHFUL);
     cluster.add_replica(0);
-    // The client may hold a call while it redials a dead shard, so the failure can show as a timeout.
-    let nginx = start(node(&format!("{} timeout=3s on_error=deny", cluster.url()), PER_USER));
+    let nginx = one_node(&cluster.url(), PER_USER);
     assert_eq!(nginx.connect().count_status(200, users()), 60);
     wait_until("the replica", || cluster.servers[3].keys().len() == cluster.servers[0].keys().len());
 
     cluster.servers[0].kill();
     nginx.wait_for_log(DOWN);
     assert_eq!(cluster.servers[3].cli(&["CLUSTER", "FAILOVER", "TAKEOVER"]), "OK");
-    let dead = format!(":{}@", cluster.servers[0].port());
-    let has_moved = |nodes: String| nodes.lines().any(|line| line.contains(&dead) && line.ends_with("connected"));
-    wait_until("the takeover", || cluster.servers[1..].iter().all(|shard| has_moved(shard.cli(&["CLUSTER", "NODES"]))));
     wait_until_up(&nginx);
     assert_eq!(nginx.connect().count_status(200, users()), 60);
     assert_eq!(nginx.connect().count_status(429, users()), 60);
@@ -84,4 +83,23 @@ fn a_key_is_followed_while_its_slot_moves() {
         assert_eq!(shard.cli(&["CLUSTER", "SETSLOT", &slot, "NODE", &target_id]), "OK");
     }
     assert_eq!(nginx.status("/?user=a"), 429);
+}
+
+#[test]
+fn requests_stop_waiting_whichever_shard_hangs() {
+    let cluster = Cluster::with(UNWATCHFUL);
+    let nginx = start(node(&format!("{} timeout=500ms on_error=deny", cluster.url()), PER_USER));
+    for shard in &cluster.servers {
+        wait_until_up(&nginx);
+        let lines = |text| nginx.error_log().lines_with(text).len();
+        let downs = lines(DOWN);
+        shard.freeze();
+        wait_until("the store to be down", || lines(DOWN) > downs);
+        // Long enough for a new connection, which reaches only the other shards.
+        std::thread::sleep(std::time::Duration::from_secs(3));
+        assert_eq!(nginx.connect().count_status(503, users()), 60);
+        shard.thaw();
+    }
+    assert!(!nginx.error_log().contains("a call failed"));
+    nginx.wait_for_status("/?user=a", 200);
 }
