@@ -1,7 +1,7 @@
 //! What the module knows of a client's request. It lasts across internal redirects.
 
 use crate::config::{Limit, Location, Zone};
-use crate::nginx::{OutOfMemory, Pool, PoolVec};
+use crate::nginx::{OutOfMemory, Pool, Room};
 use crate::{answer, idempotency, identify, store};
 use limit_id_engine::claim::Claim;
 use limit_id_engine::decide::Verdict;
@@ -86,13 +86,12 @@ impl<'r> Context<'r> {
         self.with_charges(|charges| !charges.is_empty())
     }
 
-    /// Adds the charges of a stage that passed by the shortcut.
-    pub fn add_passed(&self, pool: Pool<'r>, tickets: &[Ticket]) -> Result<(), OutOfMemory> {
+    /// Takes over the charges of a first stage that passed by the shortcut.
+    pub fn start_with(&self, room: Room<'r, Charge<'r>>, tickets: &[Ticket]) {
         if !tickets.is_empty() {
-            self.add_charges(pool, charges_of(pool, tickets)?)?;
+            self.charges.set(charges_of(tickets, room));
             self.raise_status(Status::Passed, None);
         }
-        Ok(())
     }
 
     /// Keeps the most severe status of all stages.
@@ -106,18 +105,17 @@ impl<'r> Context<'r> {
 }
 
 #[inline(always)]
-pub fn charges_of<'r>(pool: Pool<'r>, tickets: &[Ticket]) -> Result<&'r mut [Charge<'r>], OutOfMemory> {
-    let mut charges = pool.room_for(tickets.len())?;
+pub fn charges_of<'r>(tickets: &[Ticket], mut room: Room<'r, Charge<'r>>) -> &'r mut [Charge<'r>] {
     for ticket in tickets {
-        charges.push(ticket.claim(Tag { limit: ticket.lane.tag.limit, receipt: store::Receipt::default() }));
+        room.push(ticket.claim(Tag { limit: ticket.lane.tag.limit, receipt: store::Receipt::default() }));
     }
-    Ok(charges.into_slice())
+    room.into_slice()
 }
 
 #[cold]
 fn joined<'r>(pool: Pool<'r>, earlier: &[Charge<'r>], new: &[Charge<'r>]) -> Result<&'r mut [Charge<'r>], OutOfMemory> {
-    let mut all = PoolVec::with_capacity(pool, earlier.len() + new.len())?;
-    earlier.iter().chain(new).try_for_each(|&charge| all.push(pool, charge))?;
+    let mut all = pool.room_for(earlier.len() + new.len())?;
+    earlier.iter().chain(new).for_each(|&charge| all.push(charge));
     Ok(all.into_slice())
 }
 

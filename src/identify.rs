@@ -85,8 +85,6 @@ pub struct Notes<'r> {
     ambiguous: Cell<Option<&'r text::Ambiguous<'r>>>,
     /// Why a key's variable could not be read, for the zone whose `map` asked.
     failure: Cell<Option<&'r Failure>>,
-    /// The zone whose `map` last met such a failure. The `map` keeps its result, and will not ask again.
-    failed_zone: Cell<Option<&'r (&'static Zone, Failure)>>,
     /// The key whose `max_body` cuts the arriving body short, and how much has arrived.
     pub arriving: Cell<Option<(&'static Key, u64)>>,
 }
@@ -112,7 +110,10 @@ impl Identifier {
                 }
                 Ok(ids)
             }
-            (Counted::Text(template, keys), _) => text::ids(caller, *template, keys, zone),
+            (Counted::Text(template, keys), _) => {
+                keys.iter().filter(|key| key.sent.body.is_some()).try_for_each(|key| key_ids(caller, key).map(drop))?;
+                text::ids(request, *template, zone)
+            }
         }
     }
 }

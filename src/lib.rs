@@ -116,7 +116,7 @@ impl Module for LimitId {
     }
 
     fn redeem<'r>(request: Request<'r>, context: &Context<'r>, tickets: &[Ticket]) -> Result<(), OutOfMemory> {
-        context.add_passed(request.pool(), tickets)
+        request.pool().room_for(tickets.len()).map(|room| context.start_with(room, tickets))
     }
 
     #[inline(always)]

@@ -119,6 +119,10 @@ fn check(request: Request<'_>, location: &'static Location, limits: &'static Lim
     match shortcut::take(request, location, limits)? {
         Shortcut::Passed => Ok(()),
         Shortcut::Identified(tickets) => check_in_full(request, location, limits, patience, Some(tickets)),
+        Shortcut::Failed(limit, &failure) => {
+            on_failure(request, limit, false, failure, patience)?;
+            check_in_full(request, location, limits, patience, None)
+        }
         Shortcut::NotTaken => check_in_full(request, location, limits, patience, None),
     }
 }
@@ -137,7 +141,7 @@ fn check_in_full(
         Some(stage) => ask_store(request, context, stage)?,
         None => {
             let claims = match identified {
-                Some(tickets) => charges_of(request.pool(), tickets)?,
+                Some(tickets) => charges_of(tickets, request.pool().room_for(tickets.len())?),
                 None => gather(request, context, location, limits, patience)?,
             };
             let start = context.add_charges(request.pool(), claims)?;

@@ -159,38 +159,51 @@ impl<'m> Table<'m> {
         }
     }
 
-    /// A free slot in the emptier of the id's buckets or, if the table evicts, the slot of the key
-    /// that has spent least. Passes over slots that are `promised` to the same request.
+    /// A free slot or, if the table evicts, the slot of the key that has spent least. Passes over
+    /// slots that are `promised` to the same request.
     pub(crate) fn vacancy(&self, id: u64, now: u64, promised: impl Fn(Slot<'m>) -> bool) -> Option<Vacancy<'m>> {
-        let (first, free_in_first) = self.survey(self.first_bucket(id), now, &promised);
-        // Keeping to the first bucket while it has room makes most lookups short.
-        if free_in_first > BUCKET_SLOTS / 2 {
-            return first;
+        if let Some(slot) = self.free_slot(id, now, &promised) {
+            return Some(Vacancy { slot, spent: 0.0 });
         }
-        let (second, free_in_second) = self.survey(self.second_bucket(id), now, &promised);
-        if free_in_first + free_in_second > 0 {
-            return if free_in_second > free_in_first { second } else { first };
+        if self.on_full == OnFull::Refuse {
+            return None;
         }
-        let least = first.into_iter().chain(second).min_by(|a, b| a.spent.total_cmp(&b.spent));
-        least.filter(|_| self.on_full == OnFull::Evict)
-    }
-
-    /// The bucket's cheapest slot, and how many are free.
-    fn survey(
-        &self,
-        bucket: &'m Bucket,
-        now: u64,
-        promised: &impl Fn(Slot<'m>) -> bool,
-    ) -> (Option<Vacancy<'m>>, usize) {
-        let (mut cheapest, mut least, mut free) = (None, f64::INFINITY, 0);
-        for slot in bucket.iter().map(Slot) {
+        let mut least = Vacancy { slot: Slot(&self.first_bucket(id)[0]), spent: f64::INFINITY };
+        for slot in [self.first_bucket(id), self.second_bucket(id)].into_iter().flatten().map(Slot) {
             let spent = self.weight(slot.state(), now);
-            free += usize::from(spent == 0.0);
-            if spent < least && !promised(slot) {
-                (cheapest, least) = (Some(Vacancy { slot, spent }), spent);
+            if spent < least.spent && !promised(slot) {
+                least = Vacancy { slot, spent };
             }
         }
-        (cheapest, if least == 0.0 { free } else { 0 })
+        Some(least).filter(|least| least.spent.is_finite())
+    }
+
+    /// An unused or expired slot in the emptier of the id's buckets.
+    #[inline(never)]
+    fn free_slot(&self, id: u64, now: u64, promised: impl Fn(Slot<'m>) -> bool) -> Option<Slot<'m>> {
+        let first = (self.first_bucket(id), self.free_places(self.first_bucket(id), now));
+        let pick = |(bucket, free): (&'m Bucket, u32)| {
+            let places = free.trailing_zeros() as usize..BUCKET_SLOTS;
+            places
+                .filter(|place| free >> place & 1 != 0)
+                .map(|place| Slot(&bucket[place]))
+                .find(|&slot| !promised(slot))
+        };
+        // Keeping to the first bucket while it has room makes most lookups short.
+        if first.1.count_ones() as usize > BUCKET_SLOTS / 2
+            && let Some(slot) = pick(first)
+        {
+            return Some(slot);
+        }
+        let second = (self.second_bucket(id), self.free_places(self.second_bucket(id), now));
+        let (emptier, fuller) =
+            if second.1.count_ones() > first.1.count_ones() { (second, first) } else { (first, second) };
+        pick(emptier).or_else(|| pick(fuller))
+    }
+
+    /// One bit for each slot.
+    fn free_places(&self, bucket: &'m Bucket, now: u64) -> u32 {
+        bucket.iter().rev().fold(0, |free, slot| free << 1 | u32::from(!self.is_live(Slot(slot).state(), now)))
     }
 
     /// Gives the slot to `id` with this state, or frees it if the state is 0. Needs the lock.

@@ -2,17 +2,17 @@
 
 use super::key::network;
 use super::sent::only_credential;
-use super::{Identifier, Ids};
+use super::{Failure, Identifier, Ids, text};
 use crate::config::{Counted, Key, Source, Zone};
-use crate::nginx::Request;
+use crate::nginx::{Request, Template};
 use limit_id_engine::identity::{Class, Hasher, Prefixes};
 
 #[derive(Clone, Copy)]
-pub enum Found {
+pub enum Found<'r> {
     One(u64),
     Nothing,
-    /// Several values, or a failure.
-    Unusual,
+    Several,
+    Failed(&'r Failure),
 }
 
 #[repr(u8)]
@@ -23,6 +23,7 @@ pub enum Reader {
     Address(Prefixes, &'static Hasher),
     /// A key that starts with credentials that count as they are.
     Credential(&'static Key, &'static Zone),
+    Text(Template, &'static Zone),
     Any(&'static Zone),
 }
 
@@ -40,15 +41,15 @@ impl Reader {
                 }
                 _ => Self::Any(zone),
             },
-            Counted::Text(..) => {
+            Counted::Text(template, _) => {
                 latest = None;
-                Self::Any(zone)
+                if zone.counted.reads_body() { Self::Any(zone) } else { Self::Text(template, zone) }
             }
         })
     }
 
     #[inline(always)]
-    pub fn read(&self, request: Request<'_>, latest: &mut Found) -> Found {
+    pub fn read<'r>(&self, request: Request<'r>, latest: &mut Found<'r>) -> Found<'r> {
         *latest = match *self {
             Self::Constant(id) => return Found::One(id),
             Self::Again => *latest,
@@ -57,6 +58,7 @@ impl Reader {
                 Some(text) if !text.is_empty() => Found::One(zone.hasher.hash(Class::Sent, text)),
                 _ => read_any(request, zone),
             },
+            Self::Text(template, zone) => read_text(request, template, zone),
             Self::Any(zone) => read_any(request, zone),
         };
         *latest
@@ -64,10 +66,22 @@ impl Reader {
 }
 
 #[inline(never)]
-fn read_any(request: Request<'_>, zone: &'static Zone) -> Found {
-    match Identifier::default().ids(request, zone) {
+fn read_text<'r>(request: Request<'r>, template: Template, zone: &'static Zone) -> Found<'r> {
+    found(request, text::ids(request, template, zone))
+}
+
+#[inline(never)]
+fn read_any<'r>(request: Request<'r>, zone: &'static Zone) -> Found<'r> {
+    found(request, Identifier::default().ids(request, zone))
+}
+
+#[inline(always)]
+fn found<'r>(request: Request<'r>, ids: Result<Ids<'r>, Failure>) -> Found<'r> {
+    match ids {
         Ok(Ids::One(id)) => Found::One(id),
         Ok(Ids::None) => Found::Nothing,
-        Ok(Ids::Several(_)) | Err(_) => Found::Unusual,
+        Ok(Ids::Several(_)) => Found::Several,
+        // A `map` keeps its value, so reading it again would not fail again.
+        Err(failure) => Found::Failed(request.pool().put(failure).map_or(&Failure::OutOfMemory, |failure| failure)),
     }
 }

@@ -6,7 +6,7 @@
 use super::key::key_ids;
 use super::label::Label;
 use super::sent::Distinct;
-use super::{Caller, Failure, Ids};
+use super::{Caller, Failure, Ids, Notes};
 use crate::config::{Key, Zone};
 use crate::journal;
 use crate::nginx::{OutOfMemory, Request, Template};
@@ -53,42 +53,33 @@ fn all<'r>(first: Option<&'r Ambiguous<'r>>) -> impl Iterator<Item = &'r Ambiguo
     std::iter::successors(first, |ambiguous| ambiguous.next)
 }
 
-#[inline(never)]
-pub(super) fn ids<'r>(
-    caller: Caller<'r>,
-    template: Template,
-    keys: &[&'static Key],
-    zone: &'static Zone,
-) -> Result<Ids<'r>, Failure> {
-    let request = caller.request;
-    keys.iter().filter(|key| key.sent.body.is_some()).try_for_each(|key| key_ids(caller, key).map(drop))?;
+#[inline(always)]
+pub(super) fn ids<'r>(request: Request<'r>, template: Template, zone: &Zone) -> Result<Ids<'r>, Failure> {
     // A key's variable leaves its notes in the context, so without one there are none.
-    let notes = || request.context().map(|context| &context.keys);
-    if let Some(notes) = notes() {
-        notes.failure.set(None);
-        if let Some(&(_, failure)) = notes.failed_zone.get().filter(|(failed, _)| std::ptr::eq(*failed, zone)) {
-            return Err(failure);
-        }
+    if let Some(context) = request.context() {
+        context.keys.failure.set(None);
     }
-    let text = request.evaluate(template)?;
-    let (failure, ambiguous) = notes().map_or((None, None), |notes| (notes.failure.take(), notes.ambiguous.get()));
-    match failure {
-        Some(&failure) => fail(request, zone, failure),
+    match (request.evaluate(template)?, request.context()) {
+        (b"", None) => Ok(Ids::None),
+        (text, None) => Ok(Ids::One(zone.hasher.hash(Class::Text, text))),
+        (text, Some(context)) => ids_by_notes(request, &context.keys, text, zone),
+    }
+}
+
+#[inline(never)]
+fn ids_by_notes<'r>(request: Request<'r>, notes: &Notes<'r>, text: &[u8], zone: &Zone) -> Result<Ids<'r>, Failure> {
+    let (caller, ambiguous) = (Caller { request, hasher: zone.hasher }, notes.ambiguous.get());
+    match notes.failure.take() {
+        Some(Failure::NeedsBody(key)) => {
+            let advice = "a key that reads the body must stand in the zone's KEY itself, not in a map";
+            journal::fault(request, Some(zone), format_args!("\"${}\" was read before the body: {advice}", key.name));
+            Err(Failure::Misconfigured)
+        }
+        Some(&failure) => Err(failure),
         None if text.is_empty() => Ok(Ids::None),
         None if ambiguous.is_none() => Ok(Ids::One(caller.hasher.hash(Class::Text, text))),
         None => ids_of_each_value(caller, text, ambiguous),
     }
-}
-
-#[cold]
-fn fail<'r>(request: Request<'r>, zone: &'static Zone, mut failure: Failure) -> Result<Ids<'r>, Failure> {
-    if let Failure::NeedsBody(key) = failure {
-        let advice = "a key that reads the body must stand in the zone's KEY itself, not in a map";
-        journal::fault(request, Some(zone), format_args!("\"${}\" was read before the body: {advice}", key.name));
-        failure = Failure::Misconfigured;
-    }
-    request.context_or_new()?.keys.failed_zone.set(Some(request.pool().put((zone, failure))?));
-    Err(failure)
 }
 
 #[cold]

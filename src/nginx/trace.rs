@@ -4,6 +4,7 @@
 use super::{App, Context, Module, OutOfMemory, Request, Ticket, guarded};
 use ngx::ffi::ngx_http_variable_value_t;
 use std::ffi::c_void;
+use std::marker::PhantomData;
 
 #[derive(Clone, Copy)]
 pub enum Trace<'r> {
@@ -22,6 +23,19 @@ struct Slot {
 }
 
 const _: () = assert!(size_of::<Slot>() == size_of::<ngx_http_variable_value_t>());
+
+pub struct BlankTrace<'r>(*mut Slot, PhantomData<Request<'r>>);
+
+impl<'r> BlankTrace<'r> {
+    /// Keeps the tickets for a context that is made later.
+    #[inline(always)]
+    pub fn leave(self, tickets: &'r [Ticket]) {
+        if let count @ 1.. = tickets.len() as u32 {
+            // SAFETY: the slot is this module's, and the tickets last as long as the request.
+            unsafe { *self.0 = Slot { tickets: count, data: tickets.as_ptr().cast() } };
+        }
+    }
+}
 
 impl<'r> Request<'r> {
     #[inline(always)]
@@ -42,15 +56,9 @@ impl<'r> Request<'r> {
         }
     }
 
-    /// Keeps the tickets for a context that is made later. False if the request has a trace already.
     #[inline(always)]
-    pub fn leave_tickets(self, tickets: &'r [Ticket]) -> bool {
-        let is_blank = matches!(self.trace(), Trace::Nothing);
-        if is_blank && tickets.len() as u32 > 0 {
-            // SAFETY: the slot is this module's, and the tickets last as long as the request.
-            unsafe { *self.slot() = Slot { tickets: tickets.len() as u32, data: tickets.as_ptr().cast() } };
-        }
-        is_blank
+    pub fn blank_trace(self) -> Option<BlankTrace<'r>> {
+        if let Trace::Nothing = self.trace() { Some(BlankTrace(self.slot(), PhantomData)) } else { None }
     }
 
     /// Only once something has needed it.

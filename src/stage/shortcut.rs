@@ -1,9 +1,10 @@
-//! A first stage of plain limits, which known keys pass without a [`Context`](crate::context::Context).
+//! A first stage of fixed, local limits. Nearly every request passes them, and most need no
+//! [`Context`](crate::context::Context) for that.
 
 use super::prepare;
-use crate::config::{Limits, Location};
+use crate::config::{Limit, Limits, Location};
 use crate::context::{Lane, LaneTag, Ticket};
-use crate::identify::{Found, Reader};
+use crate::identify::{Failure, Found, Reader};
 use crate::nginx::{self, Request, Step, Trace};
 use limit_id_engine::stats::Status;
 use limit_id_engine::table::lane::pass;
@@ -13,6 +14,7 @@ pub(super) enum Shortcut<'r> {
     Passed,
     /// Nothing is charged, and these are the stage's claims.
     Identified(&'r [Ticket]),
+    Failed(&'static Limit, &'r Failure),
     NotTaken,
 }
 
@@ -49,38 +51,50 @@ fn take_lanes<'r>(
         match lane.tag.reader.read(request, &mut latest) {
             Found::One(id) => tickets.push(Ticket::new(lane, id)),
             Found::Nothing => {}
-            Found::Unusual => return Ok(Shortcut::NotTaken),
+            Found::Several => return Ok(Shortcut::NotTaken),
+            Found::Failed(failure) => return Ok(Shortcut::Failed(lane.tag.limit, failure)),
         }
     }
     let tickets = tickets.into_slice();
-    if !pass(tickets, nginx::clock(), nginx::process(), |tag| _ = tag.passed.fetch_add(1, Relaxed)) {
+    // Reading a variable may have made a context.
+    let Some(blank) = request.blank_trace().filter(|_| !(limits.watch_response | limits.has_slots)) else {
+        return pass_in_context(request, location, limits, tickets);
+    };
+    if !pass_and_count(tickets) {
         return Ok(Shortcut::Identified(tickets));
     }
-    if limits.watch_response || !request.leave_tickets(tickets) {
-        keep_in_context(request, location, limits, tickets)?;
-    }
+    blank.leave(tickets);
     Ok(Shortcut::Passed)
+}
+
+#[inline(never)]
+fn pass_in_context<'r>(
+    request: Request<'r>,
+    location: &'static Location,
+    limits: &Limits,
+    tickets: &'r mut [Ticket],
+) -> Result<Shortcut<'r>, Step> {
+    let (context, room) = (request.context_or_new()?, request.pool().room_for(tickets.len())?);
+    prepare(request, context, location, limits)?;
+    if !pass_and_count(tickets) {
+        return Ok(Shortcut::Identified(tickets));
+    }
+    context.start_with(room, tickets);
+    Ok(Shortcut::Passed)
+}
+
+#[inline(always)]
+fn pass_and_count(tickets: &mut [Ticket]) -> bool {
+    pass(tickets, nginx::clock, nginx::process(), |tag| _ = tag.passed.fetch_add(1, Relaxed))
 }
 
 #[cold]
 fn lanes_for(limits: &Limits) -> Option<Box<[Lane]>> {
     let readers = Reader::for_zones(limits.list.iter().map(|limit| limit.zone));
-    let lane = |(&limit, reader): (&&'static crate::config::Limit, Reader)| {
+    let lane = |(&limit, reader): (&&'static Limit, Reader)| {
         let ((rule, cost), memory) = (limit.plain_terms()?, limit.zone.memory.get()?);
         let passed = memory.counters.word(Status::Passed as usize, nginx::process().id);
         Lane::new(LaneTag { limit, reader, passed }, &memory.table, rule, cost).filter(|_| !limits.are_dry_run)
     };
     limits.list.iter().zip(readers).map(lane).collect()
-}
-
-#[inline(never)]
-fn keep_in_context(
-    request: Request<'_>,
-    location: &'static Location,
-    limits: &Limits,
-    tickets: &[Ticket],
-) -> Result<(), Step> {
-    let context = request.context_or_new()?;
-    prepare(request, context, location, limits)?;
-    Ok(context.add_passed(request.pool(), tickets)?)
 }

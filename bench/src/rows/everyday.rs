@@ -1,4 +1,4 @@
-//! Instructions added in the cases that the shortcut for known keys and plain limits does not cover.
+//! Instructions added by configs and traffic that are less favourable to the module.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 

@@ -34,6 +34,10 @@ fn charge<'a>(table: &'a Table<'a>, rule: &'a Rule<'a>, id: u64, cost: u64, proc
     claims[0]
 }
 
+fn take_lane(table: &Table<'_>, rule: &Rule<'_>, id: u64, cost: u64) {
+    assert!(pass(&mut [Ticket::new(&Lane::new((), table, rule, cost).unwrap(), id)], || NOW, VICTIM, |()| ()));
+}
+
 fn counts(table: &Table<'_>) -> Counts {
     let count = |entry| match entry {
         Entry::Rate { pace, debt } => debt / pace.ticks_per_request(),
@@ -91,10 +95,10 @@ fn dying_in_a_charge() {
 #[test]
 fn dying_in_a_lane() {
     for_rate_and_quota(|rule| {
-        leaves_whole_counters(rule, 3, &[(2, 25)], |table| {
-            pass(&mut [Ticket::new(&Lane::new((), table, &rule, 5).unwrap(), 2)], NOW, VICTIM, |()| ());
-        });
+        leaves_whole_counters(rule, 3, &[(2, 25)], |table| take_lane(table, &rule, 2, 5));
+        leaves_whole_counters(rule, 3, &[(99, 5)], |table| take_lane(table, &rule, 99, 5));
     });
+    leaks_no_slot(|table, _| take_lane(table, &AT_ONCE, 1, 1), &[0, 2]);
 }
 
 #[test]

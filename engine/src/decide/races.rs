@@ -123,7 +123,7 @@ fn lanes_and_full_decisions_share_a_limit_all_or_nothing() {
             let lanes = tables.each_ref().map(|table| Lane::new((), table, &rule, 1).unwrap());
             match process.id {
                 1 => passes(&[b], rule, 1, 1, process),
-                _ => pass(&mut lanes.each_ref().map(|lane| Ticket::new(lane, 1)), NOW, process, |()| ()),
+                _ => pass(&mut lanes.each_ref().map(|lane| Ticket::new(lane, 1)), || NOW, process, |()| ()),
             }
         },
         |[a, b], passed| assert!((passed, b.count(1)) == (1, 2) && a.count(1) <= 2),

@@ -71,7 +71,10 @@ impl Hasher {
     #[inline(always)]
     pub fn hash(&self, class: Class, input: &[u8]) -> u64 {
         if input.len() <= SHORT {
-            let word = input.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+            let word = match input.try_into() {
+                Ok(address) => u32::from_le_bytes(address).into(),
+                Err(_) => input.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
+            };
             self.hash_short(class, word, input.len())
         } else {
             self.hash_long(class, input)

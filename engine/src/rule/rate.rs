@@ -28,6 +28,7 @@ impl Pace {
     }
 
     /// The inverse of [`Self::to_bits`], for bits that may be damaged.
+    #[inline]
     pub fn from_bits(bits: u64) -> Option<Self> {
         let pace = Self(bits);
         let valid = (1..=MAX_TICKS_PER_MS).contains(&pace.ticks_per_ms()) && pace.ticks_per_request() > 0;

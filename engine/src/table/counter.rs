@@ -183,6 +183,16 @@ impl<'m> Table<'m> {
         Some((pace, stored.debt(pace, now))).filter(|&(_, debt)| debt > 0)
     }
 
+    #[inline(always)]
+    pub(super) fn is_live(&self, state: u64, now: u64) -> bool {
+        state != 0
+            && match self.kind {
+                Kind::Rate => self.debt(state, now).is_some(),
+                Kind::Quota => QuotaState::unpack(state).end > now,
+                Kind::Concurrency => true,
+            }
+    }
+
     /// How many requests a state has spent, to choose which key to forget. 0 if it has expired.
     #[inline]
     pub(super) fn weight(&self, state: u64, now: u64) -> f64 {

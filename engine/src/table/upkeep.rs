@@ -118,7 +118,7 @@ impl<'m> Table<'m> {
     /// expired slot as readily as a free one.
     pub fn sweep(&self, buckets: Range<usize>, clock: Clock, process: Process) {
         let now = self.time(clock);
-        let is_expired = |slot: &Slot<'m>, now| slot.state() != 0 && self.weight(slot.state(), now) == 0.0;
+        let is_expired = |slot: &Slot<'m>, now| slot.state() != 0 && !self.is_live(slot.state(), now);
         for (index, bucket) in giving_way(self.buckets.iter().enumerate().take(buckets.end).skip(buckets.start)) {
             for slot in bucket.iter().map(Slot).filter(|slot| is_expired(slot, now)) {
                 let group = Group(&self.groups[index / self.group_buckets]);

@@ -1,6 +1,6 @@
 //! A lane is only a shorter way to the same decision.
 
-use crate::fixture::{START, WORKER, Zone, id, quota, rate, request, seeded};
+use crate::fixture::{START, WORKER, Zone, id, quota, rate, seeded};
 use crate::traffic::{Step, quotas, rates, rule, steps};
 use limit_id_engine::claim::{Claim, Outcome};
 use limit_id_engine::decide::decide;
@@ -20,6 +20,7 @@ fn plans() -> impl Strategy<Value = [Rule<'static>; 2]> {
         rates().prop_map(|limit| [rule(limit); 2]),
         quotas().prop_map(|limit| [rule(limit); 2]),
         (rates(), delayed).prop_map(|(limit, delayed)| [rule(limit), delayed]),
+        [0..8u64, 0..8u64].prop_map(|limits| limits.map(Rule::Concurrency)),
         [quotas(), quotas()].prop_map(|limits| limits.map(rule)),
     ]
 }
@@ -44,7 +45,7 @@ proptest! {
 
             let lanes: Option<Vec<_>> = claims.iter().map(|claim| Lane::new((), claim.table, claim.rule, claim.cost)).collect();
             let mut tickets: Vec<_> = lanes.iter().flatten().zip(&claims).map(|(lane, claim)| Ticket::new(lane, claim.id)).collect();
-            let passed = lanes.is_some() && pass(&mut tickets, *clock, WORKER, |()| ());
+            let passed = lanes.is_some() && pass(&mut tickets, || *clock, WORKER, |()| ());
             if lanes.is_some() {
                 claims = tickets.iter().map(|ticket| ticket.claim(())).collect();
             }
@@ -65,14 +66,12 @@ proptest! {
 }
 
 #[test]
-fn a_known_key_takes_the_lane_until_its_limit_is_spent() {
-    for rule in [rate("1r/m", 2), quota(3, 1000)] {
+fn a_key_takes_the_lane_until_its_limit_is_spent() {
+    for rule in [rate("1r/m", 2), quota(3, 1000), Rule::Concurrency(3)] {
         let zone = Zone::new(rule.kind(), 32);
         let table = zone.table(OnFull::Evict);
         let lane = Lane::new((), &table, &rule, 1).unwrap();
-        let passes = || pass(&mut [Ticket::new(&lane, id(1))], START, WORKER, |()| ());
-        assert!(!passes(), "a new key needs a slot");
-        request(&table, &rule, 1, 1, START);
-        assert_eq!([passes(), passes(), passes()], [true, true, false]);
+        let passes = || pass(&mut [Ticket::new(&lane, id(1))], || START, WORKER, |()| ());
+        assert_eq!([(); 4].map(|()| passes()), [true, true, true, false]);
     }
 }
