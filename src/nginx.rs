@@ -30,7 +30,6 @@ pub use conf::{Conf, ConfError, Place};
 pub use filters::Filtered;
 pub use log::{Level, log};
 pub use module::{Block, Directive, Module};
-pub use park::Waker;
 pub use phases::{Flow, Phase, Step};
 pub use pool::{Pool, PoolVec, Room};
 pub use process::{clock, process};

@@ -39,8 +39,11 @@ pub fn before_access(request: Request<'_>) -> Flow {
 #[inline(never)]
 fn elaborate_first_stage(request: Request<'_>, location: &'static Location) -> Flow {
     confirm::watch(request, location)?;
-    let limits =
-        if idempotency::applies(request, &location.idempotency) { &location.early_rates } else { &location.early };
+    let limits = if idempotency::applies(request, &location.idempotency) {
+        &location.early_for_replays
+    } else {
+        &location.early
+    };
     let touched = || location.auth_variables.iter().filter(|&&variable| request.has_touched(variable)).count();
     let touched_before = touched();
     let flow = run(request, location, limits, Patience::MayWait);
@@ -66,7 +69,7 @@ pub fn after_access(request: Request<'_>) -> Flow {
 
 #[inline(never)]
 fn around_lookup(request: Request<'_>, location: &'static Location) -> Flow {
-    run(request, location, &location.rates, Patience::MayWait)?;
+    run(request, location, &location.for_replays, Patience::MayWait)?;
     match idempotency::look_up(request, &location.idempotency)? {
         idempotency::Route::ToUpstream => run(request, location, &location.all, Patience::MayWait),
         idempotency::Route::ToReplay => Ok(()),

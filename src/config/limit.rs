@@ -160,6 +160,11 @@ impl Limit {
         if let (true, Value::Fixed(cost)) = (is_plain, self.cost) { Some((self.rule.as_ref()?, cost)) } else { None }
     }
 
+    /// Rates do, and so does a count of failures: an Idempotency-Key must not buy free guesses at a password.
+    pub(super) fn applies_to_replays(&self) -> bool {
+        self.zone.allowance.kind() == Kind::Rate || self.refunds(200) && !self.refunds(401)
+    }
+
     pub fn has_refund(&self) -> bool {
         !self.refund.is_empty()
     }

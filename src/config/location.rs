@@ -46,9 +46,9 @@ pub struct Location {
     pub late: Limits,
     /// What `return` is held to.
     pub own: Limits,
-    /// With an Idempotency-Key, the stages are `early_rates`, `rates`, the lookup, and `all`.
-    pub early_rates: Limits,
-    pub rates: Limits,
+    /// With an Idempotency-Key, the stages are `early_for_replays`, `for_replays`, the lookup, and `all`.
+    pub early_for_replays: Limits,
+    pub for_replays: Limits,
     pub all: Limits,
     pub confirms: Vec<Confirm>,
     /// What `auth_request_set` fills here, if a limit of the first stage might read it through a `map`.
@@ -161,7 +161,8 @@ impl Location {
         self.sort_into_stages(conf);
         self.check_against_auth_request(conf)?;
         // An internal redirect may bring a request with an Idempotency-Key into any location.
-        let defers_limits = !conf.main().idempotency.is_empty() && self.early.list.len() > self.early_rates.list.len();
+        let defers_limits =
+            !conf.main().idempotency.is_empty() && self.early.list.len() > self.early_for_replays.list.len();
         self.is_elaborate = !self.confirms.is_empty() || !self.auth_variables.is_empty() || defers_limits;
         self.ask_for_phases(conf);
         Ok(())
@@ -197,11 +198,10 @@ impl Location {
         let stage = |wanted: &dyn Fn(&Limit) -> bool| {
             Limits::new(all.iter().copied().filter(|limit| wanted(limit)), headers_on_pass, dry_run)
         };
-        let is_rate = |limit: &Limit| limit.zone.allowance.kind() == Kind::Rate;
         self.early = stage(&|limit| !limit.zone.is_late);
         self.late = stage(&|limit| limit.zone.is_late);
-        self.early_rates = stage(&|limit| is_rate(limit) && !limit.zone.is_late);
-        (self.rates, self.all) = (stage(&is_rate), stage(&|_| true));
+        self.early_for_replays = stage(&|limit| limit.applies_to_replays() && !limit.zone.is_late);
+        (self.for_replays, self.all) = (stage(&Limit::applies_to_replays), stage(&|_| true));
         if conf.is_location() {
             self.own = stage(&|limit| self.lines.iter().any(|line| line.zone == limit.zone.name));
             self.own.count_on_this_node();

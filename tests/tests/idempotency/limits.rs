@@ -1,4 +1,4 @@
-//! Idempotency beside limits: only rates run before the lookup.
+//! Idempotency beside limits: only rates and counts of failures run before the lookup.
 
 use limit_id_tests::{Nginx, Request};
 
@@ -94,4 +94,29 @@ fn a_quota_in_a_later_location_without_the_directive_does_not_refuse_the_replay(
          }",
     );
     assert_eq!(["a", "a", "b"].map(|key| nginx.status(order(key))), [201, 201, 429]);
+}
+
+#[test]
+fn a_key_buys_no_free_guesses_at_a_password() {
+    let nginx = shop(
+        Config::new(
+            "limit_id_key $caller authorization;
+             limit_id_zone $remote_addr zone=guesses:64k quota=2/1h;
+             limit_id_idempotency_zone $caller zone=orders:1m;
+             server {
+                 %listen%;
+                 location / {
+                     auth_basic shop;
+                     auth_basic_user_file %dir%/users;
+                     limit_id zone=guesses refund=2xx,3xx;
+                     limit_id_idempotency zone=orders;
+                     proxy_pass http://%upstream%;
+                 }
+             }",
+        )
+        .file("users", "a:{PLAIN}b\n"),
+    );
+    let attempt = |basic: &str| Request::post("/", "").header("Authorization", basic).header("Idempotency-Key", "k");
+    assert_eq!(nginx.statuses(attempt("Basic YTpi"), 3), [201; 3]);
+    assert_eq!(nginx.statuses(attempt("Basic YTpj"), 3), [401, 401, 429]);
 }
