@@ -18,8 +18,8 @@ jobs:
     timeout-minutes: 90
     container:
       image: rust:1.95-bookworm
-      # An init reaps the servers that tests kill, and Chromium needs the shared memory.
-      options: --init --shm-size=1g
+      # An init reaps the servers that tests kill, Chromium needs the shared memory, and three tests make namespaces.
+      options: --init --shm-size=1g --privileged
     steps:
       - uses: actions/checkout@v4
       - run: .ci/run

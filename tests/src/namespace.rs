@@ -1,3 +1,4 @@
+use std::io::Write;
 use std::process::Command;
 
 use rustix::process::geteuid;
@@ -25,4 +26,15 @@ impl Nginx {
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
     }
+}
+
+/// False where the kernel or a container forbids them, as Docker does by default.
+pub fn has_namespaces() -> bool {
+    let options = ["--map-root-user", "--mount", "--net", "--time", "--fork", "true"];
+    let are_allowed = Command::new("unshare").args(options).status().is_ok_and(|status| status.success());
+    if !are_allowed {
+        // Past the test runner's capture, so that it is seen.
+        writeln!(std::io::stderr(), "SKIPPED: a test that needs `unshare`, which is refused here").unwrap();
+    }
+    are_allowed
 }

@@ -137,6 +137,9 @@ fn version_1_files_still_load() {
 
 #[test]
 fn a_full_disk_is_logged_and_stops_neither_traffic_nor_a_start_and_the_last_good_file_stays() {
+    if !limit_id_tests::has_namespaces() {
+        return;
+    }
     // A small file system that only this process has mounted, and that ends with its input.
     let mount_point = tempfile::tempdir().unwrap();
     let script = r#"mount -t tmpfs -o size=64k tmpfs "$0" && echo mounted && read -r _"#;
