@@ -34,7 +34,7 @@ pub fn has_namespaces() -> bool {
     let are_allowed = Command::new("unshare").args(options).status().is_ok_and(|status| status.success());
     if !are_allowed {
         // Past the test runner's capture, so that it is seen.
-        writeln!(std::io::stderr(), "SKIPPED: a test that needs `unshare`, which is refused here").unwrap();
+        std::io::stderr().write_all(b"SKIPPED: a test that needs `unshare`, which is refused here\n").unwrap();
     }
     are_allowed
 }
