@@ -14,7 +14,8 @@ upstream received. Beside that, it checks that memory stays flat. See docs/soak.
   --reloads N   over how many reloads memory must stay flat (1000)
   --requests N  over how many requests memory must stay flat (10000000)
   --seed N      chooses the requests and the faults, but not their timing (random)
-  --short       the same as --seconds 10 --reloads 30 --requests 200000 --seed 1";
+  --short       the same as --seconds 10 --reloads 30 --requests 200000 --seed 1
+";
 
 pub struct Options {
     pub duration: Duration,
