@@ -28,8 +28,13 @@ pub fn send(server: SocketAddr, batches: Range<u64>, seed: u64) {
 fn batch(number: u64, rng: &mut Rng) -> Vec<u8> {
     let mut bytes = Vec::new();
     for feature in FEATURES {
-        let is_delayed = matches!(feature.promise, Promise::Rate { burst: 0, .. });
-        let key = if is_delayed || rng.bool() { number } else { 0 };
+        let key = match feature.promise {
+            // A worker caches up to 28,000 verified tokens, so fresh ones would look like a leak.
+            _ if feature.http.contains("limit_id_jwt") => 0,
+            // A delay would hold up the whole pipeline.
+            Promise::Rate { burst: 0, .. } => number,
+            _ => number * rng.u64(..=1),
+        };
         bytes.extend((feature.request)(&mut Ticket::new(feature, key), rng).to_bytes());
     }
     for index in FEATURES.len() as u64..BATCH - 1 {
