@@ -13,7 +13,7 @@ use crate::config::Zone;
 use crate::context::{Charge, Context};
 use crate::identify::Failure;
 use crate::nginx::{Filtered, Level, OutOfMemory, Request, Step};
-use crate::{journal, settle, stage};
+use crate::{journal, settle};
 use limit_id_engine::claim::{Outcome, Wait};
 use limit_id_engine::clock::SECOND;
 use limit_id_engine::stats::Status;
@@ -49,7 +49,7 @@ pub fn refusal<'r>(request: Request<'r>, context: &'r Context<'r>, named: usize)
         (charge.tag.limit.zone, charge.outcome == Outcome::Full, kept.map(Charge::wait).fold(charge.wait(), Wait::max))
     });
     context.raise_status(Status::Rejected, Some((zone, wait.seconds())));
-    let status = if is_full { 503 } else { request.location().status() };
+    let status = if is_full { 503 } else { request.location().settings.status() };
     give(request, context, Answer { status, wait: Some(wait), reason: Reason::Limit(named) })
 }
 
@@ -78,7 +78,7 @@ pub fn failure<'r>(
 ) -> Step {
     let (status, detail) = describe(failure);
     journal::note(request, Level::Info, zone, format_args!("answering {status}: {detail}"));
-    zone.inspect(|zone| stage::count(zone, Status::Rejected));
+    zone.inspect(|zone| zone.count(Status::Rejected));
     context.raise_status(Status::Rejected, zone.map(|zone| (zone, None)));
     problem(request, context, status, &detail, None)
 }
@@ -94,7 +94,7 @@ pub fn describe(failure: Failure) -> (u16, Cow<'static, str>) {
 }
 
 pub fn store_is_down<'r>(request: Request<'r>, context: &'r Context<'r>, zone: &'static Zone) -> Step {
-    stage::count(zone, Status::Rejected);
+    zone.count(Status::Rejected);
     context.raise_status(Status::Rejected, Some((zone, Some(1))));
     let detail = format!("The limit \"{}\" cannot be checked right now. Try again in 1 second.", zone.name);
     problem(request, context, 503, &detail, Some(1))
@@ -113,7 +113,7 @@ fn give<'r>(request: Request<'r>, context: &'r Context<'r>, answer: Answer<'r>) 
 }
 
 pub fn on_response_header<'r>(request: Request<'r>, context: &'r Context<'r>) -> Result<Filtered<'r>, OutOfMemory> {
-    let headers = context.location.get().unwrap_or(request.location()).headers();
+    let headers = context.location.get().unwrap_or(request.location()).settings.headers();
     context.with_charges(|charges| {
         let answer = context.answer.get();
         let is_refusal = answer.is_some_and(|answer| matches!(answer.reason, Reason::Limit(_)));

@@ -9,6 +9,7 @@ mod limit;
 mod location;
 pub mod params;
 mod secret;
+mod settings;
 mod zone;
 
 pub use key::{Key, Source};
@@ -31,10 +32,10 @@ pub const DIRECTIVES: &[Directive] = &[
     Directive { name: "limit_id_store\0", block: Block::Http, read: store::read },
     Directive { name: "limit_id_idempotency_zone\0", block: Block::Http, read: idempotency::read_zone },
     Directive { name: "limit_id\0", block: Block::Any, read: limit::read },
-    Directive { name: "limit_id_status\0", block: Block::Any, read: location::read_status },
-    Directive { name: "limit_id_dry_run\0", block: Block::Any, read: location::read_dry_run },
-    Directive { name: "limit_id_log_level\0", block: Block::Any, read: location::read_log_level },
-    Directive { name: "limit_id_headers\0", block: Block::Any, read: location::read_headers },
+    Directive { name: "limit_id_status\0", block: Block::Any, read: settings::read_status },
+    Directive { name: "limit_id_dry_run\0", block: Block::Any, read: settings::read_dry_run },
+    Directive { name: "limit_id_log_level\0", block: Block::Any, read: settings::read_log_level },
+    Directive { name: "limit_id_headers\0", block: Block::Any, read: settings::read_headers },
     Directive { name: "limit_id_idempotency\0", block: Block::Any, read: idempotency::read_use },
     Directive { name: "limit_id_confirm\0", block: Block::Location, read: location::read_confirm },
     Directive { name: "limit_id_api\0", block: Block::Location, read: api::read },

@@ -32,11 +32,11 @@ pub type Lane = lane::Lane<'static, LaneTag>;
 /// All that is kept of a charge until something needs the request's context.
 pub type Ticket = lane::Ticket<'static, LaneTag>;
 
-/// A stage whose local claims are reserved while its store decides.
+/// A stage with the verdict on its claims so far.
 #[derive(Clone, Copy)]
 pub struct OpenStage {
     /// The index of its first charge.
-    pub start: u32,
+    pub start: usize,
     pub verdict: Verdict,
 }
 
@@ -45,6 +45,7 @@ pub struct Context<'r> {
     charges: Cell<&'r mut [Charge<'r>]>,
     /// Where the latest stage ran.
     pub location: Cell<Option<&'static Location>>,
+    /// One whose local claims are reserved while its store decides.
     pub open_stage: Cell<Option<OpenStage>>,
     pub status: Cell<Option<Status>>,
     /// The limit that `status` is about, with its `Retry-After`.

@@ -21,9 +21,8 @@ mod upkeep;
 mod variables;
 
 use config::{Location, Main};
-use nginx::upstream::{Ending, Exchange};
-
 use context::{Context, Ticket};
+use nginx::upstream::{Ending, Exchange};
 use nginx::{Conf, ConfError, Directive, Filtered, Flow, Module, OutOfMemory, Request};
 
 /// Often enough for a killed worker's slots to return within two seconds.
@@ -36,7 +35,6 @@ impl Module for LimitId {
     type Location = Location;
     type Context<'r> = Context<'r>;
     type Visit = api::Visit;
-
     type Ticket = Ticket;
 
     const DIRECTIVES: &'static [Directive] = config::DIRECTIVES;

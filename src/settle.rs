@@ -18,31 +18,28 @@ fn amend(charge: &mut Charge<'_>, cost: u64) {
     }
 }
 
-/// Takes a charge back for good.
-pub fn cancel(charge: &mut Charge<'_>) {
-    if charge.outcome == Outcome::Charged {
-        let cost = charge.cost;
-        amend(charge, 0);
-        (charge.cost, charge.outcome) = (cost, Outcome::Uncharged);
-    }
+/// Takes back for good those of the charges from the `start`th on that are `chosen`.
+#[inline]
+pub fn cancel_from(context: &Context<'_>, start: usize, chosen: impl Fn(&Charge<'_>) -> bool) {
+    context.with_charges(|charges| {
+        for charge in charges[start..].iter_mut().filter(|charge| charge.outcome == Outcome::Charged && chosen(charge))
+        {
+            let cost = charge.cost;
+            amend(charge, 0);
+            (charge.cost, charge.outcome) = (cost, Outcome::Uncharged);
+        }
+    });
 }
 
 /// After a refusal, earlier stages keep only their rate charges, which paid for work already done.
 #[inline]
 pub fn after_refusal(context: &Context<'_>) {
-    context.with_charges(|charges| {
-        charges
-            .iter_mut()
-            .filter(|charge| charge.outcome == Outcome::Charged && charge.rule.kind() != Kind::Rate)
-            .for_each(cancel);
-    });
+    cancel_from(context, 0, |charge| charge.rule.kind() != Kind::Rate);
 }
 
 /// Before the client sees the status, so that its next request finds the refund made.
 pub fn refund(request: Request<'_>, context: &Context<'_>) {
-    let status = request.status();
-    context
-        .with_charges(|charges| charges.iter_mut().filter(|charge| charge.tag.limit.refunds(status)).for_each(cancel));
+    cancel_from(context, 0, |charge| charge.tag.limit.refunds(request.status()));
 }
 
 /// As the request is logged: also for a client that left before any response.
@@ -67,7 +64,5 @@ fn final_cost(text: &[u8]) -> Option<u64> {
 }
 
 pub fn free_slots(context: &Context<'_>) {
-    context.with_charges(|charges| {
-        charges.iter_mut().filter(|charge| charge.rule.kind() == Kind::Concurrency).for_each(cancel)
-    });
+    cancel_from(context, 0, |charge| charge.rule.kind() == Kind::Concurrency);
 }

@@ -1,23 +1,15 @@
 //! What applies in one block: its own lines, and what it inherits.
 
 use super::limit::Line;
-use super::params::{Params, duplicate, only};
+use super::params::Params;
+use super::settings::Settings;
 use super::{Key, Limit};
 use crate::context::Lane;
-use crate::nginx::{Conf, ConfError, Level, Phase, Place, Variable};
+use crate::nginx::{Conf, ConfError, Phase, Place, Variable};
 use crate::{api, idempotency};
 use limit_id_engine::identity::Hasher;
 use limit_id_engine::rule::Kind;
-use limit_id_engine::units::whole_number;
 use std::cell::OnceCell;
-
-/// `limit_id_headers`
-#[derive(Clone, Copy)]
-pub struct Headers {
-    pub on_refusal: bool,
-    pub on_pass: bool,
-    pub legacy: bool,
-}
 
 #[derive(Clone, Copy)]
 pub struct Confirm {
@@ -57,70 +49,13 @@ pub struct Location {
     pub is_elaborate: bool,
     /// `return` throws the body away, so a limit that needs it has it read first.
     pub reads_body_for_return: bool,
-    pub dry_run: bool,
+    pub settings: Settings,
     pub idempotency: idempotency::Use,
     pub api: Option<api::Access>,
     pub(super) lines: Vec<&'static Line>,
     pub(super) drops_inherited: bool,
     inherited: Vec<&'static Line>,
     confirm_lines: Vec<(&'static str, Option<Variable>, Place)>,
-    settings: Settings,
-}
-
-#[derive(Default)]
-struct Settings {
-    status: Option<u16>,
-    dry_run: Option<bool>,
-    log_level: Option<Level>,
-    headers: Option<Headers>,
-}
-
-/// Reads the one argument of a directive that may stand once in a block.
-fn set<T>(
-    setting: &mut Option<T>,
-    (directive, expected): (&str, &str),
-    words: &[&str],
-    read: impl FnOnce(&str) -> Option<T>,
-) -> Result<(), ConfError> {
-    let word = only(directive, expected, words)?;
-    let value =
-        read(word).ok_or_else(|| format!("invalid value \"{word}\" in \"{directive}\": expected {expected}"))?;
-    setting.replace(value).map_or(Ok(()), |_| Err(duplicate(directive)))
-}
-
-pub fn read_status(_: &Conf<'_>, location: &mut Location, words: &[&'static str]) -> Result<(), ConfError> {
-    set(&mut location.settings.status, ("limit_id_status", "a status from 400 to 599"), words, |word| {
-        whole_number(word).filter(|status| (400..600).contains(status)).map(|status| status as u16)
-    })
-}
-
-pub fn read_dry_run(_: &Conf<'_>, location: &mut Location, words: &[&'static str]) -> Result<(), ConfError> {
-    set(&mut location.settings.dry_run, ("limit_id_dry_run", "on or off"), words, |word| {
-        one_of(word, [("on", true), ("off", false)])
-    })
-}
-
-pub fn read_log_level(_: &Conf<'_>, location: &mut Location, words: &[&'static str]) -> Result<(), ConfError> {
-    set(&mut location.settings.log_level, ("limit_id_log_level", "info, notice, warn or error"), words, |word| {
-        one_of(word, [("info", Level::Info), ("notice", Level::Notice), ("warn", Level::Warn), ("error", Level::Error)])
-    })
-}
-
-pub fn read_headers(_: &Conf<'_>, location: &mut Location, words: &[&'static str]) -> Result<(), ConfError> {
-    let (when, rest) = words.split_at(words.len().min(1));
-    let mut params = Params::new(rest);
-    let legacy = params.flag("legacy")?.is_some();
-    params.finish("legacy")?;
-    set(&mut location.settings.headers, ("limit_id_headers", "refused, always or off"), when, |word| {
-        let (on_refusal, on_pass) =
-            one_of(word, [("refused", (true, false)), ("always", (true, true)), ("off", (false, false))])?;
-        Some(Headers { on_refusal, on_pass, legacy })
-    })
-}
-
-/// nginx reads such words in any case.
-fn one_of<T, const N: usize>(word: &str, choices: [(&str, T); N]) -> Option<T> {
-    choices.into_iter().find(|(name, _)| word.eq_ignore_ascii_case(name)).map(|(_, value)| value)
 }
 
 pub fn read_confirm(conf: &Conf<'_>, location: &mut Location, words: &[&'static str]) -> Result<(), ConfError> {
@@ -133,27 +68,8 @@ pub fn read_confirm(conf: &Conf<'_>, location: &mut Location, words: &[&'static 
 }
 
 impl Location {
-    pub fn status(&self) -> u16 {
-        self.settings.status.unwrap_or(429)
-    }
-
-    pub fn log_level(&self) -> Level {
-        self.settings.log_level.unwrap_or(Level::Error)
-    }
-
-    pub fn headers(&self) -> Headers {
-        self.settings.headers.unwrap_or(Headers { on_refusal: true, on_pass: false, legacy: false })
-    }
-
     pub fn merge(&mut self, conf: &Conf<'_>, outer: &Self) -> Result<(), ConfError> {
-        let (inner, from) = (&self.settings, &outer.settings);
-        self.settings = Settings {
-            status: inner.status.or(from.status),
-            dry_run: inner.dry_run.or(from.dry_run),
-            log_level: inner.log_level.or(from.log_level),
-            headers: inner.headers.or(from.headers),
-        };
-        self.dry_run = self.settings.dry_run == Some(true);
+        self.settings.inherit(&outer.settings);
         self.inherit_lines(conf, outer);
         self.link_confirms(conf)?;
         self.api.map_or(Ok(()), |api| api.install(conf))?;
@@ -194,7 +110,7 @@ impl Location {
 
     fn sort_into_stages(&mut self, conf: &Conf<'_>) {
         let all: Vec<_> = self.lines_in_force().filter_map(|line| line.limit.get()).collect();
-        let (headers_on_pass, dry_run) = (self.headers().on_pass, self.dry_run);
+        let (headers_on_pass, dry_run) = (self.settings.headers().on_pass, self.settings.is_dry_run());
         let stage = |wanted: &dyn Fn(&Limit) -> bool| {
             Limits::new(all.iter().copied().filter(|limit| wanted(limit)), headers_on_pass, dry_run)
         };
@@ -207,7 +123,7 @@ impl Location {
             self.own.count_on_this_node();
         }
         for limit in all {
-            if limit.dry_run || self.dry_run { &limit.zone.is_dry_run } else { &limit.zone.is_enforced }.set(true);
+            if limit.dry_run || dry_run { &limit.zone.is_dry_run } else { &limit.zone.is_enforced }.set(true);
         }
     }
 

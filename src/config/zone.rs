@@ -4,11 +4,12 @@ use super::params::{Param, Params, Value};
 use super::{Key, Keying, Location};
 use crate::journal::Throttle;
 use crate::memory::{self, Shared};
-use crate::nginx::{Conf, ConfError, Place, Template, Variable};
+use crate::nginx::{self, Conf, ConfError, Place, Template, Variable};
 use crate::{state, store};
 use limit_id_engine::answer::Scope;
 use limit_id_engine::identity::{Class, Hasher};
 use limit_id_engine::rule::{Calendar, Kind, Quota, Rate, Window, parse_at_once};
+use limit_id_engine::stats::Status;
 use limit_id_engine::table::OnFull;
 use std::cell::Cell;
 
@@ -153,6 +154,15 @@ pub(super) fn read_concurrent(conf: &Conf<'_>, param: Param) -> Result<Value<u64
     match param.value(conf, parse_at_once)? {
         Value::Fixed(0) => Err(param.invalid("expected at least 1")),
         limit => Ok(limit),
+    }
+}
+
+impl Zone {
+    #[inline(always)]
+    pub fn count(&self, status: Status) {
+        if let Some(memory) = self.memory.get() {
+            memory.counters.add(status as usize, 1, nginx::process().id);
+        }
     }
 }
 

@@ -1,11 +1,11 @@
 //! A first stage of fixed, local limits. Nearly every request passes them, and most need no
 //! [`Context`](crate::context::Context) for that.
 
-use super::prepare;
-use crate::config::{Limit, Limits, Location};
+use super::Stage;
+use crate::config::{Limit, Limits};
 use crate::context::{Lane, LaneTag, Ticket};
 use crate::identify::{Failure, Found, Reader};
-use crate::nginx::{self, Request, Step, Trace};
+use crate::nginx::{self, Step, Trace};
 use limit_id_engine::stats::Status;
 use limit_id_engine::table::lane::pass;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,11 +19,8 @@ pub(super) enum Shortcut<'r> {
 }
 
 #[inline(always)]
-pub(super) fn take<'r>(
-    request: Request<'r>,
-    location: &'static Location,
-    limits: &'static Limits,
-) -> Result<Shortcut<'r>, Step> {
+pub(super) fn take(stage: Stage<'_>) -> Result<Shortcut<'_>, Step> {
+    let Stage { request, limits, .. } = stage;
     let is_first_stage = match request.trace() {
         Trace::Nothing => true,
         Trace::Tickets(_) => false,
@@ -32,19 +29,15 @@ pub(super) fn take<'r>(
     match &limits.lanes.get_or_init(|| lanes_for(limits).unwrap_or_default())[..] {
         _ if !is_first_stage => Ok(Shortcut::NotTaken),
         // A copy without loops.
-        [lane] => take_lanes(request, location, limits, std::slice::from_ref(lane)),
+        [lane] => take_lanes(stage, std::slice::from_ref(lane)),
         [] => Ok(Shortcut::NotTaken),
-        lanes => take_lanes(request, location, limits, lanes),
+        lanes => take_lanes(stage, lanes),
     }
 }
 
 #[inline(always)]
-fn take_lanes<'r>(
-    request: Request<'r>,
-    location: &'static Location,
-    limits: &Limits,
-    lanes: &'static [Lane],
-) -> Result<Shortcut<'r>, Step> {
+fn take_lanes<'r>(stage: Stage<'r>, lanes: &'static [Lane]) -> Result<Shortcut<'r>, Step> {
+    let Stage { request, limits, .. } = stage;
     let mut tickets = request.pool().room_for(lanes.len())?;
     let mut latest = Found::Nothing;
     for lane in lanes {
@@ -58,7 +51,7 @@ fn take_lanes<'r>(
     let tickets = tickets.into_slice();
     // Reading a variable may have made a context.
     let Some(blank) = request.blank_trace().filter(|_| !(limits.watch_response | limits.has_slots)) else {
-        return pass_in_context(request, location, limits, tickets);
+        return pass_in_context(stage, tickets);
     };
     if !pass_and_count(tickets) {
         return Ok(Shortcut::Identified(tickets));
@@ -68,14 +61,10 @@ fn take_lanes<'r>(
 }
 
 #[inline(never)]
-fn pass_in_context<'r>(
-    request: Request<'r>,
-    location: &'static Location,
-    limits: &Limits,
-    tickets: &'r mut [Ticket],
-) -> Result<Shortcut<'r>, Step> {
+fn pass_in_context<'r>(stage: Stage<'r>, tickets: &'r mut [Ticket]) -> Result<Shortcut<'r>, Step> {
+    let request = stage.request;
     let (context, room) = (request.context_or_new()?, request.pool().room_for(tickets.len())?);
-    prepare(request, context, location, limits)?;
+    stage.prepare(context)?;
     if !pass_and_count(tickets) {
         return Ok(Shortcut::Identified(tickets));
     }

@@ -1,20 +1,14 @@
 //! Keeping track of a stage's outcome: counters, the most-refused lists, the log and the variables.
 
+use super::lines;
 use crate::config::Zone;
 use crate::context::{Charge, Context, by_limit};
 use crate::identify::{Failure, put_label};
-use crate::nginx::{self, Request};
+use crate::nginx::Request;
 use crate::{answer, journal};
 use limit_id_engine::claim::Outcome;
 use limit_id_engine::decide::Verdict;
 use limit_id_engine::stats::Status;
-
-#[inline(always)]
-pub fn count(zone: &Zone, status: Status) {
-    if let Some(memory) = zone.memory.get() {
-        memory.counters.add(status as usize, 1, nginx::process().id);
-    }
-}
 
 /// For a stage that no enforced limit refused. Gives the milliseconds that the request must wait.
 #[inline(always)]
@@ -33,7 +27,7 @@ pub fn passed(
     if verdict.refused_in_dry_run || !claims.iter().all(is_plain) {
         return passed_with_remarks(request, context, claims, may_delay);
     }
-    claims.iter().for_each(|claim| count(claim.tag.limit.zone, Status::Passed));
+    claims.iter().for_each(|claim| claim.tag.limit.zone.count(Status::Passed));
     if !claims.is_empty() && context.status.get().is_none() {
         context.status.set(Some(Status::Passed));
     }
@@ -46,12 +40,12 @@ fn passed_with_remarks(request: Request<'_>, context: &Context<'_>, claims: &[Ch
     for claims in by_limit(claims).filter(|claims| claims[0].outcome == Outcome::Charged) {
         let zone = claims[0].tag.limit.zone;
         match (claims.iter().any(|claim| delay(claim) > 0), claims[0].dry_run) {
-            (false, _) => count(zone, Status::Passed),
-            (true, true) => count(zone, Status::DelayedDryRun),
-            (true, false) => count(zone, Status::Delayed),
+            (false, _) => zone.count(Status::Passed),
+            (true, true) => zone.count(Status::DelayedDryRun),
+            (true, false) => zone.count(Status::Delayed),
         }
         if claims.iter().any(|claim| claim.evicts) {
-            journal::eviction(request, zone);
+            lines::eviction(request, zone);
         }
     }
     context.raise_status(Status::Passed, None);
@@ -61,7 +55,7 @@ fn passed_with_remarks(request: Request<'_>, context: &Context<'_>, claims: &[Ch
     let note_longest_delay = |dry_run: bool, status: Status| {
         let delayed = claims.iter().filter(|claim| claim.dry_run == dry_run && delay(claim) > 0);
         delayed.max_by_key(|claim| claim.delay()).map_or(0, |claim| {
-            journal::delay(request, claim);
+            lines::delay(request, claim);
             context.raise_status(status, Some((claim.tag.limit.zone, None)));
             claim.delay()
         })
@@ -87,7 +81,7 @@ fn note_refusals(request: Request<'_>, claims: &[Charge<'_>], dry_run: bool) -> 
     {
         let zone = claim.tag.limit.zone;
         if !std::ptr::eq(std::mem::replace(&mut counted, zone), zone) {
-            count(zone, if dry_run { Status::RejectedDryRun } else { Status::Rejected });
+            zone.count(if dry_run { Status::RejectedDryRun } else { Status::Rejected });
         }
         if let Some(memory) = zone.memory.get() {
             memory.most_refused.note(claim.id, |text| put_label(text, request, zone, claim.id));
@@ -97,14 +91,14 @@ fn note_refusals(request: Request<'_>, claims: &[Charge<'_>], dry_run: bool) -> 
             last = Some(index);
         }
     }
-    journal::refusal(request, &claims[last?]);
+    lines::refusal(request, &claims[last?]);
     last
 }
 
 pub fn failed_in_dry_run(request: Request<'_>, context: &Context<'_>, zone: &'static Zone, failure: Failure) {
     let (status, detail) = answer::describe(failure);
-    let level = request.location().log_level();
+    let level = request.location().settings.log_level();
     journal::note(request, level, Some(zone), format_args!("dry run, would answer {status}: {detail}"));
-    count(zone, Status::RejectedDryRun);
+    zone.count(Status::RejectedDryRun);
     context.raise_status(Status::RejectedDryRun, Some((zone, None)));
 }

@@ -4,8 +4,7 @@ use super::{OnError, Stored};
 use crate::config::Zone;
 use crate::context::Charge;
 use crate::nginx::{self, OutOfMemory, Request};
-use crate::settle;
-use limit_id_engine::claim::{Outcome, Reading};
+use limit_id_engine::claim::Reading;
 use limit_id_engine::clock::SECOND;
 use limit_id_engine::decide::{self, Verdict};
 use limit_id_store::{Ask, Decision, MAX_ROUND_TRIPS};
@@ -39,7 +38,7 @@ pub enum Progress {
     /// Every claim has its reading and outcome. One that was never asked, or passes under
     /// `on_error=allow`, keeps `reading.now == 0` and `Outcome::Uncharged`.
     Decided(Verdict),
-    /// The store of this enforced zone is down with `on_error=deny`, and no claim is charged.
+    /// The store of this enforced zone is down with `on_error=deny`.
     Denied(&'static Zone),
 }
 
@@ -49,7 +48,7 @@ fn stored(claim: &Charge<'_>) -> Option<Stored> {
 
 /// Decides a stage's stored claims, which may be of several stores, by zone name and then id. `verdict`
 /// is that of the local claims, which are reserved. The result includes it, and the caller gives back
-/// the local claims that it does not admit.
+/// the charges that it does not admit.
 pub fn decide<'r>(
     request: Request<'r>,
     waiting: &Waiting<'r>,
@@ -117,14 +116,11 @@ fn conclude(claims: &mut [Charge<'_>], answers: &[Ask], mut verdict: Verdict) ->
     }
     // A refusal tells the caller more than a 503 would.
     if let Some(zone) = denied.filter(|_| !verdict.refused) {
-        claims.iter_mut().for_each(settle::cancel);
         return Progress::Denied(zone);
     }
     if !on_this_node.is_empty() && !verdict.refused {
         decide_on_this_node(claims, &on_this_node, &mut verdict);
     }
-    let is_left_over = |claim: &&mut Charge<'_>| claim.outcome == Outcome::Charged && !verdict.admits(claim.dry_run);
-    claims.iter_mut().filter(is_left_over).for_each(settle::cancel);
     Progress::Decided(verdict)
 }
 
