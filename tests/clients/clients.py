@@ -30,7 +30,7 @@ def openai_client(address: str) -> Iterator[Call]:
         try:
             return client.chat.completions.create(model="any", messages=[{"role": "user", "content": "Hi"}]).id
         except openai.RateLimitError as error:
-            return f"RateLimitError: {error.message}"
+            return f"RateLimitError: {error.body}"
 
     with openai.OpenAI(base_url=f"http://{address}/v1", api_key=KEY, max_retries=1, timeout=PATIENCE_SECONDS) as client:
         yield call

@@ -77,7 +77,7 @@ fn the_openai_sdk_waits_out_a_short_limit() {
 }
 
 #[test]
-fn the_openai_sdk_gives_up_at_once_on_a_long_limit_and_shows_why() {
+fn the_openai_sdk_gives_up_at_once_on_a_long_limit_and_has_the_reason() {
     // The SDK would sleep through the shorter one, but for X-Should-Retry.
     for limit in ["quota=1/1d", "quota=1/110s"] {
         let mut nginx = http_api(limit);
