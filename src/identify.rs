@@ -83,7 +83,7 @@ pub struct Notes<'r> {
     bodies: Cell<Option<&'r sent::BodyValues<'r>>>,
     /// The keys that had several values when their variable was read.
     ambiguous: Cell<Option<&'r text::Ambiguous<'r>>>,
-    /// Why a key's variable could not be read, for the zone whose `map` asked.
+    /// Why a key's variable last could not be read, for the zones whose text is made of it.
     failure: Cell<Option<&'r Failure>>,
     /// The key whose `max_body` cuts the arriving body short, and how much has arrived.
     pub arriving: Cell<Option<(&'static Key, u64)>>,

@@ -34,6 +34,8 @@ fn a_mailbox_has_one_spelling() {
         "mailto:sam@example.com",
         "friends: <@relay.example:sam@example.com>;",
         "<sam@example.com",
+        "\u{202A}sam@example.com\u{202C}",
+        "\u{2068}Sam\u{2069} <\u{2068}sam@example.com\u{2069}>",
         "ſam@ＥＸＡＭ\u{AD}ＰＬＥ。com。",
     ];
     assert_all(Email, &spellings, "sam@example.com");
@@ -71,9 +73,15 @@ fn every_address_that_some_library_would_find_is_reported() {
 #[test]
 fn an_address_is_both_joined_and_cut_where_something_breaks_it_up() {
     assert_all(Email, &["s .am@x.\u{A0}y", "]s()\u{200B}.am@x\u{FEFF}.y"], ".am@x|.am@x.y|am@x|am@x.y|s.am@x|s.am@x.y");
-    for text in ["a. b. c. d. e. f. g. h@x", "a@é. x. y"] {
+    for text in ["a. b. c. d. e. f. g. h@x", "a@é. b. c. d. e. f. g. h"] {
         assert_eq!(Email.each(text.as_bytes(), &mut |_| Ok(())), Err(Unreadable::AmbiguousAddress));
     }
+}
+
+#[test]
+fn initials_in_any_script_may_stand_beside_an_address() {
+    assert_all(Email, &["Пушкин А. С. p@x"], "p@x|а.с.p@x|с.p@x");
+    assert_all(Email, &["a@x. Danke. Grüße"], "a@x|a@x.danke|a@x.danke.grüsse");
 }
 
 #[test]

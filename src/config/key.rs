@@ -106,6 +106,11 @@ impl Key {
             }
             _ if self.sent.add(kind, value) => Source::Sent,
             _ => match Conf::variable_name(word) {
+                Some(name) if name == "http_authorization" => {
+                    return Err(invalid(
+                        "a variable is logged and shown as it is; write authorization, which is hashed",
+                    ));
+                }
                 Some(name) => Source::User(conf.variable(&name)?),
                 None => {
                     let options = "as=, required, max_body=, confirm= or state=";

@@ -11,7 +11,12 @@ const MEMORY_NAME: &str = "limit_id:secret:v1";
 
 pub fn read(conf: &Conf<'_>, _: &mut Location, words: &[&'static str]) -> Result<(), ConfError> {
     let path = only("limit_id_secret", "a file", words)?;
-    let secret = Secret::from_file(&read_file(conf, path)?).ok_or_else(|| {
+    let contents = read_file(conf, path)?;
+    // As PowerShell saves it. This node would count apart from the others, and nothing would say so.
+    if matches!(contents[..], [0xFF, 0xFE, _, 0, ..] | [0xFE, 0xFF, 0, ..]) {
+        return Err(format!("\"{path}\" is UTF-16: save it as UTF-8").into());
+    }
+    let secret = Secret::from_file(&contents).ok_or_else(|| {
         let least = Secret::MIN_LENGTH;
         format!("\"{path}\" holds fewer than {least} characters: make a secret with `openssl rand -hex 32`")
     })?;

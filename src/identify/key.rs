@@ -5,6 +5,7 @@ use super::{Failure, Ids};
 use crate::config::{Key, Source};
 use crate::memory::Shared;
 use crate::nginx::{self, Request};
+use limit_id_engine::identity::spelling::bounded;
 use limit_id_engine::identity::{Class, Hasher, Network, Prefixes};
 use std::net::Ipv4Addr;
 
@@ -30,7 +31,15 @@ pub fn key_ids<'r>(caller: Caller<'r>, key: &'static Key) -> Result<Ids<'r>, Fai
             return Ok(ids);
         }
     }
-    if key.if_missing.is_some() { Err(Failure::Missing(key)) } else { Ok(Ids::None) }
+    if key.if_missing.is_some() && !is_preflight(caller.request) { Err(Failure::Missing(key)) } else { Ok(Ids::None) }
+}
+
+/// A browser's CORS preflight can carry no credential and no body. Refusing it would refuse the request that has them.
+#[cold]
+fn is_preflight(request: Request<'_>) -> bool {
+    request.is_options()
+        && !request.has_body()
+        && request.headers().any(|(name, _)| name.eq_ignore_ascii_case(b"Access-Control-Request-Method"))
 }
 
 /// All clients on Unix sockets count as one address.
@@ -46,7 +55,7 @@ fn user_ids<'r>(caller: Caller<'r>, key: &Key, value: &[u8]) -> Result<Ids<'r>, 
         None => Ok(Ids::One(caller.hasher.hash(Class::User, value))),
         Some(spelling) => {
             let mut ids = Distinct::default();
-            spelling.each(value, &mut |value| ids.add(caller.hasher.hash(Class::User, value)))?;
+            spelling.each(value, &mut bounded(&mut |value| ids.add(caller.hasher.hash(Class::User, value))))?;
             Ok(ids.into_ids(caller.request.pool())?)
         }
     }

@@ -7,7 +7,7 @@ use crate::nginx::{OutOfMemory, Pool, PoolVec, Request};
 use limit_id_engine::body::{Fields, Found, Unreadable};
 use limit_id_engine::identity::credential::Credential;
 use limit_id_engine::identity::fields::{form_decoded, same_header};
-use limit_id_engine::identity::{Class, MAX_VALUES};
+use limit_id_engine::identity::{Class, MAX_VALUES, spelling};
 
 /// Up to [`MAX_VALUES`] ids.
 pub(super) struct Distinct([u64; MAX_VALUES], usize);
@@ -138,6 +138,7 @@ fn queries(request: Request<'_>) -> impl Iterator<Item = &[u8]> {
 /// Calls `found` with each value that the client sent for the key, in its one canonical spelling.
 pub fn each_sent(request: Request<'_>, key: &'static Key, found: &mut Found<'_>) -> Result<(), Failure> {
     let mut result: Result<(), Failure> = Ok(());
+    let found: &mut Found<'_> = if key.spelling.is_some() { &mut spelling::bounded(found) } else { found };
     each_credential(request, key, |written, credential| {
         result = result.and_then(|()| match key.spelling {
             Some(spelling) => Ok(spelling.each(&written.decoded(request.pool())?, found)?),

@@ -12,6 +12,10 @@ use crate::journal;
 use crate::nginx::{OutOfMemory, Request, Template};
 use limit_id_engine::body::Unreadable;
 use limit_id_engine::identity::{Class, Hasher, MAX_VALUES, hash_label};
+use memchr::memmem;
+
+/// What the variable of an unreadable key shows, so that a text made of it can be told.
+const UNREADABLE: u64 = 0;
 
 /// A key with several values, whose variable showed the first.
 pub(super) struct Ambiguous<'r> {
@@ -40,8 +44,7 @@ pub fn key_variable<'r>(
         Err(failure) => {
             notes.failure.set(Some(request.pool().put(failure)?));
             match failure {
-                // Should a `map` keep this, all such requests share one budget.
-                Failure::Unreadable(_) => Label::Hash(0),
+                Failure::Unreadable(_) => Label::Hash(UNREADABLE),
                 _ => return Ok(None),
             }
         }
@@ -56,30 +59,50 @@ fn all<'r>(first: Option<&'r Ambiguous<'r>>) -> impl Iterator<Item = &'r Ambiguo
 #[inline(always)]
 pub(super) fn ids<'r>(request: Request<'r>, template: Template, zone: &Zone) -> Result<Ids<'r>, Failure> {
     // A key's variable leaves its notes in the context, so without one there are none.
-    if let Some(context) = request.context() {
-        context.keys.failure.set(None);
-    }
+    let earlier = request.context().and_then(|context| context.keys.failure.take());
     match (request.evaluate(template)?, request.context()) {
         (b"", None) => Ok(Ids::None),
         (text, None) => Ok(Ids::One(zone.hasher.hash(Class::Text, text))),
-        (text, Some(context)) => ids_by_notes(request, &context.keys, text, zone),
+        (text, Some(context)) => ids_by_notes(request, &context.keys, earlier, text, zone),
     }
 }
 
 #[inline(never)]
-fn ids_by_notes<'r>(request: Request<'r>, notes: &Notes<'r>, text: &[u8], zone: &Zone) -> Result<Ids<'r>, Failure> {
+fn ids_by_notes<'r>(
+    request: Request<'r>,
+    notes: &Notes<'r>,
+    earlier: Option<&'r Failure>,
+    text: &[u8],
+    zone: &Zone,
+) -> Result<Ids<'r>, Failure> {
     let (caller, ambiguous) = (Caller { request, hasher: zone.hasher }, notes.ambiguous.get());
-    match notes.failure.take() {
-        Some(Failure::NeedsBody(key)) => {
-            let advice = "a key that reads the body must stand in the zone's KEY itself, not in a map";
-            journal::fault(request, Some(zone), format_args!("\"${}\" was read before the body: {advice}", key.name));
+    let fresh = notes.failure.get();
+    notes.failure.set(fresh.or(earlier));
+    // `set` and `map` keep what they read, so the text may come of an earlier failure.
+    match (fresh, earlier) {
+        (Some(Failure::NeedsBody(key)), _) => {
+            log_early_read(request, key, zone);
             Err(Failure::Misconfigured)
         }
-        Some(&failure) => Err(failure),
-        None if text.is_empty() => Ok(Ids::None),
-        None if ambiguous.is_none() => Ok(Ids::One(caller.hasher.hash(Class::Text, text))),
-        None => ids_of_each_value(caller, text, ambiguous),
+        (Some(&failure), _) => Err(failure),
+        (_, Some(&failure @ Failure::Unreadable(_))) if memmem::find(text, &hash_label(UNREADABLE)).is_some() => {
+            Err(failure)
+        }
+        // Or it is empty for a reason of its own, so this is no ground to refuse.
+        (_, Some(Failure::NeedsBody(key))) if text.is_empty() => {
+            log_early_read(request, key, zone);
+            Ok(Ids::None)
+        }
+        _ if text.is_empty() => Ok(Ids::None),
+        _ if ambiguous.is_none() => Ok(Ids::One(caller.hasher.hash(Class::Text, text))),
+        _ => ids_of_each_value(caller, text, ambiguous),
     }
+}
+
+#[cold]
+fn log_early_read(request: Request<'_>, key: &Key, zone: &Zone) {
+    let advice = "a key that reads the body must stand in the zone's KEY itself, not in a map, set or if";
+    journal::fault(request, Some(zone), format_args!("\"${}\" was read before the body: {advice}", key.name));
 }
 
 #[cold]
@@ -91,7 +114,7 @@ fn ids_of_each_value<'r>(
     let mut texts = vec![text.to_vec()];
     for Ambiguous { ids, .. } in all(ambiguous) {
         let Some(shown) = ids.first().map(|&id| hash_label(id)) else { continue };
-        let places: Vec<usize> = memchr::memmem::find_iter(text, &shown).collect();
+        let places: Vec<usize> = memmem::find_iter(text, &shown).collect();
         if places.is_empty() {
             continue;
         }

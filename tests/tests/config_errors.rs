@@ -252,4 +252,8 @@ fn keys_zones_and_the_secret_belong_in_http() {
 fn a_missing_or_empty_secret_file_is_refused() {
     Config::new("limit_id_secret absent.key;").assert_refused(&["absent.key\"", "No such file"]);
     Config::new("limit_id_secret empty.key;").file("empty.key", "").assert_refused(&["empty.key\""]);
+    let utf_16: Vec<u8> = "\u{FEFF}0123456789abcdef\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let wide = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&wide, utf_16).unwrap();
+    Config::new(format!("limit_id_secret {};", wide.path().display())).assert_refused(&["is UTF-16"]);
 }

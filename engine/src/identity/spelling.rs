@@ -5,6 +5,9 @@ mod phone;
 
 use crate::body::{Found, Unreadable};
 
+/// The most text that one key's destinations may add up to, repeats included.
+const MAX_RESPELLED: usize = 48 * 1024;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Spelling {
     Email,
@@ -40,6 +43,16 @@ impl Spelling {
     }
 }
 
+/// Stops the respelling of a key's values once it has made far more text than it was given. An untidy
+/// address has many readings, and Unicode maps some single characters to 18.
+pub fn bounded(found: &mut Found<'_>) -> impl FnMut(&[u8]) -> Result<(), Unreadable> {
+    let mut room = MAX_RESPELLED;
+    move |destination| {
+        room = room.checked_sub(destination.len()).ok_or(Unreadable::ValuesTooLong)?;
+        found(destination)
+    }
+}
+
 /// Joins what any language's case-blind comparison joins: `ſ` is `s`, `ı` and `İ` are `i`, `ß` is `ss`.
 pub(crate) fn fold_case(text: &str) -> impl Iterator<Item = char> {
     const DOT_ABOVE: char = '\u{307}';
@@ -63,7 +76,8 @@ fn push_folded(folded: &mut String, text: &str) {
     }
 }
 
-/// What one library or another trims or drops.
+/// What one library or another trims or drops, and the direction marks that come with a pasted contact.
 fn is_invisible(letter: char) -> bool {
-    letter.is_control() || matches!(letter, '\u{200B}'..='\u{200F}' | '\u{2060}' | '\u{FEFF}')
+    letter.is_control()
+        || matches!(letter, '\u{200B}'..='\u{200F}' | '\u{202A}'..='\u{202E}' | '\u{2060}' | '\u{2066}'..='\u{2069}' | '\u{FEFF}')
 }

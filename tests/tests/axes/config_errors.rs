@@ -32,6 +32,7 @@ fn a_bad_key_is_refused() {
         &[
             ("limit_id_key $k json=email", &["email\"", "starts with \"/\""]),
             ("limit_id_key $k json=/a~b", &["/a~b\"", "~0"]),
+            ("limit_id_key $k $http_authorization ip", &["\"$http_authorization\"", "write authorization"]),
             ("limit_id_key $k form=", &["\"form=\""]),
             ("limit_id_key $k form=to as=mail", &["mail\"", "email", "phone", "lower"]),
             ("limit_id_key $k form=to max_body=big", &["big\""]),

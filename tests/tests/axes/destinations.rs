@@ -203,6 +203,57 @@ fn a_map_hides_no_missing_or_unreadable_key() {
 }
 
 #[test]
+fn a_key_that_was_read_earlier_hides_no_value_and_no_failure() {
+    let sites = [
+        ("", "set $copy $sent_to; limit_id zone=inbox;", 200),
+        ("", "if ($sent_to = x) { return 403; } limit_id zone=inbox;", 200),
+        ("", "limit_id zone=trial dry_run; limit_id zone=inbox;", 200),
+        ("volatile;", "set $copy $sent_to; limit_id zone=inbox;", 400),
+    ];
+    for (volatile, lines, without_key) in sites {
+        let nginx = Nginx::start(format!(
+            "limit_id_key $to arg=to as=email required;
+             map $request_method $sent_to {{ {volatile} GET $to; }}
+             limit_id_zone $sent_to zone=trial:64k quota=1/1h;
+             limit_id_zone $sent_to zone=inbox:64k quota=1/1h after_auth;
+             server {{ %listen%; location / {{ {lines} proxy_pass http://%upstream%; }} }}"
+        ));
+        let paths = ["/?to=%FF", "/?to=a@x,b@x", "/?to=a@x", "/?to=b@x", "/"];
+        assert_eq!(paths.map(|path| nginx.status(path)), [400, 200, 429, 429, without_key], "{lines}");
+    }
+}
+
+#[test]
+fn a_cors_preflight_needs_no_required_key() {
+    let nginx = Nginx::start(
+        "limit_id_key $to json=/email as=email required;
+         limit_id_key $caller authorization required;
+         limit_id_zone $to zone=inbox:64k quota=1/1h;
+         limit_id_zone $caller zone=daily:64k quota=1/1h;
+         server {
+             %listen%;
+             location /app { limit_id zone=daily; limit_id zone=inbox; proxy_pass http://%upstream%; }
+             location /here { limit_id zone=daily; if ($request_method = OPTIONS) { return 204; } }
+         }",
+    );
+    let asking = |method, path| Request::new(method, path).header("Access-Control-Request-Method", "POST");
+    assert_eq!(["/app", "/here"].map(|path| nginx.status(asking("OPTIONS", path))), [200, 204]);
+    let others = [asking("GET", "/app"), asking("OPTIONS", "/app").body("{}"), Request::new("OPTIONS", "/app")];
+    assert_eq!(others.map(|request| nginx.status(request)), [400; 3]);
+}
+
+#[test]
+fn a_body_key_that_set_reads_is_logged() {
+    let nginx = Nginx::start(
+        "limit_id_key $to json=/email as=email;
+         limit_id_zone $copy zone=inbox:64k quota=1/1h;
+         server { %listen%; location / { set $copy $to; limit_id zone=inbox; proxy_pass http://%upstream%; } }",
+    );
+    nginx.send(json_email("/", "a@x"));
+    nginx.wait_for_log("\"$to\" was read before the body");
+}
+
+#[test]
 fn a_field_is_read_from_the_query_as_it_was_sent_and_as_it_was_rewritten() {
     let nginx = Nginx::start(
         "limit_id_key $to form=email as=email;

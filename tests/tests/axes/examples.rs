@@ -24,6 +24,13 @@ fn signup_limits_one_callers_mail_and_its_unreadable_bodies() {
 }
 
 #[test]
+fn signup_shows_its_form_for_free() {
+    let signup = Example::start("signup.conf");
+    signup.nginx.upstream().reply_with(|request| Reply::status(if request.path == "/signup?a=1" { 200 } else { 404 }));
+    assert_eq!(signup.nginx.statuses("/signup?a=1", 30), [200; 30]);
+}
+
+#[test]
 fn signup_limits_all_mail_that_is_sent() {
     let signup = Example::start_edited("signup.conf", &[("5000/day", "20/1h")]);
     signup.nginx.upstream().reply_with(|request| Reply::status(if request.path == "/signup" { 200 } else { 422 }));

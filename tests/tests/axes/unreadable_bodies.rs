@@ -48,6 +48,7 @@ fn unreadable() -> Vec<(Request, u16, &'static str)> {
         (typed(&format!("{FORM}; charset=iso-8859-1"), "email=s3cret%C3%A9@x"), 400, "charset"),
         (json_email("/", "s. 3. c. r. e. t. 1. 2@x"), 400, "broken up"),
         (json_email("/", &"s3cret@x,".repeat(2000)), 400, "16384"),
+        (json_email("/", &format!("s3cret@{}", "\u{FDFA}".repeat(5000))), 400, "16384"),
     ]
 }
 

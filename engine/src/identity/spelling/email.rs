@@ -15,7 +15,7 @@ const MAX_SEAMS: usize = 6;
 
 pub fn each(mut text: &str, found: &mut Found<'_>) -> Result<(), Unreadable> {
     if let Some((local, domain)) = split_plain(text) {
-        return found(mailbox(local, &mapped(domain)).as_bytes());
+        return found(mailbox(untagged(local), &mapped(domain)).as_bytes());
     }
     while !text.is_empty() {
         let (entry, rest) = Entry::split_off(text);
@@ -143,12 +143,16 @@ fn report(word: &str, searches: bool, found: &mut Found<'_>) -> Result<bool, Unr
         let (before, after) = (before.trim_matches(SEAM), after.trim_matches(SEAM));
         let starts = before.match_indices(SEAM).map(|(at, _)| &before[at + 1..]);
         let locals = readings(before, starts, |local| local.trim_start_matches(is_dropped))?;
+        if locals.is_empty() {
+            continue;
+        }
+        let locals: Vec<String> = locals.iter().map(|local| untagged(local)).collect();
         let ends = after.match_indices(SEAM).map(|(at, _)| &after[..at]);
         for domain in readings(after, ends, |domain| domain.trim_end_matches(is_dropped))? {
             let domain = mapped(&domain);
             for local in locals.iter().filter(|_| !domain.is_empty()) {
                 has_address = true;
-                found(mailbox(local, &domain).as_bytes())?;
+                found(mailbox(local.clone(), &domain).as_bytes())?;
             }
         }
     }
@@ -161,11 +165,9 @@ fn readings<'w>(
     cuts: impl Iterator<Item = &'w str>,
     trim: impl Fn(&'w str) -> &'w str,
 ) -> Result<Vec<Cow<'w, str>>, Unreadable> {
-    // Unicode costs far more to map than ASCII does.
-    let most = if whole.is_ascii() { MAX_SEAMS } else { 1 };
     let mut readings = Vec::new();
     for (seams, side) in std::iter::once(whole).chain(cuts).enumerate() {
-        if seams > most {
+        if seams > MAX_SEAMS {
             return Err(Unreadable::AmbiguousAddress);
         }
         let trimmed = Some(trim(side)).filter(|trimmed| trimmed.len() < side.len());
@@ -175,12 +177,17 @@ fn readings<'w>(
     Ok(readings)
 }
 
-fn mailbox(local: &str, domain: &str) -> String {
+fn untagged(local: &str) -> String {
     // A leading plus sign starts no tag: SMS gateways have such addresses.
     let tag = local.bytes().skip(1).position(|byte| byte == b'+');
-    let local = tag.map_or(local, |at| &local[..=at]);
-    let mut address = String::with_capacity(local.len() + 1 + domain.len());
-    push_folded(&mut address, local);
+    // With room for a usual domain.
+    let mut untagged = String::with_capacity(local.len() + 32);
+    push_folded(&mut untagged, tag.map_or(local, |at| &local[..=at]));
+    untagged
+}
+
+fn mailbox(local: String, domain: &str) -> String {
+    let mut address = local;
     let is_gmail = matches!(domain, "gmail.com" | "googlemail.com");
     if is_gmail {
         address.retain(|letter| letter != '.');
