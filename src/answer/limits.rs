@@ -5,6 +5,7 @@ use crate::nginx::{self, OutOfMemory, Request};
 use limit_id_engine::answer::{Scope, Text, fields};
 use limit_id_engine::claim::Wait;
 use limit_id_engine::clock::SECOND;
+use limit_id_engine::rule::Rule;
 use std::cmp::Reverse;
 
 /// One charge for each enforced limit, in the order of their lines: of several values of one key,
@@ -54,13 +55,15 @@ fn add_legacy_headers<'r>(request: Request<'r>, charges: &[Charge<'r>]) -> Resul
     let Some(tightest) = in_config_order(charges).filter(|charge| is_source(charge)).min_by_key(tightness) else {
         return Ok(());
     };
-    let wait = match tightest.wait() {
-        Wait::Milliseconds(wait) if tightest.is_refused() => Some(wait),
-        _ => tightest.resets_in(),
+    let now = nginx::clock().wall;
+    let reset = match (tightest.wait(), tightest.rule) {
+        (Wait::Milliseconds(wait), _) if tightest.is_refused() => now.saturating_add(wait),
+        // Not from now: the application has taken its time since the reading.
+        (_, Rule::Quota(_)) => tightest.reading.window_end.max(now),
+        _ => now.saturating_add(tightest.resets_in().unwrap_or(0)),
     };
-    let reset = nginx::clock().wall.saturating_add(wait.unwrap_or(0)).div_ceil(SECOND);
     let pool = request.pool();
     request.add_header(b"X-RateLimit-Limit", pool.number(tightest.rule.capacity() / tightest.rule.unit())?)?;
     request.add_header(b"X-RateLimit-Remaining", pool.number(tightest.remaining())?)?;
-    request.add_header(b"X-RateLimit-Reset", pool.number(reset)?)
+    request.add_header(b"X-RateLimit-Reset", pool.number(reset.div_ceil(SECOND))?)
 }

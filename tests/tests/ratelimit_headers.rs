@@ -1,5 +1,8 @@
 //! `RateLimit`, `RateLimit-Policy` and the legacy headers.
 
+use std::thread;
+use std::time::Duration;
+
 use jiff::Timestamp;
 use limit_id_tests::{Nginx, Request, assert_counts_down_from};
 
@@ -169,4 +172,19 @@ fn legacy_describes_the_tightest_source_limit() {
         let until_reset = response.number("X-RateLimit-Reset") - Timestamp::now().as_second();
         assert_counts_down_from(3601, until_reset);
     }
+}
+
+#[test]
+fn legacy_reset_is_the_end_of_the_window_however_slow_the_answer() {
+    let nginx = Nginx::start(
+        "limit_id_zone $remote_addr zone=z:64k quota=9/1h;
+         limit_id zone=z;
+         limit_id_headers always legacy;
+         server { %listen%; location / { empty_gif; } location /hold { proxy_pass http://%upstream%; } }",
+    );
+    let reset = nginx.send("/").number("X-RateLimit-Reset");
+    let mut slow = nginx.begin_held("/hold");
+    thread::sleep(Duration::from_millis(1100));
+    nginx.upstream().release();
+    assert_eq!(slow.response().number("X-RateLimit-Reset"), reset);
 }
