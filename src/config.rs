@@ -60,6 +60,8 @@ pub struct Main {
     pub has_api: Cell<bool>,
     /// Only the phases that some location needs get a handler.
     pub phases: RefCell<Vec<Phase>>,
+    /// The names of the keys that some location confirms.
+    confirming: RefCell<Vec<String>>,
     fixed_secret: OnceCell<Secret>,
     keying: OnceCell<&'static Keying>,
     zone_lines: RefCell<Vec<zone::Line>>,

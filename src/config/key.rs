@@ -3,7 +3,7 @@
 use super::params::{Param, Params};
 use super::{Keying, Location};
 use crate::memory::{self, Shared};
-use crate::nginx::{Conf, ConfError, Place, Variable};
+use crate::nginx::{Conf, ConfError, Level, Place, Variable};
 use crate::state;
 use limit_id_engine::body::Fields;
 use limit_id_engine::identity::{Prefixes, fields::FieldName, spelling::Spelling};
@@ -86,6 +86,12 @@ pub fn read(conf: &Conf<'_>, _: &mut Location, words: &[&'static str]) -> Result
     Ok(())
 }
 
+/// Whether the word is written as a source other than a variable.
+pub(super) fn is_source(word: &str) -> bool {
+    let kind = word.split_once('=').map_or(word, |(kind, _)| &word[..=kind.len()]);
+    kind == "ip=" || SOURCES.split(", ").any(|source| source == kind)
+}
+
 impl Key {
     fn add_source(&mut self, conf: &Conf<'_>, word: &'static str) -> Result<(), ConfError> {
         let (kind, value) = word.split_once('=').map_or((word, None), |(kind, value)| (kind, Some(value)));
@@ -162,6 +168,11 @@ impl Key {
         }
         if let Some((size, state)) = self.confirm {
             let name = format!("${}", self.name);
+            if !conf.main().confirming.borrow().contains(&self.name) {
+                let fault = "has confirm=, but no location has \"limit_id_confirm\" for it";
+                let place = &self.place;
+                conf.log(Level::Warn, format_args!("\"{name}\" {fault}, so it ignores every credential in {place}"));
+            }
             let layout = memory::Layout { name: &name, size, kind: Kind::Quota, on_full: OnFull::Evict, state };
             let memory = memory::share(conf, keying, layout)?;
             self.confirmed.get_or_init(|| memory);

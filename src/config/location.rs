@@ -63,6 +63,7 @@ pub fn read_confirm(conf: &Conf<'_>, location: &mut Location, words: &[&'static 
     let mut params = Params::new(words);
     let condition = params.take("if")?.map(|param| param.variable(conf)).transpose()?;
     params.finish("if=$variable")?;
+    conf.main().confirming.borrow_mut().extend(Conf::variable_name(key));
     location.confirm_lines.push((key, condition, conf.place()));
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! `limit_id_zone`: what is allowed.
 
 use super::params::{Param, Params, Value};
-use super::{Key, Keying, Location};
+use super::{Key, Keying, Location, key};
 use crate::journal::Throttle;
 use crate::memory::{self, Shared};
 use crate::nginx::{self, Conf, ConfError, Place, Template, Variable};
@@ -197,12 +197,26 @@ pub(super) fn leaks_destination(word: &str, zone: &str) -> ConfError {
     format!("invalid parameter \"{word}\": \"{zone}\" is a destination zone, so {why}").into()
 }
 
+/// A key's name without its `$`, or one of its sources, would put every caller on one budget.
+fn refuse_mistaken_constant(conf: &Conf<'_>, text: &str) -> Result<(), ConfError> {
+    let advice = if conf.main().key(&format!("${text}")).is_some() {
+        format!("write ${text}")
+    } else if key::is_source(text) {
+        format!("define \"limit_id_key $caller {text};\" and write $caller")
+    } else {
+        return Ok(());
+    };
+    Err(format!("the KEY \"{text}\" is a constant, which all callers would share: {advice}, or all if they should")
+        .into())
+}
+
 impl Counted {
     pub fn link(conf: &Conf<'_>, text: &str, hasher: &Hasher) -> Result<Self, ConfError> {
         if let Some(key) = conf.main().key(text) {
             return Ok(Self::Key(key));
         }
         if !text.contains('$') {
+            refuse_mistaken_constant(conf, text)?;
             return Ok(Self::Constant(hasher.hash(Class::Text, text.as_bytes())));
         }
         let template = conf.template(text)?;

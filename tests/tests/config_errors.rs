@@ -257,3 +257,29 @@ fn a_missing_or_empty_secret_file_is_refused() {
     std::fs::write(&wide, utf_16).unwrap();
     Config::new(format!("limit_id_secret {};", wide.path().display())).assert_refused(&["is UTF-16"]);
 }
+
+#[test]
+fn a_constant_that_was_meant_as_a_key_is_refused() {
+    assert_refused(
+        |key| format!("limit_id_zone {key} zone=z:64k rate=1r/s; limit_id_key $client ip;"),
+        &[
+            ("client", "client", "write $client"),
+            ("ip", "ip", "limit_id_key $caller ip;"),
+            ("ip=24/56", "ip=24/56", "limit_id_key"),
+            ("authorization", "authorization", "limit_id_key"),
+            ("header=X-API-Key", "header=X-API-Key", "limit_id_key"),
+        ],
+    );
+    Config::new("limit_id_zone header zone=z:64k rate=1r/s;").check().unwrap();
+}
+
+#[test]
+fn a_key_that_no_location_confirms_gets_a_warning() {
+    let key = "limit_id_key $caller authorization ip confirm=1m;";
+    let output = Config::new(key).check().unwrap();
+    assert!(output.contains(r#""$caller" has confirm=, but no location has "limit_id_confirm""#), "{output}");
+
+    let confirmed = format!("server {{ %listen%; location / {{ limit_id_confirm $caller; }} }} {key}");
+    let output = Config::new(confirmed).check().unwrap();
+    assert!(!output.contains("[warn]"), "{output}");
+}
