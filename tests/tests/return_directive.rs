@@ -123,3 +123,16 @@ fn a_return_frees_its_slot() {
     let _held = nginx.begin_held("/hold");
     assert_eq!(nginx.status("/"), 429);
 }
+
+#[test]
+fn a_preflight_is_free_in_the_server_and_counted_in_the_location() {
+    let config = |in_server: &str, in_location: &str| {
+        format!(
+            "limit_id_zone all zone=z:64k quota=1/1h;
+             server {{ %listen%; {in_server} location / {{ limit_id zone=z; {in_location} empty_gif; }} }}"
+        )
+    };
+    let answer = "if ($request_method = OPTIONS) { return 204; }";
+    assert_eq!(Nginx::start(config(answer, "")).statuses(Request::new("OPTIONS", "/"), 2), [204, 204]);
+    assert_eq!(Nginx::start(config("", answer)).statuses(Request::new("OPTIONS", "/"), 2), [204, 429]);
+}
