@@ -79,6 +79,16 @@ fn an_address_is_both_joined_and_cut_where_something_breaks_it_up() {
 }
 
 #[test]
+fn a_comment_or_an_empty_pair_joins_the_words_around_it() {
+    assert_all(Email, &["s (c)am@x", "s<>am@x", "s < >am@x", "s \"\"am@x", "\"s\" <>am@x"], "am@x|sam@x");
+}
+
+#[test]
+fn an_address_in_a_display_name_is_also_read_without_its_escapes() {
+    assert_all(Email, &["\"s\\am@x\" <("], "am@x|sam@x");
+}
+
+#[test]
 fn initials_in_any_script_may_stand_beside_an_address() {
     assert_all(Email, &["Пушкин А. С. p@x"], "p@x|а.с.p@x|с.p@x");
     assert_all(Email, &["a@x. Danke. Grüße"], "a@x|a@x.danke|a@x.danke.grüsse");

@@ -30,9 +30,12 @@ pub fn each(mut text: &str, found: &mut Found<'_>) -> Result<(), Unreadable> {
         }
         // With no address elsewhere, Nodemailer takes the one in a comment or display name.
         // It may find none where a second `<` starts anew.
-        has_address &= entry.words.matches('<').count() < 2;
+        has_address &= entry.words.matches('<').count() + entry.empty_pairs < 2;
         let loose = if has_address { &entry.loose } else { written };
         loose.split(ends_run).try_for_each(|run| report(run, !has_address, found).map(drop))?;
+        if !has_address && written.contains('\\') {
+            written.replace('\\', "").split(ends_run).try_for_each(|run| report(run, true, found).map(drop))?;
+        }
         text = rest;
     }
     Ok(())
@@ -60,20 +63,31 @@ struct Entry {
     /// Its text without the comments and display name that every parser knows for such.
     loose: String,
     follows_space: bool,
+    empty_pairs: usize,
 }
 
 impl Entry {
     fn split_off(mut text: &str) -> (Self, &str) {
         let mut entry = Self::default();
         while let Some(letter) = text.chars().next() {
-            let length = if matches!(letter, '"' | '(') { enclosed_length(text) } else { letter.len_utf8() };
+            let empty = empty_pair_length(text);
+            let length =
+                if matches!(letter, '"' | '(') { enclosed_length(text) } else { empty.unwrap_or(letter.len_utf8()) };
             let (piece, rest) = text.split_at(length);
             text = rest;
-            let is_aside = letter == '(' || letter == '"' && rest.trim_start().starts_with('<');
+            let is_aside = letter == '('
+                || letter == '"'
+                    && rest.trim_start().starts_with('<')
+                    && empty_pair_length(rest.trim_start()).is_none();
             entry.loose.push_str(if is_aside && is_tidy(piece) { " " } else { piece });
             match letter {
                 ',' | ';' => break,
-                _ if is_aside => entry.push_seam(),
+                // Nodemailer joins what follows to the word before, even across a space.
+                _ if is_aside || empty.is_some() => {
+                    entry.empty_pairs += usize::from(empty.is_some());
+                    entry.follows_space = false;
+                    entry.push_seam();
+                }
                 '"' => piece.chars().filter(|&letter| letter != '\\').for_each(|letter| entry.push(letter)),
                 _ => entry.push(letter),
             }
@@ -122,6 +136,13 @@ fn enclosed_length(text: &str) -> usize {
         }
     }
     text.len()
+}
+
+/// The length of the `<>` or `""` that starts `text`, with any blanks inside.
+fn empty_pair_length(text: &str) -> Option<usize> {
+    let (inside, close) = text.strip_prefix('<').zip(Some('>')).or(text.strip_prefix('"').zip(Some('"')))?;
+    let rest = inside.trim_start_matches(|letter: char| letter.is_whitespace() || is_invisible(letter));
+    Some(text.len() - rest.strip_prefix(close)?.len())
 }
 
 fn is_tidy(enclosed: &str) -> bool {
