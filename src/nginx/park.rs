@@ -7,6 +7,7 @@ use std::ptr::null_mut;
 use std::rc::Rc;
 
 const INTERNAL_SERVER_ERROR: ngx_int_t = 500;
+const LONGEST_WAIT: u64 = i32::MAX as u64;
 
 /// Ends a request's [`Step::Wait`](super::Step::Wait) early. It may outlive the request.
 #[derive(Clone)]
@@ -66,9 +67,11 @@ pub(super) unsafe fn park(r: *mut ngx_http_request_t, milliseconds: u64) -> ngx_
         if milliseconds == 0 {
             // A timer of 0 would fire before nginx looks at any other connection.
             ngx_post_event(write, &raw mut ngx_posted_next_events);
+            // This one never fires. A draining worker exits as soon as it has no timer.
+            ngx_add_timer(write, LONGEST_WAIT as ngx_msec_t);
         } else {
             (*write).set_delayed(1);
-            ngx_add_timer(write, milliseconds.min(i32::MAX as u64) as ngx_msec_t);
+            ngx_add_timer(write, milliseconds.min(LONGEST_WAIT) as ngx_msec_t);
         }
     }
     DONE
@@ -84,6 +87,9 @@ unsafe extern "C" fn resume(r: *mut ngx_http_request_t) {
         if watched != OK {
             ngx_http_finalize_request(r, INTERNAL_SERVER_ERROR);
         } else if !is_early {
+            if (*write).timer_set() != 0 {
+                ngx_del_timer(write);
+            }
             (*r).read_event_handler = Some(ngx_http_block_reading);
             (*r).write_event_handler = Some(ngx_http_core_run_phases);
             ngx_http_core_run_phases(r);

@@ -51,3 +51,17 @@ fn a_crash_keeps_the_saved_records_and_the_keys_that_were_running() {
     assert_replays(&nginx.send(order("k")), &first);
     assert_eq!(nginx.status(order_at("/hold", "running")), 409);
 }
+
+#[test]
+fn a_large_upload_that_ends_after_a_reload_is_answered() {
+    let mut nginx = shop(gateway("", "client_max_body_size 4m;"));
+    let request = order("k").body(pattern(2 << 20));
+    let (bytes, mut connection) = (request.clone().header("Expect", "100-continue").to_bytes(), nginx.connect());
+    let (head, body) = bytes.split_at(bytes.len() - (2 << 20));
+    connection.write(head);
+    assert_eq!(connection.read(25), b"HTTP/1.1 100 Continue\r\n\r\n");
+    nginx.reload();
+    connection.write(body);
+    let first = connection.response();
+    assert_replays(&nginx.send(request), &first);
+}
