@@ -81,6 +81,8 @@ impl<'r> Ids<'r> {
 pub struct Notes<'r> {
     /// So that a body is parsed once per key.
     bodies: Cell<Option<&'r sent::BodyValues<'r>>>,
+    /// The confirmed credentials that each key's variable has shown.
+    confirmed: Cell<Option<&'r key::Confirmed<'r>>>,
     /// The keys that had several values when their variable was read.
     ambiguous: Cell<Option<&'r text::Ambiguous<'r>>>,
     /// Why a key's variable last could not be read, for the zones whose text is made of it.

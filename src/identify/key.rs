@@ -16,8 +16,41 @@ pub struct Caller<'r> {
     pub hasher: &'static Hasher,
 }
 
+/// Which of the ids that the client sent for a key were confirmed when its variable was first read.
+pub(super) struct Confirmed<'r> {
+    key: &'static Key,
+    sent: Ids<'r>,
+    ids: Ids<'r>,
+    next: Option<&'r Confirmed<'r>>,
+}
+
 #[inline(always)]
 pub fn key_ids<'r>(caller: Caller<'r>, key: &'static Key) -> Result<Ids<'r>, Failure> {
+    ids_by(caller, key, confirmed_ids)
+}
+
+/// For the key's variable, whose length nginx measures before it reads it again to copy it. Another
+/// worker may confirm a credential in between, so the request keeps its first answer.
+pub(super) fn steady_key_ids<'r>(caller: Caller<'r>, key: &'static Key) -> Result<Ids<'r>, Failure> {
+    ids_by(caller, key, |caller, key, confirmed| {
+        let (notes, sent) = (&caller.request.context_or_new()?.keys.confirmed, sent_ids(caller, key)?);
+        let mut all = std::iter::successors(notes.get(), |known| known.next);
+        if let Some(known) = all.find(|known| std::ptr::eq(known.key, key) && known.sent.as_slice() == sent.as_slice())
+        {
+            return Ok(known.ids);
+        }
+        let ids = confirmed_ids(caller, key, confirmed)?;
+        notes.set(Some(caller.request.pool().put(Confirmed { key, sent, ids, next: notes.get() })?));
+        Ok(ids)
+    })
+}
+
+#[inline(always)]
+fn ids_by<'r>(
+    caller: Caller<'r>,
+    key: &'static Key,
+    confirmed_ids: impl Fn(Caller<'r>, &'static Key, Shared) -> Result<Ids<'r>, Failure>,
+) -> Result<Ids<'r>, Failure> {
     for source in &key.sources {
         let ids = match *source {
             Source::Address(prefixes) => return Ok(Ids::One(network(caller.request, prefixes).id(caller.hasher))),

@@ -3,7 +3,7 @@
 //! A variable holds one label, but a client may send several values. So that a decoy buys nothing
 //! through a `map` either, a text that holds the label of such a key counts once for each value.
 
-use super::key::key_ids;
+use super::key::steady_key_ids;
 use super::label::Label;
 use super::sent::Distinct;
 use super::{Caller, Failure, Ids, Notes};
@@ -32,7 +32,7 @@ pub fn key_variable<'r>(
 ) -> Result<Option<&'r [u8]>, OutOfMemory> {
     let (request, context) = (request.main(), request.context_or_new()?);
     let notes = &context.keys;
-    let label = match key_ids(Caller { request, hasher }, key) {
+    let label = match steady_key_ids(Caller { request, hasher }, key) {
         Ok(Ids::None | Ids::Several([])) => return Ok(None),
         Ok(Ids::One(id)) => Label::of_key(request, key, hasher, id),
         Ok(Ids::Several(ids @ [first, ..])) => {

@@ -112,7 +112,8 @@ impl Conf<'_> {
         }
     }
 
-    /// Defines a variable whose value is worked out each time it is read.
+    /// Defines a variable whose value is worked out each time it is read. nginx may read it once
+    /// for its length and again for its bytes, so it must not depend on what another process can change.
     pub fn define_variable(
         &self,
         name: &str,
@@ -176,7 +177,8 @@ impl<'r> Request<'r> {
     /// The variable's value; empty if it has none.
     #[inline]
     pub fn variable(self, variable: Variable) -> &'r [u8] {
-        // SAFETY: nginx checks the index. A value that was found lasts as long as the request.
+        // SAFETY: a request has one slot for each indexed variable of its configuration. A value
+        // that was found lasts as long as the request.
         unsafe {
             let value = ngx_http_get_flushed_variable(self.0, variable.0);
             if value.is_null() {

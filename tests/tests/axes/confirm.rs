@@ -111,3 +111,26 @@ fn a_refusal_that_an_error_page_turns_into_200_confirms_nothing() {
     assert_eq!([nginx.status("/api"), nginx.status(api("made-up"))], [200, 200]);
     assert!(!is_confirmed(&nginx, "made-up"));
 }
+
+/// nginx reads a variable once for its length and again for its bytes, so a label that grew would overflow a buffer.
+#[test]
+fn a_label_stays_the_same_throughout_a_request() {
+    let nginx = Nginx::start(
+        "limit_id_key $caller authorization ip confirm=1m;
+         server {
+             %listen%;
+             location / {
+                 limit_id_confirm $caller;
+                 set $before $caller;
+                 add_header X-Labels '$before $caller' always;
+                 proxy_pass http://%upstream%;
+             }
+         }",
+    );
+    for (status, class) in [(200, "ip:"), (401, "hash:"), (401, "ip:")] {
+        nginx.upstream().reply_with(move |_| Reply::status(status));
+        let response = nginx.send(api("real"));
+        let (before, after) = response.header("X-Labels").unwrap().split_once(' ').unwrap();
+        assert!(before.starts_with(class) && before == after, "{before} and then {after}");
+    }
+}
