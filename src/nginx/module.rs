@@ -252,7 +252,8 @@ unsafe extern "C" fn postconfigure(cf: *mut ngx_conf_t) -> ngx_int_t {
     // SAFETY: this is postconfiguration.
     let succeeded = unsafe {
         filters::install();
-        configure(cf, App::install)
+        // To fail here would leave the master half of the filters, for every worker that it respawns.
+        configure(cf, App::install) || configure(cf, |conf| conf.fail_later())
     };
     if succeeded { OK } else { ERROR }
 }

@@ -42,6 +42,11 @@ impl Conf<'_> {
         Ok(())
     }
 
+    /// Has nginx refuse the configuration after it has read all of it. Logs nothing.
+    pub(super) fn fail_later(&self) -> Result<(), ConfError> {
+        self.share("limit_id:refusal", Self::min_shared_size(), |_| None)
+    }
+
     /// On a reload, the running configuration's memory of this name.
     pub fn previous_memory(&self, name: &str) -> Option<&[Word]> {
         // SAFETY: the old cycle's zones stay mapped until the new cycle is complete.

@@ -204,3 +204,22 @@ fn renaming_limit_req_takes_effect_by_reload() {
     nginx.reload_with(config("limit_id"));
     assert_eq!(nginx.statuses("/", 3), [200, 200, 429]);
 }
+
+#[test]
+fn a_worker_that_starts_after_a_refused_reload_has_all_of_nginxs_filters() {
+    let config = |fault: &str| {
+        Config::new(format!(
+            "limit_id_key $caller ip;
+             server {{ %listen%; {fault} location / {{ root %dir%; }} }}"
+        ))
+        .file("page", "text ".repeat(1000))
+    };
+    let mut nginx = config("").start();
+    nginx.allow_fault("[emerg]");
+    for fault in ["set $caller me;", "set $copy $limit_id_jwt_sub;"] {
+        assert!(!nginx.try_reload_with(config(fault)));
+        nginx.kill_worker(nginx.worker_pids()[0]);
+        assert_eq!(nginx.send(Request::get("/page").header("Range", "bytes=0-3")).text(), "text");
+        assert_eq!(nginx.status(Request::get("/page").header("If-None-Match", "*")), 304);
+    }
+}
