@@ -80,14 +80,18 @@ impl<'r> Request<'r> {
 }
 
 fn append_from_file(part: &mut Vec<u8>, buffer: &ngx_buf_t, offset: u64, length: usize) -> io::Result<()> {
+    // SAFETY: a buffer with content that is not in memory has a file. nginx moves the file's offset
+    // as it reads, so it gets a copy.
+    let mut file = unsafe { *buffer.file };
+    // An upstream closes it once the response begins, unless this module had the body read.
+    if file.fd < 0 {
+        return Err(io::ErrorKind::NotFound.into());
+    }
     let start = part.len();
     part.try_reserve(length)?;
     part.resize(start + length, 0);
-    // SAFETY: a buffer with content that is not in memory has a file, and `part` has room. nginx
-    // moves the file's offset as it reads, so it gets a copy.
-    let read = unsafe {
-        let mut file = *buffer.file;
-        ngx_read_file(&mut file, part[start..].as_mut_ptr(), length, buffer.file_pos + offset as libc::off_t)
-    };
+    let position = buffer.file_pos + offset as libc::off_t;
+    // SAFETY: the file is open, and `part` has room.
+    let read = unsafe { ngx_read_file(&mut file, part[start..].as_mut_ptr(), length, position) };
     if read == length as isize { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
 }

@@ -173,3 +173,15 @@ fn a_body_that_stalls_times_out_and_one_that_nginx_refuses_is_not_charged() {
     assert_eq!(nginx.status(json("/", padded(2_000, "a@x")).chunked(100)), 413);
     assert_eq!(nginx.status(json_email("/", "a@x")), 200);
 }
+
+#[test]
+fn a_key_that_is_first_read_after_the_proxy_closed_the_bodys_file_is_empty() {
+    let nginx = Nginx::start(
+        "limit_id_key $to json=/email as=email;
+         log_format to [$to];
+         server { %listen%; access_log to.log to; location / { proxy_pass http://%upstream%; } }",
+    );
+    assert_eq!(nginx.status(json("/", padded(300_000, "a@example.com"))), 200);
+    assert_eq!(nginx.wait_for_lines("to.log", 1), ["[-]"]);
+    nginx.wait_for_log("needs the body, which has been passed on");
+}
