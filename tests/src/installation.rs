@@ -1,7 +1,7 @@
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
+use std::{env, thread};
 
 pub fn repository_root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
@@ -13,7 +13,7 @@ pub fn repository_root() -> &'static Path {
 /// |---|---|
 /// | `LIMIT_ID_NGINX` | `target/nginx/nginx` |
 /// | `LIMIT_ID_MODULE` | `target/nginx/ngx_http_limit_id_module.so` |
-/// | `LIMIT_ID_WRAPPER` | none; a command to run nginx under, such as `valgrind -q` |
+/// | `LIMIT_ID_WRAPPER` | none; a command to run nginx under, such as `valgrind -q`; `%test%` is the test's name |
 ///
 /// Relative paths start at the repository root.
 pub struct Installation {
@@ -42,6 +42,7 @@ impl Installation {
 
     pub(crate) fn command(&self) -> Command {
         let wrapper = env::var("LIMIT_ID_WRAPPER").unwrap_or_default();
+        let wrapper = wrapper.replace("%test%", thread::current().name().unwrap_or("unnamed"));
         let mut words = wrapper.split_whitespace();
         let Some(program) = words.next() else {
             return Command::new(&self.nginx);
