@@ -1,13 +1,15 @@
 //! A lock in shared memory that names its holder, so that it can be taken from a dead one.
 
+#[cfg(all(test, feature = "loom"))]
+mod fair;
 #[cfg(all(test, not(feature = "loom")))]
 pub(crate) mod mortal;
 
-#[cfg(all(test, feature = "loom"))]
-use loom::{sync::atomic::AtomicU64, thread::yield_now};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 #[cfg(not(test))]
 use std::{sync::atomic::AtomicU64, thread::yield_now};
+#[cfg(all(test, feature = "loom"))]
+use {fair::yield_now, loom::sync::atomic::AtomicU64};
 #[cfg(all(test, not(feature = "loom")))]
 use {mortal::AtomicU64, std::thread::yield_now};
 
