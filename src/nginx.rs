@@ -32,7 +32,7 @@ pub use log::{Level, log};
 pub use module::{Block, Directive, Module};
 pub use phases::{Flow, Phase, Step};
 pub use pool::{Pool, PoolVec, Room};
-pub use process::{clock, process};
+pub use process::{clock, process, refresh_clock};
 pub use request::Request;
 pub use shared::SharedMemory;
 pub use timer::every;

@@ -1,7 +1,7 @@
 //! This process and its cached clocks.
 
 use limit_id_engine::{clock::Clock, lock::Process};
-use ngx::ffi::{ngx_cached_time, ngx_current_msec, ngx_pid};
+use ngx::ffi::{ngx_cached_time, ngx_current_msec, ngx_pid, ngx_time_update};
 
 /// The time at which the event loop last woke. Costs no system call.
 #[inline]
@@ -9,6 +9,11 @@ pub fn clock() -> Clock {
     // SAFETY: nginx sets both before it reads a configuration, and only on this thread.
     let (steady, wall) = unsafe { (ngx_current_msec, *ngx_cached_time) };
     Clock { steady: steady as u64, wall: wall.sec as u64 * 1000 + wall.msec as u64 }
+}
+
+pub fn refresh_clock() {
+    // SAFETY: it only rewrites nginx's cached times, which the event loop does between any two handlers too.
+    unsafe { ngx_time_update() }
 }
 
 #[inline]

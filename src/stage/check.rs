@@ -57,7 +57,11 @@ impl<'r> Stage<'r> {
         }
         match context.with_charges(|charges| tally::passed(request, context, &charges[start..], verdict, may_wait)) {
             0 => Ok(()),
-            delay => Err(Step::Wait(delay)),
+            delay => {
+                // The delay counts from the zone's time, which another worker or a store may have moved past ours.
+                nginx::refresh_clock();
+                Err(Step::Wait(delay))
+            }
         }
     }
 

@@ -1,8 +1,11 @@
 //! `rate=` zones: the leaky bucket, with stock's `burst`, `nodelay` and `delay`.
 
+use std::fs::File;
+use std::process::Command;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use limit_id_tests::{Config, Nginx, Request, assert_counts_down_from};
+use limit_id_tests::{Config, Nginx, Request, assert_counts_down_from, wait_for};
 
 #[test]
 fn without_a_burst_one_request_passes_per_interval_in_every_unit() {
@@ -158,4 +161,39 @@ fn a_stream_that_is_reset_while_delayed_frees_its_slot() {
     delayed.reset();
     nginx.wait_for_status("/probe", 200);
     assert_eq!(nginx.upstream().count(), 1);
+}
+
+#[test]
+fn a_worker_whose_clock_has_fallen_behind_cuts_no_delay_short() {
+    let nginx = Config::new(
+        "limit_id_zone all zone=z:64k rate=1r/s;
+         server {
+             %listen%;
+             root %dir%;
+             location / { limit_id zone=z burst=5; empty_gif; }
+             location /worker { return 200 $pid; }
+             location /stall { access_log %dir%/$arg_log; return 204; }
+         }",
+    )
+    .workers(2)
+    .start();
+    let mut stalled = nginx.connect();
+    let pid = stalled.send("/worker").body;
+    let mut other = wait_for("the other worker", || {
+        let mut connection = nginx.connect();
+        (connection.send("/worker").body != pid).then_some(connection)
+    });
+
+    // Opening this log blocks the worker, which then decides the pipelined request by its old clock.
+    let pipe = nginx.dir().join("pipe");
+    assert!(Command::new("mkfifo").args(["-m", "666"]).arg(&pipe).status().unwrap().success());
+    stalled.write(&[Request::get("/stall?log=pipe").to_bytes(), Request::get("/").to_bytes()].concat());
+    assert_eq!(stalled.response().status, 204);
+    thread::sleep(Duration::from_millis(600));
+
+    let start = Instant::now();
+    assert_eq!(other.send("/").status, 200);
+    let _reader = File::open(pipe).unwrap();
+    assert_eq!(stalled.response().status, 200);
+    assert!(start.elapsed() >= Duration::from_millis(990), "two requests passed in {:?}", start.elapsed());
 }
