@@ -18,7 +18,8 @@ const MEASURES: [(&str, Option<u64>); 6] = [
     ("PSS kB", None),
     ("private kB", Some(512)),
     ("mapped kB", Some(512)),
-    ("mappings", Some(0)),
+    // A heap that grows after a fork may be listed as two.
+    ("mappings", Some(2)),
     ("descriptors", Some(0)),
 ];
 const WARM_UP_RELOADS: u64 = 12;
