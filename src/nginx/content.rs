@@ -21,7 +21,11 @@ impl Conf<'_> {
     /// Has [`Module::serve`] answer in this block.
     pub fn serve_location(&self) {
         // SAFETY: it is live while the configuration is read.
-        unsafe { (*self.core_location()).handler = Some(serve) }
+        let location = unsafe { &mut *self.core_location() };
+        location.handler = Some(serve);
+        // As with `proxy_pass`, `/limits` then leads to `location /limits/`.
+        // SAFETY: the name is in the configuration's pool.
+        location.set_auto_redirect(unsafe { bytes(location.name) }.ends_with(b"/").into());
     }
 
     /// `None` unless the block is a location that matches by prefix.

@@ -88,3 +88,11 @@ fn a_page_of_another_origin_gets_nothing_even_where_cors_is_open() {
         assert_eq!(browser.run(&status), expected);
     }
 }
+
+#[test]
+fn the_page_is_found_without_its_trailing_slash() {
+    let nginx = Nginx::start("server { %listen%; location /limits/ { limit_id_api; } }");
+    let redirect = nginx.send("/limits");
+    assert_eq!(redirect.status, 301);
+    assert!(redirect.header("Location").is_some_and(|location| location.ends_with("/limits/")));
+}
