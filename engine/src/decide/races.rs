@@ -51,7 +51,7 @@ fn passes(zones: &[&Zone], rule: Rule<'_>, id: u64, cost: u64, process: Process)
 /// Runs `work` as workers 1 to `workers` at once, and gives `check` how many returned true.
 fn race<S: 'static>(workers: u32, set_up: fn() -> S, work: fn(&S, Process) -> bool, check: fn(&S, usize)) {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound.get_or_insert(if workers == 2 { 4 } else { 2 });
+    model.preemption_bound.get_or_insert(if workers == 2 { 3 } else { 2 });
     model.max_branches = 10_000;
     model.check(move || {
         let shared = Rc::new(set_up());

@@ -235,7 +235,8 @@ unsafe extern "C" fn on_write_event(r: *mut ngx_http_request_t) {
     unsafe {
         let Some(relay) = exchange_of(r).map(|exchange| &exchange.relay) else { return };
         let connection = (*r).connection;
-        if relay.stage.get() == Stage::Listening && (*(*connection).write).timedout() | (*connection).error() != 0 {
+        let keeps_buffers = relay.stage.get() == Stage::Listening || relay.is_held.get();
+        if keeps_buffers && (*(*connection).write).timedout() | (*connection).error() != 0 {
             relay.lose_client(r);
         } else if (*connection).buffered() & BUFFERED != 0 && guarded(ERROR, || relay.forward(r)) == ERROR {
             (*connection).set_error(1);
