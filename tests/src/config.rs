@@ -1,6 +1,10 @@
 use crate::Nginx;
 use crate::site::Site;
 
+/// A distribution's nginx has absolute defaults for these and the pid file, which all tests would share.
+const OWN_PATHS: &str = "access_log access.log; client_body_temp_path body_temp; proxy_temp_path proxy_temp;
+                         fastcgi_temp_path fastcgi_temp; uwsgi_temp_path uwsgi_temp; scgi_temp_path scgi_temp;";
+
 /// What an nginx is started with. A `&str` converts into one, as the inside of `http {}`.
 ///
 /// These placeholders are filled in, in the config and in its files:
@@ -35,7 +39,7 @@ impl Config {
         }
     }
 
-    /// A whole `nginx.conf`. It must leave out `daemon`, and agree with [`Config::workers`].
+    /// A whole `nginx.conf`. It must leave out `daemon`, `pid` and temp paths, and agree with [`Config::workers`].
     pub fn whole_file(text: impl Into<String>) -> Self {
         Self { is_whole_file: true, ..Self::new(text) }
     }
@@ -95,7 +99,8 @@ impl Config {
     pub(crate) fn nginx_conf(&self) -> String {
         let Self { text, main, workers, .. } = self;
         if self.is_whole_file {
-            return format!("{text}\n{main}");
+            let text = text.replacen("http {", &format!("http {{ {OWN_PATHS}"), 1);
+            return format!("{text}\npid nginx.pid;\n{main}");
         }
         let load_module = if self.loads_module { "load_module %module%;" } else { "" };
         format!(
@@ -105,13 +110,8 @@ impl Config {
              {main}
              events {{ worker_connections 900; }}
              http {{
-                 access_log access.log;
+                 {OWN_PATHS}
                  keepalive_requests 10000000;
-                 client_body_temp_path body_temp;
-                 proxy_temp_path proxy_temp;
-                 fastcgi_temp_path fastcgi_temp;
-                 uwsgi_temp_path uwsgi_temp;
-                 scgi_temp_path scgi_temp;
                  {text}
              }}"
         )

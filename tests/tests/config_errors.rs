@@ -56,7 +56,7 @@ fn every_documented_form_is_accepted() {
 fn the_module_may_be_loaded_and_not_used() {
     let nginx = Config::new("server { %listen%; location / { empty_gif; } }").start();
     assert_eq!(nginx.status("/"), 200);
-    let without_http = Config::whole_file("load_module %module%; pid nginx.pid; events { }");
+    let without_http = Config::whole_file("load_module %module%; events { }");
     assert_eq!(without_http.start().worker_pids().len(), 1);
 }
 

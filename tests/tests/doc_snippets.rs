@@ -69,8 +69,7 @@ fn check(block: &str) -> Result<String, String> {
         text = text.replacen("http {", &format!("http {{ {upstreams}"), 1);
         let load_module = if has("load_module") { "" } else { "load_module %module%;" };
         let events = if has("events") { "" } else { "events {}" };
-        let pid = if has("pid") { "" } else { "pid nginx.pid;" };
-        Config::whole_file(format!("{load_module}{text}{events}{pid}"))
+        Config::whole_file(format!("{load_module}{text}{events}"))
     } else {
         Config::new(text + &upstreams)
     };

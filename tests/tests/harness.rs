@@ -24,6 +24,16 @@ fn a_worker_that_dies_fails_the_test() {
 }
 
 #[test]
+fn a_whole_file_shares_no_path_with_other_tests() {
+    let text = "events {} http { server { %listen%; location / { empty_gif; } } }";
+    let nginx = Config::whole_file(text).without_module().start();
+    assert_eq!(nginx.status("/"), 200);
+    assert_eq!(nginx.read_file("nginx.pid").trim(), nginx.master_pid().to_string());
+    assert!(nginx.wait_for_lines("access.log", 1)[0].contains("GET / "));
+    assert!(nginx.dir().join("proxy_temp").is_dir());
+}
+
+#[test]
 fn requests_and_replies_cross_nginx_over_both_protocols() {
     let nginx = proxy().start();
     let upstream = nginx.upstream();
