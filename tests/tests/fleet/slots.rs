@@ -28,7 +28,9 @@ fn slots_are_shared_and_return_as_requests_end() {
 #[test]
 fn a_killed_nodes_slot_returns_while_a_longer_live_request_keeps_its_own() {
     let redis = Redis::start();
-    let [mut live, mut killed, other] = three_nodes(&redis.url(), TWO_SLOTS);
+    let [mut live, mut killed, _] = three_nodes(&redis.url(), TWO_SLOTS);
+    // With a second worker, one could still remember a refusal after the other has passed a request.
+    let other = one_node(&redis.url(), TWO_SLOTS);
     let _long = live.begin_held("/hold");
     // A worker that drains after a reload must go on holding it too.
     live.reload();
