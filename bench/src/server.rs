@@ -84,6 +84,10 @@ impl<'a> Config<'a> {
              http {{
                  access_log off;
                  keepalive_requests 100000000;
+                 # One connection may wait for minutes while another fills a zone.
+                 client_header_timeout 1h;
+                 keepalive_timeout 1h;
+                 keepalive_time 1d;
                  tcp_nodelay {tcp_nodelay};
                  {servers}
              }}"

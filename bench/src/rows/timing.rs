@@ -69,7 +69,6 @@ fn time_among(keys: usize) -> Result<Figures> {
     // A prime, so that a round's keys are all over the zone.
     const STRIDE: usize = 2_654_435_761;
 
-    // The slowest rate keeps a key for a minute. Stock drops only idle keys, and only as it adds one.
     let (stock_size, our_size) = (keys * 150 / 1024, keys * 24 / 1024);
     let stock = format!("limit_req_zone $http_authorization zone=stock:{stock_size}k rate=1r/m;");
     let ours = format!("limit_id_key $token authorization; limit_id_zone $token zone=ours:{our_size}k rate=1r/d;");
@@ -80,8 +79,9 @@ fn time_among(keys: usize) -> Result<Figures> {
     ]))?;
     let mut connections = [server.connect(0)?, server.connect(1)?, server.connect(2)?];
     for connection in &mut connections[1..] {
-        // Three requests each, so that stock's first keys are still live when its last are added.
-        connection.pass_all((0..3 * keys).map(|index| bearer_request(index / 3, 40)))?;
+        // Stock drops idle keys oldest first, and stops at one that is in debt. This one is, for hours.
+        connection.pass_all(std::iter::repeat_n(bearer_request(keys, 40), 1000))?;
+        connection.pass_all((0..keys).map(|key| bearer_request(key, 40)))?;
     }
 
     let (mut stock, mut ours) = (Vec::new(), Vec::new());
