@@ -35,7 +35,7 @@ pub use pool::{Pool, PoolVec, Room};
 pub use process::{clock, process, refresh_clock};
 pub use request::Request;
 pub use shared::SharedMemory;
-pub use timer::every;
+pub use timer::{at_end_of_turn, every};
 pub use trace::Trace;
 pub use variable::{Template, Variable};
 

@@ -126,7 +126,8 @@ fn connect(stores: &Stores) -> std::io::Result<Rc<Limits>> {
             move |store, event| list[store].health.note(list[store].name, event),
         )
     })?;
-    Limits::new(link, stores.zones.take(), nginx::clock)
+    let flush_soon = nginx::at_end_of_turn(|main| main.stores.limits.get().into_iter().for_each(Limits::flush));
+    Limits::new(link, stores.zones.take(), nginx::clock, flush_soon)
 }
 
 pub fn stop_worker(main: &'static Main) {

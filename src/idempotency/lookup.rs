@@ -158,7 +158,7 @@ impl Visitor<'_> {
             None => Err(self.pause(Progress::Asking(claim, store, reply), Step::Wait(store.timeout + SECOND))),
             Some(Ok(lookup)) => self.act_on(lookup, claim),
             Some(Err(failure)) => {
-                if !matches!(failure, StoreFailure::Down | StoreFailure::Busy) {
+                if failure.may_have_run() {
                     // The store may yet give the key to this request.
                     claim.free(|| None);
                 }

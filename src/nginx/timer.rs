@@ -1,44 +1,52 @@
-//! Work that repeats in a process's event loop.
+//! Work that a process's event loop does by itself.
 
 use super::module::running_main;
 use super::{Main, guarded};
-use ngx::ffi::{ngx_add_timer, ngx_cycle, ngx_event_t};
+use ngx::ffi::{ngx_add_timer, ngx_cycle, ngx_event_t, ngx_post_event, ngx_posted_events};
 
 #[repr(C)]
-struct Repeating {
+struct Task {
     event: ngx_event_t,
-    interval: usize,
+    interval: Option<usize>,
     work: fn(&'static Main),
 }
 
 /// Calls `work` every `interval` milliseconds until the process exits, which it does not hold up.
 pub fn every(interval: usize, work: fn(&'static Main)) {
-    // SAFETY: zeros are an idle event. The box is never freed, and nginx's debug log, which reads a
-    // descriptor from `data`, stays within it.
-    unsafe {
-        let timer = Box::into_raw(Box::new(Repeating { event: std::mem::zeroed(), interval, work }));
-        (*timer).event.data = timer.cast();
-        (*timer).event.handler = Some(fire);
-        (*timer).event.set_cancelable(1);
-        arm(timer);
-    }
+    // SAFETY: the event is idle, and never freed.
+    unsafe { ngx_add_timer(event_for(Some(interval), work), interval) }
 }
 
-unsafe fn arm(timer: *mut Repeating) {
-    // SAFETY: the timer is one that `every` made, and the current cycle always has a log.
+/// Gives a function that has `work` called once, at the end of this turn of the event loop.
+pub fn at_end_of_turn(work: fn(&'static Main)) -> impl Fn() {
+    let event = event_for(None, work);
+    // SAFETY: the event is never freed, and nginx leaves one that is already posted in its place.
+    move || unsafe { ngx_post_event(event, &raw mut ngx_posted_events) }
+}
+
+fn event_for(interval: Option<usize>, work: fn(&'static Main)) -> *mut ngx_event_t {
+    // SAFETY: zeros are an idle event. The box is never freed, and nginx's debug log, which reads a
+    // descriptor from `data`, stays within it. The current cycle always has a log.
     unsafe {
-        (*timer).event.log = (*ngx_cycle).log;
-        ngx_add_timer(timer.cast(), (*timer).interval);
+        let task = Box::into_raw(Box::new(Task { event: std::mem::zeroed(), interval, work }));
+        (*task).event.data = task.cast();
+        (*task).event.handler = Some(fire);
+        (*task).event.log = (*ngx_cycle).log;
+        (*task).event.set_cancelable(1);
+        task.cast()
     }
 }
 
 unsafe extern "C" fn fire(event: *mut ngx_event_t) {
-    let timer = event.cast::<Repeating>();
-    // SAFETY: only the first field of a `Repeating` has this handler.
+    let task = event.cast::<Task>();
+    // SAFETY: only the first field of a `Task` has this handler.
     unsafe {
         if let Some(main) = running_main() {
-            guarded((), || ((*timer).work)(main));
+            guarded((), || ((*task).work)(main));
         }
-        arm(timer);
+        if let Some(interval) = (*task).interval {
+            (*event).log = (*ngx_cycle).log;
+            ngx_add_timer(event, interval);
+        }
     }
 }

@@ -66,7 +66,7 @@ impl Call {
     }
 }
 
-/// Why a call has no reply. Only after `Down` and `Busy` is it sure not to have run.
+/// Why a call has no reply.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Failure {
     #[error("the store is down")]
@@ -80,6 +80,10 @@ pub enum Failure {
 }
 
 impl Failure {
+    pub fn may_have_run(&self) -> bool {
+        !matches!(self, Self::Down | Self::Busy)
+    }
+
     pub fn unexpected_reply() -> Self {
         Self::Error("unexpected reply".to_owned())
     }

@@ -1,6 +1,7 @@
 //! One worker's side of the limits that a fleet shares.
 
 mod ask;
+mod batch;
 mod decision;
 mod lease;
 mod refusals;
@@ -17,6 +18,7 @@ use limit_id_engine::clock::Clock;
 use limit_id_engine::rule::Kind;
 use limit_id_engine::table::Entry;
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -36,6 +38,9 @@ pub struct Limits {
     zones: Vec<Zone>,
     clock: fn() -> Clock,
     last_token: Cell<u64>,
+    /// By store.
+    batches: RefCell<BTreeMap<usize, batch::Batch>>,
+    flush_soon: Box<dyn Fn()>,
     refusals: RefCell<refusals::Refusals>,
     slots: RefCell<slots::Slots>,
     leases: RefCell<lease::Leases>,
@@ -44,12 +49,20 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn new(link: Link, zones: Vec<Zone>, clock: fn() -> Clock) -> std::io::Result<Rc<Self>> {
+    /// `flush_soon` must have [`Limits::flush`] called before the event loop next waits.
+    pub fn new(
+        link: Link,
+        zones: Vec<Zone>,
+        clock: fn() -> Clock,
+        flush_soon: impl Fn() + 'static,
+    ) -> std::io::Result<Rc<Self>> {
         Ok(Rc::new(Self {
             link,
             zones,
             clock,
             last_token: Cell::new(getrandom::u64().map_err(|error| std::io::Error::other(error.to_string()))?),
+            batches: RefCell::default(),
+            flush_soon: Box::new(flush_soon),
             refusals: RefCell::default(),
             slots: RefCell::default(),
             leases: RefCell::default(),
@@ -72,8 +85,7 @@ impl Limits {
                 self.release_slot(ask);
             }
         } else if cost > ask.cost {
-            let overdraft = Ask { cost: cost - ask.cost, needs: 0, dry_run: false, ..*ask };
-            self.tell(ask.key, script::decide(std::iter::once(&overdraft), false, &self.zones));
+            self.tell(ask.key, script::overdraw(ask, cost - ask.cost, &self.zones));
         } else if !self.give_back_to_lease(ask, ask.cost - cost) {
             self.tell(ask.key, script::give_back(ask, ask.cost - cost, &self.zones));
         }

@@ -34,7 +34,7 @@ fn connect(redis: &Redis) -> Rc<Limits> {
     let endpoint = Endpoint::new(Url::parse(&redis.url()).unwrap(), PATIENCE);
     let link = Link::start(vec![endpoint], || (), |_, _| ()).unwrap();
     let zones = KINDS.map(|kind| Zone { store: 0, name: "z".to_owned(), kind, leases: false });
-    Limits::new(link, zones.into(), racing_clock).unwrap()
+    Limits::new(link, zones.into(), racing_clock, || ()).unwrap()
 }
 
 fn plans(calendar: &Calendar) -> [Vec<Rule<'_>>; 3] {
@@ -47,6 +47,9 @@ fn plans(calendar: &Calendar) -> [Vec<Rule<'_>>; 3] {
     ]
 }
 
+/// A claim's zone, and its line's `kept`.
+type Tag = (usize, u64);
+
 #[derive(Clone, Debug)]
 struct Line {
     plan: usize,
@@ -56,12 +59,16 @@ struct Line {
     kept: u64,
 }
 
-/// Each request has a line, or none, for each kind of zone.
-fn requests() -> impl Strategy<Value = Vec<[Option<Line>; 3]>> {
+/// Each turn of the event loop has some requests. Each of those has a line, or none, for each kind of zone.
+fn turns() -> impl Strategy<Value = Vec<Vec<[Option<Line>; 3]>>> {
     let costs = prop::sample::select(vec![(1, 1), (1, 1), (3, 3), (0, 1), (0, 0), (5, 0)]);
     let line = (0..30usize, costs, prop::bool::weighted(0.3), 0..6u64)
         .prop_map(|(plan, cost_and_needs, dry_run, kept)| Line { plan, cost_and_needs, dry_run, kept });
-    prop::collection::vec(prop::array::uniform3(prop::option::of(line)), 1..40)
+    let request = prop::array::uniform3(prop::option::of(line));
+    prop::collection::vec(
+        prop_oneof![prop::collection::vec(request.clone(), 1), prop::collection::vec(request, 2..7)],
+        1..30,
+    )
 }
 
 #[test]
@@ -69,11 +76,11 @@ fn redis_and_a_local_table_agree() {
     let (redis, calendar) = (Redis::start(), Calendar::named("Asia/Kathmandu").unwrap());
     let (limits, plans, id) = (connect(&redis), plans(&calendar), Cell::new(0));
     let config = Config { cases: 150, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Config::default() };
-    let result = TestRunner::new(config).run(&requests(), |requests| {
+    let result = TestRunner::new(config).run(&turns(), |turns| {
         let memory: [Vec<Word>; 3] = std::array::from_fn(|_| (0..8192).map(|_| Word::new(0)).collect());
         let tables = [0, 1, 2].map(|zone| Table::new(&memory[zone], KINDS[zone], OnFull::Evict).unwrap());
         id.update(|id| id + 1);
-        for lines in &requests {
+        let claims_of = |lines: &[Option<Line>; 3]| {
             let claim = |zone: usize| {
                 let line = lines[zone].as_ref()?;
                 let rule = &plans[zone][line.plan % plans[zone].len()];
@@ -81,7 +88,10 @@ fn redis_and_a_local_table_agree() {
                 (claim.needs, claim.dry_run) = (line.cost_and_needs.1, line.dry_run);
                 Some(claim)
             };
-            compare(&limits, (0..3).filter_map(claim).collect())?;
+            (0..3).filter_map(claim).collect()
+        };
+        for requests in &turns {
+            compare_turn(&limits, requests.iter().map(claims_of).collect())?;
         }
         Ok(())
     });
@@ -89,23 +99,32 @@ fn redis_and_a_local_table_agree() {
 }
 
 /// Asks Redis first, and then the tables at the time that Redis read.
-fn compare(limits: &Rc<Limits>, mut claims: Vec<Claim<'_, (usize, u64)>>) -> Result<(), TestCaseError> {
-    let ask = |claim: &Claim<'_, (usize, u64)>| Ask::new(claim.tag.0, claim, Clock { steady: 0, wall: wall_time() });
-    let decision = limits.decide(claims.iter().map(ask).collect(), Verdict::default());
+fn compare_turn(limits: &Rc<Limits>, mut requests: Vec<Vec<Claim<'_, Tag>>>) -> Result<(), TestCaseError> {
+    let ask = |claim: &Claim<'_, Tag>| Ask::new(claim.tag.0, claim, Clock { steady: 0, wall: wall_time() });
+    let decisions: Vec<_> =
+        requests.iter().map(|claims| limits.decide(claims.iter().map(ask).collect(), Verdict::default())).collect();
+    limits.flush();
     limits.link().drain(PATIENCE);
-    let asks = decision.take().unwrap();
+    for (place, (claims, decision)) in requests.iter_mut().zip(&decisions).enumerate() {
+        // The tables would get an earlier request's refund before the next request, and Redis after it.
+        compare(limits, claims, &decision.take().unwrap(), place + 1 == decisions.len())?;
+    }
+    Ok(())
+}
+
+fn compare(limits: &Rc<Limits>, claims: &mut [Claim<'_, Tag>], asks: &[Ask], ends: bool) -> Result<(), TestCaseError> {
     let Some(now) = asks.first().map(|ask| ask.reading.now) else { return Ok(()) };
     prop_assert!(asks.iter().all(|ask| !ask.failed));
 
     let clock = Clock { steady: now - BOOT, wall: now };
-    decide(&mut claims, clock, PROCESS);
-    for (claim, ask) in claims.iter_mut().zip(&asks) {
+    decide(claims, clock, PROCESS);
+    for (claim, ask) in claims.iter_mut().zip(asks) {
         let (local, stored) = (claim.reading, ask.reading);
         prop_assert_eq!((claim.outcome, local.spent, local.window_end), (ask.outcome, stored.spent, stored.window_end));
         let (is_slot, kept) = (claim.rule.kind() == Kind::Concurrency, claim.tag.1);
         // Whether a window that is about to end still takes a refund depends on the millisecond.
         let ends_soon = claim.rule.kind() == Kind::Quota && local.window_end - now < PATIENCE.as_millis() as u64;
-        if claim.outcome == Outcome::Charged && kept < claim.cost && !ends_soon {
+        if ends && claim.outcome == Outcome::Charged && kept < claim.cost && !ends_soon {
             let kept = if is_slot { 0 } else { kept };
             limits.amend(ask, kept);
             amend(claim, kept, clock, PROCESS);

@@ -1,9 +1,10 @@
 //! Deciding a request's stored claims: from memory, from leases, and with one call per server or slot.
 
+use super::Limits;
 use super::ask::{Ask, Key};
-use super::{Limits, script};
-use crate::{Failure, Value};
-use limit_id_engine::claim::Outcome;
+use super::batch::Part;
+use crate::Failure;
+use limit_id_engine::claim::{Outcome, Reading};
 use limit_id_engine::decide::Verdict;
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -15,7 +16,7 @@ pub const MAX_ROUND_TRIPS: u64 = MAX_WAITS_FOR_LEASE as u64 + 1;
 
 #[derive(Default)]
 pub(super) struct Progress {
-    asks: RefCell<Vec<Ask>>,
+    pub asks: RefCell<Vec<Ask>>,
     /// Of the claims that were decided elsewhere.
     others: Verdict,
     waits_for_lease: Cell<u8>,
@@ -114,23 +115,20 @@ impl Limits {
     }
 
     fn ask_stores(self: &Rc<Self>, progress: &Rc<Progress>) {
-        let (refused_in_dry_run, now) = (progress.verdict().refused_in_dry_run, self.now());
-        let mut asks = progress.asks.borrow_mut();
+        let (refused_in_dry_run, asked_at) = (progress.verdict().refused_in_dry_run, self.now());
+        let (asks, mut parts) = (progress.asks.borrow(), Vec::new());
         let mut open: Vec<usize> = (0..asks.len()).filter(|&index| asks[index].is_open()).collect();
         while let Some(&first) = open.first() {
             let key = asks[first].key;
-            let batch: Vec<usize> = open.extract_if(.., |index| self.share_a_call(key, asks[*index].key)).collect();
-            let call = script::decide(batch.iter().map(|&index| &asks[index]), refused_in_dry_run, &self.zones);
-            let (limits, shared, indices) = (Rc::clone(self), Rc::clone(progress), batch.clone());
-            match self.run(key, call, move |reply| limits.answered(&shared, &indices, reply, now)) {
-                Ok(()) => progress.calls.update(|calls| calls + 1),
-                Err(_) => batch.into_iter().for_each(|index| asks[index].failed = true),
-            }
+            let indices = open.extract_if(.., |index| self.share_a_call(key, asks[*index].key)).collect();
+            parts.push((self.zones[key.zone].store, Part { progress: Rc::clone(progress), indices, asked_at }));
         }
         drop(asks);
-        if progress.calls.get() == 0 {
+        progress.calls.set(parts.len());
+        if parts.is_empty() {
             self.finish(progress);
         }
+        parts.into_iter().for_each(|(store, part)| self.submit(store, part, refused_in_dry_run));
     }
 
     /// On Cluster a script reaches only one identity's keys.
@@ -139,21 +137,20 @@ impl Limits {
         store == self.zones[b.zone].store && (a.id == b.id || !self.link.is_cluster(store))
     }
 
-    fn answered(self: &Rc<Self>, progress: &Progress, batch: &[usize], reply: Result<Value, Failure>, asked_at: u64) {
-        let answers = reply.and_then(|reply| script::read_decision(reply, batch.len()));
-        let was_refused = answers.iter().flatten().any(|&(_, outcome)| outcome == Outcome::Exceeded);
-        for (position, &index) in batch.iter().enumerate() {
+    pub(super) fn answered(self: &Rc<Self>, part: &Part, answers: Result<&[(Reading, Outcome)], &Failure>) {
+        let Part { progress, indices, asked_at } = part;
+        let was_refused = answers.into_iter().flatten().any(|&(_, outcome)| outcome == Outcome::Exceeded);
+        for (position, &index) in indices.iter().enumerate() {
             let ask = &mut progress.asks.borrow_mut()[index];
-            if let Ok(answers) = &answers {
+            if let Ok(answers) = answers {
                 (ask.reading, ask.outcome) = answers[position];
-                self.refusals.borrow_mut().note(ask, was_refused, asked_at);
+                self.refusals.borrow_mut().note(ask, was_refused, *asked_at);
             } else {
                 ask.failed = true;
             }
             match ask.outcome {
                 Outcome::Charged if ask.takes_slot() => self.keep_slot(ask),
-                // The call may have run all the same.
-                _ if ask.failed && ask.takes_slot() => self.release_slot(ask),
+                _ if answers.is_err_and(Failure::may_have_run) && ask.takes_slot() => self.release_slot(ask),
                 _ => {}
             }
         }

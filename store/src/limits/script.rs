@@ -21,25 +21,56 @@ pub(super) fn slot_name(token: u64, cost: u64) -> String {
     format!("{token:x}:{cost}")
 }
 
-/// Always five arguments.
-fn with_limit(call: Call, ask: &Ask) -> Call {
-    let begin = |kind: &str| call.arg(kind).arg(ask.terms.capacity);
-    match ask.terms.shape {
-        Shape::Rate { drain, unit } => begin("rate").arg(&[drain, unit, 0]),
-        Shape::Calendar { .. } => begin("calendar").arg(&ask.bounds),
-        Shape::FromFirstRequest { length } => begin("window").arg(&[length, 0, 0]),
-        Shape::Concurrency => begin("concurrency").arg(slot_name(ask.receipt, ask.cost)).arg(0).arg(0),
+/// As the script's `CLAIM`.
+fn pack_claim(packed: &mut Vec<u8>, ask: &Ask) {
+    let (kind, [a, b, c]) = match ask.terms.shape {
+        Shape::Rate { drain, unit } => ("rate\0", [drain, unit, 0]),
+        Shape::Calendar { .. } => ("calendar\0", ask.bounds),
+        Shape::FromFirstRequest { length } => ("window\0", [length, 0, 0]),
+        Shape::Concurrency => ("concurrency\0", [0; 3]),
+    };
+    packed.extend(kind.as_bytes());
+    for number in [ask.terms.capacity, a, b, c, ask.cost, ask.needs] {
+        packed.extend((number as f64).to_le_bytes());
+    }
+    packed.push(ask.dry_run.into());
+    if ask.takes_slot() {
+        packed.extend(slot_name(ask.receipt, ask.cost).as_bytes());
+    }
+    packed.push(0);
+}
+
+/// Requests that one call decides in turn, each all or nothing.
+#[derive(Default)]
+pub(super) struct Requests {
+    keys: Vec<String>,
+    packed: Vec<u8>,
+}
+
+impl Requests {
+    pub fn push<'a>(&mut self, asks: impl ExactSizeIterator<Item = &'a Ask>, refused_in_dry_run: bool, zones: &[Zone]) {
+        self.packed.extend((asks.len() as f64).to_le_bytes());
+        self.packed.push(refused_in_dry_run.into());
+        for ask in asks {
+            self.keys.push(ask.key.name(zones));
+            pack_claim(&mut self.packed, ask);
+        }
+    }
+
+    pub fn claims(&self) -> usize {
+        self.keys.len()
+    }
+
+    pub fn call(&self) -> Call {
+        Call::new(&SCRIPT, &self.keys).arg("decide").arg(&self.packed)
     }
 }
 
-pub(super) fn decide<'a>(
-    asks: impl Iterator<Item = &'a Ask> + Clone,
-    refused_in_dry_run: bool,
-    zones: &[Zone],
-) -> Call {
-    let keys: Vec<String> = asks.clone().map(|ask| ask.key.name(zones)).collect();
-    let call = Call::new(&SCRIPT, &keys).arg("decide").arg(refused_in_dry_run);
-    asks.fold(call, |call, ask| with_limit(call, ask).arg(ask.cost).arg(ask.needs).arg(ask.dry_run))
+/// Charges the claim's cost, whether or not it fits.
+pub(super) fn overdraw(ask: &Ask, cost: u64, zones: &[Zone]) -> Call {
+    let mut requests = Requests::default();
+    requests.push(std::iter::once(&Ask { cost, needs: 0, dry_run: false, ..*ask }), false, zones);
+    requests.call()
 }
 
 pub(super) fn read_decision(reply: Value, count: usize) -> Result<Vec<(Reading, Outcome)>, Failure> {
@@ -77,7 +108,9 @@ pub(super) struct Renewal {
 
 pub(super) fn lease(holder: u64, renewal: Renewal, ask: &Ask, zones: &[Zone]) -> Call {
     let Renewal { used, kept, needed, wanted } = renewal;
-    with_limit(call("lease", ask.key, zones).arg(format!("{holder:x}")).arg(&[used, kept, needed, wanted]), ask)
+    let mut claim = Vec::new();
+    pack_claim(&mut claim, ask);
+    call("lease", ask.key, zones).arg(format!("{holder:x}")).arg(&[used, kept, needed, wanted]).arg(claim)
 }
 
 /// A reading that leaves this lease out, and the lease's new size.

@@ -1,7 +1,7 @@
 //! How often the store is asked, and what happens to a request while it waits.
 
 use limit_id_tests::redis::Redis;
-use limit_id_tests::{Request, wait_until};
+use limit_id_tests::{Request, Signal, wait_until};
 
 use crate::{one_node, pause, resume, wait_for_held_call, wait_until_up};
 
@@ -26,6 +26,32 @@ fn a_stage_is_one_call_however_many_limits_it_has() {
     );
     assert_eq!(nginx.statuses("/?k=1&k=2", 5), [200; 5]);
     assert_eq!((redis.script_calls(), redis.keys().len()), (5, 4));
+}
+
+#[test]
+fn requests_that_arrive_together_share_calls_and_each_gets_its_own_answer() {
+    let redis = Redis::start();
+    let nginx = one_node(
+        &redis.url(),
+        "limit_id_zone $arg_k zone=user:64k   quota=1/1h  store=fleet;
+         limit_id_zone all    zone=shared:64k quota=99/1h store=fleet scope=source;
+         limit_id_headers always;
+         server { %listen%; location / { limit_id zone=user; limit_id zone=shared; empty_gif; } }",
+    );
+    // Every third key is spent beforehand.
+    let mut clients: Vec<_> = (0..21).map(|_| nginx.connect()).collect();
+    for (key, client) in clients.iter_mut().enumerate() {
+        assert_eq!(client.send(if key % 3 == 0 { format!("/?k={key}") } else { "/".into() }).status, 200);
+    }
+    let (worker, calls_before) = (nginx.worker_pids()[0], redis.script_calls());
+    nginx.signal_process(worker, Signal::STOP);
+    clients.iter_mut().enumerate().for_each(|(key, client)| client.begin(format!("/?k={key}")));
+    nginx.signal_process(worker, Signal::CONT);
+
+    let statuses: Vec<_> = clients.iter_mut().map(|client| client.response().status).collect();
+    assert_eq!(statuses, [429, 200, 200].repeat(7));
+    assert!(redis.script_calls() - calls_before < 21);
+    assert_eq!(nginx.send("/").remaining("shared"), 99 - 21 - 14 - 1);
 }
 
 #[test]

@@ -83,10 +83,9 @@ local function calendar_end(start, middle, last)
   return middle - floor((middle - 1 - now) / (middle - start)) * (middle - start)
 end
 
--- Loads a counter under the limit that ARGV has from `at` on: KIND CAPACITY and three numbers.
--- What was counted under another limit is rewritten for this one.
-local function load_under(key, at)
-  local counter, kind, a, b = load(key), ARGV[at], tonumber(ARGV[at + 2]), tonumber(ARGV[at + 3])
+-- Loads a counter under a limit. What was counted under another limit is rewritten for this one.
+local function load_under(key, kind, a, b, c)
+  local counter = load(key)
   local is_live, differs = taken(counter) > 0, false
   if kind == 'rate' then
     differs = counter.drain ~= a or counter.unit ~= b
@@ -96,7 +95,7 @@ local function load_under(key, at)
   else
     local ends
     if kind == 'calendar' then
-      ends = calendar_end(a, b, tonumber(ARGV[at + 4]))
+      ends = calendar_end(a, b, c)
     else
       ends = counter.ends > now and min(counter.ends, now + a) or now + a
     end

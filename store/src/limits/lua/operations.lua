@@ -2,42 +2,49 @@
 -- while it waits for its script to load. See script.rs for the arguments and replies.
 
 local operation = ARGV[1]
+-- Packed, because parsing numbers from text would be much of this script's time.
+local REQUEST, CLAIM = '<dB', '<sddddddBs'
 
--- The engine's decide: check every claim, and only then charge them.
+-- The engine's decide, for one request after another: check each of its claims, and only then charge them.
 if operation == 'decide' then
   local UNCHARGED, CHARGED, EXCEEDED = 0, 1, 2
-  local FIRST, WIDTH, COST, NEEDS, DRY_RUN = 3, 8, 5, 6, 7
-  local refused, refused_in_dry_run = false, ARGV[2] == '1'
-  local reply, counters = { now }, {}
-  for index, key in ipairs(KEYS) do
-    local at, spent, ends, unit, outcome = FIRST + (index - 1) * WIDTH, 0, 0, 1, UNCHARGED
-    if ARGV[at] == 'concurrency' then
-      spent = in_flight(key)
-    else
-      local counter = load_under(key, at)
-      counters[index], spent, ends, unit = counter, taken(counter), counter.ends, counter.unit
-    end
-    if ARGV[at + NEEDS] ~= '0' and spent + ARGV[at + NEEDS] * unit > tonumber(ARGV[at + 1]) then
-      outcome = EXCEEDED
-      if ARGV[at + DRY_RUN] == '1' then
-        refused_in_dry_run = true
+  local keys, requests, unpack = KEYS, ARGV[2], struct.unpack
+  local reply, counters, first, at = { now }, {}, 1, 1
+  while keys[first] do
+    local count, was_refused_in_dry_run, claims = unpack(REQUEST, requests, at)
+    local refused, refused_in_dry_run = false, was_refused_in_dry_run == 1
+    at = claims
+    for index = first, first + count - 1 do
+      local kind, capacity, a, b, c, _, needs, dry_run, _, after = unpack(CLAIM, requests, at)
+      local spent, ends, unit, outcome = 0, 0, 1, UNCHARGED
+      if kind == 'concurrency' then
+        spent = in_flight(keys[index])
       else
-        refused = true
+        local counter = load_under(keys[index], kind, a, b, c)
+        counters[index], spent, ends, unit = counter, taken(counter), counter.ends, counter.unit
       end
+      if needs > 0 and spent + needs * unit > capacity then
+        outcome, refused, refused_in_dry_run = EXCEEDED, refused or dry_run == 0, refused_in_dry_run or dry_run == 1
+      end
+      reply[3 * index - 1], reply[3 * index], reply[3 * index + 1], at = spent, ends, outcome, after
     end
-    reply[3 * index - 1], reply[3 * index], reply[3 * index + 1] = spent, ends, outcome
-  end
-  for index, key in ipairs(KEYS) do
-    local at, counter, cost = FIRST + (index - 1) * WIDTH, counters[index], 0
-    if not (refused or refused_in_dry_run and ARGV[at + DRY_RUN] == '1') then
-      reply[3 * index + 1], cost = CHARGED, tonumber(ARGV[at + COST])
+    for index = first, first + count - 1 do
+      local _, _, _, _, _, cost, _, dry_run, slot, after = unpack(CLAIM, requests, claims)
+      local counter = counters[index]
+      if refused or refused_in_dry_run and dry_run == 1 then
+        cost = 0
+      else
+        reply[3 * index + 1] = CHARGED
+      end
+      if counter and (cost > 0 or counter.changed) then
+        counter.spent = counter.spent + cost * counter.unit
+        save(counter)
+      elseif cost > 0 then
+        hold_slot(keys[index], slot)
+      end
+      claims = after
     end
-    if counter and (cost > 0 or counter.changed) then
-      counter.spent = counter.spent + cost * counter.unit
-      save(counter)
-    elseif cost > 0 then
-      hold_slot(key, ARGV[at + 2])
-    end
+    first = first + count
   end
   return reply
 
@@ -62,15 +69,16 @@ elseif operation == 'lease' then
   local SHARE = 16
   local holder, used, kept = ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
   local needed, wanted = tonumber(ARGV[5]), tonumber(ARGV[6])
+  local kind, capacity, a, b, c = struct.unpack(CLAIM, ARGV[7])
   -- A lease that is only handed back must not bring its old limit with it.
-  local counter = wanted > 0 and load_under(KEYS[1], 7) or load(KEYS[1])
+  local counter = wanted > 0 and load_under(KEYS[1], kind, a, b, c) or load(KEYS[1])
   counter.leases = counter.leases or {}
   local held = counter.leases[holder] and counter.leases[holder].count or 0
   used = min(used, held)
   counter.spent, counter.leased, counter.leases[holder] = counter.spent + used * counter.unit, counter.leased - held, nil
 
   local spent = taken(counter)
-  local room = max(0, floor((ARGV[8] - spent) / counter.unit))
+  local room = max(0, floor((capacity - spent) / counter.unit))
   local granted = max(min(kept, held - used), min(needed, room), min(wanted, floor(room / SHARE)))
   if granted > 0 then
     counter.leases[holder], counter.leased = { count = granted, expiry = now + LEASE_TTL }, counter.leased + granted

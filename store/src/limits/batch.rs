@@ -1,0 +1,62 @@
+//! The requests of one turn of the event loop share a call: starting the script costs Redis about as much as deciding one.
+
+use super::decision::Progress;
+use super::{Limits, script};
+use crate::{Failure, Value};
+use std::rc::Rc;
+
+/// A batch goes out once it has so many, so that the store works on it while the next one fills.
+const FULL_AT_CLAIMS: usize = 8;
+
+/// Those of a request's claims that one script can reach.
+pub(super) struct Part {
+    pub progress: Rc<Progress>,
+    pub indices: Vec<usize>,
+    pub asked_at: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Batch {
+    requests: script::Requests,
+    parts: Vec<Part>,
+}
+
+impl Limits {
+    /// [`Limits::answered`] follows, at once if the store is down.
+    pub(super) fn submit(self: &Rc<Self>, store: usize, part: Part, refused_in_dry_run: bool) {
+        let mut batch = self.batches.borrow_mut().remove(&store).unwrap_or_default();
+        let asks = part.progress.asks.borrow();
+        batch.requests.push(part.indices.iter().map(|&index| &asks[index]), refused_in_dry_run, &self.zones);
+        drop(asks);
+        batch.parts.push(part);
+        // On Cluster, the next request's keys are in another slot.
+        if batch.requests.claims() >= FULL_AT_CLAIMS || self.link.is_cluster(store) || self.link.is_down(store) {
+            self.send(store, batch);
+        } else {
+            self.batches.borrow_mut().insert(store, batch);
+            (self.flush_soon)();
+        }
+    }
+
+    /// Sends the decisions that have gathered.
+    pub fn flush(self: &Rc<Self>) {
+        self.batches.take().into_iter().for_each(|(store, batch)| self.send(store, batch));
+    }
+
+    fn send(self: &Rc<Self>, store: usize, batch: Batch) {
+        let (call, batch) = (batch.requests.call(), Rc::new(batch));
+        let (limits, sent) = (Rc::clone(self), Rc::clone(&batch));
+        if let Err(failure) = self.link.run(store, call, move |reply| limits.share_out(&sent, reply)) {
+            self.share_out(&batch, Err(failure));
+        }
+    }
+
+    fn share_out(self: &Rc<Self>, batch: &Batch, reply: Result<Value, Failure>) {
+        let answers = reply.and_then(|reply| script::read_decision(reply, batch.requests.claims()));
+        let mut first = 0;
+        for part in &batch.parts {
+            self.answered(part, answers.as_ref().map(|answers| &answers[first..][..part.indices.len()]));
+            first += part.indices.len();
+        }
+    }
+}
