@@ -1,6 +1,6 @@
 //! What it costs to take a key from a body, or from a verified token.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use limit_id_tests::body::{FORM, JSON, MULTIPART};
 use limit_id_tests::token;
@@ -142,26 +142,26 @@ fn body_growth(_: &Options) -> Result<Figures> {
     let mut connection = nginx.connect(0)?;
     let mut figures = Figures::alone(0.0);
     for format in [JSON_BODY, FORM_BODY, MULTIPART_BODY] {
-        let mut per_byte = |size: usize| -> Result<f64> {
-            Ok(quickest(&mut connection, &format.request(size))?.as_nanos() as f64 / size as f64)
-        };
-        let (small, large) = (per_byte(100 << 10)?, per_byte(1 << 20)?);
+        let [small, large] = quickest_per_byte(&mut connection, &format, [100 << 10, 1 << 20])?;
         figures.ours = figures.ours.max((100.0 * large / small).round() / 100.0);
         figures.details += &format!("  {}: {small:.2} ns a byte at 100 KiB, {large:.2} at 1 MiB\n", format.name);
     }
     Ok(figures)
 }
 
-/// The quickest of many tries, since other work on the machine can only add to one.
-fn quickest(connection: &mut Connection, request: &str) -> Result<Duration> {
-    (0..300).try_fold(Duration::MAX, |quickest, _| {
+/// The quickest of many tries, since other work on the machine can only add to one. The sizes take
+/// turns, so that a slow spell hits both, and a turn is long enough to warm the caches.
+fn quickest_per_byte(connection: &mut Connection, format: &Format, sizes: [usize; 2]) -> Result<[f64; 2]> {
+    let (requests, mut quickest) = (sizes.map(|size| format.request(size)), [f64::MAX; 2]);
+    for turn in (0..2000).map(|request| request / 25 % 2) {
         let start = Instant::now();
-        connection.send(request)?;
-        match connection.receive()? {
-            Outcome::Passed => Ok(start.elapsed().min(quickest)),
-            Outcome::Refused => Err("a request was refused".into()),
+        connection.send(&requests[turn])?;
+        if connection.receive()? == Outcome::Refused {
+            return Err("a request was refused".into());
         }
-    })
+        quickest[turn] = quickest[turn].min(start.elapsed().as_nanos() as f64 / sizes[turn] as f64);
+    }
+    Ok(quickest)
 }
 
 fn cached_jwt(options: &Options) -> Result<Figures> {
