@@ -50,6 +50,17 @@ fn dots_count_everywhere_but_at_gmail() {
 }
 
 #[test]
+fn a_numeric_domain_is_the_address_that_a_url_would_name() {
+    let domains = ["127.0.0.1", "127.1", "0X7F.1.", "0177.0.0.01", "2130706433", "１２７.1", "[127.0.0.1]"];
+    for domain in domains {
+        assert_all(Email, &[&format!("sam@{domain}")], "sam@127.0.0.1");
+    }
+    for name in ["sam@163.ca", "sam@1.2.3.4.5", "sam@4294967296", "sam@09"] {
+        assert_all(Email, &[name], name);
+    }
+}
+
+#[test]
 fn a_leading_plus_sign_starts_no_tag() {
     assert_all(Email, &["+15550100@sms.example", "+15550100+x@sms.example"], "+15550100@sms.example");
 }

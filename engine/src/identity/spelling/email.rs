@@ -218,9 +218,20 @@ fn mailbox(local: String, domain: &str) -> String {
     address
 }
 
+/// Libraries that read a domain as a URL's host take `0x7f.1` for `127.0.0.1`.
+fn mapped(domain: &str) -> Cow<'_, str> {
+    let name = mapped_name(domain);
+    let is_number = |byte: u8| byte.is_ascii_hexdigit() || matches!(byte, b'x' | b'.');
+    let may_be_address = name.starts_with(|first: char| first.is_ascii_digit()) && name.bytes().all(is_number);
+    match may_be_address.then(|| url::Host::parse(&name)) {
+        Some(Ok(url::Host::Ipv4(address))) => address.to_string().into(),
+        _ => name,
+    }
+}
+
 /// By UTS 46, to Unicode because making Punycode takes quadratic time. Folding once more joins `ß`
 /// with `ss`, as senders on IDNA 2003 do.
-fn mapped(domain: &str) -> Cow<'_, str> {
+fn mapped_name(domain: &str) -> Cow<'_, str> {
     let is_mapped = domain.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.'));
     if is_mapped {
         return domain.trim_end_matches('.').into();
