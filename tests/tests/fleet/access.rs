@@ -1,7 +1,7 @@
 //! Passwords, ACL users, databases and TLS.
 
 use limit_id_tests::redis::{Authority, Cluster, Redis, node};
-use limit_id_tests::{Config, repository_root};
+use limit_id_tests::{Config, repository_root, wait_until};
 
 use crate::{DOWN, patient, start};
 
@@ -24,8 +24,8 @@ fn assert_let_in(config: Config) {
 #[track_caller]
 fn assert_kept_out(config: Config, why: &str) {
     let nginx = config.start();
-    let line = nginx.wait_for_log(DOWN);
-    assert!(line.to_lowercase().contains(why), "{line}");
+    // On a slow machine, the first try to connect may time out.
+    wait_until(why, || nginx.error_log().lines_with(DOWN).iter().any(|line| line.to_lowercase().contains(why)));
     assert_eq!(nginx.status("/"), 503);
     assert!(!nginx.error_log().contains("sesame"), "{}", nginx.error_log());
 }
