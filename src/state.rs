@@ -5,8 +5,8 @@ mod keeper;
 
 use crate::config::Main;
 use crate::config::params::Param;
-use crate::nginx::manager::{self, Cycle};
-use crate::nginx::{Conf, ConfError, Level, Place};
+use crate::nginx::manager::Cycle;
+use crate::nginx::{self, Conf, ConfError, Level, Place};
 use keeper::{Keeper, Status};
 use limit_id_engine::identity::Secret;
 use limit_id_engine::report::StateReport;
@@ -122,7 +122,7 @@ pub fn load(main: &Main) {
         std::thread::sleep(HANDOVER_POLL);
     }
     keepers.iter().for_each(|keeper| keeper.seize());
-    manager::update_clock();
+    nginx::refresh_clock();
 }
 
 pub fn save_if_due(main: &Main) {

@@ -37,7 +37,7 @@ fn is_forwarding(name: &[u8]) -> bool {
 
 /// Any other name could be one that a web page has pointed at loopback.
 fn is_own_host(request: Request<'_>) -> bool {
-    let host = String::from_utf8_lossy(request.host_name());
+    let host = String::from_utf8_lossy(request.host());
     let is_address = host.starts_with('[') || host.parse::<Ipv4Addr>().is_ok();
     is_address || !host.contains('.') || host.ends_with(".localhost") || request.is_for_named_server()
 }

@@ -114,12 +114,6 @@ impl<'r> Request<'r> {
         }
     }
 
-    /// The requested host in lower case, without its port.
-    pub fn host_name(self) -> &'r [u8] {
-        // SAFETY: the text lasts as long as the request.
-        unsafe { bytes(self.raw().headers_in.server) }
-    }
-
     /// Whether a `server_name` matched, as opposed to the request falling to the default server.
     pub fn is_for_named_server(self) -> bool {
         // SAFETY: a request has the configuration of its address, and the core module's of its server.
@@ -127,7 +121,7 @@ impl<'r> Request<'r> {
             let server = *self.raw().srv_conf.add(ngx_http_core_module.ctx_index);
             (*(*self.raw().http_connection).addr_conf).default_server == server.cast()
         };
-        !is_default || self.host_name().eq_ignore_ascii_case(self.server_name())
+        !is_default || self.host().eq_ignore_ascii_case(self.server_name())
     }
 
     /// Sends a whole response, with the headers that were added.

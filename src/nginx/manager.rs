@@ -104,12 +104,6 @@ pub fn is_only_process() -> bool {
     unsafe { ngx_process as u32 == NGX_PROCESS_SINGLE }
 }
 
-/// Brings [`clock`](super::clock) up to date after slow work.
-pub fn update_clock() {
-    // SAFETY: it may be called at any time on nginx's thread.
-    unsafe { ngx_time_update() }
-}
-
 /// Never fails, because that would end a master that reloads.
 pub(super) unsafe extern "C" fn init_module(cycle: *mut ngx_cycle_t) -> ngx_int_t {
     // SAFETY: nginx passes the cycle that it has just read.

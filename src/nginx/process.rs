@@ -11,6 +11,7 @@ pub fn clock() -> Clock {
     Clock { steady: steady as u64, wall: wall.sec as u64 * 1000 + wall.msec as u64 }
 }
 
+/// Brings [`clock`] up to date.
 pub fn refresh_clock() {
     // SAFETY: it only rewrites nginx's cached times, which the event loop does between any two handlers too.
     unsafe { ngx_time_update() }

@@ -1,6 +1,6 @@
 //! Keeping one file and its shared memory in step.
 
-use crate::nginx::manager::{self, Cycle};
+use crate::nginx::manager::Cycle;
 use crate::nginx::{self, Level};
 use limit_id_engine::clock::{Clock, MINUTE, SECOND};
 use limit_id_engine::lock::Word;
@@ -181,6 +181,6 @@ impl Keeper {
 }
 
 fn now() -> Clock {
-    manager::update_clock();
+    nginx::refresh_clock();
     nginx::clock()
 }
