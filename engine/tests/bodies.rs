@@ -123,8 +123,9 @@ fn under_a_legacy_charset_only_ascii_values_are_read() {
 #[test]
 fn a_nested_form_name_matches_as_php_and_express_read_it() {
     assert_eq!(read(&["e_mail"], FORM, "e.mail=a&e+mail=b&e[mail=c").unwrap(), ["a", "b", "c"]);
-    let body = "user[email]=a&[user][email]=b&user[email][]=c&[user]x%00[email]=d&user[name]=x&user[emails]=x";
-    assert_eq!(read(&["user[email]"], FORM, body).unwrap(), ["a", "b", "c", "d"]);
+    let body = "user[email]=a&[user][email]=b&user[email][]=c&[user]x%00[email]=d&user[name]=x&user[emails]=x\
+                &[user]x=[email]=e&user[name]x=[email]=x";
+    assert_eq!(read(&["user[email]"], FORM, body).unwrap(), ["a", "b", "c", "d", "e"]);
 }
 
 #[test]

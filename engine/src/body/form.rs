@@ -10,22 +10,26 @@ pub fn read(names: &[FieldName], text: &[u8], found: &mut Found<'_>) -> Result<(
     let has_semicolon = memchr(b';', text).is_some();
     for name in names {
         for value in name.in_query(text) {
-            read_value(value, found)?;
+            decode(value, found)?;
         }
         if has_semicolon {
             for value in text.split(|&byte| byte == b'&').flat_map(|pair| name.in_cookies(pair)) {
-                read_value(value, found)?;
+                decode(value, found)?;
             }
+        }
+    }
+    for (late_name, value) in text.split(|&byte| byte == b'&').filter_map(split_late) {
+        if names.iter().any(|name| name.matches(form_decoded(late_name))) {
+            decode(value, found)?;
         }
     }
     Ok(())
 }
 
-fn read_value(encoded: &[u8], found: &mut Found<'_>) -> Result<(), Unreadable> {
-    decode(encoded, found)?;
-    // Express ends the name at the first `]=`, even if another `=` comes before it.
-    let ends_name = |&at: &usize| matches!(encoded[..at], [.., b']'] | [.., b'%', b'5', b'D' | b'd']);
-    memchr_iter(b'=', encoded).find(ends_name).map_or(Ok(()), |at| decode(&encoded[at + 1..], found))
+/// Express ends the name at the first `]=`, even if another `=` comes before it.
+fn split_late(pair: &[u8]) -> Option<(&[u8], &[u8])> {
+    let ends_name = |&at: &usize| matches!(pair[..at], [.., b']'] | [.., b'%', b'5', b'D' | b'd']);
+    memchr_iter(b'=', pair).skip(1).find(ends_name).map(|at| (&pair[..at], &pair[at + 1..]))
 }
 
 fn decode(encoded: &[u8], found: &mut Found<'_>) -> Result<(), Unreadable> {
