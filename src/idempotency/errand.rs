@@ -75,7 +75,7 @@ impl Errand {
                 zone.note_stored(usage);
                 self.claim.check_finish(finish);
             }
-            Err(Failure::Down | Failure::Busy) => self.put_off(),
+            Err(failure) if !failure.may_have_run() => self.put_off(),
             Err(_) if self.failures + 1 < MAX_FAILURES => Self { failures: self.failures + 1, ..self }.put_off(),
             Err(_) if self.forms.len() > 1 => {
                 self.forms.pop_front();
