@@ -19,7 +19,7 @@ modules:	$NGX_OBJS/$limit_id_module
 
 $NGX_OBJS/$limit_id_module:	$NGX_AUTO_CONFIG_H $limit_id_sources
 	+cd '$limit_id_root' && NGINX_SOURCE_DIR='$PWD' NGINX_BUILD_DIR='$limit_id_objs' \\
-		cargo build --release --locked --no-default-features --target-dir '$limit_id_cargo_dir' && \\
+		cargo build --release --locked --no-default-features --features export-modules --target-dir '$limit_id_cargo_dir' && \\
 		install -m 644 '$limit_id_cargo_dir/release/lib$limit_id_module' '$limit_id_objs/$limit_id_module'
 
 install:	install-limit-id

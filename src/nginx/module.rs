@@ -7,7 +7,7 @@ use super::{
 };
 use ngx::ffi::*;
 use std::ffi::{c_char, c_void};
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 
 /// What nginx asks of the module, in the order in which it asks.
 pub trait Module {
@@ -138,6 +138,7 @@ static HTTP_MODULE: ngx_http_module_t = ngx_http_module_t {
     merge_loc_conf: Some(merge),
 };
 
+#[unsafe(export_name = "ngx_http_limit_id_module")]
 static mut MODULE: ngx_module_t = ngx_module_t {
     ctx: (&raw const HTTP_MODULE).cast_mut().cast(),
     commands: (&raw mut COMMANDS).cast(),
@@ -149,15 +150,22 @@ static mut MODULE: ngx_module_t = ngx_module_t {
     ..ngx_module_t::default()
 };
 
-const NAME: *const c_char = c"ngx_http_limit_id_module".as_ptr();
+/// What nginx looks for in a dynamic module. nginx's own build writes these itself.
+#[cfg(feature = "export-modules")]
+mod exports {
+    use super::*;
+    use std::ptr::null;
 
-#[unsafe(export_name = "ngx_modules")]
-static mut MODULES: [*const ngx_module_t; 2] = [&raw const MODULE, null()];
-#[unsafe(export_name = "ngx_module_names")]
-static mut NAMES: [*const c_char; 2] = [NAME, null()];
-/// Puts the filters where they see a response's final status, but neither `add_header` nor gzip.
-#[unsafe(export_name = "ngx_module_order")]
-static mut ORDER: [*const c_char; 3] = [NAME, c"ngx_http_copy_filter_module".as_ptr(), null()];
+    const NAME: *const c_char = c"ngx_http_limit_id_module".as_ptr();
+
+    #[unsafe(export_name = "ngx_modules")]
+    static mut MODULES: [*const ngx_module_t; 2] = [&raw const MODULE, null()];
+    #[unsafe(export_name = "ngx_module_names")]
+    static mut NAMES: [*const c_char; 2] = [NAME, null()];
+    /// Puts the filters where they see a response's final status, but neither `add_header` nor gzip.
+    #[unsafe(export_name = "ngx_module_order")]
+    static mut ORDER: [*const c_char; 3] = [NAME, c"ngx_http_copy_filter_module".as_ptr(), null()];
+}
 
 #[inline]
 pub(super) fn module_index() -> usize {
