@@ -1,5 +1,5 @@
 use crate::Nginx;
-use crate::site::Site;
+use crate::site::{LOAD_MODULE, Site};
 
 /// A distribution's nginx has absolute defaults for these and the pid file, which all tests would share.
 const OWN_PATHS: &str = "access_log access.log; client_body_temp_path body_temp; proxy_temp_path proxy_temp;
@@ -15,7 +15,7 @@ const OWN_PATHS: &str = "access_log access.log; client_body_temp_path body_temp;
 /// | `%address%` | the HTTP/1.1 address, as in `listen %address%;` for a second server |
 /// | `%upstream%` | the address of [`Nginx::upstream`] |
 /// | `%dir%` | the temporary directory, which is also nginx's prefix |
-/// | `%module%` | the path of the module |
+/// | `%module%` | the path of the module; `load_module %module%;` is dropped for an nginx that has it linked in |
 #[derive(Clone)]
 pub struct Config {
     text: String,
@@ -102,7 +102,7 @@ impl Config {
             let text = text.replacen("http {", &format!("http {{ {OWN_PATHS}"), 1);
             return format!("{text}\npid nginx.pid;\n{main}");
         }
-        let load_module = if self.loads_module { "load_module %module%;" } else { "" };
+        let load_module = if self.loads_module { LOAD_MODULE } else { "" };
         format!(
             "{load_module}
              worker_processes {workers};

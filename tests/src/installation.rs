@@ -12,13 +12,15 @@ pub fn repository_root() -> &'static Path {
 /// | variable | default |
 /// |---|---|
 /// | `LIMIT_ID_NGINX` | `target/nginx/nginx` |
-/// | `LIMIT_ID_MODULE` | `target/nginx/ngx_http_limit_id_module.so` |
-/// | `LIMIT_ID_WRAPPER` | none; a command to run nginx under, such as `valgrind -q`; `%test%` is the test's name |
+/// | `LIMIT_ID_MODULE` | `target/nginx/ngx_http_limit_id_module.so`; `static` for an nginx that has it linked in |
+/// | `LIMIT_ID_WRAPPER` | none; a command to run nginx under, such as `valgrind -q` or `qemu-aarch64`; `%test%` is the test's name |
 ///
 /// Relative paths start at the repository root.
 pub struct Installation {
     pub nginx: PathBuf,
     pub module: PathBuf,
+    /// The module is part of nginx, so configs go without their `load_module`.
+    pub is_static: bool,
     version: Vec<u32>,
 }
 
@@ -28,6 +30,7 @@ impl Installation {
             let nginx = locate("LIMIT_ID_NGINX", "nginx");
             Installation {
                 module: locate("LIMIT_ID_MODULE", "ngx_http_limit_id_module.so"),
+                is_static: env::var_os("LIMIT_ID_MODULE").is_some_and(|module| module == "static"),
                 version: version_of(&nginx),
                 nginx,
             }
@@ -40,17 +43,22 @@ impl Installation {
         self.version >= vec![1, 25, 1]
     }
 
-    pub(crate) fn command(&self) -> Command {
-        let wrapper = env::var("LIMIT_ID_WRAPPER").unwrap_or_default();
-        let wrapper = wrapper.replace("%test%", thread::current().name().unwrap_or("unnamed"));
-        let mut words = wrapper.split_whitespace();
-        let Some(program) = words.next() else {
-            return Command::new(&self.nginx);
-        };
-        let mut command = Command::new(program);
-        command.args(words).arg(&self.nginx);
-        command
+    /// nginx, under the wrapper if there is one.
+    pub fn command(&self) -> Command {
+        wrapped(&self.nginx)
     }
+}
+
+fn wrapped(nginx: &Path) -> Command {
+    let wrapper = env::var("LIMIT_ID_WRAPPER").unwrap_or_default();
+    let wrapper = wrapper.replace("%test%", thread::current().name().unwrap_or("unnamed"));
+    let mut words = wrapper.split_whitespace();
+    let Some(program) = words.next() else {
+        return Command::new(nginx);
+    };
+    let mut command = Command::new(program);
+    command.args(words).arg(nginx);
+    command
 }
 
 fn locate(variable: &str, built_name: &str) -> PathBuf {
@@ -59,13 +67,9 @@ fn locate(variable: &str, built_name: &str) -> PathBuf {
 }
 
 fn version_of(nginx: &Path) -> Vec<u32> {
-    let output = Command::new(nginx)
-        .arg("-v")
-        .output()
-        .unwrap_or_else(|error| panic!("{}: {error}; run scripts/build", nginx.display()));
-    String::from_utf8_lossy(&output.stderr)
-        .split(|c: char| !c.is_ascii_digit())
-        .filter_map(|number| number.parse().ok())
-        .take(3)
-        .collect()
+    let mut command = wrapped(nginx);
+    let output = command.arg("-v").output().unwrap_or_else(|error| panic!("{command:?}: {error}; run scripts/build"));
+    let text = String::from_utf8_lossy(&output.stderr);
+    let (_, version) = text.split_once("nginx version: ").unwrap_or_else(|| panic!("{command:?}: {text}"));
+    version.split(|c: char| !c.is_ascii_digit()).filter_map(|number| number.parse().ok()).take(3).collect()
 }

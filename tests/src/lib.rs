@@ -43,7 +43,7 @@ pub use example::Example;
 pub use http2::{Http2, Stream};
 pub use installation::{Installation, repository_root};
 pub use message::Headers;
-pub use namespace::has_namespaces;
+pub use namespace::require_namespaces;
 pub use nginx::Nginx;
 pub use port::Port;
 pub use request::Request;

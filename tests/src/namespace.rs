@@ -1,4 +1,3 @@
-use std::io::Write;
 use std::process::Command;
 
 use rustix::process::geteuid;
@@ -10,9 +9,10 @@ impl Nginx {
     /// namespaces, which are options of `unshare`. Gives what the script printed.
     #[track_caller]
     pub fn run_in_namespace(&self, namespaces: &[&str], setup: &str, script: &str) -> String {
+        require_namespaces();
         let whole = format!(
             r#"{setup} || exit
-            "$0" -p . -c nginx.conf -e stderr -g 'daemon off; error_log stderr;' &
+            "$@" -p . -c nginx.conf -e stderr -g 'daemon off; error_log stderr;' &
             until [ -s nginx.pid ]; do kill -0 $! || exit; sleep 0.05; done
             {script}
             status=$?; kill $!; wait; exit $status"#
@@ -21,20 +21,21 @@ impl Nginx {
         if !geteuid().is_root() {
             command.args(["--map-current-user", "--keep-caps"]);
         }
-        command.args(namespaces).args(["--fork", "sh", "-c", &whole]).arg(&Installation::get().nginx);
+        command.args(namespaces).args(["--fork", "sh", "-c", &whole, "sh"]);
+        let nginx = Installation::get().command();
+        command.arg(nginx.get_program()).args(nginx.get_args());
         let output = command.current_dir(self.dir()).output().expect("unshare is missing: install util-linux");
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
     }
 }
 
-/// False where the kernel or a container forbids them, as Docker does by default.
-pub fn has_namespaces() -> bool {
+/// Fails where the kernel or a container forbids them, as Docker does by default.
+///
+/// There `scripts/test` reports as skipped each test whose name starts with `in_a_namespace_`.
+#[track_caller]
+pub fn require_namespaces() {
     let options = ["--map-root-user", "--mount", "--net", "--time", "--fork", "true"];
-    let are_allowed = Command::new("unshare").args(options).status().is_ok_and(|status| status.success());
-    if !are_allowed {
-        // Past the test runner's capture, so that it is seen.
-        std::io::stderr().write_all(b"SKIPPED: a test that needs `unshare`, which is refused here\n").unwrap();
-    }
-    are_allowed
+    let output = Command::new("unshare").args(options).output().expect("unshare is missing: install util-linux");
+    assert!(output.status.success(), "this test needs namespaces: {}", String::from_utf8_lossy(&output.stderr));
 }

@@ -8,6 +8,7 @@ use tempfile::TempDir;
 use crate::{Config, Installation, Port, Upstream};
 
 const MODULE: &str = "ngx_http_limit_id_module.so";
+pub(crate) const LOAD_MODULE: &str = "load_module %module%;";
 
 /// What one nginx keeps over its reloads and restarts: a directory, its ports and its upstream.
 pub(crate) struct Site {
@@ -37,7 +38,7 @@ impl Site {
     pub fn write(&self, config: &Config) {
         // A copy, so that a rebuild does not disturb a running test.
         let module = self.dir().join(MODULE);
-        if config.loads_module && !module.exists() {
+        if config.loads_module && !Installation::get().is_static && !module.exists() {
             let built = &Installation::get().module;
             fs::copy(built, module).unwrap_or_else(|error| panic!("{}: {error}; run scripts/build", built.display()));
         }
@@ -69,7 +70,9 @@ impl Site {
         let (http1, http2) = (self.http1.address(), self.http2.address());
         let enable_http2 = if Installation::get().has_http2_directive() { "; http2 on" } else { " http2" };
         let listen = format!("listen {http1} reuseport; listen {http2} reuseport{enable_http2}");
-        text.replace("%listen%", &listen)
+        let load_module = if Installation::get().is_static { "" } else { LOAD_MODULE };
+        text.replace(LOAD_MODULE, load_module)
+            .replace("%listen%", &listen)
             .replace("%address%", &http1.to_string())
             .replace("%upstream%", &self.upstream.address().to_string())
             .replace("%module%", &format!("%dir%/{MODULE}"))

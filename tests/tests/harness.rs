@@ -1,6 +1,6 @@
 //! The harness itself, against stock nginx: other tests are only as strict as it is.
 
-use limit_id_tests::{Config, Reply, Request, Signal};
+use limit_id_tests::{Config, Reply, Request, Signal, repository_root};
 
 fn proxy() -> Config {
     Config::new(
@@ -71,4 +71,22 @@ fn a_bad_config_gives_its_message() {
     assert!(proxy().check().is_ok());
     let message = proxy().main("nonsense;").check().unwrap_err();
     assert!(message.contains(r#"unknown directive "nonsense""#));
+}
+
+/// Cargo does not find the files by itself, and one that no `mod` line names would never run.
+#[test]
+fn every_file_of_tests_is_part_of_the_suite() {
+    let root = repository_root().join("tests/tests");
+    let mut parents = vec![(root.join("suite.rs"), root)];
+    while let Some((parent, directory)) = parents.pop() {
+        let text = std::fs::read_to_string(&parent).unwrap();
+        for path in directory.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+            if path.is_dir() {
+                parents.push((path.with_extension("rs"), path));
+            } else if path != parent && path.extension().is_some_and(|extension| extension == "rs") {
+                let line = format!("mod {};", path.file_stem().unwrap().display());
+                assert!(text.contains(&line), "{} lacks `{line}`", parent.display());
+            }
+        }
+    }
 }

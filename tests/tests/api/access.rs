@@ -53,10 +53,7 @@ fn the_real_peer_counts_and_not_what_realip_makes_of_it() {
 }
 
 #[test]
-fn a_peer_that_is_not_on_loopback_needs_remote_on_whatever_realip_makes_of_it() {
-    if !limit_id_tests::has_namespaces() {
-        return;
-    }
+fn in_a_namespace_a_peer_that_is_not_on_loopback_needs_remote_on_whatever_realip_makes_of_it() {
     let mut nginx = site("set_real_ip_from 192.0.2.1; real_ip_header X-Caller;");
     nginx.stop();
     // The address exists only in a private network, which has no way out.

@@ -3,7 +3,7 @@
 use limit_id_tests::redis::{Authority, Cluster, Redis, node};
 use limit_id_tests::{Config, repository_root, wait_until};
 
-use crate::{DOWN, patient, start};
+use super::{DOWN, patient, start};
 
 const HTTP: &str = "limit_id_zone all zone=quota:64k quota=1/1h   store=fleet;
                     limit_id_zone all zone=slots:64k concurrent=5 store=fleet;

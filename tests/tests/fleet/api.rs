@@ -3,7 +3,7 @@
 use limit_id_tests::redis::{Redis, node};
 use limit_id_tests::{Nginx, Request, assert_counts_down_from, wait_until};
 
-use crate::{DOWN, one_node, patient, pause, race, resume, start, wait_for_held_call, wait_until_up};
+use super::{DOWN, one_node, patient, pause, race, resume, start, wait_for_held_call, wait_until_up};
 
 const HTTP: &str = "limit_id_key $user $arg_user authorization;
                     limit_id_zone $user zone=quota:64k  quota=2/1h   store=fleet;

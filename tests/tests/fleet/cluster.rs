@@ -3,7 +3,7 @@
 use limit_id_tests::redis::{Cluster, node};
 use limit_id_tests::wait_until;
 
-use crate::{DOWN, one_node, race, start, three_nodes, wait_until_up};
+use super::{DOWN, one_node, race, start, three_nodes, wait_until_up};
 
 const PER_USER: &str = "limit_id_zone $arg_user zone=quota:64k quota=2/1h store=fleet;
                         limit_id_zone $arg_user zone=rate:64k  rate=1r/h  store=fleet;

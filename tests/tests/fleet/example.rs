@@ -3,7 +3,7 @@
 use limit_id_tests::redis::Redis;
 use limit_id_tests::{Example, Request};
 
-use crate::wait_until_up;
+use super::wait_until_up;
 
 #[test]
 fn a_caller_has_one_burst_on_all_nodes_and_one_on_each_while_redis_is_down() {

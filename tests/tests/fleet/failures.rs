@@ -3,7 +3,7 @@
 use limit_id_tests::redis::{Cluster, Redis, node};
 use limit_id_tests::{Nginx, Reply, wait_until};
 
-use crate::{DOWN, one_node, race, start, wait_until_up};
+use super::{DOWN, one_node, race, start, wait_until_up};
 
 const QUOTA: &str = "limit_id_zone $arg_k zone=z:64k quota=2/1h store=fleet;
                      server {

@@ -3,7 +3,7 @@
 use limit_id_tests::redis::Redis;
 use limit_id_tests::{Reply, wait_until};
 
-use crate::{one_node, race, three_nodes};
+use super::{one_node, race, three_nodes};
 
 const QUOTA: &str = "limit_id_zone all zone=z:64k quota=5000/1h store=fleet lease;
                      server { %listen%; location / { limit_id zone=z; empty_gif; } }";

@@ -2,7 +2,7 @@
 
 use limit_id_tests::redis::Redis;
 
-use crate::{race, three_nodes};
+use super::{race, three_nodes};
 
 #[test]
 fn exactly_a_quota_passes_of_900_racing_requests() {
@@ -54,6 +54,6 @@ fn what_was_spent_outlasts_a_node() {
     assert_eq!(node.status("/"), 200);
     node.kill();
     node.restart();
-    crate::wait_until_up(&node);
+    super::wait_until_up(&node);
     assert_eq!(node.status("/"), 429);
 }

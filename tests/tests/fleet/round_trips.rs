@@ -3,7 +3,7 @@
 use limit_id_tests::redis::Redis;
 use limit_id_tests::{Request, Signal, wait_until};
 
-use crate::{one_node, pause, resume, wait_for_held_call, wait_until_up};
+use super::{one_node, pause, resume, wait_for_held_call, wait_until_up};
 
 const SLOT: &str = "limit_id_zone all zone=slot:64k  concurrent=1 store=fleet;
                     limit_id_zone all zone=local:64k concurrent=1;

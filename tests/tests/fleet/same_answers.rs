@@ -3,7 +3,7 @@
 use limit_id_tests::redis::{Cluster, Redis};
 use limit_id_tests::{Nginx, PATIENCE, Received, Reply, Response};
 
-use crate::one_node;
+use super::one_node;
 
 struct Scenario {
     name: &'static str,

@@ -3,7 +3,7 @@
 use limit_id_tests::redis::Sentinel;
 use limit_id_tests::{Nginx, wait_until};
 
-use crate::{DOWN, one_node, patient, wait_until_up};
+use super::{DOWN, one_node, patient, wait_until_up};
 
 const QUOTA: &str = "limit_id_zone all zone=z:64k quota=2/1h store=fleet;
                      server { %listen%; location / { limit_id zone=z; empty_gif; } }";

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use limit_id_tests::redis::Redis;
 use limit_id_tests::{Signal, wait_until};
 
-use crate::{one_node, three_nodes, wait_until_up};
+use super::{one_node, three_nodes, wait_until_up};
 
 const TWO_SLOTS: &str = "limit_id_zone all zone=z:64k concurrent=2 store=fleet;
                          server { %listen%; location / { limit_id zone=z; proxy_pass http://%upstream%; } }";

@@ -2,7 +2,7 @@
 
 use limit_id_tests::{Nginx, Reply, assert_counts_down_from};
 
-use crate::*;
+use super::*;
 
 /// Sends `request(0)`, `request(1)` and so on. Gives how many were accepted, and the refusal.
 pub fn fill(nginx: &Nginx, request: impl Fn(String) -> Request) -> (usize, Response) {

@@ -4,9 +4,9 @@ use std::io::Write;
 
 use limit_id_tests::{Nginx, Port, Reply};
 
-use crate::by_hand::ByHand;
-use crate::responses::{PROXY_MODES, shapes};
-use crate::*;
+use super::by_hand::ByHand;
+use super::responses::{PROXY_MODES, shapes};
+use super::*;
 
 /// Returns once the only worker has seen everything that was sent to it before.
 fn catch_up(nginx: &Nginx, request: &Request) {

@@ -2,7 +2,7 @@
 
 use limit_id_tests::Example;
 
-use crate::*;
+use super::*;
 
 #[test]
 fn the_example_replays_refuses_and_requires() {

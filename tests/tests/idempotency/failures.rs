@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use limit_id_tests::{Nginx, Port, Reply};
 
-use crate::responses::PROXY_MODES;
-use crate::*;
+use super::responses::PROXY_MODES;
+use super::*;
 
 fn answering_the_status_in_the_path(config: String) -> Nginx {
     let nginx = Nginx::start(config);

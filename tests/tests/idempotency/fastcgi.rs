@@ -5,8 +5,8 @@ use std::net::TcpStream;
 
 use limit_id_tests::Nginx;
 
-use crate::by_hand::ByHand;
-use crate::*;
+use super::by_hand::ByHand;
+use super::*;
 
 const END_REQUEST: u8 = 3;
 const STDIN: u8 = 5;

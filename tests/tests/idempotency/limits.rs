@@ -2,7 +2,7 @@
 
 use limit_id_tests::{Nginx, Request};
 
-use crate::*;
+use super::*;
 
 fn limited(zones: &str, limits: &str) -> Nginx {
     shop(format!("{zones} {}", gateway("", limits)))

@@ -2,7 +2,7 @@
 
 use limit_id_tests::{Nginx, Reply, Request};
 
-use crate::*;
+use super::*;
 
 fn owned_by(key: &str, owner: &str) -> Nginx {
     shop(format!(

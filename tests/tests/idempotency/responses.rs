@@ -4,8 +4,8 @@ use std::io::Write;
 
 use limit_id_tests::{Nginx, Port, Reply};
 
-use crate::by_hand::ByHand;
-use crate::*;
+use super::by_hand::ByHand;
+use super::*;
 
 pub const PROXY_MODES: [&str; 3] = [
     "proxy_http_version 1.1;",

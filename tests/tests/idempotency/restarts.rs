@@ -4,7 +4,7 @@ use std::fs;
 
 use limit_id_tests::wait_until;
 
-use crate::*;
+use super::*;
 
 #[test]
 fn a_reload_keeps_the_records_also_when_the_size_changes() {

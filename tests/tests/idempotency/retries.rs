@@ -2,7 +2,7 @@
 
 use limit_id_tests::{Config, Request};
 
-use crate::*;
+use super::*;
 
 #[test]
 fn the_same_post_twice_calls_the_upstream_once() {

@@ -7,10 +7,10 @@ use std::time::Duration;
 use limit_id_tests::redis::{Cluster, Redis};
 use limit_id_tests::{in_parallel, wait_until};
 
-use crate::by_hand::ByHand;
-use crate::capacity::*;
-use crate::responses::{PROXY_MODES, assert_every_shape_replays};
-use crate::*;
+use super::by_hand::ByHand;
+use super::capacity::*;
+use super::responses::{PROXY_MODES, assert_every_shape_replays};
+use super::*;
 
 /// Long enough that a loaded machine does not count as a failed store.
 const PATIENT: &str = "timeout=20s";

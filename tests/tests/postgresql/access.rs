@@ -2,7 +2,7 @@
 
 use limit_id_tests::postgres::Postgres;
 
-use crate::{ALLOWED, FILE, ONE_AN_HOUR, installed, take, wait_in};
+use super::{ALLOWED, FILE, ONE_AN_HOUR, installed, take, wait_in};
 
 #[test]
 fn no_role_may_call_without_a_grant_whatever_the_default_privileges() {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::{Timestamp, ToSpan, Zoned};
 use limit_id_tests::assert_counts_down_from;
 
-use crate::{ALLOWED, ONE_AN_HOUR, installed, take, wait_in, within_a_minute};
+use super::{ALLOWED, ONE_AN_HOUR, installed, take, wait_in, within_a_minute};
 
 #[test]
 fn take_token_allows_so_many_a_minute_to_each_identity() {

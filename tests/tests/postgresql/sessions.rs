@@ -2,7 +2,7 @@
 
 use limit_id_tests::in_parallel;
 
-use crate::{ALLOWED, ONE_AN_HOUR, installed, take, wait_in};
+use super::{ALLOWED, ONE_AN_HOUR, installed, take, wait_in};
 
 #[test]
 fn racing_sessions_pass_exactly_the_limit_and_never_deadlock() {

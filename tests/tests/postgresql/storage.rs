@@ -1,6 +1,6 @@
 //! What the table holds, and for how long.
 
-use crate::{ALLOWED, FILE, ONE_AN_HOUR, installed, take, wait_in};
+use super::{ALLOWED, FILE, ONE_AN_HOUR, installed, take, wait_in};
 
 #[test]
 fn running_the_file_again_keeps_the_counters_and_the_grants() {

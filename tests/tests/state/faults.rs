@@ -60,7 +60,7 @@ fn a_damaged_file_is_set_aside_and_logged_and_a_new_one_begins() {
 fn a_config_test_leaves_the_files_alone() {
     let (nginx, path) = stopped();
     fs::write(&path, "damaged").unwrap();
-    let mut test = Command::new(&Installation::get().nginx);
+    let mut test = Installation::get().command();
     let output = test.arg("-p").arg(nginx.dir()).args(["-t", "-c", "nginx.conf", "-e", "stderr"]).output().unwrap();
     assert!(output.status.success(), "{output:?}");
     assert_eq!((fs::read_to_string(&path).unwrap().as_str(), set_aside(&nginx).len()), ("damaged", 0));
@@ -136,10 +136,8 @@ fn version_1_files_still_load() {
 }
 
 #[test]
-fn a_full_disk_is_logged_and_stops_neither_traffic_nor_a_start_and_the_last_good_file_stays() {
-    if !limit_id_tests::has_namespaces() {
-        return;
-    }
+fn in_a_namespace_a_full_disk_is_logged_and_stops_neither_traffic_nor_a_start_and_the_last_good_file_stays() {
+    limit_id_tests::require_namespaces();
     // A small file system that only this process has mounted, and that ends with its input.
     let mount_point = tempfile::tempdir().unwrap();
     let script = r#"mount -t tmpfs -o size=64k tmpfs "$0" && echo mounted && read -r _"#;

@@ -150,10 +150,7 @@ fn an_idle_zone_is_not_written_again() {
 }
 
 #[test]
-fn a_reboot_starts_the_monotonic_clock_again_and_changes_no_wait() {
-    if !limit_id_tests::has_namespaces() {
-        return;
-    }
+fn in_a_namespace_a_reboot_starts_the_monotonic_clock_again_and_changes_no_wait() {
     for limit in ["quota=1/1h", "rate=1r/h"] {
         let mut nginx = site(&format!("zone=z:64k {limit}")).start();
         nginx.stop();

@@ -7,7 +7,7 @@ mod storage;
 
 use limit_id_tests::postgres::{Postgres, Session};
 
-const FILE: &str = include_str!("../../../sql/take_token.sql");
+const FILE: &str = include_str!("../../sql/take_token.sql");
 const ALLOWED: &str = "t||";
 const ONE_AN_HOUR: &str = r#"[{"name": "hourly", "quota": "1/1h"}]"#;
 

@@ -1,0 +1,35 @@
+//! Every test that runs through a real nginx, Redis or PostgreSQL.
+//!
+//! They are one program, so that it is linked once and all of them can wait at the same time.
+//! `scripts/test --test NAME` runs one of these modules.
+
+mod addresses;
+mod all_or_nothing;
+mod api;
+mod axes;
+mod concurrency;
+mod config_errors;
+mod credentials;
+mod demo;
+mod doc_snippets;
+mod dry_run;
+mod examples;
+mod fleet;
+mod full_zones;
+mod harness;
+mod idempotency;
+mod inheritance;
+mod key_sources;
+mod killed_workers;
+mod logging;
+mod postgresql;
+mod quotas;
+mod ratelimit_headers;
+mod rates;
+mod real_clients;
+mod redirects;
+mod refusal;
+mod reload;
+mod retry_after;
+mod return_directive;
+mod state;
