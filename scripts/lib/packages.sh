@@ -14,14 +14,34 @@ as_root() {
     if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
 
+# Runs apt-get, and waits up to ten minutes for another that is running.
+# apt's own DPkg::Lock::Timeout covers neither the lock of the lists nor that of the downloads.
+patient_apt_get() {
+    local errors status deadline=$((SECONDS + 600)) told=false
+    while true; do
+        status=0
+        { errors=$(as_root env LC_ALL=C DEBIAN_FRONTEND=noninteractive apt-get -qq "$@" 2>&1 >&3) || status=$?; } 3>&2
+        if ((status == 0 || SECONDS > deadline)) || [[ $errors != *"Could not get lock"* ]]; then
+            [[ -z $errors ]] || echo "$errors" >&2
+            return "$status"
+        fi
+        $told || echo "Waiting for another apt to finish" >&2
+        told=true
+        sleep 2
+    done
+}
+
 # Runs apt-get without questions, and without starting the servers that it installs.
 apt_get() (
     policy=/usr/sbin/policy-rc.d
+    # One script at a time, or the first to finish takes the policy away from one that waited for it.
+    exec 9</usr/sbin
+    flock --wait 600 9 || true
     if [[ ! -e $policy && ! -L $policy ]]; then
         trap 'as_root rm -f "$policy"' EXIT
         printf '#!/bin/sh\nexit 101\n' | as_root install -m 755 /dev/stdin "$policy"
     fi
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq --no-install-recommends "$@" >&2
+    patient_apt_get --no-install-recommends "$@" 9<&-
 )
 
 # Installs those of the given packages that are missing. Without apt it can only list them.
@@ -40,7 +60,7 @@ require_packages() {
     ((EUID == 0)) || command -v sudo >/dev/null || fail "sudo is missing. As root, run: apt-get install ${missing[*]}"
     echo "Installing ${missing[*]}" >&2
     # One unreachable repository should not stop an install that the others can serve.
-    as_root apt-get update -qq >&2 || true
+    patient_apt_get update || true
     apt_get install "${missing[@]}" || fail "could not install packages. As root, run: apt-get install ${missing[*]}"
 }
 
