@@ -68,9 +68,11 @@ run_suite() {
     mapfile -t chosen < <(sed -n 's/: test$//p' <<<"$listed" | grep -E "$expression")
     unshare --map-root-user --mount --net --time --fork true 2>/dev/null ||
         skip_tests ::in_a_namespace_ "unshare is refused here"
-    # A new master is started by the old one, which knows of no emulator.
-    [[ -z ${LIMIT_ID_WRAPPER-} ]] || "$nginx" -v 2>/dev/null ||
-        skip_tests state::upgrade:: "this nginx runs only under its wrapper"
+    if [[ -n ${LIMIT_ID_WRAPPER-} ]] && ! "$nginx" -v 2>/dev/null; then
+        skip_tests state::upgrade:: "a master cannot start its successor under the wrapper"
+        skip_tests demo:: "scripts/run knows of no wrapper"
+    fi
+    [[ ${LIMIT_ID_MODULE-} != static ]] || skip_tests demo:: "scripts/run loads the module from a file"
     # The tests of HTTP/3 are the only ignored ones.
     if grep -qF -- --with-http_v3_module "$nginx" && [[ " $* " != *ignored\ * ]]; then
         flags+=(--include-ignored)

@@ -24,6 +24,7 @@ pub struct Config {
     pub(crate) workers: usize,
     pub(crate) files: Vec<(String, String)>,
     pub(crate) loads_module: bool,
+    pub(crate) has_http3: bool,
 }
 
 impl Config {
@@ -36,6 +37,7 @@ impl Config {
             workers: 1,
             files: Vec::new(),
             loads_module: true,
+            has_http3: false,
         }
     }
 
@@ -59,6 +61,13 @@ impl Config {
     /// Writes a file below `%dir%` before nginx reads the config.
     pub fn file(mut self, path: &str, content: impl Into<String>) -> Self {
         self.files.push((path.to_owned(), content.into()));
+        self
+    }
+
+    /// `%listen%` also serves HTTP/3. Mark the test `#[ignore = "needs an nginx with HTTP/3"]`:
+    /// `scripts/test` runs ignored tests on an nginx that has it.
+    pub fn http3(mut self) -> Self {
+        self.has_http3 = true;
         self
     }
 

@@ -18,6 +18,18 @@ impl Example {
         Self::start_edited(name, &[("server %upstream%;", "server %stand_in%;")])
     }
 
+    /// With its stand-in and its rates, and on every version of HTTP. Only addresses and paths change.
+    pub fn start_with_http3(name: &str) -> Self {
+        let stand_in_port = Port::reserve();
+        let text = Self::file(name)
+            .replace("modules/ngx_http_limit_id_module.so", "%module%")
+            .replace("worker_processes auto;", "")
+            .replace("listen 127.0.0.1:8080;", "%listen%;")
+            .replace("127.0.0.1:8081", &stand_in_port.address().to_string());
+        let config = Config::whole_file(text).main("worker_processes 2;").workers(2).http3();
+        Self { nginx: config.start(), _stand_in_port: stand_in_port }
+    }
+
     pub fn start_edited(name: &str, edits: &[(&str, &str)]) -> Self {
         let stand_in_port = Port::reserve();
         let for_the_harness = [

@@ -7,7 +7,9 @@ use rustix::process::Signal;
 
 use crate::master::{Master, send_signal};
 use crate::site::Site;
-use crate::{Config, Connection, ErrorLog, Http2, Request, Response, Upstream, in_parallel, wait_for, wait_until};
+use crate::{
+    Config, Connection, ErrorLog, Http2, Http3, Request, Response, Upstream, in_parallel, wait_for, wait_until,
+};
 
 /// A running nginx. Dropping it stops nginx gracefully, and fails the test if a request never
 /// ends or the error log shows a fault that [`Nginx::allow_fault`] did not announce.
@@ -194,6 +196,15 @@ impl Nginx {
 
     pub fn connect_http2(&self) -> Http2 {
         Http2::open(self.http2_address())
+    }
+
+    /// Needs [`Config::http3`].
+    pub fn connect_http3(&self) -> Http3 {
+        self.connect_http3_from("127.0.0.1")
+    }
+
+    pub fn connect_http3_from(&self, address: &str) -> Http3 {
+        Http3::open(address.parse().unwrap(), self.site.http3(), &self.site.authority().path("ca.pem"))
     }
 
     /// Sends a request on a new connection, without waiting for the answer.

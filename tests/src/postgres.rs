@@ -11,6 +11,7 @@ use rustix::process::{Signal, geteuid};
 use tempfile::TempDir;
 
 use crate::master::send_signal;
+use crate::wait::note_beginning;
 use crate::{PATIENCE, wait_until};
 
 /// PostgreSQL refuses to run as root.
@@ -48,6 +49,7 @@ impl Postgres {
             assert!(postgres.server.try_wait().unwrap().is_none(), "PostgreSQL did not start: {log}");
             log.contains("ready to accept connections")
         });
+        note_beginning();
         postgres
     }
 

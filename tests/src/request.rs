@@ -11,7 +11,7 @@ pub struct Request {
     pub(crate) headers: Headers,
     pub(crate) body: Option<Vec<u8>>,
     pub(crate) source: Ipv4Addr,
-    chunk_size: Option<usize>,
+    pub(crate) chunk_size: Option<usize>,
 }
 
 impl Request {

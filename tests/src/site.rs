@@ -1,10 +1,14 @@
 use std::fs::{self, Permissions};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 
 use tempfile::TempDir;
 
+use crate::redis::Authority;
+use crate::wait::note_beginning;
 use crate::{Config, Installation, Port, Upstream};
 
 const MODULE: &str = "ngx_http_limit_id_module.so";
@@ -16,15 +20,23 @@ pub(crate) struct Site {
     pub http1: Port,
     pub http2: Port,
     pub upstream: Upstream,
+    authority: OnceLock<Authority>,
 }
 
 impl Site {
     pub fn new() -> Self {
+        note_beginning();
         let dir = TempDir::with_prefix("limit-id-").unwrap();
         // Workers that root starts run as nobody.
         fs::set_permissions(dir.path(), Permissions::from_mode(0o777)).unwrap();
         fs::create_dir(dir.path().join("logs")).unwrap();
-        Self { dir, http1: Port::reserve(), http2: Port::reserve(), upstream: Upstream::start() }
+        Self {
+            dir,
+            http1: Port::reserve(),
+            http2: Port::reserve(),
+            upstream: Upstream::start(),
+            authority: OnceLock::new(),
+        }
     }
 
     pub fn dir(&self) -> &Path {
@@ -33,6 +45,15 @@ impl Site {
 
     pub fn error_log(&self) -> PathBuf {
         self.dir().join("error.log")
+    }
+
+    /// The number is ours for TCP only, so the address is one that no client sends UDP from.
+    pub fn http3(&self) -> SocketAddr {
+        (Ipv4Addr::new(127, 3, 3, 3), self.http1.number()).into()
+    }
+
+    pub fn authority(&self) -> &Authority {
+        self.authority.get_or_init(Authority::create)
     }
 
     pub fn write(&self, config: &Config) {
@@ -45,7 +66,13 @@ impl Site {
         for (path, content) in &config.files {
             self.write_file(path, content);
         }
-        self.write_file("nginx.conf", &config.nginx_conf());
+        let mut text = config.nginx_conf();
+        if config.has_http3 {
+            let [certificate, key] = ["server.pem", "server.key"].map(|file| self.authority().path(file));
+            let tls = format!("ssl_certificate {certificate:?}; ssl_certificate_key {key:?}");
+            text = text.replace("%listen%", &format!("%listen%; listen {} quic reuseport; {tls}", self.http3()));
+        }
+        self.write_file("nginx.conf", &text);
     }
 
     pub fn command(&self) -> Command {

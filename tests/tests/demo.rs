@@ -1,20 +1,53 @@
 //! `scripts/run` serves a config, and the `curl` lines that it prints do what it says.
 
+use std::fs::{self, Permissions};
 use std::io::{BufRead, BufReader};
-use std::net::{TcpListener, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
-use limit_id_tests::{Connection, Port, Signal, repository_root, wait_for};
+use limit_id_tests::body::FORM;
+use limit_id_tests::{Connection, Http3, Installation, Port, Request, Signal, repository_root, wait_for};
 use rustix::process::{Pid, kill_process_group};
+use tempfile::TempDir;
 
-fn run_script(port: u16, upstream_port: u16) -> Command {
-    let mut command = Command::new(repository_root().join("scripts/run"));
-    command
-        .args(["--no-build", "--port", &port.to_string()])
-        .args(["--upstream-port", &upstream_port.to_string()])
-        .current_dir(repository_root());
-    command
+/// Links to the repository, in which `target/nginx/` holds the nginx and the module under test.
+struct Checkout(TempDir);
+
+impl Checkout {
+    fn new() -> Self {
+        let root = TempDir::with_prefix("limit-id-checkout-").unwrap();
+        // Workers that root starts run as nobody, and their files are below it.
+        fs::set_permissions(&root, Permissions::from_mode(0o755)).unwrap();
+        fs::create_dir_all(root.path().join("target/nginx")).unwrap();
+        fs::create_dir(root.path().join("tmp")).unwrap();
+        for (link, target) in [
+            ("scripts", &repository_root().join("scripts")),
+            ("nginx-conf", &repository_root().join("nginx-conf")),
+            ("target/nginx/nginx", &Installation::get().nginx),
+            ("target/nginx/ngx_http_limit_id_module.so", &Installation::get().module),
+        ] {
+            symlink(target, root.path().join(link)).unwrap();
+        }
+        Self(root)
+    }
+
+    fn run_script(&self, port: u16, upstream_port: u16) -> Command {
+        let mut command = Command::new(self.0.path().join("scripts/run"));
+        command
+            .args(["--no-build", "--port", &port.to_string()])
+            .args(["--upstream-port", &upstream_port.to_string()])
+            .env("TMPDIR", self.0.path().join("tmp"))
+            .current_dir(&self.0);
+        command
+    }
+
+    /// The one that the running script has made.
+    fn certificate(&self) -> PathBuf {
+        self.0.path().join("tmp").read_dir().unwrap().next().unwrap().unwrap().path().join("tls.pem")
+    }
 }
 
 /// `scripts/run` in a process group of its own, as a shell would start it.
@@ -23,12 +56,14 @@ struct Run {
     port: Port,
     _upstream_port: Port,
     curl_lines: Vec<String>,
+    checkout: Checkout,
 }
 
 impl Run {
     fn start(arguments: &[&str]) -> Self {
-        let (port, upstream_port) = (Port::reserve(), Port::reserve());
-        let mut script = run_script(port.number(), upstream_port.number())
+        let (checkout, port, upstream_port) = (Checkout::new(), Port::reserve(), Port::reserve());
+        let mut script = checkout
+            .run_script(port.number(), upstream_port.number())
             .args(arguments)
             .process_group(0)
             .stdout(Stdio::piped())
@@ -42,7 +77,7 @@ impl Run {
             .filter(|line| line.starts_with("  curl "))
             .collect();
         assert!(!curl_lines.is_empty(), "scripts/run {arguments:?} did not start");
-        Self { script, port, _upstream_port: upstream_port, curl_lines }
+        Self { script, port, _upstream_port: upstream_port, curl_lines, checkout }
     }
 
     /// Runs the `index`th printed line, and gives what it wrote to both streams.
@@ -109,6 +144,28 @@ fn the_demo_replays_an_order() {
 }
 
 #[test]
+#[ignore = "needs an nginx with HTTP/3"]
+fn the_demo_and_signup_are_served_with_one_budget_over_every_version_of_http() {
+    for (config, path) in [("nginx-conf/demo.conf", "/burst"), ("nginx-conf/signup.conf", "/signup")] {
+        let (run, body) = (Run::start(&[config]), "email=sam@gmail.com");
+        let (tls, certificate) = (SocketAddr::from(([127, 0, 0, 2], run.port.number())), run.checkout.certificate());
+        let http3 = Http3::open(Ipv4Addr::LOCALHOST, tls, &certificate);
+        let curl = |origin: String| {
+            let mut curl = Command::new("curl");
+            curl.args(["--noproxy", "*", "-sS", "-o", "/dev/null", "-w", "%{http_version} %{http_code}", "-d", body]);
+            String::from_utf8(curl.arg("--cacert").arg(&certificate).arg(origin + path).output().unwrap().stdout)
+                .unwrap()
+        };
+        let over_each = || {
+            let over_http3 = format!("3 {}", http3.send(Request::post(path, body).header("Content-Type", FORM)).status);
+            [curl(format!("http://{}", run.port.address())), curl(format!("https://{tls}")), over_http3]
+        };
+        assert_eq!(over_each(), ["1.1 200", "2 200", "3 200"], "{config}");
+        assert_eq!(over_each(), ["1.1 429", "2 429", "3 429"], "{config}");
+    }
+}
+
+#[test]
 fn ctrl_c_stops_the_demo() {
     let mut demo = Run::start(&[]);
     demo.press_ctrl_c();
@@ -134,7 +191,8 @@ fn every_config_runs_as_it_is_and_answers_its_curl_lines() {
 #[test]
 fn a_taken_port_is_reported_with_a_way_out() {
     let (taken, upstream_port) = (TcpListener::bind("127.0.0.1:0").unwrap(), Port::reserve());
-    let output = run_script(taken.local_addr().unwrap().port(), upstream_port.number()).output().unwrap();
+    let output =
+        Checkout::new().run_script(taken.local_addr().unwrap().port(), upstream_port.number()).output().unwrap();
     let message = String::from_utf8(output.stderr).unwrap();
     assert!(!output.status.success());
     assert!(message.contains("Address already in use") && message.contains("--port"), "{message}");

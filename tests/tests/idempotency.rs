@@ -16,10 +16,10 @@ mod store;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use limit_id_tests::{Config, Nginx, Reply, Request, Response, wait_for};
+use limit_id_tests::{Config, Nginx, Reply, Request, Response, wait_for, wait_within};
 
 /// One zone, with `zone` as its further parameters, in front of the harness's upstream.
-fn gateway(zone: &str, location: &str) -> String {
+pub fn gateway(zone: &str, location: &str) -> String {
     format!(
         "limit_id_key $caller authorization;
          limit_id_idempotency_zone $caller zone=orders:1m {zone};
@@ -35,7 +35,7 @@ fn gateway(zone: &str, location: &str) -> String {
 }
 
 /// Starts nginx before an application that creates a numbered order for each call, and holds calls to `/hold`.
-fn shop(config: impl Into<Config>) -> Nginx {
+pub fn shop(config: impl Into<Config>) -> Nginx {
     let (nginx, orders) = (Nginx::start(config), AtomicUsize::new(1));
     nginx.upstream().reply_with(move |request| {
         let number = orders.fetch_add(1, Relaxed);
@@ -52,15 +52,15 @@ fn order_by(owner: &str, path: &str, key: &str) -> Request {
     Request::post(path, r#"{"title":"a book"}"#).bearer(owner).header("Idempotency-Key", key)
 }
 
-fn order_at(path: &str, key: &str) -> Request {
+pub fn order_at(path: &str, key: &str) -> Request {
     order_by("alice", path, key)
 }
 
-fn order(key: &str) -> Request {
+pub fn order(key: &str) -> Request {
     order_at("/orders", key)
 }
 
-fn is_replay(response: &Response) -> bool {
+pub fn is_replay(response: &Response) -> bool {
     response.header("Idempotent-Replayed") == Some("true")
 }
 
@@ -69,8 +69,16 @@ fn retry(nginx: &Nginx, request: &Request) -> Response {
     wait_for("the first request to end", || Some(nginx.send(request)).filter(|response| response.status != 409))
 }
 
+/// The same, for a key that `lock_timeout` frees within so many seconds.
 #[track_caller]
-fn assert_replays(replay: &Response, first: &Response) {
+fn retry_within(seconds: u64, nginx: &Nginx, request: &Request) -> Response {
+    let mut answer = None;
+    wait_within(seconds, "lock_timeout", || answer.insert(nginx.send(request)).status != 409);
+    answer.unwrap()
+}
+
+#[track_caller]
+pub fn assert_replays(replay: &Response, first: &Response) {
     assert!(!is_replay(first) && is_replay(replay), "{:?} after {:?}", replay.headers, first.headers);
     assert_eq!(replay.status, first.status);
     assert!(replay.body == first.body, "{} bytes after {}", replay.body.len(), first.body.len());
@@ -80,13 +88,13 @@ fn assert_replays(replay: &Response, first: &Response) {
 }
 
 #[track_caller]
-fn assert_problem(response: &Response, status: u16, words: &str) {
+pub fn assert_problem(response: &Response, status: u16, words: &str) {
     assert_eq!((response.status, response.header("Content-Type")), (status, Some("application/problem+json")));
     assert_eq!(response.json()["status"], status);
     assert!(response.json()["detail"].as_str().unwrap().contains(words), "{}", response.text());
 }
 
 /// Bytes that show a part that is lost, repeated or out of place.
-fn pattern(length: usize) -> Vec<u8> {
+pub fn pattern(length: usize) -> Vec<u8> {
     (0..length).map(|index| (index % 251) as u8).collect()
 }

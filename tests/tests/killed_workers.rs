@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
-use limit_id_tests::{Config, Connection, Nginx, in_parallel, wait_for, wait_until};
+use limit_id_tests::{Config, Connection, Nginx, in_parallel, wait_for, wait_until, wait_within};
 
 const TWO_SLOTS: &str = "
     limit_id_zone all zone=slots:64k concurrent=2;
@@ -35,7 +35,7 @@ fn the_slots_of_a_killed_worker_come_back_every_time() {
         let _held = [nginx.begin_held("/hold"), nginx.begin_held("/hold")];
         assert_eq!(nginx.status("/"), 429);
         nginx.kill_worker(nginx.worker_pids()[0]);
-        nginx.wait_for_status("/", 200);
+        wait_within(2, "the dead worker's slot", || nginx.status("/") == 200);
     }
 }
 
@@ -46,7 +46,7 @@ fn the_slots_of_a_living_worker_stay_held() {
     let _doomed = hold_through(&nginx, workers[0]);
     let mut surviving = hold_through(&nginx, workers[1]);
     nginx.kill_worker(workers[0]);
-    nginx.wait_for_status("/", 200);
+    wait_within(2, "the dead worker's slot", || nginx.status("/") == 200);
 
     let _next = hold_through(&nginx, workers[1]);
     assert_eq!(nginx.status("/"), 429);
@@ -64,7 +64,7 @@ fn the_slots_of_a_worker_killed_while_draining_come_back() {
 
     // The master starts no replacement for a worker that it had told to quit.
     nginx.kill_worker(old_worker);
-    nginx.wait_for_status("/", 200);
+    wait_within(2, "the dead worker's slot", || nginx.status("/") == 200);
 }
 
 #[test]
@@ -105,5 +105,5 @@ fn killing_busy_workers_blocks_nobody_and_loses_no_charge() {
     let charged = (QUOTA - nginx.send("/").remaining("total") - 1) as usize;
     let (passed, broken) = (passed.load(Relaxed), broken.load(Relaxed));
     assert!((passed..=passed + broken).contains(&charged), "{charged} charged, {passed} passed, {broken} broken");
-    wait_until("every slot to come back", || nginx.send("/").remaining("slots") == 99);
+    wait_within(2, "every slot to come back", || nginx.send("/").remaining("slots") == 99);
 }

@@ -17,6 +17,7 @@ mod examples;
 mod fleet;
 mod full_zones;
 mod harness;
+mod http3;
 mod idempotency;
 mod inheritance;
 mod key_sources;

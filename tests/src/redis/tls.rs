@@ -1,9 +1,10 @@
 use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 
 use tempfile::TempDir;
 
-/// A certificate authority, and a certificate that it has issued for 127.0.0.1.
+/// A certificate authority, and a certificate that it has issued for 127.0.0.1 and for the harness's HTTP/3 address.
 pub struct Authority(TempDir);
 
 impl Authority {
@@ -12,7 +13,7 @@ impl Authority {
         for arguments in [
             "-subj /CN=authority -keyout ca.key -out ca.pem",
             "-subj /CN=redis -keyout server.key -out server.pem -CA ca.pem -CAkey ca.key \
-             -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
+             -addext subjectAltName=IP:127.0.0.1,IP:127.3.3.3 -addext basicConstraints=CA:FALSE",
         ] {
             let request = "req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256";
             let words = request.split(' ').chain(arguments.split(' '));
@@ -25,6 +26,11 @@ impl Authority {
     /// The authority's own certificate.
     pub fn pem(&self) -> String {
         fs::read_to_string(self.0.path().join("ca.pem")).unwrap()
+    }
+
+    /// Of `ca.pem`, `server.pem` or `server.key`.
+    pub(crate) fn path(&self, file: &str) -> PathBuf {
+        self.0.path().join(file)
     }
 
     /// The lines of `redis.conf` for a server that speaks only TLS.

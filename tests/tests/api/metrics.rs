@@ -67,7 +67,8 @@ fn delays_and_dry_runs_have_results_of_their_own() {
 fn keys_stop_counting_as_live_once_they_expire() {
     let nginx = site("zone=z:1m quota=1/1s", "").start();
     assert_eq!(nginx.connect().count_status(200, (0..200).map(|n| format!("/?k={n}"))), 200);
-    wait_until("the keys to be swept", || metric(&nginx, "limit_id_keys{zone=\"z\"}") == 0);
+    // Their second, and then 5 more.
+    limit_id_tests::wait_within(6, "the keys to be swept", || metric(&nginx, "limit_id_keys{zone=\"z\"}") == 0);
 }
 
 #[test]

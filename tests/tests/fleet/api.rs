@@ -61,7 +61,7 @@ fn a_forgiven_key_passes_at_once_on_that_node_and_soon_on_the_others() {
         assert_eq!(forgive(&nodes[0], "quota"), 200);
         assert_eq!(nodes[0].status("/?user=alice"), 200);
     }
-    nodes[1].wait_for_status("/?user=alice", 200);
+    limit_id_tests::wait_within(1, "the other node", || nodes[1].status("/?user=alice") == 200);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! `lease`: few round trips, never over the limit, and little allowance left unused.
 
 use limit_id_tests::redis::Redis;
-use limit_id_tests::{Reply, wait_until};
+use limit_id_tests::{Reply, wait_within};
 
 use super::{one_node, race, three_nodes};
 
@@ -10,7 +10,7 @@ const QUOTA: &str = "limit_id_zone all zone=z:64k quota=5000/1h store=fleet leas
 
 /// The count in the store's one key, once no lease is out.
 fn wait_until_settled_at(redis: &Redis, count: usize) {
-    wait_until("the leases to return", || {
+    wait_within(1, "the leases to return", || {
         let value = redis.cli(&["GET", &redis.keys()[0]]);
         value.starts_with(&format!("{count} ")) && !value.contains(':')
     });

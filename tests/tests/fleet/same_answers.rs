@@ -1,7 +1,9 @@
 //! One table of scenarios gets the same answers from a local table, a server, a lease and a cluster.
 
+use std::time::Instant;
+
 use limit_id_tests::redis::{Cluster, Redis};
-use limit_id_tests::{Nginx, PATIENCE, Received, Reply, Response};
+use limit_id_tests::{Nginx, Received, Reply, Response};
 
 use super::one_node;
 
@@ -178,17 +180,19 @@ fn told(response: &Response) -> String {
 
 fn assert_same_answers(url: &str, servers: &[Redis], lease: &str) {
     for scenario in SCENARIOS {
-        let local = scenario.play(&Nginx::start(scenario.http("", "")));
-        let stored = scenario.play(&one_node(url, &scenario.http("store=fleet", lease)));
+        let timed = |nginx: Nginx| {
+            let start = Instant::now();
+            (scenario.play(&nginx), start.elapsed())
+        };
+        let (local, local_time) = timed(Nginx::start(scenario.http("", "")));
+        let (stored, stored_time) = timed(one_node(url, &scenario.http("store=fleet", lease)));
+        // A wait shrinks while its scenario plays, and is rounded to seconds.
+        let tolerance = local_time.max(stored_time).as_secs() + 1;
         for (step, (local, stored)) in local.iter().zip(&stored).enumerate() {
             assert_eq!(told(local), told(stored), "{}, step {step}", scenario.name);
             let waits =
                 [local, stored].map(|got| got.header("Retry-After").map_or(-1000, |wait| wait.parse().unwrap()));
-            assert!(
-                i64::abs_diff(waits[0], waits[1]) < PATIENCE.as_secs(),
-                "{}, step {step}: {waits:?}",
-                scenario.name
-            );
+            assert!(i64::abs_diff(waits[0], waits[1]) <= tolerance, "{}, step {step}: {waits:?}", scenario.name);
         }
         assert!(servers.iter().any(|server| server.script_calls() > 0), "{} was not stored", scenario.name);
         for server in servers {

@@ -1,9 +1,7 @@
 //! `concurrent` across nodes.
 
-use std::time::{Duration, Instant};
-
 use limit_id_tests::redis::Redis;
-use limit_id_tests::{Signal, wait_until};
+use limit_id_tests::{Signal, wait_until, wait_within};
 
 use super::{one_node, three_nodes, wait_until_up};
 
@@ -36,10 +34,8 @@ fn a_killed_nodes_slot_returns_while_a_longer_live_request_keeps_its_own() {
     live.reload();
     let _lost = killed.begin_held("/hold");
     killed.kill();
-    let killed_at = Instant::now();
     assert_eq!(other.status("/"), 429);
-    other.wait_for_status("/", 200);
-    assert!(killed_at.elapsed() < Duration::from_secs(30));
+    wait_within(12, "the dead node's slot", || other.status("/") == 200);
 
     wait_until("that request's slot", || redis.cli(&["ZSCORE", &redis.keys()[0], "total"]) == "-1");
     let _second = other.begin_held("/hold");
@@ -63,7 +59,7 @@ fn a_restarted_store_learns_of_the_slots_that_are_held() {
     let _held = [nginx.begin_held("/hold"), nginx.begin_held("/hold")];
     redis.restart();
     let held = || redis.keys().first().map(|key| redis.cli(&["ZSCORE", key, "total"]));
-    wait_until("the heartbeats", || held().as_deref() == Some("-2"));
+    wait_within(4, "the heartbeats", || held().as_deref() == Some("-2"));
     wait_until_up(&nginx);
     assert_eq!(nginx.status("/"), 429);
 }

@@ -63,7 +63,7 @@ fn a_timeout_holds_the_key_until_lock_timeout() {
     let nginx = shop(gateway("lock_timeout=2s", "proxy_read_timeout 300ms;"));
     let (request, start) = (order_at("/hold", "k"), Instant::now());
     assert_eq!(nginx.status(&request), 504);
-    assert_eq!(retry(&nginx, &request).status, 504);
+    assert_eq!(retry_within(2, &nginx, &request).status, 504);
     assert!(start.elapsed() > Duration::from_secs(2));
     assert_eq!(nginx.upstream().count(), 2);
     nginx.wait_for_log("outcome is unknown");
@@ -105,7 +105,7 @@ fn the_key_of_a_killed_worker_is_held_until_lock_timeout_and_then_runs() {
     let _lost = nginx.begin_held(&request);
     nginx.kill_worker(nginx.worker_pids()[0]);
     nginx.upstream().reply_with(|_| Reply::ok());
-    let second = retry(&nginx, &request);
+    let second = retry_within(2, &nginx, &request);
     assert!(start.elapsed() > Duration::from_secs(2));
     assert_replays(&nginx.send(&request), &second);
     assert_replays(&nginx.send(order("recorded")), &recorded);

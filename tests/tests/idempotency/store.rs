@@ -108,7 +108,7 @@ fn a_key_is_kept_while_its_node_runs_and_for_lock_timeout_after_it_dies() {
     sleep(Duration::from_secs(3));
     assert_eq!(second.status(&request), 409);
     first.kill();
-    assert_eq!(retry(&second, &request).status, 200);
+    assert_eq!(retry_within(2, &second, &request).status, 200);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! `state=` over restarts, crashes and reloads.
 
-use limit_id_tests::{Config, Nginx, Request, Signal, assert_counts_down_from, wait_until};
+use limit_id_tests::{Config, Nginx, Request, Signal, assert_counts_down_from, wait_until, wait_within};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
@@ -27,9 +27,13 @@ fn count(nginx: &Nginx, status: u16) -> usize {
     nginx.connect().count_status(status, (0..500).map(|n| format!("/?k={n}")))
 }
 
+fn has_saved(nginx: &Nginx, keys: u64) -> bool {
+    fs::metadata(nginx.dir().join("state/z")).is_ok_and(|file| file.len() == EMPTY_FILE + BLOCK + keys * KEY)
+}
+
+/// A crash may lose the last 5 seconds, and no more.
 fn wait_until_saved(nginx: &Nginx, keys: u64) {
-    let length = || fs::metadata(nginx.dir().join("state/z")).map_or(0, |metadata| metadata.len());
-    wait_until("a periodic save", || length() == EMPTY_FILE + BLOCK + keys * KEY);
+    wait_within(5, "a periodic save", || has_saved(nginx, keys));
 }
 
 #[test]
@@ -198,7 +202,7 @@ fn a_deleted_file_is_written_again() {
     for name in ["state/z", "state/z.owner"] {
         fs::remove_file(nginx.dir().join(name)).unwrap();
     }
-    wait_until_saved(&nginx, 1);
+    wait_within(3, "the file", || has_saved(&nginx, 1));
 }
 
 #[test]
