@@ -6,7 +6,7 @@ limit_id_objs=$(cd "$NGX_OBJS" && pwd)
 limit_id_cargo_dir=${CARGO_TARGET_DIR:-$limit_id_objs/limit_id}
 limit_id_module=ngx_http_limit_id_module.so
 # Listed so that `sudo make install`, which may find no cargo, has nothing to rebuild.
-limit_id_sources=$(find "$ngx_addon_dir/src" "$ngx_addon_dir/engine/src" "$ngx_addon_dir/store/src" \
+limit_id_sources=$(find "$ngx_addon_dir/src" "$ngx_addon_dir/crates" \
     "$ngx_addon_dir/Cargo.toml" "$ngx_addon_dir/Cargo.lock" -type f | tr '\n' ' ')
 case $NGX_MODULES_PATH in
     /*) limit_id_destination=$NGX_MODULES_PATH ;;
