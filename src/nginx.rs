@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod body;
+mod c;
 mod conf;
 pub mod content;
 mod filters;

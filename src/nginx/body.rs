@@ -1,6 +1,6 @@
 //! The request's body.
 
-use super::Request;
+use super::{Request, c};
 use ngx::ffi::{ngx_buf_t, ngx_chain_t, ngx_read_file};
 use std::borrow::Cow;
 use std::io;
@@ -14,9 +14,11 @@ pub(super) unsafe fn buffers<'a>(chain: *mut ngx_chain_t) -> impl Iterator<Item 
 
 /// The buffer's bytes, if it has them in memory.
 pub(super) fn in_memory(buffer: &ngx_buf_t) -> Option<&[u8]> {
-    let has_memory = (buffer.temporary() | buffer.memory() | buffer.mmap()) != 0 && !buffer.pos.is_null();
-    // SAFETY: with those flags, `pos` to `last` is readable.
-    has_memory.then(|| unsafe { std::slice::from_raw_parts(buffer.pos, buffer.last.offset_from_unsigned(buffer.pos)) })
+    // SAFETY: in such a buffer, `pos` to `last` is readable.
+    unsafe {
+        (c::buffer_is_in_memory(buffer) && !buffer.pos.is_null())
+            .then(|| std::slice::from_raw_parts(buffer.pos, buffer.last.offset_from_unsigned(buffer.pos)))
+    }
 }
 
 pub(super) fn size_of_buffer(buffer: &ngx_buf_t) -> u64 {
@@ -27,7 +29,8 @@ impl<'r> Request<'r> {
     /// Whether the client announced a body that nginx has not thrown away.
     pub fn has_body(self) -> bool {
         let headers = &self.raw().headers_in;
-        (headers.content_length_n > 0 || headers.chunked() != 0) && self.raw().discard_body() == 0
+        // SAFETY: the request is live.
+        unsafe { (headers.content_length_n > 0 || c::headers_chunked(headers)) && !c::request_discard_body(self.0) }
     }
 
     /// The Content-Length, which a chunked body has only once it is read.
@@ -38,8 +41,10 @@ impl<'r> Request<'r> {
     /// Whether all of the body is there. [`Step::ReadBody`](super::Step::ReadBody) fetches it.
     pub fn is_body_read(self) -> bool {
         // SAFETY: it is null or this request's body.
-        unsafe { self.raw().request_body.as_ref() }.is_some_and(|body| body.rest <= 0)
-            && self.raw().request_body_no_buffering() == 0
+        unsafe {
+            self.raw().request_body.as_ref().is_some_and(|body| body.rest <= 0)
+                && !c::request_request_body_no_buffering(self.0)
+        }
     }
 
     /// Whether nothing has begun to read the body.
@@ -49,7 +54,8 @@ impl<'r> Request<'r> {
 
     /// Whether [`Step::ReadBody`](super::Step::ReadBody) has work to do. Even an empty body may end late.
     pub fn awaits_body(self) -> bool {
-        self.is_body_untouched() && self.raw().discard_body() == 0
+        // SAFETY: the request is live.
+        self.is_body_untouched() && !unsafe { c::request_discard_body(self.0) }
     }
 
     fn body_buffers(&self) -> impl Iterator<Item = &ngx_buf_t> {

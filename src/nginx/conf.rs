@@ -2,7 +2,7 @@
 
 use super::log::write;
 use super::module::module_index;
-use super::{Level, Main, OutOfMemory, Pool, Variable, bytes};
+use super::{Level, Main, OutOfMemory, Pool, Variable, bytes, c};
 use ngx::ffi::*;
 use std::ffi::{CStr, OsStr};
 use std::fmt;
@@ -156,7 +156,7 @@ impl Conf<'_> {
     /// Whether the block is an `if` or a `limit_except`, which nginx treats as a nested location.
     pub fn is_part_of_location(&self) -> bool {
         // SAFETY: it is live while the configuration is read.
-        unsafe { (*self.core_location()).noname() != 0 }
+        unsafe { c::location_noname(self.core_location()) }
     }
 
     pub fn is_location(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use super::module::module_index;
 use super::phases::take;
-use super::{App, Conf, DONE, ERROR, Module, OK, OutOfMemory, Request, Step, bytes, guarded};
+use super::{App, Conf, DONE, ERROR, Module, OK, OutOfMemory, Request, Step, bytes, c, guarded};
 use ngx::ffi::*;
 use std::net::{IpAddr, TcpStream};
 use std::os::fd::FromRawFd;
@@ -25,18 +25,15 @@ impl Conf<'_> {
         location.handler = Some(serve);
         // As with `proxy_pass`, `/limits` then leads to `location /limits/`.
         // SAFETY: the name is in the configuration's pool.
-        location.set_auto_redirect(unsafe { bytes(location.name) }.ends_with(b"/").into());
+        unsafe { c::location_set_auto_redirect(location, bytes(location.name).ends_with(b"/")) };
     }
 
     /// `None` unless the block is a location that matches by prefix.
     pub fn location_prefix(&self) -> Option<&'static [u8]> {
         // SAFETY: it is live while the configuration is read, and its name is in the configuration's pool.
-        let (location, name) = unsafe { (&*self.core_location(), bytes((*self.core_location()).name)) };
-        #[cfg(nginx_has_regex)]
-        if !location.regex.is_null() {
-            return None;
-        }
-        (location.exact_match() == 0 && name.starts_with(b"/")).then_some(name)
+        let (is_prefix, name) =
+            unsafe { (c::location_is_prefix(self.core_location()), bytes((*self.core_location()).name)) };
+        (is_prefix && name.starts_with(b"/")).then_some(name)
     }
 }
 
@@ -53,10 +50,10 @@ unsafe extern "C" fn serve(r: *mut ngx_http_request_t) -> ngx_int_t {
             return result;
         }
         let main = (*r).main;
-        (*main).set_count((*main).count() + 1);
+        c::request_set_count(main, c::request_count(main) + 1);
         let result = take(r, step);
         if result != DONE {
-            (*main).set_count((*main).count() - 1);
+            c::request_set_count(main, c::request_count(main) - 1);
         }
         result
     }
@@ -130,11 +127,11 @@ impl<'r> Request<'r> {
         // SAFETY: zeros are an empty buffer.
         let buffer = self.pool().put::<ngx_buf_t>(unsafe { std::mem::zeroed() })?;
         (buffer.start, buffer.pos, buffer.last, buffer.end) = (body.start, body.start, body.end, body.end);
-        buffer.set_temporary((!body.is_empty()).into());
-        buffer.set_last_buf(1);
-        buffer.set_last_in_chain(1);
         // SAFETY: the request is live, the buffer is in its pool, and filters copy the chain's link.
         let result = unsafe {
+            c::buffer_set_temporary(buffer, !body.is_empty());
+            c::buffer_set_last_buf(buffer, true);
+            c::buffer_set_last_in_chain(buffer, true);
             let discarded = ngx_http_discard_request_body(self.0);
             if discarded != OK {
                 return Ok(Step::Answered(discarded));
@@ -145,7 +142,7 @@ impl<'r> Request<'r> {
             // nginx compares types without their parameters.
             (*self.0).headers_out.content_type_len = content_type.find(';').unwrap_or(content_type.len());
             match ngx_http_send_header(self.0) {
-                sent if sent == ERROR || sent > OK || self.raw().header_only() != 0 => sent,
+                sent if sent == ERROR || sent > OK || c::request_header_only(self.0) => sent,
                 _ => ngx_http_output_filter(self.0, &mut ngx_chain_t { buf: buffer, next: std::ptr::null_mut() }),
             }
         };

@@ -3,7 +3,7 @@
 use super::body::{buffers, size_of_buffer};
 use super::phases::Global;
 use super::rewrite::{check_return, is_rewriting};
-use super::{App, ERROR, Module, OK, OutOfMemory, Request, Step, guarded};
+use super::{App, ERROR, Module, OK, OutOfMemory, Request, Step, c, guarded};
 use ngx::ffi::*;
 use std::cell::Cell;
 
@@ -61,13 +61,13 @@ unsafe fn filter_watched_header(r: *mut ngx_http_request_t) -> ngx_int_t {
             Ok(Filtered::Unchanged) => super::upstream::pass_header(r),
             Ok(Filtered::HeadersOnly) => {
                 (*r).headers_out.content_length_n = 0;
-                (*r).set_header_only(1);
+                c::request_set_header_only(r, true);
                 next_header(r)
             }
             Ok(Filtered::Body(body)) => {
                 let result = send(r, body, next_header);
                 // Tells the code that is sending the built-in page to leave its body out.
-                (*r).set_header_only(1);
+                c::request_set_header_only(r, true);
                 result
             }
             Err(OutOfMemory) => ERROR,
@@ -89,13 +89,13 @@ pub(super) unsafe fn send(
         let Ok(buffer) = Request::from_raw(r).pool().put(std::mem::zeroed::<ngx_buf_t>()) else { return ERROR };
         if !body.is_empty() {
             (buffer.pos, buffer.last) = (body.as_ptr().cast_mut(), body.as_ptr_range().end.cast_mut());
-            buffer.set_memory(1);
+            c::buffer_set_memory(buffer, true);
         }
-        buffer.set_last_buf(1);
-        buffer.set_last_in_chain(1);
+        c::buffer_set_last_buf(buffer, true);
+        c::buffer_set_last_in_chain(buffer, true);
         (*r).headers_out.content_length_n = body.len() as off_t;
         let result = send_header(r);
-        if result == ERROR || result > OK || (*r).header_only() != 0 {
+        if result == ERROR || result > OK || c::request_header_only(r) {
             return result;
         }
         ngx_http_output_filter(r, &mut ngx_chain_t { buf: buffer, next: std::ptr::null_mut() })
@@ -112,8 +112,8 @@ unsafe extern "C" fn filter_request_body(r: *mut ngx_http_request_t, chain: *mut
                 guarded(Err(Step::Fail(500)), || App::on_body_part(request, context, length))
             {
                 // The client is still sending, and must get to read the answer.
-                (*r).set_keepalive(0);
-                (*r).set_lingering_close(1);
+                c::request_set_keepalive(r, false);
+                c::request_set_lingering_close(r, true);
                 return status as ngx_int_t;
             }
         }

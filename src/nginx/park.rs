@@ -1,6 +1,6 @@
 //! Holding a request in a phase until a time has passed or something wakes it.
 
-use super::{DONE, OK, OutOfMemory, Request};
+use super::{DONE, OK, OutOfMemory, Request, c};
 use ngx::ffi::*;
 use std::cell::Cell;
 use std::ptr::null_mut;
@@ -40,11 +40,9 @@ impl Waker {
                 return;
             }
             let event = (*(*r).connection).write;
-            if (*event).timer_set() != 0 {
-                ngx_del_timer(event);
-            }
-            (*event).set_delayed(0);
-            ngx_post_event(event, &raw mut ngx_posted_events);
+            c::cancel_timer(event);
+            c::event_set_delayed(event, false);
+            c::post_event(event, &raw mut ngx_posted_events);
         }
     }
 }
@@ -57,8 +55,8 @@ pub(super) unsafe fn park(r: *mut ngx_http_request_t, milliseconds: u64) -> ngx_
     // SAFETY: the request is live and in a phase handler, so its events are idle.
     unsafe {
         let (read, write) = ((*(*r).connection).read, (*(*r).connection).write);
-        if (*read).ready() != 0 {
-            ngx_post_event(read, &raw mut ngx_posted_events);
+        if c::event_ready(read) {
+            c::post_event(read, &raw mut ngx_posted_events);
         } else if ngx_handle_read_event(read, 0) != OK {
             return INTERNAL_SERVER_ERROR;
         }
@@ -66,12 +64,12 @@ pub(super) unsafe fn park(r: *mut ngx_http_request_t, milliseconds: u64) -> ngx_
         (*r).write_event_handler = Some(resume);
         if milliseconds == 0 {
             // A timer of 0 would fire before nginx looks at any other connection.
-            ngx_post_event(write, &raw mut ngx_posted_next_events);
+            c::post_event(write, &raw mut ngx_posted_next_events);
             // This one never fires. A draining worker exits as soon as it has no timer.
-            ngx_add_timer(write, LONGEST_WAIT as ngx_msec_t);
+            c::add_timer(write, LONGEST_WAIT as ngx_msec_t);
         } else {
-            (*write).set_delayed(1);
-            ngx_add_timer(write, milliseconds.min(LONGEST_WAIT) as ngx_msec_t);
+            c::event_set_delayed(write, true);
+            c::add_timer(write, milliseconds.min(LONGEST_WAIT) as ngx_msec_t);
         }
     }
     DONE
@@ -82,14 +80,12 @@ unsafe extern "C" fn resume(r: *mut ngx_http_request_t) {
     // SAFETY: nginx passes the live request that `park` parked. It clears `delayed` when the timer fires.
     unsafe {
         let (read, write) = ((*(*r).connection).read, (*(*r).connection).write);
-        let is_early = (*write).delayed() != 0;
+        let is_early = c::event_delayed(write);
         let watched = if is_early { ngx_handle_write_event(write, 0) } else { ngx_handle_read_event(read, 0) };
         if watched != OK {
             ngx_http_finalize_request(r, INTERNAL_SERVER_ERROR);
         } else if !is_early {
-            if (*write).timer_set() != 0 {
-                ngx_del_timer(write);
-            }
+            c::cancel_timer(write);
             (*r).read_event_handler = Some(ngx_http_block_reading);
             (*r).write_event_handler = Some(ngx_http_core_run_phases);
             ngx_http_core_run_phases(r);

@@ -2,7 +2,7 @@
 
 use super::park::park;
 use super::rewrite::{REWRITE_HANDLER, rewrite};
-use super::{App, Conf, DECLINED, DONE, ERROR, Module, OK, OutOfMemory, Request, guarded};
+use super::{App, Conf, DECLINED, DONE, ERROR, Module, OK, OutOfMemory, Request, c, guarded};
 use ngx::ffi::*;
 use std::cell::Cell;
 
@@ -140,7 +140,7 @@ unsafe extern "C" fn body_is_read(r: *mut ngx_http_request_t) {
     // SAFETY: nginx passes the live request, whose phases stopped at our handler.
     unsafe {
         // A later location may send the body again, so its file must outlast the first upstream.
-        (*r).set_preserve_body(1);
+        c::request_set_preserve_body(r, true);
         (*r).write_event_handler = Some(ngx_http_core_run_phases);
         ngx_http_core_run_phases(r);
     }

@@ -1,7 +1,7 @@
 //! Reading a request.
 
 use super::module::{Located, module_index};
-use super::{Location, Main, Pool, bytes, elements};
+use super::{Location, Main, Pool, bytes, c, elements};
 use ngx::ffi::{
     NGX_HTTP_OPTIONS, NGX_HTTP_POST, ngx_connection_t, ngx_http_core_module, ngx_http_core_srv_conf_t,
     ngx_http_request_t, ngx_table_elt_t,
@@ -53,7 +53,8 @@ impl<'r> Request<'r> {
     /// Whether `error_page` sent the request here, or its response is already out (`post_action`).
     #[inline]
     pub fn is_error_page(self) -> bool {
-        self.raw().error_page() != 0 || self.raw().err_status != 0 || self.raw().post_action() != 0
+        // SAFETY: the request is live.
+        unsafe { c::request_is_error_page(self.0) }
     }
 
     #[inline]

@@ -1,7 +1,7 @@
 //! Shaping a response's status and headers.
 
 use super::module::module_index;
-use super::{OutOfMemory, Request, bytes, elements, string};
+use super::{OutOfMemory, Request, bytes, c, elements, string};
 use ngx::ffi::{ngx_list_push, ngx_table_elt_t};
 use std::ptr::null_mut;
 
@@ -67,7 +67,7 @@ impl<'r> Request<'r> {
     /// Keeps `error_page` from replacing the error that is about to be returned.
     pub fn forgo_error_page(self) {
         // SAFETY: the request is live.
-        unsafe { (*self.0).set_error_page(1) }
+        unsafe { c::request_set_error_page(self.0, true) }
     }
 
     /// Sets a mark that an internal redirect wipes.

@@ -1,8 +1,8 @@
 //! Work that a process's event loop does by itself.
 
 use super::module::running_main;
-use super::{Main, guarded};
-use ngx::ffi::{ngx_add_timer, ngx_cycle, ngx_event_t, ngx_post_event, ngx_posted_events};
+use super::{Main, c, guarded};
+use ngx::ffi::{ngx_cycle, ngx_event_t, ngx_posted_events};
 
 #[repr(C)]
 struct Task {
@@ -14,14 +14,14 @@ struct Task {
 /// Calls `work` every `interval` milliseconds until the process exits, which it does not hold up.
 pub fn every(interval: usize, work: fn(&'static Main)) {
     // SAFETY: the event is idle, and never freed.
-    unsafe { ngx_add_timer(event_for(Some(interval), work), interval) }
+    unsafe { c::add_timer(event_for(Some(interval), work), interval) }
 }
 
 /// Gives a function that has `work` called once, at the end of this turn of the event loop.
 pub fn at_end_of_turn(work: fn(&'static Main)) -> impl Fn() {
     let event = event_for(None, work);
     // SAFETY: the event is never freed, and nginx leaves one that is already posted in its place.
-    move || unsafe { ngx_post_event(event, &raw mut ngx_posted_events) }
+    move || unsafe { c::post_event(event, &raw mut ngx_posted_events) }
 }
 
 fn event_for(interval: Option<usize>, work: fn(&'static Main)) -> *mut ngx_event_t {
@@ -32,7 +32,7 @@ fn event_for(interval: Option<usize>, work: fn(&'static Main)) -> *mut ngx_event
         (*task).event.data = task.cast();
         (*task).event.handler = Some(fire);
         (*task).event.log = (*ngx_cycle).log;
-        (*task).event.set_cancelable(1);
+        c::event_set_cancelable(&raw mut (*task).event, true);
         task.cast()
     }
 }
@@ -46,7 +46,7 @@ unsafe extern "C" fn fire(event: *mut ngx_event_t) {
         }
         if let Some(interval) = (*task).interval {
             (*event).log = (*ngx_cycle).log;
-            ngx_add_timer(event, interval);
+            c::add_timer(event, interval);
         }
     }
 }

@@ -8,7 +8,7 @@ pub use relay::Ending;
 
 use super::filters::next_header;
 use super::phases::Global;
-use super::{App, ERROR, Module, OutOfMemory, Request, bytes, elements, guarded, string};
+use super::{App, ERROR, Module, OutOfMemory, Request, bytes, c, elements, guarded, string};
 use ngx::ffi::*;
 use relay::Relay;
 use std::cell::{Cell, RefCell};
@@ -69,7 +69,8 @@ impl Request<'_> {
 
     /// Goes down by one with each internal redirect.
     pub fn redirects_left(self) -> u32 {
-        self.raw().uri_changes()
+        // SAFETY: the request is live.
+        unsafe { c::request_uri_changes(self.0) }
     }
 
     fn tries(&self) -> &[ngx_http_upstream_state_t] {
@@ -181,8 +182,8 @@ unsafe extern "C" fn handle_content(r: *mut ngx_http_request_t) -> ngx_int_t {
         exchange.has_started.set(true);
         exchange.hide_encodings(Request::from_raw(r));
         let result = exchange.content_handler.get().map_or(ERROR, |handler| handler(r));
-        if let Some(upstream) = live_upstream(r).filter(|upstream| upstream.upgrade() == 0) {
-            if upstream.header_sent() == 0 {
+        if let Some(upstream) = live_upstream(r).filter(|&upstream| !c::upstream_upgrade(upstream)) {
+            if !c::upstream_header_sent(upstream) {
                 (*r).write_event_handler = Some(ngx_http_request_empty_handler);
             }
             (*r).read_event_handler = Some(on_read_event);
@@ -195,9 +196,9 @@ unsafe extern "C" fn on_read_event(r: *mut ngx_http_request_t) {
     // SAFETY: nginx passes a live request. HTTP/2 reports a reset stream by this event.
     unsafe {
         ngx_http_block_reading(r);
-        if let Some(exchange) = exchange_of(r).filter(|_| (*(*r).connection).error() != 0) {
+        if let Some(exchange) = exchange_of(r).filter(|_| c::connection_error((*r).connection)) {
             exchange.relay.lose_client(r);
-            ngx_post_event((*(*r).connection).write, &raw mut ngx_posted_events);
+            c::post_event((*(*r).connection).write, &raw mut ngx_posted_events);
         }
     }
 }

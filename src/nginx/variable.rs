@@ -1,29 +1,7 @@
 //! Reading nginx's variables, and defining new ones.
 
-use super::{Conf, ConfError, ERROR, OK, OutOfMemory, Request, bytes, guarded};
+use super::{Conf, ConfError, ERROR, OK, OutOfMemory, Request, bytes, c, guarded, string};
 use ngx::ffi::*;
-
-/// The bits of a variable's value, read as one word: bindgen's accessors go bit by bit.
-#[derive(Clone, Copy)]
-struct Bits(u32);
-
-impl Bits {
-    const LITTLE: bool = cfg!(target_endian = "little");
-    const VALID: u32 = if Self::LITTLE { 1 << 28 } else { 8 };
-    const NO_CACHEABLE: u32 = if Self::LITTLE { 1 << 29 } else { 4 };
-    const NOT_FOUND: u32 = if Self::LITTLE { 1 << 30 } else { 2 };
-    const MAX_LENGTH: u32 = (1 << 28) - 1;
-
-    #[inline]
-    fn length(self) -> usize {
-        (if Self::LITTLE { self.0 & Self::MAX_LENGTH } else { self.0 >> 4 }) as usize
-    }
-
-    fn of_length(length: usize) -> u32 {
-        let length = length.min(Self::MAX_LENGTH as usize) as u32;
-        if Self::LITTLE { length } else { length << 4 }
-    }
-}
 
 /// An indexed variable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -166,9 +144,7 @@ unsafe extern "C" fn get(
         let Ok(text) = guarded(Err(OutOfMemory), || (*(getter as *const Getter))(Request::from_raw(r))) else {
             return ERROR;
         };
-        let found = text.map_or(Bits::NOT_FOUND, |text| Bits::VALID | Bits::of_length(text.len()));
-        value.cast::<u32>().write(found | Bits::NO_CACHEABLE);
-        (*value).data = text.unwrap_or_default().as_ptr().cast_mut();
+        c::variable_set(value, text.is_some(), string(text.unwrap_or_default()));
     }
     OK
 }
@@ -179,25 +155,13 @@ impl<'r> Request<'r> {
     pub fn variable(self, variable: Variable) -> &'r [u8] {
         // SAFETY: a request has one slot for each indexed variable of its configuration. A value
         // that was found lasts as long as the request.
-        unsafe {
-            let value = ngx_http_get_flushed_variable(self.0, variable.0);
-            if value.is_null() {
-                return &[];
-            }
-            let bits = Bits(value.cast::<u32>().read());
-            if bits.0 & Bits::NOT_FOUND != 0 {
-                &[]
-            } else {
-                bytes(ngx_str_t { len: bits.length(), data: (*value).data })
-            }
-        }
+        unsafe { bytes(c::variable_text(ngx_http_get_flushed_variable(self.0, variable.0))) }
     }
 
     /// Whether anything has read or set the variable yet.
     pub fn has_touched(self, variable: Variable) -> bool {
         // SAFETY: a request has one slot for each indexed variable of its configuration.
-        let bits = unsafe { self.raw().variables.add(variable.0).cast::<u32>().read() };
-        bits & (Bits::VALID | Bits::NOT_FOUND) != 0
+        unsafe { c::variable_is_set(self.raw().variables.add(variable.0)) }
     }
 
     #[inline]

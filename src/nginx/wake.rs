@@ -2,21 +2,13 @@
 
 use super::module::running_main;
 use super::phases::Global;
-use super::{Main, OK, guarded};
-use ngx::ffi::{ngx_cycle, ngx_cycle_t, ngx_event_handler_pt, ngx_event_t, ngx_int_t};
+use super::{Main, OK, c, guarded};
+use ngx::ffi::ngx_event_t;
 use std::cell::Cell;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::ptr::null_mut;
-
-unsafe extern "C" {
-    /// From `ngx_channel.h`, which has no bindings. Such a connection does not hold up a worker's exit.
-    fn ngx_add_channel_event(_: *mut ngx_cycle_t, _: RawFd, event: ngx_int_t, _: ngx_event_handler_pt) -> ngx_int_t;
-}
-
-/// `NGX_READ_EVENT`, a macro without a binding: `EPOLLIN | EPOLLRDHUP`, or kqueue's `EVFILT_READ`.
-const READ_EVENT: ngx_int_t = if cfg!(target_os = "linux") { 0x2001 } else { -1 };
 
 struct Listener {
     socket: UnixStream,
@@ -37,7 +29,7 @@ impl Bell {
         let listener = Box::leak(Box::new(Listener { socket, work }));
         LISTENER.0.set(Some(listener));
         // SAFETY: the event module has started, and the descriptor is never closed.
-        let added = unsafe { ngx_add_channel_event(ngx_cycle, listener.socket.as_raw_fd(), READ_EVENT, Some(on_ring)) };
+        let added = unsafe { c::watch_descriptor(listener.socket.as_raw_fd(), Some(on_ring)) };
         if added == OK { Ok(Self(bell)) } else { Err(io::Error::other("nginx has no connection to spare")) }
     }
 

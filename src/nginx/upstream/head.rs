@@ -1,7 +1,7 @@
 //! From nginx's response to a record's, and back.
 
 use crate::nginx::filters::send;
-use crate::nginx::{OK, OutOfMemory, Request, Step, bytes, elements, string};
+use crate::nginx::{OK, OutOfMemory, Request, Step, bytes, c, elements, string};
 use limit_id_engine::records::{Field, Response};
 use ngx::ffi::*;
 
@@ -61,11 +61,11 @@ impl<'r> Request<'r> {
             }
             for &trailer in &response.trailers {
                 append(&raw mut (*r).headers_out.trailers, trailer)?;
-                (*r).set_expect_trailers(1);
+                c::request_set_expect_trailers(r, true);
             }
             self.set_status(response.status);
             (*r).headers_out.status_line = string(response.status_line);
-            (*r).set_disable_not_modified(1);
+            c::request_set_disable_not_modified(r, true);
             let body = response.body.unwrap_or_default();
             Ok(Step::Answered(send(r, body, |r| ngx_http_send_header(r))))
         }

@@ -8,7 +8,7 @@
 use super::waiting::Waiting;
 use super::{exchange_of, live_upstream, next_body, next_header};
 use crate::nginx::body::{buffers, in_memory, size_of_buffer};
-use crate::nginx::{App, ERROR, Module, OK, OutOfMemory, Request, bytes, guarded};
+use crate::nginx::{App, ERROR, Module, OK, OutOfMemory, Request, bytes, c, guarded};
 use ngx::ffi::*;
 use std::cell::{Cell, RefCell};
 use std::ptr::null_mut;
@@ -58,8 +58,8 @@ impl Relay {
             self.expected.set(length.filter(|&length| length == 0 || !has_trailers));
             self.body.replace(length.is_none_or(|length| length <= limit as u64).then(Vec::new));
             self.is_from_upstream.set(live_upstream(r).is_some());
-            (*r).set_filter_need_in_memory(1);
-            (*r).set_allow_ranges(0);
+            c::request_set_filter_need_in_memory(r, true);
+            c::request_set_allow_ranges(r, false);
         }
         self.limit.set(limit as u64);
         self.stage.set(Stage::Listening);
@@ -75,8 +75,8 @@ impl Relay {
         self.is_held.set(false);
         // SAFETY: a request's write handler may be called at any time.
         unsafe {
-            if !r.is_null() && (*(*r).connection).buffered() & BUFFERED != 0 {
-                ngx_post_event((*(*r).connection).write, &raw mut ngx_posted_events);
+            if !r.is_null() && c::connection_buffered((*r).connection) & BUFFERED != 0 {
+                c::post_event((*(*r).connection).write, &raw mut ngx_posted_events);
             }
         }
     }
@@ -88,9 +88,9 @@ impl Relay {
             if self.is_held.get() {
                 self.owes_header.set(true);
                 // The body will have passed the copy and range filters before later ones can instruct them.
-                (*r).set_filter_need_temporary(1);
-                (*r).set_filter_need_in_memory(1);
-                (*r).set_allow_ranges(0);
+                c::request_set_filter_need_temporary(r, true);
+                c::request_set_filter_need_in_memory(r, true);
+                c::request_set_allow_ranges(r, false);
                 self.mark_buffered(r);
                 return OK;
             }
@@ -107,7 +107,7 @@ impl Relay {
             }
             if self.stage.get() == Stage::Listening {
                 buffers(chain).for_each(|buffer| self.note(buffer));
-                self.end_if_over(r, buffers(chain).any(|buffer| buffer.last_buf() != 0));
+                self.end_if_over(r, buffers(chain).any(|buffer| c::buffer_last_buf(buffer)));
             }
             if self.waiting.add(r, chain).is_err() {
                 return ERROR;
@@ -169,7 +169,7 @@ impl Relay {
     unsafe fn forward_copies(&self, r: *mut ngx_http_request_t) -> Result<ngx_int_t, OutOfMemory> {
         // SAFETY: the request is live, and the pieces are in its pool.
         unsafe {
-            let mut result = if (*(*r).connection).error() != 0 { ERROR } else { push(r) };
+            let mut result = if c::connection_error((*r).connection) { ERROR } else { push(r) };
             while result != ERROR
                 && let Some(piece) = self.waiting.copy_some(r, self.is_within_limit())?
             {
@@ -183,13 +183,13 @@ impl Relay {
         // SAFETY: the request is live, and it is the next filters' turn.
         unsafe {
             if self.owes_header.take() && !matches!(next_header(r), OK | AGAIN) {
-                (*(*r).connection).set_error(1);
+                c::connection_set_error((*r).connection, true);
             }
-            if (*(*r).connection).error() != 0 {
+            if c::connection_error((*r).connection) {
                 self.lose_client(r);
                 return ERROR;
             }
-            if (*r).header_only() != 0 {
+            if c::request_header_only(r) {
                 self.waiting.discard(r);
             }
             if self.waiting.is_empty() { push(r) } else { self.waiting.hand_over(r, |chain| next_body(r, chain)) }
@@ -204,16 +204,14 @@ impl Relay {
             if !self.is_within_limit() && self.stage.get() == Stage::Listening {
                 skip_temporary_file(r);
             }
-            (*(*r).connection).set_error(1);
+            c::connection_set_error((*r).connection, true);
             let write = (*(*r).connection).write;
-            if (*write).timer_set() != 0 {
-                ngx_del_timer(write);
-            }
-            (*write).set_delayed(0);
-            (*write).set_timedout(0);
-            (*write).set_ready(1);
+            c::cancel_timer(write);
+            c::event_set_delayed(write, false);
+            c::event_set_timedout(write, false);
+            c::event_set_ready(write, true);
             if !(*r).stream.is_null() {
-                (*write).set_active(0);
+                c::event_set_active(write, false);
             }
         }
         OK
@@ -223,8 +221,10 @@ impl Relay {
     unsafe fn mark_buffered(&self, r: *mut ngx_http_request_t) -> bool {
         let has_some = self.is_held.get() || !self.waiting.is_empty();
         // SAFETY: the request is live.
-        let connection = unsafe { &mut *(*r).connection };
-        connection.set_buffered(connection.buffered() & !BUFFERED | if has_some { BUFFERED } else { 0 });
+        unsafe {
+            let others = c::connection_buffered((*r).connection) & !BUFFERED;
+            c::connection_set_buffered((*r).connection, others | if has_some { BUFFERED } else { 0 });
+        }
         has_some
     }
 }
@@ -236,10 +236,10 @@ unsafe extern "C" fn on_write_event(r: *mut ngx_http_request_t) {
         let Some(relay) = exchange_of(r).map(|exchange| &exchange.relay) else { return };
         let connection = (*r).connection;
         let keeps_buffers = relay.stage.get() == Stage::Listening || relay.is_held.get();
-        if keeps_buffers && (*(*connection).write).timedout() | (*connection).error() != 0 {
+        if keeps_buffers && (c::event_timedout((*connection).write) || c::connection_error(connection)) {
             relay.lose_client(r);
-        } else if (*connection).buffered() & BUFFERED != 0 && guarded(ERROR, || relay.forward(r)) == ERROR {
-            (*connection).set_error(1);
+        } else if c::connection_buffered(connection) & BUFFERED != 0 && guarded(ERROR, || relay.forward(r)) == ERROR {
+            c::connection_set_error(connection, true);
         }
         relay.write_handler.get().inspect(|handler| handler(r));
     }
@@ -249,7 +249,8 @@ unsafe extern "C" fn on_write_event(r: *mut ngx_http_request_t) {
 unsafe fn push(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: the request is live. The copy filter comes before this one.
     unsafe {
-        let buffered = (*(*r).connection).buffered() & !BUFFERED | (*r).buffered() & !NGX_HTTP_COPY_BUFFERED;
+        let buffered =
+            c::connection_buffered((*r).connection) & !BUFFERED | c::request_buffered(r) & !NGX_HTTP_COPY_BUFFERED;
         if buffered != 0 || !(*r).postponed.is_null() { next_body(r, null_mut()) } else { OK }
     }
 }
@@ -259,7 +260,7 @@ unsafe fn skip_temporary_file(r: *mut ngx_http_request_t) {
     // SAFETY: the request is live, and no thread is reading into the buffers. nginx refuses an empty
     // buffer, so each keeps a byte.
     unsafe {
-        let pipe = live_upstream(r).filter(|_| (*r).aio() == 0).and_then(|upstream| upstream.pipe.as_ref());
+        let pipe = live_upstream(r).filter(|_| !c::request_aio(r)).and_then(|upstream| upstream.pipe.as_ref());
         for mut link in pipe.into_iter().flat_map(|pipe| [pipe.busy, pipe.out]) {
             while let Some(&ngx_chain_t { buf, next }) = link.as_ref() {
                 if in_memory(&*buf).is_none() {
@@ -275,13 +276,15 @@ unsafe fn skip_temporary_file(r: *mut ngx_http_request_t) {
 unsafe fn has_ended(r: *mut ngx_http_request_t, is_last: bool) -> bool {
     // SAFETY: the request is live.
     unsafe {
-        let Some(upstream) = (*r).upstream.as_ref().filter(|upstream| upstream.header_sent() != 0) else {
+        let Some(upstream) = (*r).upstream.as_ref().filter(|&upstream| c::upstream_header_sent(upstream)) else {
             return false;
         };
         // FastCGI marks its end, though nginx also takes a closed connection for one.
         let may_just_close = bytes(upstream.schema) != b"fastcgi://";
-        match upstream.pipe.as_ref().filter(|_| upstream.buffering() != 0) {
-            Some(pipe) => pipe.upstream_done() != 0 || may_just_close && pipe.upstream_eof() != 0 && pipe.length == -1,
+        match upstream.pipe.as_ref().filter(|_| c::upstream_buffering(upstream)) {
+            Some(pipe) => {
+                c::pipe_upstream_done(pipe) || may_just_close && c::pipe_upstream_eof(pipe) && pipe.length == -1
+            }
             None => is_last && (may_just_close || upstream.length == 0),
         }
     }

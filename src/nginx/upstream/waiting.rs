@@ -3,7 +3,7 @@
 //! Every unsafe function here needs the live request that the buffers belong to.
 
 use crate::nginx::body::{buffers, in_memory, size_of_buffer};
-use crate::nginx::{OK, OutOfMemory};
+use crate::nginx::{OK, OutOfMemory, c};
 use ngx::ffi::*;
 use std::cell::Cell;
 
@@ -62,14 +62,14 @@ impl Waiting {
             let piece = if takes_all { ngx_create_temp_buf((*r).pool, size) } else { self.spare(r) };
             let piece = piece.as_mut().ok_or(OutOfMemory)?;
             (piece.pos, piece.last) = (piece.start, piece.start);
-            piece.set_flush(0);
+            c::buffer_set_flush(piece, false);
             while let Some(link) = self.chain.get().as_ref() {
                 let source = &mut *link.buf;
                 let unsent = in_memory(source).unwrap_or_default();
                 let (length, room) = (unsent.len(), piece.end.offset_from_unsigned(piece.last));
                 piece.last.copy_from_nonoverlapping(unsent.as_ptr(), length.min(room));
                 piece.last = piece.last.add(length.min(room));
-                piece.set_flush(piece.flush() | source.flush());
+                c::buffer_set_flush(piece, c::buffer_flush(piece) || c::buffer_flush(source));
                 if length > room {
                     ngx_chain_update_sent(self.chain.get(), room as off_t);
                     break;
@@ -86,7 +86,7 @@ impl Waiting {
             if self.spare.get().is_null()
                 && let Some(spare) = ngx_create_temp_buf((*r).pool, SPARE_BYTES).as_mut()
             {
-                spare.set_recycled(1);
+                c::buffer_set_recycled(spare, true);
                 self.spare.set(spare);
             }
         }

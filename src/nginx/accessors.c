@@ -1,0 +1,152 @@
+/*
+ * nginx's bit-fields and macros, for Rust. bindgen places some bit-fields
+ * where the C compiler does not, so Rust never reads one itself.
+ * build.rs declares each limit_id_NAME here as c::NAME.
+ */
+
+#include <ngx_config.h>
+#include <ngx_core.h>
+#include <ngx_http.h>
+
+#include <ngx_channel.h>
+#include <stdbool.h>
+
+#define GET(type, name, value, field)                                          \
+    value limit_id_##name##_##field(const type *it) { return it->field; }
+
+#define SET(type, name, value, field)                                          \
+    void limit_id_##name##_set_##field(type *it, value to) { it->field = to; }
+
+GET(ngx_http_request_t, request, bool, aio)
+GET(ngx_http_request_t, request, unsigned, buffered)
+GET(ngx_http_request_t, request, unsigned, count)
+GET(ngx_http_request_t, request, bool, discard_body)
+GET(ngx_http_request_t, request, bool, header_only)
+GET(ngx_http_request_t, request, bool, request_body_no_buffering)
+GET(ngx_http_request_t, request, unsigned, uri_changes)
+SET(ngx_http_request_t, request, bool, allow_ranges)
+SET(ngx_http_request_t, request, unsigned, count)
+SET(ngx_http_request_t, request, bool, disable_not_modified)
+SET(ngx_http_request_t, request, bool, error_page)
+SET(ngx_http_request_t, request, bool, expect_trailers)
+SET(ngx_http_request_t, request, bool, filter_need_in_memory)
+SET(ngx_http_request_t, request, bool, filter_need_temporary)
+SET(ngx_http_request_t, request, bool, header_only)
+SET(ngx_http_request_t, request, bool, keepalive)
+SET(ngx_http_request_t, request, bool, lingering_close)
+SET(ngx_http_request_t, request, bool, preserve_body)
+
+GET(ngx_http_headers_in_t, headers, bool, chunked)
+
+GET(ngx_buf_t, buffer, bool, flush)
+GET(ngx_buf_t, buffer, bool, last_buf)
+SET(ngx_buf_t, buffer, bool, flush)
+SET(ngx_buf_t, buffer, bool, last_buf)
+SET(ngx_buf_t, buffer, bool, last_in_chain)
+SET(ngx_buf_t, buffer, bool, memory)
+SET(ngx_buf_t, buffer, bool, recycled)
+SET(ngx_buf_t, buffer, bool, temporary)
+
+GET(ngx_event_t, event, bool, delayed)
+GET(ngx_event_t, event, bool, ready)
+GET(ngx_event_t, event, bool, timedout)
+SET(ngx_event_t, event, bool, active)
+SET(ngx_event_t, event, bool, cancelable)
+SET(ngx_event_t, event, bool, delayed)
+SET(ngx_event_t, event, bool, ready)
+SET(ngx_event_t, event, bool, timedout)
+
+GET(ngx_connection_t, connection, unsigned, buffered)
+GET(ngx_connection_t, connection, bool, error)
+SET(ngx_connection_t, connection, unsigned, buffered)
+SET(ngx_connection_t, connection, bool, error)
+
+GET(ngx_http_upstream_t, upstream, bool, buffering)
+GET(ngx_http_upstream_t, upstream, bool, header_sent)
+GET(ngx_http_upstream_t, upstream, bool, upgrade)
+
+GET(ngx_event_pipe_t, pipe, bool, upstream_done)
+GET(ngx_event_pipe_t, pipe, bool, upstream_eof)
+
+GET(ngx_http_core_loc_conf_t, location, bool, noname)
+SET(ngx_http_core_loc_conf_t, location, bool, auto_redirect)
+
+bool
+limit_id_request_is_error_page(const ngx_http_request_t *r)
+{
+    return r->error_page || r->post_action || r->err_status;
+}
+
+bool
+limit_id_buffer_is_in_memory(const ngx_buf_t *buffer)
+{
+    return ngx_buf_in_memory(buffer);
+}
+
+bool
+limit_id_location_is_prefix(const ngx_http_core_loc_conf_t *location)
+{
+#if (NGX_PCRE)
+    if (location->regex) {
+        return false;
+    }
+#endif
+    return !location->exact_match;
+}
+
+/* The text of a variable's value, which may be null. */
+ngx_str_t
+limit_id_variable_text(const ngx_http_variable_value_t *value)
+{
+    if (value == NULL || value->not_found) {
+        return (ngx_str_t){0, NULL};
+    }
+    return (ngx_str_t){value->len, value->data};
+}
+
+bool
+limit_id_variable_is_set(const ngx_http_variable_value_t *value)
+{
+    return value->valid || value->not_found;
+}
+
+void
+limit_id_variable_set(ngx_http_variable_value_t *value, bool is_found,
+                      ngx_str_t text)
+{
+    *value = (ngx_http_variable_value_t){
+        .len = ngx_min(text.len, (1 << 28) - 1),
+        .valid = is_found,
+        .no_cacheable = 1,
+        .not_found = !is_found,
+        .data = text.data,
+    };
+}
+
+void
+limit_id_add_timer(ngx_event_t *event, ngx_msec_t milliseconds)
+{
+    ngx_add_timer(event, milliseconds);
+}
+
+void
+limit_id_cancel_timer(ngx_event_t *event)
+{
+    if (event->timer_set) {
+        ngx_del_timer(event);
+    }
+}
+
+void
+limit_id_post_event(ngx_event_t *event, ngx_queue_t *queue)
+{
+    ngx_post_event(event, queue);
+}
+
+/* Such a connection does not hold up a worker's exit. */
+ngx_int_t
+limit_id_watch_descriptor(ngx_fd_t descriptor, ngx_event_handler_pt on_read)
+{
+    return ngx_add_channel_event((ngx_cycle_t *)ngx_cycle, descriptor,
+                                 NGX_READ_EVENT, on_read);
+}
