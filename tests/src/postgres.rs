@@ -1,11 +1,13 @@
 //! A PostgreSQL server of the test's own, on a Unix socket, and `psql` sessions to it.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, PipeReader, Write};
 use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
 
 use rustix::process::{Signal, geteuid};
 use tempfile::TempDir;
@@ -18,6 +20,25 @@ use crate::{PATIENCE, wait_until};
 const NOBODY: u32 = 65534;
 const END_OF_ANSWER: &str = "-- end of answer --";
 
+/// An archive of what `initdb` makes, which would otherwise take most of each test's time.
+static NEW_CLUSTER: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let dir = server_directory();
+    let run = |command: &mut Command| {
+        let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}; scripts/test installs it"));
+        assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+        output.stdout
+    };
+    run(server_command(program("initdb"), dir.path()).args([
+        "--no-sync",
+        "--auth=trust",
+        "--username=postgres",
+        "--encoding=UTF8",
+        "--no-locale",
+        "--wal-segsize=1",
+    ]));
+    run(server_command("tar", dir.path()).args(["-c", "data"]))
+});
+
 pub struct Postgres {
     server: Child,
     dir: TempDir,
@@ -25,18 +46,13 @@ pub struct Postgres {
 
 impl Postgres {
     pub fn start() -> Self {
-        let dir = TempDir::with_prefix("limit-id-postgres-").unwrap();
-        if geteuid().is_root() {
-            chown(dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
-        }
-        let created = server_command("initdb", dir.path())
-            .args(["--no-sync", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--no-locale"])
-            .output()
-            .expect("initdb is missing; install postgresql");
-        assert!(created.status.success(), "initdb: {}", String::from_utf8_lossy(&created.stderr));
+        let dir = server_directory();
+        let mut tar = server_command("tar", dir.path()).arg("-x").stdin(Stdio::piped()).spawn().unwrap();
+        tar.stdin.take().unwrap().write_all(&NEW_CLUSTER).unwrap();
+        assert!(tar.wait().unwrap().success());
 
         let log = dir.path().join("server.log");
-        let server = server_command("postgres", dir.path())
+        let server = server_command(program("postgres"), dir.path())
             .args(["--listen_addresses=", "--fsync=off", "--shared_buffers=16MB"])
             .arg(format!("--statement_timeout={}", PATIENCE.as_millis()))
             .arg(format!("--unix_socket_directories={}", dir.path().display()))
@@ -129,8 +145,16 @@ impl Drop for Session {
     }
 }
 
-fn server_command(name: &str, dir: &Path) -> Command {
-    let mut command = Command::new(program(name));
+fn server_directory() -> TempDir {
+    let dir = TempDir::with_prefix("limit-id-postgres-").unwrap();
+    if geteuid().is_root() {
+        chown(dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
+    }
+    dir
+}
+
+fn server_command(program: impl AsRef<OsStr>, dir: &Path) -> Command {
+    let mut command = Command::new(program);
     command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("PGDATA", dir.join("data")).current_dir(dir);
     if geteuid().is_root() {
         command.uid(NOBODY).gid(NOBODY);

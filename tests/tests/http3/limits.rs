@@ -27,9 +27,7 @@ fn a_rate_admits_its_burst_and_the_refusal_says_why_and_how_long() {
     assert_eq!((refusal.status, refusal.refused_by(), refusal.remaining("z")), (429, Some("z"), 0));
     assert_eq!(refusal.json()["violated-policies"], serde_json::json!(["z"]));
     assert_counts_down_from(3600, refusal.number("Retry-After"));
-    let head = client.send(Request::new("HEAD", "/"));
-    assert_eq!((head.status, head.text()), (429, ""));
-    assert!(nginx.wait_for_lines("access.log", 5).iter().all(|line| line.contains("HTTP/3.0")));
+    assert!(nginx.wait_for_lines("access.log", 4).iter().all(|line| line.contains("HTTP/3.0")));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! `Idempotency-Key`.
 
-use limit_id_tests::{Config, Nginx, Reply, wait_for};
+use limit_id_tests::{Config, Http3, Nginx, Reply, Request, wait_for};
 
 use crate::idempotency::{assert_problem, assert_replays, gateway, is_replay, order, order_at, pattern, shop};
 
@@ -51,28 +51,40 @@ fn a_large_response_is_replayed_whole() {
     }
 }
 
+/// `leave` sends the request and goes away. It gives the client back if its connection is to stay open.
+fn assert_recorded_after(leave: impl Fn(Http3, &Nginx, &Request) -> Option<Http3>) {
+    for mode in ["", "proxy_buffering off;"] {
+        let (nginx, request) = (start(mode), order_at("/hold", "k"));
+        let retrying = nginx.connect_http3();
+        let _left = leave(nginx.connect_http3(), &nginx, &request);
+        // By the second answer, the only worker has seen all that was sent to it before.
+        assert_eq!(retrying.statuses(&request, 2), [409, 409]);
+        nginx.upstream().release();
+        let replay = wait_for("the record", || Some(retrying.send(&request)).filter(|got| got.status != 409));
+        assert!(is_replay(&replay), "{mode}");
+        assert_eq!((replay.text(), nginx.upstream().count()), (r#"{"order":1}"#, 1));
+    }
+}
+
 #[test]
 #[ignore = "needs an nginx with HTTP/3"]
-fn a_client_that_cancels_its_stream_or_closes_gets_409_and_then_the_replay() {
-    for mode in ["", "proxy_buffering off;"] {
-        let nginx = start(mode);
-        let retrying = nginx.connect_http3();
-        for (number, way) in [(1, "cancel"), (2, "close")] {
-            let (leaving, request) = (nginx.connect_http3(), order_at("/hold", way));
-            let stream = leaving.begin(&request);
-            nginx.upstream().wait_until_holding(1);
-            if way == "cancel" {
-                stream.cancel();
-                // Its answer shows that the cancellation has arrived.
-                assert_eq!(leaving.send(&request).status, 409);
-            } else {
-                drop(leaving);
-            }
-            assert_eq!(retrying.statuses(&request, 2), [409, 409]);
-            nginx.upstream().release();
-            let replay = wait_for("the record", || Some(retrying.send(&request)).filter(|got| got.status != 409));
-            assert!(is_replay(&replay), "{way}, {mode}");
-            assert_eq!(replay.json()["order"], number);
-        }
-    }
+fn a_client_that_cancels_its_stream_gets_409_and_then_the_replay() {
+    assert_recorded_after(|client, nginx, request| {
+        let stream = client.begin(request);
+        nginx.upstream().wait_until_holding(1);
+        stream.cancel();
+        // Its answer shows that the cancellation has arrived.
+        assert_eq!(client.send(request).status, 409);
+        Some(client)
+    });
+}
+
+#[test]
+#[ignore = "needs an nginx with HTTP/3"]
+fn a_client_that_closes_gets_409_and_then_the_replay() {
+    assert_recorded_after(|client, nginx, request| {
+        client.begin(request);
+        nginx.upstream().wait_until_holding(1);
+        None
+    });
 }
