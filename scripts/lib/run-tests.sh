@@ -79,16 +79,21 @@ run_suite() {
     fi
     [[ " $* " == *" --exact "* ]] || flags+=(--exact)
 
-    local status=0
-    if ((${#chosen[@]})); then
-        # Each test has a few sockets, some have hundreds, and all are in one process.
-        ulimit -Sn "$(ulimit -Hn)"
-        # Most of a test's time is spent waiting.
-        RUST_TEST_THREADS=${RUST_TEST_THREADS:-$((4 * $(nproc)))} \
-            "${suite[@]}" -- "$@" "${flags[@]}" "${chosen[@]}" || status=$?
-    elif ((${#skipped[@]} == 0)); then
-        echo "No test of the suite matches." >&2
+    local test together=() alone=() status=0 threads=$((4 * $(nproc)))
+    for test in "${chosen[@]}"; do
+        if [[ $test == *::alone_* ]]; then alone+=("$test"); else together+=("$test"); fi
+    done
+    # Each test has a few sockets, some have hundreds, and all are in one process.
+    (($(ulimit -Sn) >= 16384)) || ulimit -Sn 16384 2>/dev/null || ulimit -Sn "$(ulimit -Hn)"
+    if ((${#together[@]})); then
+        # More threads than cores, since most of a test's time is spent waiting.
+        RUST_TEST_THREADS=${RUST_TEST_THREADS:-$((threads < 32 ? threads : 32))} \
+            "${suite[@]}" -- "$@" "${flags[@]}" "${together[@]}" || status=$?
     fi
+    for test in "${alone[@]}"; do
+        "${suite[@]}" -- "$@" "${flags[@]}" "$test" || status=$?
+    done
+    ((${#chosen[@]} + ${#skipped[@]})) || echo "No test of the suite matches." >&2
     ((${#skipped[@]} == 0)) || printf 'SKIPPED %s\n' "${skipped[@]}" >&2
     return "$status"
 }

@@ -2,6 +2,7 @@
 //!
 //! They are one program, so that it is linked once and all of them can wait at the same time.
 //! `scripts/test --test NAME` runs one of these modules.
+//! It holds back a test whose name starts with `alone_` until the others have ended.
 
 mod addresses;
 mod all_or_nothing;

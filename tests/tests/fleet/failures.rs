@@ -158,8 +158,9 @@ fn flushed_scripts_cost_no_request_and_no_count() {
     }
 }
 
+/// Its calls take seconds of processor time, and must all end within the store's timeout.
 #[test]
-fn calls_past_the_queues_bound_fail_at_once() {
+fn alone_calls_past_the_queues_bound_fail_at_once() {
     // On a cluster each value is a call, so 256 such requests fill the queue.
     let cluster = Cluster::start();
     let nginx = one_node(
