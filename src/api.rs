@@ -3,14 +3,13 @@
 mod admission;
 mod keys;
 mod naming;
-mod report;
+mod upkeep;
 
-pub use keys::Visit;
-
-use crate::config::params::{Params, duplicate};
-use crate::config::{Location, Zone};
-use crate::nginx::{Conf, ConfError, OutOfMemory, Place, Request, Step};
+use crate::limits::{Limits, Zone};
+use crate::nginx::{Conf, Context, Cycle, Directive, Feature, OutOfMemory, ProcessEvent, Request, Step};
 use limit_id_engine::answer::{Text, problem};
+use limit_id_policy::config::params::{Params, duplicate};
+use limit_id_policy::config::{Error, Host, Place};
 use serde_json::Value;
 
 const PAGE: &str = include_str!("api/page.html");
@@ -20,38 +19,69 @@ const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 
     require-trusted-types-for 'script'; trusted-types 'none'";
 const ROUTES: &str = "/, /metrics, /zones, /zones/NAME, /zones/NAME/keys/LABEL and /zones/NAME/lookup";
 
-/// In a `Location`.
-#[derive(Clone, Copy)]
+pub struct Api;
+
+#[derive(Clone)]
 pub struct Access {
-    prefix: &'static [u8],
+    prefix: Vec<u8>,
     may_write: bool,
     is_remote: bool,
-    place: &'static Place,
+    place: Place,
 }
 
-pub fn read(conf: &Conf<'_>, location: &mut Location, words: &[&'static str]) -> Result<(), ConfError> {
+impl Feature for Api {
+    /// `None` unless some location has the API.
+    type Main = Option<upkeep::Schedule>;
+    type Location = Option<Access>;
+    type Ctx<'r> = keys::Awaited<'r>;
+
+    const DIRECTIVES: &'static [Directive<Self>] = &[Directive(c"limit_id_api", Context::Location, read)];
+
+    fn merge(
+        conf: &mut Conf<'_>,
+        _: &mut Self::Main,
+        outer: &Option<Access>,
+        inner: &mut Option<Access>,
+    ) -> Result<(), Error> {
+        if conf.is_part_of_location() {
+            inner.clone_from(outer);
+        }
+        let Some(access) = inner else { return Ok(()) };
+        if conf.has_content_handler() {
+            let message = "\"limit_id_api\" needs a location of its own: another directive already answers there";
+            return Err(Error::from(message).at(&access.place));
+        }
+        conf.serve_location(serve);
+        Ok(())
+    }
+
+    fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
+        if let (ProcessEvent::Upkeep, Some(schedule)) = (event, cycle.main_conf::<Self>()) {
+            schedule.run(cycle);
+        }
+    }
+}
+
+fn read(
+    conf: &mut Conf<'_>,
+    main: &mut Option<upkeep::Schedule>,
+    location: &mut Option<Access>,
+    words: &[&str],
+) -> Result<(), Error> {
     let mut params = Params::new(words);
     let mut is_on = |name| params.read(name, "on or off", |word| ["off", "on"].iter().position(|&known| known == word));
     let (may_write, is_remote) = (is_on("write")? == Some(1), is_on("remote")? == Some(1));
     params.finish("write= or remote=")?;
-    let prefix = conf.location_prefix().ok_or_else(|| {
-        "\"limit_id_api\" serves the paths below its location, so it needs a prefix such as /limits/".to_owned()
-    })?;
-    conf.main().has_api.set(true);
-    let access = Access { prefix, may_write, is_remote, place: conf.keep(conf.place())? };
-    location.api.replace(access).map_or(Ok(()), |_| Err(duplicate("limit_id_api")))
-}
-
-impl Access {
-    /// For the location, and each `if` and `limit_except` in it.
-    pub fn install(&self, conf: &Conf<'_>) -> Result<(), ConfError> {
-        if conf.has_content_handler() {
-            let message = "\"limit_id_api\" needs a location of its own: another directive already answers there";
-            return Err(ConfError::from(message.to_owned()).at(self.place));
-        }
-        conf.serve_location();
-        Ok(())
-    }
+    let needs_prefix = "\"limit_id_api\" serves the paths below its location, so it needs a prefix such as /limits/";
+    let access = Access {
+        prefix: conf.location_prefix().ok_or(needs_prefix)?.to_vec(),
+        may_write,
+        is_remote,
+        place: conf.place(),
+    };
+    main.get_or_insert_default();
+    conf.need_upkeep();
+    location.replace(access).map_or(Ok(()), |_| Err(duplicate("limit_id_api")))
 }
 
 struct Reply {
@@ -83,8 +113,8 @@ impl From<OutOfMemory> for Stop {
     }
 }
 
-pub fn serve(request: Request<'_>, visit: &Visit) -> Step {
-    let sent = match route(request, visit) {
+fn serve(request: Request<'_>) -> Step {
+    let sent = match route(request) {
         Ok(Reply { content_type, body }) => send(request, 200, content_type, body.as_bytes()),
         Err(Stop::Problem(status, detail)) => {
             let mut space = vec![0; problem::SPACE + 2 * detail.len()];
@@ -104,37 +134,37 @@ fn send(request: Request<'_>, status: u16, content_type: &'static str, body: &[u
     request.send_content(status, content_type, body)
 }
 
-fn route(request: Request<'_>, visit: &Visit) -> Result<Reply, Stop> {
+fn route(request: Request<'_>) -> Result<Reply, Stop> {
     let not_found = || Stop::problem(404, format!("The routes below this location are {ROUTES}."));
-    let access = request.location().api.ok_or_else(not_found)?;
+    let access = request.loc_conf::<Api>().as_ref().ok_or_else(not_found)?;
     admission::check(request, access.is_remote).map_err(|why| Stop::problem(403, why))?;
-    let below = request.current_path().strip_prefix(access.prefix.strip_suffix(b"/").unwrap_or(access.prefix));
+    let below = request.current_path().strip_prefix(access.prefix.strip_suffix(b"/").unwrap_or(&access.prefix));
     let parts: Vec<_> = below.ok_or_else(not_found)?.splitn(5, |&byte| byte == b'/').collect();
-    let (main, reading) = (request.config(), || allow(request, "GET, HEAD"));
+    let (cycle, reading) = (request.cycle(), || allow(request, "GET, HEAD"));
     match parts[..] {
         [b""] | [b"", b""] => reading().map(|()| Reply { content_type: "text/html; charset=utf-8", body: PAGE.into() }),
         [b"", b"metrics"] => reading().map(|()| Reply {
             content_type: "text/plain; version=0.0.4; charset=utf-8",
-            body: report::of_all(main).to_prometheus(),
+            body: cycle.report().to_prometheus(),
         }),
         [b"", b"zones"] | [b"", b"zones", b""] => {
             reading()?;
-            let mut json = report::of_all(main).to_json();
+            let mut json = cycle.report().to_json();
             json["write"] = access.may_write.into();
             Ok(json.into())
         }
-        [b"", b"zones", name] => reading().and_then(|()| Ok(report::of_zone(zone(request, name)?).to_json().into())),
+        [b"", b"zones", name] => reading().and_then(|()| Ok(zone(request, name)?.report(cycle).to_json().into())),
         [b"", b"zones", name, b"lookup"] => {
             allow(request, "POST")?;
-            keys::look_up_body(request, visit, zone(request, name)?)
+            keys::look_up_body(request, zone(request, name)?)
         }
         [b"", b"zones", name, b"keys", label] => {
             allow(request, "GET, HEAD, DELETE")?;
             let (zone, label) = (zone(request, name)?, exact_label(request, name)?.unwrap_or(label));
             match request.method_name() {
-                b"DELETE" if access.may_write => keys::forgive(request, visit, zone, label),
+                b"DELETE" if access.may_write => keys::forgive(request, zone, label),
                 b"DELETE" => Err(Stop::problem(403, "Forgiving a key needs write=on in \"limit_id_api\".")),
-                _ => keys::look_up_label(request, visit, zone, label),
+                _ => keys::look_up_label(request, zone, label),
             }
         }
         _ => Err(not_found()),
@@ -149,8 +179,8 @@ fn allow(request: Request<'_>, methods: &'static str) -> Result<(), Stop> {
     Err(Stop::problem(405, format!("This route takes {methods}.")))
 }
 
-fn zone(request: Request<'_>, name: &[u8]) -> Result<&'static Zone, Stop> {
-    let zone = str::from_utf8(name).ok().and_then(|name| request.config().zone(name));
+fn zone<'r>(request: Request<'r>, name: &[u8]) -> Result<&'r Zone, Stop> {
+    let zone = str::from_utf8(name).ok().and_then(|name| request.main_conf::<Limits>().zone(name));
     zone.ok_or_else(|| Stop::problem(404, "There is no zone of that name. /zones lists them."))
 }
 

@@ -1,49 +1,128 @@
 //! `Idempotency-Key`: a request runs once, and its retries get the recorded response.
 //!
 //! The [`lookup`] names the record after its [`owner`] and key. It replays what it finds, or takes a
-//! [`claim`] on the key, which the [`recording`] of the response then settles.
+//! [`lock`] on the key, which the [`recording`] of the response then ends.
 
-mod claim;
 mod config;
-mod errand;
+mod lock;
 mod lookup;
 mod owner;
 mod recording;
+mod store_write;
 mod zone;
 
-pub use config::{Use, Zones, link, read_use, read_zone};
-pub use lookup::{Route, look_up};
-pub use recording::{on_exchange_end, on_response_header, on_response_whole};
-
-use crate::config::Main;
-use crate::journal;
-use crate::nginx::upstream::Exchange;
-use crate::nginx::{self, Conf, ConfError, Level, Request};
-use lookup::Progress;
-use std::cell::{Cell, OnceCell};
+use crate::limits::{self, Limits};
+use crate::log;
+use crate::nginx::{
+    self, Conf, Context, Cycle, Directive, Feature, Flow, Level, Phase, ProcessEvent, Request, ResponseEvent,
+};
+use config::{Location, Main};
+use limit_id_engine::report::Report;
+use limit_id_policy::config::{Error, Stage};
+use lookup::{Progress, Route};
+use std::cell::Cell;
 use std::rc::Rc;
 use zone::{Outcome, Zone};
 
 const HEADER: &str = "Idempotency-Key";
 
-/// In a request's `Context`.
-#[derive(Default)]
-pub struct Attempt<'r> {
-    visit: Cell<Option<&'r Visit>>,
-}
+pub struct Idempotency;
 
-/// A request's dealings with a zone. They last across waits and internal redirects.
-struct Visit {
-    zone: &'static Zone,
+/// A request's dealings with a zone.
+pub struct Ctx {
+    zone: Rc<Zone>,
     outcome: Cell<Option<Outcome>>,
     progress: Cell<Progress>,
-    exchange: OnceCell<Rc<Exchange>>,
 }
 
-impl Visit {
+impl Feature for Idempotency {
+    type Main = Main;
+    type Location = Location;
+    type Ctx<'r> = Cell<Option<&'r Ctx>>;
+
+    const DIRECTIVES: &'static [Directive<Self>] = &[
+        Directive(c"limit_id_idempotency_zone", Context::Http, config::read_zone),
+        Directive(c"limit_id_idempotency", Context::Anywhere, config::read_use),
+    ];
+
+    fn preconfigure(conf: &mut Conf<'_>) -> Result<(), Error> {
+        conf.define_variable("limit_id_idempotency", |request| {
+            Ok(Ctx::of(request).and_then(|ctx| ctx.outcome.get()).map(|outcome| outcome.in_variable().as_bytes()))
+        })
+    }
+
+    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+        main.link(conf)
+    }
+
+    fn merge(conf: &mut Conf<'_>, main: &mut Main, outer: &Location, inner: &mut Location) -> Result<(), Error> {
+        inner.merge(conf, main, outer);
+        let limits = &conf.loc_conf::<Limits>().block;
+        // An internal redirect may bring a request with an Idempotency-Key into any location.
+        if !main.zones.is_empty() && limits.limits(Stage::Early).count() > limits.limits(Stage::EarlyForReplay).count()
+        {
+            conf.add_handler(Phase::Preaccess, preaccess);
+        }
+        if inner.zone.is_some() {
+            conf.add_handler(Phase::Precontent, precontent);
+            conf.need_ends();
+        }
+        Ok(())
+    }
+
+    fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
+        let memories = cycle.main_conf::<Self>().zones.iter().filter_map(|zone| zone.memory.get(cycle));
+        match event {
+            ProcessEvent::WorkerStart => memories.for_each(|memory| memory.records.recover(nginx::process())),
+            ProcessEvent::WorkerTick => {
+                lock::renew_all();
+                store_write::try_again();
+                memories.for_each(zone::Memory::sweep);
+            }
+            ProcessEvent::WorkerStop => store_write::try_again(),
+            _ => {}
+        }
+    }
+
+    fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
+        recording::on_response(request, event);
+    }
+
+    fn report(cycle: Cycle<'_>, report: &mut Report) {
+        report.idempotency = cycle.main_conf::<Self>().zones.iter().filter_map(|zone| zone.report(cycle)).collect();
+    }
+}
+
+#[inline]
+fn applies(request: Request<'_>) -> bool {
+    let location = request.loc_conf::<Idempotency>();
+    Ctx::of(request).is_some()
+        || location.zone.is_some() && request.is_post_or_patch() && (location.is_required || request.has_header(HEADER))
+}
+
+fn preaccess(request: Request<'_>) -> Flow {
+    Ok(limits::defer(request, applies(request))?)
+}
+
+fn precontent(request: Request<'_>) -> Flow {
+    if applies(request) { look_up_between_limits(request) } else { Ok(limits::defer(request, false)?) }
+}
+
+/// A replay is held to rates, and spends nothing else.
+#[cold]
+fn look_up_between_limits(request: Request<'_>) -> Flow {
+    limits::defer(request, true)?;
+    limits::check(request, Stage::ForReplay)?;
+    match lookup::look_up(request)? {
+        Route::ToUpstream => limits::check(request, Stage::All),
+        Route::ToReplay => Ok(()),
+    }
+}
+
+impl Ctx {
     #[inline]
     fn of(request: Request<'_>) -> Option<&Self> {
-        request.context()?.idempotency.visit.get()
+        request.ctx::<Idempotency>()?.get()
     }
 
     fn conclude(&self, outcome: Outcome) {
@@ -52,38 +131,6 @@ impl Visit {
     }
 
     fn note(&self, request: Request<'_>, level: Level, message: &str) {
-        journal::note(request, level, None, format_args!("zone \"{}\": {message}", self.zone.name));
+        log::note(request, level, None, format_args!("zone \"{}\": {message}", self.zone.name));
     }
-}
-
-pub fn define_variables(conf: &Conf<'_>) -> Result<(), ConfError> {
-    conf.define_variable("limit_id_idempotency", |request| {
-        Ok(Visit::of(request).and_then(|visit| visit.outcome.get()).map(|outcome| outcome.in_variable().as_bytes()))
-    })
-}
-
-/// Whether [`look_up`] has anything to do. Asked of every request in both stages.
-#[inline(always)]
-pub fn applies(request: Request<'_>, used: &Use) -> bool {
-    Visit::of(request).is_some()
-        || used.is_on() && request.is_post_or_patch() && (used.is_required() || request.has_header(HEADER))
-}
-
-#[inline]
-pub fn exchange(request: Request<'_>) -> Option<&Exchange> {
-    Visit::of(request)?.exchange.get().map(Rc::as_ref)
-}
-
-pub fn start_worker(main: &'static Main) {
-    main.idempotency.memories().for_each(|memory| memory.records.recover(nginx::process()));
-}
-
-pub fn tick(main: &'static Main) {
-    claim::renew_all();
-    errand::try_again();
-    main.idempotency.memories().for_each(zone::Memory::sweep);
-}
-
-pub fn stop_worker() {
-    errand::try_again();
 }

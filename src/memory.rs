@@ -1,33 +1,38 @@
 //! A table in shared memory, and how its contents get over a reload.
 
-use crate::config::Keying;
-use crate::nginx::{self, Conf, ConfError, SharedMemory};
-use crate::state;
+use crate::nginx::{self, Conf, Layout, NewMemory, Shared};
+use crate::state::{self, Contents};
 use limit_id_engine::lock::Word;
 use limit_id_engine::rule::Kind;
-use limit_id_engine::stats::{Counters, MostRefused};
+use limit_id_engine::state::Persistent;
+use limit_id_engine::stats::{Counters, MostRefused, Status};
 use limit_id_engine::table::{OnFull, Table};
-use std::cell::OnceCell;
+use limit_id_policy::config::{self, Error, Keying};
 
 const LAYOUT_VERSION: u32 = 1;
 
 pub struct Memory<'m> {
     pub table: Table<'m>,
-    /// Requests by [`Status`](limit_id_engine::stats::Status).
+    /// Requests by [`Status`].
     pub counters: Counters<'m>,
     pub most_refused: MostRefused<'m>,
 }
 
-/// Filled once the whole configuration is read, before any worker starts.
-pub type Shared = &'static OnceCell<Memory<'static>>;
+pub struct TableLayout;
+pub type SharedTable = Shared<TableLayout>;
 
-#[derive(Clone, Copy)]
-pub struct Layout<'n> {
-    pub name: &'n str,
-    pub size: usize,
-    pub kind: Kind,
-    pub on_full: OnFull,
-    pub state: Option<&'static state::File>,
+impl Layout for TableLayout {
+    type Over<'m> = Memory<'m>;
+
+    fn shorten<'a, 'm: 'a>(over: &'a Memory<'m>) -> &'a Memory<'a> {
+        over
+    }
+}
+
+impl Contents for SharedTable {
+    fn get<'c>(&'c self, cycle: nginx::Cycle<'c>) -> Option<&'c dyn Persistent> {
+        Some(&self.get(cycle)?.table)
+    }
 }
 
 /// What a reload must find unchanged to keep the contents goes into the memory's name.
@@ -35,20 +40,17 @@ pub fn name_for(name: &str, content: &str, keying: &Keying) -> String {
     format!("limit_id:{name}:{content}:v{LAYOUT_VERSION}:{:016x}", keying.secret.fingerprint())
 }
 
-pub fn share(conf: &Conf<'_>, keying: &Keying, layout: Layout<'_>) -> Result<Shared, ConfError> {
-    let Layout { name, size, kind, on_full, state } = layout;
-    let shared = conf.keep(OnceCell::new())?;
+pub fn share(conf: &mut Conf<'_>, keying: &Keying, name: &str, wanted: &config::Memory) -> Result<SharedTable, Error> {
+    let config::Memory { size, kind, on_full, .. } = *wanted;
     let memory_name = name_for(name, kind.name(), keying);
-    conf.share(&memory_name, size, move |SharedMemory { words, replaced }| {
+    let shared = conf.share::<TableLayout>(&memory_name, size, move |NewMemory { words, replaced, .. }| {
         let memory = Memory::over(words, kind, on_full)?;
         if let Some(old) = replaced.and_then(|words| Memory::over(words, kind, on_full)) {
             memory.copy_from(&old);
         }
-        shared.set(memory).ok()
+        Some(memory)
     })?;
-    if let Some(file) = state {
-        file.keep(conf, name, &memory_name, || Some(&shared.get()?.table))?;
-    }
+    state::keep(conf, wanted.state.as_deref(), keying, (name, &memory_name), shared.clone())?;
     Ok(shared)
 }
 
@@ -64,5 +66,10 @@ impl<'m> Memory<'m> {
         old.table.entries(clock).for_each(|(id, entry)| self.table.put(id, entry, clock, process));
         self.counters.copy_from(old.counters);
         self.most_refused.copy_from(old.most_refused);
+    }
+
+    #[inline]
+    pub fn count(&self, status: Status) {
+        self.counters.add(status as usize, 1, nginx::process().id);
     }
 }

@@ -1,66 +1,72 @@
 //! Safe wrappers over nginx's C API: the module's only unsafe code.
 //!
-//! Two lifetimes make them safe. `'r` is a request and its pool. `'static` stands for a
-//! configuration, which nginx keeps until its last request has ended; nothing that outlives a
-//! configuration may hold on to such a reference. Everything here runs on nginx's own thread.
+//! `'r` is a request and its pool, and `'c` is a time in which a configuration cannot end. Nothing is
+//! lent out for longer. Everything here runs on nginx's own thread, and knows no feature by name.
 #![allow(unsafe_code)]
 
 mod body;
 mod c;
 mod conf;
 pub mod content;
+mod ctx;
+mod cycle;
+pub mod exchange;
+mod feature;
 mod filters;
 mod log;
-pub mod manager;
-mod module;
+pub mod module;
+mod observer;
 mod park;
 mod phases;
 mod pool;
+mod private;
 mod process;
+mod replay;
 mod request;
 mod response;
 mod rewrite;
 mod shared;
 mod timer;
-mod trace;
-pub mod upstream;
+mod user;
 mod variable;
 pub mod wake;
 
-pub use conf::{Conf, ConfError, Place};
+pub use conf::Conf;
+pub use ctx::Brief;
+pub use cycle::{Cycle, with_cycle};
+pub use feature::{Context, Directive, Feature, Features, Hooks, ProcessEvent, Registered};
 pub use filters::Filtered;
-pub use log::{Level, log};
-pub use module::{Block, Directive, Module};
+pub use limit_id_policy::OutOfMemory;
+pub use limit_id_policy::config::Level;
+pub use log::log;
+pub use observer::{Ending, Interest, ResponseEvent, Source};
+pub use park::Until;
 pub use phases::{Flow, Phase, Step};
 pub use pool::{Pool, PoolVec, Room};
 pub use process::{clock, process, refresh_clock};
 pub use request::Request;
-pub use shared::SharedMemory;
+pub use shared::{Layout, NewMemory, Shared};
 pub use timer::{at_end_of_turn, every};
-pub use trace::Trace;
-pub use variable::{Template, Variable};
 
+use ngx::core::Status;
 use ngx::ffi::{ngx_int_t, ngx_list_t, ngx_str_t};
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-/// The one implementation of [`Module`], whose types nginx's untyped pointers hold.
-type App = crate::LimitId;
-type Main = <App as Module>::Main;
-type Location = <App as Module>::Location;
-type Context<'r> = <App as Module>::Context<'r>;
-type Ticket = <App as Module>::Ticket;
+const OK: ngx_int_t = Status::NGX_OK.0;
+const ERROR: ngx_int_t = Status::NGX_ERROR.0;
+const AGAIN: ngx_int_t = Status::NGX_AGAIN.0;
+const DONE: ngx_int_t = Status::NGX_DONE.0;
+const DECLINED: ngx_int_t = Status::NGX_DECLINED.0;
 
-const OK: ngx_int_t = ngx::ffi::NGX_OK as ngx_int_t;
-const ERROR: ngx_int_t = ngx::ffi::NGX_ERROR as ngx_int_t;
-const DONE: ngx_int_t = ngx::ffi::NGX_DONE as ngx_int_t;
-const DECLINED: ngx_int_t = ngx::ffi::NGX_DECLINED as ngx_int_t;
+/// A static that only nginx's thread touches.
+struct Global<T>(Cell<T>);
 
-/// A pool could not grow.
-#[derive(Clone, Copy, Debug)]
-pub struct OutOfMemory;
+// SAFETY: the statics of this type are private to code that runs on nginx's thread.
+unsafe impl<T> Sync for Global<T> {}
 
-/// Runs code that nginx calls. A panic would abort the worker; here it fails only this call.
-#[inline(always)]
+/// Every function that nginx calls runs in this. A panic would abort the worker; here it fails only the call.
+#[inline]
 fn guarded<T>(on_panic: T, call: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| {
         log(Level::Alert, format_args!("limit_id: internal error, please report it"));

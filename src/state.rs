@@ -3,15 +3,14 @@
 
 mod keeper;
 
-use crate::config::Main;
-use crate::config::params::Param;
-use crate::nginx::manager::Cycle;
-use crate::nginx::{self, Conf, ConfError, Level, Place};
-use keeper::{Keeper, Status};
+use crate::nginx::{self, Conf, Cycle, Feature, Level, ProcessEvent};
+use keeper::{Keeper, Kept};
 use limit_id_engine::identity::Secret;
-use limit_id_engine::report::StateReport;
-use limit_id_engine::state::{Keying, Persistent, StateFile};
-use std::cell::{OnceCell, RefCell};
+use limit_id_engine::lock::Word;
+use limit_id_engine::report::Report;
+use limit_id_engine::state::{self, Persistent, StateFile};
+use limit_id_policy::config::params::invalid;
+use limit_id_policy::config::{Error, Host, Keying, Place};
 use std::fs::DirBuilder;
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, lchown};
@@ -22,32 +21,56 @@ use std::time::{Duration, Instant};
 const HANDOVER: Duration = Duration::from_secs(3);
 const HANDOVER_POLL: Duration = Duration::from_millis(10);
 
-/// In `Main`.
-#[derive(Default)]
-pub struct Files(RefCell<Vec<&'static File>>);
+pub struct State;
 
 pub struct File {
+    written: String,
     disk: StateFile,
     place: Place,
-    /// Set once shared memory is ready.
-    keeper: OnceCell<Keeper>,
+    kept: Option<Kept>,
 }
 
-/// `state=FILE` on the line that is being read.
-pub fn declare(conf: &Conf<'_>, param: Param) -> Result<&'static File, ConfError> {
-    let is_name = !param.value.is_empty() && !param.value.contains('$') && !param.value.ends_with('/');
-    let path = conf.data_path(param.value).ok().filter(|_| is_name);
-    let disk = StateFile::new(path.ok_or_else(|| param.invalid("expected a file's path, without variables"))?);
-    if let Some(ending) = StateFile::RESERVED_ENDINGS.iter().find(|&ending| param.value.ends_with(ending)) {
-        return Err(param.invalid(format!("names that end in {ending} are used beside each state file")));
+/// Shared memory that a file can keep.
+pub trait Contents: 'static {
+    fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<&'c dyn Persistent>;
+}
+
+impl Feature for State {
+    type Main = Vec<File>;
+    type Location = ();
+    type Ctx<'r> = ();
+
+    fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
+        match event {
+            ProcessEvent::MasterStart => load(cycle),
+            ProcessEvent::Upkeep => keepers(cycle).for_each(|keeper| keeper.save_if_due()),
+            ProcessEvent::MasterStop => keepers(cycle).for_each(|keeper| keeper.save()),
+            _ => {}
+        }
     }
-    let mut files = conf.main().state.0.borrow_mut();
-    if let Some(first) = files.iter().find(|other| real_path(&other.disk) == real_path(&disk)) {
-        return Err(param.invalid(format!("that file is already used at {},", first.place)));
+
+    fn report(cycle: Cycle<'_>, report: &mut Report) {
+        report.state_files = keepers(cycle).map(|keeper| keeper.report()).collect();
     }
-    let file = conf.keep(File { disk, place: conf.place(), keeper: OnceCell::new() })?;
-    files.push(file);
-    Ok(file)
+}
+
+/// The value of `state=` on the line that is being read, if it has one.
+pub fn declare(conf: &mut Conf<'_>, written: Option<&str>) -> Result<(), Error> {
+    let Some(written) = written else { return Ok(()) };
+    let invalid = |why: &str| invalid(&format!("state={written}"), why);
+    let is_name = !written.is_empty() && !written.contains('$') && !written.ends_with('/');
+    let path = conf.data_path(written).ok().filter(|_| is_name);
+    let disk = StateFile::new(path.ok_or_else(|| invalid("expected a file's path, without variables"))?);
+    if let Some(ending) = StateFile::RESERVED_ENDINGS.iter().find(|&ending| written.ends_with(ending)) {
+        return Err(invalid(&format!("names that end in {ending} are used beside each state file")));
+    }
+    if let Some(first) = conf.main_conf::<State>().iter().find(|other| real_path(&other.disk) == real_path(&disk)) {
+        return Err(invalid(&format!("that file is already used at {},", first.place)));
+    }
+    let file = File { written: written.to_owned(), disk, place: conf.place(), kept: None };
+    conf.main_conf_mut::<State>().push(file);
+    conf.need_upkeep();
+    Ok(())
 }
 
 fn real_path(file: &StateFile) -> PathBuf {
@@ -55,29 +78,30 @@ fn real_path(file: &StateFile) -> PathBuf {
     directory.join(file.path().file_name().unwrap_or_default())
 }
 
-impl File {
-    /// Has the file keep `contents`, which lie in the shared memory called `memory_name`. For
-    /// [`Main::link`], after that memory was asked for. `name` is the zone's, for metrics.
-    pub fn keep(
-        &'static self,
-        conf: &Conf<'_>,
-        name: &str,
-        memory_name: &str,
-        contents: impl Fn() -> Option<&'static dyn Persistent> + 'static,
-    ) -> Result<(), ConfError> {
-        let (cycle, name, keying) = (conf.whole(), name.to_owned(), conf.main().keying(conf)?);
-        let keying = Keying::of(&keying.secret, keying.is_random);
-        // So named, the status starts afresh whenever the contents or the file do.
-        let status_name = format!("{memory_name}:{}", self.disk.path().display());
-        conf.share(&status_name, Conf::min_shared_size(), move |memory| {
-            // Not earlier, because `user` may follow the `http` block.
-            self.check(cycle).ok()?;
-            let status = Status::over(memory.words)?;
-            self.keeper.set(Keeper::new(cycle, name.clone(), self.disk.clone(), keying, contents()?, status)).ok()
-        })
-    }
+/// Has a file that was declared keep `contents`. The names are the zone's, for metrics, and that of its shared memory.
+pub fn keep(
+    conf: &mut Conf<'_>,
+    written: Option<&str>,
+    keying: &Keying,
+    (name, memory_name): (&str, &str),
+    contents: impl Contents,
+) -> Result<(), Error> {
+    let files = conf.main_conf::<State>();
+    let Some(index) = files.iter().position(|file| Some(&*file.written) == written) else { return Ok(()) };
+    // So named, the status starts afresh whenever the contents or the file do.
+    let status_name = format!("{memory_name}:{}", files[index].disk.path().display());
+    let status = conf.share::<[Word]>(&status_name, conf.min_zone_size(), move |memory| {
+        // Not earlier, because `user` may follow the `http` block.
+        memory.cycle.main_conf::<State>()[index].check(memory.cycle).ok().map(|()| memory.words)
+    })?;
+    let (file, keying) =
+        (&mut conf.main_conf_mut::<State>()[index], state::Keying::of(&keying.secret, keying.is_random));
+    file.kept = Some(Kept::new(name, &file.disk, keying, Box::new(contents), status));
+    Ok(())
+}
 
-    fn check(&self, cycle: Cycle) -> io::Result<()> {
+impl File {
+    fn check(&self, cycle: Cycle<'_>) -> io::Result<()> {
         let checked = make_directory(cycle, self.disk.directory()).and_then(|()| cycle.as_worker(|| self.disk.check()));
         checked.inspect_err(|error| {
             let (path, place) = (self.disk.path().display(), &self.place);
@@ -87,7 +111,7 @@ impl File {
     }
 }
 
-fn make_directory(cycle: Cycle, path: &Path) -> io::Result<()> {
+fn make_directory(cycle: Cycle<'_>, path: &Path) -> io::Result<()> {
     match DirBuilder::new().mode(0o700).create(path) {
         Ok(()) => lchown(path, cycle.workers_user(), None),
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
@@ -97,42 +121,22 @@ fn make_directory(cycle: Cycle, path: &Path) -> io::Result<()> {
 
 /// The random secret of the latest file. Asked when there is neither `limit_id_secret` nor a running configuration.
 pub fn saved_secret(conf: &Conf<'_>) -> Option<Secret> {
-    let files = conf.main().state.0.borrow();
-    let headers = files.iter().filter_map(|file| file.disk.header().ok());
+    let headers = conf.main_conf::<State>().iter().filter_map(|file| file.disk.header().ok());
     let secrets = headers.filter_map(|header| Some((header.saved_at, header.keying.random_secret?)));
     secrets.max_by_key(|&(saved_at, _)| saved_at).map(|(_, secret)| secret)
 }
 
-impl Files {
-    pub fn is_empty(&self) -> bool {
-        self.0.borrow().is_empty()
-    }
-
-    fn keepers(&self) -> Vec<&'static Keeper> {
-        self.0.borrow().iter().filter_map(|file| file.keeper.get()).collect()
-    }
+fn keepers(cycle: Cycle<'_>) -> impl Iterator<Item = Keeper<'_>> {
+    cycle.main_conf::<State>().iter().filter_map(move |file| Keeper::of(cycle, &file.disk, file.kept.as_ref()?))
 }
 
 /// In the master, before a configuration's workers start.
-pub fn load(main: &Main) {
-    let keepers = main.state.keepers();
-    keepers.iter().for_each(|keeper| keeper.ask_for_handover());
+fn load(cycle: Cycle<'_>) {
+    keepers(cycle).for_each(|keeper| keeper.ask_for_handover());
     let start = Instant::now();
-    while keepers.iter().any(|keeper| keeper.awaits_handover()) && start.elapsed() < HANDOVER {
+    while keepers(cycle).any(|keeper| keeper.awaits_handover()) && start.elapsed() < HANDOVER {
         std::thread::sleep(HANDOVER_POLL);
     }
-    keepers.iter().for_each(|keeper| keeper.seize());
+    keepers(cycle).for_each(|keeper| keeper.seize());
     nginx::refresh_clock();
-}
-
-pub fn save_if_due(main: &Main) {
-    main.state.keepers().iter().for_each(|keeper| keeper.save_if_due());
-}
-
-pub fn save(main: &Main) {
-    main.state.keepers().iter().for_each(|keeper| keeper.save());
-}
-
-pub fn report(main: &Main) -> Vec<StateReport> {
-    main.state.keepers().iter().map(|keeper| keeper.report()).collect()
 }

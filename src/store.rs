@@ -1,31 +1,28 @@
-//! Zones that are counted in Redis: a worker's link to its stores, and the ways to use it.
+//! `limit_id_store`: a worker's link to Redis, and the ways to use it.
 
 mod config;
-mod decision;
 mod health;
 
-pub use config::{link, link_zone, read};
-pub use decision::{Progress, Receipt, Waiting, amend, decide};
-
-use crate::config::Main;
 use crate::nginx::wake::{Bell, without_signals};
-use crate::nginx::{self, Level, Place};
+use crate::nginx::{self, Conf, Context, Cycle, Directive, Feature, Level, ProcessEvent, with_cycle};
 use health::Health;
-use limit_id_engine::report::StoreReport;
+use limit_id_engine::report::Report;
 use limit_id_engine::table::Entry;
+use limit_id_policy::config::{Error, Place};
 use limit_id_store::{Call, Endpoint, Failure, Limits, Link, TICK, Value};
-use std::cell::{OnceCell, RefCell};
+use once_cell::unsync::OnceCell;
 use std::rc::Rc;
 use std::time::Duration;
 
 /// How long an exiting worker waits for calls under way, and then for its leases and slots to return.
 const EXIT_PATIENCE: Duration = Duration::from_millis(250);
 
+pub struct Stores;
+
 #[derive(Default)]
-pub struct Stores {
-    list: RefCell<Vec<&'static Store>>,
-    /// Until a worker starts.
-    zones: RefCell<Vec<limit_id_store::Zone>>,
+pub struct Main {
+    stores: Vec<Rc<Store>>,
+    zones: Vec<limit_id_store::Zone>,
     /// Only in a worker.
     limits: OnceCell<Rc<Limits>>,
 }
@@ -39,7 +36,7 @@ pub enum OnError {
 
 /// One `limit_id_store`.
 pub struct Store {
-    pub name: &'static str,
+    pub name: String,
     /// `None` unless the line says so.
     pub on_error: Option<OnError>,
     /// In milliseconds.
@@ -48,90 +45,103 @@ pub struct Store {
     place: Place,
     endpoint: Endpoint,
     health: Health,
-    all: &'static Stores,
 }
 
-/// In a `Zone` with `store=`.
-#[derive(Clone, Copy)]
-pub struct Stored {
-    pub store: &'static Store,
+/// A `limit_id_zone` with `store=`.
+pub struct StoredZone {
+    pub store: Rc<Store>,
     /// Among the stored zones.
-    index: usize,
+    pub index: usize,
 }
 
-impl Stores {
-    pub fn report(&self) -> Vec<StoreReport> {
-        self.list.borrow().iter().map(|store| store.health.report(store.name)).collect()
+impl Feature for Stores {
+    type Main = Main;
+    type Location = ();
+    type Ctx<'r> = ();
+
+    const DIRECTIVES: &'static [Directive<Self>] = &[Directive(c"limit_id_store", Context::Http, config::read)];
+
+    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+        config::require_secret(conf, main)
     }
+
+    fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
+        let main = cycle.main_conf::<Self>();
+        match event {
+            ProcessEvent::WorkerStart if !main.stores.is_empty() => {
+                if let Err(error) = main.limits.get_or_try_init(|| connect(main)) {
+                    nginx::log(Level::Alert, format_args!("limit_id: this worker cannot use any store: {error}"));
+                }
+                nginx::every(TICK as usize, |_| limits().iter().for_each(Limits::tick));
+            }
+            ProcessEvent::WorkerStop => limits().iter().for_each(|limits| limits.stop(EXIT_PATIENCE)),
+            _ => {}
+        }
+    }
+
+    fn report(cycle: Cycle<'_>, report: &mut Report) {
+        let stores = &cycle.main_conf::<Self>().stores;
+        report.stores = stores.iter().map(|store| store.health.report(cycle, &store.name)).collect();
+    }
+}
+
+/// This worker's limits in all stores.
+pub fn limits() -> Result<Rc<Limits>, Failure> {
+    with_cycle(|cycle| cycle.main_conf::<Stores>().limits.get().cloned()).flatten().ok_or(Failure::Down)
+}
+
+fn connect(main: &Main) -> std::io::Result<Rc<Limits>> {
+    let stores = main.stores.clone();
+    let endpoints = stores.iter().map(|store| store.endpoint.clone()).collect();
+    let bell = Bell::install(|_| limits().iter().for_each(|limits| limits.link().deliver()))?;
+    let link = without_signals(|| {
+        Link::start(
+            endpoints,
+            move || bell.ring(),
+            move |index, event| stores[index].health.note(&stores[index].name, event),
+        )
+    })?;
+    let flush_soon = nginx::at_end_of_turn(|_| limits().iter().for_each(Limits::flush));
+    Limits::new(link, main.zones.clone(), nginx::clock, flush_soon)
 }
 
 impl Store {
     /// Runs a script. Unless this fails, `on_reply` is called once, from the event loop and within
     /// the store's timeout. Its request may have ended by then.
     pub fn run(&self, call: Call, on_reply: impl FnOnce(Result<Value, Failure>) + 'static) -> Result<(), Failure> {
-        self.limits()?.link().run(self.index, call, on_reply)
+        limits()?.link().run(self.index, call, on_reply)
     }
 
     pub fn is_down(&self) -> bool {
-        self.limits().map_or(true, |limits| limits.link().is_down(self.index))
+        limits().map_or(true, |limits| limits.link().is_down(self.index))
     }
 
-    fn limits(&self) -> Result<&Rc<Limits>, Failure> {
-        self.all.limits.get().ok_or(Failure::Down)
+    /// Whether a key was forgiven since this worker last asked.
+    pub fn has_new_pardon(&self, cycle: Cycle<'_>) -> bool {
+        self.health.has_new_pardon(cycle)
     }
 }
 
-impl Stored {
+impl StoredZone {
     /// What a key has spent in the store. `on_reply` is called as for [`Store::run`].
     pub fn look_up(
-        self,
+        &self,
         id: u64,
         on_reply: impl FnOnce(Result<Option<Entry>, Failure>) + 'static,
     ) -> Result<(), Failure> {
-        self.store.limits()?.look_up(self.index, id, on_reply)
+        limits()?.look_up(self.index, id, on_reply)
     }
 
     /// Forgets what a key has spent in the store, and answers what is left: its requests in flight.
     pub fn forgive(
-        self,
+        &self,
         id: u64,
         on_reply: impl FnOnce(Result<Option<Entry>, Failure>) + 'static,
     ) -> Result<(), Failure> {
-        self.store.limits()?.forgive(self.index, id, move |left| {
-            self.store.health.announce_pardon();
+        let store = Rc::clone(&self.store);
+        limits()?.forgive(self.index, id, move |left| {
+            store.health.announce_pardon();
             on_reply(left);
         })
-    }
-}
-
-pub fn start_worker(main: &'static Main) {
-    if main.stores.list.borrow().is_empty() {
-        return;
-    }
-    match connect(&main.stores) {
-        Ok(limits) => _ = main.stores.limits.set(limits),
-        Err(error) => nginx::log(Level::Alert, format_args!("limit_id: this worker cannot use any store: {error}")),
-    }
-    nginx::every(TICK as usize, |main| main.stores.limits.get().into_iter().for_each(Limits::tick));
-}
-
-fn connect(stores: &Stores) -> std::io::Result<Rc<Limits>> {
-    let list = stores.list.borrow().clone();
-    let endpoints = list.iter().map(|store| store.endpoint.clone()).collect();
-    let bell = Bell::install(|main| main.stores.limits.get().into_iter().for_each(|limits| limits.link().deliver()))?;
-    let link = without_signals(|| {
-        Link::start(
-            endpoints,
-            move || bell.ring(),
-            move |store, event| list[store].health.note(list[store].name, event),
-        )
-    })?;
-    let flush_soon = nginx::at_end_of_turn(|main| main.stores.limits.get().into_iter().for_each(Limits::flush));
-    Limits::new(link, stores.zones.take(), nginx::clock, flush_soon)
-}
-
-pub fn stop_worker(main: &'static Main) {
-    if let Some(limits) = main.stores.limits.get() {
-        limits.stop(EXIT_PATIENCE);
     }
 }

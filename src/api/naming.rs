@@ -1,11 +1,11 @@
 //! From what an operator typed to the keys that it may stand for, read as the zone reads a request.
 
-use crate::config::{Counted, Key, Source, Zone};
 use limit_id_engine::answer::Scope;
 use limit_id_engine::identity::credential::Credential;
 use limit_id_engine::identity::spelling::Spelling;
 use limit_id_engine::identity::{Class, Network, id_of_label};
 use limit_id_engine::report::id_text;
+use limit_id_policy::config::{Counted, Key, Source, Zone};
 use std::net::IpAddr;
 
 pub struct Candidate {
@@ -33,7 +33,7 @@ pub fn of_label(zone: &Zone, label: &[u8]) -> Vec<Candidate> {
     } else if let Some(name) = label.strip_prefix(b"user:") {
         of_user(zone, name)
     } else {
-        id_of_label(label, zone.hasher).map(Candidate::hashed).into_iter().collect()
+        id_of_label(label, &zone.hasher).map(Candidate::hashed).into_iter().collect()
     }
 }
 
@@ -44,7 +44,7 @@ pub fn of_text(zone: &Zone, text: &[u8]) -> Vec<Candidate> {
     match zone.counted {
         Counted::Constant(id) => found.push(Candidate::hashed(id)),
         Counted::Text(..) => found.push(Candidate::hashed(zone.hasher.hash(Class::Text, text))),
-        Counted::Key(key) => {
+        Counted::Key(ref key) => {
             if key.has_sent_source() {
                 found.iter_mut().for_each(|labelled| labelled.is_guess = text.starts_with(b"user:"));
             }
@@ -82,7 +82,7 @@ fn of_address(zone: &Zone, text: &[u8]) -> Vec<Candidate> {
                 Network::V6(address, _) => IpAddr::from(address),
             });
             let network = address.map(|address| Network::of(address, prefixes));
-            network.map(|network| shown(zone, network.id(zone.hasher), format!("ip:{network}"))).into_iter().collect()
+            network.map(|network| shown(zone, network.id(&zone.hasher), format!("ip:{network}"))).into_iter().collect()
         }
         // As `$binary_remote_addr` and `$remote_addr` give it.
         (Counted::Text(..), Some(address)) => {
@@ -98,7 +98,7 @@ fn of_address(zone: &Zone, text: &[u8]) -> Vec<Candidate> {
 }
 
 fn of_user(zone: &Zone, name: &[u8]) -> Vec<Candidate> {
-    let Counted::Key(key) = zone.counted else { return Vec::new() };
+    let Counted::Key(key) = &zone.counted else { return Vec::new() };
     if key.variables().next().is_none() {
         return Vec::new();
     }

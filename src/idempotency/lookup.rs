@@ -1,17 +1,16 @@
-//! From a request to its record: a replay, a refusal, or a claim on the key.
+//! From a request to its record: a replay, a refusal, or a lock on the key.
 
-use super::claim::Claim;
+use super::lock::Lock;
 use super::owner::Owner;
-use super::recording::Head;
+use super::recording::Recording;
 use super::zone::Outcome;
-use super::{HEADER, Use, Visit};
-use crate::answer;
-use crate::context::Context;
-use crate::identify::{Caller, Failure};
-use crate::nginx::{self, Level, Request, Step};
+use super::{Ctx, HEADER, Idempotency};
+use crate::limits;
+use crate::nginx::{self, Interest, Level, Request, Source, Step, Until};
 use crate::store::{OnError, Store};
 use limit_id_engine::clock::SECOND;
 use limit_id_engine::records::{Fingerprint, Limit, Lookup, RecordKey, parse_key};
+use limit_id_policy::identify::{Caller, Failure};
 use limit_id_store::Failure as StoreFailure;
 use std::cell::Cell;
 use std::rc::Rc;
@@ -32,11 +31,11 @@ type Reply = Rc<Cell<Option<Result<Lookup, StoreFailure>>>>;
 pub enum Progress {
     Arrived,
     Hashing(Box<Hashing>),
-    Asking(Claim, &'static Store, Reply),
+    Asking(Lock, Rc<Store>, Reply),
     /// With the sealed response, and the redirects that were left where the caller was last admitted.
     Replaying(RecordKey, Vec<u8>, u32),
-    Running(Claim),
-    Recording(Claim, Head),
+    Running(Lock),
+    Recording(Lock, Recording),
     #[default]
     Over,
 }
@@ -49,30 +48,30 @@ pub struct Hashing {
 }
 
 /// After the rate limits and before all others. It is called again after every wait and internal redirect.
-pub fn look_up(request: Request<'_>, used: &Use) -> Result<Route, Step> {
-    let context = request.context_or_new()?;
-    let visit = match (context.idempotency.visit.get(), used.zone()) {
-        (Some(visit), _) => visit,
+pub fn look_up(request: Request<'_>) -> Result<Route, Step> {
+    let slot = request.ctx_or_new::<Idempotency>()?;
+    let ctx = match (slot.get(), &request.loc_conf::<Idempotency>().zone) {
+        (Some(ctx), _) => ctx,
         // An error page may stand for an access check that failed.
-        (None, Some(zone)) if !request.is_error_page() && context.answer.get().is_none() => {
-            let progress = Cell::new(Progress::Arrived);
-            request.pool().keep(Visit { zone, outcome: Cell::new(None), progress, exchange: Default::default() })?
+        (None, Some(zone)) if !request.is_error_page() && request.source() != Source::Refusal => {
+            let (zone, progress) = (Rc::clone(zone), Cell::new(Progress::Arrived));
+            request.pool().keep(Ctx { zone, outcome: Cell::new(None), progress })?
         }
         (None, _) => return Ok(Route::ToUpstream),
     };
-    context.idempotency.visit.set(Some(visit));
-    let visitor = Visitor { request, context, visit };
-    let mut progress = visit.progress.take();
+    slot.set(Some(ctx));
+    let search = Search { request, ctx };
+    let mut progress = ctx.progress.take();
     loop {
         progress = match progress {
             Progress::Arrived | Progress::Hashing(_) if request.is_error_page() => Progress::Over,
-            Progress::Arrived => visitor.identify()?,
-            Progress::Hashing(hashing) => visitor.hash(hashing)?,
-            Progress::Asking(claim, store, reply) => visitor.hear(claim, store, reply)?,
-            Progress::Replaying(key, sealed, redirects_left) => return visitor.replay(key, sealed, redirects_left),
-            Progress::Running(claim) => return Ok(visitor.proceed(claim, used)),
+            Progress::Arrived => search.identify()?,
+            Progress::Hashing(hashing) => search.hash(hashing)?,
+            Progress::Asking(lock, store, reply) => search.hear(lock, store, reply)?,
+            Progress::Replaying(key, sealed, redirects_left) => return search.replay(key, sealed, redirects_left),
+            Progress::Running(lock) => return Ok(search.proceed(lock)),
             Progress::Recording(..) | Progress::Over => {
-                visit.progress.set(progress);
+                ctx.progress.set(progress);
                 return Ok(Route::ToUpstream);
             }
         };
@@ -80,30 +79,28 @@ pub fn look_up(request: Request<'_>, used: &Use) -> Result<Route, Step> {
 }
 
 #[derive(Clone, Copy)]
-struct Visitor<'r> {
+struct Search<'r> {
     request: Request<'r>,
-    context: &'r Context<'r>,
-    visit: &'r Visit,
+    ctx: &'r Ctx,
 }
 
-impl Visitor<'_> {
+impl Search<'_> {
     fn identify(self) -> Result<Progress, Step> {
-        let Self { request, context, visit: Visit { zone, .. } } = self;
+        let Self { request, ctx: Ctx { zone, .. } } = self;
         let invalid = |detail: &str| self.refuse(Outcome::Invalid, 400, detail, None);
         let key = parse_key(request.headers_named(HEADER)).map_err(|why| invalid(&why.to_string()))?;
         let key = key.ok_or_else(|| {
             invalid("The request needs an Idempotency-Key header. Send a unique value, such as a UUID, and the same one with each retry.")
         })?;
-        let owner = match Owner::of(Caller { request, hasher: zone.hasher }, &zone.owner) {
+        let owner = match Owner::of(Caller { request, hasher: &zone.hasher }, &zone.owner) {
             Ok(owner) => owner.ok_or_else(|| {
                 invalid("An Idempotency-Key needs a credential that says whose it is. Send one, or leave the key out.")
             })?,
             Err(Failure::NeedsBody(key)) => {
-                context.keys.arriving.set(Some((key, 0)));
-                return Err(self.pause(Progress::Arrived, Step::ReadBody));
+                return Err(self.pause(Progress::Arrived, limits::read_body(request, Some(key.max_body))));
             }
             Err(failure) => {
-                let (status, detail) = answer::describe(failure);
+                let (status, detail) = failure.describe();
                 return Err(self.refuse(Outcome::Invalid, status, &detail, None));
             }
         };
@@ -116,7 +113,7 @@ impl Visitor<'_> {
     fn hash(self, mut hashing: Box<Hashing>) -> Result<Progress, Step> {
         let request = self.request;
         if request.awaits_body() {
-            return Err(self.pause(Progress::Hashing(hashing), Step::ReadBody));
+            return Err(self.pause(Progress::Hashing(hashing), Step::Park(Until::BodyIsRead)));
         }
         let part = request.body_part(hashing.offset, HASH_STEP).ok();
         let part = part.filter(|_| request.is_body_read() || !request.has_body());
@@ -124,54 +121,59 @@ impl Visitor<'_> {
         hashing.fingerprint.add(&part);
         hashing.offset += part.len() as u64;
         if part.len() == HASH_STEP {
-            return Err(self.pause(Progress::Hashing(hashing), Step::Wait(0)));
+            return Err(self.pause(Progress::Hashing(hashing), Step::Park(Until::Milliseconds(0))));
         }
         let Hashing { key, is_unconfirmed, fingerprint, .. } = *hashing;
-        let claim = Claim::new(self.visit.zone, key, is_unconfirmed, fingerprint.finish());
-        // Before anything is claimed, so that the end of the request is sure to settle it.
-        let exchange = request.open_exchange()?;
-        self.visit.exchange.get_or_init(|| exchange);
-        match claim.store {
-            Some(store) => self.ask(claim, store),
-            None => self.begin_locally(claim),
+        let lock = Lock::new(Rc::clone(&self.ctx.zone), key, is_unconfirmed, fingerprint.finish());
+        // Before the key is locked, so that the end of the request is sure to deal with it.
+        request.open_exchange()?;
+        request.observe::<Idempotency>(Interest::Head)?;
+        request.observe::<Idempotency>(Interest::End)?;
+        match lock.store.clone() {
+            Some(store) => self.ask(lock, store),
+            None => self.begin_locally(lock),
         }
     }
 
-    fn begin_locally(self, claim: Claim) -> Result<Progress, Step> {
-        let records = claim.local_records().ok_or_else(|| self.fail("it has no memory"))?;
-        self.act_on(records.begin(&claim.attempt, &claim.zone.policy, nginx::clock().wall, nginx::process()), claim)
+    fn begin_locally(self, lock: Lock) -> Result<Progress, Step> {
+        let (now, process) = (nginx::clock().wall, nginx::process());
+        let lookup = lock.with_records(|records| records.begin(&lock.attempt, &lock.zone.policy, now, process));
+        self.act_on(lookup.ok_or_else(|| self.fail("it has no memory"))?, lock)
     }
 
-    fn ask(self, claim: Claim, store: &'static Store) -> Result<Progress, Step> {
-        let (reply, waker, zone) = (Reply::default(), self.request.waker()?, claim.zone);
+    fn ask(self, lock: Lock, store: Rc<Store>) -> Result<Progress, Step> {
+        let (reply, waker, zone) = (Reply::default(), self.request.waker()?, Rc::clone(&lock.zone));
         let slot = Rc::clone(&reply);
-        let sent = store.run(zone.stored().begin(&claim.attempt), move |reply| {
+        let sent = store.run(lock.zone.stored().begin(&lock.attempt), move |reply| {
             let lookup = reply.and_then(|reply| zone.stored().lookup(reply));
             slot.set(Some(lookup.inspect(|&(_, usage)| zone.note_stored(usage)).map(|(lookup, _)| lookup)));
             waker.wake();
         });
-        if sent.is_ok() { Ok(Progress::Asking(claim, store, reply)) } else { self.do_without(claim, store) }
+        if sent.is_ok() { Ok(Progress::Asking(lock, store, reply)) } else { self.do_without(lock, &store) }
     }
 
-    fn hear(self, claim: Claim, store: &'static Store, reply: Reply) -> Result<Progress, Step> {
+    fn hear(self, lock: Lock, store: Rc<Store>, reply: Reply) -> Result<Progress, Step> {
         match reply.take() {
-            None => Err(self.pause(Progress::Asking(claim, store, reply), Step::Wait(store.timeout + SECOND))),
-            Some(Ok(lookup)) => self.act_on(lookup, claim),
+            None => {
+                let until = Until::Milliseconds(store.timeout + SECOND);
+                Err(self.pause(Progress::Asking(lock, store, reply), Step::Park(until)))
+            }
+            Some(Ok(lookup)) => self.act_on(lookup, lock),
             Some(Err(failure)) => {
                 if failure.may_have_run() {
                     // The store may yet give the key to this request.
-                    claim.free(|| None);
+                    lock.clone().free(|| None);
                 }
-                self.do_without(claim, store)
+                self.do_without(lock, &store)
             }
         }
     }
 
-    fn do_without(self, claim: Claim, store: &Store) -> Result<Progress, Step> {
+    fn do_without(self, lock: Lock, store: &Store) -> Result<Progress, Step> {
         match store.on_error {
-            Some(OnError::Local) => self.begin_locally(Claim { store: None, ..claim }),
+            Some(OnError::Local) => self.begin_locally(Lock { store: None, ..lock }),
             Some(OnError::Allow) => {
-                self.visit.conclude(Outcome::Bypassed);
+                self.ctx.conclude(Outcome::Bypassed);
                 Ok(Progress::Over)
             }
             Some(OnError::Deny) | None => {
@@ -181,16 +183,15 @@ impl Visitor<'_> {
         }
     }
 
-    fn act_on(self, lookup: Lookup, claim: Claim) -> Result<Progress, Step> {
+    fn act_on(self, lookup: Lookup, lock: Lock) -> Result<Progress, Step> {
         Err(match lookup {
             Lookup::Begun => {
-                claim.keep();
-                self.visit.outcome.set(Some(Outcome::Recorded));
-                self.context.watches_response.set(true);
-                return Ok(Progress::Running(claim));
+                lock.keep();
+                self.ctx.outcome.set(Some(Outcome::Recorded));
+                return Ok(Progress::Running(lock));
             }
             Lookup::Recorded(sealed) => {
-                return Ok(Progress::Replaying(claim.key, sealed, self.request.redirects_left()));
+                return Ok(Progress::Replaying(lock.key, sealed, self.request.redirects_left()));
             }
             Lookup::Running => {
                 let detail = "A request with this Idempotency-Key may still be running. Retry it with the same key.";
@@ -218,8 +219,8 @@ impl Visitor<'_> {
     }
 
     fn replay(self, key: RecordKey, sealed: Vec<u8>, redirects_left: u32) -> Result<Route, Step> {
-        let Self { request, context, visit } = self;
-        if !request.is_post_or_patch() || context.answer.get().is_some() {
+        let Self { request, ctx } = self;
+        if !request.is_post_or_patch() || request.source() == Source::Refusal {
             return Ok(Route::ToUpstream);
         }
         // The error came from a location in between, perhaps from its access rules.
@@ -229,7 +230,7 @@ impl Visitor<'_> {
             return Err(self.refuse(Outcome::Invalid, 403, detail, None));
         }
         if !request.has_content_handler() {
-            visit.progress.set(Progress::Replaying(key, sealed, request.redirects_left()));
+            ctx.progress.set(Progress::Replaying(key, sealed, request.redirects_left()));
             return Ok(Route::ToReplay);
         }
         let response = key.open(request.pool().keep(sealed)?).ok_or_else(|| self.fail("a record is damaged"))?;
@@ -237,34 +238,34 @@ impl Visitor<'_> {
         if response.body.is_none() {
             request.add_header(b"Idempotent-Body-Omitted", b"true")?;
         }
-        context.is_replay.set(true);
-        visit.conclude(Outcome::Replayed);
+        request.set_source(Source::Replay)?;
+        ctx.conclude(Outcome::Replayed);
         Err(request.send_recorded(&response)?)
     }
 
-    fn proceed(self, claim: Claim, used: &Use) -> Route {
-        match self.visit.exchange.get() {
-            Some(exchange) if exchange.has_started() || !used.is_turned_off => {
+    fn proceed(self, lock: Lock) -> Route {
+        match self.request.exchange() {
+            Some(exchange) if exchange.has_started() || !self.request.loc_conf::<Idempotency>().is_turned_off => {
                 exchange.enter_location(self.request);
-                self.visit.progress.set(Progress::Running(claim));
+                self.ctx.progress.set(Progress::Running(lock));
             }
             _ => {
-                claim.free(|| None);
-                self.visit.outcome.set(None);
+                lock.free(|| None);
+                self.ctx.outcome.set(None);
             }
         }
         Route::ToUpstream
     }
 
     fn pause(self, progress: Progress, step: Step) -> Step {
-        self.visit.progress.set(progress);
+        self.ctx.progress.set(progress);
         step
     }
 
     fn refuse(self, outcome: Outcome, status: u16, detail: &str, retry_after: Option<u64>) -> Step {
-        self.visit.conclude(outcome);
+        self.ctx.conclude(outcome);
         self.note(Level::Info, &format!("answering {status}: {detail}"));
-        answer::problem(self.request, self.context, status, detail, retry_after)
+        limits::problem(self.request, status, detail, retry_after)
     }
 
     fn fail(self, why: &str) -> Step {
@@ -275,6 +276,6 @@ impl Visitor<'_> {
     }
 
     fn note(self, level: Level, message: &str) {
-        self.visit.note(self.request, level, message);
+        self.ctx.note(self.request, level, message);
     }
 }

@@ -1,9 +1,14 @@
 //! Whose records a request may see. Its raw values seal them, so they are gathered here, not ids.
 
-use crate::config::{Counted, Key, Source};
-use crate::identify::{Caller, Failure, each_sent, sent_ids};
-use crate::nginx::{self, Request, Template};
+use crate::identity::Identity;
+use crate::nginx::Request;
 use limit_id_engine::identity::{Class, Network};
+use limit_id_policy::View;
+use limit_id_policy::config::{Counted, Key, Source, Template};
+use limit_id_policy::identify::{self, Failure, each_sent, sent_ids};
+use std::rc::Rc;
+
+type Caller<'r> = identify::Caller<'r, Request<'r>>;
 
 pub struct Owner {
     pub class: Class,
@@ -12,20 +17,20 @@ pub struct Owner {
 }
 
 impl Owner {
-    pub fn of(caller: Caller<'_>, counted: &Counted) -> Result<Option<Self>, Failure> {
+    pub fn of<'r>(caller: Caller<'r>, counted: &'r Counted) -> Result<Option<Self>, Failure<'r>> {
         let of_text = |text: &[u8]| Self { class: Class::Text, values: vec![text.to_vec()], is_unconfirmed: false };
         match counted {
             Counted::Constant(id) => Ok(Some(of_text(&id.to_le_bytes()))),
             Counted::Key(key) => Self::of_key(caller, key),
             Counted::Text(template, keys) if keys.is_empty() => {
-                let text = caller.request.evaluate(*template)?;
+                let text = caller.request.evaluate(template)?;
                 Ok((!text.is_empty() && !has_address_label(caller.request, text)).then(|| of_text(text)))
             }
-            Counted::Text(template, keys) => Self::of_parts(caller, *template, keys),
+            Counted::Text(template, keys) => Self::of_parts(caller, template, keys),
         }
     }
 
-    fn of_key(caller: Caller<'_>, key: &'static Key) -> Result<Option<Self>, Failure> {
+    fn of_key<'r>(caller: Caller<'r>, key: &'r Key) -> Result<Option<Self>, Failure<'r>> {
         for source in &key.sources {
             let mut values = Vec::new();
             let mut keep = |value: &[u8]| {
@@ -43,10 +48,9 @@ impl Owner {
                     (Class::User, false)
                 }
                 Source::Sent => {
-                    let (ids, confirmed) =
-                        (sent_ids(caller, key)?, key.confirmed.get().and_then(|memory| memory.get()));
+                    let ids = sent_ids(caller, key)?;
                     each_sent(caller.request, key, &mut keep)?;
-                    let is_unknown = |&id| confirmed.is_some_and(|known| known.table.get(id, nginx::clock()).is_none());
+                    let is_unknown = |&id| key.confirmed.is_some() && !caller.request.is_confirmed(key, id);
                     (Class::Sent, ids.as_slice().iter().any(is_unknown))
                 }
             };
@@ -58,9 +62,9 @@ impl Owner {
     }
 
     /// The text itself will not do: a key's label in it is the address until the credential is confirmed.
-    fn of_parts(caller: Caller<'_>, template: Template, keys: &[&'static Key]) -> Result<Option<Self>, Failure> {
+    fn of_parts<'r>(caller: Caller<'r>, template: &Template, keys: &'r [Rc<Key>]) -> Result<Option<Self>, Failure<'r>> {
         let mut whole = Self { class: Class::Text, values: Vec::new(), is_unconfirmed: false };
-        for (place, variable) in template.variables().into_iter().enumerate() {
+        for (place, &variable) in template.variables().iter().enumerate() {
             let marked =
                 |class: Class, value: &[u8]| [&(place as u32).to_le_bytes()[..], &[class as u8], value].concat();
             let Some(key) = keys.iter().find(|key| key.variable == variable) else {
@@ -78,7 +82,7 @@ impl Owner {
 /// Whether a `map` has passed on what a key's `ip` source made of this client.
 fn has_address_label(request: Request<'_>, text: &[u8]) -> bool {
     let Some(address) = request.client_address() else { return false };
-    request.config().keys.borrow().iter().any(|key| {
+    request.main_conf::<Identity>().keys.iter().any(|key| {
         let Some(&Source::Address(prefixes)) = key.sources.last() else { return false };
         memchr::memmem::find(text, format!("ip:{}", Network::of(address, prefixes)).as_bytes()).is_some()
     })

@@ -1,13 +1,13 @@
-//! Settling a claim: the response is recorded, the key is freed, or it stays taken for a while.
+//! Ending a lock: the response is recorded, the key is freed, or it stays taken for a while.
 
-use super::Visit;
-use super::claim::Claim;
+use super::lock::Lock;
 use super::lookup::Progress;
 use super::zone::Outcome;
-use crate::context::Context;
-use crate::nginx::upstream::{Contact, Ending, Exchange};
-use crate::nginx::{Level, Request};
+use super::{Ctx, Idempotency};
+use crate::nginx::exchange::{Contact, Exchange};
+use crate::nginx::{Ending, Level, Request, ResponseEvent, Source};
 use limit_id_engine::records::Response;
+use std::rc::Rc;
 
 /// Statuses by which an application says that it did nothing.
 const NOTHING_DONE: [u16; 6] = [401, 403, 404, 405, 408, 429];
@@ -33,77 +33,75 @@ fn effect(request: Request<'_>, exchange: &Exchange, status: Option<u16>) -> Eff
     })
 }
 
-pub fn on_response_header<'r>(request: Request<'r>, context: &'r Context<'r>) {
-    let Some(visit) = context.idempotency.visit.get() else { return };
-    let (claim, exchange) = match (visit.progress.take(), visit.exchange.get()) {
-        (Progress::Running(claim), Some(exchange)) => (claim, exchange),
-        (progress, _) => return visit.progress.set(progress),
-    };
-    let is_refusal = context.answer.get().is_some();
+pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
+    let Some((ctx, exchange)) = Ctx::of(request).zip(request.exchange()) else { return };
+    match (event, ctx.progress.take()) {
+        (ResponseEvent::Head, Progress::Running(lock)) => on_head(request, ctx, exchange, lock),
+        (ResponseEvent::Part(part), Progress::Recording(lock, mut recording)) => {
+            recording.body.extend_from_slice(part);
+            ctx.progress.set(Progress::Recording(lock, recording));
+        }
+        (ResponseEvent::BodyEnd(ending), Progress::Recording(lock, recording)) if ending != Ending::CutShort => {
+            let (trailers, body) =
+                (request.response_trailers(), (ending == Ending::Whole).then_some(&recording.body[..]));
+            lock.finish(Response { trailers, body, ..recording.head() }, || exchange.hold());
+            ctx.conclude(Outcome::Recorded);
+        }
+        (ResponseEvent::End, Progress::Asking(lock, ..)) => lock.free(|| None),
+        (ResponseEvent::End, Progress::Running(lock)) if effect(request, exchange, None) == Effect::None => {
+            lock.free(|| None);
+            ctx.conclude(Outcome::Released);
+        }
+        (ResponseEvent::BodyEnd(_) | ResponseEvent::End, Progress::Running(lock) | Progress::Recording(lock, _)) => {
+            abandon(request, ctx, lock);
+        }
+        (_, progress) => ctx.progress.set(progress),
+    }
+}
+
+fn on_head(request: Request<'_>, ctx: &Ctx, exchange: &Rc<Exchange>, lock: Lock) {
+    let is_refusal = request.source() == Source::Refusal;
     match effect(request, exchange, Some(request.status())) {
-        Effect::Answered if !is_refusal => {
-            visit.progress.set(Progress::Recording(claim, Head::of(&request.response_head())));
-            exchange.listen(request, visit.zone.max_response);
+        Effect::Answered
+            if !is_refusal && request.observe_body::<Idempotency>(ctx.zone.max_response as u64).is_ok() =>
+        {
+            ctx.progress.set(Progress::Recording(lock, Recording::of(&request.response_head())));
         }
         Effect::None => {
-            claim.free(|| (!is_refusal).then(|| exchange.hold()));
-            visit.conclude(Outcome::Released);
+            lock.free(|| (!is_refusal).then(|| exchange.hold()));
+            ctx.conclude(Outcome::Released);
         }
-        Effect::Answered | Effect::Unknown => abandon(request, visit, claim),
+        Effect::Answered | Effect::Unknown => abandon(request, ctx, lock),
     }
 }
 
-pub fn on_response_whole(request: Request<'_>, ending: Ending) {
-    let Some(visit) = Visit::of(request) else { return };
-    let (Progress::Recording(claim, head), Some(exchange)) = (visit.progress.take(), visit.exchange.get()) else {
-        return;
-    };
-    let Ending::Whole(body) = ending else { return abandon(request, visit, claim) };
-    let response = Response { trailers: request.response_trailers(), body: body.as_deref(), ..head.response() };
-    claim.finish(response, || exchange.hold());
-    visit.conclude(Outcome::Recorded);
+fn abandon(request: Request<'_>, ctx: &Ctx, lock: Lock) {
+    lock.abandon();
+    ctx.conclude(Outcome::Unknown);
+    ctx.note(request, Level::Warn, "the request's outcome is unknown, so its key stays taken for lock_timeout");
 }
 
-pub fn on_exchange_end(request: Request<'_>) {
-    let Some((visit, exchange)) = Visit::of(request).and_then(|visit| Some((visit, visit.exchange.get()?))) else {
-        return;
-    };
-    match visit.progress.take() {
-        Progress::Asking(claim, ..) => claim.free(|| None),
-        Progress::Running(claim) if effect(request, exchange, None) == Effect::None => {
-            claim.free(|| None);
-            visit.conclude(Outcome::Released);
-        }
-        Progress::Running(claim) | Progress::Recording(claim, _) => abandon(request, visit, claim),
-        _ => {}
-    }
-}
-
-fn abandon(request: Request<'_>, visit: &Visit, claim: Claim) {
-    claim.abandon();
-    visit.conclude(Outcome::Unknown);
-    visit.note(request, Level::Warn, "the request's outcome is unknown, so its key stays taken for lock_timeout");
-}
-
-/// A response's status and headers, kept until its body is whole.
-pub struct Head {
+/// A response, kept until its body is whole.
+pub struct Recording {
     status: u16,
     status_line: Vec<u8>,
     completes_location: bool,
     headers: Vec<(Vec<u8>, Vec<u8>)>,
+    body: Vec<u8>,
 }
 
-impl Head {
+impl Recording {
     fn of(response: &Response<'_>) -> Self {
         Self {
             status: response.status,
             status_line: response.status_line.to_vec(),
             completes_location: response.completes_location,
             headers: response.headers.iter().map(|(name, value)| (name.to_vec(), value.to_vec())).collect(),
+            body: Vec::new(),
         }
     }
 
-    fn response(&self) -> Response<'_> {
+    fn head(&self) -> Response<'_> {
         Response {
             status: self.status,
             status_line: &self.status_line,

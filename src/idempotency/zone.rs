@@ -1,7 +1,6 @@
 //! A zone of records, its shared memory and its counts.
 
-use crate::config::Counted;
-use crate::nginx::{self, Conf, ConfError, Level, SharedMemory};
+use crate::nginx::{self, Conf, Cycle, Layout, Level, NewMemory, Shared};
 use crate::store::Store;
 use crate::{memory, state};
 use limit_id_engine::identity::Hasher;
@@ -9,24 +8,25 @@ use limit_id_engine::lock::Word;
 use limit_id_engine::records::{Keyring, Policy, Records, Usage};
 use limit_id_engine::report::IdempotencyReport;
 use limit_id_engine::state::Persistent;
+use limit_id_policy::config::{Counted, Error, Keying};
 use limit_id_store::StoredRecords;
-use std::cell::OnceCell;
+use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// Each takes the lock for a few records only, and a tick's worth stays near a millisecond.
 const SWEEPS_A_TICK: usize = 32;
 
 pub struct Zone {
-    pub name: &'static str,
+    pub name: String,
     pub size: usize,
     pub owner: Counted,
     pub policy: Policy,
     pub max_response: usize,
-    pub hasher: &'static Hasher,
+    pub hasher: Rc<Hasher>,
     pub keyring: Keyring,
-    pub store: Option<&'static Store>,
+    pub store: Option<Rc<Store>>,
     /// A stored zone has it too, for its counts and for `on_error=local`.
-    pub memory: &'static OnceCell<Memory<'static>>,
+    pub memory: Shared<RecordsLayout>,
 }
 
 #[derive(Clone, Copy)]
@@ -70,30 +70,46 @@ pub struct Memory<'m> {
     in_store: &'m [Word; 2],
 }
 
+pub struct RecordsLayout;
+
+impl Layout for RecordsLayout {
+    type Over<'m> = Memory<'m>;
+
+    fn shorten<'a, 'm: 'a>(over: &'a Memory<'m>) -> &'a Memory<'a> {
+        over
+    }
+}
+
+impl state::Contents for Shared<RecordsLayout> {
+    fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<&'c dyn Persistent> {
+        Some(&self.get(cycle)?.records)
+    }
+}
+
 impl Zone {
-    pub fn stored(&self) -> StoredRecords<'static> {
-        StoredRecords { zone: self.name, size: self.size, policy: self.policy }
+    pub fn stored(&self) -> StoredRecords<'_> {
+        StoredRecords { zone: &self.name, size: self.size, policy: self.policy }
     }
 
     pub fn count(&self, outcome: Outcome) {
-        self.memory.get().inspect(|memory| _ = memory.outcomes[outcome as usize].fetch_add(1, Relaxed));
+        self.memory.with(|memory| memory.outcomes[outcome as usize].fetch_add(1, Relaxed));
     }
 
     pub fn note_stored(&self, usage: Usage) {
-        if let Some(Memory { in_store: [records, bytes], .. }) = self.memory.get() {
+        self.memory.with(|Memory { in_store: [records, bytes], .. }| {
             records.store(usage.records, Relaxed);
             bytes.store(usage.used_bytes, Relaxed);
-        }
+        });
     }
 
-    pub fn report(&self) -> Option<IdempotencyReport> {
-        let memory = self.memory.get()?;
+    pub fn report(&self, cycle: Cycle<'_>) -> Option<IdempotencyReport> {
+        let memory = self.memory.get(cycle)?;
         let [records, used_bytes] = memory.in_store.each_ref().map(|word| word.load(Relaxed));
-        let stored = self.store.map(|_| Usage { records, used_bytes, capacity_bytes: self.size as u64 });
+        let stored = self.store.as_ref().map(|_| Usage { records, used_bytes, capacity_bytes: self.size as u64 });
         let Usage { records, used_bytes, capacity_bytes } = stored.unwrap_or_else(|| memory.records.usage());
         Some(IdempotencyReport {
             name: self.name.to_owned(),
-            store: self.store.map(|store| store.name.to_owned()),
+            store: self.store.as_ref().map(|store| store.name.to_owned()),
             records,
             used_bytes,
             capacity_bytes,
@@ -107,26 +123,24 @@ impl Zone {
 }
 
 pub fn share(
-    conf: &Conf<'_>,
-    name: &'static str,
+    conf: &mut Conf<'_>,
+    keying: &Keying,
+    name: &str,
     size: usize,
-    state: Option<&'static state::File>,
-) -> Result<&'static OnceCell<Memory<'static>>, ConfError> {
-    let (shared, memory_name) =
-        (conf.keep(OnceCell::new())?, memory::name_for(name, "records", conf.main().keying(conf)?));
-    conf.share(&memory_name, size, move |SharedMemory { words, replaced }| {
+    file: Option<&str>,
+) -> Result<Shared<RecordsLayout>, Error> {
+    let (memory_name, zone) = (memory::name_for(name, "records", keying), name.to_owned());
+    let shared = conf.share::<RecordsLayout>(&memory_name, size, move |NewMemory { words, replaced, .. }| {
         let memory = Memory::over(words)?;
         if let Some(lost @ 1..) = replaced.and_then(Memory::over).map(|old| memory.copy_from(&old)) {
             nginx::log(
                 Level::Error,
-                format_args!("limit_id: zone \"{name}\": {lost} records did not fit its new size"),
+                format_args!("limit_id: zone \"{zone}\": {lost} records did not fit its new size"),
             );
         }
-        shared.set(memory).ok()
+        Some(memory)
     })?;
-    if let Some(file) = state {
-        file.keep(conf, name, &memory_name, || shared.get().map(|memory| &memory.records as &dyn Persistent))?;
-    }
+    state::keep(conf, file, keying, (name, &memory_name), shared.clone())?;
     Ok(shared)
 }
 

@@ -1,9 +1,19 @@
 //! The request's body.
 
-use super::{Request, c};
+use super::{Flow, OutOfMemory, Request, Step, c};
 use ngx::ffi::{ngx_buf_t, ngx_chain_t, ngx_read_file};
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::io;
+
+/// Gives the [`Step::Fail`] for a body that is over so many bytes.
+type OnExcess = fn(Request<'_>, usize) -> Step;
+
+pub(super) struct BodyCap {
+    max_length: usize,
+    arrived: Cell<u64>,
+    on_excess: OnExcess,
+}
 
 /// # Safety
 /// The chain and its buffers must stay valid and unchanged for `'a`.
@@ -38,7 +48,7 @@ impl<'r> Request<'r> {
         self.raw().headers_in.content_length_n.max(0) as u64
     }
 
-    /// Whether all of the body is there. [`Step::ReadBody`](super::Step::ReadBody) fetches it.
+    /// Whether all of the body is there. [`Until::BodyIsRead`](super::Until::BodyIsRead) fetches it.
     pub fn is_body_read(self) -> bool {
         // SAFETY: it is null or this request's body.
         unsafe {
@@ -52,10 +62,32 @@ impl<'r> Request<'r> {
         self.raw().request_body.is_null()
     }
 
-    /// Whether [`Step::ReadBody`](super::Step::ReadBody) has work to do. Even an empty body may end late.
+    /// Whether [`Until::BodyIsRead`](super::Until::BodyIsRead) has work to do. Even an empty body may end late.
     pub fn awaits_body(self) -> bool {
         // SAFETY: the request is live.
         self.is_body_untouched() && !unsafe { c::request_discard_body(self.0) }
+    }
+
+    /// Cuts a body of unknown length short as it is read. `None` lifts that.
+    pub fn cap_body(self, cap: Option<(usize, OnExcess)>) -> Result<(), OutOfMemory> {
+        let cap = cap
+            .map(|(max_length, on_excess)| self.pool().put(BodyCap { max_length, arrived: Cell::new(0), on_excess }));
+        self.common_ctx_or_new()?.body_cap.set(cap.transpose()?.map(|cap| &*cap));
+        Ok(())
+    }
+
+    /// `length` gives the bytes that have just arrived.
+    #[inline]
+    pub(super) fn check_body_cap(self, length: impl FnOnce() -> u64) -> Flow {
+        let Some((ctx, cap)) = self.common_ctx().and_then(|ctx| Some((ctx, ctx.body_cap.get()?))) else {
+            return Ok(());
+        };
+        cap.arrived.set(cap.arrived.get() + length());
+        if cap.arrived.get() <= cap.max_length as u64 {
+            return Ok(());
+        }
+        ctx.body_cap.set(None);
+        Err((cap.on_excess)(self, cap.max_length))
     }
 
     fn body_buffers(&self) -> impl Iterator<Item = &ngx_buf_t> {

@@ -1,75 +1,36 @@
 //! A configuration while nginx reads it.
 
-use super::log::write;
-use super::module::module_index;
-use super::{Level, Main, OutOfMemory, Pool, Variable, bytes, c};
+use super::cycle::{Common, HttpConf};
+use super::module::{self, LocConf};
+use super::{Features, Level, OutOfMemory, Pool, Registered, bytes, c, log};
+use limit_id_policy::config::{Error, Host, Place, Template, Variable};
 use ngx::ffi::*;
 use std::ffi::{CStr, OsStr};
-use std::fmt;
 use std::marker::PhantomData;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
-pub struct Conf<'c>(pub(super) *mut ngx_conf_t, PhantomData<&'c ()>);
-
-/// A line of a configuration file.
-#[derive(Clone, Debug)]
-pub struct Place(String);
-
-impl fmt::Display for Place {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
+pub struct Conf<'c> {
+    pub(super) raw: *mut ngx_conf_t,
+    /// The index of the feature that it is lent to.
+    pub(super) feature: u32,
+    call: PhantomData<&'c ()>,
 }
 
-#[derive(Debug)]
-pub enum ConfError {
-    /// About the line that is being read, unless it names another.
-    Message(String, Option<Place>),
-    /// nginx has said what is wrong.
-    Logged,
-}
-
-impl ConfError {
-    /// Blames an earlier line.
-    pub fn at(self, place: &Place) -> Self {
-        match self {
-            Self::Message(message, None) => Self::Message(message, Some(place.clone())),
-            placed => placed,
-        }
-    }
-}
-
-impl From<String> for ConfError {
-    fn from(message: String) -> Self {
-        Self::Message(message, None)
-    }
-}
-
-impl From<OutOfMemory> for ConfError {
-    fn from(_: OutOfMemory) -> Self {
-        Self::Logged
-    }
-}
-
-/// The start of the auth_request module's location configuration, which no header declares. It has
-/// not changed since nginx 1.5.4. Each element of `variables` starts with the variable's index.
-#[repr(C)]
-struct AuthRequestConf {
-    uri: ngx_str_t,
-    variables: *mut ngx_array_t,
-}
+type Mains<F> = HttpConf<<<F as Registered>::All as Features>::Mains>;
+type Locations<F> = LocConf<<<F as Registered>::All as Features>::Locations>;
 
 impl Conf<'_> {
     /// # Safety
-    /// `conf` must be in use for the `http` block while the result lives.
-    pub(super) unsafe fn from_raw(conf: *mut ngx_conf_t) -> Self {
-        Self(conf, PhantomData)
+    /// `raw` must be in use for the `http` block while the result lives, and by no other `Conf`.
+    pub(super) unsafe fn from_raw(raw: *mut ngx_conf_t) -> Self {
+        Self { raw, feature: 0, call: PhantomData }
     }
 
     fn raw(&self) -> &ngx_conf_t {
         // SAFETY: it is live, and borrows end before the next call into nginx.
-        unsafe { &*self.0 }
+        unsafe { &*self.raw }
     }
 
     pub(super) fn cycle(&self) -> &ngx_cycle_t {
@@ -92,24 +53,56 @@ impl Conf<'_> {
         unsafe { (*self.http().loc_conf.add(ngx_http_core_module.ctx_index)).cast() }
     }
 
-    pub(super) fn own_main(&self) -> *mut std::ffi::c_void {
+    pub(super) fn raw_main_conf<T>(&self) -> *mut T {
         // SAFETY: every HTTP module has an entry.
-        unsafe { *self.http().main_conf.add(module_index()) }
+        unsafe { *self.http().main_conf.add(module::index()) }.cast()
     }
 
-    pub fn main(&self) -> &'static Main {
-        // SAFETY: this module's entry is what `create_main` made.
-        unsafe { &*self.own_main().cast() }
+    fn raw_loc_conf<T>(&self) -> *mut T {
+        // SAFETY: every HTTP module has an entry.
+        unsafe { *self.http().loc_conf.add(module::index()) }.cast()
     }
 
-    pub(super) fn pool(&self) -> Pool<'static> {
-        // SAFETY: `'static` stands for the configuration, and this is its pool.
+    pub(super) fn common(&self) -> &Common {
+        // SAFETY: `create_main` made it. While it is read, every borrow of it goes through this `Conf`.
+        unsafe { &*self.raw_main_conf() }
+    }
+
+    pub(super) fn common_mut(&mut self) -> &mut Common {
+        // SAFETY: as for `common`.
+        unsafe { &mut *self.raw_main_conf() }
+    }
+
+    /// Another feature's part of the `http` block.
+    pub fn main_conf<F: Registered>(&self) -> &F::Main {
+        // SAFETY: as for `common`. `Registered` vouches for the type.
+        F::main(unsafe { &(*self.raw_main_conf::<Mains<F>>()).features })
+    }
+
+    pub fn main_conf_mut<F: Registered>(&mut self) -> &mut F::Main {
+        // SAFETY: as for `main_conf`.
+        F::main_mut(unsafe { &mut (*self.raw_main_conf::<Mains<F>>()).features })
+    }
+
+    /// Another feature's part of the block that is being read or merged.
+    pub fn loc_conf<F: Registered>(&self) -> &F::Location {
+        // SAFETY: as for `main_conf`, with `create_location`.
+        F::location(unsafe { &(*self.raw_loc_conf::<Locations<F>>()).features })
+    }
+
+    pub(super) fn loc_conf_mut<F: Registered>(&mut self) -> &mut F::Location {
+        // SAFETY: as for `loc_conf`.
+        F::location_mut(unsafe { &mut (*self.raw_loc_conf::<Locations<F>>()).features })
+    }
+
+    pub(super) fn pool(&self) -> Pool<'_> {
+        // SAFETY: the pool outlasts the reading of its configuration.
         unsafe { Pool::from_raw(self.cycle().pool) }
     }
 
     /// Keeps a value as long as the configuration.
-    pub fn keep<T: 'static>(&self, value: T) -> Result<&'static T, OutOfMemory> {
-        Ok(self.pool().keep(value)?)
+    pub(super) fn keep<T: 'static>(&self, value: T) -> Result<*mut T, OutOfMemory> {
+        self.pool().keep(value).map(std::ptr::from_mut)
     }
 
     /// A copy in the configuration's pool, followed by a NUL.
@@ -120,23 +113,19 @@ impl Conf<'_> {
     }
 
     /// The directive that is being read and its arguments.
-    pub(super) fn words(&self) -> Result<Vec<&'static str>, ConfError> {
-        // SAFETY: `args` holds strings in the configuration's pool.
-        let words = unsafe { (*self.raw().args).as_slice::<ngx_str_t>().iter().map(|&word| bytes(word)) };
-        let text = |word| {
-            str::from_utf8(word).map_err(|_| format!("\"{}\" is not UTF-8", String::from_utf8_lossy(word)).into())
+    pub(super) fn words(&self) -> Result<Vec<String>, Error> {
+        // SAFETY: `args` holds strings.
+        let words = unsafe { (*self.raw().args).as_slice::<ngx_str_t>() };
+        let text = |word: &ngx_str_t| {
+            word.to_str()
+                .map(str::to_owned)
+                .map_err(|_| format!("\"{}\" is not UTF-8", String::from_utf8_lossy(word.as_bytes())).into())
         };
-        words.map(text).collect()
+        words.iter().map(text).collect()
     }
 
-    pub fn place(&self) -> Place {
-        // SAFETY: a file is being read, or the command line, which has an empty name.
-        let (name, line) = unsafe { (bytes((*self.raw().conf_file).file.name), (*self.raw().conf_file).line) };
-        Place(format!("{}:{line}", String::from_utf8_lossy(name)))
-    }
-
-    pub(super) fn report(&self, error: ConfError) {
-        if let ConfError::Message(message, place) = error {
+    pub(super) fn report(&self, error: Error) {
+        if let Error::Message(message, place) = error {
             let place = place.unwrap_or_else(|| self.place());
             self.log(Level::Emergency, format_args!("{message} in {place}"));
         }
@@ -144,13 +133,17 @@ impl Conf<'_> {
 
     pub fn log(&self, level: Level, message: fmt::Arguments<'_>) {
         // SAFETY: a configuration is always read with a log.
-        unsafe { write(self.raw().log, level, message) }
+        unsafe { log::write(self.raw().log, level, message) }
     }
 
-    /// Resolves a file that the operator provides, such as a key, beside nginx.conf.
-    pub fn config_path(&self, path: &str) -> PathBuf {
-        // SAFETY: the prefix lasts as long as the cycle.
-        Path::new(OsStr::from_bytes(unsafe { bytes(self.cycle().conf_prefix) })).join(path)
+    /// Resolves a file that nginx writes, from its prefix.
+    pub fn data_path(&self, path: &str) -> io::Result<PathBuf> {
+        std::path::absolute(Path::new(OsStr::from_bytes(self.cycle().prefix.as_bytes())).join(path))
+    }
+
+    /// Has nginx run its cache manager process, for [`ProcessEvent::Upkeep`](super::ProcessEvent::Upkeep).
+    pub fn need_upkeep(&mut self) {
+        self.common_mut().needs_upkeep = true;
     }
 
     /// Whether the block is an `if` or a `limit_except`, which nginx treats as a nested location.
@@ -183,25 +176,30 @@ impl Conf<'_> {
         // SAFETY: it is live while the configuration is read.
         unsafe { (*self.core_location()).handler.is_some() }
     }
+}
 
-    pub(super) fn has_module(&self, name: &CStr) -> bool {
-        self.module(name).is_some()
+impl Host for Conf<'_> {
+    fn place(&self) -> Place {
+        // SAFETY: a file is being read, or the command line, which has an empty name.
+        let (name, line) = unsafe { (bytes((*self.raw().conf_file).file.name), (*self.raw().conf_file).line) };
+        Place(format!("{}:{line}", String::from_utf8_lossy(name)))
     }
 
-    /// The variables that `auth_request_set` fills in the block that is being merged.
-    pub fn auth_request_variables(&self) -> Vec<Variable> {
-        let Some(conf) = self.location_of(c"ngx_http_auth_request_module") else { return Vec::new() };
-        // SAFETY: see `AuthRequestConf`. That module merges before this one, which leaves
-        // `variables` null or an array.
-        unsafe {
-            let conf = &*conf.cast::<AuthRequestConf>();
-            if conf.uri.len == 0 || conf.variables.is_null() || conf.variables.addr() == usize::MAX {
-                return Vec::new();
-            }
-            let array = &*conf.variables;
-            (0..array.nelts)
-                .map(|place| Variable(array.elts.byte_add(place * array.size).cast::<usize>().read()))
-                .collect()
-        }
+    fn variable(&self, name: &str) -> Result<Variable, Error> {
+        self.index_variable(name)
+    }
+
+    fn script(&self, text: &str) -> Result<Template, Error> {
+        self.compile(text)
+    }
+
+    fn config_path(&self, path: &str) -> PathBuf {
+        Path::new(OsStr::from_bytes(self.cycle().conf_prefix.as_bytes())).join(path)
+    }
+
+    /// What nginx's allocator needs to set a zone up.
+    fn min_zone_size(&self) -> usize {
+        // SAFETY: nginx sets it as it starts.
+        8 * unsafe { ngx_pagesize }
     }
 }

@@ -1,13 +1,10 @@
 //! Serving a location.
 
-use super::module::module_index;
-use super::phases::take;
-use super::{App, Conf, DONE, ERROR, Module, OK, OutOfMemory, Request, Step, bytes, c, guarded};
+use super::phases::{function, take};
+use super::{Conf, DONE, ERROR, OK, OutOfMemory, Request, Step, bytes, c, guarded};
 use ngx::ffi::*;
 use std::net::{IpAddr, TcpStream};
 use std::os::fd::FromRawFd;
-
-type Visit = <App as Module>::Visit;
 
 /// The other end of the socket itself, whatever realip makes of it.
 pub enum Peer {
@@ -18,18 +15,18 @@ pub enum Peer {
 }
 
 impl Conf<'_> {
-    /// Has [`Module::serve`] answer in this block.
-    pub fn serve_location(&self) {
+    /// Has a function answer in this block.
+    pub fn serve_location<H: Fn(Request<'_>) -> Step + Copy + 'static>(&mut self, _handler: H) {
         // SAFETY: it is live while the configuration is read.
         let location = unsafe { &mut *self.core_location() };
-        location.handler = Some(serve);
+        location.handler = Some(serve::<H>);
         // As with `proxy_pass`, `/limits` then leads to `location /limits/`.
         // SAFETY: the name is in the configuration's pool.
         unsafe { c::location_set_auto_redirect(location, bytes(location.name).ends_with(b"/")) };
     }
 
     /// `None` unless the block is a location that matches by prefix.
-    pub fn location_prefix(&self) -> Option<&'static [u8]> {
+    pub fn location_prefix(&self) -> Option<&[u8]> {
         // SAFETY: it is live while the configuration is read, and its name is in the configuration's pool.
         let (is_prefix, name) =
             unsafe { (c::location_is_prefix(self.core_location()), bytes((*self.core_location()).name)) };
@@ -37,15 +34,12 @@ impl Conf<'_> {
     }
 }
 
-unsafe extern "C" fn serve(r: *mut ngx_http_request_t) -> ngx_int_t {
+unsafe extern "C" fn serve<H: Fn(Request<'_>) -> Step + Copy>(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: nginx passes a live request, and drops one reference to it when this returns `DONE`.
+    // `serve_location` had a value of the type.
     unsafe {
-        let request = Request::from_raw(r);
-        let step = guarded(Step::Fail(500), || match request.visit() {
-            Ok(visit) if request.is_main() => App::serve(request, visit),
-            Ok(_) => Step::Fail(403),
-            Err(error) => error.into(),
-        });
+        let (request, handler) = (Request::from_raw(r), function::<H>());
+        let step = guarded(Step::Fail(500), || if request.is_main() { handler(request) } else { Step::Fail(403) });
         if let Step::Answered(result) = step {
             return result;
         }
@@ -60,18 +54,6 @@ unsafe extern "C" fn serve(r: *mut ngx_http_request_t) -> ngx_int_t {
 }
 
 impl<'r> Request<'r> {
-    fn visit(self) -> Result<&'r Visit, OutOfMemory> {
-        // SAFETY: this is the module's own context slot. It holds null, the request's own address as
-        // a mark, or what is kept here.
-        unsafe {
-            let slot = self.raw().ctx.add(module_index());
-            if (*slot).is_null() || *slot == self.0.cast() {
-                *slot = std::ptr::from_mut(self.pool().keep(Visit::default())?).cast();
-            }
-            Ok(&*(*slot).cast())
-        }
-    }
-
     pub fn method_name(self) -> &'r [u8] {
         // SAFETY: the text lasts as long as the request.
         unsafe { bytes(self.raw().method_name) }

@@ -1,9 +1,8 @@
 //! The module's place in the chains that responses and request bodies pass through.
 
 use super::body::{buffers, size_of_buffer};
-use super::phases::Global;
 use super::rewrite::{check_return, is_rewriting};
-use super::{App, ERROR, Module, OK, OutOfMemory, Request, Step, c, guarded};
+use super::{ERROR, Global, OK, OutOfMemory, Request, Step, c, exchange, guarded, observer};
 use ngx::ffi::*;
 use std::cell::Cell;
 
@@ -18,7 +17,30 @@ pub enum Filtered<'r> {
 }
 
 static NEXT_HEADER: Global<ngx_http_output_header_filter_pt> = Global(Cell::new(None));
+static NEXT_BODY: Global<ngx_http_output_body_filter_pt> = Global(Cell::new(None));
 static NEXT_REQUEST_BODY: Global<ngx_http_request_body_filter_pt> = Global(Cell::new(None));
+static WATCHED_BODIES: Global<usize> = Global(Cell::new(0));
+
+/// While there is none of these, the body filter need not look at any request.
+pub(super) struct WatchedBody(());
+
+impl WatchedBody {
+    pub fn new() -> Self {
+        WATCHED_BODIES.0.update(|count| count + 1);
+        Self(())
+    }
+
+    #[inline]
+    pub fn any() -> bool {
+        WATCHED_BODIES.0.get() != 0
+    }
+}
+
+impl Drop for WatchedBody {
+    fn drop(&mut self) {
+        WATCHED_BODIES.0.update(|count| count - 1);
+    }
+}
 
 /// # Safety
 /// Only during postconfiguration, when nginx builds the chains anew. They are global, so this must
@@ -27,7 +49,7 @@ pub(super) unsafe fn install() {
     // SAFETY: the caller's promise.
     unsafe {
         NEXT_HEADER.0.set((&raw mut ngx_http_top_header_filter).replace(Some(filter_header)));
-        super::upstream::install();
+        NEXT_BODY.0.set((&raw mut ngx_http_top_body_filter).replace(Some(filter_body)));
         NEXT_REQUEST_BODY.0.set((&raw mut ngx_http_top_request_body_filter).replace(Some(filter_request_body)));
     }
 }
@@ -38,27 +60,33 @@ pub(super) unsafe fn next_header(r: *mut ngx_http_request_t) -> ngx_int_t {
     NEXT_HEADER.0.get().map_or(ERROR, |next| unsafe { next(r) })
 }
 
+#[inline]
+pub(super) unsafe fn next_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
+    // SAFETY: it is the next filter's turn with this request.
+    NEXT_BODY.0.get().map_or(ERROR, |next| unsafe { next(r, chain) })
+}
+
 unsafe extern "C" fn filter_header(r: *mut ngx_http_request_t) -> ngx_int_t {
-    // SAFETY: nginx passes a live request.
+    // SAFETY: nginx passes a live request. Nothing here can panic.
     unsafe {
-        let request = Request::from_raw(r);
-        if is_rewriting() || App::watches_response(request) { filter_watched_header(r) } else { next_header(r) }
+        let is_watched = is_rewriting() || Request::from_raw(r).is_head_observed();
+        if is_watched { filter_watched_header(r) } else { next_header(r) }
     }
 }
 
-#[inline(never)]
-unsafe fn filter_watched_header(r: *mut ngx_http_request_t) -> ngx_int_t {
+#[cold]
+unsafe extern "C" fn filter_watched_header(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: the request is live, and filters do not free it.
-    unsafe {
+    guarded(ERROR, || unsafe {
         let request = Request::from_raw(r);
-        if let Some(status) = check_return(request) {
+        if let Some(status) = is_rewriting().then(|| check_return(request)).flatten() {
             return status;
         }
         if !request.is_main() {
             return next_header(r);
         }
-        match guarded(Err(OutOfMemory), || App::on_response_header(request)) {
-            Ok(Filtered::Unchanged) => super::upstream::pass_header(r),
+        match observer::show_head(request) {
+            Ok(Filtered::Unchanged) => exchange::pass_header(r),
             Ok(Filtered::HeadersOnly) => {
                 (*r).headers_out.content_length_n = 0;
                 c::request_set_header_only(r, true);
@@ -72,7 +100,21 @@ unsafe fn filter_watched_header(r: *mut ngx_http_request_t) -> ngx_int_t {
             }
             Err(OutOfMemory) => ERROR,
         }
-    }
+    })
+}
+
+unsafe extern "C" fn filter_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
+    // SAFETY: nginx passes a live request and a part of its response. Nothing here can panic.
+    unsafe { NEXT_BODY.0.get().filter(|_| !WatchedBody::any()).unwrap_or(filter_watched_body)(r, chain) }
+}
+
+unsafe extern "C" fn filter_watched_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
+    // SAFETY: as for `filter_body`.
+    guarded(ERROR, || unsafe {
+        let request = Request::from_raw(r);
+        request.observed_body().inspect(|body| body.show_parts(request, chain));
+        exchange::pass_body(r, chain)
+    })
 }
 
 /// Sends the headers and a whole body.
@@ -105,17 +147,12 @@ pub(super) unsafe fn send(
 unsafe extern "C" fn filter_request_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
     // SAFETY: nginx passes a live request and the part of its body that has just arrived.
     unsafe {
-        let request = Request::from_raw(r);
-        if let Some(context) = request.context() {
-            let length = buffers(chain).map(size_of_buffer).sum();
-            if let Err(Step::Fail(status)) =
-                guarded(Err(Step::Fail(500)), || App::on_body_part(request, context, length))
-            {
-                // The client is still sending, and must get to read the answer.
-                c::request_set_keepalive(r, false);
-                c::request_set_lingering_close(r, true);
-                return status as ngx_int_t;
-            }
+        let check = || Request::from_raw(r).check_body_cap(|| buffers(chain).map(size_of_buffer).sum());
+        if let Err(Step::Fail(status)) = guarded(Err(Step::Fail(500)), check) {
+            // The client is still sending, and must get to read the answer.
+            c::request_set_keepalive(r, false);
+            c::request_set_lingering_close(r, true);
+            return status as ngx_int_t;
         }
         NEXT_REQUEST_BODY.0.get().map_or(ERROR, |next| next(r, chain))
     }

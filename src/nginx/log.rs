@@ -1,20 +1,9 @@
 //! The error log.
 
-use super::Request;
+use super::{Level, Request};
 use limit_id_engine::answer::{Escaped, Text};
 use ngx::ffi::{ngx_cycle, ngx_log_t};
 use std::fmt::{Arguments, Write};
-
-/// nginx's levels, by its own numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Level {
-    Emergency = 1,
-    Alert = 2,
-    Error = 4,
-    Warn = 5,
-    Notice = 6,
-    Info = 7,
-}
 
 /// Logs a line that is about no request.
 pub fn log(level: Level, message: Arguments<'_>) {

@@ -1,165 +1,27 @@
-//! The symbols that nginx loads, and the trait through which they reach the rest of the module.
+//! The module as nginx loads it, and the calls by which nginx has it configured.
 
-use super::upstream::{Ending, Exchange};
-use super::{
-    App, Conf, ConfError, ERROR, Filtered, Flow, Location, Main, OK, OutOfMemory, Request, Variable, filters, guarded,
-    string,
-};
+use super::cycle::{Common, HttpConf};
+use super::{Conf, Context, ERROR, Features, Global, OK, Registered, filters, guarded, phases, process, string};
+use limit_id_policy::config::Error;
 use ngx::ffi::*;
+use std::cell::Cell;
 use std::ffi::{c_char, c_void};
+use std::mem::take;
 use std::ptr::null_mut;
-
-/// What nginx asks of the module, in the order in which it asks.
-pub trait Module {
-    type Main: Default + 'static;
-    type Location: Default + 'static;
-    /// Kept for a client's request across internal redirects.
-    type Context<'r>: Default;
-    /// Kept between the calls of [`Self::serve`] for one request.
-    type Visit: Default + 'static;
-
-    /// What is kept until a context is needed.
-    type Ticket: Copy + 'static;
-
-    const DIRECTIVES: &'static [Directive];
-
-    fn define_variables(conf: &Conf<'_>) -> Result<(), ConfError>;
-    /// The whole `http` block has been read.
-    fn link(conf: &Conf<'_>) -> Result<(), ConfError>;
-    fn merge(conf: &Conf<'_>, outer: &Self::Location, inner: &mut Self::Location) -> Result<(), ConfError>;
-    fn install(conf: &Conf<'_>) -> Result<(), ConfError>;
-
-    /// The configuration is accepted, and its workers are about to start. Not under `nginx -t`.
-    fn start_master(main: &'static Self::Main);
-    fn needs_upkeep(main: &'static Self::Main) -> bool;
-    /// Several times a second in the cache manager process, which may block.
-    fn upkeep(main: &'static Self::Main);
-    /// Every other process has exited.
-    fn stop_master(main: &'static Self::Main);
-
-    fn start_worker(main: &'static Self::Main);
-    fn stop_worker(main: &'static Self::Main);
-
-    fn before_rewrite(request: Request<'_>) -> Flow;
-    /// `return` is about to answer. [`Step::Fail`](super::Step::Fail) replaces that answer, and nothing can wait.
-    fn on_return(request: Request<'_>) -> Flow;
-    fn before_access(request: Request<'_>) -> Flow;
-    fn after_access(request: Request<'_>) -> Flow;
-    /// So many bytes of the body have arrived. [`Step::Fail`](super::Step::Fail) ends the request.
-    fn on_body_part<'r>(request: Request<'r>, context: &'r Self::Context<'r>, length: u64) -> Flow;
-    /// In a location that asked with [`Conf::serve_location`].
-    fn serve(request: Request<'_>, visit: &Self::Visit) -> super::Step;
-
-    /// Moves the request's tickets into its new context.
-    fn redeem<'r>(
-        request: Request<'r>,
-        context: &Self::Context<'r>,
-        tickets: &[Self::Ticket],
-    ) -> Result<(), OutOfMemory>;
-    fn watches_response(request: Request<'_>) -> bool;
-    fn on_response_header(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory>;
-    /// What [`Request::open_exchange`] gave.
-    fn exchange(request: Request<'_>) -> Option<&Exchange>;
-    /// See [`Exchange::listen`]. The client does not have the last byte yet.
-    fn on_response_whole(request: Request<'_>, ending: Ending);
-    /// The request of an exchange ends, however it does, and is about to be logged.
-    fn on_exchange_end(request: Request<'_>);
-    fn on_response_end(request: Request<'_>);
-    /// See [`Request::release_at_end`].
-    fn release(context: &Self::Context<'_>);
-}
-
-/// Where a directive may stand.
-#[derive(Clone, Copy)]
-pub enum Block {
-    Http,
-    Location,
-    Any,
-}
-
-pub struct Directive {
-    pub name: &'static str,
-    pub block: Block,
-    /// Gets the arguments, and checks their number itself.
-    pub read: fn(&Conf<'_>, &mut Location, &[&'static str]) -> Result<(), ConfError>,
-}
-
-/// The module's part of a block.
-pub(super) struct Located {
-    pub location: Location,
-    /// Differs between configurations, and a worker that is respawned after a failed reload must
-    /// use its own, so it cannot be a global.
-    pub context_variable: Variable,
-}
-
-/// The module's part of the `http` block. A pointer to it is also one to `main`.
-#[repr(C)]
-struct Whole {
-    main: Main,
-    context_variable: Variable,
-}
 
 const CONF_OK: *mut c_char = null_mut();
 const CONF_ERROR: *mut c_char = std::ptr::without_provenance_mut(usize::MAX);
-const COMMAND_COUNT: usize = App::DIRECTIVES.len() + 1;
 
-static mut COMMANDS: [ngx_command_t; COMMAND_COUNT] = {
-    let mut commands = [ngx_command_t::empty(); COMMAND_COUNT];
-    let mut index = 0;
-    while index < App::DIRECTIVES.len() {
-        let blocks = match App::DIRECTIVES[index].block {
-            Block::Http => NGX_HTTP_MAIN_CONF,
-            Block::Location => NGX_HTTP_LOC_CONF,
-            Block::Any => NGX_HTTP_MAIN_CONF | NGX_HTTP_SRV_CONF | NGX_HTTP_LOC_CONF,
-        };
-        let name = App::DIRECTIVES[index].name.as_bytes();
-        assert!(name[name.len() - 1] == 0, "nginx compares names as C strings");
-        commands[index] = ngx_command_t {
-            name: string(name.split_at(name.len() - 1).0),
-            type_: (blocks | NGX_CONF_ANY) as usize,
-            set: Some(read_directive),
-            conf: NGX_HTTP_LOC_CONF_OFFSET,
-            offset: index,
-            post: null_mut(),
-        };
-        index += 1;
-    }
-    commands
-};
-
-static HTTP_MODULE: ngx_http_module_t = ngx_http_module_t {
-    preconfiguration: Some(preconfigure),
-    postconfiguration: Some(postconfigure),
-    create_main_conf: Some(create_main),
-    init_main_conf: Some(link),
-    create_srv_conf: None,
-    merge_srv_conf: None,
-    create_loc_conf: Some(create_location),
-    merge_loc_conf: Some(merge),
-};
-
-#[unsafe(export_name = "ngx_http_limit_id_module")]
-static mut MODULE: ngx_module_t = ngx_module_t {
-    ctx: (&raw const HTTP_MODULE).cast_mut().cast(),
-    commands: (&raw mut COMMANDS).cast(),
-    type_: NGX_HTTP_MODULE as usize,
-    init_process: Some(start_process),
-    exit_process: Some(stop_process),
-    init_module: Some(super::manager::init_module),
-    exit_master: Some(super::manager::exit_master),
-    ..ngx_module_t::default()
-};
+/// nginx keeps a module's index the same over reloads.
+static INDEX: Global<usize> = Global(Cell::new(0));
 
 /// What nginx looks for in a dynamic module. nginx's own build writes these itself.
 #[cfg(feature = "export-modules")]
 mod exports {
-    use super::*;
-    use std::ptr::null;
+    use std::{ffi::c_char, ptr::null};
 
     const NAME: *const c_char = c"ngx_http_limit_id_module".as_ptr();
 
-    #[unsafe(export_name = "ngx_modules")]
-    static mut MODULES: [*const ngx_module_t; 2] = [&raw const MODULE, null()];
     #[unsafe(export_name = "ngx_module_names")]
     static mut NAMES: [*const c_char; 2] = [NAME, null()];
     /// Puts the filters where they see a response's final status, but neither `add_header` nor gzip.
@@ -167,90 +29,182 @@ mod exports {
     static mut ORDER: [*const c_char; 3] = [NAME, c"ngx_http_copy_filter_module".as_ptr(), null()];
 }
 
-#[inline]
-pub(super) fn module_index() -> usize {
-    // SAFETY: nginx writes it only while it reads a configuration, on this thread.
-    unsafe { MODULE.ctx_index }
+/// The module's part of a block. A pointer to it is also one to a `LocConf<()>`.
+#[repr(C)]
+pub(super) struct LocConf<L> {
+    /// [`Common::ctx_variable`] again, where a request finds it sooner.
+    pub ctx_variable: usize,
+    pub features: L,
 }
 
-pub(super) fn module_tag() -> *mut c_void {
-    (&raw mut MODULE).cast()
+#[derive(Clone, Copy)]
+pub(super) enum ConfStep {
+    Preconfigure,
+    Link,
+    /// With the outer block's [`LocConf`].
+    Merge(*const c_void),
+    Postconfigure,
 }
 
-/// The running configuration, if it has an `http` block.
-pub(super) fn running_main() -> Option<&'static Main> {
-    // SAFETY: it is the running cycle.
-    unsafe { main_of(ngx_cycle) }
-}
-
-/// # Safety
-/// The cycle's configuration must have been read.
-pub(super) unsafe fn main_of(cycle: *const ngx_cycle_t) -> Option<&'static Main> {
-    // SAFETY: the `http` block's context is null or holds what `create_main` made.
-    unsafe {
-        let http = (*(*cycle).conf_ctx.add(ngx_http_module.index)).cast::<ngx_http_conf_ctx_t>().as_ref()?;
-        (*http.main_conf.add(module_index())).cast::<Main>().as_ref()
+pub const fn module(http: &'static ngx_http_module_t, commands: *mut ngx_command_t) -> ngx_module_t {
+    ngx_module_t {
+        ctx: std::ptr::from_ref(http).cast_mut().cast(),
+        commands,
+        type_: NGX_HTTP_MODULE as usize,
+        init_module: Some(process::init_module),
+        init_process: Some(process::init_process),
+        exit_process: Some(process::exit_process),
+        exit_master: Some(process::exit_master),
+        ..ngx_module_t::default()
     }
+}
+
+pub const fn http_module<A: Features>() -> ngx_http_module_t {
+    ngx_http_module_t {
+        preconfiguration: Some(preconfigure),
+        postconfiguration: Some(postconfigure),
+        create_main_conf: Some(create_main::<A>),
+        init_main_conf: Some(link),
+        create_srv_conf: None,
+        merge_srv_conf: None,
+        create_loc_conf: Some(create_location::<A>),
+        merge_loc_conf: Some(merge),
+    }
+}
+
+/// Fills the first free places.
+pub const fn add_commands<F: Registered>(commands: &mut [ngx_command_t]) {
+    let (mut place, mut index) = (0, 0);
+    while index < F::DIRECTIVES.len() {
+        let blocks = match F::DIRECTIVES[index].1 {
+            Context::Http => NGX_HTTP_MAIN_CONF,
+            Context::Location => NGX_HTTP_LOC_CONF,
+            Context::Anywhere => NGX_HTTP_MAIN_CONF | NGX_HTTP_SRV_CONF | NGX_HTTP_LOC_CONF,
+        };
+        while commands[place].set.is_some() {
+            place += 1;
+        }
+        commands[place] = ngx_command_t {
+            name: string(F::DIRECTIVES[index].0.to_bytes()),
+            type_: (blocks | NGX_CONF_ANY) as usize,
+            set: Some(read_directive::<F>),
+            conf: NGX_HTTP_LOC_CONF_OFFSET,
+            offset: index,
+            post: null_mut(),
+        };
+        index += 1;
+    }
+}
+
+#[inline]
+pub(super) fn index() -> usize {
+    INDEX.0.get()
+}
+
+/// Tells the module's shared memory from that of others.
+pub(super) fn tag() -> *mut c_void {
+    INDEX.0.as_ptr().cast()
+}
+
+unsafe extern "C" fn create_main<A: Features>(cf: *mut ngx_conf_t) -> *mut c_void {
+    guarded(null_mut(), || {
+        INDEX.0.set(A::ctx_index());
+        // SAFETY: only the cycle and its pool are used, which are there from the start.
+        let (conf, cycle) = unsafe { (Conf::from_raw(cf), (*cf).cycle) };
+        let http = HttpConf { common: Common::new::<A>(cycle), features: A::Mains::default() };
+        conf.keep(http).map_or(null_mut(), |http| http.cast())
+    })
+}
+
+unsafe extern "C" fn create_location<A: Features>(cf: *mut ngx_conf_t) -> *mut c_void {
+    guarded(null_mut(), || {
+        // SAFETY: only the pool is used, which is there from the start.
+        let conf = unsafe { Conf::from_raw(cf) };
+        conf.keep(LocConf { ctx_variable: 0, features: A::Locations::default() }).map_or(null_mut(), |it| it.cast())
+    })
 }
 
 /// # Safety
 /// `cf` must be in use for the `http` block.
-unsafe fn configure(cf: *mut ngx_conf_t, step: impl FnOnce(&Conf<'_>) -> Result<(), ConfError>) -> bool {
+unsafe fn guarded_conf(cf: *mut ngx_conf_t, work: impl FnOnce(&mut Conf<'_>) -> Result<(), Error>) -> bool {
     // SAFETY: the caller's promise.
-    let conf = unsafe { Conf::from_raw(cf) };
-    guarded(Err(ConfError::Logged), || step(&conf)).map_err(|error| conf.report(error)).is_ok()
+    let mut conf = unsafe { Conf::from_raw(cf) };
+    guarded(false, || work(&mut conf).map_err(|error| conf.report(error)).is_ok())
 }
 
-unsafe extern "C" fn create_main(cf: *mut ngx_conf_t) -> *mut c_void {
-    // SAFETY: only the pool is used, which is there from the start.
-    let pool = unsafe { Conf::from_raw(cf) }.pool();
-    pool.keep(Whole { main: Main::default(), context_variable: Variable(0) })
-        .map_or(null_mut(), |whole| std::ptr::from_mut(whole).cast())
+/// Lends a feature its own parts. Meanwhile they are not in `conf`, where it reaches those of the others.
+fn with_parts<F: Registered>(
+    conf: &mut Conf<'_>,
+    work: impl FnOnce(&mut Conf<'_>, &mut F::Main, &mut F::Location) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let (mut main, mut location) = (take(conf.main_conf_mut::<F>()), take(conf.loc_conf_mut::<F>()));
+    conf.feature = F::INDEX;
+    let result = work(conf, &mut main, &mut location);
+    *conf.main_conf_mut::<F>() = main;
+    *conf.loc_conf_mut::<F>() = location;
+    result
 }
 
-unsafe extern "C" fn create_location(cf: *mut ngx_conf_t) -> *mut c_void {
-    // SAFETY: only the pool is used, which is there from the start.
-    let pool = unsafe { Conf::from_raw(cf) }.pool();
-    pool.keep(Located { location: Location::default(), context_variable: Variable(0) })
-        .map_or(null_mut(), |located| std::ptr::from_mut(located).cast())
+/// # Safety
+/// The outer block of a merge must be another than the one that `conf` is at.
+pub(super) unsafe fn configure<F: Registered>(conf: &mut Conf<'_>, step: ConfStep) -> Result<(), Error> {
+    with_parts::<F>(conf, |conf, main, location| match step {
+        ConfStep::Preconfigure => F::preconfigure(conf),
+        ConfStep::Link => F::link(conf, main),
+        ConfStep::Merge(outer) => {
+            // SAFETY: `create_location` made it, and nothing changes it during the merge.
+            let outer = unsafe { &*outer.cast::<LocConf<<F::All as Features>::Locations>>() };
+            F::merge(conf, main, F::location(&outer.features), location)
+        }
+        ConfStep::Postconfigure => F::postconfigure(conf, main),
+    })
+}
+
+/// # Safety
+/// As for [`configure`].
+unsafe fn configure_all(conf: &mut Conf<'_>, step: ConfStep) -> Result<(), Error> {
+    // SAFETY: the caller's promise.
+    conf.common().hooks.iter().try_for_each(|hooks| unsafe { (hooks.configure)(conf, step) })
 }
 
 unsafe extern "C" fn preconfigure(cf: *mut ngx_conf_t) -> ngx_int_t {
-    // SAFETY: nginx is about to read the `http` block. Nothing refers to the `Whole` yet.
+    // SAFETY: nginx is about to read the `http` block.
     let succeeded = unsafe {
-        configure(cf, |conf| {
-            (*conf.own_main().cast::<Whole>()).context_variable = conf.reserve_variable()?;
-            App::define_variables(conf)
+        guarded_conf(cf, |conf| {
+            conf.common_mut().ctx_variable = conf.reserve_variable()?.0;
+            configure_all(conf, ConfStep::Preconfigure)
         })
     };
     if succeeded { OK } else { ERROR }
 }
 
-unsafe extern "C" fn read_directive(
+unsafe extern "C" fn read_directive<F: Registered>(
     cf: *mut ngx_conf_t,
     command: *mut ngx_command_t,
-    located: *mut c_void,
+    _: *mut c_void,
 ) -> *mut c_char {
-    // SAFETY: nginx passes one of `COMMANDS`, and this block's `Located`, which nothing else borrows.
+    // SAFETY: nginx passes a command that `add_commands` made for this feature.
     let succeeded = unsafe {
-        let (directive, location) = (&App::DIRECTIVES[(*command).offset], &mut (*located.cast::<Located>()).location);
-        configure(cf, |conf| (directive.read)(conf, location, &conf.words()?[1..]))
+        guarded_conf(cf, |conf| {
+            let (read, words) = (F::DIRECTIVES[(*command).offset].2, conf.words()?);
+            let arguments: Vec<_> = words[1..].iter().map(String::as_str).collect();
+            with_parts::<F>(conf, |conf, main, location| read(conf, main, location, &arguments))
+        })
     };
     if succeeded { CONF_OK } else { CONF_ERROR }
 }
 
 unsafe extern "C" fn link(cf: *mut ngx_conf_t, _: *mut c_void) -> *mut c_char {
     // SAFETY: nginx has read the `http` block.
-    if unsafe { configure(cf, App::link) } { CONF_OK } else { CONF_ERROR }
+    if unsafe { guarded_conf(cf, |conf| configure_all(conf, ConfStep::Link)) } { CONF_OK } else { CONF_ERROR }
 }
 
 unsafe extern "C" fn merge(cf: *mut ngx_conf_t, outer: *mut c_void, inner: *mut c_void) -> *mut c_char {
-    // SAFETY: nginx passes the `Located` of two different blocks. Requests only get merged blocks.
+    // SAFETY: nginx passes two different blocks, and `cf` is at the inner one. Requests only get merged blocks.
     let succeeded = unsafe {
-        let (outer, inner) = (&*outer.cast::<Located>(), &mut *inner.cast::<Located>());
-        configure(cf, |conf| {
-            inner.context_variable = (*conf.own_main().cast::<Whole>()).context_variable;
-            App::merge(conf, &outer.location, &mut inner.location)
+        guarded_conf(cf, |conf| {
+            (*inner.cast::<LocConf<()>>()).ctx_variable = conf.common().ctx_variable;
+            configure_all(conf, ConfStep::Merge(outer))
         })
     };
     if succeeded { CONF_OK } else { CONF_ERROR }
@@ -259,28 +213,13 @@ unsafe extern "C" fn merge(cf: *mut ngx_conf_t, outer: *mut c_void, inner: *mut 
 unsafe extern "C" fn postconfigure(cf: *mut ngx_conf_t) -> ngx_int_t {
     // SAFETY: this is postconfiguration.
     let succeeded = unsafe {
-        filters::install();
+        let install = |conf: &mut Conf<'_>| {
+            filters::install();
+            configure_all(conf, ConfStep::Postconfigure)?;
+            Ok(phases::install(conf)?)
+        };
         // To fail here would leave the master half of the filters, for every worker that it respawns.
-        configure(cf, App::install) || configure(cf, |conf| conf.fail_later())
+        guarded_conf(cf, install) || guarded_conf(cf, |conf| conf.fail_later())
     };
     if succeeded { OK } else { ERROR }
-}
-
-/// nginx's cache manager and loader start modules too.
-fn is_worker() -> bool {
-    // SAFETY: nginx writes it only as a process starts.
-    matches!(unsafe { ngx_process } as u32, NGX_PROCESS_WORKER | NGX_PROCESS_SINGLE)
-}
-
-unsafe extern "C" fn start_process(_: *mut ngx_cycle_t) -> ngx_int_t {
-    if let Some(main) = running_main().filter(|_| is_worker()) {
-        guarded((), || App::start_worker(main));
-    }
-    OK
-}
-
-unsafe extern "C" fn stop_process(_: *mut ngx_cycle_t) {
-    if let Some(main) = running_main().filter(|_| is_worker()) {
-        guarded((), || App::stop_worker(main));
-    }
 }

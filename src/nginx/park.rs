@@ -1,6 +1,6 @@
-//! Holding a request in a phase until a time has passed or something wakes it.
+//! The one way to hold a request up in a phase, for a delay, a store or its body.
 
-use super::{DONE, OK, OutOfMemory, Request, c};
+use super::{DONE, ERROR, OK, OutOfMemory, Request, c};
 use ngx::ffi::*;
 use std::cell::Cell;
 use std::ptr::null_mut;
@@ -9,7 +9,14 @@ use std::rc::Rc;
 const INTERNAL_SERVER_ERROR: ngx_int_t = 500;
 const LONGEST_WAIT: u64 = i32::MAX as u64;
 
-/// Ends a request's [`Step::Wait`](super::Step::Wait) early. It may outlive the request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Until {
+    /// So many have passed, or a [`Waker`] says so. 0 only lets the other requests have their turn.
+    Milliseconds(u64),
+    BodyIsRead,
+}
+
+/// Ends a request's wait for [`Until::Milliseconds`] early. It may outlive the request.
 #[derive(Clone)]
 pub struct Waker(Rc<Cell<*mut ngx_http_request_t>>);
 
@@ -35,7 +42,8 @@ impl Waker {
         // SAFETY: the pointer is null once the request's pool is gone. `park` owns the write event
         // for as long as its handler is in place.
         unsafe {
-            if r.is_null() || (*r).write_event_handler.is_none_or(|handler| handler as *const () != resume as *const ())
+            if r.is_null()
+                || (*r).write_event_handler.is_none_or(|handler| handler as *const () != on_write_event as *const ())
             {
                 return;
             }
@@ -47,11 +55,44 @@ impl Waker {
     }
 }
 
-/// Parks the request on its write timer, and watches for the client to leave.
-///
 /// # Safety
-/// For a phase handler, with its request.
-pub(super) unsafe fn park(r: *mut ngx_http_request_t, milliseconds: u64) -> ngx_int_t {
+/// For a phase handler, with its request. The request may be gone when this returns.
+pub(super) unsafe fn park(r: *mut ngx_http_request_t, until: Until) -> ngx_int_t {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match until {
+            Until::Milliseconds(milliseconds) => start_timer(r, milliseconds),
+            Until::BodyIsRead => match ngx_http_read_client_request_body(r, Some(on_body)) {
+                error @ (300.. | ERROR) => error,
+                _ => {
+                    // Reading took a reference to the request, which this gives back.
+                    ngx_http_finalize_request(r, DONE);
+                    DONE
+                }
+            },
+        }
+    }
+}
+
+unsafe extern "C" fn on_body(r: *mut ngx_http_request_t) {
+    // SAFETY: nginx passes the live request that `park` parked. Nothing here can panic.
+    unsafe {
+        // A later location may send the body again, so its file must outlast the first upstream.
+        c::request_set_preserve_body(r, true);
+        resume(r);
+    }
+}
+
+unsafe fn resume(r: *mut ngx_http_request_t) {
+    // SAFETY: the request is live, and its phases stopped at our handler.
+    unsafe {
+        (*r).write_event_handler = Some(ngx_http_core_run_phases);
+        ngx_http_core_run_phases(r);
+    }
+}
+
+/// Uses the write timer, and watches for the client to leave.
+unsafe fn start_timer(r: *mut ngx_http_request_t, milliseconds: u64) -> ngx_int_t {
     // SAFETY: the request is live and in a phase handler, so its events are idle.
     unsafe {
         let (read, write) = ((*(*r).connection).read, (*(*r).connection).write);
@@ -61,7 +102,7 @@ pub(super) unsafe fn park(r: *mut ngx_http_request_t, milliseconds: u64) -> ngx_
             return INTERNAL_SERVER_ERROR;
         }
         (*r).read_event_handler = Some(ngx_http_test_reading);
-        (*r).write_event_handler = Some(resume);
+        (*r).write_event_handler = Some(on_write_event);
         if milliseconds == 0 {
             // A timer of 0 would fire before nginx looks at any other connection.
             c::post_event(write, &raw mut ngx_posted_next_events);
@@ -75,9 +116,9 @@ pub(super) unsafe fn park(r: *mut ngx_http_request_t, milliseconds: u64) -> ngx_
     DONE
 }
 
-#[inline(never)]
-unsafe extern "C" fn resume(r: *mut ngx_http_request_t) {
+unsafe extern "C" fn on_write_event(r: *mut ngx_http_request_t) {
     // SAFETY: nginx passes the live request that `park` parked. It clears `delayed` when the timer fires.
+    // Nothing here can panic.
     unsafe {
         let (read, write) = ((*(*r).connection).read, (*(*r).connection).write);
         let is_early = c::event_delayed(write);
@@ -87,8 +128,7 @@ unsafe extern "C" fn resume(r: *mut ngx_http_request_t) {
         } else if !is_early {
             c::cancel_timer(write);
             (*r).read_event_handler = Some(ngx_http_block_reading);
-            (*r).write_event_handler = Some(ngx_http_core_run_phases);
-            ngx_http_core_run_phases(r);
+            resume(r);
         }
     }
 }

@@ -1,18 +1,19 @@
-//! The module's place in nginx's request phases, and the ways to hold a request up there.
+//! The features' handlers in nginx's request phases.
 
-use super::park::park;
-use super::rewrite::{REWRITE_HANDLER, rewrite};
-use super::{App, Conf, DECLINED, DONE, ERROR, Module, OK, OutOfMemory, Request, c, guarded};
+use super::park::{Until, park};
+use super::{Conf, DECLINED, DONE, OutOfMemory, Request, guarded, observer, private, rewrite};
 use ngx::ffi::*;
-use std::cell::Cell;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
-    /// Around the rewrite module, for [`Module::on_return`].
+    /// Before the rewrite module, in a configuration that has a handler for [`Self::Return`].
     Rewrite,
-    BeforeAccess,
-    AfterAccess,
-    Log,
+    /// `return` is about to answer. [`Step::Fail`] replaces that answer, and nothing can be parked.
+    Return,
+    /// After realip.
+    Preaccess,
+    /// After `auth_request_set`, and before `try_files`.
+    Precontent,
 }
 
 /// `Ok` lets the request go on.
@@ -21,13 +22,10 @@ pub type Flow = Result<(), Step>;
 /// What becomes of a request that does not go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// Call the handler again after so many milliseconds, or when a [`Waker`](super::Waker) says so.
-    /// 0 only lets the other requests have their turn.
-    Wait(u64),
+    /// The same handler is called again afterwards.
+    Park(Until),
     /// The handler has sent the response, and this is what nginx's filters made of it.
     Answered(ngx_int_t),
-    /// Call the handler again once the body is there.
-    ReadBody,
     /// End with nginx's error handling for this status.
     Fail(u16),
 }
@@ -38,68 +36,94 @@ impl From<OutOfMemory> for Step {
     }
 }
 
-/// A static that only nginx's thread touches.
-pub(super) struct Global<T>(pub Cell<T>);
+struct Handler {
+    phase: Phase,
+    feature: u32,
+    for_rust: fn(Request<'_>) -> Flow,
+    for_nginx: unsafe extern "C" fn(*mut ngx_http_request_t) -> ngx_int_t,
+}
 
-// SAFETY: the statics of this type are private to code that runs on nginx's thread.
-unsafe impl<T> Sync for Global<T> {}
+#[derive(Default)]
+pub(super) struct Handlers {
+    /// By feature.
+    list: Vec<Handler>,
+    needs_ends: bool,
+}
 
 impl Conf<'_> {
-    /// Has the module's handler for `phase` called. For [`Module::install`].
-    pub fn join_phase(&self, phase: Phase) -> Result<(), OutOfMemory> {
-        let (index, handler): (_, unsafe extern "C" fn(_) -> _) = match phase {
-            Phase::Rewrite => (ngx_http_phases_NGX_HTTP_REWRITE_PHASE, rewrite),
-            Phase::BeforeAccess => (ngx_http_phases_NGX_HTTP_PREACCESS_PHASE, before_access),
-            Phase::AfterAccess => (ngx_http_phases_NGX_HTTP_PRECONTENT_PHASE, after_access),
-            Phase::Log => (ngx_http_phases_NGX_HTTP_LOG_PHASE, log),
-        };
-        // SAFETY: during postconfiguration the phases are arrays of handlers that modules may change.
+    /// Has a function called for every request of a client, in any location. As in nginx, handlers run
+    /// last to first. A feature has one handler in each phase, however often it asks.
+    pub fn add_handler<H: Fn(Request<'_>) -> Flow + Copy + 'static>(&mut self, phase: Phase, _handler: H) {
+        let feature = self.feature;
+        let list = &mut self.common_mut().handlers.list;
+        if !list.iter().any(|known| (known.phase, known.feature) == (phase, feature)) {
+            // SAFETY: `_handler` is one.
+            let for_rust = |request: Request<'_>| unsafe { function::<H>() }(request);
+            list.push(Handler { phase, feature, for_rust, for_nginx: handle::<H> });
+            list.sort_by_key(|handler| handler.feature);
+        }
+    }
+
+    /// Lets features observe the end of a request.
+    pub fn need_ends(&mut self) {
+        self.common_mut().handlers.needs_ends = true;
+    }
+}
+
+/// # Safety
+/// A value of the type must have existed.
+#[inline]
+pub(super) unsafe fn function<H: Copy>() -> H {
+    const { assert!(size_of::<H>() == 0, "nginx has no place for what a closure captures") };
+    // SAFETY: a type without a size has one value, and this one may be copied.
+    unsafe { std::mem::zeroed() }
+}
+
+/// # Safety
+/// Only during postconfiguration, when the phases are arrays of handlers that modules may change.
+pub(super) unsafe fn install(conf: &Conf<'_>) -> Result<(), OutOfMemory> {
+    let Handlers { list, needs_ends } = &conf.common().handlers;
+    let add = |phase: ngx_http_phases, handler, is_at_front| {
+        // SAFETY: the caller's promise.
         unsafe {
-            let array = &mut (*self.core_main()).phases[index as usize].handlers;
-            if phase == Phase::Rewrite {
-                // The rewrite module is the first to join its phase.
-                if let Some(first) = array
-                    .as_slice_mut::<ngx_http_handler_pt>()
-                    .first_mut()
-                    .filter(|_| self.has_module(c"ngx_http_rewrite_module"))
-                {
-                    REWRITE_HANDLER.0.set(first.replace(handler));
-                }
-                return Ok(());
-            }
+            let array = &mut (*conf.core_main()).phases[phase as usize].handlers;
             *ngx_array_push(array).cast::<ngx_http_handler_pt>().as_mut().ok_or(OutOfMemory)? = Some(handler);
-            // Handlers run last to first. Before access, ours must follow realip; after it, precede try_files.
-            if phase == Phase::BeforeAccess {
-                array.as_slice_mut::<ngx_http_handler_pt>().rotate_right(1);
-            }
+            array.as_slice_mut::<ngx_http_handler_pt>().rotate_right(usize::from(is_at_front));
         }
         Ok(())
+    };
+    let of = |phase| list.iter().filter(move |handler| handler.phase == phase).map(|handler| handler.for_nginx);
+    // nginx runs these two arrays last to first, and that of the log phase first to last.
+    of(Phase::Preaccess).rev().try_for_each(|it| add(ngx_http_phases_NGX_HTTP_PREACCESS_PHASE, it, true))?;
+    of(Phase::Precontent).try_for_each(|it| add(ngx_http_phases_NGX_HTTP_PRECONTENT_PHASE, it, false))?;
+    if *needs_ends {
+        add(ngx_http_phases_NGX_HTTP_LOG_PHASE, observer::show_end, true)?;
     }
-}
-
-unsafe extern "C" fn before_access(r: *mut ngx_http_request_t) -> ngx_int_t {
-    // SAFETY: nginx passes a live request.
-    unsafe { run(r, App::before_access) }
-}
-
-unsafe extern "C" fn after_access(r: *mut ngx_http_request_t) -> ngx_int_t {
-    // SAFETY: nginx passes a live request.
-    unsafe { run(r, App::after_access) }
-}
-
-unsafe extern "C" fn log(r: *mut ngx_http_request_t) -> ngx_int_t {
-    // SAFETY: nginx passes a live request.
-    let request = unsafe { Request::from_raw(r) };
-    if request.is_main() {
-        guarded((), || App::on_response_end(request));
+    // SAFETY: the caller's promise.
+    if let Some(slot) = of(Phase::Return).next().and_then(|_| unsafe { private::rewrite_handler(conf).as_mut() }) {
+        rewrite::wrap(slot);
     }
-    OK
+    Ok(())
+}
+
+/// For the phases that nginx does not have.
+pub(super) fn run_all(request: Request<'_>, phase: Phase) -> Flow {
+    let handlers = request.cycle().common().handlers.list.iter().rev();
+    handlers.filter(|handler| handler.phase == phase).try_for_each(|handler| (handler.for_rust)(request))
+}
+
+unsafe extern "C" fn handle<H: Fn(Request<'_>) -> Flow + Copy>(r: *mut ngx_http_request_t) -> ngx_int_t {
+    // SAFETY: nginx passes a live request, and `add_handler` had a value of the type.
+    unsafe { guarded_handler(r, function::<H>()) }
 }
 
 /// # Safety
 /// For a phase handler, with its request. The request may be gone when this returns.
-#[inline(always)]
-pub(super) unsafe fn run(r: *mut ngx_http_request_t, handler: impl FnOnce(Request<'_>) -> Flow) -> ngx_int_t {
+#[inline]
+pub(super) unsafe fn guarded_handler(
+    r: *mut ngx_http_request_t,
+    handler: impl FnOnce(Request<'_>) -> Flow,
+) -> ngx_int_t {
     // SAFETY: the handler's borrows end before the step, which may finalize the request, is taken.
     unsafe {
         let request = Request::from_raw(r);
@@ -113,35 +137,19 @@ pub(super) unsafe fn run(r: *mut ngx_http_request_t, handler: impl FnOnce(Reques
     }
 }
 
+/// # Safety
+/// As for [`guarded_handler`].
 #[cold]
 pub(super) unsafe fn take(r: *mut ngx_http_request_t, step: Step) -> ngx_int_t {
-    // SAFETY: as for `run`.
+    // SAFETY: the caller's promise.
     unsafe {
         match step {
+            Step::Park(until) => park(r, until),
+            Step::Fail(status) => status as ngx_int_t,
             Step::Answered(result) => {
                 ngx_http_finalize_request(r, result);
                 DONE
             }
-            Step::Fail(status) => status as ngx_int_t,
-            Step::Wait(milliseconds) => park(r, milliseconds),
-            Step::ReadBody => match ngx_http_read_client_request_body(r, Some(body_is_read)) {
-                error @ (300.. | ERROR) => error,
-                _ => {
-                    // Reading took a reference to the request, which this gives back.
-                    ngx_http_finalize_request(r, DONE);
-                    DONE
-                }
-            },
         }
-    }
-}
-
-unsafe extern "C" fn body_is_read(r: *mut ngx_http_request_t) {
-    // SAFETY: nginx passes the live request, whose phases stopped at our handler.
-    unsafe {
-        // A later location may send the body again, so its file must outlast the first upstream.
-        c::request_set_preserve_body(r, true);
-        (*r).write_event_handler = Some(ngx_http_core_run_phases);
-        ngx_http_core_run_phases(r);
     }
 }

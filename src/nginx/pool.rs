@@ -20,7 +20,7 @@ impl<'p> Pool<'p> {
         Self(pool, PhantomData)
     }
 
-    #[inline(always)]
+    #[inline]
     fn reserve<T>(self, count: usize) -> Result<&'p mut [MaybeUninit<T>], OutOfMemory> {
         const { assert!(align_of::<T>() <= NGX_ALIGNMENT) };
         let size = size_of::<T>().checked_mul(count).filter(|&size| size <= isize::MAX as usize).ok_or(OutOfMemory)?;
@@ -36,6 +36,13 @@ impl<'p> Pool<'p> {
     pub fn put<T>(self, value: T) -> Result<&'p mut T, OutOfMemory> {
         const { assert!(!needs_drop::<T>()) };
         Ok(self.reserve(1)?[0].write(value))
+    }
+
+    /// As [`Self::put`], but builds the value in its place.
+    #[inline]
+    pub fn put_default<T: Default>(self) -> Result<&'p mut T, OutOfMemory> {
+        const { assert!(!needs_drop::<T>()) };
+        Ok(self.reserve(1)?[0].write(T::default()))
     }
 
     /// Stores a value, and drops it with the pool. Values are dropped last to first.
@@ -54,7 +61,7 @@ impl<'p> Pool<'p> {
 
     /// # Safety
     /// It must be sound to call `cleanup` with `data` as the pool is destroyed.
-    pub(super) unsafe fn on_destroy(
+    unsafe fn on_destroy(
         self,
         cleanup: unsafe extern "C" fn(*mut c_void),
         data: *mut c_void,
@@ -78,7 +85,7 @@ impl<'p> Pool<'p> {
         Ok(Text::new(self.put([0; 20])?).number(number).take())
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn room_for<T: Copy>(self, count: usize) -> Result<Room<'p, T>, OutOfMemory> {
         Ok(Room { memory: self.reserve(count)?, length: 0 })
     }
@@ -100,13 +107,13 @@ pub struct Room<'p, T> {
 }
 
 impl<'p, T: Copy> Room<'p, T> {
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, value: T) {
         self.memory[self.length].write(value);
         self.length += 1;
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn into_slice(self) -> &'p mut [T] {
         // SAFETY: `push` wrote the first `length` elements.
         unsafe { std::slice::from_raw_parts_mut(self.memory.as_mut_ptr().cast(), self.length) }
@@ -129,7 +136,7 @@ impl<'p, T: Copy> PoolVec<'p, T> {
         pool.room_for(capacity).map(Self)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, pool: Pool<'p>, value: T) -> Result<(), OutOfMemory> {
         if self.0.length >= self.0.memory.len() {
             self.0.memory = Self::grown(pool, self.0.memory)?;

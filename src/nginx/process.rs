@@ -1,7 +1,12 @@
-//! This process and its cached clocks.
+//! This process: its start and end, its id, and its cached clocks.
 
+use super::{Cycle, Level, OK, ProcessEvent, every, guarded, private, with_cycle};
 use limit_id_engine::{clock::Clock, lock::Process};
-use ngx::ffi::{ngx_cached_time, ngx_current_msec, ngx_pid, ngx_time_update};
+use ngx::ffi::*;
+
+/// Often enough for a killed worker's slots to return within two seconds.
+const TICK_MILLISECONDS: usize = 500;
+const UPKEEP_MILLISECONDS: ngx_msec_t = 200;
 
 /// The time at which the event loop last woke. Costs no system call.
 #[inline]
@@ -28,4 +33,60 @@ fn is_alive(id: u32) -> bool {
     // SAFETY: signal 0 is never delivered; the call only looks the process up.
     let found = unsafe { libc::kill(id, 0) } == 0;
     found || std::io::Error::last_os_error().raw_os_error() != Some(libc::ESRCH)
+}
+
+fn kind() -> u32 {
+    // SAFETY: nginx writes it only as a process starts.
+    unsafe { ngx_process as u32 }
+}
+
+/// nginx's cache manager and loader start modules too.
+fn is_worker() -> bool {
+    matches!(kind(), NGX_PROCESS_WORKER | NGX_PROCESS_SINGLE)
+}
+
+/// Never fails, because that would end a master that reloads.
+pub(super) unsafe extern "C" fn init_module(raw: *mut ngx_cycle_t) -> ngx_int_t {
+    // SAFETY: nginx passes the cycle that it has just read.
+    guarded((), || unsafe {
+        let Some(cycle) = Cycle::of(raw).filter(|_| ngx_test_config == 0) else { return };
+        cycle.announce(ProcessEvent::MasterStart);
+        if cycle.common().needs_upkeep && private::add_manager(raw, Some(manage)).is_none() {
+            cycle.log(Level::Alert, format_args!("limit_id: no memory to start the cache manager"));
+        }
+    });
+    OK
+}
+
+pub(super) extern "C" fn init_process(_: *mut ngx_cycle_t) -> ngx_int_t {
+    if is_worker() {
+        guarded(None, || {
+            with_cycle(|cycle| cycle.announce(ProcessEvent::WorkerStart)).map(|()| every(TICK_MILLISECONDS, tick))
+        });
+    }
+    OK
+}
+
+fn tick(cycle: Cycle<'_>) {
+    cycle.announce(ProcessEvent::WorkerTick);
+    // Under `master_process off` there is no cache manager.
+    if kind() == NGX_PROCESS_SINGLE {
+        cycle.announce(ProcessEvent::Upkeep);
+    }
+}
+
+extern "C" fn manage(_: *mut std::ffi::c_void) -> ngx_msec_t {
+    guarded(None, || with_cycle(|cycle| cycle.announce(ProcessEvent::Upkeep)));
+    UPKEEP_MILLISECONDS
+}
+
+pub(super) extern "C" fn exit_process(_: *mut ngx_cycle_t) {
+    if is_worker() {
+        guarded(None, || with_cycle(|cycle| cycle.announce(ProcessEvent::WorkerStop)));
+    }
+}
+
+pub(super) unsafe extern "C" fn exit_master(raw: *mut ngx_cycle_t) {
+    // SAFETY: nginx passes the running cycle.
+    guarded(None, || unsafe { Cycle::of(raw) }.map(|cycle| cycle.announce(ProcessEvent::MasterStop)));
 }

@@ -1,11 +1,9 @@
 //! Reading a request.
 
-use super::module::{Located, module_index};
-use super::{Location, Main, Pool, bytes, c, elements};
-use ngx::ffi::{
-    NGX_HTTP_OPTIONS, NGX_HTTP_POST, ngx_connection_t, ngx_http_core_module, ngx_http_core_srv_conf_t,
-    ngx_http_request_t, ngx_table_elt_t,
-};
+use super::module::{self, LocConf};
+use super::{Cycle, Features, Pool, Registered, bytes, c, elements};
+use ngx::ffi::{NGX_HTTP_OPTIONS, NGX_HTTP_POST, ngx_connection_t, ngx_http_request_t, ngx_table_elt_t};
+use ngx::http::{HttpModuleServerConf, NgxHttpCoreModule};
 use std::marker::PhantomData;
 use std::net::IpAddr;
 
@@ -58,20 +56,26 @@ impl<'r> Request<'r> {
     }
 
     #[inline]
-    pub fn config(self) -> &'static Main {
-        // SAFETY: this module's entry is what `create_main` made.
-        unsafe { &*(*self.raw().main_conf.add(module_index())).cast() }
+    pub fn cycle(self) -> Cycle<'r> {
+        // SAFETY: this module's entry is what `create_main` made, and nginx keeps it until its last request ends.
+        unsafe { Cycle::from_raw((*self.raw().main_conf.add(module::index())).cast()) }
     }
 
     #[inline]
-    pub fn location(self) -> &'static Location {
-        &self.located().location
+    pub fn main_conf<F: Registered>(self) -> &'r F::Main {
+        self.cycle().main_conf::<F>()
     }
 
     #[inline]
-    pub(super) fn located(self) -> &'static Located {
-        // SAFETY: this module's entry is what `create_location` made.
-        unsafe { &*(*self.raw().loc_conf.add(module_index())).cast() }
+    pub fn loc_conf<F: Registered>(self) -> &'r F::Location {
+        // SAFETY: as for `cycle`, with `create_location`. `Registered` vouches for the type.
+        F::location(unsafe { &(*self.raw_loc_conf::<<F::All as Features>::Locations>()).features })
+    }
+
+    #[inline]
+    pub(super) fn raw_loc_conf<L>(self) -> *const LocConf<L> {
+        // SAFETY: every HTTP module has an entry.
+        unsafe { *self.raw().loc_conf.add(module::index()) }.cast()
     }
 
     pub fn is_post(self) -> bool {
@@ -110,7 +114,7 @@ impl<'r> Request<'r> {
     }
 
     /// Quicker than [`Self::headers_named`] when there is none.
-    #[inline(always)]
+    #[inline]
     pub fn has_header(self, wanted: &'static str) -> bool {
         let mut part = Some(&self.raw().headers_in.headers.part);
         while let Some(headers) = part {
@@ -129,7 +133,6 @@ impl<'r> Request<'r> {
         false
     }
 
-    #[inline(never)]
     fn surely_has_header(self, wanted: &str) -> bool {
         self.headers_named(wanted).next().is_some()
     }
@@ -191,12 +194,6 @@ impl<'r> Request<'r> {
     }
 
     pub(super) fn server_name(self) -> &'r [u8] {
-        // SAFETY: the core module's entry is its server configuration.
-        unsafe {
-            bytes(
-                (*(*self.raw().srv_conf.add(ngx_http_core_module.ctx_index)).cast::<ngx_http_core_srv_conf_t>())
-                    .server_name,
-            )
-        }
+        NgxHttpCoreModule::server_conf(self.raw()).map_or(&[], |server| server.server_name.as_bytes())
     }
 }

@@ -1,6 +1,6 @@
 //! Shaping a response's status and headers.
 
-use super::module::module_index;
+use super::module;
 use super::{OutOfMemory, Request, bytes, c, elements, string};
 use ngx::ffi::{ngx_list_push, ngx_table_elt_t};
 use std::ptr::null_mut;
@@ -73,11 +73,11 @@ impl<'r> Request<'r> {
     /// Sets a mark that an internal redirect wipes.
     pub fn mark(self) {
         // SAFETY: this is the module's own context slot, and a mark is never dereferenced.
-        unsafe { *self.raw().ctx.add(module_index()) = self.0.cast() }
+        unsafe { *self.raw().ctx.add(module::index()) = self.0.cast() }
     }
 
     pub fn is_marked(self) -> bool {
         // SAFETY: this is the module's own context slot.
-        unsafe { !(*self.raw().ctx.add(module_index())).is_null() }
+        unsafe { !(*self.raw().ctx.add(module::index())).is_null() }
     }
 }

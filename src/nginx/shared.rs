@@ -1,50 +1,110 @@
 //! Shared memory zones, as slices of atomic words.
 
-use super::module::module_tag;
-use super::{Conf, ConfError, ERROR, OK, bytes, elements, guarded};
+use super::cycle::Common;
+use super::private::{take_all_pages, words};
+use super::{Conf, Cycle, ERROR, OK, bytes, elements, guarded, module};
 use limit_id_engine::lock::Word;
+use limit_id_policy::config::{Error, Host};
 use ngx::ffi::*;
+use std::cell::UnsafeCell;
 use std::ffi::c_void;
+use std::rc::Rc;
 
-pub struct SharedMemory<'i> {
-    pub words: &'static [Word],
-    /// The last configuration's memory of this name, if the new one replaces it.
-    pub replaced: Option<&'i [Word]>,
+/// What a feature lays over a zone's words.
+pub trait Layout: 'static {
+    type Over<'m>;
+
+    /// Its body is `over`, which compiles only if nothing of a shorter life can be put into it.
+    fn shorten<'a, 'm: 'a>(over: &'a Self::Over<'m>) -> &'a Self::Over<'a>;
 }
 
+/// Plain words.
+impl Layout for [Word] {
+    type Over<'m> = &'m [Word];
+
+    fn shorten<'a, 'm: 'a>(over: &'a &'m [Word]) -> &'a &'a [Word] {
+        over
+    }
+}
+
+pub struct NewMemory<'m, 'o> {
+    pub cycle: Cycle<'o>,
+    pub words: &'m [Word],
+    /// The last configuration's memory of this name, if the new one replaces it.
+    pub replaced: Option<&'o [Word]>,
+}
+
+/// A zone. It is there from when its configuration has been read until that ends. The `'static`
+/// never leaves this file.
+pub struct Shared<L: Layout + ?Sized>(Rc<UnsafeCell<Option<L::Over<'static>>>>);
+
+impl<L: Layout + ?Sized> Clone for Shared<L> {
+    fn clone(&self) -> Self {
+        Self(Rc::clone(&self.0))
+    }
+}
+
+impl<L: Layout + ?Sized> Shared<L> {
+    /// The cycle bounds the borrow by one call from nginx, or by a request.
+    #[inline]
+    pub fn get<'c>(&'c self, _: Cycle<'c>) -> Option<&'c L::Over<'c>> {
+        // SAFETY: only `init` and the end of the cycle write it, and no such borrow lasts into either.
+        unsafe { &*self.0.get() }.as_ref().map(L::shorten)
+    }
+
+    /// For code that the event loop calls back, which has no cycle at hand.
+    pub fn with<R>(&self, work: impl for<'c> FnOnce(&'c L::Over<'c>) -> R) -> Option<R> {
+        super::with_cycle(|cycle| self.get(cycle).map(work)).flatten()
+    }
+}
+
+/// Empties a zone's handles as its cycle ends.
+struct Owner<L: Layout + ?Sized>(Shared<L>);
+
+impl<L: Layout + ?Sized> Drop for Owner<L> {
+    fn drop(&mut self) {
+        // SAFETY: see `Shared::get`.
+        unsafe { *self.0.0.get() = None };
+    }
+}
+
+type OnReady = Box<dyn Fn(NewMemory<'static, '_>) -> bool>;
+
 struct Zone {
+    http: *const Common,
     previous: *mut ngx_slab_pool_t,
-    on_ready: Box<dyn Fn(SharedMemory<'_>) -> Option<()>>,
+    on_ready: OnReady,
 }
 
 impl Conf<'_> {
-    /// The smallest zone that nginx's allocator can set up.
-    pub fn min_shared_size() -> usize {
-        // SAFETY: nginx sets it as it starts.
-        8 * unsafe { ngx_pagesize }
-    }
-
-    /// Asks for shared memory, which `on_ready` gets after the whole configuration is read. A reload
-    /// keeps the memory if the name and size are the same.
-    pub fn share(
+    /// Asks for shared memory, which `lay_out` gets after the whole configuration is read. `None` from it
+    /// refuses the configuration. A reload keeps the memory if the name and size are the same.
+    pub fn share<L: Layout + ?Sized>(
         &self,
         name: &str,
         size: usize,
-        on_ready: impl Fn(SharedMemory<'_>) -> Option<()> + 'static,
-    ) -> Result<(), ConfError> {
-        let zone: *const Zone = self.keep(Zone { previous: self.previous_pool(name), on_ready: Box::new(on_ready) })?;
+        lay_out: impl for<'m> Fn(NewMemory<'m, '_>) -> Option<L::Over<'m>> + 'static,
+    ) -> Result<Shared<L>, Error> {
+        let shared = Shared(Rc::new(UnsafeCell::new(None)));
+        let owner = Owner::<L>(shared.clone());
+        let on_ready: OnReady = Box::new(move |memory| {
+            let owner = &owner;
+            // SAFETY: see `Shared::get`.
+            lay_out(memory).map(|over| unsafe { *owner.0.0.get() = Some(over) }).is_some()
+        });
+        let zone = self.keep(Zone { http: self.raw_main_conf(), previous: self.previous_pool(name), on_ready })?;
         let mut name = self.string(name)?;
         // SAFETY: the name is in the configuration's pool, and the entry is ours to fill.
-        let entry = unsafe { ngx_shared_memory_add(self.0, &mut name, size, module_tag()).as_mut() }
-            .ok_or(ConfError::Logged)?;
+        let entry =
+            unsafe { ngx_shared_memory_add(self.raw, &mut name, size, module::tag()).as_mut() }.ok_or(Error::Logged)?;
         entry.init = Some(init);
-        entry.data = zone.cast_mut().cast();
-        Ok(())
+        entry.data = zone.cast();
+        Ok(shared)
     }
 
     /// Has nginx refuse the configuration after it has read all of it. Logs nothing.
-    pub(super) fn fail_later(&self) -> Result<(), ConfError> {
-        self.share("limit_id:refusal", Self::min_shared_size(), |_| None)
+    pub(super) fn fail_later(&self) -> Result<(), Error> {
+        self.share::<[Word]>("limit_id:refusal", self.min_zone_size(), |_| None).map(drop)
     }
 
     /// On a reload, the running configuration's memory of this name.
@@ -65,35 +125,16 @@ impl Conf<'_> {
     }
 }
 
-/// # Safety
-/// `pool` must be null, or a zone of this module that stays mapped for `'a`.
-unsafe fn words<'a>(pool: *mut ngx_slab_pool_t) -> Option<&'a [Word]> {
-    // SAFETY: `init` took all the pool's pages as one block, and all access to it is atomic.
-    unsafe {
-        if pool.is_null() || (*pool).data.is_null() {
-            return None;
-        }
-        let size = (*pool).last.offset_from_unsigned((*pool).pages) * ngx_pagesize;
-        Some(std::slice::from_raw_parts((*pool).data.cast(), size / size_of::<Word>()))
-    }
-}
-
 unsafe extern "C" fn init(entry: *mut ngx_shm_zone_t, _: *mut c_void) -> ngx_int_t {
-    // SAFETY: nginx passes an entry that `share` filled, with a slab pool at its address.
-    unsafe {
+    // SAFETY: nginx passes an entry that `share` filled, with a slab pool at its address. It has read
+    // the whole configuration by now.
+    guarded(ERROR, || unsafe {
         let (zone, pool) = (&*(*entry).data.cast::<Zone>(), (*entry).shm.addr.cast::<ngx_slab_pool_t>());
         let is_new = (*pool).data.is_null();
         if is_new {
-            let size = (*pool).pfree * ngx_pagesize;
-            let block = ngx_slab_alloc(pool, size);
-            // A new mapping is zeros, unless a debug build has filled it with junk.
-            if !block.is_null() && block.cast::<u8>().read() != 0 {
-                block.write_bytes(0, size);
-            }
-            (*pool).data = block;
+            take_all_pages(pool);
         }
-        let replaced = words(zone.previous).filter(|_| is_new);
-        let ready = words(pool).and_then(|words| guarded(None, || (zone.on_ready)(SharedMemory { words, replaced })));
-        if ready.is_some() { OK } else { ERROR }
-    }
+        let (cycle, replaced) = (Cycle::from_raw(zone.http), words(zone.previous).filter(|_| is_new));
+        if words(pool).is_some_and(|words| (zone.on_ready)(NewMemory { cycle, words, replaced })) { OK } else { ERROR }
+    })
 }

@@ -1,81 +1,46 @@
 //! Reading nginx's variables, and defining new ones.
 
-use super::{Conf, ConfError, ERROR, OK, OutOfMemory, Request, bytes, c, guarded, string};
+use super::{Conf, ERROR, OK, OutOfMemory, Request, bytes, c, guarded, string};
+use limit_id_policy::config::{Error, Template, Variable};
 use ngx::ffi::*;
-
-/// An indexed variable.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Variable(pub(super) usize);
-
-/// Text with variables in it.
-#[derive(Clone, Copy)]
-pub struct Template(Form);
-
-#[derive(Clone, Copy)]
-enum Form {
-    /// Needs no copy of the value.
-    Single(Variable),
-    Script(*mut ngx_http_complex_value_t),
-}
-
-impl Template {
-    pub fn variables(self) -> Vec<Variable> {
-        match self.0 {
-            Form::Single(variable) => vec![variable],
-            // SAFETY: `flushes` is null, or lists the script's variables and ends in -1.
-            Form::Script(script) => unsafe {
-                let indexes = (*script).flushes;
-                let listed = (0..).map_while(|place| (!indexes.is_null()).then(|| *indexes.add(place)));
-                listed.take_while(|&index| index != usize::MAX).map(Variable).collect()
-            },
-        }
-    }
-}
-
-/// The name in `$name` or `${name}`, if that is all of `text`.
-pub(super) fn name_in(text: &str) -> Option<&str> {
-    let name = text.strip_prefix('$')?;
-    let name = name.strip_prefix('{').and_then(|name| name.strip_suffix('}')).unwrap_or(name);
-    let is_capture = name.starts_with(|first: char| first.is_ascii_digit());
-    (!name.is_empty() && !is_capture && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'))
-        .then_some(name)
-}
 
 type Getter = Box<dyn for<'r> Fn(Request<'r>) -> Result<Option<&'r [u8]>, OutOfMemory>>;
 
 impl Conf<'_> {
-    /// The name in `$name`, in lower case as nginx compares them.
-    pub fn variable_name(text: &str) -> Option<String> {
-        name_in(text).map(str::to_ascii_lowercase)
+    /// Notes that a feature has the variable of this index, which nginx gave.
+    pub(super) fn hand_out(&self, index: usize) -> Variable {
+        self.common().variable_count.update(|count| count.max(index + 1));
+        Variable(index)
     }
 
-    pub fn variable(&self, name: &str) -> Result<Variable, ConfError> {
+    pub(super) fn index_variable(&self, name: &str) -> Result<Variable, Error> {
         let mut name = self.string(name)?;
         // SAFETY: the configuration is being read, and nginx copies the name.
-        let index = unsafe { ngx_http_get_variable_index(self.0, &mut name) };
-        usize::try_from(index).map(Variable).map_err(|_| ConfError::Logged)
+        let index = unsafe { ngx_http_get_variable_index(self.raw, &mut name) };
+        usize::try_from(index).map(|index| self.hand_out(index)).map_err(|_| Error::Logged)
     }
 
-    pub fn template(&self, text: &str) -> Result<Template, ConfError> {
-        if let Some(name) = name_in(text) {
-            return Ok(Template(Form::Single(self.variable(name)?)));
-        }
+    pub(super) fn compile(&self, text: &str) -> Result<Template, Error> {
         // SAFETY: zeros are how nginx's own callers start both structures, and the text and the
-        // script are in the configuration's pool.
+        // script are in the configuration's pool. `flushes` is null, or lists variables and ends in -1.
         unsafe {
             let script: *mut ngx_http_complex_value_t = self.pool().put(std::mem::zeroed())?;
             let mut text = self.string(text)?;
             let mut compile = ngx_http_compile_complex_value_t {
-                cf: self.0,
+                cf: self.raw,
                 value: &mut text,
                 complex_value: script,
                 ..std::mem::zeroed()
             };
-            if ngx_http_compile_complex_value(&mut compile) == OK {
-                Ok(Template(Form::Script(script)))
-            } else {
-                Err(ConfError::Logged)
+            if ngx_http_compile_complex_value(&mut compile) != OK {
+                return Err(Error::Logged);
             }
+            let indexes = (*script).flushes;
+            let listed = (0..).map_while(|place| (!indexes.is_null()).then(|| *indexes.add(place)));
+            let variables = listed.take_while(|&index| index != usize::MAX).map(|index| self.hand_out(index)).collect();
+            let mut scripts = self.common().scripts.borrow_mut();
+            scripts.push(script);
+            Ok(Template::Script(scripts.len() - 1, variables))
         }
     }
 
@@ -96,13 +61,13 @@ impl Conf<'_> {
         &self,
         name: &str,
         getter: impl for<'r> Fn(Request<'r>) -> Result<Option<&'r [u8]>, OutOfMemory> + 'static,
-    ) -> Result<(), ConfError> {
-        let getter: *const Getter = self.keep::<Getter>(Box::new(getter))?;
+    ) -> Result<(), Error> {
+        let getter = self.keep::<Getter>(Box::new(getter))?;
         self.add_variable(name, NGX_HTTP_VAR_NOCACHEABLE, get, getter as usize)
     }
 
     /// Reserves a slot in every request. The space in the name keeps configurations from using it.
-    pub(super) fn reserve_variable(&self) -> Result<Variable, ConfError> {
+    pub(super) fn reserve_variable(&self) -> Result<Variable, Error> {
         const NAME: &str = "limit_id context";
         unsafe extern "C" fn refuse(
             _: *mut ngx_http_request_t,
@@ -112,7 +77,7 @@ impl Conf<'_> {
             ERROR
         }
         self.add_variable(NAME, NGX_HTTP_VAR_NOHASH, refuse, 0)?;
-        self.variable(NAME)
+        self.index_variable(NAME)
     }
 
     fn add_variable(
@@ -121,11 +86,11 @@ impl Conf<'_> {
         flags: u32,
         handler: unsafe extern "C" fn(*mut ngx_http_request_t, *mut ngx_http_variable_value_t, usize) -> ngx_int_t,
         data: usize,
-    ) -> Result<(), ConfError> {
+    ) -> Result<(), Error> {
         let mut raw_name = self.string(name)?;
         // SAFETY: the configuration is being read, and the entry is ours to fill.
-        let variable = unsafe { ngx_http_add_variable(self.0, &mut raw_name, flags as usize).as_mut() }
-            .ok_or(ConfError::Logged)?;
+        let variable =
+            unsafe { ngx_http_add_variable(self.raw, &mut raw_name, flags as usize).as_mut() }.ok_or(Error::Logged)?;
         if variable.get_handler.is_some() {
             return Err(format!("the variable \"${name}\" is already defined").into());
         }
@@ -150,33 +115,41 @@ unsafe extern "C" fn get(
 }
 
 impl<'r> Request<'r> {
+    /// A request has one slot for each indexed variable of its configuration.
+    #[inline]
+    fn has_slot_for(self, variable: Variable) -> bool {
+        variable.0 < self.cycle().common().variable_count.get()
+    }
+
     /// The variable's value; empty if it has none.
     #[inline]
     pub fn variable(self, variable: Variable) -> &'r [u8] {
-        // SAFETY: a request has one slot for each indexed variable of its configuration. A value
-        // that was found lasts as long as the request.
+        if !self.has_slot_for(variable) {
+            return &[];
+        }
+        // SAFETY: it has a slot, and a value that was found lasts as long as the request.
         unsafe { bytes(c::variable_text(ngx_http_get_flushed_variable(self.0, variable.0))) }
     }
 
     /// Whether anything has read or set the variable yet.
     pub fn has_touched(self, variable: Variable) -> bool {
-        // SAFETY: a request has one slot for each indexed variable of its configuration.
-        unsafe { c::variable_is_set(self.raw().variables.add(variable.0)) }
+        // SAFETY: it has a slot.
+        self.has_slot_for(variable) && unsafe { c::variable_is_set(self.raw().variables.add(variable.0)) }
     }
 
     #[inline]
-    pub fn evaluate(self, template: Template) -> Result<&'r [u8], OutOfMemory> {
-        match template.0 {
-            Form::Single(variable) => Ok(self.variable(variable)),
-            // SAFETY: the script is compiled, and its result is in the request's pool or the configuration's.
-            Form::Script(script) => unsafe {
-                let mut value = ngx_str_t::empty();
-                if ngx_http_complex_value(self.0, script, &mut value) == OK {
-                    Ok(bytes(value))
-                } else {
-                    Err(OutOfMemory)
-                }
-            },
+    pub fn evaluate(self, template: &Template) -> Result<&'r [u8], OutOfMemory> {
+        match *template {
+            Template::Single(variable) => Ok(self.variable(variable)),
+            Template::Script(index, _) => self.run_script(index),
+        }
+    }
+
+    fn run_script(self, index: usize) -> Result<&'r [u8], OutOfMemory> {
+        let (script, mut value) = (self.cycle().common().scripts.borrow()[index], ngx_str_t::empty());
+        // SAFETY: the script is compiled, and its result is in the request's pool or the configuration's.
+        unsafe {
+            if ngx_http_complex_value(self.0, script, &mut value) == OK { Ok(bytes(value)) } else { Err(OutOfMemory) }
         }
     }
 }

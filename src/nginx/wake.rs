@@ -1,8 +1,6 @@
 //! Waking nginx's event loop from another thread.
 
-use super::module::running_main;
-use super::phases::Global;
-use super::{Main, OK, c, guarded};
+use super::{Cycle, Global, OK, c, guarded, with_cycle};
 use ngx::ffi::ngx_event_t;
 use std::cell::Cell;
 use std::io::{self, Read, Write};
@@ -12,7 +10,7 @@ use std::ptr::null_mut;
 
 struct Listener {
     socket: UnixStream,
-    work: fn(&'static Main),
+    work: fn(Cycle<'_>),
 }
 
 static LISTENER: Global<Option<&'static Listener>> = Global(Cell::new(None));
@@ -22,7 +20,7 @@ pub struct Bell(UnixStream);
 
 impl Bell {
     /// Has `work` called on nginx's thread after each [`Bell::ring`]. A process has one bell.
-    pub fn install(work: fn(&'static Main)) -> io::Result<Self> {
+    pub fn install(work: fn(Cycle<'_>)) -> io::Result<Self> {
         let (socket, bell) = UnixStream::pair()?;
         socket.set_nonblocking(true)?;
         bell.set_nonblocking(true)?;
@@ -40,10 +38,10 @@ impl Bell {
 }
 
 extern "C" fn on_ring(_: *mut ngx_event_t) {
-    let Some((listener, main)) = LISTENER.0.get().zip(running_main()) else { return };
+    let Some(listener) = LISTENER.0.get() else { return };
     // The event is level-triggered, so what is left unread fires it again.
     let _ = (&listener.socket).read(&mut [0; 64]);
-    guarded((), || (listener.work)(main));
+    guarded(None, || with_cycle(listener.work));
 }
 
 /// Threads that `start` spawns get no signal: nginx counts on signals to interrupt its own thread.

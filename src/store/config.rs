@@ -1,22 +1,23 @@
-//! `limit_id_store`, and a zone's `store=` and `lease`.
+//! `limit_id_store`, and a zone's `store=`.
 
-use super::{Health, OnError, Store, Stored, Stores};
-use crate::config::Location;
-use crate::config::params::{Param, Params, read_file};
-use crate::nginx::{Conf, ConfError};
+use super::{Health, Main, OnError, Store, StoredZone};
+use crate::identity::Identity;
+use crate::nginx::Conf;
 use limit_id_engine::answer::{MAX_NAME_LENGTH, is_valid_name};
 use limit_id_engine::clock::MINUTE;
-use limit_id_engine::rule::Kind;
 use limit_id_engine::units::duration;
-use limit_id_store::{Endpoint, Url, Zone, redacted};
+use limit_id_policy::config::params::{Params, read_file};
+use limit_id_policy::config::{Error, Host, Zone};
+use limit_id_store::{Endpoint, Url, redacted};
+use std::rc::Rc;
 use std::time::Duration;
 
 const DEFAULT_TIMEOUT: u64 = 100;
 
 /// Any word may be a URL in the wrong place, so none is quoted without [`redacted`].
-pub fn read(conf: &Conf<'_>, _: &mut Location, words: &[&'static str]) -> Result<(), ConfError> {
+pub fn read(conf: &mut Conf<'_>, main: &mut Main, (): &mut (), words: &[&str]) -> Result<(), Error> {
     let &[name, url, ref words @ ..] = words else {
-        return Err("\"limit_id_store\" needs a NAME and a URL, such as redis://127.0.0.1:6379".to_owned().into());
+        return Err("\"limit_id_store\" needs a NAME and a URL, such as redis://127.0.0.1:6379".into());
     };
     if !is_valid_name(name) {
         let allowed = format!("1 to {MAX_NAME_LENGTH} printable ASCII characters, without \" \\ / or :");
@@ -29,17 +30,15 @@ pub fn read(conf: &Conf<'_>, _: &mut Location, words: &[&'static str]) -> Result
     let on_error = params.read("on_error", "local, allow or deny", OnError::named)?;
     let endpoint = read_endpoint(conf, url, timeout, params)?;
 
-    let all = &conf.main().stores;
-    let mut list = all.list.borrow_mut();
-    if let Some(first) = list.iter().find(|other| other.name == name) {
+    if let Some(first) = main.stores.iter().find(|other| other.name == name) {
         return Err(format!("duplicate store \"{name}\", first defined at {},", first.place).into());
     }
-    let (index, place, health) = (list.len(), conf.place(), Health::share(conf, name)?);
-    list.push(conf.keep(Store { name, on_error, timeout, index, place, endpoint, health, all })?);
+    let (index, place, health) = (main.stores.len(), conf.place(), Health::share(conf, name)?);
+    main.stores.push(Rc::new(Store { name: name.to_owned(), on_error, timeout, index, place, endpoint, health }));
     Ok(())
 }
 
-fn read_endpoint(conf: &Conf<'_>, url: &str, timeout: u64, mut params: Params) -> Result<Endpoint, ConfError> {
+fn read_endpoint(conf: &Conf<'_>, url: &str, timeout: u64, mut params: Params<'_>) -> Result<Endpoint, Error> {
     let invalid_url = |why: &dyn std::error::Error| format!("invalid URL \"{}\": {why}", redacted(url));
     let mut endpoint = Endpoint::new(Url::parse(url).map_err(|why| invalid_url(&why))?, Duration::from_millis(timeout));
     if let Some(file) = params.take("password_file")? {
@@ -67,42 +66,30 @@ impl OnError {
     }
 }
 
-/// The whole `http` block is read.
-pub fn link(conf: &Conf<'_>) -> Result<(), ConfError> {
-    match conf.main().stores.list.borrow().first() {
-        Some(store) if conf.main().keying(conf)?.is_random => {
+pub fn require_secret(conf: &Conf<'_>, main: &Main) -> Result<(), Error> {
+    match main.stores.first() {
+        Some(store) if conf.main_conf::<Identity>().keying()?.is_random => {
             let advice = "the same file on every node, so that they count a caller under the same key";
             let message = format!("the store \"{}\" needs \"limit_id_secret\": {advice}", store.name);
-            Err(ConfError::from(message).at(&store.place))
+            Err(Error::from(message).at(&store.place))
         }
         _ => Ok(()),
     }
 }
 
-impl Stores {
+impl Main {
     /// The store that `store=NAME` names, once the whole `http` block is read.
-    pub fn find(&self, param: Param) -> Result<&'static Store, ConfError> {
-        let found = self.list.borrow().iter().copied().find(|store| store.name == param.value);
+    pub fn find(&self, name: &str) -> Result<Rc<Store>, Error> {
         let why = "expected the NAME of a \"limit_id_store\"";
-        found.ok_or_else(|| format!("invalid parameter \"store={}\": {why}", redacted(param.value)).into())
+        let found = self.stores.iter().find(|store| store.name == name).cloned();
+        found.ok_or_else(|| format!("invalid parameter \"store={}\": {why}", redacted(name)).into())
     }
-}
 
-pub fn link_zone(
-    conf: &Conf<'_>,
-    name: &str,
-    kind: Kind,
-    store: Option<Param>,
-    lease: Option<Param>,
-) -> Result<Option<Stored>, ConfError> {
-    let stores = &conf.main().stores;
-    let store = match (store, lease) {
-        (None, None) => return Ok(None),
-        (None, Some(lease)) => return Err(lease.invalid("it needs store=NAME")),
-        (_, Some(lease)) if kind == Kind::Concurrency => return Err(lease.invalid("only rate and quota zones have it")),
-        (Some(store), _) => stores.find(store)?,
-    };
-    let mut zones = stores.zones.borrow_mut();
-    zones.push(Zone { store: store.index, name: name.to_owned(), kind, leases: lease.is_some() });
-    Ok(Some(Stored { store, index: zones.len() - 1 }))
+    /// `None` for a zone without `store=`.
+    pub fn add_zone(&mut self, zone: &Zone) -> Result<Option<StoredZone>, Error> {
+        let Some(store) = zone.store.as_deref().map(|name| self.find(name)).transpose()? else { return Ok(None) };
+        let (name, kind, leases) = (zone.name.clone(), zone.memory.kind, zone.leases);
+        self.zones.push(limit_id_store::Zone { store: store.index, name, kind, leases });
+        Ok(Some(StoredZone { store, index: self.zones.len() - 1 }))
+    }
 }

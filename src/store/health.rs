@@ -1,39 +1,42 @@
 //! What a node's workers know of a store: whether it answers, how its calls ended, and pardons.
 
-use crate::nginx::{self, Conf, ConfError, Level};
+use crate::nginx::{self, Conf, Cycle, Level, Shared, with_cycle};
 use limit_id_engine::clock::SECOND;
 use limit_id_engine::lock::Word;
 use limit_id_engine::report::StoreReport;
 use limit_id_engine::stats::Counters;
+use limit_id_policy::config::{Error, Host};
 use limit_id_store::{Event, Failure};
-use std::cell::{Cell, OnceCell};
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 
 const LAYOUT_VERSION: u32 = 1;
 /// How a call can end. `skipped` and `queue_full` were never sent.
 const RESULTS: [&str; 5] = ["answered", "failed", "timed_out", "skipped", "queue_full"];
 
-struct Memory {
-    calls: Counters<'static>,
+struct Memory<'m> {
+    calls: Counters<'m>,
     /// Counts the keys that were forgiven through this node.
-    pardons: &'static Word,
+    pardons: &'m Word,
 }
 
 pub struct Health {
-    memory: &'static OnceCell<Memory>,
+    words: Shared<[Word]>,
     is_up: Cell<bool>,
     pardons_seen: Cell<u64>,
     quiet_until: Cell<u64>,
 }
 
 impl Health {
-    pub fn share(conf: &Conf<'_>, name: &str) -> Result<Self, ConfError> {
-        let memory = conf.keep(OnceCell::new())?;
-        conf.share(&format!("limit_id:{name}:store:v{LAYOUT_VERSION}"), Conf::min_shared_size(), move |shared| {
-            let (calls, rest) = Counters::split_from(shared.words)?;
-            memory.set(Memory { calls, pardons: rest.first()? }).ok()
-        })?;
-        Ok(Self { memory, is_up: Cell::new(false), pardons_seen: Cell::new(0), quiet_until: Cell::new(0) })
+    pub fn share(conf: &Conf<'_>, name: &str) -> Result<Self, Error> {
+        let name = format!("limit_id:{name}:store:v{LAYOUT_VERSION}");
+        let words = conf.share::<[Word]>(&name, conf.min_zone_size(), |memory| Some(memory.words))?;
+        Ok(Self { words, is_up: Cell::new(false), pardons_seen: Cell::new(0), quiet_until: Cell::new(0) })
+    }
+
+    fn memory<'c>(&'c self, cycle: Cycle<'c>) -> Option<Memory<'c>> {
+        let (calls, rest) = Counters::split_from(self.words.get(cycle)?)?;
+        Some(Memory { calls, pardons: rest.first()? })
     }
 
     pub fn note(&self, name: &str, event: Event<'_>) {
@@ -65,23 +68,22 @@ impl Health {
     }
 
     fn count(&self, result: &str) {
-        if let Some((memory, index)) = self.memory.get().zip(RESULTS.iter().position(|&known| known == result)) {
-            memory.calls.add(index, 1, nginx::process().id);
+        if let Some(index) = RESULTS.iter().position(|&known| known == result) {
+            with_cycle(|cycle| self.memory(cycle).map(|memory| memory.calls.add(index, 1, nginx::process().id)));
         }
     }
 
     pub fn announce_pardon(&self) {
-        self.memory.get().inspect(|memory| _ = memory.pardons.fetch_add(1, Relaxed));
+        with_cycle(|cycle| self.memory(cycle).map(|memory| memory.pardons.fetch_add(1, Relaxed)));
     }
 
-    /// Whether a key was forgiven since this worker last asked.
-    pub fn has_new_pardon(&self) -> bool {
-        let pardons = self.memory.get().map_or(0, |memory| memory.pardons.load(Relaxed));
+    pub fn has_new_pardon(&self, cycle: Cycle<'_>) -> bool {
+        let pardons = self.memory(cycle).map_or(0, |memory| memory.pardons.load(Relaxed));
         self.pardons_seen.replace(pardons) != pardons
     }
 
-    pub fn report(&self, name: &str) -> StoreReport {
-        let total = |index| self.memory.get().map_or(0, |memory| memory.calls.total(index));
+    pub fn report(&self, cycle: Cycle<'_>, name: &str) -> StoreReport {
+        let total = |index| self.memory(cycle).map_or(0, |memory| memory.calls.total(index));
         let calls = RESULTS.into_iter().enumerate().map(|(index, result)| (result, total(index))).collect();
         StoreReport { name: name.to_owned(), is_up: self.is_up.get(), calls }
     }

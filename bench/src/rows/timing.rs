@@ -4,9 +4,9 @@ use std::fs;
 use std::time::Instant;
 
 use limit_id_engine::clock::Clock;
+use limit_id_engine::decide::fast::{FastClaim, FastLimit, pass};
 use limit_id_engine::lock::{Process, Word};
 use limit_id_engine::rule::{Bucket, Kind, Rate, Rule};
-use limit_id_engine::table::lane::{Lane, Ticket, pass};
 use limit_id_engine::table::{OnFull, Table};
 use limit_id_tests::in_parallel;
 
@@ -115,9 +115,10 @@ fn time_on_one_key(workers: usize) -> Figures {
         let bucket = Bucket::new(Rate { requests: 1, period: 1000 }, 1_000_000_000, None).expect("the burst fits");
         let rule = Rule::Rate(bucket);
         let (clock, process) = (Clock { steady: 1, wall: 1 }, Process { id: worker as u32 + 1, is_alive: |_| true });
-        let lane = Lane::new((), &table, &rule, 1).expect("a rate has a lane");
+        let limit = FastLimit::new((), rule, 1).expect("a cost of 1 can pass");
         let start = Instant::now();
-        (0..DECISIONS).for_each(|_| assert!(pass(&mut [Ticket::new(&lane, ID)], || clock, process, |()| ())));
+        (0..DECISIONS)
+            .for_each(|_| assert!(pass(&mut [FastClaim::new(&limit, &table, ID)], || clock, process, |()| ())));
         start.elapsed().as_nanos() as f64 / DECISIONS as f64
     });
     Figures::alone(median(times).round())

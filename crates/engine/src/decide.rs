@@ -2,10 +2,11 @@
 
 #[cfg(all(test, not(feature = "loom")))]
 mod deaths;
+pub mod fast;
 #[cfg(all(test, feature = "loom"))]
 mod races;
 
-use crate::claim::{Claim, Outcome, Reading};
+use crate::claim::{Claim, Outcome};
 use crate::clock::Clock;
 use crate::lock::{self, Process};
 use crate::rule::Rule;
@@ -36,7 +37,7 @@ impl Verdict {
 ///
 /// The order of the claims is the order of the locks. So every process must list tables in the same
 /// order, and a table's claims by rising id, each id once.
-#[inline(always)]
+#[inline]
 pub fn decide<T>(claims: &mut [Claim<'_, T>], clock: Clock, process: Process) -> Verdict {
     let locked = Locked(claims);
     let mut verdict = Verdict::default();
@@ -52,7 +53,13 @@ pub fn decide<T>(claims: &mut [Claim<'_, T>], clock: Clock, process: Process) ->
             claim.table.find(claim.id)
         };
         claim.slot = slot;
-        claim.reading = claim.table.read(slot, claim.rule, group.advance_to(claim.table.time(clock)));
+        let state = slot.map_or(0, Slot::state);
+        let step = claim.table.step(state, claim.rule, 0, group.advance_to(claim.table.time(clock)));
+        claim.reading = step.reading;
+        // Even if the request is then refused, so that the wait it is told holds under its plan.
+        if let Some(slot) = slot.filter(|_| step.uncharged != state) {
+            claim.table.write(slot, claim.id, step.uncharged);
+        }
         if let Rule::Concurrency(_) = claim.rule {
             claim.share = claim.table.find(share_id(claim.id, process.id));
             needs_room |= claim.share.is_none();
@@ -76,14 +83,14 @@ pub fn decide<T>(claims: &mut [Claim<'_, T>], clock: Clock, process: Process) ->
 struct Locked<'s, 'a, T>(&'s mut [Claim<'a, T>]);
 
 impl<T> Drop for Locked<'_, '_, T> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         self.0.iter_mut().filter_map(|claim| claim.lock.take()).for_each(lock::release);
     }
 }
 
 /// Picks slots for new keys, without writing to them: a refusal must leave no trace.
-#[inline(never)]
+#[cold]
 fn find_room<'a, T>(claims: &mut [Claim<'a, T>], mut verdict: Verdict, process: Process) -> Verdict {
     for index in 0..claims.len() {
         let Claim { table, rule, id, cost, dry_run, reading, .. } = claims[index];
@@ -115,7 +122,7 @@ fn find_room<'a, T>(claims: &mut [Claim<'a, T>], mut verdict: Verdict, process: 
     verdict
 }
 
-#[inline(always)]
+#[inline]
 fn charge<T>(claim: &mut Claim<'_, T>, process: Process) {
     claim.outcome = Outcome::Charged;
     let Some(slot) = claim.slot.filter(|_| claim.cost > 0) else { return };
@@ -125,8 +132,9 @@ fn charge<T>(claim: &mut Claim<'_, T>, process: Process) {
     if claim.evicts {
         claim.table.count_forgotten(claim.id);
     }
-    let after = Reading { spent: claim.spent_with(claim.cost), ..claim.reading };
-    claim.table.write(slot, claim.id, claim.table.state_for(slot.state(), claim.rule, after));
+    let Claim { table, rule, id, cost, reading, .. } = *claim;
+    let state = if slot.id() == id { slot.state() } else { 0 };
+    table.write(slot, id, table.step(state, rule, cost.saturating_mul(rule.unit()), reading.now).charged);
 }
 
 /// Changes what a charged claim costs. A cost of 0 gives it back, and frees a concurrency slot. A

@@ -56,6 +56,12 @@ pub(crate) fn release(word: &Word) {
     word.store(0, Release);
 }
 
+pub(crate) fn release_if_own(word: &Word, process: Process) {
+    if word.load(Relaxed) == u64::from(process.id) {
+        release(word);
+    }
+}
+
 /// Frees the lock if a dead process holds it. The caller must hold no lock: one that bears its id
 /// was left by an earlier process with the same id.
 pub(crate) fn release_if_abandoned(word: &Word, process: Process) {

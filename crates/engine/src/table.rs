@@ -5,10 +5,10 @@
 //! readers need no lock.
 
 mod counter;
+mod dictionary;
 mod holders;
-pub mod lane;
-mod palette;
 mod slot;
+pub(crate) mod step;
 mod upkeep;
 
 pub use upkeep::Entry;
@@ -17,8 +17,8 @@ pub(crate) use {holders::share_id, slot::Slot};
 use crate::clock::{Clock, MINUTE};
 use crate::lock::Word;
 use crate::rule::Kind;
-use palette::Palette;
-use std::sync::atomic::Ordering::Relaxed;
+use dictionary::Dictionary;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 /// Two choices of 16 slots fill to 92% before one key in 200 finds no room.
 const BUCKET_SLOTS: usize = 16;
@@ -42,7 +42,7 @@ pub enum OnFull {
 pub struct Table<'m> {
     kind: Kind,
     on_full: OnFull,
-    palette: Palette<'m>,
+    dictionary: Dictionary<'m>,
     groups: &'m [[Word; GROUP_WORDS]],
     buckets: &'m [Bucket],
     group_buckets: usize,
@@ -72,7 +72,7 @@ impl<'m> Table<'m> {
     /// Lays a table over zeroed memory, or over memory that holds one of the same size and kind.
     /// `None` if there is too little.
     pub fn new(memory: &'m [Word], kind: Kind, on_full: OnFull) -> Option<Self> {
-        let (palette, memory) = memory.split_first_chunk()?;
+        let (dictionary, memory) = memory.split_first_chunk()?;
         let group_count = (memory.len() / (2 * BUCKET_SLOTS * MIN_GROUP_BUCKETS)).clamp(1, MAX_GROUPS);
         let (groups, memory) = memory.split_at_checked(group_count * GROUP_WORDS)?;
         let buckets: &[Bucket] = memory.as_chunks().0.as_chunks().0;
@@ -80,7 +80,7 @@ impl<'m> Table<'m> {
         (group_buckets > 0).then(|| Self {
             kind,
             on_full: if kind == Kind::Concurrency { OnFull::Refuse } else { on_full },
-            palette: Palette(palette),
+            dictionary: Dictionary(dictionary),
             groups: groups.as_chunks().0,
             buckets: &buckets[..group_buckets * group_count],
             group_buckets,
@@ -127,7 +127,7 @@ impl<'m> Table<'m> {
     }
 
     #[inline]
-    fn first_bucket(&self, id: u64) -> &'m Bucket {
+    pub(crate) fn first_bucket(&self, id: u64) -> &'m Bucket {
         self.bucket(id, id as u32)
     }
 
@@ -137,14 +137,14 @@ impl<'m> Table<'m> {
         self.bucket(id, (id.wrapping_mul(GOLDEN_RATIO) >> 32) as u32)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn find(&self, id: u64) -> Option<Slot<'m>> {
         self.find_from(self.first_bucket(id), id)
     }
 
     #[inline(always)]
-    fn find_from(&self, first_bucket: &'m Bucket, id: u64) -> Option<Slot<'m>> {
-        #[inline(always)]
+    pub(crate) fn find_from(&self, first_bucket: &'m Bucket, id: u64) -> Option<Slot<'m>> {
+        #[inline]
         fn search(bucket: &Bucket, id: u64) -> Option<Slot<'_>> {
             for slot in bucket {
                 if Slot(slot).id() == id {
@@ -179,8 +179,7 @@ impl<'m> Table<'m> {
     }
 
     /// An unused or expired slot in the emptier of the id's buckets.
-    #[inline(never)]
-    fn free_slot(&self, id: u64, now: u64, promised: impl Fn(Slot<'m>) -> bool) -> Option<Slot<'m>> {
+    pub(crate) fn free_slot(&self, id: u64, now: u64, promised: impl Fn(Slot<'m>) -> bool) -> Option<Slot<'m>> {
         let first = (self.first_bucket(id), self.free_places(self.first_bucket(id), now));
         let pick = |(bucket, free): (&'m Bucket, u32)| {
             let places = free.trailing_zeros() as usize..BUCKET_SLOTS;
@@ -207,7 +206,7 @@ impl<'m> Table<'m> {
     }
 
     /// Gives the slot to `id` with this state, or frees it if the state is 0. Needs the lock.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn write(&self, slot: Slot<'m>, id: u64, state: u64) {
         if slot.id() == id && slot.state() != 0 && state != 0 {
             slot.set_state(state);
@@ -225,7 +224,7 @@ impl<'m> Table<'m> {
         }
         slot.replace(id, state);
         if had_key && !has_key {
-            keys.store(keys.load(Relaxed).saturating_sub(1), Relaxed);
+            keys.store(keys.load(Relaxed).saturating_sub(1), Release);
         }
     }
 

@@ -12,7 +12,7 @@ mod url;
 
 pub use call::{Call, Failure, Script, key};
 pub use endpoint::{BadAccess, Endpoint};
-pub use limits::{Ask, Decision, Limits, MAX_ROUND_TRIPS, TICK, Zone};
+pub use limits::{Decision, Limits, MAX_ROUND_TRIPS, StoredClaim, TICK, Zone};
 pub use link::{Event, Link};
 pub use records::StoredRecords;
 pub use redis::{Value, from_redis_value};

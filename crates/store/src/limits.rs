@@ -1,18 +1,18 @@
 //! One worker's side of the limits that a fleet shares.
 
-mod ask;
 mod batch;
+mod claim;
 mod decision;
 mod lease;
 mod refusals;
 mod script;
 mod slots;
 
-pub use ask::Ask;
+pub use claim::StoredClaim;
 pub use decision::{Decision, MAX_ROUND_TRIPS};
 
 use crate::{Call, Failure, Link, Value};
-use ask::{Key, Shape};
+use claim::{Key, Shape};
 use limit_id_engine::claim::Outcome;
 use limit_id_engine::clock::Clock;
 use limit_id_engine::rule::Kind;
@@ -25,6 +25,7 @@ use std::time::Duration;
 /// How often [`Limits::tick`] is to be called, in milliseconds.
 pub const TICK: u64 = 250;
 
+#[derive(Clone)]
 pub struct Zone {
     /// An index among the link's stores.
     pub store: usize,
@@ -75,19 +76,19 @@ impl Limits {
     }
 
     /// Changes what a charged claim costs, like the engine's `amend`. Does not wait for the store.
-    pub fn amend(self: &Rc<Self>, ask: &Ask, cost: u64) {
-        if ask.outcome != Outcome::Charged || cost == ask.cost {
+    pub fn amend(self: &Rc<Self>, claim: &StoredClaim, cost: u64) {
+        if claim.outcome != Outcome::Charged || cost == claim.cost {
             return;
         }
-        self.refusals.borrow_mut().forget(ask.key);
-        if ask.terms.shape == Shape::Concurrency {
+        self.refusals.borrow_mut().forget(claim.key);
+        if claim.terms.shape == Shape::Concurrency {
             if cost == 0 {
-                self.release_slot(ask);
+                self.release_slot(claim);
             }
-        } else if cost > ask.cost {
-            self.tell(ask.key, script::overdraw(ask, cost - ask.cost, &self.zones));
-        } else if !self.give_back_to_lease(ask, ask.cost - cost) {
-            self.tell(ask.key, script::give_back(ask, ask.cost - cost, &self.zones));
+        } else if cost > claim.cost {
+            self.tell(claim.key, script::overdraw(claim, cost - claim.cost, &self.zones));
+        } else if !self.give_back_to_lease(claim, claim.cost - cost) {
+            self.tell(claim.key, script::give_back(claim, claim.cost - cost, &self.zones));
         }
     }
 

@@ -1,6 +1,6 @@
 //! The bridge between an event loop that must never block and the thread that talks to the stores.
 //!
-//! Calls cross as owned data. Replies come back in an inbox, and a ticket pairs each with its callback.
+//! Calls cross as owned data. Replies come back in an inbox, and a number pairs each with its callback.
 
 mod connection;
 mod shards;
@@ -27,13 +27,13 @@ pub enum Event<'a> {
 }
 
 enum Message {
-    Reply { ticket: u64, reply: Result<Value, Failure> },
+    Reply { number: u64, reply: Result<Value, Failure> },
     Health { store: usize, health: Result<(), Failure> },
 }
 
 struct Job {
     store: usize,
-    ticket: u64,
+    number: u64,
     call: Call,
 }
 
@@ -82,7 +82,7 @@ pub struct Link {
     inbox: Arc<Inbox>,
     queues: Vec<Queue>,
     pending: RefCell<HashMap<u64, Pending>>,
-    last_ticket: Cell<u64>,
+    last_number: Cell<u64>,
     observe: Observer,
 }
 
@@ -98,7 +98,7 @@ impl Link {
             endpoints.iter().map(|endpoint| Queue { is_cluster: endpoint.is_cluster(), ..Queue::default() }).collect();
         let jobs = thread::start(endpoints, Arc::clone(&inbox))?;
         let observe = Box::new(observe);
-        Ok(Self { jobs, inbox, queues, pending: RefCell::default(), last_ticket: Cell::new(0), observe })
+        Ok(Self { jobs, inbox, queues, pending: RefCell::default(), last_number: Cell::new(0), observe })
     }
 
     /// Queues a call. Unless that fails, `on_reply` runs once in a later [`Link::deliver`], within the
@@ -109,19 +109,19 @@ impl Link {
         call: Call,
         on_reply: impl FnOnce(Result<Value, Failure>) + 'static,
     ) -> Result<(), Failure> {
-        let (queue, bytes, ticket) = (&self.queues[store], call.size(), self.last_ticket.get() + 1);
+        let (queue, bytes, number) = (&self.queues[store], call.size(), self.last_number.get() + 1);
         let queued = if queue.is_down.get() {
             Err(Failure::Down)
         } else if queue.calls.get() >= MAX_CALLS || queue.bytes.get() >= MAX_BYTES {
             Err(Failure::Busy)
         } else {
-            self.jobs.send(Job { store, ticket, call }).map_err(|_| Failure::Down)
+            self.jobs.send(Job { store, number, call }).map_err(|_| Failure::Down)
         };
         queued.inspect_err(|failure| (self.observe)(store, Event::Failed(failure)))?;
-        self.last_ticket.set(ticket);
+        self.last_number.set(number);
         queue.calls.update(|calls| calls + 1);
         queue.bytes.update(|queued| queued + bytes);
-        self.pending.borrow_mut().insert(ticket, Pending { store, bytes, on_reply: Box::new(on_reply) });
+        self.pending.borrow_mut().insert(number, Pending { store, bytes, on_reply: Box::new(on_reply) });
         Ok(())
     }
 
@@ -138,7 +138,7 @@ impl Link {
         let messages = std::mem::take(&mut *self.inbox.lock());
         for message in messages {
             match message {
-                Message::Reply { ticket, reply } => self.deliver_reply(ticket, reply),
+                Message::Reply { number, reply } => self.deliver_reply(number, reply),
                 Message::Health { store, health } => {
                     self.queues[store].is_down.set(health.is_err());
                     (self.observe)(store, health.as_ref().map_or_else(Event::Down, |()| Event::Up));
@@ -147,8 +147,8 @@ impl Link {
         }
     }
 
-    fn deliver_reply(&self, ticket: u64, reply: Result<Value, Failure>) {
-        let Some(Pending { store, bytes, on_reply }) = self.pending.borrow_mut().remove(&ticket) else { return };
+    fn deliver_reply(&self, number: u64, reply: Result<Value, Failure>) {
+        let Some(Pending { store, bytes, on_reply }) = self.pending.borrow_mut().remove(&number) else { return };
         self.queues[store].calls.update(|calls| calls - 1);
         self.queues[store].bytes.update(|queued| queued - bytes);
         (self.observe)(store, reply.as_ref().map_or_else(Event::Failed, |_| Event::Answered));

@@ -6,7 +6,7 @@ use limit_id_engine::decide::{Verdict, amend, decide};
 use limit_id_engine::lock::{Process, Word};
 use limit_id_engine::rule::{Bucket, Calendar, Kind, Quota, Rate, Rule};
 use limit_id_engine::table::{OnFull, Table};
-use limit_id_store::{Ask, Endpoint, Limits, Link, Url, Zone};
+use limit_id_store::{Endpoint, Limits, Link, StoredClaim, Url, Zone};
 use limit_id_tests::{PATIENCE, redis::Redis};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -100,9 +100,12 @@ fn redis_and_a_local_table_agree() {
 
 /// Asks Redis first, and then the tables at the time that Redis read.
 fn compare_turn(limits: &Rc<Limits>, mut requests: Vec<Vec<Claim<'_, Tag>>>) -> Result<(), TestCaseError> {
-    let ask = |claim: &Claim<'_, Tag>| Ask::new(claim.tag.0, claim, Clock { steady: 0, wall: wall_time() });
-    let decisions: Vec<_> =
-        requests.iter().map(|claims| limits.decide(claims.iter().map(ask).collect(), Verdict::default())).collect();
+    let stored_claim =
+        |claim: &Claim<'_, Tag>| StoredClaim::new(claim.tag.0, claim, Clock { steady: 0, wall: wall_time() });
+    let decisions: Vec<_> = requests
+        .iter()
+        .map(|claims| limits.decide(claims.iter().map(stored_claim).collect(), Verdict::default()))
+        .collect();
     limits.flush();
     limits.link().drain(PATIENCE);
     for (place, (claims, decision)) in requests.iter_mut().zip(&decisions).enumerate() {
@@ -112,21 +115,29 @@ fn compare_turn(limits: &Rc<Limits>, mut requests: Vec<Vec<Claim<'_, Tag>>>) -> 
     Ok(())
 }
 
-fn compare(limits: &Rc<Limits>, claims: &mut [Claim<'_, Tag>], asks: &[Ask], ends: bool) -> Result<(), TestCaseError> {
-    let Some(now) = asks.first().map(|ask| ask.reading.now) else { return Ok(()) };
-    prop_assert!(asks.iter().all(|ask| !ask.failed));
+fn compare(
+    limits: &Rc<Limits>,
+    claims: &mut [Claim<'_, Tag>],
+    stored_claims: &[StoredClaim],
+    ends: bool,
+) -> Result<(), TestCaseError> {
+    let Some(now) = stored_claims.first().map(|stored_claim| stored_claim.reading.now) else { return Ok(()) };
+    prop_assert!(stored_claims.iter().all(|stored_claim| !stored_claim.failed));
 
     let clock = Clock { steady: now - BOOT, wall: now };
     decide(claims, clock, PROCESS);
-    for (claim, ask) in claims.iter_mut().zip(asks) {
-        let (local, stored) = (claim.reading, ask.reading);
-        prop_assert_eq!((claim.outcome, local.spent, local.window_end), (ask.outcome, stored.spent, stored.window_end));
+    for (claim, stored_claim) in claims.iter_mut().zip(stored_claims) {
+        let (local, stored) = (claim.reading, stored_claim.reading);
+        prop_assert_eq!(
+            (claim.outcome, local.spent, local.window_end),
+            (stored_claim.outcome, stored.spent, stored.window_end)
+        );
         let (is_slot, kept) = (claim.rule.kind() == Kind::Concurrency, claim.tag.1);
         // Whether a window that is about to end still takes a refund depends on the millisecond.
         let ends_soon = claim.rule.kind() == Kind::Quota && local.window_end - now < PATIENCE.as_millis() as u64;
         if ends && claim.outcome == Outcome::Charged && kept < claim.cost && !ends_soon {
             let kept = if is_slot { 0 } else { kept };
-            limits.amend(ask, kept);
+            limits.amend(stored_claim, kept);
             amend(claim, kept, clock, PROCESS);
         }
     }

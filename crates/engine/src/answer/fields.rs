@@ -58,7 +58,7 @@ pub fn put_state<T>(text: &mut Text<'_>, name: &str, claim: &Claim<'_, T>) {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn start_item<'t, 'b>(text: &'t mut Text<'b>, name: &str) -> &'t mut Text<'b> {
     if text.is_empty() { text.put("\"") } else { text.put(", \"") }.put(name)
 }

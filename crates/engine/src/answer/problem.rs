@@ -37,7 +37,7 @@ enum Cause {
 
 impl Occasion {
     /// `claim` is the refused one that clears last. `now` is in milliseconds since 1970.
-    #[inline(always)]
+    #[inline]
     pub fn new<T>(status: u16, claim: &Claim<'_, T>, wait: Wait, now: u64) -> Self {
         let cause = match claim.rule {
             _ if claim.outcome == Outcome::Full => Cause::Full,

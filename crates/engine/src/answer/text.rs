@@ -18,7 +18,7 @@ impl<'b> Text<'b> {
         Self { buffer, length: 0 }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn put(&mut self, piece: impl AsRef<[u8]>) -> &mut Self {
         let piece = piece.as_ref();
         if let Some(place) = self.buffer.get_mut(self.length..).and_then(|free| free.get_mut(..piece.len())) {

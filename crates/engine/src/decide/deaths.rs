@@ -1,11 +1,11 @@
 //! A worker dies after each write of each operation in turn, and another carries on.
 
+use super::fast::{FastClaim, FastLimit, pass};
 use super::{amend, decide};
 use crate::claim::Claim;
 use crate::clock::{Clock, HOUR};
 use crate::lock::{Process, Word, mortal::dies_after};
 use crate::rule::{Bucket, Kind, Quota, Rate, Rule, Window};
-use crate::table::lane::{Lane, Ticket, pass};
 use crate::table::{Entry, OnFull, Table};
 use std::collections::BTreeMap;
 
@@ -34,8 +34,8 @@ fn charge<'a>(table: &'a Table<'a>, rule: &'a Rule<'a>, id: u64, cost: u64, proc
     claims[0]
 }
 
-fn take_lane(table: &Table<'_>, rule: &Rule<'_>, id: u64, cost: u64) {
-    assert!(pass(&mut [Ticket::new(&Lane::new((), table, rule, cost).unwrap(), id)], || NOW, VICTIM, |()| ()));
+fn pass_fast(table: &Table<'_>, rule: &Rule<'_>, id: u64, cost: u64) {
+    assert!(pass(&mut [FastClaim::new(&FastLimit::new((), *rule, cost).unwrap(), table, id)], || NOW, VICTIM, |()| ()));
 }
 
 fn counts(table: &Table<'_>) -> Counts {
@@ -93,12 +93,12 @@ fn dying_in_a_charge() {
 }
 
 #[test]
-fn dying_in_a_lane() {
+fn dying_on_the_fast_path() {
     for_rate_and_quota(|rule| {
-        leaves_whole_counters(rule, 3, &[(2, 25)], |table| take_lane(table, &rule, 2, 5));
-        leaves_whole_counters(rule, 3, &[(99, 5)], |table| take_lane(table, &rule, 99, 5));
+        leaves_whole_counters(rule, 3, &[(2, 25)], |table| pass_fast(table, &rule, 2, 5));
+        leaves_whole_counters(rule, 3, &[(99, 5)], |table| pass_fast(table, &rule, 99, 5));
     });
-    leaks_no_slot(|table, _| take_lane(table, &AT_ONCE, 1, 1), &[0, 2]);
+    leaks_no_slot(|table, _| pass_fast(table, &AT_ONCE, 1, 1), &[0, 2]);
 }
 
 #[test]

@@ -1,11 +1,11 @@
 //! Workers that race for a table, in every order that loom can find. Run by `scripts/loom`.
 
+use super::fast::{FastClaim, FastLimit, pass};
 use super::{amend, decide};
 use crate::claim::Claim;
 use crate::clock::{Clock, HOUR};
 use crate::lock::{self, Process, Word};
 use crate::rule::{Bucket, Kind, Quota, Rate, Rule, Window};
-use crate::table::lane::{Lane, Ticket, pass};
 use crate::table::{Entry, OnFull, Table};
 use std::rc::Rc;
 
@@ -110,7 +110,7 @@ fn overlapping_sets_of_locks_are_all_or_nothing_without_deadlock() {
 }
 
 #[test]
-fn lanes_and_full_decisions_share_a_limit_all_or_nothing() {
+fn fast_and_full_decisions_share_a_limit_all_or_nothing() {
     race(
         3,
         || {
@@ -120,10 +120,12 @@ fn lanes_and_full_decisions_share_a_limit_all_or_nothing() {
         },
         |[a, b], process| {
             let (tables, rule) = ([a.table(), b.table()], quota(2));
-            let lanes = tables.each_ref().map(|table| Lane::new((), table, &rule, 1).unwrap());
+            let limit = FastLimit::new((), rule, 1).unwrap();
             match process.id {
                 1 => passes(&[b], rule, 1, 1, process),
-                _ => pass(&mut lanes.each_ref().map(|lane| Ticket::new(lane, 1)), || NOW, process, |()| ()),
+                _ => {
+                    pass(&mut tables.each_ref().map(|table| FastClaim::new(&limit, table, 1)), || NOW, process, |()| ())
+                }
             }
         },
         |[a, b], passed| assert!((passed, b.count(1)) == (1, 2) && a.count(1) <= 2),

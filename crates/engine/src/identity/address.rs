@@ -37,7 +37,7 @@ pub enum Network {
 }
 
 impl Network {
-    #[inline(always)]
+    #[inline]
     pub fn of(address: IpAddr, prefixes: Prefixes) -> Self {
         match address.to_canonical() {
             IpAddr::V4(address) => {
@@ -60,7 +60,7 @@ impl Network {
         Some(Self::of(address, Prefixes { v4: length.min(32), v6: length }))
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn id(self, hasher: &Hasher) -> u64 {
         match self {
             Self::V4(address, length) => {

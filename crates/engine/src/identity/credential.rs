@@ -18,7 +18,7 @@ enum Form {
 
 impl<'t> Credential<'t> {
     /// From a header, cookie or query argument.
-    #[inline(always)]
+    #[inline]
     pub fn bare(value: &'t [u8]) -> Self {
         match value {
             [first, .., last] if *first > b'+' && is_kept_last(*last) => Self { text: value, form: Form::Plain },
@@ -32,7 +32,7 @@ impl<'t> Credential<'t> {
     }
 
     /// From an Authorization header. A value with no scheme is all credential.
-    #[inline(always)]
+    #[inline]
     pub fn from_authorization(value: &'t [u8]) -> Self {
         match value.split_first_chunk() {
             Some((b"Bearer ", token)) => Self::bare(token),
@@ -84,7 +84,7 @@ impl<'t> Credential<'t> {
 }
 
 /// Tokens seldom hold a byte as low as `%`, and the lowest takes few vector instructions to find.
-#[inline(always)]
+#[inline]
 fn may_hold_escapes(text: &[u8]) -> bool {
     let Some(mut lowest) = text.last_chunk::<16>().copied() else { return true };
     for block in text.as_chunks::<16>().0 {

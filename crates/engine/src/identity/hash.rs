@@ -68,7 +68,7 @@ impl Hasher {
         Self { sip: key("siphash", 0), nh: std::array::from_fn(|index| key("nh", index)) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn hash(&self, class: Class, input: &[u8]) -> u64 {
         if input.len() <= SHORT {
             let word = match input.try_into() {
@@ -82,7 +82,6 @@ impl Hasher {
     }
 
     /// The hash of the `length` low bytes of `word`, least significant first.
-    #[inline(never)]
     pub(super) fn hash_short(&self, class: Class, word: u64, length: usize) -> u64 {
         finish(self.sip(), class, word | (length as u64) << 52)
     }
@@ -96,7 +95,7 @@ impl Hasher {
         finish(sip, class, input.len() as u64)
     }
 
-    #[inline(never)]
+    #[cold]
     fn hash_chunks(&self, class: Class, input: &[u8]) -> u64 {
         let mut sip = self.sip();
         input.chunks(BLOCK * CHUNK_BLOCKS).for_each(|chunk| absorb(&mut sip, self.digest(chunk)));
@@ -109,7 +108,7 @@ impl Hasher {
     }
 
     /// 16 bytes that tell a chunk from others of its length.
-    #[inline(always)]
+    #[inline]
     fn digest(&self, chunk: &[u8]) -> u128 {
         let Some(last) = chunk.last_chunk::<BLOCK>() else {
             return match (chunk.first_chunk(), chunk.last_chunk()) {
@@ -130,7 +129,7 @@ impl Hasher {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn absorb(sip: &mut SipHasher13, digest: u128) {
     sip.write_u64((digest as u64).to_le());
     sip.write_u64(((digest >> 64) as u64).to_le());

@@ -39,6 +39,12 @@ pub struct Calendar {
     next: [Cell<(u64, u64)>; Period::ALL.len()],
 }
 
+impl PartialEq for Calendar {
+    fn eq(&self, other: &Self) -> bool {
+        self.zone == other.zone
+    }
+}
+
 impl Calendar {
     pub fn utc() -> Self {
         Self { zone: TimeZone::UTC, latest: Default::default(), next: Default::default() }

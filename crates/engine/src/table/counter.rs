@@ -1,14 +1,14 @@
 //! How each kind of limit packs its count into a slot's one state word.
 
-use super::{Slot, Table, palette::INDEX_BITS};
+use super::{Table, dictionary::INDEX_BITS};
 use crate::claim::Reading;
 use crate::clock::{MINUTE, SECOND};
 use crate::rule::{Kind, Pace, Rule};
 
 const TICK_BITS: u32 = 64 - INDEX_BITS;
-const MAX_TICKS: u64 = (1 << TICK_BITS) - 1;
+pub(super) const MAX_TICKS: u64 = (1 << TICK_BITS) - 1;
 
-/// A rate's state: the palette index of its pace, and the tick at which the bucket is empty.
+/// A rate's state: the dictionary index of its pace, and the tick at which the bucket is empty.
 /// Knowing each key's own pace lets the table tell which keys are live when plans differ.
 #[derive(Clone, Copy)]
 pub(super) struct RateState {
@@ -73,67 +73,6 @@ impl QuotaState {
 }
 
 impl<'m> Table<'m> {
-    /// What the key in `slot` has spent under `rule`. A count made under another rule is rewritten
-    /// for this one, even if the request is then refused, so that the wait it is told holds.
-    #[inline(always)]
-    pub(crate) fn read(&self, slot: Option<Slot<'m>>, rule: &Rule<'_>, now: u64) -> Reading {
-        let state = slot.map_or(0, Slot::state);
-        let (spent, window_end) = match rule {
-            Rule::Rate(bucket) => {
-                let stored = RateState::unpack(state);
-                if self.palette.get(stored.pace_index) == bucket.pace.to_bits() {
-                    (stored.debt(bucket.pace, now), 0)
-                } else {
-                    (slot.map_or(0, |slot| self.change_pace(slot, bucket.pace, now)), 0)
-                }
-            }
-            Rule::Quota(quota) => {
-                let stored = QuotaState::unpack(state);
-                let end = quota.end_of_window(stored.end, now);
-                match slot {
-                    Some(_) if stored.end == end => (stored.count, end),
-                    Some(slot) if stored.end > now => {
-                        let moved = QuotaState { end, ..stored }.pack();
-                        slot.set_state(moved);
-                        (stored.count, QuotaState::unpack(moved).end)
-                    }
-                    _ => (0, end),
-                }
-            }
-            Rule::Concurrency(_) => (state, 0),
-        };
-        Reading { spent, window_end, now }
-    }
-
-    #[cold]
-    fn change_pace(&self, slot: Slot<'m>, pace: Pace, now: u64) -> u64 {
-        let Some((old, debt)) = self.debt(slot.state(), now) else { return 0 };
-        if self.nearest_pace(pace).is_some_and(|(_, nearest)| nearest == old) {
-            return pace.rescale_up(debt, old);
-        }
-        let debt = pace.convert(debt, old);
-        self.write(slot, slot.id(), self.rate_state(pace, debt, now));
-        debt
-    }
-
-    /// The state that follows `old_state` when the key has spent `reading.spent` under `rule`.
-    #[inline(always)]
-    pub(crate) fn state_for(&self, old_state: u64, rule: &Rule<'_>, reading: Reading) -> u64 {
-        let Reading { spent, window_end, now } = reading;
-        match rule {
-            Rule::Rate(bucket) => {
-                let pace_index = RateState::unpack(old_state).pace_index;
-                if self.palette.get(pace_index) == bucket.pace.to_bits() {
-                    RateState::pack(pace_index, bucket.pace, spent, now)
-                } else {
-                    self.rate_state(bucket.pace, spent, now)
-                }
-            }
-            Rule::Quota(_) => QuotaState { count: spent, end: window_end }.pack(),
-            Rule::Concurrency(_) => spent,
-        }
-    }
-
     /// The state after `units` are given back of a charge that was made under `rule` at `reading`.
     #[inline]
     pub(crate) fn state_less(&self, state: u64, rule: &Rule<'_>, reading: Reading, units: u64, now: u64) -> u64 {
@@ -153,18 +92,16 @@ impl<'m> Table<'m> {
     }
 
     pub(super) fn rate_state(&self, pace: Pace, debt: u64, now: u64) -> u64 {
-        match self.nearest_pace(pace) {
-            Some((index, nearest)) if debt > 0 => RateState::pack(index, nearest, nearest.rescale(debt, pace), now),
-            _ => 0,
-        }
+        let nearest = if debt > 0 { self.nearest_pace(pace) } else { None };
+        nearest.map_or(0, |(index, nearest)| RateState::pack(index, nearest, nearest.rescale(debt, pace), now))
     }
 
-    /// `pace` itself or, once the palette is full, the closest in it: a slower one if there is any.
-    fn nearest_pace(&self, pace: Pace) -> Option<(usize, Pace)> {
-        if let Some(index) = self.palette.intern(pace.to_bits()) {
+    /// `pace` itself or, once the dictionary is full, the closest in it: a slower one if there is any.
+    pub(super) fn nearest_pace(&self, pace: Pace) -> Option<(usize, Pace)> {
+        if let Some(index) = self.dictionary.intern(pace.to_bits()) {
             return Some((index, pace));
         }
-        let known = self.palette.entries().filter_map(|(index, bits)| Some((index, Pace::from_bits(bits)?)));
+        let known = self.dictionary.entries().filter_map(|(index, bits)| Some((index, Pace::from_bits(bits)?)));
         known.reduce(|best, next| {
             let closer = if best.1.is_faster_than(pace) {
                 best.1.is_faster_than(next.1)
@@ -179,11 +116,11 @@ impl<'m> Table<'m> {
     #[inline]
     pub(super) fn debt(&self, state: u64, now: u64) -> Option<(Pace, u64)> {
         let stored = RateState::unpack(state);
-        let pace = Pace::from_bits(self.palette.get(stored.pace_index))?;
+        let pace = Pace::from_bits(self.dictionary.get(stored.pace_index))?;
         Some((pace, stored.debt(pace, now))).filter(|&(_, debt)| debt > 0)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_live(&self, state: u64, now: u64) -> bool {
         state != 0
             && match self.kind {

@@ -73,7 +73,7 @@ impl<'m> Table<'m> {
         if self.kind == Kind::Concurrency {
             // Whatever bears this id now belongs to an earlier process.
             self.reclaim_from(process, |worker| worker == process.id || !(process.is_alive)(worker));
-            self.palette.intern(process.id.into());
+            self.dictionary.intern(process.id.into());
         }
     }
 
@@ -85,7 +85,7 @@ impl<'m> Table<'m> {
     }
 
     fn reclaim_from(&self, process: Process, is_dead: impl Fn(u32) -> bool) {
-        let dead: Vec<(usize, u64)> = self.palette.entries().filter(|&(_, worker)| is_dead(worker as u32)).collect();
+        let dead: Vec<(usize, u64)> = self.dictionary.entries().filter(|&(_, worker)| is_dead(worker as u32)).collect();
         if dead.is_empty() {
             return;
         }
@@ -100,12 +100,12 @@ impl<'m> Table<'m> {
             }
         }
         for &(index, worker) in &dead {
-            self.palette.remove(index, worker);
+            self.dictionary.remove(index, worker);
         }
     }
 
     fn recount(&self, id: u64, has_died: impl Fn(u32) -> bool) {
-        let living = self.palette.entries().map(|(_, worker)| worker as u32).filter(|&worker| !has_died(worker));
+        let living = self.dictionary.entries().map(|(_, worker)| worker as u32).filter(|&worker| !has_died(worker));
         let total =
             living.filter_map(|worker| self.find(share_id(id, worker))).map(|share| count_of(share.state())).sum();
         if let Some(slot) = self.find(id) {

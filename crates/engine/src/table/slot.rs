@@ -25,7 +25,7 @@ impl Slot<'_> {
     }
 
     #[inline]
-    pub(super) fn set_state(self, state: u64) {
+    pub(crate) fn set_state(self, state: u64) {
         self.0[1].store(state, Release);
     }
 

@@ -1,9 +1,9 @@
 //! Random traffic through several limits at once, held against a naive model.
 
 mod bounds;
+mod fast_path;
 #[path = "../fixture/mod.rs"]
 mod fixture;
-mod lanes;
 mod model;
 mod plans;
 mod refunds;

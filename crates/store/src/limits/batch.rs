@@ -25,9 +25,9 @@ impl Limits {
     /// [`Limits::answered`] follows, at once if the store is down.
     pub(super) fn submit(self: &Rc<Self>, store: usize, part: Part, refused_in_dry_run: bool) {
         let mut batch = self.batches.borrow_mut().remove(&store).unwrap_or_default();
-        let asks = part.progress.asks.borrow();
-        batch.requests.push(part.indices.iter().map(|&index| &asks[index]), refused_in_dry_run, &self.zones);
-        drop(asks);
+        let claims = part.progress.claims.borrow();
+        batch.requests.push(part.indices.iter().map(|&index| &claims[index]), refused_in_dry_run, &self.zones);
+        drop(claims);
         batch.parts.push(part);
         // On Cluster, the next request's keys are in another slot.
         if batch.requests.claims() >= FULL_AT_CLAIMS || self.link.is_cluster(store) || self.link.is_down(store) {

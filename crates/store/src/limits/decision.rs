@@ -1,8 +1,8 @@
 //! Deciding a request's stored claims: from memory, from leases, and with one call per server or slot.
 
 use super::Limits;
-use super::ask::{Ask, Key};
 use super::batch::Part;
+use super::claim::{Key, StoredClaim};
 use crate::Failure;
 use limit_id_engine::claim::{Outcome, Reading};
 use limit_id_engine::decide::Verdict;
@@ -16,7 +16,7 @@ pub const MAX_ROUND_TRIPS: u64 = MAX_WAITS_FOR_LEASE as u64 + 1;
 
 #[derive(Default)]
 pub(super) struct Progress {
-    pub asks: RefCell<Vec<Ask>>,
+    pub claims: RefCell<Vec<StoredClaim>>,
     /// Of the claims that were decided elsewhere.
     others: Verdict,
     waits_for_lease: Cell<u8>,
@@ -29,13 +29,16 @@ pub(super) struct Progress {
 impl Progress {
     fn verdict(&self) -> Verdict {
         let mut verdict = self.others;
-        let asks = self.asks.borrow();
-        asks.iter().filter(|ask| ask.outcome == Outcome::Exceeded).for_each(|ask| verdict.note_refusal(ask.dry_run));
+        let claims = self.claims.borrow();
+        claims
+            .iter()
+            .filter(|claim| claim.outcome == Outcome::Exceeded)
+            .for_each(|claim| verdict.note_refusal(claim.dry_run));
         verdict
     }
 
     pub fn fail(&self, key: Key) {
-        self.asks.borrow_mut().iter_mut().filter(|ask| ask.key == key).for_each(|ask| ask.failed = true);
+        self.claims.borrow_mut().iter_mut().filter(|claim| claim.key == key).for_each(|claim| claim.failed = true);
     }
 }
 
@@ -47,8 +50,8 @@ pub struct Decision {
 
 impl Decision {
     /// The claims with their answers, in the order given, once all are in.
-    pub fn take(&self) -> Option<Vec<Ask>> {
-        self.progress.is_done.get().then(|| self.progress.asks.take())
+    pub fn take(&self) -> Option<Vec<StoredClaim>> {
+        self.progress.is_done.get().then(|| self.progress.claims.take())
     }
 
     /// Has `wake` called when the last answer comes.
@@ -70,60 +73,60 @@ impl Drop for Decision {
 impl Limits {
     /// Decides the claims all or nothing, but for those that fail. `others` is the verdict on the
     /// request's other claims. Each key may be claimed once.
-    pub fn decide(self: &Rc<Self>, mut asks: Vec<Ask>, others: Verdict) -> Decision {
-        for ask in &mut asks {
-            ask.may_lease &= self.zones[ask.key.zone].leases;
-            if ask.may_lease {
-                self.note_demand(ask);
-            } else if ask.takes_slot() {
-                ask.receipt = self.token();
+    pub fn decide(self: &Rc<Self>, mut claims: Vec<StoredClaim>, others: Verdict) -> Decision {
+        for claim in &mut claims {
+            claim.may_lease &= self.zones[claim.key.zone].leases;
+            if claim.may_lease {
+                self.note_demand(claim);
+            } else if claim.takes_slot() {
+                claim.receipt = self.token();
             }
         }
-        let progress = Rc::new(Progress { asks: RefCell::new(asks), others, ..Progress::default() });
+        let progress = Rc::new(Progress { claims: RefCell::new(claims), others, ..Progress::default() });
         self.advance(&progress);
         Decision { limits: Rc::clone(self), progress }
     }
 
     pub(super) fn advance(self: &Rc<Self>, progress: &Rc<Progress>) {
         let mut lacks_lease = None;
-        for ask in progress.asks.borrow_mut().iter_mut().filter(|ask| ask.is_open()) {
-            if ask.may_lease && self.answer_from_lease(ask) && ask.is_open() && !self.is_down(ask.key) {
-                lacks_lease = Some(*ask);
-            } else if ask.is_open() {
-                self.answer_from_memory(ask);
+        for claim in progress.claims.borrow_mut().iter_mut().filter(|claim| claim.is_open()) {
+            if claim.may_lease && self.answer_from_lease(claim) && claim.is_open() && !self.is_down(claim.key) {
+                lacks_lease = Some(*claim);
+            } else if claim.is_open() {
+                self.answer_from_memory(claim);
             }
         }
         if progress.verdict().refused {
             return self.finish(progress);
         }
         match lacks_lease.filter(|_| progress.waits_for_lease.get() < MAX_WAITS_FOR_LEASE) {
-            Some(ask) => {
+            Some(claim) => {
                 progress.waits_for_lease.update(|waits| waits + 1);
-                self.wait_for_lease(&ask, progress);
+                self.wait_for_lease(&claim, progress);
             }
             None => self.ask_stores(progress),
         }
     }
 
-    fn answer_from_memory(&self, ask: &mut Ask) {
-        if let Some(reading) = self.refusals.borrow().recall(ask, self.now()) {
-            ask.reading = reading;
-            if !ask.fits(reading) {
-                ask.outcome = Outcome::Exceeded;
+    fn answer_from_memory(&self, claim: &mut StoredClaim) {
+        if let Some(reading) = self.refusals.borrow().recall(claim, self.now()) {
+            claim.reading = reading;
+            if !claim.fits(reading) {
+                claim.outcome = Outcome::Exceeded;
             }
         }
     }
 
     fn ask_stores(self: &Rc<Self>, progress: &Rc<Progress>) {
         let (refused_in_dry_run, asked_at) = (progress.verdict().refused_in_dry_run, self.now());
-        let (asks, mut parts) = (progress.asks.borrow(), Vec::new());
-        let mut open: Vec<usize> = (0..asks.len()).filter(|&index| asks[index].is_open()).collect();
+        let (claims, mut parts) = (progress.claims.borrow(), Vec::new());
+        let mut open: Vec<usize> = (0..claims.len()).filter(|&index| claims[index].is_open()).collect();
         while let Some(&first) = open.first() {
-            let key = asks[first].key;
-            let indices = open.extract_if(.., |index| self.share_a_call(key, asks[*index].key)).collect();
+            let key = claims[first].key;
+            let indices = open.extract_if(.., |index| self.share_a_call(key, claims[*index].key)).collect();
             parts.push((self.zones[key.zone].store, Part { progress: Rc::clone(progress), indices, asked_at }));
         }
-        drop(asks);
+        drop(claims);
         progress.calls.set(parts.len());
         if parts.is_empty() {
             self.finish(progress);
@@ -141,16 +144,16 @@ impl Limits {
         let Part { progress, indices, asked_at } = part;
         let was_refused = answers.into_iter().flatten().any(|&(_, outcome)| outcome == Outcome::Exceeded);
         for (position, &index) in indices.iter().enumerate() {
-            let ask = &mut progress.asks.borrow_mut()[index];
+            let claim = &mut progress.claims.borrow_mut()[index];
             if let Ok(answers) = answers {
-                (ask.reading, ask.outcome) = answers[position];
-                self.refusals.borrow_mut().note(ask, was_refused, *asked_at);
+                (claim.reading, claim.outcome) = answers[position];
+                self.refusals.borrow_mut().note(claim, was_refused, *asked_at);
             } else {
-                ask.failed = true;
+                claim.failed = true;
             }
-            match ask.outcome {
-                Outcome::Charged if ask.takes_slot() => self.keep_slot(ask),
-                _ if answers.is_err_and(Failure::may_have_run) && ask.takes_slot() => self.release_slot(ask),
+            match claim.outcome {
+                Outcome::Charged if claim.takes_slot() => self.keep_slot(claim),
+                _ if answers.is_err_and(Failure::may_have_run) && claim.takes_slot() => self.release_slot(claim),
                 _ => {}
             }
         }
@@ -163,10 +166,10 @@ impl Limits {
     /// Gives back what one lease or shard charged while another refused.
     fn finish(self: &Rc<Self>, progress: &Progress) {
         let verdict = progress.verdict();
-        for ask in progress.asks.borrow_mut().iter_mut() {
-            if ask.outcome == Outcome::Charged && !verdict.admits(ask.dry_run) {
-                self.amend(ask, 0);
-                ask.outcome = Outcome::Uncharged;
+        for claim in progress.claims.borrow_mut().iter_mut() {
+            if claim.outcome == Outcome::Charged && !verdict.admits(claim.dry_run) {
+                self.amend(claim, 0);
+                claim.outcome = Outcome::Uncharged;
             }
         }
         progress.is_done.set(true);
@@ -178,6 +181,6 @@ impl Limits {
     }
 
     fn release_slots_of(self: &Rc<Self>, progress: &Progress) {
-        progress.asks.take().iter().filter(|ask| ask.takes_slot()).for_each(|ask| self.amend(ask, 0));
+        progress.claims.take().iter().filter(|claim| claim.takes_slot()).for_each(|claim| self.amend(claim, 0));
     }
 }

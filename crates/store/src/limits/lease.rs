@@ -1,6 +1,6 @@
 //! Allowance that this worker has taken ahead for a busy key.
 
-use super::ask::{Ask, Key, Terms};
+use super::claim::{Key, StoredClaim, Terms};
 use super::decision::Progress;
 use super::script::{self, Renewal};
 use super::{Limits, TICK};
@@ -25,7 +25,7 @@ pub(super) type Leases = HashMap<LeaseKey, Lease>;
 pub(super) struct Lease {
     holder: u64,
     /// The latest claim.
-    ask: Ask,
+    claim: StoredClaim,
     /// Recent requests and their cost. Each tick halves both.
     requests: u64,
     demand: u64,
@@ -45,10 +45,10 @@ pub(super) struct Lease {
 }
 
 impl Lease {
-    fn new(ask: Ask, holder: u64) -> Self {
+    fn new(claim: StoredClaim, holder: u64) -> Self {
         Self {
             holder,
-            ask,
+            claim,
             requests: 0,
             demand: 0,
             reading: Reading::default(),
@@ -64,8 +64,8 @@ impl Lease {
 
     /// The store's reading `age` later, with what has been used here. `None` once the block has run out of time.
     fn reading(&self, age: u64) -> Option<Reading> {
-        let spent = self.reading.spent.saturating_add(self.ask.terms.units(self.used));
-        self.ask.terms.aged(Reading { spent, ..self.reading }, age).filter(|_| age < SECOND)
+        let spent = self.reading.spent.saturating_add(self.claim.terms.units(self.used));
+        self.claim.terms.aged(Reading { spent, ..self.reading }, age).filter(|_| age < SECOND)
     }
 
     fn balance(&self) -> u64 {
@@ -73,18 +73,18 @@ impl Lease {
     }
 
     /// Charges or refuses the claim, if the lease can tell.
-    fn answer(&mut self, ask: &mut Ask, now: u64) {
+    fn answer(&mut self, claim: &mut StoredClaim, now: u64) {
         let age = now.saturating_sub(self.asked_at);
         let Some(reading) = self.reading(age) else { return };
-        if self.balance() >= ask.cost.max(ask.needs) {
-            self.used += ask.cost;
-            (ask.reading, ask.outcome, ask.receipt) = (reading, Outcome::Charged, self.receipt);
+        if self.balance() >= claim.cost.max(claim.needs) {
+            self.used += claim.cost;
+            (claim.reading, claim.outcome, claim.receipt) = (reading, Outcome::Charged, self.receipt);
         } else if self.ran_dry && self.renewing.is_none() {
             // Refilling at most half of a bucket, so that the pause loses none of the rate.
-            let pause = (ask.terms.capacity / 2).checked_div(ask.terms.drain()).unwrap_or(0).min(MAX_PAUSE);
+            let pause = (claim.terms.capacity / 2).checked_div(claim.terms.drain()).unwrap_or(0).min(MAX_PAUSE);
             let spent = self.reading(if age < pause { 0 } else { age }).map_or(0, |reading| reading.spent);
-            if !ask.fits(Reading { spent, ..reading }) {
-                (ask.reading, ask.outcome) = (Reading { spent, ..reading }, Outcome::Exceeded);
+            if !claim.fits(Reading { spent, ..reading }) {
+                (claim.reading, claim.outcome) = (Reading { spent, ..reading }, Outcome::Exceeded);
             }
         }
     }
@@ -99,7 +99,7 @@ impl Lease {
         let is_valid = self.reading(now.saturating_sub(self.asked_at)).is_some();
         let kept = if is_valid { self.balance().min(wanted) } else { 0 };
         let needed = self.waiting.iter().fold(0u64, |sum, (_, needs)| sum.saturating_add(*needs));
-        self.reading.spent = self.reading.spent.saturating_add(self.ask.terms.units(self.used));
+        self.reading.spent = self.reading.spent.saturating_add(self.claim.terms.units(self.used));
         self.renewing = Some(kept);
         Renewal { used: std::mem::take(&mut self.used), kept, needed, wanted }
     }
@@ -115,21 +115,21 @@ impl Lease {
 
 impl Limits {
     /// Counts the claim toward its key's demand.
-    pub(super) fn note_demand(&self, ask: &Ask) {
+    pub(super) fn note_demand(&self, claim: &StoredClaim) {
         let mut leases = self.leases.borrow_mut();
-        let key = (ask.key, ask.terms);
+        let key = (claim.key, claim.terms);
         if leases.len() < MAX_LEASES || leases.contains_key(&key) {
-            let lease = leases.entry(key).or_insert_with(|| Lease::new(*ask, self.token()));
-            (lease.ask, lease.requests) = (*ask, lease.requests + 1);
-            lease.demand = lease.demand.saturating_add(ask.cost.max(ask.needs));
+            let lease = leases.entry(key).or_insert_with(|| Lease::new(*claim, self.token()));
+            (lease.claim, lease.requests) = (*claim, lease.requests + 1);
+            lease.demand = lease.demand.saturating_add(claim.cost.max(claim.needs));
         }
     }
 
     /// Answers the claim from its lease if that can, and says whether the key is busy enough to have one.
-    pub(super) fn answer_from_lease(self: &Rc<Self>, ask: &mut Ask) -> bool {
-        let key = (ask.key, ask.terms);
+    pub(super) fn answer_from_lease(self: &Rc<Self>, claim: &mut StoredClaim) -> bool {
+        let key = (claim.key, claim.terms);
         let Some((is_busy, wants_more)) = self.leases.borrow_mut().get_mut(&key).map(|lease| {
-            lease.answer(ask, self.now());
+            lease.answer(claim, self.now());
             (lease.requests >= BUSY, lease.wants_more())
         }) else {
             return false;
@@ -141,18 +141,18 @@ impl Limits {
     }
 
     /// Has the decision go on once the claim's lease has been renewed.
-    pub(super) fn wait_for_lease(self: &Rc<Self>, ask: &Ask, progress: &Rc<Progress>) {
-        let key = (ask.key, ask.terms);
+    pub(super) fn wait_for_lease(self: &Rc<Self>, claim: &StoredClaim, progress: &Rc<Progress>) {
+        let key = (claim.key, claim.terms);
         if let Some(lease) = self.leases.borrow_mut().get_mut(&key) {
-            lease.waiting.push((Rc::clone(progress), ask.cost.max(ask.needs)));
+            lease.waiting.push((Rc::clone(progress), claim.cost.max(claim.needs)));
         }
         self.renew_if_low(key);
     }
 
     /// Puts `cost` of a charge back, unless the store has been told of it.
-    pub(super) fn give_back_to_lease(&self, ask: &Ask, cost: u64) -> bool {
+    pub(super) fn give_back_to_lease(&self, claim: &StoredClaim, cost: u64) -> bool {
         let mut leases = self.leases.borrow_mut();
-        let lease = leases.get_mut(&(ask.key, ask.terms)).filter(|lease| lease.receipt == ask.receipt);
+        let lease = leases.get_mut(&(claim.key, claim.terms)).filter(|lease| lease.receipt == claim.receipt);
         lease.map(|lease| lease.used = lease.used.saturating_sub(cost)).is_some()
     }
 
@@ -168,7 +168,7 @@ impl Limits {
         let Some(lease) = leases.get_mut(&key) else { return };
         let renewal = lease.report(wanted, now);
         lease.receipt = self.token();
-        let (call, limits) = (script::lease(lease.holder, renewal, &lease.ask, &self.zones), Rc::clone(self));
+        let (call, limits) = (script::lease(lease.holder, renewal, &lease.claim, &self.zones), Rc::clone(self));
         drop(leases);
         let on_reply = move |reply: Result<_, _>| limits.renewed(key, reply.and_then(script::read_lease), renewal, now);
         if let Err(failure) = self.run(key.0, call, on_reply) {

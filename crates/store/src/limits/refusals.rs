@@ -1,6 +1,6 @@
 //! Remembers the readings of refused requests for a moment, so that a flood does not reach the store.
 
-use super::ask::{Ask, Key, Shape, Terms};
+use super::claim::{Key, Shape, StoredClaim, Terms};
 use limit_id_engine::claim::{Outcome, Reading};
 use limit_id_engine::clock::SECOND;
 use std::collections::HashMap;
@@ -31,26 +31,29 @@ pub(super) struct Refusals(HashMap<Key, Memory>);
 
 impl Refusals {
     /// What the store would read for the claim, as far as that is known.
-    pub fn recall(&self, ask: &Ask, now: u64) -> Option<Reading> {
-        let memory = self.0.get(&ask.key).filter(|memory| memory.terms == ask.terms)?;
+    pub fn recall(&self, claim: &StoredClaim, now: u64) -> Option<Reading> {
+        let memory = self.0.get(&claim.key).filter(|memory| memory.terms == claim.terms)?;
         let age = now.saturating_sub(memory.read_at);
         memory.terms.aged(memory.reading, age).filter(|_| age < memory.trust())
     }
 
     /// Takes note of the store's answer, which was asked for at `asked_at`. The claims beside a refused
     /// one are remembered too, for the headers of the next refusal.
-    pub fn note(&mut self, ask: &Ask, request_was_refused: bool, asked_at: u64) {
-        let refusals = match self.0.get(&ask.key) {
+    pub fn note(&mut self, claim: &StoredClaim, request_was_refused: bool, asked_at: u64) {
+        let refusals = match self.0.get(&claim.key) {
             Some(memory) => memory.refusals,
             None if request_was_refused && self.0.len() < MAX_KEYS => 0,
             None => return,
         };
         // A slot that was just taken is soon given back.
-        if ask.outcome == Outcome::Charged && ask.takes_slot() {
-            return self.forget(ask.key);
+        if claim.outcome == Outcome::Charged && claim.takes_slot() {
+            return self.forget(claim.key);
         }
         let refusals = refusals.saturating_add(request_was_refused.into());
-        self.0.insert(ask.key, Memory { terms: ask.terms, reading: ask.reading_after(), read_at: asked_at, refusals });
+        self.0.insert(
+            claim.key,
+            Memory { terms: claim.terms, reading: claim.reading_after(), read_at: asked_at, refusals },
+        );
     }
 
     pub fn forget(&mut self, key: Key) {

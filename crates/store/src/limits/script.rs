@@ -1,7 +1,7 @@
 //! The calls that the Lua files answer, and their replies.
 
 use super::Zone;
-use super::ask::{Ask, Key, Shape};
+use super::claim::{Key, Shape, StoredClaim};
 use crate::{Call, Failure, Script, Value, from_redis_value};
 use limit_id_engine::claim::{Outcome, Reading};
 use limit_id_engine::rule::{Kind, Pace};
@@ -22,20 +22,20 @@ pub(super) fn slot_name(token: u64, cost: u64) -> String {
 }
 
 /// As the script's `CLAIM`.
-fn pack_claim(packed: &mut Vec<u8>, ask: &Ask) {
-    let (kind, [a, b, c]) = match ask.terms.shape {
+fn pack_claim(packed: &mut Vec<u8>, claim: &StoredClaim) {
+    let (kind, [a, b, c]) = match claim.terms.shape {
         Shape::Rate { drain, unit } => ("rate\0", [drain, unit, 0]),
-        Shape::Calendar { .. } => ("calendar\0", ask.bounds),
+        Shape::Calendar { .. } => ("calendar\0", claim.bounds),
         Shape::FromFirstRequest { length } => ("window\0", [length, 0, 0]),
         Shape::Concurrency => ("concurrency\0", [0; 3]),
     };
     packed.extend(kind.as_bytes());
-    for number in [ask.terms.capacity, a, b, c, ask.cost, ask.needs] {
+    for number in [claim.terms.capacity, a, b, c, claim.cost, claim.needs] {
         packed.extend((number as f64).to_le_bytes());
     }
-    packed.push(ask.dry_run.into());
-    if ask.takes_slot() {
-        packed.extend(slot_name(ask.receipt, ask.cost).as_bytes());
+    packed.push(claim.dry_run.into());
+    if claim.takes_slot() {
+        packed.extend(slot_name(claim.receipt, claim.cost).as_bytes());
     }
     packed.push(0);
 }
@@ -48,12 +48,17 @@ pub(super) struct Requests {
 }
 
 impl Requests {
-    pub fn push<'a>(&mut self, asks: impl ExactSizeIterator<Item = &'a Ask>, refused_in_dry_run: bool, zones: &[Zone]) {
-        self.packed.extend((asks.len() as f64).to_le_bytes());
+    pub fn push<'a>(
+        &mut self,
+        claims: impl ExactSizeIterator<Item = &'a StoredClaim>,
+        refused_in_dry_run: bool,
+        zones: &[Zone],
+    ) {
+        self.packed.extend((claims.len() as f64).to_le_bytes());
         self.packed.push(refused_in_dry_run.into());
-        for ask in asks {
-            self.keys.push(ask.key.name(zones));
-            pack_claim(&mut self.packed, ask);
+        for claim in claims {
+            self.keys.push(claim.key.name(zones));
+            pack_claim(&mut self.packed, claim);
         }
     }
 
@@ -67,9 +72,9 @@ impl Requests {
 }
 
 /// Charges the claim's cost, whether or not it fits.
-pub(super) fn overdraw(ask: &Ask, cost: u64, zones: &[Zone]) -> Call {
+pub(super) fn overdraw(claim: &StoredClaim, cost: u64, zones: &[Zone]) -> Call {
     let mut requests = Requests::default();
-    requests.push(std::iter::once(&Ask { cost, needs: 0, dry_run: false, ..*ask }), false, zones);
+    requests.push(std::iter::once(&StoredClaim { cost, needs: 0, dry_run: false, ..*claim }), false, zones);
     requests.call()
 }
 
@@ -89,9 +94,9 @@ pub(super) fn read_decision(reply: Value, count: usize) -> Result<Vec<(Reading, 
     Ok(answers.as_chunks().0.iter().map(answer).collect())
 }
 
-pub(super) fn give_back(ask: &Ask, cost: u64, zones: &[Zone]) -> Call {
-    let Reading { spent, window_end, now } = ask.reading_after();
-    call("give_back", ask.key, zones).arg(&[cost, spent, now, window_end, ask.terms.drain(), ask.terms.units(1)])
+pub(super) fn give_back(claim: &StoredClaim, cost: u64, zones: &[Zone]) -> Call {
+    let Reading { spent, window_end, now } = claim.reading_after();
+    call("give_back", claim.key, zones).arg(&[cost, spent, now, window_end, claim.terms.drain(), claim.terms.units(1)])
 }
 
 /// What a lease's holder reports and asks for, in requests.
@@ -106,11 +111,11 @@ pub(super) struct Renewal {
     pub wanted: u64,
 }
 
-pub(super) fn lease(holder: u64, renewal: Renewal, ask: &Ask, zones: &[Zone]) -> Call {
+pub(super) fn lease(holder: u64, renewal: Renewal, claim: &StoredClaim, zones: &[Zone]) -> Call {
     let Renewal { used, kept, needed, wanted } = renewal;
-    let mut claim = Vec::new();
-    pack_claim(&mut claim, ask);
-    call("lease", ask.key, zones).arg(format!("{holder:x}")).arg(&[used, kept, needed, wanted]).arg(claim)
+    let mut packed = Vec::new();
+    pack_claim(&mut packed, claim);
+    call("lease", claim.key, zones).arg(format!("{holder:x}")).arg(&[used, kept, needed, wanted]).arg(packed)
 }
 
 /// A reading that leaves this lease out, and the lease's new size.

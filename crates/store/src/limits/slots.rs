@@ -1,6 +1,6 @@
 //! The concurrency slots that this worker holds. In the store they lapse unless they are held again.
 
-use super::ask::{Ask, Key};
+use super::claim::{Key, StoredClaim};
 use super::{Limits, script};
 use limit_id_engine::clock::SECOND;
 use std::collections::HashMap;
@@ -30,14 +30,17 @@ pub(super) struct Slots {
 }
 
 impl Limits {
-    pub(super) fn keep_slot(&self, ask: &Ask) {
-        self.slots.borrow_mut().held.insert(ask.receipt, Slot { key: ask.key, cost: ask.cost, since: self.now() });
+    pub(super) fn keep_slot(&self, claim: &StoredClaim) {
+        self.slots
+            .borrow_mut()
+            .held
+            .insert(claim.receipt, Slot { key: claim.key, cost: claim.cost, since: self.now() });
     }
 
     /// Harmless for a slot that the store never gave.
-    pub(super) fn release_slot(self: &Rc<Self>, ask: &Ask) {
-        self.slots.borrow_mut().held.remove(&ask.receipt);
-        self.send_release(ask.receipt, Slot { key: ask.key, cost: ask.cost, since: self.now() });
+    pub(super) fn release_slot(self: &Rc<Self>, claim: &StoredClaim) {
+        self.slots.borrow_mut().held.remove(&claim.receipt);
+        self.send_release(claim.receipt, Slot { key: claim.key, cost: claim.cost, since: self.now() });
     }
 
     pub(super) fn release_all_slots(self: &Rc<Self>) {

@@ -36,9 +36,9 @@ async fn serve(endpoints: Vec<Endpoint>, inbox: Arc<Inbox>, mut jobs: mpsc::Unbo
         let report = move |health| outbox.send(Message::Health { store: index, health });
         spawn_local(async move { store.keep_connected(Dialer::new(endpoint), report).await });
     }
-    while let Some(Job { store, ticket, call }) = jobs.recv().await {
+    while let Some(Job { store, number, call }) = jobs.recv().await {
         let (store, outbox) = (Rc::clone(&stores[store]), Rc::clone(&outbox));
-        spawn_local(async move { outbox.send(Message::Reply { ticket, reply: store.run(&call).await }) });
+        spawn_local(async move { outbox.send(Message::Reply { number, reply: store.run(&call).await }) });
     }
 }
 

@@ -19,7 +19,6 @@ impl Step {
         Self { folded: fold_case(&name).collect(), index: name.parse().ok(), name }
     }
 
-    #[inline(never)]
     fn is_named(&self, name: &str) -> bool {
         if name.is_ascii() { name.eq_ignore_ascii_case(&self.folded) } else { fold_case(name).eq(self.folded.chars()) }
     }

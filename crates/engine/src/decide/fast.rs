@@ -1,0 +1,171 @@
+//! The fast path to what [`decide`](super::decide) nearly always finds: every limit has room without a
+//! delay, and no key must be forgotten. In any other case it changes nothing.
+
+use crate::claim::{Claim, Outcome};
+use crate::clock::Clock;
+use crate::lock::{self, Process, Word};
+use crate::rule::Rule;
+use crate::table::step::{self, Step};
+use crate::table::{Group, Slot, Table, share_id};
+
+/// One rule at one cost, with all that can be worked out ahead of a request.
+pub struct FastLimit<'c, T> {
+    pub tag: T,
+    rule: Rule<'c>,
+    cost: u64,
+    /// The cost in the rule's units.
+    units: u64,
+    /// The most that a key may have spent before.
+    most_spent: u64,
+}
+
+/// A [`Claim`] in fewer words. It turns into one when that is needed.
+pub struct FastClaim<'a, T> {
+    pub limit: &'a FastLimit<'a, T>,
+    table: &'a Table<'a>,
+    id: u64,
+    reserved: Option<Reserved<'a>>,
+}
+
+#[derive(Clone, Copy)]
+struct Reserved<'a> {
+    lock: &'a Word,
+    slot: Slot<'a>,
+    /// The slot for the worker's share of a concurrency key.
+    share: Option<Slot<'a>>,
+    before: u64,
+    after: u64,
+    now: u64,
+}
+
+impl<T> Clone for FastClaim<'_, T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for FastClaim<'_, T> {}
+
+impl<'c, T> FastLimit<'c, T> {
+    /// `None` for a cost of 0, and for one that cannot pass at once.
+    pub fn new(tag: T, rule: Rule<'c>, cost: u64) -> Option<Self> {
+        let most = if let Rule::Rate(bucket) = rule { bucket.capacity.min(bucket.undelayed) } else { rule.capacity() };
+        let units = cost.checked_mul(rule.unit()).filter(|&units| units > 0)?;
+        Some(Self { tag, rule, cost, units, most_spent: most.checked_sub(units)? })
+    }
+}
+
+impl<'a, T> FastClaim<'a, T> {
+    #[inline]
+    pub fn new(limit: &'a FastLimit<'a, T>, table: &'a Table<'a>, id: u64) -> Self {
+        Self { limit, table, id, reserved: None }
+    }
+
+    /// Takes the key's lock, and keeps it if the cost fits.
+    #[inline(always)]
+    fn reserve(&mut self, clock: impl Fn() -> Clock, process: Process) -> bool {
+        let Self { limit, table, id, .. } = *self;
+        let (group, first_bucket) = (table.group(id), table.first_bucket(id));
+        lock::acquire(group.lock(), process);
+        let found = table.find_from(first_bucket, id);
+        // The commonest case, a known key's rate, needs no call.
+        if let (Rule::Rate(bucket), Some(slot)) = (&limit.rule, found)
+            && let before @ 1.. = slot.state()
+            && table.is_at_pace(before, bucket.pace)
+        {
+            let now = group.advance_to(clock().steady);
+            let Step { reading, charged: after, .. } = step::rate(before, bucket.pace, limit.units, now);
+            if reading.spent > limit.most_spent {
+                lock::release(group.lock());
+                return false;
+            }
+            self.reserved = Some(Reserved { lock: group.lock(), slot, share: None, before, after, now });
+            return true;
+        }
+        self.reserve_any(found, group, clock(), process.id)
+    }
+
+    fn reserve_any(&mut self, found: Option<Slot<'a>>, group: Group<'a>, clock: Clock, worker: u32) -> bool {
+        let Self { limit, table, id, .. } = *self;
+        let (before, now) = (found.map_or(0, Slot::state), group.advance_to(table.time(clock)));
+        let Step { reading, charged: after, .. } = table.step(before, &limit.rule, limit.units, now);
+        let find_slots = || {
+            let mut share = None;
+            if let Rule::Concurrency(_) = limit.rule {
+                let id = share_id(id, worker);
+                share = Some(table.find(id).or_else(|| table.free_slot(id, now, |slot| Some(slot) == found))?);
+            }
+            let slot = found.or_else(|| table.free_slot(id, now, |slot| Some(slot) == share))?;
+            Some(Reserved { lock: group.lock(), slot, share, before, after, now })
+        };
+        self.reserved = if reading.spent <= limit.most_spent && after != 0 { find_slots() } else { None };
+        if self.reserved.is_none() {
+            lock::release(group.lock());
+        }
+        self.reserved.is_some()
+    }
+
+    #[inline(always)]
+    fn commit(&self, worker: u32, charged: &impl Fn(&T)) {
+        let Some(Reserved { lock, slot, share, before, after, .. }) = self.reserved else { return };
+        if before != 0 && share.is_none() {
+            slot.set_state(after);
+        } else {
+            self.move_in(slot, share, after, worker);
+        }
+        lock::release(lock);
+        charged(&self.limit.tag);
+    }
+
+    fn move_in(&self, slot: Slot<'a>, share: Option<Slot<'a>>, state: u64, worker: u32) {
+        if let Some(share) = share {
+            self.table.grow_share(share, self.id, worker, self.limit.cost);
+        }
+        self.table.write(slot, self.id, state);
+    }
+
+    /// The claim that it stands for: charged if [`pass`] took it, and otherwise still to be decided.
+    #[inline]
+    pub fn claim<U>(&self, tag: U) -> Claim<'a, U> {
+        let mut claim = Claim::new(tag, self.table, &self.limit.rule, self.id, self.limit.cost);
+        if let Some(Reserved { share, before, now, .. }) = self.reserved {
+            claim.reading = self.table.step(before, claim.rule, 0, now).reading;
+            (claim.outcome, claim.share) = (Outcome::Charged, share);
+        }
+        claim
+    }
+}
+
+/// Charges all the claims or none, and calls `charged` for each. They are of different tables, in the
+/// order that [`decide`](super::decide) needs.
+#[inline(always)]
+pub fn pass<T>(
+    claims: &mut [FastClaim<'_, T>],
+    clock: impl Fn() -> Clock + Copy,
+    process: Process,
+    charged: impl Fn(&T),
+) -> bool {
+    let guard = UnlockOnPanic(claims, process);
+    let passed = 'all: {
+        // The last claim stays in registers from its check to its charge.
+        let Some((last, others)) = guard.0.split_last_mut() else { break 'all true };
+        if !(others.iter_mut().all(|claim| claim.reserve(clock, process)) && last.reserve(clock, process)) {
+            others.iter_mut().filter_map(|claim| claim.reserved.take()).for_each(|it| lock::release(it.lock));
+            break 'all false;
+        }
+        last.commit(process.id, &charged);
+        others.iter().for_each(|claim| claim.commit(process.id, &charged));
+        true
+    };
+    std::mem::forget(guard);
+    passed
+}
+
+/// A lock names its holder, so nothing need be noted on the way for a panic that never comes.
+struct UnlockOnPanic<'s, 'a, T>(&'s mut [FastClaim<'a, T>], Process);
+
+impl<T> Drop for UnlockOnPanic<'_, '_, T> {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|claim| lock::release_if_own(claim.table.group(claim.id).lock(), self.1));
+    }
+}

@@ -1,0 +1,71 @@
+//! A request's claims, and what they say together once they are decided.
+
+use crate::config::Limit;
+use limit_id_engine::claim::{Outcome, Wait};
+use std::cmp::Reverse;
+
+/// One value of a key, held against one limit.
+pub type Claim<'r> = limit_id_engine::claim::Claim<'r, Tag<'r>>;
+
+#[derive(Clone, Copy)]
+pub struct Tag<'r> {
+    pub limit: &'r Limit,
+    /// What a store gave for the charge, so that it can be amended there. 0 in the zone's own table.
+    pub receipt: u64,
+}
+
+impl<'r> Tag<'r> {
+    #[inline]
+    pub fn of(limit: &'r Limit) -> Self {
+        Self { limit, receipt: 0 }
+    }
+}
+
+/// Whether one of the `earlier` claims stands for the limit, so that a request meets each zone once.
+/// A dry run that charged nothing does not excuse it from the same zone where that is enforced.
+#[inline]
+pub fn has_met(earlier: &[Claim<'_>], limit: &Limit, dry_run: bool) -> bool {
+    let stands_for_it = |claim: &Claim<'_>| dry_run || !claim.dry_run || claim.outcome == Outcome::Charged;
+    earlier.iter().any(|claim| claim.tag.limit.zone.index == limit.zone.index && stands_for_it(claim))
+}
+
+/// The claims of each limit: several if the request carried several values for its key.
+#[inline]
+pub fn by_limit<'c, 'r>(claims: &'c [Claim<'r>]) -> impl Iterator<Item = &'c [Claim<'r>]> {
+    claims.chunk_by(|a, b| std::ptr::eq(a.tag.limit, b.tag.limit))
+}
+
+/// The index of the refused claim that clears last. Among equals, the earliest line's.
+#[inline]
+pub fn last_to_clear(claims: &[Claim<'_>], dry_run: bool) -> Option<usize> {
+    let rank = |claim: &Claim<'_>| (claim.wait(), Reverse(claim.tag.limit.position));
+    let refused = claims.iter().enumerate().filter(|(_, claim)| claim.is_refused() && claim.dry_run == dry_run);
+    Some(refused.reduce(|last, next| if rank(next.1) > rank(last.1) { next } else { last })?.0)
+}
+
+/// When a retry passes the claim that was `named`, and the rates that earlier stages keep charged.
+#[inline]
+pub fn retry_after(claims: &[Claim<'_>], named: &Claim<'_>) -> Wait {
+    let kept = claims.iter().filter(|claim| claim.outcome == Outcome::Charged && !claim.dry_run);
+    kept.map(Claim::wait).fold(named.wait(), Wait::max)
+}
+
+/// One claim for each enforced limit, in the order of their lines: of several values of one key,
+/// the one that is worst off. A stored limit that was never asked is left out.
+#[inline]
+pub fn in_config_order<'c, 'r>(claims: &'c [Claim<'r>]) -> impl Iterator<Item = &'c Claim<'r>> + Clone {
+    let mut next_position = 0;
+    std::iter::from_fn(move || {
+        let position = |claim: &Claim<'_>| claim.tag.limit.position;
+        let standing = |claim: &Claim<'_>| (claim.is_refused().then(|| claim.wait()), Reverse(claim.remaining()));
+        let left =
+            claims.iter().filter(|claim| position(claim) >= next_position && !claim.dry_run && claim.reading.now != 0);
+        let next = left.reduce(|best, claim| {
+            let goes_first = position(claim) < position(best)
+                || position(claim) == position(best) && standing(claim) > standing(best);
+            if goes_first { claim } else { best }
+        })?;
+        next_position = position(next) + 1;
+        Some(next)
+    })
+}

@@ -1,0 +1,63 @@
+//! From the words of directives to a checked configuration.
+//!
+//! A line may name a key or zone that is defined further down. So reading a line only checks and keeps
+//! it; [`Lines::link`] resolves the names, and [`Block::merge`] inherits. Nothing changes after that.
+
+mod block;
+mod host;
+pub mod jwt;
+mod key;
+mod limit;
+pub mod params;
+pub mod secret;
+mod settings;
+mod zone;
+
+pub use block::{Block, Stage, Surroundings};
+pub use host::{Error, Host, Place, Template, Variable, variable_name};
+pub use key::{Key, Keys, Source};
+pub use limit::{Limit, Plan};
+pub use params::Value;
+pub use secret::Keying;
+pub use settings::{Headers, Level, Settings};
+pub use zone::{Allowance, Counted, Memory, Zone};
+
+use std::rc::Rc;
+
+/// The `limit_id_zone` and `limit_id` lines that have been read.
+#[derive(Default)]
+pub struct Lines {
+    zones: Vec<zone::Line>,
+    limits: Vec<limit::Line>,
+}
+
+/// Those lines with their names resolved.
+#[derive(Default)]
+pub struct Linked {
+    /// By [`Zone::index`].
+    pub zones: Vec<Rc<Zone>>,
+    /// By [`Limit::position`]. A line that says `off` has no limit.
+    limits: Vec<(limit::Line, Option<Rc<Limit>>)>,
+}
+
+impl Lines {
+    pub fn link(self, host: &impl Host, keys: &Keys, keying: &Keying) -> Result<Linked, Error> {
+        let zones = self.zones.into_iter().enumerate().map(|(index, line)| {
+            let place = line.place.clone();
+            line.link(host, index, keys, keying).map(Rc::new).map_err(|error| error.at(&place))
+        });
+        let zones: Vec<_> = zones.collect::<Result<_, _>>()?;
+        let limits = self.limits.into_iter().enumerate().map(|(position, line)| {
+            let limit = line.link(host, position, &zones).map_err(|error| error.at(&line.place))?;
+            Ok((line, limit.map(Rc::new)))
+        });
+        Ok(Linked { limits: limits.collect::<Result<_, Error>>()?, zones })
+    }
+}
+
+impl Linked {
+    /// One more than the last [`Limit::position`].
+    pub fn positions(&self) -> usize {
+        self.limits.len()
+    }
+}

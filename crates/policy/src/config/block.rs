@@ -1,0 +1,119 @@
+//! What applies in one block: its own lines, and what it inherits.
+
+use super::{Error, Limit, Linked, Settings, Variable};
+use std::rc::Rc;
+
+/// The limits that are decided together at one point of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Before the access checks.
+    Early,
+    /// After them, with the body at hand.
+    Late,
+    /// A location's own lines, as `return` answers.
+    Return,
+    /// A request that may be replayed meets these two, and [`Self::All`] only if it is not.
+    EarlyForReplay,
+    ForReplay,
+    All,
+}
+
+impl Stage {
+    const EACH: [Self; 6] = [Self::Early, Self::Late, Self::Return, Self::EarlyForReplay, Self::ForReplay, Self::All];
+
+    fn includes(self, limit: &Limit, is_own: bool) -> bool {
+        match self {
+            Self::Early => !limit.zone.is_late,
+            Self::Late => limit.zone.is_late,
+            Self::Return => is_own,
+            Self::EarlyForReplay => limit.applies_to_replays() && !limit.zone.is_late,
+            Self::ForReplay => limit.applies_to_replays(),
+            Self::All => true,
+        }
+    }
+
+    #[inline]
+    fn bit(self) -> u8 {
+        1 << self as u8
+    }
+}
+
+/// What the rest of the configuration says about a block.
+#[derive(Default)]
+pub struct Surroundings {
+    pub is_location: bool,
+    /// An `if` or a `limit_except`, which nginx treats as a nested location.
+    pub is_part_of_location: bool,
+    /// The variables that `auth_request_set` fills here.
+    pub filled_by_auth: Vec<Variable>,
+}
+
+/// `http`, a server or a location.
+#[derive(Default)]
+pub struct Block {
+    pub settings: Settings,
+    /// What `auth_request_set` fills here, if an early limit might read it through a `map`.
+    pub auth_variables: Vec<Variable>,
+    /// In the order of their locks: local zones by name, then stored ones. Each has a bit for each of its stages.
+    limits: Vec<(Rc<Limit>, u8)>,
+    /// The stages that have any limit.
+    stages: u8,
+    /// The positions of its lines.
+    pub(super) own: Vec<usize>,
+    inherited: Vec<usize>,
+    pub(super) drops_inherited: bool,
+}
+
+impl Block {
+    /// For every block but `http`, from the outside in.
+    pub fn merge(&mut self, outer: &Self, linked: &Linked, around: Surroundings) -> Result<(), Error> {
+        self.settings.inherit(&outer.settings);
+        let zone = |&position: &usize| &linked.limits[position].0.zone;
+        if around.is_part_of_location {
+            (self.own, self.inherited) = (outer.own.clone(), outer.inherited.clone());
+        } else if !self.drops_inherited {
+            self.inherited = outer.lines().filter(|line| self.own.iter().all(|own| zone(own) != zone(line))).collect();
+        }
+
+        for position in self.lines().collect::<Vec<_>>() {
+            let (line, Some(limit)) = &linked.limits[position] else { continue };
+            refuse_early_read(limit, &around.filled_by_auth).map_err(|error| error.at(&line.place))?;
+            let is_own = around.is_location && self.own.contains(&position);
+            let stages = Stage::EACH.into_iter().filter(|stage| stage.includes(limit, is_own)).map(Stage::bit).sum();
+            self.limits.push((Rc::clone(limit), stages));
+            self.stages |= stages;
+        }
+        self.limits.sort_by_cached_key(|(limit, _)| (limit.zone.store.is_some(), limit.zone.name.clone()));
+        if self.limits(Stage::Early).any(|limit| !limit.variables().is_empty()) {
+            self.auth_variables = around.filled_by_auth;
+        }
+        Ok(())
+    }
+
+    fn lines(&self) -> impl Iterator<Item = usize> {
+        self.inherited.iter().chain(&self.own).copied()
+    }
+
+    #[inline]
+    pub fn has(&self, stage: Stage) -> bool {
+        self.stages & stage.bit() != 0
+    }
+
+    #[inline]
+    pub fn limits(&self, stage: Stage) -> impl Iterator<Item = &Rc<Limit>> {
+        self.limits.iter().filter(move |(_, stages)| stages & stage.bit() != 0).map(|(limit, _)| limit)
+    }
+
+    #[inline]
+    pub fn is_dry_run(&self, limit: &Limit) -> bool {
+        limit.dry_run || self.settings.is_dry_run()
+    }
+}
+
+fn refuse_early_read(limit: &Limit, filled_by_auth: &[Variable]) -> Result<(), Error> {
+    if limit.zone.is_late || !limit.variables().iter().any(|variable| filled_by_auth.contains(variable)) {
+        return Ok(());
+    }
+    let (zone, fault) = (&limit.zone.name, "reads a variable that \"auth_request_set\" fills later");
+    Err(format!("the zone \"{zone}\" {fault}: add after_auth to its \"limit_id_zone\"; it is used").into())
+}

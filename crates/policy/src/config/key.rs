@@ -1,0 +1,240 @@
+//! `limit_id_key`: who is counted.
+
+use super::params::{Param, Params, invalid};
+use super::{Error, Host, Memory, Place, Variable, variable_name};
+use limit_id_engine::body::Fields;
+use limit_id_engine::identity::{Prefixes, fields::FieldName, spelling::Spelling};
+use limit_id_engine::{rule::Kind, table::OnFull, units};
+use std::rc::Rc;
+
+const SOURCES: &str = "$variable, authorization, header=, cookie=, arg=, json=, form=, ip";
+const DEFAULT_MAX_BODY: usize = 1 << 20;
+/// A body is parsed in one go, which must not hold a worker up for long.
+const MAX_MAX_BODY: usize = 64 << 20;
+
+#[derive(Clone, Copy)]
+pub enum Source {
+    User(Variable),
+    /// All of [`Sent`], in the place of the first.
+    Sent,
+    Address(Prefixes),
+}
+
+/// The sources that the client controls. They are read together.
+#[derive(Default)]
+pub struct Sent {
+    pub authorization: bool,
+    pub headers: Vec<String>,
+    pub cookies: Vec<FieldName>,
+    pub args: Vec<FieldName>,
+    pub body: Option<Fields>,
+}
+
+pub struct Key {
+    pub index: usize,
+    /// Without the `$`.
+    pub name: String,
+    pub variable: Variable,
+    pub sources: Vec<Source>,
+    pub sent: Sent,
+    pub spelling: Option<Spelling>,
+    /// With `required`, what a request that has no value is told.
+    pub if_missing: Option<String>,
+    pub max_body: usize,
+    /// With `confirm=`, where the credentials are that the application has accepted.
+    pub confirmed: Option<Memory>,
+    pub place: Place,
+}
+
+/// By [`Key::index`].
+#[derive(Default)]
+pub struct Keys(Vec<Rc<Key>>);
+
+impl Keys {
+    pub fn read(&mut self, host: &impl Host, words: &[&str]) -> Result<&Key, Error> {
+        let (&written, words) = words.split_first().ok_or("\"limit_id_key\" needs a $name and a source")?;
+        let name = variable_name(written).ok_or_else(|| format!("invalid key name \"{written}\": expected $name"))?;
+        let mut params = Params::new(words);
+        let spelling = params.read("as", "email, phone or lower", Spelling::named)?;
+        let is_required = params.flag("required")?.is_some();
+        let (max_body, confirm, state) = (params.take("max_body")?, params.take("confirm")?, params.take("state")?);
+
+        let mut key = Key {
+            index: self.0.len(),
+            variable: host.variable(&name)?,
+            name,
+            sources: Vec::new(),
+            sent: Sent::default(),
+            spelling,
+            if_missing: None,
+            max_body: DEFAULT_MAX_BODY,
+            confirmed: None,
+            place: host.place(),
+        };
+        let sources = params.rest();
+        sources.iter().try_for_each(|word| key.add_source(host, word))?;
+        if sources.is_empty() {
+            return Err(format!("the key \"{written}\" needs a source: {SOURCES}").into());
+        }
+        key.if_missing = is_required.then(|| missing_message(&sources));
+        key.max_body = max_body.map_or(Ok(DEFAULT_MAX_BODY), |param| key.read_max_body(param))?;
+        key.confirmed = key.read_confirm(host, confirm, state)?;
+
+        if self.named(written).is_some() {
+            return Err(format!("duplicate key \"{written}\"").into());
+        }
+        self.0.push(Rc::new(key));
+        Ok(&self.0[self.0.len() - 1])
+    }
+
+    /// Once all of them are read.
+    pub fn check(&self) -> Result<(), Error> {
+        for key in self.iter() {
+            if let Some(other) = self.iter().find(|other| key.variables().any(|source| source == other.variable)) {
+                let message =
+                    format!("the key \"${}\" cannot be a source of a key: list its sources instead", other.name);
+                return Err(Error::from(message).at(&key.place));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn at(&self, index: usize) -> &Key {
+        &self.0[index]
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Rc<Key>> {
+        self.0.iter()
+    }
+
+    /// The key that `$name` stands for.
+    pub fn named(&self, text: &str) -> Option<&Rc<Key>> {
+        let name = variable_name(text)?;
+        self.iter().find(|key| key.name == name)
+    }
+}
+
+/// Whether the word is written as a source other than a variable.
+pub(super) fn is_source(word: &str) -> bool {
+    let kind = word.split_once('=').map_or(word, |(kind, _)| &word[..=kind.len()]);
+    kind == "ip=" || SOURCES.split(", ").any(|source| source == kind)
+}
+
+impl Key {
+    fn add_source(&mut self, host: &impl Host, word: &str) -> Result<(), Error> {
+        let (kind, value) = word.split_once('=').map_or((word, None), |(kind, value)| (kind, Some(value)));
+        let invalid = |why: &str| invalid(word, why);
+        let source = match (kind, value) {
+            ("ip", None) => Source::Address(Prefixes::default()),
+            ("ip", Some(lengths)) => Source::Address(
+                Prefixes::parse(lengths)
+                    .ok_or_else(|| invalid("expected prefix lengths up to ip=32/128, such as ip=24/56"))?,
+            ),
+            ("header" | "cookie" | "arg" | "form", Some("")) => return Err(invalid("expected a NAME")),
+            ("header", Some(name)) if !name.bytes().all(|byte| byte.is_ascii_graphic() && !b":$".contains(&byte)) => {
+                return Err(invalid("expected a header's name, such as header=X-API-Key"));
+            }
+            ("json", Some(pointer)) => {
+                self.sent.body.get_or_insert_default().add_json(pointer).map_err(|why| invalid(&why.to_string()))?;
+                Source::Sent
+            }
+            _ if self.sent.add(kind, value) => Source::Sent,
+            _ => match variable_name(word) {
+                Some(name) if name == "http_authorization" => {
+                    return Err(invalid(
+                        "a variable is logged and shown as it is; write authorization, which is hashed",
+                    ));
+                }
+                Some(name) => Source::User(host.variable(&name)?),
+                None => {
+                    let options = "as=, required, max_body=, confirm= or state=";
+                    return Err(format!("unknown parameter \"{word}\": expected {SOURCES}, {options}").into());
+                }
+            },
+        };
+        if let Some(Source::Address(_)) = self.sources.last() {
+            return Err(invalid("ip always has a value, so no source may follow it"));
+        }
+        if !(matches!(source, Source::Sent) && self.has_sent_source()) {
+            self.sources.push(source);
+        }
+        Ok(())
+    }
+
+    pub fn has_sent_source(&self) -> bool {
+        self.sources.iter().any(|source| matches!(source, Source::Sent))
+    }
+
+    fn read_max_body(&self, param: Param<'_>) -> Result<usize, Error> {
+        if self.sent.body.is_none() {
+            return Err(param.invalid("it needs a json= or form= source"));
+        }
+        let size = units::size(param.value).filter(|size| (1..=MAX_MAX_BODY).contains(size));
+        size.ok_or_else(|| param.invalid(format!("expected a size from 1 to {}m", MAX_MAX_BODY >> 20)))
+    }
+
+    fn read_confirm(
+        &self,
+        host: &impl Host,
+        confirm: Option<Param<'_>>,
+        state: Option<Param<'_>>,
+    ) -> Result<Option<Memory>, Error> {
+        let Some(confirm) = confirm else {
+            return state.map_or(Ok(None), |state| Err(state.invalid("on a key it needs confirm=")));
+        };
+        if !self.has_sent_source() {
+            return Err(confirm.invalid("it needs a credential from the client, such as authorization or header="));
+        }
+        let (size, state) = (confirm.shared_size(host)?, state.map(|state| state.value.to_owned()));
+        Ok(Some(Memory { size, kind: Kind::Quota, on_full: OnFull::Evict, state }))
+    }
+
+    pub fn variables(&self) -> impl Iterator<Item = Variable> {
+        self.sources
+            .iter()
+            .filter_map(|source| if let Source::User(variable) = source { Some(*variable) } else { None })
+    }
+
+    /// Whether no value of it comes from the body or is respelled.
+    pub fn takes_credentials_as_sent(&self) -> bool {
+        self.sent.body.is_none() && self.spelling.is_none()
+    }
+
+    /// Whether it names whom a request is for, rather than whom it is from.
+    pub fn is_destination(&self) -> bool {
+        self.sent.body.is_some() || matches!(self.spelling, Some(Spelling::Email | Spelling::Phone))
+    }
+}
+
+impl Sent {
+    #[inline]
+    pub fn is_only_authorization(&self) -> bool {
+        self.authorization && self.headers.len() | self.cookies.len() | self.args.len() == 0
+    }
+
+    fn add(&mut self, kind: &str, name: Option<&str>) -> bool {
+        match (kind, name) {
+            ("authorization", None) => self.authorization = true,
+            ("header", Some(name)) if name.eq_ignore_ascii_case("authorization") => self.authorization = true,
+            ("header", Some(name)) => self.headers.push(name.to_owned()),
+            ("cookie", Some(name)) => self.cookies.push(FieldName::new(name)),
+            ("arg", Some(name)) => self.args.push(FieldName::new(name)),
+            ("form", Some(name)) => self.body.get_or_insert_default().add_form(name),
+            _ => return false,
+        }
+        true
+    }
+}
+
+fn missing_message(sources: &[&str]) -> String {
+    let describe = |word: &&str| match word.split_once('=') {
+        Some(("header", name)) => format!("the {name} header"),
+        Some(("cookie", name)) => format!("the cookie \"{name}\""),
+        Some(("arg", name)) => format!("the query argument \"{name}\""),
+        Some(("json", pointer)) => format!("the JSON field \"{pointer}\""),
+        Some((_, name)) => format!("the form field \"{name}\""),
+        None if *word == "authorization" => "the Authorization header".to_owned(),
+        None => format!("a value for {word}"),
+    };
+    format!("The request needs {}.", sources.iter().map(describe).collect::<Vec<_>>().join(" or "))
+}

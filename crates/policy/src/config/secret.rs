@@ -1,0 +1,34 @@
+//! `limit_id_secret`
+
+use super::params::{only, read_file};
+use super::{Error, Host};
+use limit_id_engine::identity::{Hasher, Secret};
+use std::rc::Rc;
+
+/// What every id is made with.
+#[derive(Clone)]
+pub struct Keying {
+    pub secret: Secret,
+    /// Without `limit_id_secret`.
+    pub is_random: bool,
+    pub hasher: Rc<Hasher>,
+}
+
+impl Keying {
+    pub fn new(secret: Secret, is_random: bool) -> Self {
+        Self { secret, is_random, hasher: Rc::new(Hasher::new(&secret)) }
+    }
+}
+
+pub fn read(host: &impl Host, words: &[&str]) -> Result<Secret, Error> {
+    let path = only("limit_id_secret", "a file", words)?;
+    let contents = read_file(host, path)?;
+    // As PowerShell saves it. This node would count apart from the others, and nothing would say so.
+    if matches!(contents[..], [0xFF, 0xFE, _, 0, ..] | [0xFE, 0xFF, 0, ..]) {
+        return Err(format!("\"{path}\" is UTF-16: save it as UTF-8").into());
+    }
+    Secret::from_file(&contents).ok_or_else(|| {
+        let least = Secret::MIN_LENGTH;
+        format!("\"{path}\" holds fewer than {least} characters: make a secret with `openssl rand -hex 32`").into()
+    })
+}

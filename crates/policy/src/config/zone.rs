@@ -1,0 +1,293 @@
+//! `limit_id_zone`: what is allowed.
+
+use super::params::{Param, Params, Value, invalid};
+use super::{Error, Host, Key, Keying, Keys, Lines, Place, Template, Variable, key};
+use limit_id_engine::answer::Scope;
+use limit_id_engine::identity::{Class, Hasher};
+use limit_id_engine::rule::{Calendar, Kind, Quota, Rate, Window, parse_at_once};
+use limit_id_engine::table::OnFull;
+use std::cell::RefCell;
+use std::rc::Rc;
+
+const LIMITS: &str = "rate=, quota= or concurrent=";
+
+/// A zone's KEY.
+pub enum Counted {
+    /// The id of a text without variables.
+    Constant(u64),
+    Key(Rc<Key>),
+    /// With the keys that the text names.
+    Text(Template, Vec<Rc<Key>>),
+}
+
+#[derive(Clone)]
+pub enum Allowance {
+    Rate(Value<Rate>),
+    Quota(Value<Quota<'static>>, &'static Calendar),
+    Concurrency(Value<u64>),
+}
+
+/// A table in shared memory.
+pub struct Memory {
+    pub size: usize,
+    pub kind: Kind,
+    pub on_full: OnFull,
+    /// The file of `state=`, as it is written.
+    pub state: Option<String>,
+}
+
+pub struct Zone {
+    pub index: usize,
+    pub name: String,
+    pub counted: Counted,
+    pub allowance: Allowance,
+    /// Such as `5r/s` or `$plan_rate`.
+    pub written_limit: String,
+    pub scope: Scope,
+    /// Whether it belongs to the stage after the access checks.
+    pub is_late: bool,
+    pub hasher: Rc<Hasher>,
+    /// A stored zone has one too, for when its store is down.
+    pub memory: Memory,
+    /// The name in `store=`.
+    pub store: Option<String>,
+    pub leases: bool,
+    pub place: Place,
+}
+
+/// A zone whose key is not looked up yet.
+pub(super) struct Line {
+    pub place: Place,
+    key: String,
+    name: String,
+    allowance: Allowance,
+    written_limit: String,
+    scope: Option<Scope>,
+    after_auth: bool,
+    memory: Memory,
+    store: Option<String>,
+    leases: bool,
+}
+
+impl Lines {
+    pub fn read_zone(&mut self, host: &impl Host, words: &[&str]) -> Result<&Memory, Error> {
+        let line = Line::read(host, words)?;
+        if let Some(first) = self.zones.iter().find(|other| other.name == line.name) {
+            return Err(format!("duplicate zone \"{}\", first defined at {},", line.name, first.place).into());
+        }
+        self.zones.push(line);
+        Ok(&self.zones[self.zones.len() - 1].memory)
+    }
+}
+
+impl Line {
+    fn read(host: &impl Host, words: &[&str]) -> Result<Self, Error> {
+        let usage = || format!("\"limit_id_zone\" needs a KEY, then zone=NAME:SIZE and one of {LIMITS}");
+        let (&key, words) =
+            words.split_first().filter(|(key, _)| !key.is_empty() && !key.starts_with("zone=")).ok_or_else(usage)?;
+        let mut params = Params::new(words);
+        let (name, size) = params.zone_and_size(host, "limit_id_zone")?;
+        let limits = [params.take("rate")?, params.take("quota")?, params.take("concurrent")?];
+        let (tz, on_full, state) = (params.take("tz")?, params.take("on_full")?, params.take("state")?);
+        let scope = params.read("scope", "source, destination or global", Scope::named)?;
+        let (after_auth, store, lease) = (params.flag("after_auth")?, params.take("store")?, params.flag("lease")?);
+        params.finish(&format!("{LIMITS}, or scope=, tz=, on_full=, after_auth, state=, store= or lease"))?;
+
+        let allowance = read_allowance(host, name, limits, tz)?;
+        let is_concurrency = allowance.kind() == Kind::Concurrency;
+        if let Some(state) = state.filter(|_| is_concurrency) {
+            return Err(
+                state.invalid("requests in flight do not outlast a restart, so only rate and quota zones have it")
+            );
+        }
+        match lease {
+            Some(lease) if store.is_none() => return Err(lease.invalid("it needs store=NAME")),
+            Some(lease) if is_concurrency => return Err(lease.invalid("only rate and quota zones have it")),
+            _ => {}
+        }
+        let on_full = on_full.map_or(Ok(OnFull::Evict), |param| read_on_full(param, is_concurrency))?;
+        let value = |param: Param<'_>| param.value.to_owned();
+        Ok(Self {
+            place: host.place(),
+            key: key.to_owned(),
+            name: name.to_owned(),
+            memory: Memory { size, kind: allowance.kind(), on_full, state: state.map(value) },
+            allowance,
+            written_limit: limits.into_iter().flatten().map(value).collect(),
+            scope,
+            after_auth: after_auth.is_some(),
+            store: store.map(value),
+            leases: lease.is_some(),
+        })
+    }
+
+    pub fn link(self, host: &impl Host, index: usize, keys: &Keys, keying: &Keying) -> Result<Zone, Error> {
+        let Self { place, key, name, allowance, written_limit, scope, after_auth, memory, store, leases } = self;
+        let counted = Counted::link(host, &key, keys, &keying.hasher)?;
+        let scope = scope.unwrap_or_else(|| counted.usual_scope());
+        if let Some(word) = allowance.variable_word().filter(|_| scope == Scope::Destination) {
+            return Err(leaks_destination(word, &name));
+        }
+        let (is_late, hasher) = (after_auth || counted.reads_body(), Rc::clone(&keying.hasher));
+        Ok(Zone {
+            index,
+            name,
+            counted,
+            allowance,
+            written_limit,
+            scope,
+            is_late,
+            hasher,
+            memory,
+            store,
+            leases,
+            place,
+        })
+    }
+}
+
+fn read_on_full(param: Param<'_>, is_concurrency: bool) -> Result<OnFull, Error> {
+    match param.value {
+        "refuse" => Ok(OnFull::Refuse),
+        "evict" if is_concurrency => Err(param.invalid("a concurrency zone never forgets a live key: expected refuse")),
+        "evict" => Ok(OnFull::Evict),
+        _ => Err(param.invalid("expected evict or refuse")),
+    }
+}
+
+fn read_allowance(
+    host: &impl Host,
+    name: &str,
+    limits: [Option<Param<'_>>; 3],
+    tz: Option<Param<'_>>,
+) -> Result<Allowance, Error> {
+    if let Some(second) = limits.into_iter().flatten().nth(1) {
+        return Err(second.invalid(format!("a zone has only one of {LIMITS}")));
+    }
+    let allowance = match limits {
+        [Some(rate), ..] => Allowance::Rate(rate.value(host, Rate::parse)?),
+        [_, Some(quota), _] => read_quota(host, quota, tz)?,
+        [.., Some(concurrent)] => Allowance::Concurrency(read_concurrent(host, concurrent)?),
+        _ => return Err(format!("the zone \"{name}\" needs one of {LIMITS}").into()),
+    };
+    let has_calendar = matches!(
+        allowance,
+        Allowance::Quota(Value::Variable(..) | Value::Fixed(Quota { window: Window::Calendar(..), .. }), _)
+    );
+    match tz {
+        Some(tz) if !has_calendar => Err(tz.invalid("it needs a calendar quota, such as quota=1000/day")),
+        _ => Ok(allowance),
+    }
+}
+
+fn read_quota(host: &impl Host, param: Param<'_>, tz: Option<Param<'_>>) -> Result<Allowance, Error> {
+    let unknown = |tz: Param<'_>| tz.invalid("expected a name from the system's tzdata, such as Asia/Shanghai");
+    let calendar = tz.map_or(Ok(Calendar::utc()), |tz| Calendar::named(tz.value).ok_or_else(|| unknown(tz)))?;
+    let calendar = for_good(calendar);
+    match param.value(host, |text| Quota::parse(text, calendar))? {
+        Value::Fixed(Quota { limit: 0, .. }) => Err(param.invalid("expected a count of at least 1")),
+        quota => Ok(Allowance::Quota(quota, calendar)),
+    }
+}
+
+/// Rules refer to their calendar, and are copied freely. So a process keeps one of each time zone for good.
+fn for_good(calendar: Calendar) -> &'static Calendar {
+    thread_local!(static KNOWN: RefCell<Vec<&'static Calendar>> = RefCell::default());
+    KNOWN.with_borrow_mut(|known| {
+        known.iter().copied().find(|&known| *known == calendar).unwrap_or_else(|| {
+            known.push(Box::leak(Box::new(calendar)));
+            known[known.len() - 1]
+        })
+    })
+}
+
+pub(super) fn read_concurrent(host: &impl Host, param: Param<'_>) -> Result<Value<u64>, Error> {
+    match param.value(host, parse_at_once)? {
+        Value::Fixed(0) => Err(param.invalid("expected at least 1")),
+        limit => Ok(limit),
+    }
+}
+
+pub(super) fn leaks_destination(word: &str, zone: &str) -> Error {
+    let why = "its limit must be the same for every value, or a refusal would tell them apart";
+    invalid(word, format!("\"{zone}\" is a destination zone, so {why}"))
+}
+
+/// A key's name without its `$`, or one of its sources, would put every caller on one budget.
+fn refuse_mistaken_constant(keys: &Keys, text: &str) -> Result<(), Error> {
+    let advice = if keys.named(&format!("${text}")).is_some() {
+        format!("write ${text}")
+    } else if key::is_source(text) {
+        format!("define \"limit_id_key $caller {text};\" and write $caller")
+    } else {
+        return Ok(());
+    };
+    Err(format!("the KEY \"{text}\" is a constant, which all callers would share: {advice}, or all if they should")
+        .into())
+}
+
+impl Counted {
+    pub fn link(host: &impl Host, text: &str, keys: &Keys, hasher: &Hasher) -> Result<Self, Error> {
+        if let Some(key) = keys.named(text) {
+            return Ok(Self::Key(Rc::clone(key)));
+        }
+        if !text.contains('$') {
+            refuse_mistaken_constant(keys, text)?;
+            return Ok(Self::Constant(hasher.hash(Class::Text, text.as_bytes())));
+        }
+        let template = Template::new(host, text)?;
+        let keys = keys.iter().filter(|key| template.variables().contains(&key.variable)).cloned().collect();
+        Ok(Self::Text(template, keys))
+    }
+
+    pub fn keys(&self) -> &[Rc<Key>] {
+        match self {
+            Self::Constant(_) => &[],
+            Self::Key(key) => std::slice::from_ref(key),
+            Self::Text(_, keys) => keys,
+        }
+    }
+
+    pub fn reads_body(&self) -> bool {
+        self.keys().iter().any(|key| key.sent.body.is_some())
+    }
+
+    pub fn variables(&self) -> Vec<Variable> {
+        let named = if let Self::Text(template, _) = self { template.variables() } else { &[] };
+        self.keys().iter().flat_map(|key| key.variables()).chain(named.iter().copied()).collect()
+    }
+
+    fn usual_scope(&self) -> Scope {
+        match self {
+            Self::Constant(_) => Scope::Global,
+            _ if self.keys().iter().any(|key| key.is_destination()) => Scope::Destination,
+            _ => Scope::Source,
+        }
+    }
+}
+
+impl Allowance {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Rate(_) => Kind::Rate,
+            Self::Quota(..) => Kind::Quota,
+            Self::Concurrency(_) => Kind::Concurrency,
+        }
+    }
+
+    pub(super) fn variable_word(&self) -> Option<&str> {
+        match self {
+            Self::Rate(rate) => rate.variable_word(),
+            Self::Quota(quota, _) => quota.variable_word(),
+            Self::Concurrency(limit) => limit.variable_word(),
+        }
+    }
+
+    pub(super) fn variables(&self) -> &[Variable] {
+        match self {
+            Self::Rate(rate) => rate.variables(),
+            Self::Quota(quota, _) => quota.variables(),
+            Self::Concurrency(limit) => limit.variables(),
+        }
+    }
+}

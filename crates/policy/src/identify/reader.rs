@@ -1,0 +1,91 @@
+//! The quickest way to a zone's id, for a request that has just one, as nearly all do.
+
+use super::key::network;
+use super::sent::only_credential;
+use super::{Failure, Identifier, Ids, text};
+use crate::View;
+use crate::config::{Counted, Key, Source, Template, Zone};
+use limit_id_engine::identity::{Class, Hasher, Prefixes};
+use std::rc::Rc;
+
+#[derive(Clone, Copy)]
+pub enum Found<'r> {
+    One(u64),
+    Nothing,
+    Several,
+    Failed(&'r Failure<'r>),
+}
+
+pub struct Reader {
+    way: Way,
+    hasher: Rc<Hasher>,
+    zone: Rc<Zone>,
+}
+
+#[repr(u8)]
+enum Way {
+    Constant(u64),
+    /// The key that was read last.
+    Again,
+    Address(Prefixes),
+    /// A key that starts with credentials that count as they are.
+    Credential(Rc<Key>),
+    Text(Template),
+    Any,
+}
+
+impl Reader {
+    /// For zones that are read in this order.
+    pub fn for_zones<'z>(zones: impl Iterator<Item = &'z Rc<Zone>>) -> impl Iterator<Item = Self> {
+        let mut latest = None;
+        zones.map(move |zone| {
+            let way = match &zone.counted {
+                Counted::Constant(id) => Way::Constant(*id),
+                Counted::Key(key) if latest.replace(key.index) == Some(key.index) => Way::Again,
+                Counted::Key(key) => match key.sources.first() {
+                    Some(&Source::Address(prefixes)) => Way::Address(prefixes),
+                    Some(Source::Sent) if key.takes_credentials_as_sent() && key.confirmed.is_none() => {
+                        Way::Credential(Rc::clone(key))
+                    }
+                    _ => Way::Any,
+                },
+                Counted::Text(template, _) => {
+                    latest = None;
+                    if zone.counted.reads_body() { Way::Any } else { Way::Text(template.clone()) }
+                }
+            };
+            Self { way, hasher: Rc::clone(&zone.hasher), zone: Rc::clone(zone) }
+        })
+    }
+
+    #[inline(always)]
+    pub fn read<'r>(&'r self, request: impl View<'r>, latest: &mut Found<'r>) -> Found<'r> {
+        *latest = match &self.way {
+            Way::Constant(id) => return Found::One(*id),
+            Way::Again => *latest,
+            Way::Address(prefixes) => Found::One(network(request, *prefixes).id(&self.hasher)),
+            Way::Credential(key) => match only_credential(request, key) {
+                Some(text) if !text.is_empty() => Found::One(self.hasher.hash(Class::Sent, text)),
+                _ => self.read_any(request),
+            },
+            Way::Text(template) => found(request, text::ids(request, template, &self.zone)),
+            Way::Any => self.read_any(request),
+        };
+        *latest
+    }
+
+    fn read_any<'r>(&'r self, request: impl View<'r>) -> Found<'r> {
+        found(request, Identifier::default().ids(request, &self.zone))
+    }
+}
+
+#[inline]
+fn found<'r>(request: impl View<'r>, ids: Result<Ids<'r>, Failure<'r>>) -> Found<'r> {
+    match ids {
+        Ok(Ids::One(id)) => Found::One(id),
+        Ok(Ids::None) => Found::Nothing,
+        Ok(Ids::Several(_)) => Found::Several,
+        // A `map` keeps its value, so reading it again would not fail again.
+        Err(failure) => Found::Failed(request.put(failure).map_or(&Failure::OutOfMemory, |failure| failure)),
+    }
+}

@@ -1,0 +1,201 @@
+//! The values that the client itself sent for a key. Every one counts, so a decoy buys nothing.
+
+use super::{Caller, Failure, Ids};
+use crate::config::Key;
+use crate::{Body, OutOfMemory, View};
+use limit_id_engine::body::{Fields, Found, Unreadable};
+use limit_id_engine::identity::credential::Credential;
+use limit_id_engine::identity::fields::{form_decoded, same_header};
+use limit_id_engine::identity::{Class, MAX_VALUES, spelling};
+
+/// Up to [`MAX_VALUES`] ids.
+pub(super) struct Distinct([u64; MAX_VALUES], usize);
+
+impl Default for Distinct {
+    fn default() -> Self {
+        Self([0; MAX_VALUES], 0)
+    }
+}
+
+impl Distinct {
+    pub fn add(&mut self, id: u64) -> Result<(), Unreadable> {
+        if !self.0[..self.1].contains(&id) {
+            *self.0.get_mut(self.1).ok_or(Unreadable::TooManyValues)? = id;
+            self.1 += 1;
+        }
+        Ok(())
+    }
+
+    pub fn into_ids<'r>(mut self, request: impl View<'r>) -> Result<Ids<'r>, OutOfMemory> {
+        Ids::sorted(request, &mut self.0[..self.1])
+    }
+}
+
+/// What a key that reads the body has found. The body never changes, so neither does this.
+pub(super) struct BodyValues<'r> {
+    key: &'r Key,
+    ids: Result<Ids<'r>, Failure<'r>>,
+    next: Option<&'r BodyValues<'r>>,
+}
+
+/// The ids of all that the client sent for the key, whether confirmed or not.
+pub fn sent_ids<'r>(caller: Caller<'r, impl View<'r>>, key: &'r Key) -> Result<Ids<'r>, Failure<'r>> {
+    if key.sent.body.is_some() {
+        return remembered_ids(caller, key);
+    }
+    match key.takes_credentials_as_sent().then(|| only_credential(caller.request, key)).flatten() {
+        Some(b"") => Ok(Ids::None),
+        Some(text) => Ok(Ids::One(caller.hasher.hash(Class::Sent, text))),
+        None => all_ids(caller, key),
+    }
+}
+
+/// The request's one credential, which is empty if it has none. `None` if there are several, or
+/// if it is not in its canonical spelling.
+#[inline(always)]
+pub(super) fn only_credential<'r>(request: impl View<'r>, key: &Key) -> Option<&'r [u8]> {
+    if !key.sent.is_only_authorization() {
+        return only_credential_anywhere(request, key);
+    }
+    let Some(header) = request.authorization() else { return Some(b"") };
+    let credential = Credential::from_authorization(header);
+    if credential.needs_rewrite() { None } else { Some(credential.text()) }
+}
+
+fn only_credential_anywhere<'r>(request: impl View<'r>, key: &Key) -> Option<&'r [u8]> {
+    let (mut only, mut count) = (&[][..], 0);
+    each_credential(request, key, |_, credential| {
+        only = credential.text();
+        count += if credential.needs_rewrite() { 2 } else { 1 };
+    });
+    (count <= 1).then_some(only)
+}
+
+fn all_ids<'r>(caller: Caller<'r, impl View<'r>>, key: &'r Key) -> Result<Ids<'r>, Failure<'r>> {
+    let mut ids = Distinct::default();
+    each_sent(caller.request, key, &mut |value| ids.add(caller.hasher.hash(Class::Sent, value)))?;
+    Ok(ids.into_ids(caller.request)?)
+}
+
+fn remembered_ids<'r>(caller: Caller<'r, impl View<'r>>, key: &'r Key) -> Result<Ids<'r>, Failure<'r>> {
+    let bodies = &caller.request.notes_or_new()?.bodies;
+    if let Some(known) = std::iter::successors(bodies.get(), |body| body.next).find(|body| std::ptr::eq(body.key, key))
+    {
+        return known.ids;
+    }
+    let ids = all_ids(caller, key);
+    if !matches!(ids, Err(Failure::NeedsBody(_))) {
+        bodies.set(Some(caller.request.put(BodyValues { key, ids, next: bodies.get() })?));
+    }
+    ids
+}
+
+/// How a source writes its values.
+#[derive(Clone, Copy)]
+enum Written<'t> {
+    Header(&'t [u8]),
+    Cookie(&'t [u8]),
+    Query(&'t [u8]),
+}
+
+/// The values in headers, cookies and the query: each as it is written, and as a credential.
+#[inline]
+fn each_credential<'r>(request: impl View<'r>, key: &Key, mut found: impl FnMut(Written<'r>, Credential<'r>)) {
+    let sent = &key.sent;
+    if let Some(value) = request.authorization().filter(|_| sent.authorization) {
+        let credential = Credential::from_authorization(value);
+        found(Written::Header(credential.text()), credential);
+    }
+    if !(sent.headers.is_empty() && sent.cookies.is_empty()) {
+        for (name, value) in request.headers() {
+            if sent.headers.iter().any(|wanted| same_header(name, wanted.as_bytes())) {
+                found(Written::Header(value), Credential::bare(value));
+            } else if name.eq_ignore_ascii_case(b"cookie") {
+                for value in sent.cookies.iter().flat_map(|cookie| cookie.in_cookies(value)) {
+                    found(Written::Cookie(value), Credential::bare(value));
+                }
+            }
+        }
+    }
+    if !sent.args.is_empty() {
+        for value in request.queries().flat_map(|query| sent.args.iter().flat_map(move |arg| arg.in_query(query))) {
+            found(Written::Query(value), Credential::bare(value));
+        }
+    }
+}
+
+/// Calls `found` with each value that the client sent for the key, in its one canonical spelling.
+pub fn each_sent<'r>(request: impl View<'r>, key: &'r Key, found: &mut Found<'_>) -> Result<(), Failure<'r>> {
+    let mut result: Result<(), Failure<'r>> = Ok(());
+    let found: &mut Found<'_> = if key.spelling.is_some() { &mut spelling::bounded(found) } else { found };
+    each_credential(request, key, |written, credential| {
+        result = result.and_then(|()| match key.spelling {
+            Some(spelling) => Ok(spelling.each(written.decoded(request)?, found)?),
+            None if credential.needs_rewrite() => {
+                Ok(unless_empty(credential.rewrite(request.copy(credential.text())?), found)?)
+            }
+            None => Ok(unless_empty(credential.text(), found)?),
+        });
+    });
+    result?;
+    let Some(fields) = &key.sent.body else { return Ok(()) };
+    each_in_body(request, key, fields, &mut |value| match (key.spelling, Credential::bare(value)) {
+        (Some(spelling), _) => spelling.each(value, found),
+        (None, credential) if credential.needs_rewrite() => {
+            unless_empty(credential.rewrite(&mut credential.text().to_vec()), found)
+        }
+        (None, credential) => unless_empty(credential.text(), found),
+    })
+}
+
+fn unless_empty(value: &[u8], found: &mut Found<'_>) -> Result<(), Unreadable> {
+    if value.is_empty() { Ok(()) } else { found(value) }
+}
+
+impl Written<'_> {
+    /// As the application gets it.
+    fn decoded<'r>(self, request: impl View<'r>) -> Result<&'r [u8], OutOfMemory> {
+        let (Self::Header(text) | Self::Cookie(text) | Self::Query(text)) = self;
+        let (decoded, mut length) = (request.copy(text)?, 0);
+        let push = |byte| {
+            // Decoding never lengthens a text.
+            decoded[length] = byte;
+            length += 1;
+        };
+        match self {
+            Self::Header(_) => text.iter().copied().for_each(push),
+            Self::Query(_) => form_decoded(text).for_each(push),
+            // A plus sign in a cookie is no space.
+            Self::Cookie(_) => text
+                .split_inclusive(|&byte| byte == b'+')
+                .flat_map(|piece| {
+                    let before = piece.strip_suffix(b"+");
+                    form_decoded(before.unwrap_or(piece)).chain(before.map(|_| b'+'))
+                })
+                .for_each(push),
+        }
+        Ok(&decoded[..length])
+    }
+}
+
+fn each_in_body<'r>(
+    request: impl View<'r>,
+    key: &'r Key,
+    fields: &Fields,
+    found: &mut Found<'_>,
+) -> Result<(), Failure<'r>> {
+    request.queries().try_for_each(|query| fields.read_query(query, found))?;
+    if !request.has_body() {
+        return Ok(());
+    }
+    fields.check_headers(request.headers())?;
+    match request.body(key.max_body) {
+        Body::Whole(body) => Ok(fields.read(request.content_type(), &body, found)?),
+        Body::TooLarge => Err(Unreadable::TooLarge { max_body: key.max_body }.into()),
+        Body::Unread => Err(Failure::NeedsBody(key)),
+        Body::Gone => {
+            request.fault(None, format_args!("the key \"${}\" needs the body, which has been passed on", key.name));
+            Err(Failure::Misconfigured)
+        }
+    }
+}

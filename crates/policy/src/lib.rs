@@ -1,0 +1,13 @@
+//! What the directives mean, with no knowledge of nginx.
+//!
+//! [`config`] turns the words of directives into a checked configuration that never changes.
+//! [`identify`] turns a [`View`] of a request into [`claim`]s, which the engine decides, and
+//! [`settle`] says what they cost once the response is known.
+
+pub mod claim;
+pub mod config;
+pub mod identify;
+pub mod settle;
+mod view;
+
+pub use view::{Body, OutOfMemory, View};

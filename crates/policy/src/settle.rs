@@ -1,0 +1,34 @@
+//! From what became of a request to what its claims cost in the end.
+
+use crate::View;
+use crate::claim::Claim;
+use crate::config::Limit;
+use limit_id_engine::claim::Outcome;
+use limit_id_engine::rule::{Kind, MAX_COUNT};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Occasion {
+    /// A later stage or another feature refused the request.
+    Refused,
+    /// With this status. The client may have left before it.
+    Answered(u16),
+    Ended,
+}
+
+/// Whether a claim's charge is taken back for good.
+#[inline]
+pub fn is_cancelled(claim: &Claim<'_>, occasion: Occasion) -> bool {
+    claim.outcome == Outcome::Charged
+        && match occasion {
+            // Rates paid for work that is already done.
+            Occasion::Refused => claim.rule.kind() != Kind::Rate,
+            Occasion::Answered(status) => claim.tag.limit.refunds(status),
+            Occasion::Ended => claim.rule.kind() == Kind::Concurrency,
+        }
+}
+
+/// The cost that `settle=` names. A fraction is rounded up, and a cost past the largest is the largest.
+pub fn final_cost<'r>(request: impl View<'r>, limit: &Limit) -> Option<u64> {
+    let cost: f64 = str::from_utf8(request.variable(limit.settle?)).ok()?.trim().parse().ok()?;
+    (cost.is_finite() && cost >= 0.0).then(|| (cost.ceil() as u64).min(MAX_COUNT))
+}

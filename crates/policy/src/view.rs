@@ -1,0 +1,48 @@
+//! A request, as much of it as limits need.
+
+use crate::config::{Key, Template, Variable, Zone};
+use crate::identify::Notes;
+use std::borrow::Cow;
+use std::fmt::Arguments;
+use std::net::IpAddr;
+
+/// The request's memory could not grow.
+#[derive(Clone, Copy, Debug)]
+pub struct OutOfMemory;
+
+pub enum Body<'b> {
+    Whole(Cow<'b, [u8]>),
+    TooLarge,
+    Unread,
+    /// It was passed on, and not kept.
+    Gone,
+}
+
+/// What it lends out lasts for `'r`, as long as the request.
+pub trait View<'r>: Copy {
+    /// Each as name and value.
+    fn headers(self) -> impl Iterator<Item = (&'r [u8], &'r [u8])>;
+    fn authorization(self) -> Option<&'r [u8]>;
+    fn content_type(self) -> Option<&'r [u8]>;
+    /// After a rewrite there are two, and the application may be given either.
+    fn queries(self) -> impl Iterator<Item = &'r [u8]>;
+    /// `None` on a Unix socket.
+    fn client_address(self) -> Option<IpAddr>;
+    fn is_options(self) -> bool;
+    fn has_body(self) -> bool;
+    fn body(&self, max_length: usize) -> Body<'_>;
+    /// Empty if it has no value.
+    fn variable(self, variable: Variable) -> &'r [u8];
+    fn evaluate(self, template: &Template) -> Result<&'r [u8], OutOfMemory>;
+    /// Whether the application has accepted this credential of a key with `confirm=`.
+    fn is_confirmed(self, key: &Key, id: u64) -> bool;
+
+    /// `None` until [`Self::notes_or_new`] is called.
+    fn notes(self) -> Option<&'r Notes<'r>>;
+    fn notes_or_new(self) -> Result<&'r Notes<'r>, OutOfMemory>;
+    /// The value is never dropped.
+    fn put<T>(self, value: T) -> Result<&'r mut T, OutOfMemory>;
+    fn copy<T: Copy>(self, values: &[T]) -> Result<&'r mut [T], OutOfMemory>;
+    /// Logs something that the operator must put right.
+    fn fault(self, zone: Option<&Zone>, message: Arguments<'_>);
+}

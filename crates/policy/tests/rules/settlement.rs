@@ -1,0 +1,63 @@
+//! From what became of a request to what it pays.
+
+use crate::request::Node;
+use limit_id_engine::rule::MAX_COUNT;
+use limit_id_policy::settle::{Occasion, final_cost, is_cancelled};
+
+fn node(quota: &str) -> &'static Node {
+    Node::new(&format!(
+        "limit_id_zone all zone=quota:1m quota=1/day;
+         limit_id_zone all zone=rate:1m  rate=1r/s;
+         limit_id_zone all zone=slots:1m concurrent=1;
+         / {{
+             limit_id zone=quota {quota};
+             limit_id zone=rate;
+             limit_id zone=slots;
+         }}"
+    ))
+}
+
+fn cancelled(node: &'static Node, occasion: Occasion) -> Vec<&'static str> {
+    let claims = node.request(&[]).decided().into_iter();
+    claims.filter(|claim| is_cancelled(claim, occasion)).map(|claim| &*claim.tag.limit.zone.name).collect()
+}
+
+#[test]
+fn a_later_refusal_leaves_only_rates_charged() {
+    assert_eq!(cancelled(node(""), Occasion::Refused), ["quota", "slots"]);
+}
+
+#[test]
+fn the_end_frees_only_slots() {
+    assert_eq!(cancelled(node("refund=5xx"), Occasion::Ended), ["slots"]);
+}
+
+#[test]
+fn a_refund_takes_statuses_and_classes() {
+    for (status, is_refunded) in [(200, false), (403, false), (404, true), (500, true), (599, true)] {
+        assert_eq!(cancelled(node("refund=5xx,404"), Occasion::Answered(status)) == ["quota"], is_refunded, "{status}");
+    }
+}
+
+#[test]
+fn leaving_is_refunded_only_by_its_own_number() {
+    assert!(cancelled(node("refund=4xx"), Occasion::Answered(499)).is_empty());
+    assert_eq!(cancelled(node("refund=499"), Occasion::Answered(499)), ["quota"]);
+}
+
+#[test]
+fn what_was_not_charged_is_not_given_back() {
+    let node = node("refund=4xx");
+    node.request(&[]).decided();
+    assert!(cancelled(node, Occasion::Answered(429)).is_empty());
+}
+
+#[test]
+fn a_final_cost_is_rounded_up_and_nonsense_leaves_the_first_cost() {
+    let node = node("settle=$used");
+    let limit = node.request(&[]).decided()[0].tag.limit;
+    let cases = [("0", Some(0)), (" 2.1 ", Some(3)), ("1e30", Some(MAX_COUNT)), ("", None), ("-1", None), ("NaN", None)];
+    for (text, cost) in cases {
+        assert_eq!(final_cost(node.request(&[("$used", text)]), limit), cost, "{text}");
+    }
+}

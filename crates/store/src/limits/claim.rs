@@ -1,0 +1,139 @@
+//! A claim as plain numbers, which can outlive its request.
+
+use super::Zone;
+use limit_id_engine::claim::{Claim, Outcome, Reading};
+use limit_id_engine::clock::Clock;
+use limit_id_engine::rule::{Kind, Rule, Window};
+
+/// One identity in one zone. The zone is an index among those that [`super::Limits`] was given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    pub zone: usize,
+    pub id: u64,
+}
+
+impl Key {
+    /// With the kind of limit in it, so that a reload may change that.
+    pub fn name(self, zones: &[Zone]) -> String {
+        let Zone { name, kind, .. } = &zones[self.zone];
+        crate::key(self.id, name, kind.name())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Shape {
+    /// A millisecond drains so many ticks.
+    Rate {
+        drain: u64,
+        unit: u64,
+    },
+    Calendar {
+        period: u8,
+    },
+    FromFirstRequest {
+        length: u64,
+    },
+    Concurrency,
+}
+
+/// A rule, as far as a store needs to know it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Terms {
+    pub shape: Shape,
+    pub capacity: u64,
+}
+
+impl Terms {
+    fn of(rule: &Rule<'_>) -> Self {
+        let shape = match rule {
+            Rule::Rate(bucket) => Shape::Rate { drain: bucket.pace.ticks_per_ms(), unit: rule.unit() },
+            Rule::Quota(quota) => match quota.window {
+                Window::Calendar(period, _) => Shape::Calendar { period: period as u8 },
+                Window::FromFirstRequest(length) => Shape::FromFirstRequest { length },
+            },
+            Rule::Concurrency(_) => Shape::Concurrency,
+        };
+        Self { shape, capacity: rule.capacity() }
+    }
+
+    pub fn drain(self) -> u64 {
+        if let Shape::Rate { drain, .. } = self.shape { drain } else { 0 }
+    }
+
+    pub fn units(self, cost: u64) -> u64 {
+        if let Shape::Rate { unit, .. } = self.shape { cost.saturating_mul(unit) } else { cost }
+    }
+
+    /// The reading so many milliseconds later, if nothing is spent meanwhile. `None` past its window.
+    pub fn aged(self, reading: Reading, elapsed: u64) -> Option<Reading> {
+        let spent = reading.spent.saturating_sub(elapsed.saturating_mul(self.drain()));
+        let now = reading.now.saturating_add(elapsed);
+        (reading.window_end == 0 || now < reading.window_end).then_some(Reading { spent, now, ..reading })
+    }
+}
+
+/// A claim on a stored zone. [`super::Limits::decide`] fills in the public fields.
+#[derive(Clone, Copy, Debug)]
+pub struct StoredClaim {
+    /// On the store's clock. All zero where another claim was refused without a round trip.
+    pub reading: Reading,
+    pub outcome: Outcome,
+    /// The store gave no answer.
+    pub failed: bool,
+    /// Names the slot or the lease that a charge came from.
+    pub receipt: u64,
+    pub(super) key: Key,
+    pub(super) terms: Terms,
+    /// Of a calendar quota: the bounds of this window and the next, by this node's clock.
+    pub(super) bounds: [u64; 3],
+    pub(super) cost: u64,
+    pub(super) needs: u64,
+    pub(super) dry_run: bool,
+    /// A delay depends on the request's place in the whole fleet's queue, which a lease cannot tell.
+    pub(super) may_lease: bool,
+}
+
+impl StoredClaim {
+    /// Takes the claim as it stands, with its reading and outcome.
+    pub fn new<T>(zone: usize, claim: &Claim<'_, T>, clock: Clock) -> Self {
+        let mut bounds = [0; 3];
+        if let Rule::Quota(quota) = claim.rule
+            && let Window::Calendar(period, calendar) = quota.window
+        {
+            let (start, end) = calendar.window(period, clock.wall);
+            bounds = [start, end, calendar.end_of_next(period, end)];
+        }
+        let may_delay = matches!(claim.rule, Rule::Rate(bucket) if bucket.undelayed < bucket.capacity);
+        Self {
+            reading: claim.reading,
+            outcome: claim.outcome,
+            failed: false,
+            receipt: 0,
+            key: Key { zone, id: claim.id },
+            terms: Terms::of(claim.rule),
+            bounds,
+            cost: claim.cost,
+            needs: claim.needs,
+            dry_run: claim.dry_run,
+            may_lease: !may_delay && claim.needs > 0 && claim.rule.kind() != Kind::Concurrency,
+        }
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.outcome == Outcome::Uncharged && !self.failed
+    }
+
+    pub(super) fn fits(&self, reading: Reading) -> bool {
+        self.needs == 0 || reading.spent.saturating_add(self.terms.units(self.needs)) <= self.terms.capacity
+    }
+
+    /// What the key has spent once the decision stands.
+    pub(super) fn reading_after(&self) -> Reading {
+        let charged = if self.outcome == Outcome::Charged { self.terms.units(self.cost) } else { 0 };
+        Reading { spent: self.reading.spent.saturating_add(charged), ..self.reading }
+    }
+
+    pub(super) fn takes_slot(&self) -> bool {
+        self.terms.shape == Shape::Concurrency && self.cost > 0
+    }
+}

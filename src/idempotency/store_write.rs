@@ -1,0 +1,114 @@
+//! What a store must be told even if it is down just now: a response to record, or a key to free.
+
+use super::lock::Lock;
+use crate::nginx;
+use crate::nginx::exchange::Hold;
+use crate::store::Store;
+use limit_id_engine::records::Finish;
+use limit_id_store::{Failure, Value};
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+/// What a worker keeps for stores that are down.
+const MAX_BACKLOG_BYTES: usize = 64 << 20;
+const TRIES_A_TICK: usize = 1024;
+/// A call that fails so often at a store that is up, perhaps for its size, gives way to a smaller one.
+const MAX_FAILURES: u8 = 3;
+
+thread_local! {
+    static BACKLOG: RefCell<VecDeque<StoreWrite>> = const { RefCell::new(VecDeque::new()) };
+    static BACKLOG_BYTES: Cell<usize> = const { Cell::new(0) };
+}
+
+pub struct StoreWrite {
+    lock: Lock,
+    store: Rc<Store>,
+    /// The sealed forms of the response, fullest first. None frees the key.
+    forms: VecDeque<Vec<u8>>,
+    failures: u8,
+    /// The steady time after which it no longer matters.
+    deadline: u64,
+}
+
+impl StoreWrite {
+    pub fn finish(lock: Lock, store: Rc<Store>, forms: VecDeque<Vec<u8>>, hold: Hold) {
+        if forms.is_empty() {
+            return lock.report_loss("it could not be encrypted");
+        }
+        let deadline = nginx::clock().steady + lock.zone.policy.ttl;
+        Self { lock, store, forms, failures: 0, deadline }.run(Some(hold));
+    }
+
+    pub fn free(lock: Lock, store: Rc<Store>, hold: Option<Hold>) {
+        let deadline = nginx::clock().steady + lock.zone.policy.lock_timeout;
+        Self { lock, store, forms: VecDeque::new(), failures: 0, deadline }.run(hold);
+    }
+
+    fn run(self, hold: Option<Hold>) {
+        let (store, records, attempt) = (Rc::clone(&self.store), self.lock.zone.stored(), &self.lock.attempt);
+        let call = self.forms.front().map_or_else(|| records.free(attempt), |form| records.finish(attempt, form));
+        let unsent = Rc::new(Cell::new(Some(self)));
+        let sent = Rc::clone(&unsent);
+        let on_reply = move |reply| {
+            if let Some(write) = sent.take() {
+                write.on_reply(reply, hold);
+            }
+        };
+        if store.run(call, on_reply).is_err() {
+            unsent.take().into_iter().for_each(Self::put_off);
+        }
+    }
+
+    fn on_reply(mut self, reply: Result<Value, Failure>, hold: Option<Hold>) {
+        let zone = Rc::clone(&self.lock.zone);
+        let finish = match reply {
+            Ok(_) if self.forms.is_empty() => return,
+            reply => reply.and_then(|reply| zone.stored().finished(reply)),
+        };
+        match finish {
+            Ok((Finish::NoRoom, _)) if self.forms.len() > 1 => {
+                self.forms.pop_front();
+                self.run(hold);
+            }
+            Ok((finish, usage)) => {
+                zone.note_stored(usage);
+                self.lock.check_finish(finish);
+            }
+            Err(failure) if !failure.may_have_run() => self.put_off(),
+            Err(_) if self.failures + 1 < MAX_FAILURES => Self { failures: self.failures + 1, ..self }.put_off(),
+            Err(_) if self.forms.len() > 1 => {
+                self.forms.pop_front();
+                Self { failures: 0, ..self }.put_off();
+            }
+            Err(failure) => self.give_up(&format!("its store failed: {failure}")),
+        }
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Self>() + self.forms.iter().map(Vec::len).sum::<usize>()
+    }
+
+    fn put_off(self) {
+        let bytes = BACKLOG_BYTES.get() + self.size();
+        if bytes > MAX_BACKLOG_BYTES || nginx::clock().steady > self.deadline {
+            return self.give_up("its store is down");
+        }
+        BACKLOG_BYTES.set(bytes);
+        BACKLOG.with_borrow_mut(|backlog| backlog.push_back(self));
+    }
+
+    fn give_up(self, why: &str) {
+        if !self.forms.is_empty() {
+            self.lock.report_loss(why);
+        }
+    }
+}
+
+pub fn try_again() {
+    for _ in 0..BACKLOG.with_borrow(VecDeque::len).min(TRIES_A_TICK) {
+        let Some(write) = BACKLOG.with_borrow_mut(VecDeque::pop_front) else { return };
+        BACKLOG_BYTES.set(BACKLOG_BYTES.get() - write.size());
+        if write.store.is_down() { write.put_off() } else { write.run(None) }
+    }
+}

@@ -1,0 +1,93 @@
+//! Who a request is from: `limit_id_key`, `limit_id_jwt`, `limit_id_secret`, and their variables.
+
+mod jwt;
+mod secret;
+mod view;
+
+use crate::memory::{self, Memory, SharedTable};
+use crate::nginx::{Conf, Context, Cycle, Directive, Feature};
+use crate::state;
+use limit_id_engine::identity::{Secret, jwt::Verifier};
+use limit_id_engine::report::{ConfirmedReport, Report};
+use limit_id_policy::config::params::duplicate;
+use limit_id_policy::config::{self, Error, Key, Keying, Keys};
+use limit_id_policy::identify::{Notes, key_variable};
+use std::rc::Rc;
+
+pub struct Identity;
+
+#[derive(Default)]
+pub struct Main {
+    pub keys: Keys,
+    /// By the keys' indexes.
+    confirmed: Vec<Option<SharedTable>>,
+    jwt: Option<Verifier>,
+    fixed_secret: Option<Secret>,
+    keying: Option<Keying>,
+}
+
+impl Feature for Identity {
+    type Main = Main;
+    type Location = ();
+    type Ctx<'r> = Notes<'r>;
+
+    const DIRECTIVES: &'static [Directive<Self>] = &[
+        Directive::<Self>(c"limit_id_key", Context::Http, |conf, main, (), words| {
+            let key = main.keys.read(conf, words)?;
+            state::declare(conf, key.confirmed.as_ref().and_then(|memory| memory.state.as_deref()))
+        }),
+        Directive::<Self>(c"limit_id_jwt", Context::Http, |conf, main, (), words| {
+            main.jwt.replace(config::jwt::read(conf, words)?).map_or(Ok(()), |_| Err(duplicate("limit_id_jwt")))
+        }),
+        Directive::<Self>(c"limit_id_secret", Context::Http, |conf, main, (), words| {
+            let earlier = main.fixed_secret.replace(config::secret::read(conf, words)?);
+            earlier.map_or(Ok(()), |_| Err(duplicate("limit_id_secret")))
+        }),
+    ];
+
+    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+        // Not earlier, because `limit_id_secret` and state files may be named on any line.
+        let secret = main.fixed_secret.map_or_else(|| secret::of_this_node(conf), Ok)?;
+        let keying = main.keying.insert(Keying::new(secret, main.fixed_secret.is_none()));
+        main.keys.check()?;
+        for key in main.keys.iter() {
+            let table =
+                key.confirmed.as_ref().map(|wanted| memory::share(conf, keying, &format!("${}", key.name), wanted));
+            main.confirmed.push(table.transpose().map_err(|error| error.at(&key.place))?);
+        }
+        Ok(())
+    }
+
+    /// Some modules name their variables only while they merge, so these are defined last.
+    fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+        for key in main.keys.iter() {
+            let index = key.index;
+            conf.define_variable(&key.name, move |request| {
+                let Main { keys, keying: Some(keying), .. } = request.main_conf::<Self>() else { return Ok(None) };
+                key_variable(request.main(), keys.at(index), &keying.hasher)
+            })
+            .map_err(|error| error.at(&key.place))?;
+        }
+        jwt::define_variables(conf, main.jwt.take(), &main.keying()?.hasher)
+    }
+
+    fn report(cycle: Cycle<'_>, report: &mut Report) {
+        let main = cycle.main_conf::<Self>();
+        let of_key = |key: &Rc<Key>| {
+            Some(ConfirmedReport { key: format!("${}", key.name), usage: confirmed(cycle, key)?.table.usage() })
+        };
+        report.confirmed = main.keys.iter().filter_map(of_key).collect();
+    }
+}
+
+impl Main {
+    /// For later features, once the `http` block is read.
+    pub fn keying(&self) -> Result<Keying, Error> {
+        self.keying.clone().ok_or_else(|| "limit_id: the secret is needed before it is known".into())
+    }
+}
+
+/// The credentials of a key with `confirm=` that the application has accepted.
+pub fn confirmed<'c>(cycle: Cycle<'c>, key: &Key) -> Option<&'c Memory<'c>> {
+    cycle.main_conf::<Identity>().confirmed.get(key.index)?.as_ref()?.get(cycle)
+}

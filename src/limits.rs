@@ -1,0 +1,135 @@
+//! `limit_id_zone`, `limit_id` and their settings.
+//!
+//! nginx's [`phases`] each pick a [`stage`], which identifies the caller, decides, and may [`answer`]
+//! with a refusal. The response then [`settle`]s the cost.
+
+mod answer;
+mod ctx;
+mod fast;
+mod log_lines;
+mod phases;
+mod settle;
+mod stage;
+mod stats;
+mod stored;
+mod variables;
+mod zone;
+
+pub use answer::{problem, read_body};
+pub use phases::defer;
+pub use stage::check;
+pub use zone::Zone;
+
+use crate::identity::Identity;
+use crate::nginx::{
+    Conf, Context, Cycle, Directive, Feature, Filtered, OutOfMemory, ProcessEvent, Request, ResponseEvent,
+};
+use crate::{nginx, state};
+use limit_id_engine::report::Report;
+use limit_id_policy::config::{Block, Error, Lines, Linked, Stage, Surroundings};
+
+pub struct Limits;
+
+#[derive(Default)]
+pub struct Main {
+    lines: Lines,
+    linked: Linked,
+    /// By their indexes.
+    pub zones: Vec<Zone>,
+    /// By the limits' positions.
+    latest_refusals: Vec<answer::LatestRefusal>,
+}
+
+#[derive(Default)]
+pub struct Location {
+    pub block: Block,
+    fast: fast::Stages,
+    /// `return` throws the body away, so a limit that needs it has it read first.
+    reads_body_for_return: bool,
+}
+
+impl Feature for Limits {
+    type Main = Main;
+    type Location = Location;
+    type Ctx<'r> = ctx::Ctx<'r>;
+
+    const DIRECTIVES: &'static [Directive<Self>] = &[
+        Directive::<Self>(c"limit_id_zone", Context::Http, |conf, main, _, words| {
+            let memory = main.lines.read_zone(conf, words)?;
+            state::declare(conf, memory.state.as_deref())
+        }),
+        Directive::<Self>(c"limit_id", Context::Anywhere, |conf, main, it, words| {
+            main.lines.read_limit(conf, &mut it.block, words)
+        }),
+        Directive::<Self>(c"limit_id_status", Context::Anywhere, |_, _, it, words| {
+            it.block.settings.read_status(words)
+        }),
+        Directive::<Self>(c"limit_id_dry_run", Context::Anywhere, |_, _, it, words| {
+            it.block.settings.read_dry_run(words)
+        }),
+        Directive::<Self>(c"limit_id_log_level", Context::Anywhere, |_, _, it, words| {
+            it.block.settings.read_log_level(words)
+        }),
+        Directive::<Self>(c"limit_id_headers", Context::Anywhere, |_, _, it, words| {
+            it.block.settings.read_headers(words)
+        }),
+    ];
+
+    fn preconfigure(conf: &mut Conf<'_>) -> Result<(), Error> {
+        variables::define(conf)
+    }
+
+    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+        let (identity, lines) = (conf.main_conf::<Identity>(), std::mem::take(&mut main.lines));
+        let keying = identity.keying()?;
+        main.linked = lines.link(conf, &identity.keys, &keying)?;
+        for zone in &main.linked.zones {
+            main.zones.push(Zone::link(conf, &keying, zone).map_err(|error| error.at(&zone.place))?);
+        }
+        main.latest_refusals.resize_with(main.linked.positions(), Default::default);
+        Ok(())
+    }
+
+    fn merge(conf: &mut Conf<'_>, main: &mut Main, outer: &Location, inner: &mut Location) -> Result<(), Error> {
+        let around = Surroundings {
+            is_location: conf.is_location(),
+            is_part_of_location: conf.is_part_of_location(),
+            filled_by_auth: conf.auth_request_variables(),
+        };
+        inner.block.merge(&outer.block, &main.linked, around)?;
+        for limit in inner.block.limits(Stage::All) {
+            main.zones[limit.zone.index].note_use(inner.block.is_dry_run(limit));
+        }
+        inner.fast = fast::Stages::new(&inner.block, &main.zones);
+        phases::add_handlers(conf, inner);
+        Ok(())
+    }
+
+    fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
+        for memory in cycle.main_conf::<Self>().zones.iter().filter_map(|zone| zone.memory.get(cycle)) {
+            match event {
+                ProcessEvent::WorkerStart => memory.table.join(nginx::process()),
+                ProcessEvent::WorkerTick => memory.table.reclaim(nginx::process()),
+                _ => return,
+            }
+        }
+    }
+
+    fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
+        settle::on_response(request, event);
+    }
+
+    fn filter_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory> {
+        answer::filter_head(request)
+    }
+
+    fn report(cycle: Cycle<'_>, report: &mut Report) {
+        report.zones = cycle.main_conf::<Self>().zones.iter().map(|zone| zone.report(cycle)).collect();
+    }
+}
+
+impl Main {
+    pub fn zone(&self, name: &str) -> Option<&Zone> {
+        self.zones.iter().find(|zone| zone.config.name == name)
+    }
+}

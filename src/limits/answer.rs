@@ -1,0 +1,155 @@
+//! Turning a refusal into a response.
+//!
+//! A refusal leaves through nginx's own error handling, so that `error_page` and `add_header` apply.
+//! The header filter then adds the headers, and swaps nginx's built-in page for a problem document.
+
+mod document;
+mod grpc;
+mod headers;
+
+pub use document::LatestRefusal;
+
+use super::ctx::Ctx;
+use super::{Limits, settle, zone};
+use crate::log;
+use crate::nginx::{Filtered, Interest, Level, OutOfMemory, Request, Source, Step, Until};
+use limit_id_engine::body::Unreadable;
+use limit_id_engine::claim::{Outcome, Wait};
+use limit_id_engine::clock::SECOND;
+use limit_id_engine::stats::Status;
+use limit_id_policy::claim::{Claim, retry_after};
+use limit_id_policy::config::Zone;
+use limit_id_policy::identify::Failure;
+use limit_id_policy::settle::Occasion;
+
+/// Node's timers overflow above this many seconds, and fire at once.
+const MAX_RETRY_AFTER: u64 = 2_147_483;
+/// SDKs that would sleep for longer are told not to retry.
+const MAX_PATIENCE: Wait = Wait::Milliseconds(60 * SECOND);
+
+pub struct Answer<'r> {
+    status: u16,
+    /// `None` if a retry is not a matter of time.
+    wait: Option<Wait>,
+    reason: Reason<'r>,
+}
+
+#[derive(Clone, Copy)]
+enum Reason<'r> {
+    /// The index of the claim that clears last.
+    Limit(usize),
+    Problem(&'r str),
+}
+
+/// Refuses the request in the name of one of its claims.
+#[inline]
+pub fn refusal<'r>(request: Request<'r>, ctx: &'r Ctx<'r>, named: usize) -> Step {
+    settle::cancel(request, ctx, Occasion::Refused);
+    let (zone, is_full, wait) = ctx.with_claims(|claims| {
+        let claim = &claims[named];
+        (&*claim.tag.limit.zone, claim.outcome == Outcome::Full, retry_after(claims, claim))
+    });
+    ctx.raise_status(Status::Rejected, Some(zone), wait.seconds());
+    let status = if is_full { 503 } else { request.loc_conf::<Limits>().block.settings.status() };
+    give(request, ctx, Answer { status, wait: Some(wait), reason: Reason::Limit(named) }).unwrap_or_else(Step::from)
+}
+
+/// Ends the request with a problem document. `retry_after` is in seconds.
+pub fn problem(request: Request<'_>, status: u16, detail: &str, retry_after: Option<u64>) -> Step {
+    let wait = retry_after.map(|seconds| Wait::Milliseconds(seconds.saturating_mul(SECOND)));
+    let given = Ctx::of(request).and_then(|ctx| {
+        settle::cancel(request, ctx, Occasion::Refused);
+        let detail = str::from_utf8(request.pool().copy(detail.as_bytes())?).unwrap_or_default();
+        give(request, ctx, Answer { status, wait, reason: Reason::Problem(detail) })
+    });
+    given.unwrap_or_else(Step::from)
+}
+
+/// Ends a request that cannot be held against a limit.
+pub fn failure<'r>(request: Request<'r>, zone: Option<&'r Zone>, failure: Failure<'r>) -> Step {
+    let Ok(ctx) = Ctx::of(request) else { return OutOfMemory.into() };
+    let (status, detail) = failure.describe();
+    log::note(request, Level::Info, zone, format_args!("answering {status}: {detail}"));
+    zone.inspect(|zone| zone::count(request, zone, Status::Rejected));
+    ctx.raise_status(Status::Rejected, zone, None);
+    problem(request, status, &detail, None)
+}
+
+/// Parks the request until its body is read, and refuses it as soon as that is over `max_body`.
+pub fn read_body(request: Request<'_>, max_body: Option<usize>) -> Step {
+    fn refuse(request: Request<'_>, max_body: usize) -> Step {
+        failure(request, None, Unreadable::TooLarge { max_body }.into())
+    }
+    request
+        .cap_body(max_body.map(|max_body| (max_body, refuse as _)))
+        .map_or_else(Step::from, |()| Step::Park(Until::BodyIsRead))
+}
+
+pub fn store_is_down<'r>(request: Request<'r>, ctx: &'r Ctx<'r>, zone: &'r Zone) -> Step {
+    zone::count(request, zone, Status::Rejected);
+    ctx.raise_status(Status::Rejected, Some(zone), Some(1));
+    let detail = format!("The limit \"{}\" cannot be checked right now. Try again in 1 second.", zone.name);
+    problem(request, 503, &detail, Some(1))
+}
+
+#[inline]
+fn give<'r>(request: Request<'r>, ctx: &'r Ctx<'r>, answer: Answer<'r>) -> Result<Step, OutOfMemory> {
+    let answer = request.pool().put(answer)?;
+    ctx.answer.set(Some(answer));
+    request.set_source(Source::Refusal)?;
+    request.observe::<Limits>(Interest::Head)?;
+    request.mark();
+    if grpc::is_call(request) {
+        request.forgo_error_page();
+    }
+    Ok(Step::Fail(answer.status))
+}
+
+#[inline]
+pub fn filter_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory> {
+    let Some(ctx) = request.ctx::<Limits>() else { return Ok(Filtered::Unchanged) };
+    let wanted = ctx.settings.get().unwrap_or_else(|| &request.loc_conf::<Limits>().block.settings).headers();
+    ctx.with_claims(|claims| {
+        let answer = ctx.answer.get();
+        let is_refusal = answer.is_some_and(|answer| matches!(answer.reason, Reason::Limit(_)));
+        if if is_refusal { wanted.on_refusal } else { wanted.on_pass } {
+            headers::add(request, claims, wanted.legacy)?;
+        }
+        answer.map_or(Ok(Filtered::Unchanged), |answer| answer.render(request, claims))
+    })
+}
+
+impl<'r> Answer<'r> {
+    fn render(&self, request: Request<'r>, claims: &[Claim<'r>]) -> Result<Filtered<'r>, OutOfMemory> {
+        // An `error_page` wipes the mark, unless it is a redirect.
+        let is_built_in_page = request.is_marked() && request.status() >= 400;
+        if !is_built_in_page {
+            ["Cache-Control", "Expires", "Retry-After"].into_iter().for_each(|name| request.remove_header(name));
+        }
+        self.add_headers(request, claims)?;
+        if !is_built_in_page {
+            return Ok(Filtered::Unchanged);
+        }
+        if grpc::is_call(request) {
+            return grpc::answer(request, self, claims);
+        }
+        request.set_content_type(b"application/problem+json");
+        document::body(request, self, claims).map(Filtered::Body)
+    }
+
+    fn add_headers(&self, request: Request<'r>, claims: &[Claim<'r>]) -> Result<(), OutOfMemory> {
+        if let Some(seconds) = self.wait.and_then(Wait::seconds) {
+            request.add_header(b"Retry-After", request.pool().number(seconds.min(MAX_RETRY_AFTER))?)?;
+        }
+        if let Reason::Limit(named) = self.reason {
+            let (zone, rule) = (&claims[named].tag.limit.zone, claims[named].rule);
+            request.add_header(b"X-RateLimit-Name", zone.name.as_bytes())?;
+            request.add_header(b"X-RateLimit-Type", rule.kind().name().as_bytes())?;
+            request.add_header(b"X-RateLimit-Scope", zone.scope.name().as_bytes())?;
+        }
+        if self.wait > Some(MAX_PATIENCE) {
+            request.add_header(b"X-Should-Retry", b"false")?;
+        }
+        request.add_header(b"Cache-Control", b"no-store")
+    }
+}

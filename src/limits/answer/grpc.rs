@@ -1,0 +1,61 @@
+//! The refusal of a gRPC call: a 200 with no body, whose headers carry the status.
+
+use super::{Answer, Reason, document};
+use crate::nginx::{Filtered, OutOfMemory, PoolVec, Request};
+use limit_id_engine::claim::Wait;
+use limit_id_policy::claim::Claim;
+
+const GRPC: &[u8] = b"application/grpc";
+
+#[inline]
+pub fn is_call(request: Request<'_>) -> bool {
+    request.is_post()
+        && request
+            .content_type()
+            .and_then(|given| given.get(..GRPC.len()))
+            .is_some_and(|given| given.eq_ignore_ascii_case(GRPC))
+}
+
+#[cold]
+pub fn answer<'r>(
+    request: Request<'r>,
+    answer: &Answer<'r>,
+    claims: &[Claim<'r>],
+) -> Result<Filtered<'r>, OutOfMemory> {
+    let status: &[u8] = match (answer.reason, answer.status) {
+        (Reason::Limit(_), _) | (_, 413 | 429) => b"8",
+        (_, 409) => b"10",
+        (_, 500) => b"13",
+        (_, 503) => b"14",
+        _ => b"3",
+    };
+    let is_web = request.content_type().is_some_and(|given| given.starts_with(b"application/grpc-web"));
+    request.set_status(200);
+    request.set_content_type(if is_web { b"application/grpc-web" } else { GRPC });
+    request.add_header(b"grpc-status", status)?;
+    request.add_header(b"grpc-message", percent_encoded(request, document::detail(request, answer, claims)?)?)?;
+    match answer.wait {
+        // Clients read it as a 32-bit number, and a negative one as "do not retry".
+        Some(Wait::Milliseconds(wait)) => {
+            request.add_header(b"grpc-retry-pushback-ms", request.pool().number(wait.clamp(1, i32::MAX as u64))?)?;
+        }
+        Some(Wait::Forever) => request.add_header(b"grpc-retry-pushback-ms", b"-1")?,
+        None => {}
+    }
+    Ok(Filtered::HeadersOnly)
+}
+
+fn percent_encoded<'r>(request: Request<'r>, text: &[u8]) -> Result<&'r [u8], OutOfMemory> {
+    let pool = request.pool();
+    let mut encoded = PoolVec::with_capacity(pool, text.len())?;
+    for &byte in text {
+        let digit = |value: u8| b"0123456789ABCDEF"[usize::from(value)];
+        match byte {
+            b' '..=b'~' if byte != b'%' => encoded.push(pool, byte)?,
+            _ => {
+                [b'%', digit(byte >> 4), digit(byte & 15)].into_iter().try_for_each(|byte| encoded.push(pool, byte))?
+            }
+        }
+    }
+    Ok(encoded.into_slice())
+}

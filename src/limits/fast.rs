@@ -1,0 +1,140 @@
+//! The fast path: a request's first stage, if its limits are fixed and local. Nearly every request
+//! passes them, and most need no [`Ctx`] for that.
+
+use super::ctx::Ctx;
+use super::stage::on_failure;
+use super::{Limits, Location, Zone, settle};
+use crate::memory::SharedTable;
+use crate::nginx::{self, Brief, Request, Room, Step};
+use limit_id_engine::decide::fast;
+use limit_id_engine::stats::Status;
+use limit_id_policy::claim::{self, Claim};
+use limit_id_policy::config::{Block, Limit, Stage};
+use limit_id_policy::identify::{Found, Reader};
+use std::rc::Rc;
+
+pub struct Tag {
+    limit: Rc<Limit>,
+    reader: Reader,
+    memory: SharedTable,
+}
+
+type FastLimit = fast::FastLimit<'static, Tag>;
+pub type FastClaim<'r> = fast::FastClaim<'r, Tag>;
+
+/// All that is kept of a request that passed, until something needs its context.
+impl Brief for Limits {
+    type Item<'r> = FastClaim<'r>;
+}
+
+/// For the stages that a request without an Idempotency-Key can start with.
+#[derive(Default)]
+pub struct Stages([FastStage; 3]);
+
+#[derive(Default)]
+struct FastStage {
+    /// None unless all of the stage's limits can take the fast path.
+    limits: Box<[FastLimit]>,
+    needs_ctx: bool,
+}
+
+pub enum Outcome<'r> {
+    Passed,
+    /// Nothing is charged. These are the stage's claims, or none if they are still to be found.
+    Undecided(&'r [FastClaim<'r>]),
+}
+
+impl Stages {
+    pub fn new(block: &Block, zones: &[Zone]) -> Self {
+        Self([Stage::Early, Stage::Late, Stage::Return].map(|stage| {
+            let readers = Reader::for_zones(block.limits(stage).map(|limit| &limit.zone));
+            let fast = |(limit, reader): (&Rc<Limit>, Reader)| {
+                let (rule, cost) = limit.plain_terms().filter(|_| !block.is_dry_run(limit))?;
+                let memory = zones[limit.zone.index].memory.clone();
+                FastLimit::new(Tag { limit: Rc::clone(limit), reader, memory }, rule, cost)
+            };
+            FastStage {
+                limits: block.limits(stage).zip(readers).map(fast).collect::<Option<_>>().unwrap_or_default(),
+                needs_ctx: block.settings.headers().on_pass || block.limits(stage).any(|it| settle::acts_at_end(it)),
+            }
+        }))
+    }
+}
+
+#[inline(always)]
+pub fn pass<'r>(request: Request<'r>, location: &'r Location, stage: Stage) -> Result<Outcome<'r>, Step> {
+    let Some(fast) = location.fast.0.get(stage as usize).filter(|_| request.is_blank() || is_first_stage(request))
+    else {
+        return Ok(Outcome::Undecided(&[]));
+    };
+    match &fast.limits[..] {
+        // A copy without loops.
+        [limit] => pass_limits(request, std::slice::from_ref(limit), fast.needs_ctx, stage),
+        [] => Ok(Outcome::Undecided(&[])),
+        limits => pass_limits(request, limits, fast.needs_ctx, stage),
+    }
+}
+
+fn is_first_stage(request: Request<'_>) -> bool {
+    let is_fresh = |ctx: &Ctx<'_>| ctx.claim_count() == 0 && ctx.answer.get().is_none();
+    request.brief::<Limits>().is_empty() && request.ctx::<Limits>().is_none_or(is_fresh)
+}
+
+#[inline(always)]
+fn pass_limits<'r>(
+    request: Request<'r>,
+    limits: &'r [FastLimit],
+    needs_ctx: bool,
+    stage: Stage,
+) -> Result<Outcome<'r>, Step> {
+    let mut claims = request.pool().room_for(limits.len())?;
+    let mut latest = Found::Nothing;
+    for limit in limits {
+        match (limit.tag.reader.read(request, &mut latest), limit.tag.memory.get(request.cycle())) {
+            (Found::One(id), Some(memory)) => claims.push(FastClaim::new(limit, &memory.table, id)),
+            (Found::Nothing, _) => {}
+            (Found::Failed(&failure), _) => {
+                return on_failure(request, &limit.tag.limit, failure, stage != Stage::Return)
+                    .map(|()| Outcome::Undecided(&[]));
+            }
+            _ => return Ok(Outcome::Undecided(&[])),
+        }
+    }
+    let claims = claims.into_slice();
+    // Reading a variable may have made a context.
+    if needs_ctx || !request.is_blank() {
+        return pass_in_ctx(request, claims);
+    }
+    if !pass_and_count(request, claims) {
+        return Ok(Outcome::Undecided(claims));
+    }
+    request.leave_brief::<Limits>(claims);
+    Ok(Outcome::Passed)
+}
+
+#[inline(never)]
+fn pass_in_ctx<'r>(request: Request<'r>, claims: &'r mut [FastClaim<'r>]) -> Result<Outcome<'r>, Step> {
+    let (ctx, room) = (Ctx::of(request)?, request.pool().room_for(claims.len())?);
+    let limits = claims.iter().map(|claim| &*claim.limit.tag.limit);
+    settle::arrange(request, ctx, &request.loc_conf::<Limits>().block, limits)?;
+    if !pass_and_count(request, claims) {
+        return Ok(Outcome::Undecided(claims));
+    }
+    ctx.start_with(room, claims);
+    Ok(Outcome::Passed)
+}
+
+#[inline(always)]
+fn pass_and_count(request: Request<'_>, claims: &mut [FastClaim<'_>]) -> bool {
+    fast::pass(claims, nginx::clock, nginx::process(), |tag| {
+        tag.memory.get(request.cycle()).inspect(|memory| memory.count(Status::Passed));
+    })
+}
+
+#[inline]
+pub fn full_claims<'r>(claims: &[FastClaim<'r>], mut room: Room<'r, Claim<'r>>) -> &'r mut [Claim<'r>] {
+    for claim in claims {
+        room.push(claim.claim(claim::Tag::of(&claim.limit.tag.limit)));
+    }
+    room.into_slice()
+}

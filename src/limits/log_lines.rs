@@ -1,0 +1,64 @@
+//! The error-log lines about a stage's outcome, in `limit_req`'s words.
+
+use super::Limits;
+use crate::log::{self, fault};
+use crate::nginx::{Level, Request};
+use limit_id_engine::claim::Outcome;
+use limit_id_engine::rule::Rule;
+use limit_id_policy::claim::Claim;
+use limit_id_policy::config::Zone;
+use limit_id_policy::identify::label_of;
+use std::fmt::{self, Arguments};
+
+#[inline]
+pub fn refusal(request: Request<'_>, claim: &Claim<'_>) {
+    let (zone, level) = (&*claim.tag.limit.zone, request.loc_conf::<Limits>().block.settings.log_level());
+    if claim.outcome == Outcome::Full {
+        let dry_run = if claim.dry_run { " (dry run)" } else { "" };
+        fault(request, Some(zone), format_args!("it is full and refuses a new key{dry_run}; give it more memory"));
+    } else if log::admits(request, level, Some(zone)) {
+        write_refusal(request, level, claim);
+    }
+}
+
+#[cold]
+fn write_refusal(request: Request<'_>, level: Level, claim: &Claim<'_>) {
+    let name = &claim.tag.limit.zone.name;
+    if let Rule::Concurrency(_) = claim.rule {
+        let dry_run = if claim.dry_run { ", dry run," } else { "" };
+        write(request, level, claim, format_args!("limiting connections{dry_run} by zone \"{name}\""));
+    } else {
+        write(request, level, claim, format_args!("limiting requests{} by zone \"{name}\"", Excess(claim)));
+    }
+}
+
+pub fn delay(request: Request<'_>, claim: &Claim<'_>) {
+    let level = match request.loc_conf::<Limits>().block.settings.log_level() {
+        Level::Error => Level::Warn,
+        Level::Warn => Level::Notice,
+        _ => Level::Info,
+    };
+    let zone = &claim.tag.limit.zone;
+    if log::admits(request, level, Some(zone)) {
+        write(request, level, claim, format_args!("delaying request{}, by zone \"{}\"", Excess(claim), zone.name));
+    }
+}
+
+#[cold]
+pub fn eviction(request: Request<'_>, zone: &Zone) {
+    fault(request, Some(zone), format_args!("it is full and forgot a live key; give it more memory"));
+}
+
+fn write(request: Request<'_>, level: Level, claim: &Claim<'_>, message: Arguments<'_>) {
+    request.log(level, message, label_of(request, &*claim.tag.limit.zone, claim.id).ok());
+}
+
+/// `, dry run, excess: 5.300`
+struct Excess<'c, 'r>(&'c Claim<'r>);
+
+impl fmt::Display for Excess<'_, '_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (dry_run, excess) = (if self.0.dry_run { ", dry run" } else { "" }, self.0.excess());
+        write!(formatter, "{dry_run}, excess: {}.{:03}", excess / 1000, excess % 1000)
+    }
+}

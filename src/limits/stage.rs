@@ -1,0 +1,113 @@
+//! One stage of a request: identify, decide, answer, and arrange to settle.
+//!
+//! A handler runs again after its request was parked. That is harmless, because a stage passes over
+//! the zones that the request has already met.
+
+use super::ctx::{Ctx, OpenStage};
+use super::fast::{self, FastClaim};
+use super::{Limits, Location, answer, settle, stats, stored, zone};
+use crate::nginx::{self, Flow, PoolVec, Request, Step, Until};
+use limit_id_engine::decide;
+use limit_id_policy::claim::{Claim, has_met};
+use limit_id_policy::config::{Block, Limit, Stage};
+use limit_id_policy::identify::{Failure, Identifier};
+
+pub fn check(request: Request<'_>, stage: Stage) -> Flow {
+    check_in(request, request.loc_conf::<Limits>(), stage)
+}
+
+#[inline(always)]
+pub(super) fn check_in<'r>(request: Request<'r>, location: &'r Location, stage: Stage) -> Flow {
+    if !location.block.has(stage) || request.is_error_page() {
+        return Ok(());
+    }
+    match fast::pass(request, location, stage)? {
+        fast::Outcome::Passed => Ok(()),
+        fast::Outcome::Undecided(identified) => check_in_full(request, &location.block, stage, identified),
+    }
+}
+
+/// The path of a request.
+fn check_in_full<'r>(request: Request<'r>, block: &'r Block, stage: Stage, identified: &[FastClaim<'r>]) -> Flow {
+    let (ctx, may_park) = (Ctx::of(request)?, stage != Stage::Return);
+    let open = match ctx.pending.take() {
+        _ if ctx.answer.get().is_some() => return Ok(()),
+        Some(pending) => stored::resume(request, ctx, pending)?,
+        None => {
+            let claims = identify(request, ctx, block, stage, identified)?;
+            settle::arrange(request, ctx, block, claims.iter().map(|claim| claim.tag.limit))?;
+            decide(request, ctx, claims, may_park)?
+        }
+    };
+    if open.verdict.refused {
+        return Err(answer::refusal(request, ctx, stats::refused(request, ctx, open)));
+    }
+    match stats::passed(request, ctx, open, may_park) {
+        0 => Ok(()),
+        delay => {
+            // The delay counts from the zone's time, which another worker or a store may have moved past ours.
+            nginx::refresh_clock();
+            Err(Step::Park(Until::Milliseconds(delay)))
+        }
+    }
+}
+
+#[inline]
+fn identify<'r>(
+    request: Request<'r>,
+    ctx: &Ctx<'r>,
+    block: &'r Block,
+    stage: Stage,
+    identified: &[FastClaim<'r>],
+) -> Result<&'r mut [Claim<'r>], Step> {
+    let pool = request.pool();
+    if !identified.is_empty() {
+        return Ok(fast::full_claims(identified, pool.room_for(identified.len())?));
+    }
+    let (mut claims, mut identifier) = (PoolVec::default(), Identifier::default());
+    for limit in block.limits(stage) {
+        let dry_run = block.is_dry_run(limit);
+        if ctx.with_claims(|earlier| has_met(earlier, limit, dry_run)) {
+            continue;
+        }
+        let memory = zone::memory(request, &limit.zone).ok_or(Failure::Misconfigured);
+        memory
+            .and_then(|memory| {
+                identifier.claims(request, (limit, dry_run), &memory.table, |claim| claims.push(pool, claim))
+            })
+            .or_else(|failure| on_failure(request, limit, failure, stage != Stage::Return))?;
+    }
+    Ok(claims.into_slice())
+}
+
+/// Reserves the local claims first, so that a local refusal makes no round trip. A request that
+/// cannot be parked counts stored zones on this node.
+#[inline]
+fn decide<'r>(
+    request: Request<'r>,
+    ctx: &'r Ctx<'r>,
+    claims: &'r mut [Claim<'r>],
+    may_park: bool,
+) -> Result<OpenStage, Step> {
+    let (count, mut local) = (claims.len(), stored::first_of(claims));
+    if local < count && !may_park {
+        claims.sort_by_key(|claim| &claim.tag.limit.zone.name);
+        local = count;
+    }
+    let start = ctx.add_claims(request.pool(), claims)?;
+    let verdict = ctx.with_claims(|all| decide::decide(&mut all[start..][..local], nginx::clock(), nginx::process()));
+    let open = OpenStage { start, verdict };
+    if local < count && !verdict.refused { stored::decide(request, ctx, open) } else { Ok(open) }
+}
+
+/// `Ok` leaves the limit out of its stage.
+#[cold]
+pub(super) fn on_failure<'r>(request: Request<'r>, limit: &'r Limit, failure: Failure<'r>, may_park: bool) -> Flow {
+    let dry_run = request.loc_conf::<Limits>().block.is_dry_run(limit);
+    match failure {
+        Failure::NeedsBody(_) if !may_park => Ok(()),
+        Failure::NeedsBody(key) => Err(answer::read_body(request, Some(key.max_body).filter(|_| !dry_run))),
+        _ if dry_run => Ok(stats::failed_in_dry_run(request, Ctx::of(request)?, &limit.zone, failure)),
+        _ => Err(answer::failure(request, Some(&limit.zone), failure)),
+    }
+}

@@ -1,0 +1,70 @@
+//! Where a zone's counts are.
+
+use super::Limits;
+use crate::log::Log;
+use crate::memory::{self, Memory, SharedTable};
+use crate::nginx::{Conf, Cycle, Request};
+use crate::store::{StoredZone, Stores};
+use limit_id_engine::report::ZoneReport;
+use limit_id_engine::stats::Status;
+use limit_id_policy::config::{self, Error, Keying};
+use std::rc::Rc;
+
+pub struct Zone {
+    pub config: Rc<config::Zone>,
+    pub memory: SharedTable,
+    pub stored: Option<StoredZone>,
+    /// Whether some location enforces it.
+    is_enforced: bool,
+    /// Whether some location applies it as a dry run.
+    is_dry_run: bool,
+}
+
+impl Zone {
+    pub(super) fn link(conf: &mut Conf<'_>, keying: &Keying, config: &Rc<config::Zone>) -> Result<Self, Error> {
+        conf.main_conf_mut::<Log>().add_zone(config);
+        Ok(Self {
+            config: Rc::clone(config),
+            memory: memory::share(conf, keying, &config.name, &config.memory)?,
+            stored: conf.main_conf_mut::<Stores>().add_zone(config)?,
+            is_enforced: false,
+            is_dry_run: false,
+        })
+    }
+
+    pub(super) fn note_use(&mut self, is_dry_run: bool) {
+        *(if is_dry_run { &mut self.is_dry_run } else { &mut self.is_enforced }) = true;
+    }
+
+    #[inline]
+    pub(super) fn of<'r>(request: Request<'r>, config: &config::Zone) -> &'r Self {
+        &request.main_conf::<Limits>().zones[config.index]
+    }
+
+    /// It reads only totals, so it takes the same time for any size of zone.
+    pub fn report(&self, cycle: Cycle<'_>) -> ZoneReport {
+        let (config, memory) = (&self.config, self.memory.get(cycle));
+        ZoneReport {
+            name: config.name.clone(),
+            kind: config.allowance.kind(),
+            scope: config.scope,
+            limit: config.written_limit.clone(),
+            is_dry_run: self.is_dry_run,
+            is_enforced: self.is_enforced,
+            store: config.store.clone(),
+            requests: Status::ALL.map(|status| memory.map_or(0, |memory| memory.counters.total(status as usize))),
+            usage: memory.map(|memory| memory.table.usage()).unwrap_or_default(),
+            most_refused: memory.map(|memory| memory.most_refused.read()).unwrap_or_default(),
+        }
+    }
+}
+
+#[inline]
+pub(super) fn memory<'r>(request: Request<'r>, zone: &config::Zone) -> Option<&'r Memory<'r>> {
+    Zone::of(request, zone).memory.get(request.cycle())
+}
+
+#[inline]
+pub(super) fn count(request: Request<'_>, zone: &config::Zone, status: Status) {
+    memory(request, zone).inspect(|memory| memory.count(status));
+}

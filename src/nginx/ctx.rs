@@ -1,0 +1,142 @@
+//! What the module keeps with a client's request. It is in a variable's slot, which, unlike a
+//! module's context in nginx, survives internal redirects.
+
+use super::body::BodyCap;
+use super::exchange::Exchange;
+use super::observer::Observers;
+use super::{Features, OutOfMemory, Pool, Registered, Request};
+use ngx::ffi::ngx_http_variable_value_t;
+use once_cell::unsync::OnceCell;
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::rc::Rc;
+
+/// A feature that can keep a list with a request without the cost of a whole context. One feature at a time can.
+pub trait Brief: Registered {
+    type Item<'r>: Copy;
+}
+
+/// Overlays the variable's value, which starts as zeros. nginx never reads it: nothing can name the variable.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Slot {
+    /// Of a brief. 0 if `data` is null or a context.
+    length: u32,
+    /// The index of the brief's feature.
+    owner: u32,
+    data: *const c_void,
+}
+
+const _: () = assert!(size_of::<Slot>() == size_of::<ngx_http_variable_value_t>());
+
+/// What belongs to no feature.
+#[derive(Default)]
+pub(super) struct CommonCtx<'r> {
+    /// What the slot held before.
+    brief: Cell<Slot>,
+    pub observers: Observers<'r>,
+    pub exchange: OnceCell<&'r Rc<Exchange>>,
+    pub body_cap: Cell<Option<&'r BodyCap>>,
+}
+
+/// A pointer to it is also one to `common`.
+#[derive(Default)]
+#[repr(C)]
+struct Ctx<'r, C> {
+    common: CommonCtx<'r>,
+    features: C,
+}
+
+pub(super) fn new<A: Features>(pool: Pool<'_>) -> Result<*const CommonCtx<'_>, OutOfMemory> {
+    Ok(std::ptr::from_ref(pool.put_default::<Ctx<'_, A::Ctxs<'_>>>()?).cast())
+}
+
+impl<'r> Request<'r> {
+    #[inline]
+    fn slot(self) -> &'r Cell<Slot> {
+        // SAFETY: a request has one slot for each indexed variable, and subrequests share them.
+        unsafe { &*self.raw().variables.add((*self.raw_loc_conf::<()>()).ctx_variable).cast() }
+    }
+
+    /// Whether no feature keeps anything with the request yet.
+    #[inline]
+    pub fn is_blank(self) -> bool {
+        self.slot().get().data.is_null()
+    }
+
+    #[inline]
+    fn raw_ctx(self) -> Option<*const c_void> {
+        let Slot { length, data, .. } = self.slot().get();
+        (!data.is_null() && length == 0).then_some(data)
+    }
+
+    #[inline]
+    fn raw_ctx_or_new(self) -> Result<*const c_void, OutOfMemory> {
+        self.raw_ctx().map_or_else(|| self.new_ctx(), Ok)
+    }
+
+    fn new_ctx(self) -> Result<*const c_void, OutOfMemory> {
+        let ctx = (self.cycle().common().new_ctx)(self.pool())?;
+        let brief = self.slot().replace(Slot { data: ctx.cast(), ..Slot::default() });
+        // SAFETY: it was just made.
+        unsafe { (*ctx).brief.set(brief) };
+        Ok(ctx.cast())
+    }
+
+    #[inline]
+    pub(super) fn common_ctx(self) -> Option<&'r CommonCtx<'r>> {
+        // SAFETY: `new` made it, in the pool that subrequests share.
+        self.raw_ctx().map(|ctx| unsafe { &*ctx.cast() })
+    }
+
+    #[inline]
+    pub(super) fn common_ctx_or_new(self) -> Result<&'r CommonCtx<'r>, OutOfMemory> {
+        // SAFETY: as for `common_ctx`.
+        self.raw_ctx_or_new().map(|ctx| unsafe { &*ctx.cast() })
+    }
+
+    /// `None` until some feature has needed its own.
+    #[inline]
+    pub fn ctx<F: Registered>(self) -> Option<&'r F::Ctx<'r>> {
+        // SAFETY: as for `common_ctx`.
+        self.raw_ctx().map(|ctx| unsafe { part::<F>(ctx) })
+    }
+
+    #[inline]
+    pub fn ctx_or_new<F: Registered>(self) -> Result<&'r F::Ctx<'r>, OutOfMemory> {
+        // SAFETY: as for `common_ctx`.
+        self.raw_ctx_or_new().map(|ctx| unsafe { part::<F>(ctx) })
+    }
+
+    /// Does nothing unless the request [is blank](Self::is_blank).
+    #[inline]
+    pub fn leave_brief<F: Brief>(self, items: &'r [F::Item<'r>]) {
+        if let (true, length @ 1..) = (self.is_blank(), items.len() as u32) {
+            self.slot().set(Slot { length, owner: F::INDEX, data: items.as_ptr().cast() });
+        }
+    }
+
+    #[inline]
+    pub fn brief<F: Brief>(self) -> &'r [F::Item<'r>] {
+        match self.common_ctx().map_or(self.slot(), |ctx| &ctx.brief).get() {
+            // SAFETY: `leave_brief` had this very feature's items, which last as long as the request.
+            Slot { length: length @ 1.., owner, data } if owner == F::INDEX => unsafe {
+                std::slice::from_raw_parts(data.cast(), length as usize)
+            },
+            _ => &[],
+        }
+    }
+
+    /// Once the feature has taken it into its context.
+    pub fn drop_brief(self) {
+        self.common_ctx().inspect(|ctx| ctx.brief.set(Slot::default()));
+    }
+}
+
+/// # Safety
+/// `ctx` must be what [`new`] made for a request that lasts for `'r`.
+#[inline]
+unsafe fn part<'r, F: Registered>(ctx: *const c_void) -> &'r F::Ctx<'r> {
+    // SAFETY: the caller's promise. `Registered` vouches for the type.
+    F::ctx(unsafe { &(*ctx.cast::<Ctx<'r, <F::All as Features>::Ctxs<'r>>>()).features })
+}
