@@ -4,6 +4,8 @@
 # The series in the nginx-src crate.
 # shellcheck disable=SC2034
 readonly bundled_series=1.28
+# shellcheck disable=SC2034
+readonly stable_series=1.30
 # Debian's nginx, and the libraries with which it runs on an older system.
 readonly nginx_runtime=(nginx libc6 libcrypt1 libpcre2-8-0 libssl3t64 libzstd1 zlib1g)
 
@@ -14,6 +16,11 @@ check_series() {
 # Prints the whole version of a source tree, such as 1.30.6.
 nginx_version_in() {
     sed -n 's/^#define NGINX_VERSION *"\(.*\)"/\1/p' "$1/src/core/nginx.h"
+}
+
+# Prints a number that changes with a source tree's headers, which Debian may patch within a version.
+checksum_of_headers() {
+    find -L "$1/src" -name '*.h' -print0 | LC_ALL=C sort -z | xargs -0 cat | cksum | cut -d ' ' -f 1
 }
 
 # Prints the Debian suite that has a series.
@@ -49,6 +56,17 @@ fetch_nginx() {
     fi
     rm "$index"
     mv -T "$tree.new" "$tree"
+}
+
+# Unpacks Debian's nginx of a series, with only what it and the module need to run, into a new directory.
+unpack_nginx_root() {
+    local series=$1 architecture=$2 root=$3
+    require_packages curl gpgv xz-utils debian-archive-keyring
+    unpack_packages "$(suite_with "$series")" "$architecture" "$root" "${nginx_runtime[@]}" libgcc-s1
+    ln -s usr/lib usr/lib64 "$root"
+    mkdir -p "$root/etc"
+    echo 'nobody:x:65534:65534::/:' >"$root/etc/passwd"
+    echo 'nogroup:x:65534:' >"$root/etc/group"
 }
 
 # Runs configure in a tree, unless it has run there with the same arguments.
