@@ -11,7 +11,7 @@ make_image() {
     ln -sf /dev/stdout "$root/var/log/nginx/access.log"
     ln -sf /dev/stderr "$root/var/log/nginx/error.log"
     # The first two are copies of the builder's.
-    rm -rf "$root"/etc/{hostname,resolv.conf} "$root"/dev/* "$root"/var/cache/apt/*.bin
+    rm -rf "$root"/etc/{hostname,resolv.conf} "${root:?}"/dev/* "$root"/var/cache/apt/*.bin
     nginx_version=$(dpkg-query --root="$root" --show --showformat='${source:Upstream-Version}' nginx)
 
     container=$(own_buildah from --arch "$architecture" scratch)

@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154
 # Makes Debian roots, and runs programs in them. Needs root, a mount namespace, debian.sh and trial.sh.
 
 readonly roots=$RELEASE_CACHE/roots
