@@ -48,22 +48,29 @@ SET(ngx_buf_t, buffer, bool, recycled)
 SET(ngx_buf_t, buffer, bool, temporary)
 
 GET(ngx_event_t, event, bool, delayed)
+GET(ngx_event_t, event, bool, error)
 GET(ngx_event_t, event, bool, ready)
 GET(ngx_event_t, event, bool, timedout)
 SET(ngx_event_t, event, bool, active)
 SET(ngx_event_t, event, bool, cancelable)
 SET(ngx_event_t, event, bool, delayed)
+SET(ngx_event_t, event, bool, error)
 SET(ngx_event_t, event, bool, ready)
 SET(ngx_event_t, event, bool, timedout)
 
 GET(ngx_connection_t, connection, unsigned, buffered)
+GET(ngx_connection_t, connection, bool, close)
 GET(ngx_connection_t, connection, bool, error)
 SET(ngx_connection_t, connection, unsigned, buffered)
+SET(ngx_connection_t, connection, bool, close)
 SET(ngx_connection_t, connection, bool, error)
 
 GET(ngx_http_upstream_t, upstream, bool, buffering)
 GET(ngx_http_upstream_t, upstream, bool, header_sent)
 GET(ngx_http_upstream_t, upstream, bool, upgrade)
+
+GET(ngx_http_upstream_conf_t, upstream_conf, bool, pass_trailers)
+GET(ngx_http_upstream_conf_t, upstream_conf, bool, preserve_output)
 
 GET(ngx_event_pipe_t, pipe, bool, upstream_done)
 GET(ngx_event_pipe_t, pipe, bool, upstream_eof)
@@ -121,6 +128,17 @@ limit_id_variable_set(ngx_http_variable_value_t *value, bool is_found,
         .not_found = !is_found,
         .data = text.data,
     };
+}
+
+/* The head of the chain that a 103 passes through, or null. */
+ngx_http_output_header_filter_pt *
+limit_id_top_early_hints_filter(void)
+{
+#if (nginx_version >= 1029000)
+    return &ngx_http_top_early_hints_filter;
+#else
+    return NULL;
+#endif
 }
 
 void

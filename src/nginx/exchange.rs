@@ -4,12 +4,15 @@ mod relay;
 mod waiting;
 
 use super::filters::{WatchedBody, next_body, next_header};
-use super::{ERROR, OutOfMemory, Request, bytes, c, elements, guarded, private, string};
+use super::{ERROR, Global, OutOfMemory, Request, bytes, c, elements, guarded, private, string};
 use ngx::ffi::*;
 use relay::Relay;
 use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::rc::Rc;
+
+/// nginx's handler for the read event of any request's connection.
+static REQUEST_READ_HANDLER: Global<ngx_event_handler_pt> = Global(Cell::new(None));
 
 /// One try to pass the request on.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -99,6 +102,8 @@ unsafe extern "C" fn close(exchange: *mut c_void) {
 impl Exchange {
     /// For each location that the request passes on its way to a content handler.
     pub fn enter_location(&self, request: Request<'_>) {
+        // SAFETY: the request is live.
+        unsafe { private::note_final_status(request.0) };
         if !request.is_post_or_patch() {
             self.tries_as_sent.set(self.tries_as_sent.get().or(Some(request.tries().len())));
         }
@@ -116,6 +121,8 @@ impl Exchange {
 
     /// What became of each try, in order. `None` if the request was not meant for an upstream.
     pub fn contacts(&self, request: Request<'_>) -> Option<Vec<Contact>> {
+        // SAFETY: the request is live.
+        unsafe { private::note_final_status(request.0) };
         let tries = request.tries().iter().take(self.tries_as_sent.get().unwrap_or(usize::MAX));
         let contacts = tries.map(|state| match private::status_of_try(state) {
             Some(status) => Contact::Answered(status),
@@ -156,7 +163,7 @@ impl Exchange {
 /// # Safety
 /// The request must be live during `'r`.
 #[inline]
-unsafe fn exchange_of<'r>(r: *mut ngx_http_request_t) -> Option<&'r Exchange> {
+pub(super) unsafe fn exchange_of<'r>(r: *mut ngx_http_request_t) -> Option<&'r Exchange> {
     // SAFETY: the caller's promise.
     let request = WatchedBody::any().then(|| unsafe { Request::from_raw(r) })?;
     request.exchange().map(Rc::as_ref).filter(|exchange| exchange.request.get() == r)
@@ -171,8 +178,29 @@ unsafe extern "C" fn handle_content(r: *mut ngx_http_request_t) -> ngx_int_t {
         exchange.hide_encodings(Request::from_raw(r));
         let result = exchange.content_handler.get().map_or(ERROR, |handler| handler(r));
         private::ignore_client_abort(r, Some(on_read_event));
+        let read = (*(*r).connection).read;
+        if (*r).http_version == private::HTTP_3
+            && (*read).handler.is_some_and(|handler| handler as *const () != on_quic_read as *const ())
+        {
+            REQUEST_READ_HANDLER.0.set((*read).handler.replace(on_quic_read));
+        }
         result
     })
+}
+
+/// Stands before nginx's handler, which would end the call together with the client's connection.
+unsafe extern "C" fn on_quic_read(event: *mut ngx_event_t) {
+    // SAFETY: nginx passes the read event of a request's connection. Nothing here can panic.
+    unsafe {
+        let stream = (*event).data.cast::<ngx_connection_t>();
+        let r = (*(*stream).data.cast::<ngx_http_request_t>()).main;
+        let is_calling = (*r).read_event_handler.is_some_and(|it| it as *const () == on_read_event as *const ());
+        if is_calling && private::live_upstream(r).is_some() && private::soften_quic_close(stream) {
+            on_read_event(r);
+        } else if let Some(handler) = REQUEST_READ_HANDLER.0.get() {
+            handler(event);
+        }
+    }
 }
 
 unsafe extern "C" fn on_read_event(r: *mut ngx_http_request_t) {

@@ -17,6 +17,7 @@ pub enum Filtered<'r> {
 }
 
 static NEXT_HEADER: Global<ngx_http_output_header_filter_pt> = Global(Cell::new(None));
+static NEXT_EARLY_HINTS: Global<ngx_http_output_header_filter_pt> = Global(Cell::new(None));
 static NEXT_BODY: Global<ngx_http_output_body_filter_pt> = Global(Cell::new(None));
 static NEXT_REQUEST_BODY: Global<ngx_http_request_body_filter_pt> = Global(Cell::new(None));
 static WATCHED_BODIES: Global<usize> = Global(Cell::new(0));
@@ -51,6 +52,9 @@ pub(super) unsafe fn install() {
         NEXT_HEADER.0.set((&raw mut ngx_http_top_header_filter).replace(Some(filter_header)));
         NEXT_BODY.0.set((&raw mut ngx_http_top_body_filter).replace(Some(filter_body)));
         NEXT_REQUEST_BODY.0.set((&raw mut ngx_http_top_request_body_filter).replace(Some(filter_request_body)));
+        if let Some(top) = c::top_early_hints_filter().as_mut() {
+            NEXT_EARLY_HINTS.0.set(top.replace(filter_early_hints));
+        }
     }
 }
 
@@ -101,6 +105,12 @@ unsafe extern "C" fn filter_watched_header(r: *mut ngx_http_request_t) -> ngx_in
             Err(OutOfMemory) => ERROR,
         }
     })
+}
+
+/// nginx gives a call up if it cannot send the hints, so a call that must outlive its client sends none.
+unsafe extern "C" fn filter_early_hints(r: *mut ngx_http_request_t) -> ngx_int_t {
+    // SAFETY: nginx passes a live request. Nothing here can panic.
+    unsafe { NEXT_EARLY_HINTS.0.get().filter(|_| exchange::exchange_of(r).is_none()).map_or(OK, |next| next(r)) }
 }
 
 unsafe extern "C" fn filter_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {

@@ -1,11 +1,12 @@
 //! The one way to hold a request up in a phase, for a delay, a store or its body.
 
-use super::{DONE, ERROR, OK, OutOfMemory, Request, c};
+use super::{DONE, ERROR, OK, OutOfMemory, Request, c, private};
 use ngx::ffi::*;
 use std::cell::Cell;
 use std::ptr::null_mut;
 use std::rc::Rc;
 
+const CLIENT_CLOSED_REQUEST: ngx_int_t = 499;
 const INTERNAL_SERVER_ERROR: ngx_int_t = 500;
 const LONGEST_WAIT: u64 = i32::MAX as u64;
 
@@ -121,6 +122,10 @@ unsafe extern "C" fn on_write_event(r: *mut ngx_http_request_t) {
     // Nothing here can panic.
     unsafe {
         let (read, write) = ((*(*r).connection).read, (*(*r).connection).write);
+        if private::is_cancelled_stream(r) {
+            c::connection_set_error((*r).connection, true);
+            return ngx_http_finalize_request(r, CLIENT_CLOSED_REQUEST);
+        }
         let is_early = c::event_delayed(write);
         let watched = if is_early { ngx_handle_write_event(write, 0) } else { ngx_handle_read_event(read, 0) };
         if watched != OK {

@@ -10,6 +10,9 @@ use std::ptr::null_mut;
 /// Among a connection's `buffered` bits, one that nginx does not use.
 pub const SPARE_BUFFERED_BIT: u32 = 0x80;
 
+/// As a request's `http_version`. Older headers do not name it.
+pub const HTTP_3: ngx_uint_t = 3000;
+
 /// The start of the auth_request module's location configuration. Each element of `variables` starts
 /// with the variable's index.
 #[repr(C)]
@@ -122,13 +125,32 @@ pub fn status_of_try(state: &ngx_http_upstream_state_t) -> Option<u16> {
     (state.status != 0 && state.header_time != ngx_msec_t::MAX).then_some(state.status as u16)
 }
 
-/// Only HTTP/2 can have both a length and trailers.
+/// After early hints, nginx leaves 103 as the status of the try. This puts the final one in its place.
+///
+/// # Safety
+/// The request must be live.
+pub unsafe fn note_final_status(r: *mut ngx_http_request_t) {
+    // SAFETY: the caller's promise. `state` is null or the latest of the request's tries.
+    unsafe {
+        if let Some(upstream) = (*r).upstream.as_ref()
+            && let Some(state) = upstream.state.as_mut().filter(|state| status_of_try(state) == Some(103))
+        {
+            state.status = upstream.headers_in.status_n;
+        }
+    }
+}
+
+/// Only HTTP/2 can have both a length and trailers, and only its upstreams preserve their output.
 ///
 /// # Safety
 /// The request must be live.
 pub unsafe fn may_add_trailers_to_length(r: *mut ngx_http_request_t) -> bool {
     // SAFETY: the caller's promise.
-    unsafe { live_upstream(r).is_some_and(|upstream| bytes(upstream.schema).starts_with(b"grpc")) }
+    unsafe {
+        live_upstream(r).is_some_and(|upstream| {
+            c::upstream_conf_preserve_output(upstream.conf) && c::upstream_conf_pass_trailers(upstream.conf)
+        })
+    }
 }
 
 /// Whether nginx has read the upstream's response to its end. `is_last` says that nginx thinks so.
@@ -165,6 +187,33 @@ pub unsafe fn ignore_client_abort(r: *mut ngx_http_request_t, on_read_event: ngx
             }
             (*r).read_event_handler = on_read_event;
         }
+    }
+}
+
+/// Whether the client has cancelled its HTTP/3 stream, which shows on the write event alone.
+///
+/// # Safety
+/// The request must be live.
+pub unsafe fn is_cancelled_stream(r: *mut ngx_http_request_t) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { (*r).http_version == HTTP_3 && c::event_error((*(*r).connection).write) }
+}
+
+/// A QUIC connection that closes orders its streams to end their requests at once. This turns the
+/// order into a plain error, and says if there was one. The connection waits for the stream.
+///
+/// # Safety
+/// `stream` must be the live connection of an HTTP/3 request.
+pub unsafe fn soften_quic_close(stream: *mut ngx_connection_t) -> bool {
+    // SAFETY: the caller's promise. `worker_shutdown_timeout` sets `close` without the event's error.
+    unsafe {
+        let is_closed = c::connection_close(stream) && c::event_error((*stream).read);
+        if is_closed {
+            c::connection_set_close(stream, false);
+            c::event_set_error((*stream).read, false);
+            c::connection_set_error(stream, true);
+        }
+        is_closed
     }
 }
 

@@ -53,6 +53,39 @@ fn a_client_that_leaves_before_the_answer_gets_the_replay() {
     }
 }
 
+fn after_early_hints(rest: &str) -> Reply {
+    Reply::raw(format!("HTTP/1.1 103 Early Hints\r\nLink: </a.css>; rel=preload\r\n\r\nHTTP/1.1 {rest}"))
+}
+
+#[test]
+fn from_1_30_early_hints_do_not_cut_the_call_of_a_client_that_left() {
+    let nginx = Nginx::start(gateway("", "early_hints 1;"));
+    nginx.upstream().reply_with(|_| after_early_hints("201 Created\r\nContent-Length: 4\r\n\r\ndone").held());
+    for way in WAYS {
+        let request = order_by(way, "/", "k");
+        leave(&nginx, way, &request, || nginx.upstream().wait_until_holding(1));
+        catch_up(&nginx, &request);
+        nginx.upstream().release();
+        let replay = retry(&nginx, &request);
+        assert_eq!((replay.status, replay.text(), is_replay(&replay)), (201, "done", true), "{way}");
+    }
+    assert_eq!(nginx.upstream().count(), WAYS.len());
+}
+
+#[test]
+fn from_1_30_the_status_after_early_hints_decides() {
+    let nginx = Nginx::start(gateway("", "location /next { internal; proxy_pass http://%upstream%; }"));
+    nginx.upstream().reply_with(|request| match request.path.as_str() {
+        "/denied" => after_early_hints("401 Unauthorized\r\nContent-Length: 0\r\n\r\n"),
+        "/sent-on" => after_early_hints("200 OK\r\nX-Accel-Redirect: /next\r\n\r\n"),
+        _ => Reply::ok(),
+    });
+    assert_eq!(nginx.statuses(order_at("/denied", "a"), 2), [401, 401]);
+    let [first, replay] = [(); 2].map(|()| nginx.send(order_at("/sent-on", "b")));
+    assert_replays(&replay, &first);
+    assert_eq!(nginx.upstream().count(), 4);
+}
+
 #[test]
 fn a_client_that_leaves_in_the_middle_of_the_answer_does_not_cut_the_call() {
     for mode in PROXY_MODES.into_iter().chain(["proxy_max_temp_file_size 0;"]) {

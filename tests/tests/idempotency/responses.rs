@@ -166,6 +166,15 @@ fn the_file_behind_x_accel_redirect_is_recorded() {
 
 #[test]
 fn a_grpc_status_in_the_trailers_is_replayed() {
+    assert_replays_trailer("grpc_pass ");
+}
+
+#[test]
+fn from_1_30_a_trailer_of_an_http2_upstream_is_replayed() {
+    assert_replays_trailer("proxy_http_version 2; proxy_pass_trailers on; proxy_pass http://");
+}
+
+fn assert_replays_trailer(pass: &str) {
     let port = Port::reserve();
     let address = port.address();
     let gateway = gateway("", "access_log trailers.log trailers;");
@@ -173,12 +182,22 @@ fn a_grpc_status_in_the_trailers_is_replayed() {
         "log_format trailers '$limit_id_idempotency $sent_trailer_grpc_status';
          {}
          server {{ listen {address} http2; location / {{ add_trailer grpc-status 5; proxy_pass http://%upstream%; }} }}",
-        gateway.replace("proxy_pass http://%upstream%", &format!("grpc_pass {address}"))
+        gateway.replace("proxy_pass http://%upstream%", &format!("{pass}{address}"))
     ));
     let client = nginx.connect_http2();
     let [first, replay] = [(); 2].map(|()| client.send(order("k")));
     assert_replays(&replay, &first);
     assert_eq!(nginx.wait_for_lines("trailers.log", 2), ["NEW 5", "REPLAYED 5"]);
+}
+
+#[test]
+fn an_offer_to_upgrade_is_not_replayed() {
+    let nginx = Nginx::start(gateway("", ""));
+    nginx.upstream().reply_with(|_| Reply::ok().header("Upgrade", "h2"));
+    let first = nginx.send(order("k"));
+    let replay = nginx.connect_http2().send(order("k"));
+    assert_replays(&replay, &first);
+    assert_eq!(replay.header("Upgrade"), None);
 }
 
 #[test]

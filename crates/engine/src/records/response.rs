@@ -7,8 +7,9 @@ use super::key::SEAL_BYTES;
 pub type Field<'a> = (&'a [u8], &'a [u8]);
 
 /// Headers that are a secret, or true only of the moment or the message that carried them.
-const NEVER_KEPT: [&str; 7] = [
+const NEVER_KEPT: [&str; 8] = [
     "Set-Cookie",
+    "Upgrade",
     "Date",
     "Content-Length",
     "RateLimit",
