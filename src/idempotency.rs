@@ -65,7 +65,6 @@ impl Feature for Idempotency {
         }
         if inner.zone.is_some() {
             conf.add_handler(Phase::Precontent, precontent);
-            conf.need_ends();
         }
         Ok(())
     }
@@ -104,6 +103,7 @@ fn preaccess(request: Request<'_>) -> Flow {
     Ok(limits::defer(request, applies(request))?)
 }
 
+#[inline]
 fn precontent(request: Request<'_>) -> Flow {
     if applies(request) { look_up_between_limits(request) } else { Ok(limits::defer(request, false)?) }
 }

@@ -32,7 +32,7 @@ mod variable;
 pub mod wake;
 
 pub use conf::Conf;
-pub use ctx::Brief;
+pub use ctx::{Blank, Brief};
 pub use cycle::{Cycle, with_cycle};
 pub use feature::{Context, Directive, Feature, Features, Hooks, ProcessEvent, Registered};
 pub use filters::Filtered;
@@ -50,6 +50,7 @@ pub use timer::{at_end_of_turn, every};
 
 use ngx::core::Status;
 use ngx::ffi::{ngx_int_t, ngx_list_t, ngx_str_t};
+use std::any::Any;
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -68,10 +69,15 @@ unsafe impl<T> Sync for Global<T> {}
 /// Every function that nginx calls runs in this. A panic would abort the worker; here it fails only the call.
 #[inline]
 fn guarded<T>(on_panic: T, call: impl FnOnce() -> T) -> T {
-    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| {
-        log(Level::Alert, format_args!("limit_id: internal error, please report it"));
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| {
+        report(panic);
         on_panic
     })
+}
+
+#[cold]
+fn report(_panic: Box<dyn Any + Send>) {
+    log(Level::Alert, format_args!("limit_id: internal error, please report it"));
 }
 
 /// # Safety

@@ -97,7 +97,7 @@ fn give<'r>(request: Request<'r>, ctx: &'r Ctx<'r>, answer: Answer<'r>) -> Resul
     let answer = request.pool().put(answer)?;
     ctx.answer.set(Some(answer));
     request.set_source(Source::Refusal)?;
-    request.observe::<Limits>(Interest::Head)?;
+    request.observe::<Limits>(Interest::Filter)?;
     request.mark();
     if grpc::is_call(request) {
         request.forgo_error_page();

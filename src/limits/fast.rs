@@ -5,12 +5,13 @@ use super::ctx::Ctx;
 use super::stage::on_failure;
 use super::{Limits, Location, Zone, settle};
 use crate::memory::SharedTable;
-use crate::nginx::{self, Brief, Request, Room, Step};
+use crate::nginx::{self, Blank, Brief, Request, Room, Step};
 use limit_id_engine::decide::fast;
 use limit_id_engine::stats::Status;
 use limit_id_policy::claim::{self, Claim};
 use limit_id_policy::config::{Block, Limit, Stage};
 use limit_id_policy::identify::{Found, Reader};
+use limit_id_policy::settle::Duties;
 use std::rc::Rc;
 
 pub struct Tag {
@@ -55,23 +56,28 @@ impl Stages {
             };
             FastStage {
                 limits: block.limits(stage).zip(readers).map(fast).collect::<Option<_>>().unwrap_or_default(),
-                needs_ctx: block.settings.headers().on_pass || block.limits(stage).any(|it| settle::acts_at_end(it)),
+                needs_ctx: block.duties(stage) != Duties::default(),
             }
         }))
     }
 }
 
 #[inline(always)]
-pub fn pass<'r>(request: Request<'r>, location: &'r Location, stage: Stage) -> Result<Outcome<'r>, Step> {
-    let Some(fast) = location.fast.0.get(stage as usize).filter(|_| request.is_blank() || is_first_stage(request))
-    else {
+pub fn pass<'r>(
+    request: Request<'r>,
+    blank: Option<Blank<'r>>,
+    location: &'r Location,
+    stage: Stage,
+) -> Result<Outcome<'r>, Step> {
+    let Some(fast) = location.fast.0.get(stage as usize).filter(|_| blank.is_some() || is_first_stage(request)) else {
         return Ok(Outcome::Undecided(&[]));
     };
+    let blank = blank.filter(|_| !fast.needs_ctx);
     match &fast.limits[..] {
         // A copy without loops.
-        [limit] => pass_limits(request, std::slice::from_ref(limit), fast.needs_ctx, stage),
+        [limit] => pass_limits(request, std::slice::from_ref(limit), blank, stage),
         [] => Ok(Outcome::Undecided(&[])),
-        limits => pass_limits(request, limits, fast.needs_ctx, stage),
+        limits => pass_limits(request, limits, blank, stage),
     }
 }
 
@@ -84,7 +90,7 @@ fn is_first_stage(request: Request<'_>) -> bool {
 fn pass_limits<'r>(
     request: Request<'r>,
     limits: &'r [FastLimit],
-    needs_ctx: bool,
+    blank: Option<Blank<'r>>,
     stage: Stage,
 ) -> Result<Outcome<'r>, Step> {
     let mut claims = request.pool().room_for(limits.len())?;
@@ -101,22 +107,18 @@ fn pass_limits<'r>(
         }
     }
     let claims = claims.into_slice();
-    // Reading a variable may have made a context.
-    if needs_ctx || !request.is_blank() {
-        return pass_in_ctx(request, claims);
-    }
+    let Some(blank) = blank.and_then(Blank::still) else { return pass_in_ctx(request, claims, stage) };
     if !pass_and_count(request, claims) {
         return Ok(Outcome::Undecided(claims));
     }
-    request.leave_brief::<Limits>(claims);
+    blank.leave_brief::<Limits>(claims);
     Ok(Outcome::Passed)
 }
 
 #[inline(never)]
-fn pass_in_ctx<'r>(request: Request<'r>, claims: &'r mut [FastClaim<'r>]) -> Result<Outcome<'r>, Step> {
+fn pass_in_ctx<'r>(request: Request<'r>, claims: &'r mut [FastClaim<'r>], stage: Stage) -> Result<Outcome<'r>, Step> {
     let (ctx, room) = (Ctx::of(request)?, request.pool().room_for(claims.len())?);
-    let limits = claims.iter().map(|claim| &*claim.limit.tag.limit);
-    settle::arrange(request, ctx, &request.loc_conf::<Limits>().block, limits)?;
+    settle::arrange(request, ctx, &request.loc_conf::<Limits>().block, stage)?;
     if !pass_and_count(request, claims) {
         return Ok(Outcome::Undecided(claims));
     }

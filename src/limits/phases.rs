@@ -1,7 +1,7 @@
 //! Which stage a request meets in each of nginx's phases.
 
 use super::stage::{check, on_failure};
-use super::{Limits, Location, settle};
+use super::{Limits, Location};
 use crate::log;
 use crate::nginx::{Conf, Flow, OutOfMemory, Phase, Request, Source};
 use limit_id_policy::config::Stage;
@@ -25,8 +25,8 @@ pub fn add_handlers(conf: &mut Conf<'_>, location: &mut Location) {
     if block.has(Stage::Late) {
         conf.add_handler(Phase::Precontent, precontent);
     }
-    if block.limits(Stage::All).any(|limit| settle::acts_at_end(limit)) {
-        conf.need_ends();
+    if block.duties(Stage::All).acts_at_end {
+        conf.need_log_phase();
     }
 }
 
@@ -43,15 +43,16 @@ fn is_deferred(request: Request<'_>) -> bool {
     request.ctx::<Limits>().is_some_and(|ctx| ctx.is_deferred.get())
 }
 
+#[inline(always)]
 fn preaccess(request: Request<'_>) -> Flow {
     let location = request.loc_conf::<Limits>();
     if !location.block.has(Stage::Early) {
         return Ok(());
     }
-    if request.is_blank() && location.block.auth_variables.is_empty() {
-        return super::stage::check_in(request, location, Stage::Early);
+    match request.blank().filter(|_| location.block.auth_variables.is_empty()) {
+        None => preaccess_with_care(request, location),
+        blank => super::stage::check_in(request, blank, location, Stage::Early),
     }
-    preaccess_with_care(request, location)
 }
 
 #[cold]

@@ -5,33 +5,22 @@ use super::{Limits, stored};
 use crate::nginx::{self, Interest, OutOfMemory, Request, ResponseEvent};
 use limit_id_engine::claim::Outcome;
 use limit_id_engine::decide;
-use limit_id_engine::rule::Kind;
 use limit_id_policy::claim::Claim;
-use limit_id_policy::config::{Block, Limit};
-use limit_id_policy::settle::{Occasion, final_cost, is_cancelled};
-
-#[inline]
-pub fn acts_at_end(limit: &Limit) -> bool {
-    limit.has_refund() || limit.settle.is_some() || limit.zone.memory.kind == Kind::Concurrency
-}
+use limit_id_policy::config::{Block, Stage};
+use limit_id_policy::settle::{Duties, Occasion, final_cost, is_cancelled};
 
 /// Before anything is charged, so that it is sure to be settled.
 #[inline]
-pub fn arrange<'r>(
-    request: Request<'r>,
-    ctx: &Ctx<'r>,
-    block: &'r Block,
-    limits: impl Iterator<Item = &'r Limit>,
-) -> Result<(), OutOfMemory> {
+pub fn arrange<'r>(request: Request<'r>, ctx: &Ctx<'r>, block: &'r Block, stage: Stage) -> Result<(), OutOfMemory> {
     ctx.settings.set(Some(&block.settings));
-    let (mut needs_head, mut needs_end) = (block.settings.headers().on_pass, false);
-    for limit in limits.filter(|limit| acts_at_end(limit)) {
-        (needs_head, needs_end) = (needs_head || limit.has_refund(), true);
+    let Duties { adds_headers, refunds, acts_at_end } = block.duties(stage);
+    if adds_headers {
+        request.observe::<Limits>(Interest::Filter)?;
     }
-    if needs_head {
+    if refunds {
         request.observe::<Limits>(Interest::Head)?;
     }
-    if needs_end { request.observe::<Limits>(Interest::End) } else { Ok(()) }
+    if acts_at_end { request.observe::<Limits>(Interest::Logged) } else { Ok(()) }
 }
 
 #[inline]
@@ -40,7 +29,7 @@ pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
     match (event, ctx.answer.get()) {
         // Before the client sees the status, so that its next request finds the refund made.
         (ResponseEvent::Head, None) => cancel(request, ctx, Occasion::Answered(request.status())),
-        (ResponseEvent::End, None) => finish(request, ctx),
+        (ResponseEvent::Logged, None) => finish(request, ctx),
         // A refusal has given back all that it should.
         _ => {}
     }

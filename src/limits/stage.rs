@@ -6,22 +6,27 @@
 use super::ctx::{Ctx, OpenStage};
 use super::fast::{self, FastClaim};
 use super::{Limits, Location, answer, settle, stats, stored, zone};
-use crate::nginx::{self, Flow, PoolVec, Request, Step, Until};
+use crate::nginx::{self, Blank, Flow, PoolVec, Request, Step, Until};
 use limit_id_engine::decide;
 use limit_id_policy::claim::{Claim, has_met};
 use limit_id_policy::config::{Block, Limit, Stage};
 use limit_id_policy::identify::{Failure, Identifier};
 
 pub fn check(request: Request<'_>, stage: Stage) -> Flow {
-    check_in(request, request.loc_conf::<Limits>(), stage)
+    check_in(request, request.blank(), request.loc_conf::<Limits>(), stage)
 }
 
 #[inline(always)]
-pub(super) fn check_in<'r>(request: Request<'r>, location: &'r Location, stage: Stage) -> Flow {
+pub(super) fn check_in<'r>(
+    request: Request<'r>,
+    blank: Option<Blank<'r>>,
+    location: &'r Location,
+    stage: Stage,
+) -> Flow {
     if !location.block.has(stage) || request.is_error_page() {
         return Ok(());
     }
-    match fast::pass(request, location, stage)? {
+    match fast::pass(request, blank, location, stage)? {
         fast::Outcome::Passed => Ok(()),
         fast::Outcome::Undecided(identified) => check_in_full(request, &location.block, stage, identified),
     }
@@ -35,7 +40,7 @@ fn check_in_full<'r>(request: Request<'r>, block: &'r Block, stage: Stage, ident
         Some(pending) => stored::resume(request, ctx, pending)?,
         None => {
             let claims = identify(request, ctx, block, stage, identified)?;
-            settle::arrange(request, ctx, block, claims.iter().map(|claim| claim.tag.limit))?;
+            settle::arrange(request, ctx, block, stage)?;
             decide(request, ctx, claims, may_park)?
         }
     };

@@ -51,6 +51,26 @@ pub(super) fn new<A: Features>(pool: Pool<'_>) -> Result<*const CommonCtx<'_>, O
     Ok(std::ptr::from_ref(pool.put_default::<Ctx<'_, A::Ctxs<'_>>>()?).cast())
 }
 
+/// A request's slot, when it was empty.
+#[derive(Clone, Copy)]
+pub struct Blank<'r>(&'r Cell<Slot>);
+
+impl<'r> Blank<'r> {
+    /// Reading a variable may have made a context.
+    #[inline]
+    pub fn still(self) -> Option<Self> {
+        self.0.get().data.is_null().then_some(self)
+    }
+
+    /// Takes the place of any context that was made meanwhile.
+    #[inline]
+    pub fn leave_brief<F: Brief>(self, items: &'r [F::Item<'r>]) {
+        if let length @ 1.. = items.len() as u32 {
+            self.0.set(Slot { length, owner: F::INDEX, data: items.as_ptr().cast() });
+        }
+    }
+}
+
 impl<'r> Request<'r> {
     #[inline]
     fn slot(self) -> &'r Cell<Slot> {
@@ -58,10 +78,10 @@ impl<'r> Request<'r> {
         unsafe { &*self.raw().variables.add((*self.raw_loc_conf::<()>()).ctx_variable).cast() }
     }
 
-    /// Whether no feature keeps anything with the request yet.
+    /// `None` if some feature keeps anything with the request.
     #[inline]
-    pub fn is_blank(self) -> bool {
-        self.slot().get().data.is_null()
+    pub fn blank(self) -> Option<Blank<'r>> {
+        Blank(self.slot()).still()
     }
 
     #[inline]
@@ -106,14 +126,6 @@ impl<'r> Request<'r> {
     pub fn ctx_or_new<F: Registered>(self) -> Result<&'r F::Ctx<'r>, OutOfMemory> {
         // SAFETY: as for `common_ctx`.
         self.raw_ctx_or_new().map(|ctx| unsafe { part::<F>(ctx) })
-    }
-
-    /// Does nothing unless the request [is blank](Self::is_blank).
-    #[inline]
-    pub fn leave_brief<F: Brief>(self, items: &'r [F::Item<'r>]) {
-        if let (true, length @ 1..) = (self.is_blank(), items.len() as u32) {
-            self.slot().set(Slot { length, owner: F::INDEX, data: items.as_ptr().cast() });
-        }
     }
 
     #[inline]

@@ -78,7 +78,7 @@ unsafe extern "C" fn filter_header(r: *mut ngx_http_request_t) -> ngx_int_t {
     }
 }
 
-#[cold]
+#[inline(never)]
 unsafe extern "C" fn filter_watched_header(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: the request is live, and filters do not free it.
     guarded(ERROR, || unsafe {

@@ -3,8 +3,10 @@
 use super::body::{buffers, in_memory, size_of_buffer};
 use super::filters::WatchedBody;
 use super::{Filtered, Hooks, OK, OutOfMemory, Registered, Request, c, guarded, private};
-use ngx::ffi::{ngx_chain_t, ngx_http_request_t, ngx_int_t};
+use ngx::ffi::{ngx_chain_t, ngx_http_cleanup_add, ngx_http_request_t, ngx_int_t};
 use std::cell::Cell;
+use std::ffi::c_void;
+use std::num::NonZero;
 
 #[derive(Clone, Copy)]
 pub enum ResponseEvent<'e> {
@@ -15,6 +17,8 @@ pub enum ResponseEvent<'e> {
     BodyEnd(Ending),
     /// The request ends, however it does, and is about to be logged.
     End,
+    /// Every variable has its last value, also one that another module sets in the log phase.
+    Logged,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,10 +31,12 @@ pub enum Ending {
 
 #[derive(Clone, Copy)]
 pub enum Interest {
-    /// Also has [`Feature::filter_head`](super::Feature::filter_head) called.
     Head,
-    /// Needs [`Conf::need_ends`](super::Conf::need_ends).
+    /// Has [`Feature::filter_head`](super::Feature::filter_head) called instead.
+    Filter,
     End,
+    /// Needs [`Conf::need_log_phase`](super::Conf::need_log_phase).
+    Logged,
 }
 
 /// Who makes the response.
@@ -46,9 +52,8 @@ pub enum Source {
 /// Each set has a bit for each feature.
 #[derive(Default)]
 pub(super) struct Observers<'r> {
-    of_head: Cell<u16>,
+    by_interest: [Cell<u16>; 4],
     of_body: Cell<u16>,
-    of_end: Cell<u16>,
     source: Cell<Source>,
     body: Cell<Option<&'r Body>>,
 }
@@ -73,8 +78,12 @@ impl<'r> Request<'r> {
     /// Has [`Feature::on_response`](super::Feature::on_response) called.
     #[inline]
     pub fn observe<F: Registered>(self, interest: Interest) -> Result<(), OutOfMemory> {
-        let Observers { of_head, of_end, .. } = &self.common_ctx_or_new()?.observers;
-        let features = if let Interest::Head = interest { of_head } else { of_end };
+        let features = &self.common_ctx_or_new()?.observers.by_interest[interest as usize];
+        if matches!(interest, Interest::End) && features.get() == 0 {
+            // SAFETY: the entry is ours to fill. nginx runs it once, after those of later upstreams.
+            let cleanup = unsafe { ngx_http_cleanup_add(self.0, 0).as_mut() }.ok_or(OutOfMemory)?;
+            (cleanup.handler, cleanup.data) = (Some(show_end as _), self.0.cast());
+        }
         features.update(|features| features | bit::<F>());
         Ok(())
     }
@@ -102,7 +111,7 @@ impl<'r> Request<'r> {
 
     #[inline]
     pub(super) fn is_head_observed(self) -> bool {
-        self.common_ctx().is_some_and(|ctx| ctx.observers.of_head.get() != 0)
+        self.common_ctx().is_some_and(|ctx| ctx.observers.of(Interest::Head) | ctx.observers.of(Interest::Filter) != 0)
     }
 
     pub(super) fn observed_body(self) -> Option<&'r Body> {
@@ -110,43 +119,57 @@ impl<'r> Request<'r> {
     }
 
     #[inline]
-    fn observers(self, which: impl FnOnce(&Observers<'r>) -> u16) -> impl Iterator<Item = &'static Hooks> + Clone {
-        let (hooks, mut left) = (self.cycle().common().hooks, self.common_ctx().map_or(0, |ctx| which(&ctx.observers)));
+    fn hooks_of(self, mut features: u16) -> impl Iterator<Item = &'static Hooks> {
         std::iter::from_fn(move || {
-            let next = hooks.get(left.trailing_zeros() as usize)?;
-            left &= left - 1;
-            Some(next)
+            let next = NonZero::new(features)?.trailing_zeros();
+            features &= features - 1;
+            self.cycle().common().hooks.get(next as usize)
         })
+    }
+
+    /// One observer's panic does not keep the event from the others.
+    #[inline]
+    fn show(self, features: u16, event: ResponseEvent<'_>) {
+        for hooks in self.hooks_of(features) {
+            guarded((), || (hooks.on_response)(self, event));
+        }
     }
 }
 
-/// Shows the head to its observers, and then lets them change it.
+impl Observers<'_> {
+    #[inline]
+    fn of(&self, interest: Interest) -> u16 {
+        self.by_interest[interest as usize].get()
+    }
+}
+
+/// Shows the head to its observers, and then lets the filters change it.
 #[inline]
 pub(super) fn show_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory> {
-    let observers = request.observers(|observers| observers.of_head.get());
-    observers.clone().for_each(|hooks| (hooks.on_response)(request, ResponseEvent::Head));
-    for hooks in observers {
+    let Some(observers) = request.common_ctx().map(|ctx| &ctx.observers) else { return Ok(Filtered::Unchanged) };
+    request.show(observers.of(Interest::Head), ResponseEvent::Head);
+    for hooks in request.hooks_of(observers.of(Interest::Filter)) {
         match (hooks.filter_head)(request)? {
             Filtered::Unchanged => {}
             replaced => return Ok(replaced),
         }
     }
-    request.observed_body().inspect(|body| body.end_if_over(request, false));
+    observers.body.get().inspect(|body| body.end_if_over(request, false));
     Ok(Filtered::Unchanged)
 }
 
-/// The first handler of the log phase.
-pub(super) unsafe extern "C" fn show_end(r: *mut ngx_http_request_t) -> ngx_int_t {
-    // SAFETY: nginx passes a live request.
-    let request = unsafe { Request::from_raw(r) };
-    let is_observed = request.common_ctx().is_some_and(|ctx| ctx.observers.of_end.get() != 0);
-    if is_observed && request.is_main() { show_observed_end(request) } else { OK }
+unsafe extern "C" fn show_end(r: *mut c_void) {
+    // SAFETY: this is the request that `observe` gave the cleanup, and its pool is still there.
+    let request = unsafe { Request::from_raw(r.cast()) };
+    request.common_ctx().inspect(|ctx| request.show(ctx.observers.of(Interest::End), ResponseEvent::End));
 }
 
-#[cold]
-fn show_observed_end(request: Request<'_>) -> ngx_int_t {
-    for hooks in request.observers(|observers| observers.of_end.get()) {
-        guarded((), || (hooks.on_response)(request, ResponseEvent::End));
+/// The last handler of the log phase.
+pub(super) unsafe extern "C" fn show_logged(r: *mut ngx_http_request_t) -> ngx_int_t {
+    // SAFETY: nginx passes a live request.
+    let request = unsafe { Request::from_raw(r) };
+    if let Some(ctx) = request.common_ctx().filter(|_| request.is_main()) {
+        request.show(ctx.observers.of(Interest::Logged), ResponseEvent::Logged);
     }
     OK
 }
@@ -209,6 +232,6 @@ impl Body {
     }
 
     fn show(request: Request<'_>, event: ResponseEvent<'_>) {
-        request.observers(|observers| observers.of_body.get()).for_each(|hooks| (hooks.on_response)(request, event));
+        request.common_ctx().inspect(|ctx| request.show(ctx.observers.of_body.get(), event));
     }
 }

@@ -47,7 +47,7 @@ struct Handler {
 pub(super) struct Handlers {
     /// By feature.
     list: Vec<Handler>,
-    needs_ends: bool,
+    needs_log_phase: bool,
 }
 
 impl Conf<'_> {
@@ -64,9 +64,9 @@ impl Conf<'_> {
         }
     }
 
-    /// Lets features observe the end of a request.
-    pub fn need_ends(&mut self) {
-        self.common_mut().handlers.needs_ends = true;
+    /// Lets features observe that a request is logged.
+    pub fn need_log_phase(&mut self) {
+        self.common_mut().handlers.needs_log_phase = true;
     }
 }
 
@@ -82,7 +82,7 @@ pub(super) unsafe fn function<H: Copy>() -> H {
 /// # Safety
 /// Only during postconfiguration, when the phases are arrays of handlers that modules may change.
 pub(super) unsafe fn install(conf: &Conf<'_>) -> Result<(), OutOfMemory> {
-    let Handlers { list, needs_ends } = &conf.common().handlers;
+    let Handlers { list, needs_log_phase } = &conf.common().handlers;
     let add = |phase: ngx_http_phases, handler, is_at_front| {
         // SAFETY: the caller's promise.
         unsafe {
@@ -96,8 +96,8 @@ pub(super) unsafe fn install(conf: &Conf<'_>) -> Result<(), OutOfMemory> {
     // nginx runs these two arrays last to first, and that of the log phase first to last.
     of(Phase::Preaccess).rev().try_for_each(|it| add(ngx_http_phases_NGX_HTTP_PREACCESS_PHASE, it, true))?;
     of(Phase::Precontent).try_for_each(|it| add(ngx_http_phases_NGX_HTTP_PRECONTENT_PHASE, it, false))?;
-    if *needs_ends {
-        add(ngx_http_phases_NGX_HTTP_LOG_PHASE, observer::show_end, true)?;
+    if *needs_log_phase {
+        add(ngx_http_phases_NGX_HTTP_LOG_PHASE, observer::show_logged, false)?;
     }
     // SAFETY: the caller's promise.
     if let Some(slot) = of(Phase::Return).next().and_then(|_| unsafe { private::rewrite_handler(conf).as_mut() }) {

@@ -133,6 +133,7 @@ impl<'r> Request<'r> {
         false
     }
 
+    #[cold]
     fn surely_has_header(self, wanted: &str) -> bool {
         self.headers_named(wanted).next().is_some()
     }

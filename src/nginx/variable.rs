@@ -145,6 +145,7 @@ impl<'r> Request<'r> {
         }
     }
 
+    #[cold]
     fn run_script(self, index: usize) -> Result<&'r [u8], OutOfMemory> {
         let (script, mut value) = (self.cycle().common().scripts.borrow()[index], ngx_str_t::empty());
         // SAFETY: the script is compiled, and its result is in the request's pool or the configuration's.

@@ -144,19 +144,17 @@ impl<'m> Table<'m> {
 
     #[inline(always)]
     pub(crate) fn find_from(&self, first_bucket: &'m Bucket, id: u64) -> Option<Slot<'m>> {
-        #[inline]
-        fn search(bucket: &Bucket, id: u64) -> Option<Slot<'_>> {
-            for slot in bucket {
-                if Slot(slot).id() == id {
-                    return Some(Slot(slot));
-                }
+        for slot in first_bucket {
+            if Slot(slot).id() == id {
+                return Some(Slot(slot));
             }
-            None
         }
-        match search(first_bucket, id) {
-            None => search(self.second_bucket(id), id),
-            found => found,
+        for slot in self.second_bucket(id) {
+            if Slot(slot).id() == id {
+                return Some(Slot(slot));
+            }
         }
+        None
     }
 
     /// A free slot or, if the table evicts, the slot of the key that has spent least. Passes over

@@ -2,9 +2,31 @@
 
 use crate::View;
 use crate::claim::Claim;
-use crate::config::Limit;
+use crate::config::{Limit, Settings};
 use limit_id_engine::claim::Outcome;
 use limit_id_engine::rule::{Kind, MAX_COUNT};
+
+/// What a stage's limits need of the response.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Duties {
+    pub adds_headers: bool,
+    pub refunds: bool,
+    /// To refund a client that left, settle a cost or free a slot.
+    pub acts_at_end: bool,
+}
+
+impl Duties {
+    pub(crate) fn of<'l>(settings: &Settings, limits: impl Iterator<Item = &'l Limit>) -> Self {
+        limits.fold(Self::default(), |others, limit| Self {
+            adds_headers: settings.headers().on_pass,
+            refunds: others.refunds || limit.has_refund(),
+            acts_at_end: others.acts_at_end
+                || limit.has_refund()
+                || limit.settle.is_some()
+                || limit.zone.memory.kind == Kind::Concurrency,
+        })
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub enum Occasion {

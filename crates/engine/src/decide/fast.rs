@@ -1,7 +1,7 @@
 //! The fast path to what [`decide`](super::decide) nearly always finds: every limit has room without a
 //! delay, and no key must be forgotten. In any other case it changes nothing.
 
-use crate::claim::{Claim, Outcome};
+use crate::claim::{Claim, Outcome, Reading};
 use crate::clock::Clock;
 use crate::lock::{self, Process, Word};
 use crate::rule::Rule;
@@ -33,9 +33,10 @@ struct Reserved<'a> {
     slot: Slot<'a>,
     /// The slot for the worker's share of a concurrency key.
     share: Option<Slot<'a>>,
-    before: u64,
+    /// Whether the slot holds the key, and only its state changes.
+    is_update: bool,
+    reading: Reading,
     after: u64,
-    now: u64,
 }
 
 impl<T> Clone for FastClaim<'_, T> {
@@ -79,7 +80,7 @@ impl<'a, T> FastClaim<'a, T> {
                 lock::release(group.lock());
                 return false;
             }
-            self.reserved = Some(Reserved { lock: group.lock(), slot, share: None, before, after, now });
+            self.reserved = Some(Reserved { lock: group.lock(), slot, share: None, is_update: true, reading, after });
             return true;
         }
         self.reserve_any(found, group, clock(), process.id)
@@ -96,7 +97,14 @@ impl<'a, T> FastClaim<'a, T> {
                 share = Some(table.find(id).or_else(|| table.free_slot(id, now, |slot| Some(slot) == found))?);
             }
             let slot = found.or_else(|| table.free_slot(id, now, |slot| Some(slot) == share))?;
-            Some(Reserved { lock: group.lock(), slot, share, before, after, now })
+            Some(Reserved {
+                lock: group.lock(),
+                slot,
+                share,
+                is_update: before != 0 && share.is_none(),
+                reading,
+                after,
+            })
         };
         self.reserved = if reading.spent <= limit.most_spent && after != 0 { find_slots() } else { None };
         if self.reserved.is_none() {
@@ -107,8 +115,8 @@ impl<'a, T> FastClaim<'a, T> {
 
     #[inline(always)]
     fn commit(&self, worker: u32, charged: &impl Fn(&T)) {
-        let Some(Reserved { lock, slot, share, before, after, .. }) = self.reserved else { return };
-        if before != 0 && share.is_none() {
+        let Some(Reserved { lock, slot, share, is_update, after, .. }) = self.reserved else { return };
+        if is_update {
             slot.set_state(after);
         } else {
             self.move_in(slot, share, after, worker);
@@ -128,9 +136,8 @@ impl<'a, T> FastClaim<'a, T> {
     #[inline]
     pub fn claim<U>(&self, tag: U) -> Claim<'a, U> {
         let mut claim = Claim::new(tag, self.table, &self.limit.rule, self.id, self.limit.cost);
-        if let Some(Reserved { share, before, now, .. }) = self.reserved {
-            claim.reading = self.table.step(before, claim.rule, 0, now).reading;
-            (claim.outcome, claim.share) = (Outcome::Charged, share);
+        if let Some(Reserved { share, reading, .. }) = self.reserved {
+            (claim.reading, claim.outcome, claim.share) = (reading, Outcome::Charged, share);
         }
         claim
     }
@@ -149,16 +156,27 @@ pub fn pass<T>(
     let passed = 'all: {
         // The last claim stays in registers from its check to its charge.
         let Some((last, others)) = guard.0.split_last_mut() else { break 'all true };
-        if !(others.iter_mut().all(|claim| claim.reserve(clock, process)) && last.reserve(clock, process)) {
-            others.iter_mut().filter_map(|claim| claim.reserved.take()).for_each(|it| lock::release(it.lock));
-            break 'all false;
+        for claim in &mut *others {
+            if !claim.reserve(clock, process) {
+                break 'all abandon(others);
+            }
+        }
+        if !last.reserve(clock, process) {
+            break 'all abandon(others);
         }
         last.commit(process.id, &charged);
-        others.iter().for_each(|claim| claim.commit(process.id, &charged));
+        for claim in others {
+            claim.commit(process.id, &charged);
+        }
         true
     };
     std::mem::forget(guard);
     passed
+}
+
+fn abandon<T>(claims: &mut [FastClaim<'_, T>]) -> bool {
+    claims.iter_mut().filter_map(|claim| claim.reserved.take()).for_each(|reserved| lock::release(reserved.lock));
+    false
 }
 
 /// A lock names its holder, so nothing need be noted on the way for a panic that never comes.

@@ -67,13 +67,15 @@ impl Network {
                 let word = u64::from(u32::from_le_bytes(address.octets())) | u64::from(length) << 32;
                 hasher.hash_short(Class::Address, word, 5)
             }
-            Self::V6(address, length) => {
-                let mut bytes = [length; 17];
-                bytes[..16].copy_from_slice(&address.octets());
-                hasher.hash(Class::Address, &bytes)
-            }
+            Self::V6(address, length) => id_of_v6(address, length, hasher),
         }
     }
+}
+
+fn id_of_v6(address: Ipv6Addr, length: u8, hasher: &Hasher) -> u64 {
+    let mut bytes = [length; 17];
+    bytes[..16].copy_from_slice(&address.octets());
+    hasher.hash(Class::Address, &bytes)
 }
 
 impl fmt::Display for Network {

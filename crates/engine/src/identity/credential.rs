@@ -26,6 +26,7 @@ impl<'t> Credential<'t> {
         }
     }
 
+    #[cold]
     fn unwrapped(value: &'t [u8]) -> Self {
         let form = if value.trim_ascii_start().starts_with(b"\"") { Form::Quoted } else { Form::Plain };
         Self { text: &value[inside_wrapping(value)], form }
@@ -40,6 +41,7 @@ impl<'t> Credential<'t> {
         }
     }
 
+    #[cold]
     fn of_any_scheme(value: &'t [u8]) -> Self {
         let value = value.trim_ascii();
         let (scheme, rest) = value.split_at(value.iter().position(u8::is_ascii_whitespace).unwrap_or(value.len()));

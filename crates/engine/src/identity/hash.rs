@@ -82,6 +82,7 @@ impl Hasher {
     }
 
     /// The hash of the `length` low bytes of `word`, least significant first.
+    #[inline(never)]
     pub(super) fn hash_short(&self, class: Class, word: u64, length: usize) -> u64 {
         finish(self.sip(), class, word | (length as u64) << 52)
     }

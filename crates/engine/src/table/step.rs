@@ -19,7 +19,9 @@ impl Table<'_> {
     #[inline]
     pub(crate) fn step(&self, state: u64, rule: &Rule<'_>, units: u64, now: u64) -> Step {
         match rule {
-            Rule::Rate(bucket) if self.is_at_pace(state, bucket.pace) => rate(state, bucket.pace, units.min(MAX_TICKS), now),
+            Rule::Rate(bucket) if self.is_at_pace(state, bucket.pace) => {
+                rate(state, bucket.pace, units.min(MAX_TICKS), now)
+            }
             Rule::Rate(bucket) => self.rate_from_other_pace(state, bucket.pace, units, now),
             Rule::Quota(rule) => quota(state, rule, units, now),
             Rule::Concurrency(_) => Step {

@@ -1,6 +1,7 @@
 //! What applies in one block: its own lines, and what it inherits.
 
 use super::{Error, Limit, Linked, Settings, Variable};
+use crate::settle::Duties;
 use std::rc::Rc;
 
 /// The limits that are decided together at one point of a request.
@@ -58,6 +59,8 @@ pub struct Block {
     limits: Vec<(Rc<Limit>, u8)>,
     /// The stages that have any limit.
     stages: u8,
+    /// By stage.
+    duties: [Duties; Stage::EACH.len()],
     /// The positions of its lines.
     pub(super) own: Vec<usize>,
     inherited: Vec<usize>,
@@ -84,6 +87,7 @@ impl Block {
             self.stages |= stages;
         }
         self.limits.sort_by_cached_key(|(limit, _)| (limit.zone.store.is_some(), limit.zone.name.clone()));
+        self.duties = Stage::EACH.map(|stage| Duties::of(&self.settings, self.limits(stage).map(Rc::as_ref)));
         if self.limits(Stage::Early).any(|limit| !limit.variables().is_empty()) {
             self.auth_variables = around.filled_by_auth;
         }
@@ -102,6 +106,11 @@ impl Block {
     #[inline]
     pub fn limits(&self, stage: Stage) -> impl Iterator<Item = &Rc<Limit>> {
         self.limits.iter().filter(move |(_, stages)| stages & stage.bit() != 0).map(|(limit, _)| limit)
+    }
+
+    #[inline]
+    pub fn duties(&self, stage: Stage) -> Duties {
+        self.duties[stage as usize]
     }
 
     #[inline]

@@ -52,7 +52,7 @@ fn ids_by<'r, V: View<'r>>(
 ) -> Result<Ids<'r>, Failure<'r>> {
     for source in &key.sources {
         let ids = match *source {
-            Source::Address(prefixes) => return Ok(Ids::One(network(caller.request, prefixes).id(caller.hasher))),
+            Source::Address(prefixes) => return Ok(Ids::One(address_id(caller.request, prefixes, caller.hasher))),
             Source::User(variable) => user_ids(caller, key, caller.request.variable(variable))?,
             Source::Sent if key.confirmed.is_some() => confirmed_ids(caller, key)?,
             Source::Sent => sent_ids(caller, key)?,
@@ -76,6 +76,10 @@ fn is_preflight<'r>(request: impl View<'r>) -> bool {
 #[inline]
 pub(super) fn network<'r>(request: impl View<'r>, prefixes: Prefixes) -> Network {
     Network::of(request.client_address().unwrap_or(Ipv4Addr::UNSPECIFIED.into()), prefixes)
+}
+
+pub(super) fn address_id<'r>(request: impl View<'r>, prefixes: Prefixes, hasher: &Hasher) -> u64 {
+    network(request, prefixes).id(hasher)
 }
 
 fn user_ids<'r>(caller: Caller<'r, impl View<'r>>, key: &Key, value: &[u8]) -> Result<Ids<'r>, Failure<'r>> {

@@ -1,6 +1,6 @@
 //! The quickest way to a zone's id, for a request that has just one, as nearly all do.
 
-use super::key::network;
+use super::key::address_id;
 use super::sent::only_credential;
 use super::{Failure, Identifier, Ids, text};
 use crate::View;
@@ -63,15 +63,19 @@ impl Reader {
         *latest = match &self.way {
             Way::Constant(id) => return Found::One(*id),
             Way::Again => *latest,
-            Way::Address(prefixes) => Found::One(network(request, *prefixes).id(&self.hasher)),
+            Way::Address(prefixes) => Found::One(address_id(request, *prefixes, &self.hasher)),
             Way::Credential(key) => match only_credential(request, key) {
                 Some(text) if !text.is_empty() => Found::One(self.hasher.hash(Class::Sent, text)),
                 _ => self.read_any(request),
             },
-            Way::Text(template) => found(request, text::ids(request, template, &self.zone)),
+            Way::Text(template) => self.read_text(request, template),
             Way::Any => self.read_any(request),
         };
         *latest
+    }
+
+    fn read_text<'r>(&'r self, request: impl View<'r>, template: &Template) -> Found<'r> {
+        found(request, text::ids(request, template, &self.zone))
     }
 
     fn read_any<'r>(&'r self, request: impl View<'r>) -> Found<'r> {
@@ -85,7 +89,12 @@ fn found<'r>(request: impl View<'r>, ids: Result<Ids<'r>, Failure<'r>>) -> Found
         Ok(Ids::One(id)) => Found::One(id),
         Ok(Ids::None) => Found::Nothing,
         Ok(Ids::Several(_)) => Found::Several,
-        // A `map` keeps its value, so reading it again would not fail again.
-        Err(failure) => Found::Failed(request.put(failure).map_or(&Failure::OutOfMemory, |failure| failure)),
+        Err(failure) => failed(request, failure),
     }
+}
+
+/// A `map` keeps its value, so reading it again would not fail again.
+#[cold]
+fn failed<'r>(request: impl View<'r>, failure: Failure<'r>) -> Found<'r> {
+    Found::Failed(request.put(failure).map_or(&Failure::OutOfMemory, |failure| failure))
 }

@@ -54,7 +54,7 @@ fn all<'r>(first: Option<&'r Ambiguous<'r>>) -> impl Iterator<Item = &'r Ambiguo
     std::iter::successors(first, |ambiguous| ambiguous.next)
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn ids<'r>(request: impl View<'r>, template: &Template, zone: &'r Zone) -> Result<Ids<'r>, Failure<'r>> {
     // A key's variable leaves notes, so without any there was no failure.
     let earlier = request.notes().and_then(|notes| notes.failure.take());
@@ -65,6 +65,7 @@ pub(super) fn ids<'r>(request: impl View<'r>, template: &Template, zone: &'r Zon
     }
 }
 
+#[cold]
 fn ids_by_notes<'r>(
     request: impl View<'r>,
     notes: &Notes<'r>,

@@ -50,10 +50,15 @@ impl Request {
     pub fn claims(&'static self) -> Result<Vec<Claim<'static>>, Failure<'static>> {
         let (block, mut identifier, mut claims) = (self.node.config.block("/"), Identifier::default(), Vec::new());
         for limit in block.limits(Stage::All) {
-            identifier.claims(self, (limit, block.is_dry_run(limit)), &self.node.tables[limit.zone.index], |claim| {
-                claims.push(claim);
-                Ok(())
-            })?;
+            identifier.claims(
+                self,
+                (limit, block.is_dry_run(limit)),
+                &self.node.tables[limit.zone.index],
+                |claim| {
+                    claims.push(claim);
+                    Ok(())
+                },
+            )?;
         }
         Ok(claims)
     }

@@ -56,7 +56,8 @@ fn what_was_not_charged_is_not_given_back() {
 fn a_final_cost_is_rounded_up_and_nonsense_leaves_the_first_cost() {
     let node = node("settle=$used");
     let limit = node.request(&[]).decided()[0].tag.limit;
-    let cases = [("0", Some(0)), (" 2.1 ", Some(3)), ("1e30", Some(MAX_COUNT)), ("", None), ("-1", None), ("NaN", None)];
+    let cases =
+        [("0", Some(0)), (" 2.1 ", Some(3)), ("1e30", Some(MAX_COUNT)), ("", None), ("-1", None), ("NaN", None)];
     for (text, cost) in cases {
         assert_eq!(final_cost(node.request(&[("$used", text)]), limit), cost, "{text}");
     }
