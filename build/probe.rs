@@ -64,7 +64,7 @@ fn compare(fact: &Fact, value: &[u8]) -> Option<(String, String, String)> {
             let byte = value.iter().position(|&byte| byte != 0)?;
             let place = 8 * byte + value[byte].trailing_zeros() as usize;
             let advice = format!("bit {place}. Reach bit-fields through accessors.c");
-            (format!("{of}.{name}"), format!("8 * offset_of!({of}, {unit}) + {bit} == {place}"), advice)
+            (format!("{of}.{name}"), format!("8 * offset_of!({of}, {unit}) == {}", place.wrapping_sub(*bit)), advice)
         }
     })
 }

@@ -50,7 +50,7 @@ pub fn eviction(request: Request<'_>, zone: &Zone) {
 }
 
 fn write(request: Request<'_>, level: Level, claim: &Claim<'_>, message: Arguments<'_>) {
-    request.log(level, message, label_of(request, &*claim.tag.limit.zone, claim.id).ok());
+    request.log(level, message, label_of(request, &claim.tag.limit.zone, claim.id).ok());
 }
 
 /// `, dry run, excess: 5.300`

@@ -112,7 +112,10 @@ pub(super) fn on_failure<'r>(request: Request<'r>, limit: &'r Limit, failure: Fa
     match failure {
         Failure::NeedsBody(_) if !may_park => Ok(()),
         Failure::NeedsBody(key) => Err(answer::read_body(request, Some(key.max_body).filter(|_| !dry_run))),
-        _ if dry_run => Ok(stats::failed_in_dry_run(request, Ctx::of(request)?, &limit.zone, failure)),
+        _ if dry_run => {
+            stats::failed_in_dry_run(request, Ctx::of(request)?, &limit.zone, failure);
+            Ok(())
+        }
         _ => Err(answer::failure(request, Some(&limit.zone), failure)),
     }
 }
