@@ -13,8 +13,8 @@ const LAYOUT_VERSION: u32 = 1;
 
 pub struct Memory<'m> {
     pub table: Table<'m>,
-    /// Requests by [`Status`].
-    pub counters: Counters<'m>,
+    /// Requests by [`Status`], besides those that the table has counted.
+    counters: Counters<'m>,
     pub most_refused: MostRefused<'m>,
 }
 
@@ -64,8 +64,12 @@ impl<'m> Memory<'m> {
     fn copy_from(&self, old: &Memory<'_>) {
         let (clock, process) = (nginx::clock(), nginx::process());
         old.table.entries(clock).for_each(|(id, entry)| self.table.put(id, entry, clock, process));
-        self.counters.copy_from(old.counters);
+        Status::ALL.into_iter().for_each(|status| self.counters.add(status as usize, old.requests(status), 0));
         self.most_refused.copy_from(old.most_refused);
+    }
+
+    pub fn requests(&self, status: Status) -> u64 {
+        self.counters.total(status as usize) + if status == Status::Passed { self.table.fast_passes() } else { 0 }
     }
 
     #[inline]

@@ -110,17 +110,20 @@ pub fn filter_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory> {
     let Some(ctx) = request.ctx::<Limits>() else { return Ok(Filtered::Unchanged) };
     let wanted = ctx.settings.get().unwrap_or_else(|| &request.loc_conf::<Limits>().block.settings).headers();
     ctx.with_claims(|claims| {
-        let answer = ctx.answer.get();
-        let is_refusal = answer.is_some_and(|answer| matches!(answer.reason, Reason::Limit(_)));
-        if if is_refusal { wanted.on_refusal } else { wanted.on_pass } {
-            headers::add(request, claims, wanted.legacy)?;
+        let Some(answer) = ctx.answer.get() else {
+            wanted.on_pass.then(|| headers::add(request, claims, None, wanted.legacy)).transpose()?;
+            return Ok(Filtered::Unchanged);
+        };
+        let wording = document::word(request, answer, claims)?;
+        if if matches!(answer.reason, Reason::Limit(_)) { wanted.on_refusal } else { wanted.on_pass } {
+            headers::add(request, claims, wording.fields, wanted.legacy)?;
         }
-        answer.map_or(Ok(Filtered::Unchanged), |answer| answer.render(request, claims))
+        answer.render(request, claims, wording.body)
     })
 }
 
 impl<'r> Answer<'r> {
-    fn render(&self, request: Request<'r>, claims: &[Claim<'r>]) -> Result<Filtered<'r>, OutOfMemory> {
+    fn render(&self, request: Request<'r>, claims: &[Claim<'r>], body: &'r [u8]) -> Result<Filtered<'r>, OutOfMemory> {
         // An `error_page` wipes the mark, unless it is a redirect.
         let is_built_in_page = request.is_marked() && request.status() >= 400;
         if !is_built_in_page {
@@ -134,7 +137,7 @@ impl<'r> Answer<'r> {
             return grpc::answer(request, self, claims);
         }
         request.set_content_type(b"application/problem+json");
-        document::body(request, self, claims).map(Filtered::Body)
+        Ok(Filtered::Body(body))
     }
 
     fn add_headers(&self, request: Request<'r>, claims: &[Claim<'r>]) -> Result<(), OutOfMemory> {

@@ -2,15 +2,13 @@
 //! passes them, and most need no [`Ctx`] for that.
 
 use super::ctx::Ctx;
-use super::stage::on_failure;
 use super::{Limits, Location, Zone, settle};
 use crate::memory::SharedTable;
-use crate::nginx::{self, Blank, Brief, Request, Room, Step};
+use crate::nginx::{self, Blank, Brief, OutOfMemory, Request, Room};
 use limit_id_engine::decide::fast;
-use limit_id_engine::stats::Status;
 use limit_id_policy::claim::{self, Claim};
 use limit_id_policy::config::{Block, Limit, Stage};
-use limit_id_policy::identify::{Found, Reader};
+use limit_id_policy::identify::{Failure, Found, Reader};
 use limit_id_policy::settle::Duties;
 use std::rc::Rc;
 
@@ -43,6 +41,7 @@ pub enum Outcome<'r> {
     Passed,
     /// Nothing is charged. These are the stage's claims, or none if they are still to be found.
     Undecided(&'r [FastClaim<'r>]),
+    Failed(&'r Limit, &'r Failure<'r>),
 }
 
 impl Stages {
@@ -63,21 +62,15 @@ impl Stages {
 }
 
 #[inline(always)]
-pub fn pass<'r>(
-    request: Request<'r>,
-    blank: Option<Blank<'r>>,
-    location: &'r Location,
-    stage: Stage,
-) -> Result<Outcome<'r>, Step> {
+pub fn pass<'r>(request: Request<'r>, blank: Option<Blank<'r>>, location: &'r Location, stage: Stage) -> Outcome<'r> {
     let Some(fast) = location.fast.0.get(stage as usize).filter(|_| blank.is_some() || is_first_stage(request)) else {
-        return Ok(Outcome::Undecided(&[]));
+        return Outcome::Undecided(&[]);
     };
-    let blank = blank.filter(|_| !fast.needs_ctx);
     match &fast.limits[..] {
         // A copy without loops.
-        [limit] => pass_limits(request, std::slice::from_ref(limit), blank, stage),
-        [] => Ok(Outcome::Undecided(&[])),
-        limits => pass_limits(request, limits, blank, stage),
+        [limit] => pass_limits(request, std::slice::from_ref(limit), fast, blank, stage),
+        [] => Outcome::Undecided(&[]),
+        limits => pass_limits(request, limits, fast, blank, stage),
     }
 }
 
@@ -90,47 +83,38 @@ fn is_first_stage(request: Request<'_>) -> bool {
 fn pass_limits<'r>(
     request: Request<'r>,
     limits: &'r [FastLimit],
+    fast: &FastStage,
     blank: Option<Blank<'r>>,
     stage: Stage,
-) -> Result<Outcome<'r>, Step> {
-    let mut claims = request.pool().room_for(limits.len())?;
+) -> Outcome<'r> {
+    let Ok(mut claims) = request.pool().room_for(limits.len()) else { return Outcome::Undecided(&[]) };
     let mut latest = Found::Nothing;
     for limit in limits {
         match (limit.tag.reader.read(request, &mut latest), limit.tag.memory.get(request.cycle())) {
             (Found::One(id), Some(memory)) => claims.push(FastClaim::new(limit, &memory.table, id)),
             (Found::Nothing, _) => {}
-            (Found::Failed(&failure), _) => {
-                return on_failure(request, &limit.tag.limit, failure, stage != Stage::Return)
-                    .map(|()| Outcome::Undecided(&[]));
-            }
-            _ => return Ok(Outcome::Undecided(&[])),
+            (Found::Failed(failure), _) => return Outcome::Failed(&limit.tag.limit, failure),
+            _ => return Outcome::Undecided(&[]),
         }
     }
     let claims = claims.into_slice();
-    let Some(blank) = blank.and_then(Blank::still) else { return pass_in_ctx(request, claims, stage) };
-    if !pass_and_count(request, claims) {
-        return Ok(Outcome::Undecided(claims));
+    match blank.and_then(Blank::still).filter(|_| !fast.needs_ctx) {
+        Some(blank) if fast::pass(claims, nginx::clock, nginx::process()) => blank.leave_brief::<Limits>(claims),
+        None if matches!(pass_in_ctx(request, claims, stage), Ok(true)) => {}
+        _ => return Outcome::Undecided(claims),
     }
-    blank.leave_brief::<Limits>(claims);
-    Ok(Outcome::Passed)
+    Outcome::Passed
 }
 
 #[inline(never)]
-fn pass_in_ctx<'r>(request: Request<'r>, claims: &'r mut [FastClaim<'r>], stage: Stage) -> Result<Outcome<'r>, Step> {
-    let (ctx, room) = (Ctx::of(request)?, request.pool().room_for(claims.len())?);
+fn pass_in_ctx<'r>(request: Request<'r>, claims: &mut [FastClaim<'r>], stage: Stage) -> Result<bool, OutOfMemory> {
+    let (ctx, room) = (request.ctx_or_new::<Limits>()?, request.pool().room_for(claims.len())?);
     settle::arrange(request, ctx, &request.loc_conf::<Limits>().block, stage)?;
-    if !pass_and_count(request, claims) {
-        return Ok(Outcome::Undecided(claims));
+    let has_passed = fast::pass(claims, nginx::clock, nginx::process());
+    if has_passed {
+        ctx.start_with(room, claims);
     }
-    ctx.start_with(room, claims);
-    Ok(Outcome::Passed)
-}
-
-#[inline(always)]
-fn pass_and_count(request: Request<'_>, claims: &mut [FastClaim<'_>]) -> bool {
-    fast::pass(claims, nginx::clock, nginx::process(), |tag| {
-        tag.memory.get(request.cycle()).inspect(|memory| memory.count(Status::Passed));
-    })
+    Ok(has_passed)
 }
 
 #[inline]

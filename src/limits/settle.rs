@@ -10,7 +10,7 @@ use limit_id_policy::config::{Block, Stage};
 use limit_id_policy::settle::{Duties, Occasion, final_cost, is_cancelled};
 
 /// Before anything is charged, so that it is sure to be settled.
-#[inline]
+#[inline(always)]
 pub fn arrange<'r>(request: Request<'r>, ctx: &Ctx<'r>, block: &'r Block, stage: Stage) -> Result<(), OutOfMemory> {
     ctx.settings.set(Some(&block.settings));
     let Duties { adds_headers, refunds, acts_at_end } = block.duties(stage);
@@ -67,6 +67,7 @@ pub fn cancel_from(request: Request<'_>, ctx: &Ctx<'_>, start: usize, mut chosen
     });
 }
 
+#[inline(always)]
 fn amend(request: Request<'_>, claim: &mut Claim<'_>, cost: u64) {
     match claim.tag.receipt {
         _ if claim.outcome != Outcome::Charged || claim.cost == cost => {}

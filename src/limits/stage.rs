@@ -26,10 +26,17 @@ pub(super) fn check_in<'r>(
     if !location.block.has(stage) || request.is_error_page() {
         return Ok(());
     }
-    match fast::pass(request, blank, location, stage)? {
+    match fast::pass(request, blank, location, stage) {
         fast::Outcome::Passed => Ok(()),
         fast::Outcome::Undecided(identified) => check_in_full(request, &location.block, stage, identified),
+        fast::Outcome::Failed(limit, failure) => check_after_failure(request, stage, limit, failure),
     }
+}
+
+#[cold]
+fn check_after_failure<'r>(request: Request<'r>, stage: Stage, limit: &'r Limit, failure: &Failure<'r>) -> Flow {
+    on_failure(request, limit, *failure, stage != Stage::Return)?;
+    check_in_full(request, &request.loc_conf::<Limits>().block, stage, &[])
 }
 
 /// The path of a request.

@@ -52,7 +52,7 @@ impl Zone {
             is_dry_run: self.is_dry_run,
             is_enforced: self.is_enforced,
             store: config.store.clone(),
-            requests: Status::ALL.map(|status| memory.map_or(0, |memory| memory.counters.total(status as usize))),
+            requests: Status::ALL.map(|status| memory.map_or(0, |memory| memory.requests(status))),
             usage: memory.map(|memory| memory.table.usage()).unwrap_or_default(),
             most_refused: memory.map(|memory| memory.most_refused.read()).unwrap_or_default(),
         }

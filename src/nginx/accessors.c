@@ -41,8 +41,6 @@ GET(ngx_http_headers_in_t, headers, bool, chunked)
 GET(ngx_buf_t, buffer, bool, flush)
 GET(ngx_buf_t, buffer, bool, last_buf)
 SET(ngx_buf_t, buffer, bool, flush)
-SET(ngx_buf_t, buffer, bool, last_buf)
-SET(ngx_buf_t, buffer, bool, last_in_chain)
 SET(ngx_buf_t, buffer, bool, memory)
 SET(ngx_buf_t, buffer, bool, recycled)
 SET(ngx_buf_t, buffer, bool, temporary)
@@ -88,6 +86,13 @@ bool
 limit_id_buffer_is_in_memory(const ngx_buf_t *buffer)
 {
     return ngx_buf_in_memory(buffer);
+}
+
+void
+limit_id_buffer_end_response(ngx_buf_t *buffer)
+{
+    buffer->last_buf = 1;
+    buffer->last_in_chain = 1;
 }
 
 bool

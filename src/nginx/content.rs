@@ -112,8 +112,7 @@ impl<'r> Request<'r> {
         // SAFETY: the request is live, the buffer is in its pool, and filters copy the chain's link.
         let result = unsafe {
             c::buffer_set_temporary(buffer, !body.is_empty());
-            c::buffer_set_last_buf(buffer, true);
-            c::buffer_set_last_in_chain(buffer, true);
+            c::buffer_end_response(buffer);
             let discarded = ngx_http_discard_request_body(self.0);
             if discarded != OK {
                 return Ok(Step::Answered(discarded));

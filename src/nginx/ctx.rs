@@ -20,12 +20,15 @@ pub trait Brief: Registered {
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Slot {
-    /// Of a brief. 0 if `data` is null or a context.
+    /// Of a brief.
     length: u32,
-    /// The index of the brief's feature.
+    /// The index of the brief's feature, or [`WHOLE`].
     owner: u32,
     data: *const c_void,
 }
+
+/// The owner of a slot that holds a context.
+const WHOLE: u32 = u32::MAX;
 
 const _: () = assert!(size_of::<Slot>() == size_of::<ngx_http_variable_value_t>());
 
@@ -75,7 +78,11 @@ impl<'r> Request<'r> {
     #[inline]
     fn slot(self) -> &'r Cell<Slot> {
         // SAFETY: a request has one slot for each indexed variable, and subrequests share them.
-        unsafe { &*self.raw().variables.add((*self.raw_loc_conf::<()>()).ctx_variable).cast() }
+        unsafe {
+            let slot = self.raw().variables.byte_add((*self.raw_loc_conf::<()>()).ctx_offset);
+            std::hint::assert_unchecked(!slot.is_null());
+            &*slot.cast()
+        }
     }
 
     /// `None` if some feature keeps anything with the request.
@@ -86,8 +93,12 @@ impl<'r> Request<'r> {
 
     #[inline]
     fn raw_ctx(self) -> Option<*const c_void> {
-        let Slot { length, data, .. } = self.slot().get();
-        (!data.is_null() && length == 0).then_some(data)
+        let Slot { owner, data, .. } = self.slot().get();
+        (owner == WHOLE).then(|| {
+            // SAFETY: only `new_ctx` gives a slot this owner.
+            unsafe { std::hint::assert_unchecked(!data.is_null()) };
+            data
+        })
     }
 
     #[inline]
@@ -97,7 +108,7 @@ impl<'r> Request<'r> {
 
     fn new_ctx(self) -> Result<*const c_void, OutOfMemory> {
         let ctx = (self.cycle().common().new_ctx)(self.pool())?;
-        let brief = self.slot().replace(Slot { data: ctx.cast(), ..Slot::default() });
+        let brief = self.slot().replace(Slot { length: 0, owner: WHOLE, data: ctx.cast() });
         // SAFETY: it was just made.
         unsafe { (*ctx).brief.set(brief) };
         Ok(ctx.cast())

@@ -123,7 +123,8 @@ impl Hooks {
         Self {
             configure: super::module::configure::<F>,
             on_process: F::on_process,
-            on_response: F::on_response,
+            // One observer's panic does not keep the event from the others.
+            on_response: |request, event| super::guarded((), || F::on_response(request, event)),
             filter_head: F::filter_head,
             report: F::report,
         }

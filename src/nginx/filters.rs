@@ -143,8 +143,7 @@ pub(super) unsafe fn send(
             (buffer.pos, buffer.last) = (body.as_ptr().cast_mut(), body.as_ptr_range().end.cast_mut());
             c::buffer_set_memory(buffer, true);
         }
-        c::buffer_set_last_buf(buffer, true);
-        c::buffer_set_last_in_chain(buffer, true);
+        c::buffer_end_response(buffer);
         (*r).headers_out.content_length_n = body.len() as off_t;
         let result = send_header(r);
         if result == ERROR || result > OK || c::request_header_only(r) {

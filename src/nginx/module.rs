@@ -32,8 +32,8 @@ mod exports {
 /// The module's part of a block. A pointer to it is also one to a `LocConf<()>`.
 #[repr(C)]
 pub(super) struct LocConf<L> {
-    /// [`Common::ctx_variable`] again, where a request finds it sooner.
-    pub ctx_variable: usize,
+    /// [`Common::ctx_variable`] again, in bytes and where a request finds it sooner.
+    pub ctx_offset: usize,
     pub features: L,
 }
 
@@ -120,7 +120,7 @@ unsafe extern "C" fn create_location<A: Features>(cf: *mut ngx_conf_t) -> *mut c
     guarded(null_mut(), || {
         // SAFETY: only the pool is used, which is there from the start.
         let conf = unsafe { Conf::from_raw(cf) };
-        conf.keep(LocConf { ctx_variable: 0, features: A::Locations::default() }).map_or(null_mut(), |it| it.cast())
+        conf.keep(LocConf { ctx_offset: 0, features: A::Locations::default() }).map_or(null_mut(), |it| it.cast())
     })
 }
 
@@ -203,7 +203,8 @@ unsafe extern "C" fn merge(cf: *mut ngx_conf_t, outer: *mut c_void, inner: *mut 
     // SAFETY: nginx passes two different blocks, and `cf` is at the inner one. Requests only get merged blocks.
     let succeeded = unsafe {
         guarded_conf(cf, |conf| {
-            (*inner.cast::<LocConf<()>>()).ctx_variable = conf.common().ctx_variable;
+            (*inner.cast::<LocConf<()>>()).ctx_offset =
+                conf.common().ctx_variable * size_of::<ngx_http_variable_value_t>();
             configure_all(conf, ConfStep::Merge(outer))
         })
     };

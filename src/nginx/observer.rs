@@ -2,7 +2,7 @@
 
 use super::body::{buffers, in_memory, size_of_buffer};
 use super::filters::WatchedBody;
-use super::{Filtered, Hooks, OK, OutOfMemory, Registered, Request, c, guarded, private};
+use super::{Filtered, Hooks, OK, OutOfMemory, Registered, Request, c, private};
 use ngx::ffi::{ngx_chain_t, ngx_http_cleanup_add, ngx_http_request_t, ngx_int_t};
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -127,12 +127,9 @@ impl<'r> Request<'r> {
         })
     }
 
-    /// One observer's panic does not keep the event from the others.
     #[inline]
     fn show(self, features: u16, event: ResponseEvent<'_>) {
-        for hooks in self.hooks_of(features) {
-            guarded((), || (hooks.on_response)(self, event));
-        }
+        self.hooks_of(features).for_each(|hooks| (hooks.on_response)(self, event));
     }
 }
 

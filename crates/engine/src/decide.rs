@@ -168,12 +168,13 @@ fn give_back<T>(claim: &Claim<'_, T>, cost: u64, clock: Clock, process: Process)
     let Claim { table, rule, id, .. } = *claim;
     let group = table.group(id);
     let _guard = lock::lock(group.lock(), process);
+    let slot = claim.slot.filter(|slot| slot.id() == id).or_else(|| table.find(id));
     if let Some(share) = claim.share {
-        return table.release_share(share, id, process.id, cost);
+        return table.release_share(share, slot, id, process.id, cost);
     }
     let now = group.advance_to(table.time(clock));
     let units = claim.refundable(cost, now);
-    if let Some(slot) = table.find(id).filter(|_| units > 0) {
+    if let Some(slot) = slot.filter(|_| units > 0) {
         table.write(slot, id, table.state_less(slot.state(), rule, claim.reading, units, now));
     }
 }

@@ -56,8 +56,8 @@ pub(crate) fn release(word: &Word) {
     word.store(0, Release);
 }
 
-pub(crate) fn release_if_own(word: &Word, process: Process) {
-    if word.load(Relaxed) == u64::from(process.id) {
+pub(crate) fn release_if_own(word: &Word, process_id: u32) {
+    if word.load(Relaxed) == u64::from(process_id) {
         release(word);
     }
 }

@@ -104,6 +104,12 @@ impl<'m> Table<'m> {
         }
     }
 
+    /// The claims that [`fast::pass`](crate::decide::fast::pass) has charged. They are counted beside the lock
+    /// that it holds anyway, which takes no further atomic operation or cache line.
+    pub fn fast_passes(&self) -> u64 {
+        self.groups.iter().map(|group| Group(group).passes().load(Relaxed)).sum()
+    }
+
     /// The one of the two clocks that this table counts in.
     #[inline]
     pub(crate) fn time(&self, clock: Clock) -> u64 {
@@ -178,7 +184,15 @@ impl<'m> Table<'m> {
 
     /// An unused or expired slot in the emptier of the id's buckets.
     pub(crate) fn free_slot(&self, id: u64, now: u64, promised: impl Fn(Slot<'m>) -> bool) -> Option<Slot<'m>> {
-        let first = (self.first_bucket(id), self.free_places(self.first_bucket(id), now));
+        let bucket = self.first_bucket(id);
+        // A bucket fills from the front, so this shows at a glance that most of it is free.
+        if bucket[BUCKET_SLOTS / 2 - 1..].iter().all(|slot| Slot(slot).state() == 0)
+            && let Some(slot) =
+                bucket.iter().map(Slot).find(|&slot| !self.is_live(slot.state(), now) && !promised(slot))
+        {
+            return Some(slot);
+        }
+        let first = (bucket, self.free_places(bucket, now));
         let pick = |(bucket, free): (&'m Bucket, u32)| {
             let places = free.trailing_zeros() as usize..BUCKET_SLOTS;
             places
@@ -253,12 +267,23 @@ impl<'m> Group<'m> {
         now
     }
 
+    /// Needs the lock.
+    #[inline]
+    pub fn count_pass(self) {
+        self.passes().store(self.passes().load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
     fn keys(self) -> &'m Word {
         &self.0[2]
     }
 
     fn forgotten(self) -> &'m Word {
         &self.0[3]
+    }
+
+    #[inline]
+    fn passes(self) -> &'m Word {
+        &self.0[4]
     }
 }
 

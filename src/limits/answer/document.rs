@@ -1,35 +1,76 @@
-//! The problem document of an answer.
+//! The words of an answer: its problem document, and what a flood of refusals can reuse.
 
+use super::headers::Fields;
 use super::{Answer, Reason};
 use crate::limits::Limits;
 use crate::nginx::{self, OutOfMemory, Request};
 use limit_id_engine::answer::problem::{self, Occasion, Refusal};
 use limit_id_engine::answer::{MAX_NAME_LENGTH, Text};
-use limit_id_engine::claim::Wait;
+use limit_id_engine::claim::{Outcome, Wait};
 use limit_id_policy::claim::{Claim, in_config_order};
 use std::cell::RefCell;
 
-/// The body that a worker last sent for a limit. In a flood, the next is nearly always the same.
+pub struct Wording<'r> {
+    pub body: &'r [u8],
+    /// `None` if they are still to be written.
+    pub fields: Option<Fields<'r>>,
+}
+
+/// What a worker last wrote for a limit. In a flood, the next refusal is nearly always the same.
 #[derive(Default)]
-pub struct LatestRefusal(RefCell<(Option<Occasion>, Vec<u8>)>);
+pub struct LatestRefusal(RefCell<Written>);
+
+#[derive(Default)]
+struct Written {
+    /// With whether it decides the fields too.
+    occasion: Option<(Occasion, bool)>,
+    /// The body, then the fields of this limit alone.
+    text: Vec<u8>,
+    lengths: (usize, usize),
+}
 
 #[inline]
-pub fn body<'r>(request: Request<'r>, answer: &Answer<'r>, claims: &[Claim<'r>]) -> Result<&'r [u8], OutOfMemory> {
+pub fn word<'r>(request: Request<'r>, answer: &Answer<'r>, claims: &[Claim<'r>]) -> Result<Wording<'r>, OutOfMemory> {
+    let only_body = |body| Wording { body, fields: None };
     let named = match answer.reason {
         Reason::Limit(named) => &claims[named],
-        Reason::Problem(detail) => return error_body(request, answer.status, detail),
+        Reason::Problem(detail) => return error_body(request, answer.status, detail).map(only_body),
     };
     let (limit, refusal) = (named.tag.limit, refusal(answer, named));
-    let is_alone = claims.iter().all(|claim| !claim.is_refused() || std::ptr::eq(claim.tag.limit, limit));
-    if !is_alone || limit.rule.is_none() {
-        return refusal_body(request, &refusal, claims);
+    let is_alone = || claims.iter().all(|claim| !claim.is_refused() || std::ptr::eq(claim.tag.limit, limit));
+    if limit.rule.is_none() || claims.len() > 1 && !is_alone() {
+        return refusal_body(request, &refusal, claims).map(only_body);
     }
-    let (occasion, latest) = &mut *request.main_conf::<Limits>().latest_refusals[limit.position].0.borrow_mut();
-    if *occasion != Some(refusal.occasion) {
-        refusal_body(request, &refusal, claims)?.clone_into(latest);
-        *occasion = Some(refusal.occasion);
+    // Then nothing is left, and the fields tell of the same wait as the body.
+    let has_fields = claims.len() == 1
+        && named.needs == 1
+        && named.outcome == Outcome::Exceeded
+        && answer.wait != Some(Wait::Forever);
+    let latest = &mut *request.main_conf::<Limits>().latest_refusals[limit.position].0.borrow_mut();
+    if latest.occasion != Some((refusal.occasion, has_fields)) {
+        latest.rewrite(request, &refusal, claims, has_fields)?;
     }
-    Ok(request.pool().copy(latest)?)
+    let (body, fields) = request.pool().copy(&latest.text)?.split_at(latest.lengths.0);
+    let (policies, states) = fields.split_at(latest.lengths.1);
+    Ok(Wording { body, fields: has_fields.then_some(Fields { policies, states }) })
+}
+
+impl Written {
+    #[cold]
+    fn rewrite<'r>(
+        &mut self,
+        request: Request<'r>,
+        refusal: &Refusal<'_>,
+        claims: &[Claim<'r>],
+        has_fields: bool,
+    ) -> Result<(), OutOfMemory> {
+        let body = refusal_body(request, refusal, claims)?;
+        let Fields { policies, states } = if has_fields { Fields::of(request, claims)? } else { Fields::default() };
+        self.text.clear();
+        [body, policies, states].into_iter().for_each(|part| self.text.extend_from_slice(part));
+        (self.occasion, self.lengths) = (Some((refusal.occasion, has_fields)), (body.len(), policies.len()));
+        Ok(())
+    }
 }
 
 /// The document's `detail`, as plain text.

@@ -12,17 +12,37 @@ fn is_source(claim: &Claim<'_>) -> bool {
     claim.tag.limit.zone.scope == Scope::Source
 }
 
-pub fn add<'r>(request: Request<'r>, claims: &[Claim<'r>], legacy: bool) -> Result<(), OutOfMemory> {
-    let space = claims.iter().map(|claim| claim.tag.limit.zone.name.len() + fields::ITEM_SPACE).sum();
-    let (policies, states) = request.pool().zeroed(2 * space)?.split_at_mut(space);
-    let (mut policies, mut states) = (Text::new(policies), Text::new(states));
-    for claim in in_config_order(claims).filter(|claim| is_source(claim) || claim.is_refused()) {
-        fields::put_policy(&mut policies, &claim.tag.limit.zone.name, claim);
-        fields::put_state(&mut states, &claim.tag.limit.zone.name, claim);
+/// The values of `RateLimit-Policy` and `RateLimit`.
+#[derive(Clone, Copy, Default)]
+pub struct Fields<'r> {
+    pub policies: &'r [u8],
+    pub states: &'r [u8],
+}
+
+impl<'r> Fields<'r> {
+    pub fn of(request: Request<'r>, claims: &[Claim<'r>]) -> Result<Self, OutOfMemory> {
+        let space = claims.iter().map(|claim| claim.tag.limit.zone.name.len() + fields::ITEM_SPACE).sum();
+        let (policies, states) = request.pool().zeroed(2 * space)?.split_at_mut(space);
+        let (mut policies, mut states) = (Text::new(policies), Text::new(states));
+        for claim in in_config_order(claims).filter(|claim| is_source(claim) || claim.is_refused()) {
+            fields::put_policy(&mut policies, &claim.tag.limit.zone.name, claim);
+            fields::put_state(&mut states, &claim.tag.limit.zone.name, claim);
+        }
+        Ok(Self { policies: policies.take(), states: states.take() })
     }
+}
+
+#[inline]
+pub fn add<'r>(
+    request: Request<'r>,
+    claims: &[Claim<'r>],
+    known: Option<Fields<'r>>,
+    legacy: bool,
+) -> Result<(), OutOfMemory> {
+    let Fields { policies, states } = known.map_or_else(|| Fields::of(request, claims), Ok)?;
     if !policies.is_empty() {
-        request.add_header(b"RateLimit-Policy", policies.take())?;
-        request.add_header(b"RateLimit", states.take())?;
+        request.add_header(b"RateLimit-Policy", policies)?;
+        request.add_header(b"RateLimit", states)?;
     }
     if legacy { add_legacy_headers(request, claims) } else { Ok(()) }
 }

@@ -35,7 +35,7 @@ fn charge<'a>(table: &'a Table<'a>, rule: &'a Rule<'a>, id: u64, cost: u64, proc
 }
 
 fn pass_fast(table: &Table<'_>, rule: &Rule<'_>, id: u64, cost: u64) {
-    assert!(pass(&mut [FastClaim::new(&FastLimit::new((), *rule, cost).unwrap(), table, id)], || NOW, VICTIM, |()| ()));
+    assert!(pass(&mut [FastClaim::new(&FastLimit::new((), *rule, cost).unwrap(), table, id)], || NOW, VICTIM));
 }
 
 fn counts(table: &Table<'_>) -> Counts {

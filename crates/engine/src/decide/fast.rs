@@ -3,7 +3,7 @@
 
 use crate::claim::{Claim, Outcome, Reading};
 use crate::clock::Clock;
-use crate::lock::{self, Process, Word};
+use crate::lock::{self, Process};
 use crate::rule::Rule;
 use crate::table::step::{self, Step};
 use crate::table::{Group, Slot, Table, share_id};
@@ -29,7 +29,7 @@ pub struct FastClaim<'a, T> {
 
 #[derive(Clone, Copy)]
 struct Reserved<'a> {
-    lock: &'a Word,
+    group: Group<'a>,
     slot: Slot<'a>,
     /// The slot for the worker's share of a concurrency key.
     share: Option<Slot<'a>>,
@@ -80,7 +80,7 @@ impl<'a, T> FastClaim<'a, T> {
                 lock::release(group.lock());
                 return false;
             }
-            self.reserved = Some(Reserved { lock: group.lock(), slot, share: None, is_update: true, reading, after });
+            self.reserved = Some(Reserved { group, slot, share: None, is_update: true, reading, after });
             return true;
         }
         self.reserve_any(found, group, clock(), process.id)
@@ -97,14 +97,7 @@ impl<'a, T> FastClaim<'a, T> {
                 share = Some(table.find(id).or_else(|| table.free_slot(id, now, |slot| Some(slot) == found))?);
             }
             let slot = found.or_else(|| table.free_slot(id, now, |slot| Some(slot) == share))?;
-            Some(Reserved {
-                lock: group.lock(),
-                slot,
-                share,
-                is_update: before != 0 && share.is_none(),
-                reading,
-                after,
-            })
+            Some(Reserved { group, slot, share, is_update: before != 0 && share.is_none(), reading, after })
         };
         self.reserved = if reading.spent <= limit.most_spent && after != 0 { find_slots() } else { None };
         if self.reserved.is_none() {
@@ -114,15 +107,15 @@ impl<'a, T> FastClaim<'a, T> {
     }
 
     #[inline(always)]
-    fn commit(&self, worker: u32, charged: &impl Fn(&T)) {
-        let Some(Reserved { lock, slot, share, is_update, after, .. }) = self.reserved else { return };
+    fn commit(&self, worker: u32) {
+        let Some(Reserved { group, slot, share, is_update, after, .. }) = self.reserved else { return };
         if is_update {
             slot.set_state(after);
         } else {
             self.move_in(slot, share, after, worker);
         }
-        lock::release(lock);
-        charged(&self.limit.tag);
+        group.count_pass();
+        lock::release(group.lock());
     }
 
     fn move_in(&self, slot: Slot<'a>, share: Option<Slot<'a>>, state: u64, worker: u32) {
@@ -136,23 +129,18 @@ impl<'a, T> FastClaim<'a, T> {
     #[inline]
     pub fn claim<U>(&self, tag: U) -> Claim<'a, U> {
         let mut claim = Claim::new(tag, self.table, &self.limit.rule, self.id, self.limit.cost);
-        if let Some(Reserved { share, reading, .. }) = self.reserved {
-            (claim.reading, claim.outcome, claim.share) = (reading, Outcome::Charged, share);
+        if let Some(Reserved { slot, share, reading, .. }) = self.reserved {
+            (claim.reading, claim.outcome, claim.slot, claim.share) = (reading, Outcome::Charged, Some(slot), share);
         }
         claim
     }
 }
 
-/// Charges all the claims or none, and calls `charged` for each. They are of different tables, in the
+/// Charges all the claims or none, and counts each in [`Table::fast_passes`]. They are of different tables, in the
 /// order that [`decide`](super::decide) needs.
 #[inline(always)]
-pub fn pass<T>(
-    claims: &mut [FastClaim<'_, T>],
-    clock: impl Fn() -> Clock + Copy,
-    process: Process,
-    charged: impl Fn(&T),
-) -> bool {
-    let guard = UnlockOnPanic(claims, process);
+pub fn pass<T>(claims: &mut [FastClaim<'_, T>], clock: impl Fn() -> Clock + Copy, process: Process) -> bool {
+    let guard = UnlockOnPanic(claims, process.id);
     let passed = 'all: {
         // The last claim stays in registers from its check to its charge.
         let Some((last, others)) = guard.0.split_last_mut() else { break 'all true };
@@ -164,9 +152,9 @@ pub fn pass<T>(
         if !last.reserve(clock, process) {
             break 'all abandon(others);
         }
-        last.commit(process.id, &charged);
+        last.commit(process.id);
         for claim in others {
-            claim.commit(process.id, &charged);
+            claim.commit(process.id);
         }
         true
     };
@@ -175,12 +163,15 @@ pub fn pass<T>(
 }
 
 fn abandon<T>(claims: &mut [FastClaim<'_, T>]) -> bool {
-    claims.iter_mut().filter_map(|claim| claim.reserved.take()).for_each(|reserved| lock::release(reserved.lock));
+    claims
+        .iter_mut()
+        .filter_map(|claim| claim.reserved.take())
+        .for_each(|reserved| lock::release(reserved.group.lock()));
     false
 }
 
 /// A lock names its holder, so nothing need be noted on the way for a panic that never comes.
-struct UnlockOnPanic<'s, 'a, T>(&'s mut [FastClaim<'a, T>], Process);
+struct UnlockOnPanic<'s, 'a, T>(&'s mut [FastClaim<'a, T>], u32);
 
 impl<T> Drop for UnlockOnPanic<'_, '_, T> {
     fn drop(&mut self) {

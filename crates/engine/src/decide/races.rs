@@ -123,9 +123,7 @@ fn fast_and_full_decisions_share_a_limit_all_or_nothing() {
             let limit = FastLimit::new((), rule, 1).unwrap();
             match process.id {
                 1 => passes(&[b], rule, 1, 1, process),
-                _ => {
-                    pass(&mut tables.each_ref().map(|table| FastClaim::new(&limit, table, 1)), || NOW, process, |()| ())
-                }
+                _ => pass(&mut tables.each_ref().map(|table| FastClaim::new(&limit, table, 1)), || NOW, process),
             }
         },
         |[a, b], passed| assert!((passed, b.count(1)) == (1, 2) && a.count(1) <= 2),

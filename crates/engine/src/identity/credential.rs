@@ -3,14 +3,15 @@
 use super::fields::hex_pair;
 
 /// A credential as it was sent, without the wrapping that its source adds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Credential<'t> {
     text: &'t [u8],
     form: Form,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Form {
+    #[default]
     Plain,
     Quoted,
     Basic,
@@ -33,11 +34,11 @@ impl<'t> Credential<'t> {
     }
 
     /// From an Authorization header. A value with no scheme is all credential.
-    #[inline]
+    #[inline(always)]
     pub fn from_authorization(value: &'t [u8]) -> Self {
-        match value.split_first_chunk() {
-            Some((b"Bearer ", token)) => Self::bare(token),
-            _ => Self::of_any_scheme(value),
+        match value.strip_prefix(b"Bearer ") {
+            Some(token) => Self::bare(token),
+            None => Self::of_any_scheme(value),
         }
     }
 
@@ -86,7 +87,7 @@ impl<'t> Credential<'t> {
 }
 
 /// Tokens seldom hold a byte as low as `%`, and the lowest takes few vector instructions to find.
-#[inline]
+#[inline(always)]
 fn may_hold_escapes(text: &[u8]) -> bool {
     let Some(mut lowest) = text.last_chunk::<16>().copied() else { return true };
     for block in text.as_chunks::<16>().0 {
@@ -105,7 +106,7 @@ fn is_wrapping(byte: u8) -> bool {
 
 #[inline]
 fn is_kept_last(byte: u8) -> bool {
-    byte > b'=' || byte != b'=' && !is_wrapping(byte)
+    byte != b'=' && (byte > b'+' || !is_wrapping(byte))
 }
 
 /// What is left without wrapping at either end, and without base64 padding.

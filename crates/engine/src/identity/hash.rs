@@ -68,7 +68,7 @@ impl Hasher {
         Self { sip: key("siphash", 0), nh: std::array::from_fn(|index| key("nh", index)) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn hash(&self, class: Class, input: &[u8]) -> u64 {
         if input.len() <= SHORT {
             let word = match input.try_into() {
@@ -82,9 +82,14 @@ impl Hasher {
     }
 
     /// The hash of the `length` low bytes of `word`, least significant first.
-    #[inline(never)]
+    #[inline]
     pub(super) fn hash_short(&self, class: Class, word: u64, length: usize) -> u64 {
-        finish(self.sip(), class, word | (length as u64) << 52)
+        self.hash_last_word(last_word(class, word | (length as u64) << 52))
+    }
+
+    #[inline(never)]
+    fn hash_last_word(&self, word: u64) -> u64 {
+        finish(self.sip(), word)
     }
 
     fn hash_long(&self, class: Class, input: &[u8]) -> u64 {
@@ -93,14 +98,14 @@ impl Hasher {
         }
         let mut sip = self.sip();
         absorb(&mut sip, self.digest(input));
-        finish(sip, class, input.len() as u64)
+        finish(sip, last_word(class, input.len() as u64))
     }
 
     #[cold]
     fn hash_chunks(&self, class: Class, input: &[u8]) -> u64 {
         let mut sip = self.sip();
         input.chunks(BLOCK * CHUNK_BLOCKS).for_each(|chunk| absorb(&mut sip, self.digest(chunk)));
-        finish(sip, class, input.len() as u64)
+        finish(sip, last_word(class, input.len() as u64))
     }
 
     #[inline]
@@ -136,10 +141,15 @@ fn absorb(sip: &mut SipHasher13, digest: u128) {
     sip.write_u64(((digest >> 64) as u64).to_le());
 }
 
-/// Ends the message with seven bytes: `word`, with the class in bits 48 to 51.
+/// The class takes bits 48 to 51.
+#[inline]
+fn last_word(class: Class, word: u64) -> u64 {
+    word | (class as u64) << 48
+}
+
+/// Ends the message with the seven low bytes of `word`.
 #[inline(always)]
-fn finish(mut sip: SipHasher13, class: Class, word: u64) -> u64 {
-    let word = word | (class as u64) << 48;
+fn finish(mut sip: SipHasher13, word: u64) -> u64 {
     sip.write_u32((word as u32).to_le());
     sip.write_u16(((word >> 32) as u16).to_le());
     sip.write_u8((word >> 48) as u8);

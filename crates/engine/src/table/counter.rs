@@ -115,7 +115,7 @@ impl<'m> Table<'m> {
     /// A rate state's own pace and debt, if it has any.
     #[inline]
     pub(super) fn debt(&self, state: u64, now: u64) -> Option<(Pace, u64)> {
-        let stored = RateState::unpack(state);
+        let stored = RateState::unpack(Some(state).filter(|&state| state != 0)?);
         let pace = Pace::from_bits(self.dictionary.get(stored.pace_index))?;
         Some((pace, stored.debt(pace, now))).filter(|&(_, debt)| debt > 0)
     }

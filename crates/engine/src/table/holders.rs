@@ -46,16 +46,16 @@ impl<'m> Table<'m> {
         cost
     }
 
-    /// Takes `cost` off a key's total and the worker's share in `slot`. Needs the lock.
+    /// Takes `cost` off a key's `total` and the worker's share in `slot`. Needs the lock.
     #[inline]
-    pub(crate) fn release_share(&self, slot: Slot<'m>, id: u64, worker: u32, cost: u64) {
+    pub(crate) fn release_share(&self, slot: Slot<'m>, total: Option<Slot<'m>>, id: u64, worker: u32, cost: u64) {
         let held = held_in(slot, id, worker);
         // The slot may be another's by now, if the share was reclaimed.
         if held == 0 {
             return;
         }
         let cost = cost.min(held);
-        if let Some(total) = self.find(id) {
+        if let Some(total) = total {
             self.write(total, id, total.state().saturating_sub(cost));
         }
         self.set_share(slot, id, worker, held - cost);

@@ -48,7 +48,7 @@ proptest! {
 
             let limits: Option<Vec<_>> = claims.iter().map(|claim| FastLimit::new((), *claim.rule, claim.cost)).collect();
             let mut fast_claims: Vec<_> = limits.iter().flatten().zip(&claims).map(|(limit, claim)| FastClaim::new(limit, claim.table, claim.id)).collect();
-            let passed = limits.is_some() && pass(&mut fast_claims, || *clock, WORKER, |()| ());
+            let passed = limits.is_some() && pass(&mut fast_claims, || *clock, WORKER);
             if limits.is_some() {
                 claims = fast_claims.iter().map(|claim| claim.claim(())).collect();
             }
@@ -74,8 +74,9 @@ fn a_key_takes_the_fast_path_until_its_limit_is_spent() {
         let zone = Zone::new(rule.kind(), 32);
         let table = zone.table(OnFull::Evict);
         let limit = FastLimit::new((), rule, 1).unwrap();
-        let passes = || pass(&mut [FastClaim::new(&limit, &table, id(1))], || START, WORKER, |()| ());
+        let passes = || pass(&mut [FastClaim::new(&limit, &table, id(1))], || START, WORKER);
         assert_eq!([(); 4].map(|()| passes()), [true, true, true, false]);
+        assert_eq!(table.fast_passes(), 3);
     }
 }
 
@@ -85,13 +86,13 @@ fn a_panic_leaves_no_lock_held() {
         (FastLimit::new((), quota(99, 1000), 1).unwrap(), [(); 3].map(|()| Zone::new(Kind::Quota, 32)));
     let tables = zones.each_ref().map(|zone| zone.table(OnFull::Evict));
     let claims = || tables.each_ref().map(|table| FastClaim::new(&limit, table, id(1)));
-    // The clock is read once under each lock, and then each claim is charged.
-    for calls_before_panic in 0..6 {
+    // The clock is read once under each lock.
+    for calls_before_panic in 0..3 {
         let calls = Cell::new(0);
         let call = || assert_ne!(calls.replace(calls.get() + 1), calls_before_panic);
         let clock = || (call(), START).1;
-        assert!(catch_unwind(AssertUnwindSafe(|| pass(&mut claims(), clock, WORKER, |()| call()))).is_err());
+        assert!(catch_unwind(AssertUnwindSafe(|| pass(&mut claims(), clock, WORKER))).is_err());
         let other = Process { id: WORKER.id + 1, is_alive: |_| panic!("a lock was left held") };
-        assert!(pass(&mut claims(), || START, other, |()| ()));
+        assert!(pass(&mut claims(), || START, other));
     }
 }

@@ -207,9 +207,8 @@ impl Key {
 }
 
 impl Sent {
-    #[inline]
     pub fn is_only_authorization(&self) -> bool {
-        self.authorization && self.headers.len() | self.cookies.len() | self.args.len() == 0
+        self.authorization && self.headers.is_empty() && self.cookies.is_empty() && self.args.is_empty()
     }
 
     fn add(&mut self, kind: &str, name: Option<&str>) -> bool {

@@ -4,7 +4,8 @@ use super::key::address_id;
 use super::sent::only_credential;
 use super::{Failure, Identifier, Ids, text};
 use crate::View;
-use crate::config::{Counted, Key, Source, Template, Zone};
+use crate::config::{Counted, Key, Source, Template, Variable, Zone};
+use limit_id_engine::identity::credential::Credential;
 use limit_id_engine::identity::{Class, Hasher, Prefixes};
 use std::rc::Rc;
 
@@ -30,6 +31,10 @@ enum Way {
     Address(Prefixes),
     /// A key that starts with credentials that count as they are.
     Credential(Rc<Key>),
+    /// The same, from nowhere but the header that nginx has at hand.
+    Authorization,
+    /// A key that starts with a variable whose value counts as it is.
+    User(Variable),
     Text(Template),
     Any,
 }
@@ -45,8 +50,13 @@ impl Reader {
                 Counted::Key(key) => match key.sources.first() {
                     Some(&Source::Address(prefixes)) => Way::Address(prefixes),
                     Some(Source::Sent) if key.takes_credentials_as_sent() && key.confirmed.is_none() => {
-                        Way::Credential(Rc::clone(key))
+                        if key.sent.is_only_authorization() {
+                            Way::Authorization
+                        } else {
+                            Way::Credential(Rc::clone(key))
+                        }
                     }
+                    Some(&Source::User(variable)) if key.spelling.is_none() => Way::User(variable),
                     _ => Way::Any,
                 },
                 Counted::Text(template, _) => {
@@ -68,14 +78,20 @@ impl Reader {
                 Some(text) if !text.is_empty() => Found::One(self.hasher.hash(Class::Sent, text)),
                 _ => self.read_any(request),
             },
-            Way::Text(template) => self.read_text(request, template),
+            Way::Authorization => match request.authorization().map(Credential::from_authorization) {
+                Some(credential) if !credential.text().is_empty() && !credential.needs_rewrite() => {
+                    Found::One(self.hasher.hash(Class::Sent, credential.text()))
+                }
+                _ => self.read_any(request),
+            },
+            Way::User(variable) => match request.variable(*variable) {
+                b"" => self.read_any(request),
+                name => Found::One(self.hasher.hash(Class::User, name)),
+            },
+            Way::Text(template) => found(request, text::ids(request, template, &self.zone)),
             Way::Any => self.read_any(request),
         };
         *latest
-    }
-
-    fn read_text<'r>(&'r self, request: impl View<'r>, template: &Template) -> Found<'r> {
-        found(request, text::ids(request, template, &self.zone))
     }
 
     fn read_any<'r>(&'r self, request: impl View<'r>) -> Found<'r> {

@@ -52,23 +52,10 @@ pub fn sent_ids<'r>(caller: Caller<'r, impl View<'r>>, key: &'r Key) -> Result<I
 
 /// The request's one credential, which is empty if it has none. `None` if there are several, or
 /// if it is not in its canonical spelling.
-#[inline(always)]
 pub(super) fn only_credential<'r>(request: impl View<'r>, key: &Key) -> Option<&'r [u8]> {
-    if !key.sent.is_only_authorization() {
-        return only_credential_anywhere(request, key);
-    }
-    let Some(header) = request.authorization() else { return Some(b"") };
-    let credential = Credential::from_authorization(header);
-    if credential.needs_rewrite() { None } else { Some(credential.text()) }
-}
-
-fn only_credential_anywhere<'r>(request: impl View<'r>, key: &Key) -> Option<&'r [u8]> {
-    let (mut only, mut count) = (&[][..], 0);
-    each_credential(request, key, |_, credential| {
-        only = credential.text();
-        count += if credential.needs_rewrite() { 2 } else { 1 };
-    });
-    (count <= 1).then_some(only)
+    let (mut only, mut count) = (Credential::default(), 0);
+    each_credential(request, key, |_, credential| (only, count) = (credential, count + 1));
+    (count == 0 || count == 1 && !only.needs_rewrite()).then_some(only.text())
 }
 
 fn all_ids<'r>(caller: Caller<'r, impl View<'r>>, key: &'r Key) -> Result<Ids<'r>, Failure<'r>> {
