@@ -41,6 +41,30 @@ fn a_refusal_lists_every_source_limit_with_its_policy_and_what_is_left() {
 }
 
 #[test]
+fn refusals_in_a_row_each_tell_their_own_caller_where_it_stands() {
+    let nginx = Nginx::start(
+        "limit_id_zone $arg_user zone=z:64k rate=1r/h;
+         limit_id zone=z burst=4 nodelay cost=$arg_cost;
+         server {
+             %listen%;
+             location / { empty_gif; }
+             location /quiet { limit_id_headers off; empty_gif; }
+         }",
+    );
+    assert_eq!(["/?user=a&cost=5", "/?user=b&cost=3"].map(|path| nginx.send(path).status), [200, 200]);
+    for _ in 0..3 {
+        // The first two wait equally long.
+        for (caller, remaining, wait) in [("a&cost=1", 0, 3600), ("b&cost=3", 2, 3600), ("a&cost=2", 0, 7200)] {
+            let refusal = nginx.send(&*format!("/?user={caller}"));
+            assert_eq!(refusal.remaining("z"), remaining);
+            assert_counts_down_from(wait, refusal.number("Retry-After"));
+            assert_eq!(refusal.policy("RateLimit", "z").integer("t"), Some(refusal.number("Retry-After")));
+        }
+        assert_eq!(nginx.send("/quiet?user=a&cost=1").header("RateLimit"), None);
+    }
+}
+
+#[test]
 fn by_default_a_passing_response_has_none() {
     let nginx = Nginx::start(
         "limit_id_zone $remote_addr zone=z:64k quota=1/1h;
