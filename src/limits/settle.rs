@@ -67,7 +67,6 @@ pub fn cancel_from(request: Request<'_>, ctx: &Ctx<'_>, start: usize, mut chosen
     });
 }
 
-#[inline(always)]
 fn amend(request: Request<'_>, claim: &mut Claim<'_>, cost: u64) {
     match claim.tag.receipt {
         _ if claim.outcome != Outcome::Charged || claim.cost == cost => {}
