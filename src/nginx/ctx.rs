@@ -9,6 +9,7 @@ use ngx::ffi::ngx_http_variable_value_t;
 use once_cell::unsync::OnceCell;
 use std::cell::Cell;
 use std::ffi::c_void;
+use std::marker::PhantomData;
 use std::rc::Rc;
 
 /// A feature that can keep a list with a request without the cost of a whole context. One feature at a time can.
@@ -16,7 +17,8 @@ pub trait Brief: Registered {
     type Item<'r>: Copy;
 }
 
-/// Overlays the variable's value, which starts as zeros. nginx never reads it: nothing can name the variable.
+/// Overlays the variable's value, which starts as zeros. nginx looks only at its flags, the top bits of
+/// `length`, which stay 0.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Slot {
@@ -30,7 +32,10 @@ struct Slot {
 /// The owner of a slot that holds a context.
 const WHOLE: u32 = u32::MAX;
 
-const _: () = assert!(size_of::<Slot>() == size_of::<ngx_http_variable_value_t>());
+const _: () = assert!(
+    size_of::<Slot>() == size_of::<ngx_http_variable_value_t>() && cfg!(target_endian = "little"),
+    "limit_id needs a 64-bit, little-endian processor"
+);
 
 /// What belongs to no feature.
 #[derive(Default)]
@@ -54,9 +59,9 @@ pub(super) fn new<A: Features>(pool: Pool<'_>) -> Result<*const CommonCtx<'_>, O
     Ok(std::ptr::from_ref(pool.put_default::<Ctx<'_, A::Ctxs<'_>>>()?).cast())
 }
 
-/// A request's slot, when it was empty.
+/// A request's slot, when it was empty. Like the request's, its `'r` cannot shrink to that of a local value.
 #[derive(Clone, Copy)]
-pub struct Blank<'r>(&'r Cell<Slot>);
+pub struct Blank<'r>(&'r Cell<Slot>, PhantomData<Request<'r>>);
 
 impl<'r> Blank<'r> {
     /// Reading a variable may have made a context.
@@ -88,7 +93,7 @@ impl<'r> Request<'r> {
     /// `None` if some feature keeps anything with the request.
     #[inline]
     pub fn blank(self) -> Option<Blank<'r>> {
-        Blank(self.slot()).still()
+        Blank(self.slot(), PhantomData).still()
     }
 
     #[inline]

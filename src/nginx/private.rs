@@ -208,9 +208,10 @@ pub unsafe fn soften_quic_close(stream: *mut ngx_connection_t) -> bool {
     // SAFETY: the caller's promise. `worker_shutdown_timeout` sets `close` without the event's error.
     unsafe {
         let is_closed = c::connection_close(stream) && c::event_error((*stream).read);
+        // A stream's reset sets it too, and must not make a later shutdown look like the connection's close.
+        c::event_set_error((*stream).read, false);
         if is_closed {
             c::connection_set_close(stream, false);
-            c::event_set_error((*stream).read, false);
             c::connection_set_error(stream, true);
         }
         is_closed

@@ -35,7 +35,7 @@ pub struct NewMemory<'m, 'o> {
 }
 
 /// A zone. It is there from when its configuration has been read until that ends. The `'static`
-/// never leaves this file.
+/// never leaves this file. Under `master_process off`, a reload unmaps a replaced zone early, as it does stock's.
 pub struct Shared<L: Layout + ?Sized>(Rc<UnsafeCell<Option<L::Over<'static>>>>);
 
 impl<L: Layout + ?Sized> Clone for Shared<L> {
