@@ -21,3 +21,12 @@ CHECK(ngx_http_auth_request_variable_t, index, 0);
 #include <ngx_http_rewrite_module.c>
 CHECK(ngx_http_rewrite_loc_conf_t, codes, 0);
 #endif
+
+#if __has_include(<ngx_http_headers_filter_module.c>)
+#include <ngx_http_headers_filter_module.c>
+CHECK(ngx_http_headers_conf_t, headers, 3 * sizeof(void *));
+CHECK(ngx_http_header_val_t, value, 0);
+CHECK(ngx_http_header_val_t, key, sizeof(ngx_http_complex_value_t));
+CHECK(ngx_http_header_val_t, always,
+      sizeof(ngx_http_complex_value_t) + 4 * sizeof(void *));
+#endif

@@ -19,7 +19,7 @@ begin
   -- One row, and so one lock, for all the limits of an identity.
   create table limit_id.budgets (
     id bytea primary key,                 -- SHA-256 of the identity
-    counters jsonb not null default '{}', -- {"daily": {"spent": 3, "ends": "2027-01-01T00:00:00Z"}}
+    counters jsonb not null default '{}', -- {"daily": {"spent": 3, "per": "day OPENED", "ends": "2027-01-01T00:00:00Z"}}
     expires timestamptz not null default 'infinity'
   );
   create index on limit_id.budgets (expires);
@@ -91,13 +91,32 @@ begin
   return least(midnight at time zone tz, (midnight - interval '1s') at time zone tz + interval '1s');
 end $$;
 
+-- A name has a counter for each period that it is used with: one under the name, and any other under
+-- the name, padding and the period. A counter without a period goes to the first that it can belong to.
+create or replace function limit_id.counter_key(claim limit_id.claim, counters jsonb, moment timestamptz) returns text
+language sql stable as $$
+  select case
+    when (counters -> longer_key ->> 'ends')::timestamptz > moment then longer_key
+    when (counters -> claim.name ->> 'ends')::timestamptz > moment and coalesce(
+      split_part(counters -> claim.name ->> 'per', ' ', 1) <> period,
+      (counters -> claim.name ->> 'ends')::timestamptz > coalesce(limit_id.window_end(claim.period, claim.tz, moment), moment + claim.length)
+    ) then longer_key
+    else claim.name
+  end
+  from coalesce(claim.period, extract(epoch from claim.length)::float8::text) as period, concat(rpad(claim.name, 201, E'\n'), period) as longer_key
+$$;
+
 -- Writes a claim's counter, and drops those of the identity's counters that have ended.
 create or replace function limit_id.save(claim limit_id.claim, moment timestamptz) returns void
 language plpgsql as $$
 begin
   update limit_id.budgets set (counters, expires) = (
     select jsonb_object_agg(key, value), max((value ->> 'ends')::timestamptz)
-    from jsonb_each(counters || jsonb_build_object(claim.name, jsonb_build_object('spent', claim.spent, 'ends', claim.ends)))
+    from limit_id.counter_key(claim, counters, moment) as own, jsonb_each(counters || jsonb_build_object(own, jsonb_build_object(
+      'spent', claim.spent, 'ends', claim.ends, 'per', concat(
+        coalesce(claim.period, extract(epoch from claim.length)::float8::text), ' ',
+        case when (counters -> own ->> 'ends')::timestamptz > moment then split_part(counters -> own ->> 'per', ' ', 2)
+        else extract(epoch from moment)::numeric(14, 3)::text end))))
     where (value ->> 'ends')::timestamptz > moment
   ) where id = claim.id;
 end $$;
@@ -111,6 +130,7 @@ declare
   claim limit_id.claim;
   moment timestamptz;
   stored_end timestamptz;
+  held jsonb;
 begin
   if (case jsonb_typeof(limits) when 'array' then jsonb_array_length(limits) > 64 else true end) then
     raise invalid_parameter_value using message = 'take_token: the limits must be a JSON array of at most 64 objects';
@@ -128,12 +148,21 @@ begin
 
   for i in 1 .. cardinality(claims) loop
     claim := claims[i];
-    select counters -> claim.name ->> 'spent', counters -> claim.name ->> 'ends' into claim.spent, stored_end
-    from limit_id.budgets where id = claim.id and (counters -> claim.name ->> 'ends')::timestamptz > moment;
-    claim.spent := coalesce(claim.spent, 0);
+    select counters into held from limit_id.budgets where id = claim.id;
+    select own ->> 'spent', own ->> 'ends' into claim.spent, stored_end
+    from jsonb_extract_path(held, limit_id.counter_key(claim, held, moment)) as own where (own ->> 'ends')::timestamptz > moment;
     claim.ends := coalesce(limit_id.window_end(claim.period, claim.tz, moment), least(stored_end, moment + claim.length));
-    if claim.ends < stored_end then -- The limit now has a shorter window, and retry_after must stay true.
-      perform limit_id.save(claim, moment);
+    if claim.spent is null then -- It opens with what was spent within it under other periods.
+      select coalesce(max(spent), 0), max(least(ends, carried_until)) into claim.spent, stored_end
+      from jsonb_each(held), jsonb_to_record(value) as other (spent bigint, per text, ends timestamptz),
+        to_timestamp(nullif(split_part(per, ' ', 2), '')::float8) as opened,
+        coalesce(limit_id.window_end(claim.period, claim.tz, opened), opened + claim.length) as carried_until
+      where (key = claim.name or starts_with(key, rpad(claim.name, 201, E'\n'))) and ends > moment and carried_until > moment;
+      if claim.spent + claim.cost > claim.quota then
+        claim.ends := coalesce(stored_end, claim.ends);
+      end if;
+    elsif claim.spent + claim.cost > claim.quota then -- A refusal leaves the window as it is.
+      claim.ends := stored_end;
     end if;
     claims[i] := claim;
   end loop;

@@ -117,7 +117,7 @@ fn serve(request: Request<'_>) -> Step {
     let sent = match route(request) {
         Ok(Reply { content_type, body }) => send(request, 200, content_type, body.as_bytes()),
         Err(Stop::Problem(status, detail)) => {
-            let mut space = vec![0; problem::SPACE + 2 * detail.len()];
+            let mut space = vec![0; problem::SPACE + problem::DETAIL_SPACE * detail.len()];
             let mut text = Text::new(&mut space);
             problem::put_error(&mut text, status, &detail);
             send(request, status, "application/problem+json", text.take())

@@ -64,18 +64,19 @@ impl Feature for Confirm {
         }
         if !inner.rules.is_empty() {
             conf.add_handler(Phase::Preaccess, enter);
-            if conf.has_return() {
+            if conf.may_return() {
                 conf.add_handler(Phase::Return, enter);
             }
         }
         Ok(())
     }
 
-    fn on_response(request: Request<'_>, _: ResponseEvent<'_>) {
-        // A replay tells nothing of the credential as it is now.
-        let is_telling = request.source() == Source::Application && !request.is_options();
+    fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
+        let ResponseEvent::Outcome(outcome) = event else { return };
+        // A replay or a cached answer tells nothing of this credential as it is now.
+        let is_telling = request.source() == Source::Application && !outcome.is_cached && !request.is_options();
         let Some(entered) = request.ctx::<Self>().and_then(Cell::get).filter(|_| is_telling) else { return };
-        let (location, is_accepted) = match request.status() {
+        let (location, is_accepted) = match outcome.status {
             // Only where the answer was made: a fallback page says 200 to anyone.
             200..300 if !request.is_error_page() => (request.loc_conf::<Self>(), true),
             401 => (entered, false),
@@ -101,7 +102,7 @@ fn enter(request: Request<'_>) -> Flow {
     let location = request.loc_conf::<Confirm>();
     if !location.rules.is_empty() && !request.is_error_page() {
         request.ctx_or_new::<Confirm>()?.set(Some(location));
-        request.observe::<Confirm>(Interest::Head)?;
+        request.observe::<Confirm>(Interest::Outcome)?;
     }
     Ok(())
 }

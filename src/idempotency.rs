@@ -59,8 +59,8 @@ impl Feature for Idempotency {
         inner.merge(conf, main, outer);
         let limits = &conf.loc_conf::<Limits>().block;
         // An internal redirect may bring a request with an Idempotency-Key into any location.
-        if !main.zones.is_empty() && limits.limits(Stage::Early).count() > limits.limits(Stage::EarlyForReplay).count()
-        {
+        let early = limits.limits(Stage::Early).chain(limits.limits(Stage::Slots)).count();
+        if !main.zones.is_empty() && early > limits.limits(Stage::EarlyForReplay).count() {
             conf.add_handler(Phase::Preaccess, preaccess);
         }
         if inner.zone.is_some() {
@@ -76,9 +76,10 @@ impl Feature for Idempotency {
             ProcessEvent::WorkerTick => {
                 lock::renew_all();
                 store_write::try_again();
+                cycle.main_conf::<Self>().zones.iter().for_each(store_write::move_to_store);
                 memories.for_each(zone::Memory::sweep);
             }
-            ProcessEvent::WorkerStop => store_write::try_again(),
+            ProcessEvent::WorkerStop => store_write::hand_over(),
             _ => {}
         }
     }

@@ -4,6 +4,8 @@ mod jwt;
 mod secret;
 mod view;
 
+pub use jwt::has_suspect_token;
+
 use crate::memory::{self, Memory, SharedTable};
 use crate::nginx::{Conf, Context, Cycle, Directive, Feature};
 use crate::state;
@@ -22,6 +24,8 @@ pub struct Main {
     /// By the keys' indexes.
     confirmed: Vec<Option<SharedTable>>,
     jwt: Option<Verifier>,
+    /// The same, once the configuration is read and if it uses a claim.
+    verifier: Option<Rc<Verifier>>,
     fixed_secret: Option<Secret>,
     keying: Option<Keying>,
 }
@@ -68,7 +72,8 @@ impl Feature for Identity {
             })
             .map_err(|error| error.at(&key.place))?;
         }
-        jwt::define_variables(conf, main.jwt.take(), &main.keying()?.hasher)
+        main.verifier = jwt::define_variables(conf, main.jwt.take(), &main.keying()?.hasher)?;
+        Ok(())
     }
 
     fn report(cycle: Cycle<'_>, report: &mut Report) {
@@ -81,6 +86,11 @@ impl Feature for Identity {
 }
 
 impl Main {
+    /// While blocks are merged.
+    pub fn has_jwt(&self) -> bool {
+        self.jwt.is_some()
+    }
+
     /// For later features, once the `http` block is read.
     pub fn keying(&self) -> Result<Keying, Error> {
         self.keying.clone().ok_or_else(|| "limit_id: the secret is needed before it is known".into())

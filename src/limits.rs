@@ -8,6 +8,7 @@ mod ctx;
 mod fast;
 mod log_lines;
 mod phases;
+mod screen;
 mod settle;
 mod stage;
 mod stats;
@@ -46,6 +47,9 @@ pub struct Location {
     fast: fast::Stages,
     /// `return` throws the body away, so a limit that needs it has it read first.
     reads_body_for_return: bool,
+    /// Whether its first stage is all that happens before the access checks.
+    is_plain: bool,
+    screen: screen::Screen,
 }
 
 impl Feature for Limits {
@@ -66,6 +70,9 @@ impl Feature for Limits {
         }),
         Directive::<Self>(c"limit_id_dry_run", Context::Anywhere, |_, _, it, words| {
             it.block.settings.read_dry_run(words)
+        }),
+        Directive::<Self>(c"limit_id_stock_rules", Context::Anywhere, |_, _, it, words| {
+            it.block.settings.read_stock_rules(words)
         }),
         Directive::<Self>(c"limit_id_log_level", Context::Anywhere, |_, _, it, words| {
             it.block.settings.read_log_level(words)
@@ -101,8 +108,13 @@ impl Feature for Limits {
             main.zones[limit.zone.index].note_use(inner.block.is_dry_run(limit));
         }
         inner.fast = fast::Stages::new(&inner.block, &main.zones);
+        inner.screen = screen::Screen::new(conf, &inner.block)?;
         phases::add_handlers(conf, inner);
         Ok(())
+    }
+
+    fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+        variables::define_for_zones(conf, &main.zones)
     }
 
     fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {

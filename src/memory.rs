@@ -3,13 +3,14 @@
 use crate::nginx::{self, Conf, Layout, NewMemory, Shared};
 use crate::state::{self, Contents};
 use limit_id_engine::lock::Word;
-use limit_id_engine::rule::Kind;
 use limit_id_engine::state::Persistent;
 use limit_id_engine::stats::{Counters, MostRefused, Status};
-use limit_id_engine::table::{OnFull, Table};
+use limit_id_engine::table::Table;
 use limit_id_policy::config::{self, Error, Keying};
 
 const LAYOUT_VERSION: u32 = 1;
+/// The counter after those of the statuses.
+const STANDING: usize = Status::ALL.len();
 
 pub struct Memory<'m> {
     pub table: Table<'m>,
@@ -41,24 +42,33 @@ pub fn name_for(name: &str, content: &str, keying: &Keying) -> String {
 }
 
 pub fn share(conf: &mut Conf<'_>, keying: &Keying, name: &str, wanted: &config::Memory) -> Result<SharedTable, Error> {
-    let config::Memory { size, kind, on_full, .. } = *wanted;
-    let memory_name = name_for(name, kind.name(), keying);
-    let shared = conf.share::<TableLayout>(&memory_name, size, move |NewMemory { words, replaced, .. }| {
-        let memory = Memory::over(words, kind, on_full)?;
-        if let Some(old) = replaced.and_then(|words| Memory::over(words, kind, on_full)) {
-            memory.copy_from(&old);
-        }
-        Some(memory)
-    })?;
+    let (memory_name, terms) = (name_for(name, wanted.kind.name(), keying), config::Memory { state: None, ..*wanted });
+    let shared =
+        conf.share::<TableLayout>(&memory_name, wanted.size, move |NewMemory { words, replaced, .. }| {
+            let memory = Memory::over(words, &terms)?;
+            if let Some(old) = replaced.and_then(|words| Memory::over(words, &terms)) {
+                memory.copy_from(&old);
+            }
+            Some(memory)
+        })?;
     state::keep(conf, wanted.state.as_deref(), keying, (name, &memory_name), shared.clone())?;
     Ok(shared)
 }
 
+/// On a reload, whether the running configuration has this table.
+pub fn is_in_use(conf: &Conf<'_>, keying: &Keying, name: &str, terms: &config::Memory) -> bool {
+    conf.previous_memory(&name_for(name, terms.kind.name(), keying)).is_some()
+}
+
 impl<'m> Memory<'m> {
-    fn over(words: &'m [Word], kind: Kind, on_full: OnFull) -> Option<Self> {
+    fn over(words: &'m [Word], terms: &config::Memory) -> Option<Self> {
         let (counters, words) = Counters::split_from(words)?;
         let (most_refused, words) = MostRefused::split_from(words)?;
-        Some(Self { table: Table::new(words, kind, on_full)?, counters, most_refused })
+        Some(Self {
+            table: Table::new(words, terms.kind, terms.on_full)?.with_plans(terms.has_plans),
+            counters,
+            most_refused,
+        })
     }
 
     fn copy_from(&self, old: &Memory<'_>) {
@@ -66,6 +76,12 @@ impl<'m> Memory<'m> {
         old.table.entries(clock).for_each(|(id, entry)| self.table.put(id, entry, clock, process));
         Status::ALL.into_iter().for_each(|status| self.counters.add(status as usize, old.requests(status), 0));
         self.most_refused.copy_from(old.most_refused);
+        self.counters.add(STANDING, old.counters.total(STANDING), 0);
+    }
+
+    /// How the zone stands with a store under the newest configuration. Workers of an older one share the table.
+    pub fn standing(&self) -> &Word {
+        self.counters.word(STANDING, 0)
     }
 
     pub fn requests(&self, status: Status) -> u64 {

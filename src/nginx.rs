@@ -6,6 +6,7 @@
 
 mod body;
 mod c;
+mod clock;
 mod conf;
 pub mod content;
 mod ctx;
@@ -16,6 +17,7 @@ mod filters;
 mod log;
 pub mod module;
 mod observer;
+mod outcome;
 mod park;
 mod phases;
 mod pool;
@@ -31,6 +33,7 @@ mod user;
 mod variable;
 pub mod wake;
 
+pub use clock::{clock, refresh_clock};
 pub use conf::Conf;
 pub use ctx::{Blank, Brief};
 pub use cycle::{Cycle, with_cycle};
@@ -40,10 +43,11 @@ pub use limit_id_policy::OutOfMemory;
 pub use limit_id_policy::config::Level;
 pub use log::log;
 pub use observer::{Ending, Interest, ResponseEvent, Source};
+pub use outcome::Outcome;
 pub use park::Until;
 pub use phases::{Flow, Phase, Step};
 pub use pool::{Pool, PoolVec, Room};
-pub use process::{clock, process, refresh_clock};
+pub use process::process;
 pub use request::Request;
 pub use shared::{Layout, NewMemory, Shared};
 pub use timer::{at_end_of_turn, every};

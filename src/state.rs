@@ -8,9 +8,10 @@ use keeper::{Keeper, Kept};
 use limit_id_engine::identity::Secret;
 use limit_id_engine::lock::Word;
 use limit_id_engine::report::Report;
-use limit_id_engine::state::{self, Persistent, StateFile};
+use limit_id_engine::state::{self, Ownership, Persistent, StateFile};
 use limit_id_policy::config::params::invalid;
 use limit_id_policy::config::{Error, Host, Keying, Place};
+use std::cell::RefCell;
 use std::fs::DirBuilder;
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, lchown};
@@ -23,8 +24,16 @@ const HANDOVER_POLL: Duration = Duration::from_millis(10);
 
 pub struct State;
 
-pub struct File {
+#[derive(Default)]
+pub struct Main {
+    files: Vec<File>,
+    ownership: RefCell<Ownership>,
+}
+
+struct File {
     written: String,
+    /// With the links among its directories resolved.
+    real_path: PathBuf,
     disk: StateFile,
     place: Place,
     kept: Option<Kept>,
@@ -36,14 +45,14 @@ pub trait Contents: 'static {
 }
 
 impl Feature for State {
-    type Main = Vec<File>;
+    type Main = Main;
     type Location = ();
     type Ctx<'r> = ();
 
     fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
         match event {
             ProcessEvent::MasterStart => load(cycle),
-            ProcessEvent::Upkeep => keepers(cycle).for_each(|keeper| keeper.save_if_due()),
+            ProcessEvent::Upkeep => save_what_is_due(cycle),
             ProcessEvent::MasterStop => keepers(cycle).for_each(|keeper| keeper.save()),
             _ => {}
         }
@@ -64,11 +73,13 @@ pub fn declare(conf: &mut Conf<'_>, written: Option<&str>) -> Result<(), Error> 
     if let Some(ending) = StateFile::RESERVED_ENDINGS.iter().find(|&ending| written.ends_with(ending)) {
         return Err(invalid(&format!("names that end in {ending} are used beside each state file")));
     }
-    if let Some(first) = conf.main_conf::<State>().iter().find(|other| real_path(&other.disk) == real_path(&disk)) {
+    let real_path = real_path(&disk);
+    let is_same = |other: &&File| other.real_path.as_os_str() == real_path;
+    if let Some(first) = conf.main_conf::<State>().files.iter().find(is_same) {
         return Err(invalid(&format!("that file is already used at {},", first.place)));
     }
-    let file = File { written: written.to_owned(), disk, place: conf.place(), kept: None };
-    conf.main_conf_mut::<State>().push(file);
+    let file = File { written: written.to_owned(), real_path, disk, place: conf.place(), kept: None };
+    conf.main_conf_mut::<State>().files.push(file);
     conf.need_upkeep();
     Ok(())
 }
@@ -86,17 +97,17 @@ pub fn keep(
     (name, memory_name): (&str, &str),
     contents: impl Contents,
 ) -> Result<(), Error> {
-    let files = conf.main_conf::<State>();
+    let files = &conf.main_conf::<State>().files;
     let Some(index) = files.iter().position(|file| Some(&*file.written) == written) else { return Ok(()) };
     // So named, the status starts afresh whenever the contents or the file do.
     let status_name = format!("{memory_name}:{}", files[index].disk.path().display());
     let status = conf.share::<[Word]>(&status_name, conf.min_zone_size(), move |memory| {
         // Not earlier, because `user` may follow the `http` block.
-        memory.cycle.main_conf::<State>()[index].check(memory.cycle).ok().map(|()| memory.words)
+        memory.cycle.main_conf::<State>().files[index].check(memory.cycle).ok().map(|()| memory.words)
     })?;
     let (file, keying) =
-        (&mut conf.main_conf_mut::<State>()[index], state::Keying::of(&keying.secret, keying.is_random));
-    file.kept = Some(Kept::new(name, &file.disk, keying, Box::new(contents), status));
+        (&mut conf.main_conf_mut::<State>().files[index], state::Keying::of(&keying.secret, keying.is_random));
+    file.kept = Some(Kept::new(name, keying, Box::new(contents), status));
     Ok(())
 }
 
@@ -121,13 +132,23 @@ fn make_directory(cycle: Cycle<'_>, path: &Path) -> io::Result<()> {
 
 /// The random secret of the latest file. Asked when there is neither `limit_id_secret` nor a running configuration.
 pub fn saved_secret(conf: &Conf<'_>) -> Option<Secret> {
-    let headers = conf.main_conf::<State>().iter().filter_map(|file| file.disk.header().ok());
+    let headers = conf.main_conf::<State>().files.iter().filter_map(|file| file.disk.header().ok());
     let secrets = headers.filter_map(|header| Some((header.saved_at, header.keying.random_secret?)));
     secrets.max_by_key(|&(saved_at, _)| saved_at).map(|(_, secret)| secret)
 }
 
 fn keepers(cycle: Cycle<'_>) -> impl Iterator<Item = Keeper<'_>> {
-    cycle.main_conf::<State>().iter().filter_map(move |file| Keeper::of(cycle, &file.disk, file.kept.as_ref()?))
+    let Main { files, ownership } = cycle.main_conf::<State>();
+    files.iter().filter_map(move |file| Keeper::of(cycle, &file.disk, file.kept.as_ref()?, ownership))
+}
+
+fn save_what_is_due(cycle: Cycle<'_>) {
+    let ownership = &cycle.main_conf::<State>().ownership;
+    let is_asked = ownership.borrow().is_asked_for_save();
+    keepers(cycle).filter(|keeper| is_asked || keeper.is_due()).for_each(|keeper| keeper.save());
+    if is_asked {
+        ownership.borrow().answer();
+    }
 }
 
 /// In the master, before a configuration's workers start.
@@ -138,5 +159,7 @@ fn load(cycle: Cycle<'_>) {
         std::thread::sleep(HANDOVER_POLL);
     }
     keepers(cycle).for_each(|keeper| keeper.seize());
+    // An upgrade can only find a random secret in a file. The others are made off the master's time.
+    keepers(cycle).take(1).for_each(|keeper| keeper.save_if_missing());
     nginx::refresh_clock();
 }

@@ -2,12 +2,15 @@
 
 mod config;
 mod health;
+mod moves;
+mod zone;
+
+pub use zone::{StoredZone, add_zone};
 
 use crate::nginx::wake::{Bell, without_signals};
 use crate::nginx::{self, Conf, Context, Cycle, Directive, Feature, Level, ProcessEvent, with_cycle};
 use health::Health;
 use limit_id_engine::report::Report;
-use limit_id_engine::table::Entry;
 use limit_id_policy::config::{Error, Place};
 use limit_id_store::{Call, Endpoint, Failure, Limits, Link, TICK, Value};
 use once_cell::unsync::OnceCell;
@@ -22,7 +25,8 @@ pub struct Stores;
 #[derive(Default)]
 pub struct Main {
     stores: Vec<Rc<Store>>,
-    zones: Vec<limit_id_store::Zone>,
+    zones: Vec<Rc<StoredZone>>,
+    moves: Vec<moves::Move>,
     /// Only in a worker.
     limits: OnceCell<Rc<Limits>>,
 }
@@ -47,13 +51,6 @@ pub struct Store {
     health: Health,
 }
 
-/// A `limit_id_zone` with `store=`.
-pub struct StoredZone {
-    pub store: Rc<Store>,
-    /// Among the stored zones.
-    pub index: usize,
-}
-
 impl Feature for Stores {
     type Main = Main;
     type Location = ();
@@ -72,9 +69,13 @@ impl Feature for Stores {
                 if let Err(error) = main.limits.get_or_try_init(|| connect(main)) {
                     nginx::log(Level::Alert, format_args!("limit_id: this worker cannot use any store: {error}"));
                 }
-                nginx::every(TICK as usize, |_| limits().iter().for_each(Limits::tick));
+                nginx::every(TICK as usize, |cycle| limits().iter().for_each(|limits| tick(cycle, limits)));
             }
-            ProcessEvent::WorkerStop => limits().iter().for_each(|limits| limits.stop(EXIT_PATIENCE)),
+            ProcessEvent::WorkerStop => limits().iter().for_each(|limits| {
+                limits.stop(EXIT_PATIENCE);
+                limits.uncarried().for_each(|(zone, taken)| main.zones[zone].put_back(cycle, taken));
+            }),
+            ProcessEvent::MasterStart => main.moves.iter().for_each(|zone| zone.make(cycle)),
             _ => {}
         }
     }
@@ -90,6 +91,11 @@ pub fn limits() -> Result<Rc<Limits>, Failure> {
     with_cycle(|cycle| cycle.main_conf::<Stores>().limits.get().cloned()).flatten().ok_or(Failure::Down)
 }
 
+fn tick(cycle: Cycle<'_>, limits: &Rc<Limits>) {
+    limits.tick();
+    cycle.main_conf::<Stores>().zones.iter().for_each(|zone| zone.carry_some(cycle, limits));
+}
+
 fn connect(main: &Main) -> std::io::Result<Rc<Limits>> {
     let stores = main.stores.clone();
     let endpoints = stores.iter().map(|store| store.endpoint.clone()).collect();
@@ -102,7 +108,7 @@ fn connect(main: &Main) -> std::io::Result<Rc<Limits>> {
         )
     })?;
     let flush_soon = nginx::at_end_of_turn(|_| limits().iter().for_each(Limits::flush));
-    Limits::new(link, main.zones.clone(), nginx::clock, flush_soon)
+    Limits::new(link, main.zones.iter().map(|zone| zone.config.clone()).collect(), nginx::clock, flush_soon)
 }
 
 impl Store {
@@ -119,29 +125,5 @@ impl Store {
     /// Whether a key was forgiven since this worker last asked.
     pub fn has_new_pardon(&self, cycle: Cycle<'_>) -> bool {
         self.health.has_new_pardon(cycle)
-    }
-}
-
-impl StoredZone {
-    /// What a key has spent in the store. `on_reply` is called as for [`Store::run`].
-    pub fn look_up(
-        &self,
-        id: u64,
-        on_reply: impl FnOnce(Result<Option<Entry>, Failure>) + 'static,
-    ) -> Result<(), Failure> {
-        limits()?.look_up(self.index, id, on_reply)
-    }
-
-    /// Forgets what a key has spent in the store, and answers what is left: its requests in flight.
-    pub fn forgive(
-        &self,
-        id: u64,
-        on_reply: impl FnOnce(Result<Option<Entry>, Failure>) + 'static,
-    ) -> Result<(), Failure> {
-        let store = Rc::clone(&self.store);
-        limits()?.forgive(self.index, id, move |left| {
-            store.health.announce_pardon();
-            on_reply(left);
-        })
     }
 }

@@ -8,7 +8,7 @@ use limit_id_engine::rule::Rule;
 use limit_id_engine::table::Table;
 
 pub const NOW: Clock = Clock { steady: 86_400_000, wall: 1_800_000_000_123 };
-pub const WORKER: Process = Process { id: 1, is_alive: |_| true };
+pub const WORKER: Process = Process::among_the_living(1);
 
 /// Enough for a table of 64 slots, or for about 100 blocks of records.
 pub fn memory() -> Vec<Word> {

@@ -2,8 +2,8 @@
 # Everything that the tests run besides nginx. Needs packages.sh, and the repository as working directory.
 
 require_test_tools() {
-    require_servers redis-server redis-sentinel postgresql prometheus fail2ban
-    require_packages curl openssl shellcheck python3-venv
+    require_servers redis-server redis-sentinel postgresql prometheus fail2ban nutcracker
+    require_packages curl openssl shellcheck python3-venv libfaketime
     require_command chromium chromium
     require_command chromedriver chromium-driver
     require_command ip iproute2

@@ -63,8 +63,7 @@ pub(super) fn forgive(request: Request<'_>, zone: &Zone, label: &[u8]) -> Result
         return Err(Stop::problem(409, "A concurrency zone has nothing to forgive: its slots return as requests end."));
     }
     let candidates = labelled(zone, label)?;
-    // A stored zone counts here too, while its store is down.
-    if let Some(memory) = zone.memory.get(request.cycle()) {
+    if let Some(memory) = zone.memory.get(request.cycle()).filter(|_| zone.stored.is_none()) {
         candidates.iter().for_each(|candidate| memory.table.remove(candidate.id, nginx::process()));
     }
     let reply = answer(request, zone, &candidates, Action::Forgive)?;
@@ -105,7 +104,7 @@ fn answer(request: Request<'_>, zone: &Zone, candidates: &[Candidate], action: A
 /// The first call asks and has the request wait. The second has the replies.
 fn ask_store(
     request: Request<'_>,
-    stored: &StoredZone,
+    stored: &Rc<StoredZone>,
     candidates: &[Candidate],
     action: Action,
 ) -> Result<Vec<Option<Entry>>, Stop> {
@@ -129,7 +128,7 @@ fn ask_store(
             }
         };
         let asked = match action {
-            Action::LookUp => stored.look_up(id, on_reply),
+            Action::LookUp => stored.look_up(request.cycle(), id, on_reply),
             Action::Forgive => stored.forgive(id, on_reply),
         };
         asked.map_err(|_| is_down())?;

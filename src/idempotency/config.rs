@@ -142,6 +142,7 @@ impl ZoneLine {
             store: self.store.as_deref().map(|store| conf.main_conf::<Stores>().find(store)).transpose()?,
             memory: zone::share(conf, &keying, name, size, self.state.as_deref())?,
             hasher: keying.hasher,
+            moving: Default::default(),
         })
     }
 }

@@ -2,8 +2,8 @@
 
 use super::store_write::StoreWrite;
 use super::zone::Zone;
+use crate::nginx;
 use crate::nginx::exchange::Hold;
-use crate::nginx::{self, Level};
 use crate::store::Store;
 use limit_id_engine::records::{Attempt, Finish, RecordKey, Records, Response};
 use std::cell::{Cell, RefCell};
@@ -54,27 +54,16 @@ impl Lock {
             let sealed = sealed.collect();
             return StoreWrite::finish(self, store, sealed, hold());
         }
+        self.finish_on_this_node(sealed);
+    }
+
+    pub fn finish_on_this_node(&self, forms: impl IntoIterator<Item = Vec<u8>>) {
         let (now, process) = (nginx::clock().wall, nginx::process());
         self.with_records(|records| {
             let mut results =
-                sealed.map(|sealed| records.finish(&self.attempt, &sealed, &self.zone.policy, now, process));
-            self.check_finish(results.find(|&result| result != Finish::NoRoom).unwrap_or(Finish::NoRoom));
+                forms.into_iter().map(|form| records.finish(&self.attempt, &form, &self.zone.policy, now, process));
+            self.zone.check_finish(results.find(|&result| result != Finish::NoRoom).unwrap_or(Finish::NoRoom));
         });
-    }
-
-    pub fn check_finish(&self, finish: Finish) {
-        match finish {
-            Finish::Recorded => {}
-            Finish::NoRoom => self.report_loss("it has no room"),
-            Finish::Lost => self.report_loss("the key ran out, and another request took it"),
-        }
-    }
-
-    pub fn report_loss(&self, why: &str) {
-        nginx::log(
-            Level::Error,
-            format_args!("limit_id: zone \"{}\": a response was not recorded: {why}", self.zone.name),
-        );
     }
 
     /// Lets the next request with the key run. A store's reply ends the `hold`.

@@ -129,9 +129,14 @@ impl Search<'_> {
         request.open_exchange()?;
         request.observe::<Idempotency>(Interest::Head)?;
         request.observe::<Idempotency>(Interest::End)?;
-        match lock.store.clone() {
-            Some(store) => self.ask(lock, store),
-            None => self.begin_locally(lock),
+        let Some(store) = lock.store.clone() else { return self.begin_locally(lock) };
+        // This node may have a record that the store is still to be told of.
+        match lock
+            .with_records(|records| records.look_up(&lock.attempt, nginx::clock().wall, nginx::process()))
+            .flatten()
+        {
+            Some(found) => self.act_on(found, lock),
+            None => self.ask(lock, store),
         }
     }
 

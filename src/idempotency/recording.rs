@@ -33,6 +33,11 @@ fn effect(request: Request<'_>, exchange: &Exchange, status: Option<u16>) -> Eff
     })
 }
 
+/// gRPC says so in a header or a trailer of a 200.
+fn is_refused_call(request: Request<'_>) -> bool {
+    request.grpc_status().is_some_and(|status| NOTHING_DONE.contains(&status))
+}
+
 pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
     let Some((ctx, exchange)) = Ctx::of(request).zip(request.exchange()) else { return };
     match (event, ctx.progress.take()) {
@@ -40,6 +45,10 @@ pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
         (ResponseEvent::Part(part), Progress::Recording(lock, mut recording)) => {
             recording.body.extend_from_slice(part);
             ctx.progress.set(Progress::Recording(lock, recording));
+        }
+        (ResponseEvent::BodyEnd(_), Progress::Recording(lock, _)) if is_refused_call(request) => {
+            lock.free(|| Some(exchange.hold()));
+            ctx.conclude(Outcome::Released);
         }
         (ResponseEvent::BodyEnd(ending), Progress::Recording(lock, recording)) if ending != Ending::CutShort => {
             let (trailers, body) =

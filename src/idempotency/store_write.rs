@@ -1,8 +1,9 @@
 //! What a store must be told even if it is down just now: a response to record, or a key to free.
 
 use super::lock::Lock;
-use crate::nginx;
+use super::zone::Zone;
 use crate::nginx::exchange::Hold;
+use crate::nginx::{self, Level};
 use crate::store::Store;
 use limit_id_engine::records::Finish;
 use limit_id_store::{Failure, Value};
@@ -34,7 +35,7 @@ pub struct StoreWrite {
 impl StoreWrite {
     pub fn finish(lock: Lock, store: Rc<Store>, forms: VecDeque<Vec<u8>>, hold: Hold) {
         if forms.is_empty() {
-            return lock.report_loss("it could not be encrypted");
+            return lock.zone.report_loss("it could not be encrypted");
         }
         let deadline = nginx::clock().steady + lock.zone.policy.ttl;
         Self { lock, store, forms, failures: 0, deadline }.run(Some(hold));
@@ -73,7 +74,7 @@ impl StoreWrite {
             }
             Ok((finish, usage)) => {
                 zone.note_stored(usage);
-                self.lock.check_finish(finish);
+                zone.check_finish(finish);
             }
             Err(failure) if !failure.may_have_run() => self.put_off(),
             Err(_) if self.failures + 1 < MAX_FAILURES => Self { failures: self.failures + 1, ..self }.put_off(),
@@ -100,7 +101,7 @@ impl StoreWrite {
 
     fn give_up(self, why: &str) {
         if !self.forms.is_empty() {
-            self.lock.report_loss(why);
+            self.lock.zone.report_loss(why);
         }
     }
 }
@@ -110,5 +111,43 @@ pub fn try_again() {
         let Some(write) = BACKLOG.with_borrow_mut(VecDeque::pop_front) else { return };
         BACKLOG_BYTES.set(BACKLOG_BYTES.get() - write.size());
         if write.store.is_down() { write.put_off() } else { write.run(None) }
+    }
+}
+
+/// For a worker that exits: leaves its responses in the node's memory, from which another worker moves them.
+pub fn hand_over() {
+    for write in BACKLOG.take() {
+        if !write.forms.is_empty() {
+            write.lock.finish_on_this_node(write.forms.clone());
+            let (zone, kept) = (
+                &write.lock.zone.name,
+                "a response stays on this node until its store is back, unless the zone was resized",
+            );
+            nginx::log(Level::Warn, format_args!("limit_id: zone \"{zone}\": {kept}"));
+        }
+        // This may be the last worker.
+        if !write.store.is_down() {
+            write.run(None);
+        }
+    }
+}
+
+/// Moves some records from the node's memory to the zone's store.
+pub fn move_to_store(zone: &Rc<Zone>) {
+    let Some(store) = zone.store.as_ref().filter(|store| !store.is_down() && zone.moving.get() == 0) else { return };
+    let finished = zone.memory.with(|memory| memory.records.some_finished(nginx::clock().wall, nginx::process()));
+    for (attempt, response) in finished.unwrap_or_default() {
+        let owner = Rc::clone(zone);
+        let sent = store.run(zone.stored().finish(&attempt, &response), move |reply| {
+            owner.moving.update(|calls| calls - 1);
+            // One that finds no room there goes on being replayed from here.
+            if let Ok((finish @ (Finish::Recorded | Finish::Lost), _)) =
+                reply.and_then(|it| owner.stored().finished(it))
+            {
+                owner.check_finish(finish);
+                owner.memory.with(|memory| memory.records.forget(&attempt, nginx::process()));
+            }
+        });
+        zone.moving.update(|calls| calls + usize::from(sent.is_ok()));
     }
 }

@@ -5,11 +5,12 @@ use crate::store::Store;
 use crate::{memory, state};
 use limit_id_engine::identity::Hasher;
 use limit_id_engine::lock::Word;
-use limit_id_engine::records::{Keyring, Policy, Records, Usage};
+use limit_id_engine::records::{Finish, Keyring, Policy, Records, Usage};
 use limit_id_engine::report::IdempotencyReport;
 use limit_id_engine::state::Persistent;
 use limit_id_policy::config::{Counted, Error, Keying};
 use limit_id_store::StoredRecords;
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -25,8 +26,10 @@ pub struct Zone {
     pub hasher: Rc<Hasher>,
     pub keyring: Keyring,
     pub store: Option<Rc<Store>>,
-    /// A stored zone has it too, for its counts and for `on_error=local`.
+    /// A stored zone has it too, for its counts and for the records that the store lacks.
     pub memory: Shared<RecordsLayout>,
+    /// This worker's calls that move a record from that memory to the store.
+    pub moving: Cell<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -91,6 +94,18 @@ impl Zone {
         StoredRecords { zone: &self.name, size: self.size, policy: self.policy }
     }
 
+    pub fn check_finish(&self, finish: Finish) {
+        match finish {
+            Finish::Recorded => {}
+            Finish::NoRoom => self.report_loss("it has no room"),
+            Finish::Lost => self.report_loss("the key ran out, and another request took it"),
+        }
+    }
+
+    pub fn report_loss(&self, why: &str) {
+        nginx::log(Level::Error, format_args!("limit_id: zone \"{}\": a response was not recorded: {why}", self.name));
+    }
+
     pub fn count(&self, outcome: Outcome) {
         self.memory.with(|memory| memory.outcomes[outcome as usize].fetch_add(1, Relaxed));
     }
@@ -130,9 +145,13 @@ pub fn share(
     file: Option<&str>,
 ) -> Result<Shared<RecordsLayout>, Error> {
     let (memory_name, zone) = (memory::name_for(name, "records", keying), name.to_owned());
-    let shared = conf.share::<RecordsLayout>(&memory_name, size, move |NewMemory { words, replaced, .. }| {
-        let memory = Memory::over(words)?;
-        if let Some(lost @ 1..) = replaced.and_then(Memory::over).map(|old| memory.copy_from(&old)) {
+    let shared = conf.share::<RecordsLayout>(&memory_name, size, move |NewMemory { cycle, words, replaced }| {
+        let (memory, old) = (Memory::over(words)?, replaced.and_then(Memory::over));
+        if old.as_ref().is_some_and(|old| !old.records.is_available(nginx::process())) {
+            cycle.log(Level::Emergency, format_args!("limit_id: zone \"{zone}\" cannot be resized while it is locked"));
+            return None;
+        }
+        if let Some(lost @ 1..) = old.map(|old| memory.copy_from(&old)) {
             nginx::log(
                 Level::Error,
                 format_args!("limit_id: zone \"{zone}\": {lost} records did not fit its new size"),

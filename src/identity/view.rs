@@ -54,6 +54,10 @@ impl<'r> View<'r> for Request<'r> {
         Request::variable(self, variable)
     }
 
+    fn peek(self, variable: Variable) -> &'r [u8] {
+        Request::peek(self, variable)
+    }
+
     fn evaluate(self, template: &Template) -> Result<&'r [u8], OutOfMemory> {
         Request::evaluate(self, template)
     }

@@ -26,6 +26,16 @@ use limit_id_policy::settle::Occasion;
 const MAX_RETRY_AFTER: u64 = 2_147_483;
 /// SDKs that would sleep for longer are told not to retry.
 const MAX_PATIENCE: Wait = Wait::Milliseconds(60 * SECOND);
+/// What an error page may bring of its own.
+const REPLACED: [&str; 7] = [
+    "Cache-Control",
+    "Expires",
+    "Retry-After",
+    "X-Should-Retry",
+    "X-RateLimit-Name",
+    "X-RateLimit-Type",
+    "X-RateLimit-Scope",
+];
 
 pub struct Answer<'r> {
     status: u16,
@@ -99,7 +109,7 @@ fn give<'r>(request: Request<'r>, ctx: &'r Ctx<'r>, answer: Answer<'r>) -> Resul
     request.set_source(Source::Refusal)?;
     request.observe::<Limits>(Interest::Filter)?;
     request.mark();
-    if grpc::is_call(request) {
+    if request.is_grpc() {
         request.forgo_error_page();
     }
     Ok(Step::Fail(answer.status))
@@ -109,7 +119,7 @@ fn give<'r>(request: Request<'r>, ctx: &'r Ctx<'r>, answer: Answer<'r>) -> Resul
 pub fn filter_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory> {
     let Some(ctx) = request.ctx::<Limits>() else { return Ok(Filtered::Unchanged) };
     let wanted = ctx.settings.get().unwrap_or_else(|| &request.loc_conf::<Limits>().block.settings).headers();
-    ctx.with_claims(|claims| {
+    let filtered = ctx.with_claims(|claims| {
         let Some(answer) = ctx.answer.get() else {
             wanted.on_pass.then(|| headers::add(request, claims, None, wanted.legacy)).transpose()?;
             return Ok(Filtered::Unchanged);
@@ -119,7 +129,9 @@ pub fn filter_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory> {
             headers::add(request, claims, wording.fields, wanted.legacy)?;
         }
         answer.render(request, claims, wording.body)
-    })
+    });
+    headers::yield_to_add_header(request);
+    filtered
 }
 
 impl<'r> Answer<'r> {
@@ -127,13 +139,13 @@ impl<'r> Answer<'r> {
         // An `error_page` wipes the mark, unless it is a redirect.
         let is_built_in_page = request.is_marked() && request.status() >= 400;
         if !is_built_in_page {
-            ["Cache-Control", "Expires", "Retry-After"].into_iter().for_each(|name| request.remove_header(name));
+            REPLACED.iter().for_each(|name| request.remove_header(name.as_bytes()));
         }
         self.add_headers(request, claims)?;
         if !is_built_in_page {
             return Ok(Filtered::Unchanged);
         }
-        if grpc::is_call(request) {
+        if request.is_grpc() {
             return grpc::answer(request, self, claims);
         }
         request.set_content_type(b"application/problem+json");

@@ -17,6 +17,11 @@ pub struct OpenStage {
     pub verdict: Verdict,
 }
 
+pub struct FailedDryRun<'r> {
+    pub zone: usize,
+    pub next: Option<&'r Self>,
+}
+
 #[derive(Default)]
 pub struct Ctx<'r> {
     claims: Cell<Option<&'r mut [Claim<'r>]>>,
@@ -32,6 +37,10 @@ pub struct Ctx<'r> {
     pub(super) answer: Cell<Option<&'r answer::Answer<'r>>>,
     /// See [`defer`](super::defer).
     pub(super) is_deferred: Cell<bool>,
+    /// Whether this node has decided a claim in its store's place.
+    pub(super) is_counted_alone: Cell<bool>,
+    /// So that a handler that runs again does not count them again.
+    pub(super) failed_dry_runs: Cell<Option<&'r FailedDryRun<'r>>>,
 }
 
 impl<'r> Ctx<'r> {
@@ -81,6 +90,10 @@ impl<'r> Ctx<'r> {
         let start = self.claim_count();
         self.claims.set(Some(if start == 0 { new } else { self.with_claims(|earlier| joined(pool, earlier, new))? }));
         Ok(start)
+    }
+
+    pub(super) fn has_failed_in_dry_run(&self, zone: &Zone) -> bool {
+        std::iter::successors(self.failed_dry_runs.get(), |failed| failed.next).any(|failed| failed.zone == zone.index)
     }
 
     /// Keeps the most severe status of all stages.

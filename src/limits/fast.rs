@@ -28,7 +28,7 @@ impl Brief for Limits {
 
 /// For the stages that a request without an Idempotency-Key can start with.
 #[derive(Default)]
-pub struct Stages([FastStage; 3]);
+pub struct Stages([FastStage; 4]);
 
 #[derive(Default)]
 struct FastStage {
@@ -46,7 +46,7 @@ pub enum Outcome<'r> {
 
 impl Stages {
     pub fn new(block: &Block, zones: &[Zone]) -> Self {
-        Self([Stage::Early, Stage::Late, Stage::Return].map(|stage| {
+        Self([Stage::Early, Stage::Late, Stage::Return, Stage::Slots].map(|stage| {
             let readers = Reader::for_zones(block.limits(stage).map(|limit| &limit.zone));
             let fast = |(limit, reader): (&Rc<Limit>, Reader)| {
                 let (rule, cost) = limit.plain_terms().filter(|_| !block.is_dry_run(limit))?;
@@ -100,21 +100,27 @@ fn pass_limits<'r>(
     let claims = claims.into_slice();
     match blank.and_then(Blank::still).filter(|_| !fast.needs_ctx) {
         Some(blank) if fast::pass(claims, nginx::clock, nginx::process()) => blank.leave_brief::<Limits>(claims),
-        None if matches!(pass_in_ctx(request, claims, stage), Ok(true)) => {}
-        _ => return Outcome::Undecided(claims),
+        Some(_) => return Outcome::Undecided(claims),
+        None => return pass_in_ctx(request, claims, stage),
     }
     Outcome::Passed
 }
 
 #[inline(never)]
-fn pass_in_ctx<'r>(request: Request<'r>, claims: &mut [FastClaim<'r>], stage: Stage) -> Result<bool, OutOfMemory> {
-    let (ctx, room) = (request.ctx_or_new::<Limits>()?, request.pool().room_for(claims.len())?);
-    settle::arrange(request, ctx, &request.loc_conf::<Limits>().block, stage)?;
-    let has_passed = fast::pass(claims, nginx::clock, nginx::process());
-    if has_passed {
-        ctx.start_with(room, claims);
+fn pass_in_ctx<'r>(request: Request<'r>, claims: &'r mut [FastClaim<'r>], stage: Stage) -> Outcome<'r> {
+    let block = &request.loc_conf::<Limits>().block;
+    let prepare = || -> Result<_, OutOfMemory> {
+        let (ctx, Duties { adds_headers, refunds, .. }) = (request.ctx_or_new::<Limits>()?, block.duties(stage));
+        settle::arrange(request, ctx, block, stage)?;
+        // Slots are freed from the brief.
+        Ok((ctx, (adds_headers || refunds).then(|| request.pool().room_for(claims.len())).transpose()?))
+    };
+    match prepare().ok().filter(|_| fast::pass(claims, nginx::clock, nginx::process())) {
+        Some((ctx, Some(room))) => ctx.start_with(room, claims),
+        Some((_, None)) => request.leave_brief::<Limits>(claims),
+        None => return Outcome::Undecided(claims),
     }
-    Ok(has_passed)
+    Outcome::Passed
 }
 
 #[inline]

@@ -1,31 +1,34 @@
 //! Which stage a request meets in each of nginx's phases.
 
 use super::stage::{check, on_failure};
-use super::{Limits, Location};
+use super::{Limits, Location, settle};
 use crate::log;
 use crate::nginx::{Conf, Flow, OutOfMemory, Phase, Request, Source};
-use limit_id_policy::config::Stage;
+use limit_id_policy::config::{Limit, Stage};
 use limit_id_policy::identify::read_body_keys;
+use std::rc::Rc;
 
 /// Only the phases that some location needs get a handler.
 pub fn add_handlers(conf: &mut Conf<'_>, location: &mut Location) {
     let block = &location.block;
-    let returns = block.has(Stage::Return) && conf.has_return();
-    let needs_body = block.limits(Stage::Return).any(|limit| limit.zone.counted.reads_body());
-    location.reads_body_for_return = returns && needs_body && !conf.has_content_handler();
+    let needs_body =
+        |limit: &Rc<Limit>| limit.zone.counted.reads_body() || limit.condition.is_some_and(|it| it.may_need_body);
+    location.reads_body_for_return =
+        block.limits(Stage::Return).any(needs_body) && conf.has_return() && !conf.has_content_handler();
+    location.is_plain = block.auth_variables.is_empty() && !block.has(Stage::Slots) && location.screen.is_empty();
     if location.reads_body_for_return {
         conf.add_handler(Phase::Rewrite, read_body_for_return);
     }
-    if returns {
+    if block.has(Stage::Return) && conf.may_return() {
         conf.add_handler(Phase::Return, on_return);
     }
-    if block.has(Stage::Early) {
+    if block.has(Stage::Early) || block.has(Stage::Slots) {
         conf.add_handler(Phase::Preaccess, preaccess);
     }
-    if block.has(Stage::Late) {
+    if block.has(Stage::Late) || block.limits(Stage::All).any(|limit| limit.settle.is_some()) {
         conf.add_handler(Phase::Precontent, precontent);
     }
-    if block.duties(Stage::All).acts_at_end {
+    if block.duties(Stage::All).acts_at_end || block.limits(Stage::All).any(|limit| limit.zone.store.is_some()) {
         conf.need_log_phase();
     }
 }
@@ -46,20 +49,24 @@ fn is_deferred(request: Request<'_>) -> bool {
 #[inline(always)]
 fn preaccess(request: Request<'_>) -> Flow {
     let location = request.loc_conf::<Limits>();
-    if !location.block.has(Stage::Early) {
+    if !location.block.has(Stage::Early) && !location.block.has(Stage::Slots) {
         return Ok(());
     }
-    match request.blank().filter(|_| location.block.auth_variables.is_empty()) {
+    match request.blank().filter(|_| location.is_plain) {
         None => preaccess_with_care(request, location),
         blank => super::stage::check_in(request, blank, location, Stage::Early),
     }
 }
 
 #[cold]
-fn preaccess_with_care(request: Request<'_>, location: &Location) -> Flow {
+fn preaccess_with_care<'r>(request: Request<'r>, location: &'r Location) -> Flow {
+    location.screen.check(request)?;
     let touched = || location.block.auth_variables.iter().filter(|&&variable| request.has_touched(variable)).count();
     let touched_before = touched();
-    let flow = check(request, if is_deferred(request) { Stage::EarlyForReplay } else { Stage::Early });
+    let flow = match is_deferred(request) {
+        true => check(request, Stage::EarlyForReplay),
+        false => check(request, Stage::Early).and_then(|()| check(request, Stage::Slots)),
+    };
     if touched() > touched_before {
         let advice = "add after_auth to the \"limit_id_zone\" that depends on it";
         log::fault(
@@ -72,6 +79,7 @@ fn preaccess_with_care(request: Request<'_>, location: &Location) -> Flow {
 }
 
 fn precontent(request: Request<'_>) -> Flow {
+    settle::settle_so_far(request);
     if !request.loc_conf::<Limits>().block.has(Stage::Late) || is_deferred(request) {
         return Ok(());
     }
@@ -88,6 +96,6 @@ fn read_body_for_return(request: Request<'_>) -> Flow {
         return Ok(());
     }
     location.block.limits(Stage::Return).try_for_each(|limit| {
-        read_body_keys(request, &limit.zone).or_else(|failure| on_failure(request, limit, failure, true))
+        read_body_keys(request, limit).or_else(|failure| on_failure(request, limit, failure, true))
     })
 }

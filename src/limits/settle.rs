@@ -6,8 +6,8 @@ use crate::nginx::{self, Interest, OutOfMemory, Request, ResponseEvent};
 use limit_id_engine::claim::Outcome;
 use limit_id_engine::decide;
 use limit_id_policy::claim::Claim;
-use limit_id_policy::config::{Block, Stage};
-use limit_id_policy::settle::{Duties, Occasion, final_cost, is_cancelled};
+use limit_id_policy::config::{Block, Limit, Stage};
+use limit_id_policy::settle::{Duties, Occasion, cost_so_far, final_cost, is_cancelled};
 
 /// Before anything is charged, so that it is sure to be settled.
 #[inline(always)]
@@ -18,7 +18,7 @@ pub fn arrange<'r>(request: Request<'r>, ctx: &Ctx<'r>, block: &'r Block, stage:
         request.observe::<Limits>(Interest::Filter)?;
     }
     if refunds {
-        request.observe::<Limits>(Interest::Head)?;
+        request.observe::<Limits>(Interest::Outcome)?;
     }
     if acts_at_end { request.observe::<Limits>(Interest::Logged) } else { Ok(()) }
 }
@@ -28,25 +28,52 @@ pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
     let Some(ctx) = request.ctx::<Limits>() else { return };
     match (event, ctx.answer.get()) {
         // Before the client sees the status, so that its next request finds the refund made.
-        (ResponseEvent::Head, None) => cancel(request, ctx, Occasion::Answered(request.status())),
-        (ResponseEvent::Logged, None) => finish(request, ctx),
+        (ResponseEvent::Outcome(outcome), None) => cancel(request, ctx, Occasion::Answered(outcome.status)),
+        (ResponseEvent::Done, None) if Ctx::of(request).is_ok() => {
+            cancel(request, ctx, Occasion::Ended);
+            settle(request, ctx, cost_so_far);
+        }
+        (ResponseEvent::Logged, _) if !request.brief::<Limits>().is_empty() => free_slots_of_brief(request),
+        (ResponseEvent::Logged, None) => {
+            cancel(request, ctx, Occasion::Ended);
+            settle(request, ctx, final_cost);
+        }
         // A refusal has given back all that it should.
         _ => {}
     }
+    if matches!(event, ResponseEvent::Logged) && ctx.is_counted_alone.get() {
+        ctx.with_claims(|claims| stored::note_unsent(request, claims));
+    }
 }
 
-/// Also for a client that left before any response.
-fn finish<'r>(request: Request<'r>, ctx: &Ctx<'r>) {
-    let (answered, mut has_final_costs) = (Occasion::Answered(request.status()), false);
-    cancel_from(request, ctx, 0, |claim| {
-        has_final_costs |= claim.tag.limit.settle.is_some();
-        is_cancelled(claim, Occasion::Ended) || is_cancelled(claim, answered)
-    });
+#[inline]
+fn free_slots_of_brief(request: Request<'_>) {
+    for claim in request.brief::<Limits>().iter().filter(|claim| claim.holds_slot()) {
+        decide::amend(&mut claim.claim(()), 0, nginx::clock(), nginx::process());
+    }
+    request.drop_brief();
+}
+
+/// Before another upstream takes the place of one whose answer may have named the cost.
+pub fn settle_so_far(request: Request<'_>) {
+    if let Some(ctx) = request.ctx::<Limits>().filter(|_| request.has_had_upstream()) {
+        settle(request, ctx, cost_so_far);
+    }
+}
+
+#[inline]
+fn settle<'r>(request: Request<'r>, ctx: &Ctx<'r>, read_cost: impl Fn(Request<'r>, &Limit) -> Option<u64>) {
+    if ctx.with_claims(|claims| claims.iter().all(|claim| claim.tag.limit.settle.is_none())) {
+        return;
+    }
     // A variable is read with the claims in place, in case it depends on them.
-    for index in (0..ctx.claim_count()).take_while(|_| has_final_costs) {
-        if let Some(cost) = final_cost(request, ctx.with_claims(|claims| claims[index].tag.limit)) {
-            ctx.with_claims(|claims| amend(request, &mut claims[index], cost));
-        }
+    for index in 0..ctx.claim_count() {
+        let Some(cost) = read_cost(request, ctx.with_claims(|claims| claims[index].tag.limit)) else { continue };
+        ctx.with_claims(|claims| {
+            let claim = &mut claims[index];
+            let least = if std::mem::replace(&mut claim.tag.is_settled, true) { claim.cost } else { 0 };
+            amend(request, claim, cost.max(least));
+        });
     }
 }
 

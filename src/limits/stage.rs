@@ -8,7 +8,7 @@ use super::fast::{self, FastClaim};
 use super::{Limits, Location, answer, settle, stats, stored, zone};
 use crate::nginx::{self, Blank, Flow, PoolVec, Request, Step, Until};
 use limit_id_engine::decide;
-use limit_id_policy::claim::{Claim, has_met};
+use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{Block, Limit, Stage};
 use limit_id_policy::identify::{Failure, Identifier};
 
@@ -23,7 +23,7 @@ pub(super) fn check_in<'r>(
     location: &'r Location,
     stage: Stage,
 ) -> Flow {
-    if !location.block.has(stage) || request.is_error_page() {
+    if !location.block.has(stage) || request.is_error_page() && !applies_to_error_page(request, location) {
         return Ok(());
     }
     match fast::pass(request, blank, location, stage) {
@@ -34,6 +34,11 @@ pub(super) fn check_in<'r>(
 }
 
 #[cold]
+fn applies_to_error_page(request: Request<'_>, location: &Location) -> bool {
+    location.block.settings.has_stock_rules() && !request.is_answered()
+}
+
+#[cold]
 fn check_after_failure<'r>(request: Request<'r>, stage: Stage, limit: &'r Limit, failure: &Failure<'r>) -> Flow {
     on_failure(request, limit, *failure, stage != Stage::Return)?;
     check_in_full(request, &request.loc_conf::<Limits>().block, stage, &[])
@@ -41,20 +46,20 @@ fn check_after_failure<'r>(request: Request<'r>, stage: Stage, limit: &'r Limit,
 
 /// The path of a request.
 fn check_in_full<'r>(request: Request<'r>, block: &'r Block, stage: Stage, identified: &[FastClaim<'r>]) -> Flow {
-    let (ctx, may_park) = (Ctx::of(request)?, stage != Stage::Return);
+    let ctx = Ctx::of(request)?;
     let open = match ctx.pending.take() {
         _ if ctx.answer.get().is_some() => return Ok(()),
         Some(pending) => stored::resume(request, ctx, pending)?,
         None => {
             let claims = identify(request, ctx, block, stage, identified)?;
             settle::arrange(request, ctx, block, stage)?;
-            decide(request, ctx, claims, may_park)?
+            decide(request, ctx, claims)?
         }
     };
     if open.verdict.refused {
         return Err(answer::refusal(request, ctx, stats::refused(request, ctx, open)));
     }
-    match stats::passed(request, ctx, open, may_park) {
+    match stats::passed(request, ctx, open, stage != Stage::Return) {
         0 => Ok(()),
         delay => {
             // The delay counts from the zone's time, which another worker or a store may have moved past ours.
@@ -79,7 +84,8 @@ fn identify<'r>(
     let (mut claims, mut identifier) = (PoolVec::default(), Identifier::default());
     for limit in block.limits(stage) {
         let dry_run = block.is_dry_run(limit);
-        if ctx.with_claims(|earlier| has_met(earlier, limit, dry_run)) {
+        if ctx.with_claims(|earlier| block.excuses(earlier, limit)) || dry_run && ctx.has_failed_in_dry_run(&limit.zone)
+        {
             continue;
         }
         let memory = zone::memory(request, &limit.zone).ok_or(Failure::Misconfigured);
@@ -92,20 +98,10 @@ fn identify<'r>(
     Ok(claims.into_slice())
 }
 
-/// Reserves the local claims first, so that a local refusal makes no round trip. A request that
-/// cannot be parked counts stored zones on this node.
+/// Reserves the local claims first, so that a local refusal makes no round trip.
 #[inline]
-fn decide<'r>(
-    request: Request<'r>,
-    ctx: &'r Ctx<'r>,
-    claims: &'r mut [Claim<'r>],
-    may_park: bool,
-) -> Result<OpenStage, Step> {
-    let (count, mut local) = (claims.len(), stored::first_of(claims));
-    if local < count && !may_park {
-        claims.sort_by_key(|claim| &claim.tag.limit.zone.name);
-        local = count;
-    }
+fn decide<'r>(request: Request<'r>, ctx: &'r Ctx<'r>, claims: &'r mut [Claim<'r>]) -> Result<OpenStage, Step> {
+    let (count, local) = (claims.len(), stored::first_of(claims));
     let start = ctx.add_claims(request.pool(), claims)?;
     let verdict = ctx.with_claims(|all| decide::decide(&mut all[start..][..local], nginx::clock(), nginx::process()));
     let open = OpenStage { start, verdict };
@@ -114,10 +110,15 @@ fn decide<'r>(
 
 /// `Ok` leaves the limit out of its stage.
 #[cold]
-pub(super) fn on_failure<'r>(request: Request<'r>, limit: &'r Limit, failure: Failure<'r>, may_park: bool) -> Flow {
+pub(super) fn on_failure<'r>(
+    request: Request<'r>,
+    limit: &'r Limit,
+    failure: Failure<'r>,
+    may_read_body: bool,
+) -> Flow {
     let dry_run = request.loc_conf::<Limits>().block.is_dry_run(limit);
     match failure {
-        Failure::NeedsBody(_) if !may_park => Ok(()),
+        Failure::NeedsBody(_) if !may_read_body => Ok(()),
         Failure::NeedsBody(key) => Err(answer::read_body(request, Some(key.max_body).filter(|_| !dry_run))),
         _ if dry_run => {
             stats::failed_in_dry_run(request, Ctx::of(request)?, &limit.zone, failure);

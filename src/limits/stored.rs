@@ -1,12 +1,13 @@
 //! A stage's claims on zones with `store=`: sending them, waiting, and `on_error` for those that get no answer.
 
 use super::ctx::{Ctx, OpenStage};
-use super::{Zone, answer, settle};
-use crate::nginx::{self, OutOfMemory, Request, Step, Until};
+use super::{Limits, Zone, answer, settle};
+use crate::nginx::{self, Interest, OutOfMemory, Request, Step, Until};
 use crate::store::{self, OnError, StoredZone};
-use limit_id_engine::claim::Reading;
+use limit_id_engine::claim::{Outcome, Reading};
 use limit_id_engine::clock::SECOND;
 use limit_id_engine::decide::{self, Verdict};
+use limit_id_engine::table::Table;
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config;
 use limit_id_store::{Decision, MAX_ROUND_TRIPS, StoredClaim};
@@ -34,7 +35,11 @@ fn with_stored<'r, R>(ctx: &Ctx<'r>, stage: OpenStage, work: impl FnOnce(&mut [C
 }
 
 fn zone_of<'r>(request: Request<'r>, claim: &Claim<'_>) -> Option<&'r StoredZone> {
-    Zone::of(request, &claim.tag.limit.zone).stored.as_ref()
+    Zone::of(request, &claim.tag.limit.zone).stored.as_deref()
+}
+
+fn tables_of<'r>(request: Request<'r>, claim: &Claim<'_>) -> Option<(&'r Table<'r>, &'r Table<'r>)> {
+    zone_of(request, claim)?.tables(request.cycle())
 }
 
 /// Decides the stage's stored claims, which may be of several stores. Its local claims are reserved,
@@ -59,6 +64,7 @@ fn send(request: Request<'_>, claims: &[Claim<'_>], verdict: Verdict) -> Option<
         if zone.store.has_new_pardon(request.cycle()) {
             limits.forget_refusals();
         }
+        zone.carry(request.cycle(), &limits, claim.id);
         stored.push(StoredClaim::new(zone.index, claim, clock));
     }
     Some(limits.decide(stored, verdict))
@@ -110,6 +116,9 @@ fn conclude<'r>(
     for (index, claim) in claims.iter_mut().enumerate() {
         if let Some(answer) = answers.get(index).filter(|answer| !answer.failed) {
             (claim.reading, claim.outcome, claim.tag.receipt) = (answer.reading, answer.outcome, answer.receipt.max(1));
+            if let Some((seen, _)) = tables_of(request, claim).filter(|_| claim.reading.now != 0) {
+                seen.follow(claim, nginx::clock(), nginx::process());
+            }
             if claim.is_refused() {
                 verdict.note_refusal(claim.dry_run);
             }
@@ -127,20 +136,37 @@ fn conclude<'r>(
         return Err(zone);
     }
     if !on_this_node.is_empty() && !verdict.refused {
-        decide_on_this_node(claims, &on_this_node, &mut verdict);
+        decide_on_this_node(request, claims, &on_this_node, &mut verdict);
     }
     Ok(verdict)
 }
 
 #[cold]
-fn decide_on_this_node(claims: &mut [Claim<'_>], indices: &[usize], verdict: &mut Verdict) {
+fn decide_on_this_node<'r>(request: Request<'r>, claims: &mut [Claim<'r>], indices: &[usize], verdict: &mut Verdict) {
+    let (clock, process) = (nginx::clock(), nginx::process());
     let mut local: Vec<Claim<'_>> = indices.iter().map(|&index| claims[index]).collect();
-    decide::decide(&mut local, nginx::clock(), nginx::process());
+    for claim in &mut local {
+        if let Some((seen, unsent)) = tables_of(request, claim) {
+            // Those from before the zone had a store, or from a state file.
+            unsent.entries_of(claim.id, clock).for_each(|entry| seen.put(claim.id, entry, clock, process));
+            claim.table = seen;
+        }
+    }
+    // The request has its context by now, so this does not fail.
+    let _ = request.observe::<Limits>(Interest::Logged).and(Ctx::of(request)).map(|ctx| ctx.is_counted_alone.set(true));
+    decide::decide(&mut local, clock, process);
     for (&index, claim) in indices.iter().zip(local) {
         if claim.is_refused() {
             verdict.note_refusal(claim.dry_run);
         }
         claims[index] = claim;
+    }
+}
+
+/// Keeps for the store what this node has charged in its place, now that the cost is final.
+pub fn note_unsent<'r>(request: Request<'r>, claims: &[Claim<'r>]) {
+    for claim in claims.iter().filter(|claim| claim.outcome == Outcome::Charged && claim.tag.receipt == 0) {
+        tables_of(request, claim).inspect(|(_, unsent)| unsent.add(claim, nginx::clock(), nginx::process()));
     }
 }
 

@@ -1,9 +1,20 @@
 //! The variables that tell what the limits did.
 
 use super::Limits;
+use super::ctx::Ctx;
 use crate::nginx::Conf;
+use limit_id_engine::answer::{Scope, fields};
 use limit_id_engine::stats::Status;
+use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{Error, Zone};
+
+type Figure = fn(&Claim<'_>) -> u64;
+
+const FIGURES: [(&str, Figure); 3] = [
+    ("limit_id_limit_", |claim| claim.at_once()),
+    ("limit_id_remaining_", |claim| claim.remaining()),
+    ("limit_id_reset_", |claim| fields::seconds_to_reset(claim).unwrap_or(0)),
+];
 
 pub fn define(conf: &Conf<'_>) -> Result<(), Error> {
     conf.define_variable("limit_id_status", |request| {
@@ -24,4 +35,43 @@ fn define_about_zone(conf: &Conf<'_>, name: &str, describe: fn(&Zone) -> &str) -
     conf.define_variable(name, move |request| {
         Ok(request.ctx::<Limits>().and_then(|ctx| ctx.named.get()).map(|zone| describe(zone).as_bytes()))
     })
+}
+
+/// Defines those of `$limit_id_remaining_NAME` and its kin that the configuration uses, and has not defined itself.
+pub fn define_for_zones(conf: &Conf<'_>, zones: &[super::Zone]) -> Result<(), Error> {
+    for name in conf.used_variables() {
+        let Some((wanted, figure)) = FIGURES.iter().find_map(|&(start, it)| Some((name.strip_prefix(start)?, it)))
+        else {
+            continue;
+        };
+        let spelled = |zone: &Zone| zone.name.replace(|it: char| !it.is_ascii_alphanumeric(), "_").to_ascii_lowercase();
+        let index = match zones
+            .iter()
+            .map(|zone| &zone.config)
+            .filter(|zone| spelled(zone) == wanted)
+            .collect::<Vec<_>>()[..]
+        {
+            _ if conf.is_defined(&name) => continue,
+            [zone] => zone.index,
+            [] => return Err(format!("\"${name}\" names no \"limit_id_zone\"").into()),
+            [first, second, ..] => {
+                return Err(
+                    format!("\"${name}\" could be of the zone \"{}\" or \"{}\"", first.name, second.name).into()
+                );
+            }
+        };
+        conf.define_variable(&name, move |request| {
+            let is_shown = |claim: &&Claim<'_>| {
+                let zone = &claim.tag.limit.zone;
+                zone.index == index
+                    && claim.reading.now != 0
+                    && (zone.scope != Scope::Destination || claim.is_refused())
+            };
+            let of_tightest = |claims: &mut [Claim<'_>]| {
+                claims.iter().filter(is_shown).min_by_key(|claim| (!claim.is_refused(), claim.remaining())).map(figure)
+            };
+            Ctx::of(request)?.with_claims(of_tightest).map(|number| request.pool().number(number)).transpose()
+        })?;
+    }
+    Ok(())
 }

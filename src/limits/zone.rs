@@ -4,7 +4,7 @@ use super::Limits;
 use crate::log::Log;
 use crate::memory::{self, Memory, SharedTable};
 use crate::nginx::{Conf, Cycle, Request};
-use crate::store::{StoredZone, Stores};
+use crate::store::{self, StoredZone};
 use limit_id_engine::report::ZoneReport;
 use limit_id_engine::stats::Status;
 use limit_id_policy::config::{self, Error, Keying};
@@ -13,7 +13,7 @@ use std::rc::Rc;
 pub struct Zone {
     pub config: Rc<config::Zone>,
     pub memory: SharedTable,
-    pub stored: Option<StoredZone>,
+    pub stored: Option<Rc<StoredZone>>,
     /// Whether some location enforces it.
     is_enforced: bool,
     /// Whether some location applies it as a dry run.
@@ -23,13 +23,9 @@ pub struct Zone {
 impl Zone {
     pub(super) fn link(conf: &mut Conf<'_>, keying: &Keying, config: &Rc<config::Zone>) -> Result<Self, Error> {
         conf.main_conf_mut::<Log>().add_zone(config);
-        Ok(Self {
-            config: Rc::clone(config),
-            memory: memory::share(conf, keying, &config.name, &config.memory)?,
-            stored: conf.main_conf_mut::<Stores>().add_zone(config)?,
-            is_enforced: false,
-            is_dry_run: false,
-        })
+        let memory = memory::share(conf, keying, &config.name, &config.memory)?;
+        let stored = store::add_zone(conf, keying, config, &memory)?;
+        Ok(Self { config: Rc::clone(config), memory, stored, is_enforced: false, is_dry_run: false })
     }
 
     pub(super) fn note_use(&mut self, is_dry_run: bool) {

@@ -24,6 +24,8 @@ GET(ngx_http_request_t, request, bool, discard_body)
 GET(ngx_http_request_t, request, bool, header_only)
 GET(ngx_http_request_t, request, bool, request_body_no_buffering)
 GET(ngx_http_request_t, request, unsigned, uri_changes)
+GET(ngx_http_request_t, request, bool, header_sent)
+SET(ngx_http_request_t, request, bool, header_sent)
 SET(ngx_http_request_t, request, bool, allow_ranges)
 SET(ngx_http_request_t, request, unsigned, count)
 SET(ngx_http_request_t, request, bool, disable_not_modified)
@@ -65,7 +67,7 @@ SET(ngx_connection_t, connection, bool, error)
 
 GET(ngx_http_upstream_t, upstream, bool, buffering)
 GET(ngx_http_upstream_t, upstream, bool, header_sent)
-GET(ngx_http_upstream_t, upstream, bool, upgrade)
+SET(ngx_http_upstream_t, upstream, bool, keepalive)
 
 GET(ngx_http_upstream_conf_t, upstream_conf, bool, pass_trailers)
 GET(ngx_http_upstream_conf_t, upstream_conf, bool, preserve_output)
@@ -80,6 +82,16 @@ bool
 limit_id_request_is_error_page(const ngx_http_request_t *r)
 {
     return r->error_page || r->post_action || r->err_status;
+}
+
+bool
+limit_id_request_is_cached(const ngx_http_request_t *r)
+{
+#if (NGX_HTTP_CACHE)
+    return r->cached;
+#else
+    return false;
+#endif
 }
 
 bool
@@ -116,6 +128,44 @@ limit_id_variable_text(const ngx_http_variable_value_t *value)
     return (ngx_str_t){value->len, value->data};
 }
 
+/*
+ * The text of a variable, read on a copy of the request's variables. So a map
+ * does not keep its value, and its regular expression leaves $1 as it was.
+ */
+ngx_str_t
+limit_id_variable_peek(ngx_http_request_t *r, ngx_uint_t index)
+{
+    ngx_http_core_main_conf_t *core =
+        ngx_http_get_module_main_conf(r, ngx_http_core_module);
+    ngx_http_variable_value_t *variables = r->variables;
+    ngx_http_variable_value_t *copy =
+        ngx_palloc(r->pool, core->variables.nelts * sizeof(*copy));
+    if (copy == NULL) {
+        return (ngx_str_t){0, NULL};
+    }
+    for (ngx_uint_t each = 0; each < core->variables.nelts; each++) {
+        copy[each] = variables[each];
+    }
+    r->variables = copy;
+#if (NGX_PCRE)
+    int *captures = r->captures;
+    u_char *captured = r->captures_data;
+    ngx_uint_t count = r->ncaptures;
+    bool are_borrowed = r->realloc_captures;
+    r->realloc_captures = 1;
+#endif
+    ngx_str_t text =
+        limit_id_variable_text(ngx_http_get_flushed_variable(r, index));
+#if (NGX_PCRE)
+    r->captures = captures;
+    r->captures_data = captured;
+    r->ncaptures = count;
+    r->realloc_captures = are_borrowed;
+#endif
+    r->variables = variables;
+    return text;
+}
+
 bool
 limit_id_variable_is_set(const ngx_http_variable_value_t *value)
 {
@@ -133,6 +183,17 @@ limit_id_variable_set(ngx_http_variable_value_t *value, bool is_found,
         .not_found = !is_found,
         .data = text.data,
     };
+}
+
+/* The instruction that ends each `rewrite`, or null. */
+ngx_http_script_code_pt
+limit_id_end_of_rewrite(void)
+{
+#if (NGX_PCRE)
+    return ngx_http_script_regex_end_code;
+#else
+    return NULL;
+#endif
 }
 
 /* The head of the chain that a 103 passes through, or null. */

@@ -58,7 +58,7 @@ impl Conf<'_> {
         unsafe { *self.http().main_conf.add(module::index()) }.cast()
     }
 
-    fn raw_loc_conf<T>(&self) -> *mut T {
+    pub(super) fn raw_loc_conf<T>(&self) -> *mut T {
         // SAFETY: every HTTP module has an entry.
         unsafe { *self.http().loc_conf.add(module::index()) }.cast()
     }

@@ -4,6 +4,7 @@
 use super::body::BodyCap;
 use super::exchange::Exchange;
 use super::observer::Observers;
+use super::rewrite::Returned;
 use super::{Features, OutOfMemory, Pool, Registered, Request};
 use ngx::ffi::ngx_http_variable_value_t;
 use once_cell::unsync::OnceCell;
@@ -44,6 +45,9 @@ pub(super) struct CommonCtx<'r> {
     brief: Cell<Slot>,
     pub observers: Observers<'r>,
     pub exchange: OnceCell<&'r Rc<Exchange>>,
+    /// While the request is parked.
+    pub returned: Cell<Option<Returned<'r>>>,
+    pub denial: Cell<Option<std::num::NonZero<u16>>>,
     pub body_cap: Cell<Option<&'r BodyCap>>,
 }
 
@@ -153,6 +157,12 @@ impl<'r> Request<'r> {
             },
             _ => &[],
         }
+    }
+
+    /// For a request that has a context, and no brief in it.
+    #[inline]
+    pub fn leave_brief<F: Brief>(self, items: &'r [F::Item<'r>]) {
+        self.common_ctx().inspect(|ctx| Blank(&ctx.brief, PhantomData).leave_brief::<F>(items));
     }
 
     /// Once the feature has taken it into its context.

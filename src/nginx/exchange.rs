@@ -1,18 +1,20 @@
 //! A call to the upstream that outlives its client, so that the response can be recorded.
 
+mod client;
+mod interim;
 mod relay;
 mod waiting;
 
 use super::filters::{WatchedBody, next_body, next_header};
-use super::{ERROR, Global, OutOfMemory, Request, bytes, c, elements, guarded, private, string};
+use super::{ERROR, OutOfMemory, Request, bytes, c, elements, guarded, private, string};
 use ngx::ffi::*;
 use relay::Relay;
 use std::cell::{Cell, RefCell};
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::rc::Rc;
 
-/// nginx's handler for the read event of any request's connection.
-static REQUEST_READ_HANDLER: Global<ngx_event_handler_pt> = Global(Cell::new(None));
+/// What the upstream gets in place of the client's values: a retry may accept other encodings, and has its own deadline.
+const HIDDEN: [(&[u8], &CStr); 2] = [(b"Accept-Encoding", c"identity"), (b"grpc-timeout", c"24H")];
 
 /// One try to pass the request on.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,8 +32,10 @@ pub struct Exchange {
     has_started: Cell<bool>,
     /// How many tries there were when the request became a GET for some page.
     tries_as_sent: Cell<Option<usize>>,
-    accepted_encodings: RefCell<Vec<(*mut ngx_table_elt_t, ngx_str_t)>>,
+    hidden_headers: RefCell<Vec<(*mut ngx_table_elt_t, ngx_str_t)>>,
     relay: Relay,
+    client: client::Client,
+    interim: interim::Interim,
     _watched: WatchedBody,
 }
 
@@ -56,8 +60,10 @@ impl<'r> Request<'r> {
                     content_handler: Cell::default(),
                     has_started: Cell::default(),
                     tries_as_sent: Cell::default(),
-                    accepted_encodings: RefCell::default(),
+                    hidden_headers: RefCell::default(),
                     relay: Relay::default(),
+                    client: Default::default(),
+                    interim: Default::default(),
                     _watched: WatchedBody::new(),
                 }))?;
                 // SAFETY: the entry is ours to fill. nginx runs it once, after those of the request's upstreams.
@@ -83,19 +89,15 @@ impl<'r> Request<'r> {
         // SAFETY: the request is live.
         unsafe { c::request_uri_changes(self.0) }
     }
-
-    fn tries(&self) -> &[ngx_http_upstream_state_t] {
-        // SAFETY: it is null or an array of these.
-        unsafe { self.raw().upstream_states.as_ref().map_or(&[], |states| states.as_slice()) }
-    }
 }
 
 unsafe extern "C" fn close(exchange: *mut c_void) {
     guarded((), || {
         // SAFETY: the request's pool still holds it.
         let exchange = unsafe { &*exchange.cast::<Exchange>() };
-        exchange.request.take();
-        exchange.restore_encodings();
+        // SAFETY: the request ends only after this.
+        unsafe { exchange.client.stop_guarding(exchange.request.take()) };
+        exchange.restore_headers();
     });
 }
 
@@ -103,7 +105,10 @@ impl Exchange {
     /// For each location that the request passes on its way to a content handler.
     pub fn enter_location(&self, request: Request<'_>) {
         // SAFETY: the request is live.
-        unsafe { private::note_final_status(request.0) };
+        unsafe {
+            private::note_final_status(request.0);
+            self.guard(request.0);
+        }
         if !request.is_post_or_patch() {
             self.tries_as_sent.set(self.tries_as_sent.get().or(Some(request.tries().len())));
         }
@@ -138,24 +143,25 @@ impl Exchange {
         Hold(Rc::clone(self))
     }
 
-    /// A retry may accept other encodings, so the upstream is asked for none.
-    fn hide_encodings(&self, request: Request<'_>) {
-        self.restore_encodings();
+    fn hide_headers(&self, request: Request<'_>) {
+        self.restore_headers();
         // SAFETY: the list holds this request's headers, whose text nginx only reads.
         unsafe {
             for header in elements::<ngx_table_elt_t>(&raw const (*request.0).headers_in.headers) {
-                if bytes((*header).key).eq_ignore_ascii_case(b"Accept-Encoding") {
-                    let accepted = std::mem::replace(&mut (*header).value, string(c"identity".to_bytes()));
-                    self.accepted_encodings.borrow_mut().push((header, accepted));
+                if let Some((_, value)) =
+                    HIDDEN.iter().find(|(name, _)| bytes((*header).key).eq_ignore_ascii_case(name))
+                {
+                    let sent = std::mem::replace(&mut (*header).value, string(value.to_bytes()));
+                    self.hidden_headers.borrow_mut().push((header, sent));
                 }
             }
         }
     }
 
-    fn restore_encodings(&self) {
-        for (header, accepted) in self.accepted_encodings.take() {
+    fn restore_headers(&self) {
+        for (header, sent) in self.hidden_headers.take() {
             // SAFETY: the list is emptied before the request's pool goes.
-            unsafe { (*header).value = accepted };
+            unsafe { (*header).value = sent };
         }
     }
 }
@@ -175,43 +181,13 @@ unsafe extern "C" fn handle_content(r: *mut ngx_http_request_t) -> ngx_int_t {
     guarded(ERROR, || unsafe {
         let Some(exchange) = exchange_of(r) else { return ERROR };
         exchange.has_started.set(true);
-        exchange.hide_encodings(Request::from_raw(r));
+        exchange.hide_headers(Request::from_raw(r));
         let result = exchange.content_handler.get().map_or(ERROR, |handler| handler(r));
-        private::ignore_client_abort(r, Some(on_read_event));
-        let read = (*(*r).connection).read;
-        if (*r).http_version == private::HTTP_3
-            && (*read).handler.is_some_and(|handler| handler as *const () != on_quic_read as *const ())
-        {
-            REQUEST_READ_HANDLER.0.set((*read).handler.replace(on_quic_read));
-        }
+        exchange.interim.skip_interim_heads(r);
+        exchange.client.watch_upstream(r);
+        exchange.guard(r);
         result
     })
-}
-
-/// Stands before nginx's handler, which would end the call together with the client's connection.
-unsafe extern "C" fn on_quic_read(event: *mut ngx_event_t) {
-    // SAFETY: nginx passes the read event of a request's connection. Nothing here can panic.
-    unsafe {
-        let stream = (*event).data.cast::<ngx_connection_t>();
-        let r = (*(*stream).data.cast::<ngx_http_request_t>()).main;
-        let is_calling = (*r).read_event_handler.is_some_and(|it| it as *const () == on_read_event as *const ());
-        if is_calling && private::live_upstream(r).is_some() && private::soften_quic_close(stream) {
-            on_read_event(r);
-        } else if let Some(handler) = REQUEST_READ_HANDLER.0.get() {
-            handler(event);
-        }
-    }
-}
-
-unsafe extern "C" fn on_read_event(r: *mut ngx_http_request_t) {
-    // SAFETY: nginx passes a live request. HTTP/2 reports a reset stream by this event.
-    guarded((), || unsafe {
-        ngx_http_block_reading(r);
-        if let Some(exchange) = exchange_of(r).filter(|_| c::connection_error((*r).connection)) {
-            exchange.relay.lose_client(r);
-            c::post_event((*(*r).connection).write, &raw mut ngx_posted_events);
-        }
-    });
 }
 
 /// # Safety
@@ -220,8 +196,18 @@ pub(super) unsafe fn pass_header(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: the caller's promise.
     unsafe {
         let Some(exchange) = exchange_of(r) else { return next_header(r) };
-        exchange.restore_encodings();
-        exchange.relay.pass_header(r)
+        exchange.restore_headers();
+        exchange.pass_header(r)
+    }
+}
+
+/// # Safety
+/// For the header filter, with a subrequest.
+pub(super) unsafe fn pass_subrequests_header(r: *mut ngx_http_request_t) -> ngx_int_t {
+    // SAFETY: the caller's promise. A main request outlives its subrequests.
+    unsafe {
+        exchange_of((*r).main).inspect(|exchange| exchange.guard((*r).main));
+        next_header(r)
     }
 }
 
@@ -229,5 +215,5 @@ pub(super) unsafe fn pass_header(r: *mut ngx_http_request_t) -> ngx_int_t {
 /// For the body filter, in place of the next one.
 pub(super) unsafe fn pass_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
     // SAFETY: the caller's promise.
-    unsafe { exchange_of(r).map_or_else(|| next_body(r, chain), |exchange| exchange.relay.pass_body(r, chain)) }
+    unsafe { exchange_of(r).map_or_else(|| next_body(r, chain), |exchange| exchange.pass_body(r, chain)) }
 }

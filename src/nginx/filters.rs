@@ -1,7 +1,7 @@
 //! The module's place in the chains that responses and request bodies pass through.
 
 use super::body::{buffers, size_of_buffer};
-use super::rewrite::{check_return, is_rewriting};
+use super::rewrite::{is_rewriting, keep_body};
 use super::{ERROR, Global, OK, OutOfMemory, Request, Step, c, exchange, guarded, observer};
 use ngx::ffi::*;
 use std::cell::Cell;
@@ -70,10 +70,10 @@ pub(super) unsafe fn next_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain
     NEXT_BODY.0.get().map_or(ERROR, |next| unsafe { next(r, chain) })
 }
 
-unsafe extern "C" fn filter_header(r: *mut ngx_http_request_t) -> ngx_int_t {
+pub(super) unsafe extern "C" fn filter_header(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: nginx passes a live request. Nothing here can panic.
     unsafe {
-        let is_watched = is_rewriting() || Request::from_raw(r).is_head_observed();
+        let is_watched = is_rewriting(r) || Request::from_raw(r).is_head_observed();
         if is_watched { filter_watched_header(r) } else { next_header(r) }
     }
 }
@@ -83,14 +83,15 @@ unsafe extern "C" fn filter_watched_header(r: *mut ngx_http_request_t) -> ngx_in
     // SAFETY: the request is live, and filters do not free it.
     guarded(ERROR, || unsafe {
         let request = Request::from_raw(r);
-        if let Some(status) = is_rewriting().then(|| check_return(request)).flatten() {
-            return status;
+        if is_rewriting(r) {
+            return OK;
         }
         if !request.is_main() {
-            return next_header(r);
+            request.note_denial();
+            return exchange::pass_subrequests_header(r);
         }
         match observer::show_head(request) {
-            Ok(Filtered::Unchanged) => exchange::pass_header(r),
+            Ok(Filtered::Unchanged) => observer::watch_for_done(request, exchange::pass_header(r)),
             Ok(Filtered::HeadersOnly) => {
                 (*r).headers_out.content_length_n = 0;
                 c::request_set_header_only(r, true);
@@ -122,9 +123,24 @@ unsafe extern "C" fn filter_watched_body(r: *mut ngx_http_request_t, chain: *mut
     // SAFETY: as for `filter_body`.
     guarded(ERROR, || unsafe {
         let request = Request::from_raw(r);
-        request.observed_body().inspect(|body| body.show_parts(request, chain));
-        exchange::pass_body(r, chain)
+        if is_rewriting(r) {
+            return keep_body(r, chain);
+        }
+        observer::show_body(request, chain, || exchange::pass_body(r, chain))
     })
+}
+
+/// For a head that is held back: its body passes the copy and range filters before later ones can instruct them.
+///
+/// # Safety
+/// The request must be live.
+pub(super) unsafe fn prepare_for_any_filter(r: *mut ngx_http_request_t) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        c::request_set_filter_need_temporary(r, true);
+        c::request_set_filter_need_in_memory(r, true);
+        c::request_set_allow_ranges(r, false);
+    }
 }
 
 /// Sends the headers and a whole body.

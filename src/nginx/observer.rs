@@ -1,9 +1,9 @@
-//! The one way to watch a response: its head, each part of its body, and the end of the request.
+//! The one way to watch a response: its head, its outcome, each part of its body, and the end of the request.
 
 use super::body::{buffers, in_memory, size_of_buffer};
 use super::filters::WatchedBody;
-use super::{Filtered, Hooks, OK, OutOfMemory, Registered, Request, c, private};
-use ngx::ffi::{ngx_chain_t, ngx_http_cleanup_add, ngx_http_request_t, ngx_int_t};
+use super::{Filtered, Hooks, OK, OutOfMemory, Outcome, Registered, Request, c, private};
+use ngx::ffi::{NGX_HTTP_COPY_BUFFERED, ngx_chain_t, ngx_http_cleanup_add, ngx_http_request_t, ngx_int_t};
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::num::NonZero;
@@ -12,9 +12,13 @@ use std::num::NonZero;
 pub enum ResponseEvent<'e> {
     /// The status is final, and the client has not seen it.
     Head,
+    /// Once: with the head, or with a gRPC call's trailers, or else before the request is logged.
+    Outcome(Outcome),
     Part(&'e [u8]),
     /// The client does not have the last byte yet.
     BodyEnd(Ending),
+    /// The client has the whole response, while a subrequest such as a mirror goes on.
+    Done,
     /// The request ends, however it does, and is about to be logged.
     End,
     /// Every variable has its last value, also one that another module sets in the log phase.
@@ -32,10 +36,11 @@ pub enum Ending {
 #[derive(Clone, Copy)]
 pub enum Interest {
     Head,
+    Outcome,
     /// Has [`Feature::filter_head`](super::Feature::filter_head) called instead.
     Filter,
     End,
-    /// Needs [`Conf::need_log_phase`](super::Conf::need_log_phase).
+    /// And [`ResponseEvent::Done`]. Needs [`Conf::need_log_phase`](super::Conf::need_log_phase).
     Logged,
 }
 
@@ -52,10 +57,17 @@ pub enum Source {
 /// Each set has a bit for each feature.
 #[derive(Default)]
 pub(super) struct Observers<'r> {
-    by_interest: [Cell<u16>; 4],
+    by_interest: [Cell<u16>; 5],
     of_body: Cell<u16>,
     source: Cell<Source>,
     body: Cell<Option<&'r Body>>,
+    tail: Cell<Option<&'r Tail>>,
+}
+
+/// A response whose last buffer is looked for.
+struct Tail {
+    has_come: Cell<bool>,
+    _watched: WatchedBody,
 }
 
 /// How far an observed body has come.
@@ -111,7 +123,12 @@ impl<'r> Request<'r> {
 
     #[inline]
     pub(super) fn is_head_observed(self) -> bool {
-        self.common_ctx().is_some_and(|ctx| ctx.observers.of(Interest::Head) | ctx.observers.of(Interest::Filter) != 0)
+        self.common_ctx().map(|ctx| &ctx.observers).is_some_and(|observers| {
+            let of_head = [Interest::Head, Interest::Outcome, Interest::Filter, Interest::End];
+            of_head.into_iter().any(|interest| observers.of(interest) != 0)
+                // SAFETY: the request is live.
+                || observers.of(Interest::Logged) != 0 && unsafe { c::request_count(self.0) } > 1
+        })
     }
 
     pub(super) fn observed_body(self) -> Option<&'r Body> {
@@ -140,11 +157,33 @@ impl Observers<'_> {
     }
 }
 
+impl<'r> Observers<'r> {
+    fn watch_tail(&self, request: Request<'r>) -> Result<(), OutOfMemory> {
+        if self.tail.get().is_none() {
+            self.tail
+                .set(Some(request.pool().keep(Tail { has_come: Cell::new(false), _watched: WatchedBody::new() })?));
+        }
+        Ok(())
+    }
+
+    /// `if_unsaid` is the status of a gRPC call that has ended without one.
+    fn show_outcome(&self, request: Request<'_>, if_unsaid: u16) {
+        if let features @ 1.. = self.by_interest[Interest::Outcome as usize].take() {
+            let outcome = request.outcome();
+            let status = if request.awaits_grpc_status() { if_unsaid } else { outcome.status };
+            request.show(features, ResponseEvent::Outcome(Outcome { status, ..outcome }));
+        }
+    }
+}
+
 /// Shows the head to its observers, and then lets the filters change it.
 #[inline]
 pub(super) fn show_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory> {
     let Some(observers) = request.common_ctx().map(|ctx| &ctx.observers) else { return Ok(Filtered::Unchanged) };
     request.show(observers.of(Interest::Head), ResponseEvent::Head);
+    if observers.of(Interest::Outcome) != 0 {
+        if request.awaits_grpc_status() { observers.watch_tail(request)? } else { observers.show_outcome(request, 0) }
+    }
     for hooks in request.hooks_of(observers.of(Interest::Filter)) {
         match (hooks.filter_head)(request)? {
             Filtered::Unchanged => {}
@@ -153,6 +192,51 @@ pub(super) fn show_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemor
     }
     observers.body.get().inspect(|body| body.end_if_over(request, false));
     Ok(Filtered::Unchanged)
+}
+
+/// After the head has been passed on, with this `result`.
+#[inline]
+pub(super) fn watch_for_done(request: Request<'_>, result: ngx_int_t) -> ngx_int_t {
+    // SAFETY: the request is live. Each subrequest in the background holds a reference to it.
+    let (is_shared, has_no_body) = unsafe { (c::request_count(request.0) > 1, c::request_header_only(request.0)) };
+    match request.common_ctx().map(|ctx| &ctx.observers).filter(|it| is_shared && it.of(Interest::Logged) != 0) {
+        Some(observers) if has_no_body => request.show(observers.of(Interest::Logged), ResponseEvent::Done),
+        // Without it, they hear at the end.
+        Some(observers) => _ = observers.watch_tail(request),
+        None => {}
+    }
+    result
+}
+
+/// Shows a part of the body, has `pass` send it on, and tells when the last has gone out.
+///
+/// # Safety
+/// `chain` must be the part of the request's response that the body filter was given.
+pub(super) unsafe fn show_body(
+    request: Request<'_>,
+    chain: *mut ngx_chain_t,
+    pass: impl FnOnce() -> ngx_int_t,
+) -> ngx_int_t {
+    let Some(observers) = request.common_ctx().filter(|_| request.is_main()).map(|ctx| &ctx.observers) else {
+        return pass();
+    };
+    // SAFETY: the caller's promise.
+    unsafe {
+        observers.body.get().inspect(|body| body.show_parts(request, chain));
+        let Some(tail) = observers.tail.get() else { return pass() };
+        if buffers(chain).any(|buffer| c::buffer_last_buf(buffer)) {
+            tail.has_come.set(true);
+            observers.show_outcome(request, 502);
+        }
+        let result = pass();
+        let unsent =
+            c::connection_buffered(request.connection()) | c::request_buffered(request.0) & !NGX_HTTP_COPY_BUFFERED;
+        if tail.has_come.get() && unsent == 0 && request.raw().postponed.is_null() && c::request_count(request.0) > 1 {
+            observers.tail.set(None);
+            request.show(observers.of(Interest::Logged), ResponseEvent::Done);
+        }
+        result
+    }
 }
 
 unsafe extern "C" fn show_end(r: *mut c_void) {
@@ -166,6 +250,9 @@ pub(super) unsafe extern "C" fn show_logged(r: *mut ngx_http_request_t) -> ngx_i
     // SAFETY: nginx passes a live request.
     let request = unsafe { Request::from_raw(r) };
     if let Some(ctx) = request.common_ctx().filter(|_| request.is_main()) {
+        // SAFETY: the request is live.
+        let has_left = unsafe { c::connection_error(request.connection()) };
+        ctx.observers.show_outcome(request, if has_left { 499 } else { 502 });
         request.show(ctx.observers.of(Interest::Logged), ResponseEvent::Logged);
     }
     OK
@@ -194,7 +281,7 @@ impl Body {
 
     /// # Safety
     /// `chain` must be the part of the request's response that the body filter was given.
-    pub unsafe fn show_parts(&self, request: Request<'_>, chain: *mut ngx_chain_t) {
+    unsafe fn show_parts(&self, request: Request<'_>, chain: *mut ngx_chain_t) {
         let mut is_last = false;
         // SAFETY: the caller's promise.
         for buffer in unsafe { buffers(chain) }.filter(|_| !self.has_ended.get()) {
@@ -222,6 +309,8 @@ impl Body {
             _ if whole == Ending::OverLimit && is_all_read => whole,
             None if is_last && is_all_read => whole,
             _ if is_last => Ending::CutShort,
+            // SAFETY: the request is live.
+            _ if !is_all_read && unsafe { private::has_ended_upstream(request.0) } => Ending::CutShort,
             _ => return,
         };
         self.has_ended.set(true);

@@ -6,9 +6,10 @@ use ngx::ffi::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
-    /// Before the rewrite module, in a configuration that has a handler for [`Self::Return`].
+    /// Before the rewrite module, in a block that has asked for [`Self::Return`].
     Rewrite,
-    /// `return` is about to answer. [`Step::Fail`] replaces that answer, and nothing can be parked.
+    /// `return` is about to answer, in a block that has asked for this. [`Step::Fail`] replaces that
+    /// answer. The body can no longer be waited for.
     Return,
     /// After realip.
     Preaccess,
@@ -55,6 +56,10 @@ impl Conf<'_> {
     /// last to first. A feature has one handler in each phase, however often it asks.
     pub fn add_handler<H: Fn(Request<'_>) -> Flow + Copy + 'static>(&mut self, phase: Phase, _handler: H) {
         let feature = self.feature;
+        if phase == Phase::Return {
+            // SAFETY: `create_location` made it, and nothing else borrows this field.
+            unsafe { (*self.raw_loc_conf::<super::module::LocConf<()>>()).catches_return = true };
+        }
         let list = &mut self.common_mut().handlers.list;
         if !list.iter().any(|known| (known.phase, known.feature) == (phase, feature)) {
             // SAFETY: `_handler` is one.

@@ -1,7 +1,7 @@
 //! All that leans on what nginx does not promise to modules. Read each new nginx against this file.
 //! `build/private.c` checks the layouts here that no header declares.
 
-use super::{Conf, bytes, c};
+use super::{Conf, OK, Request, bytes, c};
 use limit_id_engine::lock::Word;
 use limit_id_policy::config::Variable;
 use ngx::ffi::*;
@@ -21,6 +21,57 @@ struct AuthRequestConf {
     variables: *mut ngx_array_t,
 }
 
+/// The start of the headers filter's location configuration.
+#[repr(C)]
+struct HeadersConf {
+    expires: [usize; 3],
+    added: *mut ngx_array_t,
+}
+
+/// One `add_header`.
+#[repr(C)]
+struct AddedHeader {
+    value: ngx_http_complex_value_t,
+    name: ngx_str_t,
+    handler_and_offset: [usize; 2],
+    always: ngx_uint_t,
+}
+
+impl<'r> Request<'r> {
+    /// The names of the `chosen` headers that `add_header` is about to put on the response.
+    #[inline]
+    pub fn headers_to_be_added(self, chosen: impl Fn(&[u8]) -> bool) -> impl Iterator<Item = &'r [u8]> {
+        // SAFETY: see `HeadersConf`. A merged block has null or an array there, which outlasts the request.
+        let lines: &[AddedHeader] = unsafe {
+            let conf = *self.raw().loc_conf.add(ngx_http_headers_filter_module.ctx_index);
+            (*conf.cast::<HeadersConf>()).added.as_ref().map_or(&[], |added| added.as_slice())
+        };
+        // SAFETY: the name is in the configuration's pool, and nginx only reads the compiled value.
+        lines.iter().filter_map(move |line| unsafe {
+            let (name, mut value) = (bytes(line.name), ngx_str_t::empty());
+            let applies = line.always != 0 || matches!(self.status(), 200 | 201 | 204 | 206 | 301..=304 | 307 | 308);
+            let script = (&raw const line.value).cast_mut();
+            (applies && chosen(name) && ngx_http_complex_value(self.0, script, &mut value) == OK && value.len > 0)
+                .then_some(name)
+        })
+    }
+}
+
+unsafe extern "C" {
+    // Every nginx with HTTP has these.
+    static mut ngx_http_headers_filter_module: ngx_module_t;
+    static mut ngx_http_copy_filter_module: ngx_module_t;
+}
+
+/// Has the copy filter take the next body for the request's first, and ask anew what later filters need.
+///
+/// # Safety
+/// The request must be live, and all that the filter has passed on must be marked as sent.
+pub unsafe fn reset_copy_filter(r: *mut ngx_http_request_t) {
+    // SAFETY: the caller's promise. A request has a place for each module's context.
+    unsafe { *(*r).ctx.add(ngx_http_copy_filter_module.ctx_index) = null_mut() }
+}
+
 impl Conf<'_> {
     /// The variables that `auth_request_set` fills in the block that is being merged.
     pub fn auth_request_variables(&self) -> Vec<Variable> {
@@ -38,20 +89,32 @@ impl Conf<'_> {
         }
     }
 
-    /// Whether the block that is being merged has a `return`, also one inside an `if`.
+    /// What the rewrite module's directives compile to in the block that is being merged.
+    fn rewrite_script(&self) -> Option<&ngx_array_t> {
+        // SAFETY: that module's configuration starts with its script, which is null or an array of bytes.
+        unsafe { (*self.location_of(c"ngx_http_rewrite_module")?.cast::<*const ngx_array_t>()).as_ref() }
+    }
+
+    /// Whether the rewrite module may answer in this block, by `return` or by a `rewrite` that redirects.
+    pub fn may_return(&self) -> bool {
+        // SAFETY: it only gives the address of a function, or null.
+        let end_of_rewrite = unsafe { c::end_of_rewrite() };
+        self.has_return() || end_of_rewrite.is_some_and(|function| self.has_instruction(function as *const ()))
+    }
+
+    /// Whether the block has a `return`, also one inside an `if`.
     pub fn has_return(&self) -> bool {
-        let Some(conf) = self.location_of(c"ngx_http_rewrite_module") else { return false };
-        // SAFETY: that module's configuration starts with its script, which is null or an array of
-        // bytes. Each instruction is aligned, and starts with its function. Instructions have
-        // padding, which is why libc does the comparing.
-        unsafe {
-            let Some(script) = (*conf.cast::<*const ngx_array_t>()).as_ref() else { return false };
-            let wanted = ngx_http_script_return_code as *const () as usize;
-            let is_return = |offset| {
-                libc::memcmp(script.elts.byte_add(offset), (&raw const wanted).cast(), size_of::<usize>()) == 0
-            };
-            (0..script.nelts / size_of::<usize>()).any(|word| is_return(word * size_of::<usize>()))
-        }
+        self.has_instruction(ngx_http_script_return_code as *const ())
+    }
+
+    fn has_instruction(&self, function: *const ()) -> bool {
+        let Some(script) = self.rewrite_script() else { return false };
+        // SAFETY: each instruction is aligned, and starts with its function. Instructions have padding,
+        // which is why libc does the comparing.
+        let is_at = |offset| unsafe {
+            libc::memcmp(script.elts.byte_add(offset), (&raw const function).cast(), size_of::<usize>()) == 0
+        };
+        (0..script.nelts / size_of::<usize>()).any(|word| is_at(word * size_of::<usize>()))
     }
 }
 
@@ -125,6 +188,11 @@ pub fn status_of_try(state: &ngx_http_upstream_state_t) -> Option<u16> {
     (state.status != 0 && state.header_time != ngx_msec_t::MAX).then_some(state.status as u16)
 }
 
+/// nginx puts an empty entry between the tries of one upstream and those of the next.
+pub fn is_between_upstreams(state: &ngx_http_upstream_state_t) -> bool {
+    state.peer.is_null() && state.connect_time == 0
+}
+
 /// After early hints, nginx leaves 103 as the status of the try. This puts the final one in its place.
 ///
 /// # Safety
@@ -174,20 +242,13 @@ pub unsafe fn has_read_response(r: *mut ngx_http_request_t, is_last: bool) -> bo
     }
 }
 
-/// Takes away the upstream's checks for a client that has left, as `proxy_ignore_client_abort` would.
+/// Whether the upstream that began the response has been given up. No last buffer follows then.
 ///
 /// # Safety
-/// The request must be live, and its content handler must just have run.
-pub unsafe fn ignore_client_abort(r: *mut ngx_http_request_t, on_read_event: ngx_http_event_handler_pt) {
+/// The request must be live.
+pub unsafe fn has_ended_upstream(r: *mut ngx_http_request_t) -> bool {
     // SAFETY: the caller's promise.
-    unsafe {
-        if let Some(upstream) = live_upstream(r).filter(|&upstream| !c::upstream_upgrade(upstream)) {
-            if !c::upstream_header_sent(upstream) {
-                (*r).write_event_handler = Some(ngx_http_request_empty_handler);
-            }
-            (*r).read_event_handler = on_read_event;
-        }
-    }
+    unsafe { (*r).upstream.as_ref().is_some_and(|it| c::upstream_header_sent(it)) && live_upstream(r).is_none() }
 }
 
 /// Whether the client has cancelled its HTTP/3 stream, which shows on the write event alone.
@@ -199,41 +260,81 @@ pub unsafe fn is_cancelled_stream(r: *mut ngx_http_request_t) -> bool {
     unsafe { (*r).http_version == HTTP_3 && c::event_error((*(*r).connection).write) }
 }
 
-/// A QUIC connection that closes orders its streams to end their requests at once. This turns the
-/// order into a plain error, and says if there was one. The connection waits for the stream.
-///
-/// # Safety
-/// `stream` must be the live connection of an HTTP/3 request.
-pub unsafe fn soften_quic_close(stream: *mut ngx_connection_t) -> bool {
-    // SAFETY: the caller's promise. `worker_shutdown_timeout` sets `close` without the event's error.
-    unsafe {
-        let is_closed = c::connection_close(stream) && c::event_error((*stream).read);
-        // A stream's reset sets it too, and must not make a later shutdown look like the connection's close.
-        c::event_set_error((*stream).read, false);
-        if is_closed {
-            c::connection_set_close(stream, false);
-            c::connection_set_error(stream, true);
-        }
-        is_closed
-    }
-}
-
-/// Has the upstream take a client that has left for one that is always ready.
+/// Whether the event tells of a client that is gone, or that has not read for `send_timeout`.
 ///
 /// # Safety
 /// The request must be live.
+pub unsafe fn has_client_left(r: *mut ngx_http_request_t) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (connection, write) = ((*r).connection, (*(*r).connection).write);
+        // A QUIC connection that closes orders its streams to end their requests at once, and then waits for
+        // them. `worker_shutdown_timeout` gives the same order without the event's error.
+        let is_quic_closed =
+            (*r).http_version == HTTP_3 && c::event_error((*connection).read) && c::connection_close(connection);
+        if (*r).http_version == HTTP_3 {
+            // A stream's reset sets it too, and must not make a later shutdown look like the connection's close.
+            c::event_set_error((*connection).read, false);
+            c::connection_set_close(connection, c::connection_close(connection) && !is_quic_closed);
+        }
+        let has_timed_out = c::event_timedout(write) && !c::event_delayed(write);
+        is_quic_closed || has_timed_out || c::connection_error(connection) || is_cancelled_stream(r)
+    }
+}
+
+/// Has nginx take a client that has left for one that is there and always ready.
+///
+/// # Safety
+/// The request must be a live main one, and from now on nothing may be written to its connection.
 pub unsafe fn feign_ready_client(r: *mut ngx_http_request_t) {
-    // SAFETY: the caller's promise. With `error` set, nothing more is written to the connection.
+    // SAFETY: the caller's promise.
     unsafe {
         let write = (*(*r).connection).write;
-        c::connection_set_error((*r).connection, true);
-        c::cancel_timer(write);
-        c::event_set_delayed(write, false);
-        c::event_set_timedout(write, false);
+        c::connection_set_error((*r).connection, false);
+        // Before the head, a delay is a limit's, and leaving must not end it.
+        if c::request_header_sent(r) || !c::event_delayed(write) {
+            c::cancel_timer(write);
+            c::event_set_delayed(write, false);
+            c::event_set_timedout(write, false);
+        }
+        if c::request_header_sent(r) {
+            // An include whose frames never go out would keep the turn to write for ever.
+            (*(*r).connection).data = r.cast();
+        }
+        c::event_set_error(write, false);
         c::event_set_ready(write, true);
         if !(*r).stream.is_null() {
             c::event_set_active(write, false);
         }
+    }
+}
+
+/// Whether HTTP/2 frames that are still queued point into the response's buffers.
+///
+/// # Safety
+/// The connection must be live.
+pub unsafe fn has_queued_frames(connection: *mut ngx_connection_t) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { c::connection_buffered(connection) & NGX_HTTP_V2_BUFFERED != 0 }
+}
+
+/// Makes an HTTP upstream that has just read an interim head, such as a 103, ready for the next head.
+///
+/// # Safety
+/// The request must be live, with such an upstream. `reinit` is or calls that upstream's own function.
+pub unsafe fn expect_another_head(r: *mut ngx_http_request_t, reinit: ngx_http_handler_pt) -> bool {
+    // SAFETY: the caller's promise. This is what nginx does before it tries another server.
+    unsafe {
+        let upstream = (*r).upstream;
+        let head = &raw mut (*upstream).headers_in;
+        head.write_bytes(0, 1);
+        c::upstream_set_keepalive(upstream, false);
+        ((*head).content_length_n, (*head).last_modified_time) = (-1, -1);
+        (*upstream).state.as_mut().into_iter().for_each(|state| state.status = 0);
+        let init = |list| ngx_list_init(list, (*r).pool, 8, size_of::<ngx_table_elt_t>()) == OK;
+        init(&raw mut (*head).headers)
+            && init(&raw mut (*head).trailers)
+            && reinit.is_some_and(|reinit| reinit(r) == OK)
     }
 }
 

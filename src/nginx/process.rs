@@ -1,38 +1,39 @@
-//! This process: its start and end, its id, and its cached clocks.
+//! This process: its start and end, its id, and the others that it may wait for.
 
-use super::{Cycle, Level, OK, ProcessEvent, every, guarded, private, with_cycle};
-use limit_id_engine::{clock::Clock, lock::Process};
+use super::{Cycle, Level, OK, ProcessEvent, every, guarded, log, private, with_cycle};
+use limit_id_engine::lock::Process;
 use ngx::ffi::*;
 
 /// Often enough for a killed worker's slots to return within two seconds.
 const TICK_MILLISECONDS: usize = 500;
 const UPKEEP_MILLISECONDS: ngx_msec_t = 200;
 
-/// The time at which the event loop last woke. Costs no system call.
-#[inline]
-pub fn clock() -> Clock {
-    // SAFETY: nginx sets both before it reads a configuration, and only on this thread.
-    let (steady, wall) = unsafe { (ngx_current_msec, *ngx_cached_time) };
-    Clock { steady: steady as u64, wall: wall.sec as u64 * 1000 + wall.msec as u64 }
-}
-
-/// Brings [`clock`] up to date.
-pub fn refresh_clock() {
-    // SAFETY: it only rewrites nginx's cached times, which the event loop does between any two handlers too.
-    unsafe { ngx_time_update() }
-}
-
 #[inline]
 pub fn process() -> Process {
     // SAFETY: nginx writes it only as a process starts.
-    Process { id: unsafe { ngx_pid } as u32, is_alive }
+    Process { id: unsafe { ngx_pid } as u32, is_alive, on_stall }
 }
 
 fn is_alive(id: u32) -> bool {
     let Ok(id @ 1..) = libc::pid_t::try_from(id) else { return false };
     // SAFETY: signal 0 is never delivered; the call only looks the process up.
     let found = unsafe { libc::kill(id, 0) } == 0;
-    found || std::io::Error::last_os_error().raw_os_error() != Some(libc::ESRCH)
+    if found { !is_unreaped_child(id) } else { std::io::Error::last_os_error().raw_os_error() != Some(libc::ESRCH) }
+}
+
+/// The master cannot reap a worker while it waits for that worker's lock.
+fn is_unreaped_child(id: libc::pid_t) -> bool {
+    // SAFETY: zeros are a valid result. `WNOWAIT` leaves the child for nginx to reap.
+    unsafe {
+        let (mut found, options) =
+            (std::mem::zeroed::<libc::siginfo_t>(), libc::WEXITED | libc::WNOHANG | libc::WNOWAIT);
+        !is_worker() && libc::waitid(libc::P_PID, id as libc::id_t, &mut found, options) == 0 && found.si_pid() == id
+    }
+}
+
+fn on_stall(holder: u32) {
+    let advice = "if it is frozen, resume it or kill it";
+    log(Level::Alert, format_args!("limit_id: waiting for a lock that the process {holder} holds; {advice}"));
 }
 
 fn kind() -> u32 {
@@ -68,6 +69,7 @@ pub(super) extern "C" fn init_process(_: *mut ngx_cycle_t) -> ngx_int_t {
 }
 
 fn tick(cycle: Cycle<'_>) {
+    super::clock::follow_date();
     cycle.announce(ProcessEvent::WorkerTick);
     // Under `master_process off` there is no cache manager.
     if kind() == NGX_PROCESS_SINGLE {

@@ -26,10 +26,15 @@ impl<'r> Request<'r> {
                 status: self.status(),
                 status_line: bytes(head.status_line),
                 completes_location: !head.location.is_null(),
-                headers: content_type.into_iter().chain(fields(&head.headers)).collect(),
+                headers: content_type.into_iter().chain(self.response_headers()).collect(),
                 ..Response::default()
             }
         }
+    }
+
+    pub fn response_headers(self) -> impl Iterator<Item = Field<'r>> {
+        // SAFETY: the request is live, and the text lasts as long as it does.
+        unsafe { fields(&raw const (*self.0).headers_out.headers) }
     }
 
     pub fn response_trailers(self) -> Vec<Field<'r>> {

@@ -11,6 +11,12 @@ impl<'r> Request<'r> {
         self.raw().headers_out.status as u16
     }
 
+    /// Whether the response's head is out, as it is for `post_action`.
+    pub fn is_answered(self) -> bool {
+        // SAFETY: the request is live.
+        unsafe { c::request_header_sent(self.0) }
+    }
+
     pub fn set_status(self, status: u16) {
         // SAFETY: the request is live.
         unsafe {
@@ -35,11 +41,11 @@ impl<'r> Request<'r> {
     }
 
     /// Hides every response header of this name.
-    pub fn remove_header(self, name: &str) {
+    pub fn remove_header(self, name: &[u8]) {
         // SAFETY: the list holds this response's headers; a hash of 0 hides a header.
         unsafe {
             for header in elements::<ngx_table_elt_t>(&raw const (*self.0).headers_out.headers) {
-                if (*header).hash != 0 && bytes((*header).key).eq_ignore_ascii_case(name.as_bytes()) {
+                if (*header).hash != 0 && bytes((*header).key).eq_ignore_ascii_case(name) {
                     (*header).hash = 0;
                 }
             }

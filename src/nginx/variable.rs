@@ -55,6 +55,14 @@ impl Conf<'_> {
         }
     }
 
+    pub fn is_defined(&self, name: &str) -> bool {
+        // SAFETY: until the end of the `http` block, the array holds a key for each variable that is defined.
+        unsafe {
+            let keys = (*(*self.core_main()).variables_keys).keys.as_slice::<ngx_hash_key_t>();
+            keys.iter().any(|key| bytes(key.key).eq_ignore_ascii_case(name.as_bytes()))
+        }
+    }
+
     /// Defines a variable whose value is worked out each time it is read. nginx may read it once
     /// for its length and again for its bytes, so it must not depend on what another process can change.
     pub fn define_variable(
@@ -129,6 +137,16 @@ impl<'r> Request<'r> {
         }
         // SAFETY: it has a slot, and a value that was found lasts as long as the request.
         unsafe { bytes(c::variable_text(ngx_http_get_flushed_variable(self.0, variable.0))) }
+    }
+
+    /// The same, but nothing keeps what reading it finds.
+    pub fn peek(self, variable: Variable) -> &'r [u8] {
+        // A context that was made meanwhile would be lost with the copy.
+        if !self.has_slot_for(variable) || self.common_ctx_or_new().is_err() {
+            return &[];
+        }
+        // SAFETY: as for `variable`.
+        unsafe { bytes(c::variable_peek(self.0, variable.0)) }
     }
 
     /// Whether anything has read or set the variable yet.

@@ -6,11 +6,11 @@ use limit_id_engine::clock::{Clock, MINUTE, SECOND};
 use limit_id_engine::lock::Word;
 use limit_id_engine::report::StateReport;
 use limit_id_engine::state::format::FormatError;
-use limit_id_engine::state::{Edition, Keying, LoadError, Ownership, Persistent, StateFile};
+use limit_id_engine::state::{Edition, Keying, LoadError, Ownership, Persistent, Saved, StateFile};
 use std::cell::{Cell, RefCell};
 use std::fmt::Arguments;
 use std::io;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// Leaves two seconds for the save itself, of the five that a crash may lose.
 const SAVE_INTERVAL: u64 = 3 * SECOND;
@@ -19,8 +19,12 @@ const SAVE_INTERVAL: u64 = 3 * SECOND;
 struct Status<'c> {
     /// The last edition that was saved from the contents or loaded into them.
     edition: &'c Word,
+    /// 1 while the file may be ahead of `edition`, because one of them is saving.
+    is_saving: &'c Word,
     up_to_date_at: &'c Word,
     failures: &'c Word,
+    /// [`Saved::summary`], and the edition that it is of.
+    summary: &'c [Word; 2],
 }
 
 /// What one process knows of the file.
@@ -29,25 +33,18 @@ pub struct Kept {
     keying: Keying,
     contents: Box<dyn Contents>,
     status: Shared<[Word]>,
-    ownership: RefCell<Ownership>,
-    /// The contents' digest when this process last saved them, and the file that it made.
-    saved: Cell<Option<(u64, Edition)>>,
+    /// [`Ownership::tenure`], as it was last seen.
+    tenure: Cell<Option<usize>>,
+    saved: Cell<Option<Saved>>,
     next_save: Cell<u64>,
     /// While saves fail, when to say so again.
     next_complaint: Cell<Option<u64>>,
 }
 
 impl Kept {
-    pub fn new(
-        name: &str,
-        file: &StateFile,
-        keying: Keying,
-        contents: Box<dyn Contents>,
-        status: Shared<[Word]>,
-    ) -> Self {
-        let (name, ownership) = (name.to_owned(), Ownership::of(file).into());
-        let (saved, next_save, next_complaint) = Default::default();
-        Self { name, keying, contents, status, ownership, saved, next_save, next_complaint }
+    pub fn new(name: &str, keying: Keying, contents: Box<dyn Contents>, status: Shared<[Word]>) -> Self {
+        let (tenure, saved, next_save, next_complaint) = Default::default();
+        Self { name: name.to_owned(), keying, contents, status, tenure, saved, next_save, next_complaint }
     }
 }
 
@@ -55,50 +52,55 @@ pub struct Keeper<'c> {
     cycle: Cycle<'c>,
     file: &'c StateFile,
     kept: &'c Kept,
+    ownership: &'c RefCell<Ownership>,
     contents: &'c dyn Persistent,
     status: Status<'c>,
 }
 
 impl<'c> Keeper<'c> {
-    pub fn of(cycle: Cycle<'c>, file: &'c StateFile, kept: &'c Kept) -> Option<Self> {
-        let [edition, up_to_date_at, failures] = kept.status.get(cycle)?.first_chunk()?;
-        let (contents, status) = (kept.contents.get(cycle)?, Status { edition, up_to_date_at, failures });
-        Some(Self { cycle, file, kept, contents, status })
+    pub fn of(
+        cycle: Cycle<'c>,
+        file: &'c StateFile,
+        kept: &'c Kept,
+        ownership: &'c RefCell<Ownership>,
+    ) -> Option<Self> {
+        let [edition, is_saving, up_to_date_at, failures, summary @ ..] = kept.status.get(cycle)?.first_chunk::<6>()?;
+        let (contents, status) =
+            (kept.contents.get(cycle)?, Status { edition, is_saving, up_to_date_at, failures, summary });
+        Some(Self { cycle, file, kept, ownership, contents, status })
     }
 
     /// Unless the contents came over a reload, another master may hold newer ones than the file.
     pub fn ask_for_handover(&self) {
         if self.status.edition.load(Relaxed) == 0 {
             self.attempt(|| {
-                self.kept.ownership.borrow().ask_for_save();
+                Ownership::ask_for_save(self.file);
                 Ok(())
             });
         }
     }
 
     pub fn awaits_handover(&self) -> bool {
-        self.cycle.as_worker(|| Ok(self.kept.ownership.borrow().awaits_save())).unwrap_or(false)
+        self.cycle.as_worker(|| Ok(Ownership::awaits_save(self.file))).unwrap_or(false)
     }
 
     /// Takes the file from any older configuration, and loads it.
     pub fn seize(&self) {
         self.attempt(|| {
-            let seized = self.kept.ownership.borrow_mut().seize();
-            self.load_if_unknown()?;
-            seized?;
-            // An upgrade can only find a random secret in a file.
-            if self.file.edition().is_none() { self.write() } else { Ok(()) }
+            let seized = self.ownership.borrow_mut().seize(self.file);
+            self.kept.tenure.set(self.tenure());
+            self.load_if_unknown().and(seized)
         });
     }
 
-    pub fn save_if_due(&self) {
-        let is_asked = self.kept.ownership.borrow().is_asked_for_save();
-        if is_asked || nginx::clock().steady >= self.kept.next_save.get() {
-            self.save();
+    pub fn save_if_missing(&self) {
+        if self.file.edition().is_none() && self.kept.tenure.get().is_some() {
+            self.attempt(|| self.write());
         }
-        if is_asked {
-            self.kept.ownership.borrow().answer();
-        }
+    }
+
+    pub fn is_due(&self) -> bool {
+        nginx::clock().steady >= self.kept.next_save.get()
     }
 
     pub fn save(&self) {
@@ -122,22 +124,27 @@ impl<'c> Keeper<'c> {
         }
     }
 
+    fn tenure(&self) -> Option<usize> {
+        self.ownership.borrow().tenure(self.file)
+    }
+
     /// False while a newer configuration runs.
     fn own(&self) -> io::Result<bool> {
-        if self.kept.ownership.borrow().is_held() {
-            return Ok(true);
+        if self.tenure().is_none() {
+            self.ownership.borrow_mut().take_if_abandoned(self.file)?;
         }
-        let is_taken = self.kept.ownership.borrow_mut().take_if_abandoned()?;
-        if is_taken {
+        let tenure = self.tenure();
+        if self.kept.tenure.replace(tenure) != tenure && tenure.is_some() {
             self.load_if_unknown()?;
             self.log(Level::Notice, "took over", format_args!("no other nginx writes it"));
         }
-        Ok(is_taken)
+        Ok(tenure.is_some())
     }
 
     fn load_if_unknown(&self) -> io::Result<()> {
-        let (edition, clock) = (self.file.edition(), now());
-        if edition == Some(Edition(self.status.edition.load(Relaxed))) {
+        // Loading what came from the contents would bring back a key that has been forgiven since.
+        let (is_saving, edition, clock) = (self.status.is_saving.load(SeqCst) == 1, self.file.edition(), now());
+        if is_saving || edition == Some(Edition(self.status.edition.load(Relaxed))) {
             return Ok(());
         }
         match self.file.load(self.contents, self.kept.keying, clock, nginx::process()) {
@@ -158,16 +165,26 @@ impl<'c> Keeper<'c> {
     }
 
     fn write(&self) -> io::Result<()> {
-        let (clock, process) = (now(), nginx::process());
-        let digest = self.contents.digest(clock, process);
-        if self.file.edition().is_none_or(|edition| self.kept.saved.get() != Some((digest, edition))) {
-            let is_wanted = || self.kept.ownership.borrow().is_held();
-            let Some(edition) = self.file.save(self.contents, self.kept.keying, clock, process, is_wanted)? else {
-                return Ok(());
-            };
-            self.status.edition.store(edition.0, Relaxed);
-            self.kept.saved.set(Some((digest, edition)));
+        self.status.is_saving.store(1, SeqCst);
+        let written = self.write_and_note();
+        self.status.is_saving.store(0, SeqCst);
+        written
+    }
+
+    fn write_and_note(&self) -> io::Result<()> {
+        let (clock, source, [summary, its_edition]) = (now(), (self.contents, self.kept.keying), self.status.summary);
+        let by_another = || Saved::from_summary(Edition(its_edition.load(Relaxed)), summary.load(Relaxed));
+        let last = self.kept.saved.take().unwrap_or_else(by_another);
+        let Some(saved) = self.file.save(source, Some(last), clock, nginx::process(), || self.tenure().is_some())?
+        else {
+            return Ok(());
+        };
+        self.status.edition.store(saved.edition.0, Relaxed);
+        if let Some(digest) = saved.summary() {
+            summary.store(digest, Relaxed);
+            its_edition.store(saved.edition.0, Relaxed);
         }
+        self.kept.saved.set(Some(saved));
         self.status.up_to_date_at.store(clock.wall, Relaxed);
         if self.kept.next_complaint.take().is_some() {
             self.log(Level::Notice, "saved", format_args!("the fault is over"));

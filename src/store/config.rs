@@ -1,14 +1,14 @@
 //! `limit_id_store`, and a zone's `store=`.
 
-use super::{Health, Main, OnError, Store, StoredZone};
+use super::{Health, Main, OnError, Store};
 use crate::identity::Identity;
 use crate::nginx::Conf;
 use limit_id_engine::answer::{MAX_NAME_LENGTH, is_valid_name};
 use limit_id_engine::clock::MINUTE;
 use limit_id_engine::units::duration;
 use limit_id_policy::config::params::{Params, read_file};
-use limit_id_policy::config::{Error, Host, Zone};
-use limit_id_store::{Endpoint, Url, redacted};
+use limit_id_policy::config::{Error, Host};
+use limit_id_store::{BadAccess, Endpoint, Url, redacted};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -47,8 +47,17 @@ fn read_endpoint(conf: &Conf<'_>, url: &str, timeout: u64, mut params: Params<'_
     if let Some(file) = params.take("ca_file")? {
         endpoint.set_authorities(&read_file(conf, file.value)?).map_err(|why| file.invalid(why))?;
     }
+    match (params.take("cert_file")?, params.take("key_file")?) {
+        (Some(certificate), key) => {
+            let key = key.unwrap_or(certificate);
+            let identity = endpoint.set_identity(&read_file(conf, certificate.value)?, &read_file(conf, key.value)?);
+            identity.map_err(|why| if why == BadAccess::Key { key } else { certificate }.invalid(why))?;
+        }
+        (None, Some(key)) => return Err(key.invalid("it needs cert_file=")),
+        (None, None) => {}
+    }
     if let Some(word) = params.rest().first() {
-        let allowed = "timeout=, on_error=, password_file= or ca_file=";
+        let allowed = "timeout=, on_error=, password_file=, ca_file=, cert_file= or key_file=";
         return Err(format!("unknown parameter \"{}\": expected {allowed}", redacted(word)).into());
     }
     endpoint.check().map_err(|why| invalid_url(&why))?;
@@ -83,13 +92,5 @@ impl Main {
         let why = "expected the NAME of a \"limit_id_store\"";
         let found = self.stores.iter().find(|store| store.name == name).cloned();
         found.ok_or_else(|| format!("invalid parameter \"store={}\": {why}", redacted(name)).into())
-    }
-
-    /// `None` for a zone without `store=`.
-    pub fn add_zone(&mut self, zone: &Zone) -> Result<Option<StoredZone>, Error> {
-        let Some(store) = zone.store.as_deref().map(|name| self.find(name)).transpose()? else { return Ok(None) };
-        let (name, kind, leases) = (zone.name.clone(), zone.memory.kind, zone.leases);
-        self.zones.push(limit_id_store::Zone { store: store.index, name, kind, leases });
-        Ok(Some(StoredZone { store, index: self.zones.len() - 1 }))
     }
 }

@@ -23,6 +23,7 @@ pub struct Config {
     main: String,
     pub(crate) workers: usize,
     pub(crate) files: Vec<(String, String)>,
+    pub(crate) environment: Vec<(String, String)>,
     pub(crate) loads_module: bool,
     pub(crate) has_http3: bool,
 }
@@ -36,6 +37,7 @@ impl Config {
             main: String::new(),
             workers: 1,
             files: Vec::new(),
+            environment: Vec::new(),
             loads_module: true,
             has_http3: false,
         }
@@ -56,6 +58,12 @@ impl Config {
     pub fn main(mut self, directives: &str) -> Self {
         self.main.push_str(directives);
         self
+    }
+
+    /// Sets a variable for all of nginx's processes.
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.environment.push((name.to_owned(), value.to_owned()));
+        self.main(&format!("env {name};"))
     }
 
     /// Writes a file below `%dir%` before nginx reads the config.

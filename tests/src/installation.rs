@@ -43,6 +43,10 @@ impl Installation {
         self.version >= vec![1, 25, 1]
     }
 
+    pub fn has_early_hints(&self) -> bool {
+        self.version >= vec![1, 29]
+    }
+
     pub(crate) fn is_wrapped() -> bool {
         env::var("LIMIT_ID_WRAPPER").is_ok_and(|wrapper| !wrapper.trim().is_empty())
     }

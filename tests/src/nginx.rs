@@ -40,7 +40,9 @@ impl Nginx {
         self.stop();
         self.config = config.into();
         self.site.write(&self.config);
-        self.master.spawn(self.site.command());
+        let mut command = self.site.command();
+        command.envs(self.config.environment.iter().cloned());
+        self.master.spawn(command);
         wait_until("nginx to start", || {
             assert!(!self.master.has_exited(), "nginx did not start");
             self.worker_pids().len() >= self.config.workers

@@ -3,9 +3,11 @@
 //! `REDIS_SERVER` names another server program, such as `valkey-server`.
 
 mod groups;
+mod proxy;
 mod tls;
 
 pub use groups::{Cluster, Sentinel};
+pub use proxy::Proxy;
 pub use tls::Authority;
 
 use std::fs::{self, File};
@@ -59,6 +61,8 @@ impl Redis {
         let cli_options = settings.lines().flat_map(|line| match line.trim().split_once(' ') {
             Some(("requirepass", password)) => vec!["--no-auth-warning", "-a", password],
             Some(("tls-ca-cert-file", file)) => vec!["--tls", "--cacert", file],
+            Some(("tls-cert-file", file)) => vec!["--cert", file],
+            Some(("tls-key-file", file)) => vec!["--key", file],
             _ => Vec::new(),
         });
         let cli_options = cli_options.map(String::from).collect();

@@ -187,14 +187,14 @@ impl Shared {
     fn serve(&self, mut stream: &TcpStream) -> io::Result<()> {
         let mut reader = BufReader::new(stream);
         let request = read_request(&mut reader)?;
-        let script = {
+        let (script, releases) = {
             let mut state = self.state();
             state.received.push(request.clone());
-            state.script.clone()
+            (state.script.clone(), state.releases)
         };
         let reply = script.map_or_else(|| Reply::usual(&request), |script| script(&request));
         if reply.is_held {
-            self.wait_for_release();
+            self.wait_for_release(releases);
         }
         let is_upgrade = reply.status == 101;
         stream.write_all(&reply.into_bytes())?;
@@ -204,10 +204,9 @@ impl Shared {
         Ok(())
     }
 
-    fn wait_for_release(&self) {
+    fn wait_for_release(&self, releases: usize) {
         let mut state = self.state();
-        state.held += 1;
-        let releases = state.releases;
+        state.held += usize::from(state.releases == releases);
         drop(self.released.wait_while(state, |s| s.releases == releases));
     }
 }

@@ -122,3 +122,15 @@ fn a_dry_run_passes_a_missing_key_and_too_many_values() {
     }
     assert_eq!(nginx.status("/line"), 429);
 }
+
+#[test]
+fn a_dry_runs_failure_is_counted_once_however_often_the_request_waits() {
+    let nginx = Nginx::start(
+        "limit_id_key $caller authorization required;
+         limit_id_zone $caller zone=trial:64k quota=1/1h;
+         limit_id_zone all zone=pace:64k rate=2r/s;
+         server { %listen%; location / { limit_id zone=trial dry_run; limit_id zone=pace burst=5; empty_gif; } }",
+    );
+    assert_eq!(nginx.statuses("/", 3), [200; 3]);
+    assert_eq!(nginx.error_log().lines_with("dry run, would answer 400").len(), 3);
+}

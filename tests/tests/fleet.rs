@@ -2,11 +2,13 @@
 
 mod access;
 mod api;
+mod carrying;
 mod cluster;
 mod config_errors;
 mod example;
 mod failures;
 mod leases;
+mod proxies;
 mod races;
 mod round_trips;
 mod same_answers;

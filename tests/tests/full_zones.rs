@@ -126,3 +126,21 @@ fn a_full_concurrent_zone_answers_503_until_slots_come_back() {
     drop(clients);
     nginx.wait_for_status(path(requests), 200);
 }
+
+#[test]
+fn newcomers_to_a_full_zone_are_still_limited() {
+    for (quota, spent) in [("10/1h", 10), ("10/month", 10), ("10/month", 1)] {
+        let nginx = Nginx::start(format!(
+            "limit_id_zone $arg_k zone=z:64k quota={quota};
+             server {{
+                 %listen%;
+                 location /    {{ limit_id zone=z; empty_gif; }}
+                 location /old {{ limit_id zone=z cost={spent}; empty_gif; }}
+             }}"
+        ));
+        let mut client = nginx.connect();
+        client.count_status(200, (0..4 * CAPACITY).map(|n| format!("/old?k=old{n}")));
+        let passed: usize = (0..20).map(|_| client.count_status(200, keys("new", 100))).sum();
+        assert!((1000..=1100).contains(&passed), "{quota}, {spent}: {passed}");
+    }
+}

@@ -1,6 +1,6 @@
 //! `Idempotency-Key`: a retried POST gets the first answer, and the application is called once.
 
-mod by_hand;
+pub mod by_hand;
 mod capacity;
 mod config;
 mod departures;
@@ -65,7 +65,7 @@ pub fn is_replay(response: &Response) -> bool {
 }
 
 /// Retries as a client would, while the answer is 409.
-fn retry(nginx: &Nginx, request: &Request) -> Response {
+pub fn retry(nginx: &Nginx, request: &Request) -> Response {
     wait_for("the first request to end", || Some(nginx.send(request)).filter(|response| response.status != 409))
 }
 

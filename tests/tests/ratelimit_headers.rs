@@ -212,3 +212,17 @@ fn legacy_reset_is_the_end_of_the_window_however_slow_the_answer() {
     nginx.upstream().release();
     assert_eq!(slow.response().number("X-RateLimit-Reset"), reset);
 }
+
+#[test]
+fn clients_of_later_drafts_find_the_same_figures_and_the_cost() {
+    let nginx = Nginx::start(
+        "limit_id_zone $remote_addr zone=z:64k quota=9/1h;
+         limit_id_headers always;
+         server { %listen%; location / { limit_id zone=z cost=$arg_cost; empty_gif; } }",
+    );
+    for (cost, left, told) in [(1, 8, None), (3, 5, Some(3)), (6, 5, Some(6))] {
+        let state = nginx.send(format!("/?cost={cost}")).policy("RateLimit", "z");
+        assert_eq!(["r", "a", "c"].map(|name| state.integer(name)), [Some(left), Some(left), told]);
+        assert_eq!(state.integer("w").unwrap(), state.integer("t").unwrap());
+    }
+}

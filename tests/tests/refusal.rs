@@ -30,7 +30,7 @@ fn the_refusal_says_which_limit_refused_and_when_to_come_back() {
     assert_counts_down_from(3600, wait);
 
     let problem = refusal.json();
-    let expected = json!({
+    let mut expected = json!({
         "type": "https://iana.org/assignments/http-problem-types#quota-exceeded",
         "title": "Too Many Requests",
         "status": 429,
@@ -41,6 +41,8 @@ fn the_refusal_says_which_limit_refused_and_when_to_come_back() {
         "retry_after": wait,
         "reset_at": problem["reset_at"],
     });
+    expected["error"] = expected.clone();
+    expected["error"]["message"] = problem["detail"].clone();
     assert_eq!(problem, expected);
     let reset_at: Timestamp = problem["reset_at"].as_str().unwrap().parse().unwrap();
     assert_counts_down_from(3601, reset_at.as_second() - Timestamp::now().as_second());
@@ -190,10 +192,15 @@ fn a_grpc_call_is_refused_with_resource_exhausted_and_a_pushback() {
         let answered_type = refusal.header("Content-Type").unwrap();
         assert!(answered_type.starts_with("application/grpc"));
         assert_eq!(refusal.number("grpc-status"), 8);
-        assert_counts_down_from(3600, refusal.number("grpc-retry-pushback-ms") / 1000);
+        assert_eq!((refusal.number("grpc-retry-pushback-ms"), refusal.header("X-Should-Retry")), (-1, Some("false")));
         assert_eq!(refusal.refused_by(), Some("hourly"));
     }
     assert_eq!(nginx.upstream().count(), 1);
+
+    let nginx = Nginx::start(ONE_AN_HOUR.replace("1/1h", "1/1m"));
+    assert_eq!(nginx.status("/"), 200);
+    let refusal = nginx.connect_http2().send(grpc_call("application/grpc"));
+    assert_counts_down_from(60, refusal.number("grpc-retry-pushback-ms") / 1000);
 }
 
 #[test]

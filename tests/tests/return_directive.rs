@@ -136,3 +136,30 @@ fn a_preflight_is_free_in_the_server_and_counted_in_the_location() {
     assert_eq!(Nginx::start(config(answer, "")).statuses(Request::new("OPTIONS", "/"), 2), [204, 204]);
     assert_eq!(Nginx::start(config("", answer)).statuses(Request::new("OPTIONS", "/"), 2), [204, 429]);
 }
+
+#[test]
+fn a_rewrite_that_redirects_is_limited_whatever_other_locations_have() {
+    for other in ["", "location /other { limit_id zone=z; return 204; }"] {
+        let nginx = Nginx::start(format!(
+            "limit_id_zone all zone=z:64k quota=1/1h;
+             server {{ %listen%; location /old {{ limit_id zone=z; rewrite ^ /new permanent; }} {other} }}"
+        ));
+        assert_eq!(nginx.statuses("/old", 2), [301, 429], "{other}");
+    }
+}
+
+#[test]
+fn the_text_of_a_return_meets_nginxs_filters_as_usual() {
+    let nginx = Nginx::start(
+        "limit_id_zone all zone=z:64k quota=9/1h;
+         server {
+             %listen%;
+             location /     { limit_id zone=z; ssi on; ssi_types *; return 200 'a<!--#include virtual=\"/part\" -->c'; }
+             location /part { return 200 b; }
+             location /none { limit_id zone=z; return 200; }
+         }",
+    );
+    let mut client = nginx.connect();
+    let answers = [Request::get("/"), Request::new("HEAD", "/"), Request::get("/none"), Request::post("/", "ignored")];
+    assert_eq!(answers.map(|request| client.send(request).text().to_owned()), ["abc", "", "", "abc"]);
+}

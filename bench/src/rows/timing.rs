@@ -114,11 +114,10 @@ fn time_on_one_key(workers: usize) -> Figures {
         let table = Table::new(&memory, Kind::Rate, OnFull::Evict).expect("64 KiB hold a table");
         let bucket = Bucket::new(Rate { requests: 1, period: 1000 }, 1_000_000_000, None).expect("the burst fits");
         let rule = Rule::Rate(bucket);
-        let (clock, process) = (Clock { steady: 1, wall: 1 }, Process { id: worker as u32 + 1, is_alive: |_| true });
+        let (clock, process) = (Clock { steady: 1, wall: 1 }, Process::among_the_living(worker as u32 + 1));
         let limit = FastLimit::new((), rule, 1).expect("a cost of 1 can pass");
         let start = Instant::now();
-        (0..DECISIONS)
-            .for_each(|_| assert!(pass(&mut [FastClaim::new(&limit, &table, ID)], || clock, process, |()| ())));
+        (0..DECISIONS).for_each(|_| assert!(pass(&mut [FastClaim::new(&limit, &table, ID)], || clock, process)));
         start.elapsed().as_nanos() as f64 / DECISIONS as f64
     });
     Figures::alone(median(times).round())

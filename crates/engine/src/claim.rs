@@ -62,6 +62,8 @@ pub struct Claim<'a, T> {
     pub evicts: bool,
     pub(crate) lock: Option<&'a Word>,
     pub(crate) slot: Option<Slot<'a>>,
+    /// What a charge starts from, while the lock is held.
+    pub(crate) state: u64,
     pub(crate) share: Option<Slot<'a>>,
 }
 
@@ -81,6 +83,7 @@ impl<'a, T> Claim<'a, T> {
             evicts: false,
             lock: None,
             slot: None,
+            state: 0,
             share: None,
         }
     }
@@ -103,8 +106,13 @@ impl<'a, T> Claim<'a, T> {
 
     /// What the key has spent once the decision stands.
     #[inline]
-    fn spent(&self) -> u64 {
+    pub(crate) fn spent(&self) -> u64 {
         self.spent_with(if self.outcome == Outcome::Charged { self.cost } else { 0 })
+    }
+
+    /// How many requests of cost 1 a key that has spent nothing may send at once.
+    pub fn at_once(&self) -> u64 {
+        self.rule.capacity() / self.rule.unit()
     }
 
     /// How many more requests of cost 1 would pass at once.
@@ -133,6 +141,12 @@ impl<'a, T> Claim<'a, T> {
             Rule::Quota(_) => Some(self.window_left()),
             Rule::Concurrency(_) => None,
         }
+    }
+
+    /// When a wait ends. A quota's counts from its reading, which is older than `now` if a store gave it.
+    #[inline]
+    pub fn date_after(&self, wait: u64, now: u64) -> u64 {
+        if let Rule::Quota(_) = self.rule { self.reading.now } else { now }.saturating_add(wait)
     }
 
     fn window_left(&self) -> u64 {

@@ -10,7 +10,7 @@ use crate::claim::{Claim, Outcome};
 use crate::clock::Clock;
 use crate::lock::{self, Process};
 use crate::rule::Rule;
-use crate::table::{Slot, share_id};
+use crate::table::{Counter, Slot, share_id};
 
 /// Which claims were refused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,18 +45,15 @@ pub fn decide<T>(claims: &mut [Claim<'_, T>], clock: Clock, process: Process) ->
     let mut needs_room = false;
     for claim in locked.0.iter_mut() {
         let group = claim.table.group(claim.id);
-        let slot = {
-            if !std::ptr::eq(held, group.lock()) {
-                lock::acquire(group.lock(), process);
-                (claim.lock, held) = (Some(group.lock()), group.lock());
-            }
-            claim.table.find(claim.id)
-        };
-        claim.slot = slot;
-        let state = slot.map_or(0, Slot::state);
-        let step = claim.table.step(state, claim.rule, 0, group.advance_to(claim.table.time(clock)));
-        claim.reading = step.reading;
-        // Even if the request is then refused, so that the wait it is told holds under its plan.
+        if !std::ptr::eq(held, group.lock()) {
+            lock::acquire(group.lock(), process);
+            (claim.lock, held) = (Some(group.lock()), group.lock());
+        }
+        let now = claim.table.time(group.advance_to(clock));
+        let Counter { slot, state, carried_until, is_upgrade } = claim.table.counter(claim.id, claim.rule, now);
+        let step = claim.table.step(state, claim.rule, 0, now);
+        (claim.slot, claim.state, claim.reading) = (slot, step.uncharged, step.reading);
+        // A reload has changed the limit, or the date was set back. The wait that a refusal tells must hold.
         if let Some(slot) = slot.filter(|_| step.uncharged != state) {
             claim.table.write(slot, claim.id, step.uncharged);
         }
@@ -67,6 +64,10 @@ pub fn decide<T>(claims: &mut [Claim<'_, T>], clock: Clock, process: Process) ->
         needs_room |= slot.is_none();
         if !claim.fits() {
             claim.outcome = Outcome::Exceeded;
+            claim.reading.window_end = carried_until.unwrap_or(claim.reading.window_end);
+            if is_upgrade {
+                claim.table.store_if_free(claim.id, state, now);
+            }
             verdict.note_refusal(claim.dry_run);
         }
     }
@@ -132,8 +133,7 @@ fn charge<T>(claim: &mut Claim<'_, T>, process: Process) {
     if claim.evicts {
         claim.table.count_forgotten(claim.id);
     }
-    let Claim { table, rule, id, cost, reading, .. } = *claim;
-    let state = if slot.id() == id { slot.state() } else { 0 };
+    let Claim { table, rule, id, cost, reading, state, .. } = *claim;
     table.write(slot, id, table.step(state, rule, cost.saturating_mul(rule.unit()), reading.now).charged);
 }
 
@@ -168,13 +168,13 @@ fn give_back<T>(claim: &Claim<'_, T>, cost: u64, clock: Clock, process: Process)
     let Claim { table, rule, id, .. } = *claim;
     let group = table.group(id);
     let _guard = lock::lock(group.lock(), process);
-    let slot = claim.slot.filter(|slot| slot.id() == id).or_else(|| table.find(id));
     if let Some(share) = claim.share {
-        return table.release_share(share, slot, id, process.id, cost);
+        let total = claim.slot.filter(|slot| slot.id() == id).or_else(|| table.find(id));
+        return table.release_share(share, total, id, process.id, cost);
     }
-    let now = group.advance_to(table.time(clock));
+    let now = table.time(group.advance_to(clock));
     let units = claim.refundable(cost, now);
-    if let Some(slot) = slot.filter(|_| units > 0) {
+    if let Some(slot) = table.counter(id, rule, now).slot.filter(|_| units > 0) {
         table.write(slot, id, table.state_less(slot.state(), rule, claim.reading, units, now));
     }
 }

@@ -6,6 +6,7 @@ mod fair;
 pub(crate) mod mortal;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
 #[cfg(not(test))]
 use std::{sync::atomic::AtomicU64, thread::yield_now};
 #[cfg(all(test, feature = "loom"))]
@@ -19,12 +20,26 @@ pub type Word = AtomicU64;
 /// Longer than any holder needs, unless it was descheduled or killed.
 const SPINS: u32 = if cfg!(all(test, feature = "loom")) { 1 } else { 200 };
 
+/// After so many, the holder is not merely waiting for this CPU, and a waiter sleeps.
+const YIELDS: u32 = if cfg!(all(test, feature = "loom")) { u32::MAX } else { 100 };
+const LONGEST_SLEEP: Duration = Duration::from_millis(10);
+const STALL: Duration = Duration::from_secs(1);
+
 /// The process that is at work on shared memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Process {
     /// Never 0, which marks a free lock.
     pub id: u32,
     pub is_alive: fn(u32) -> bool,
+    /// Gets the id of a living process that has kept this one waiting for a second.
+    pub on_stall: fn(u32),
+}
+
+impl Process {
+    /// One that outlives no other, and tells nobody of a stall.
+    pub const fn among_the_living(id: u32) -> Self {
+        Self { id, is_alive: |_| true, on_stall: |_| () }
+    }
 }
 
 /// Holds a lock until it is dropped.
@@ -83,17 +98,51 @@ fn is_dead(holder: u64, process: Process) -> bool {
 
 #[cold]
 fn wait_for(word: &Word, process: Process) {
-    loop {
+    let mut waiting = Waiting::default();
+    while !waiting.try_for(word, process) {}
+}
+
+/// Whether the lock can be had before a holder has kept it for a second.
+pub(crate) fn is_available(word: &Word, process: Process) -> bool {
+    let mut waiting = Waiting::default();
+    while !waiting.try_for(word, process) {
+        if waiting.has_stalled {
+            return false;
+        }
+    }
+    release(word);
+    true
+}
+
+#[derive(Default)]
+struct Waiting {
+    yields: u32,
+    asleep_since: Option<Instant>,
+    has_stalled: bool,
+}
+
+impl Waiting {
+    fn try_for(&mut self, word: &Word, process: Process) -> bool {
         for _ in 0..SPINS {
             if word.load(Relaxed) == 0 && take_from(word, 0, process) {
-                return;
+                return true;
             }
             std::hint::spin_loop();
         }
         let holder = word.load(Relaxed);
         if holder != 0 && is_dead(holder, process) && take_from(word, holder, process) {
-            return;
+            return true;
         }
-        yield_now();
+        if self.yields < YIELDS {
+            self.yields += 1;
+            yield_now();
+            return false;
+        }
+        let waited = self.asleep_since.get_or_insert_with(Instant::now).elapsed();
+        if waited >= STALL && holder != 0 && !std::mem::replace(&mut self.has_stalled, true) {
+            (process.on_stall)(holder as u32);
+        }
+        std::thread::sleep((waited / 8).min(LONGEST_SLEEP));
+        false
     }
 }

@@ -30,6 +30,8 @@ pub const MAX_BODY_BYTES: usize = 16 << 20;
 pub const SHARES: u64 = 10;
 /// How many expired records one call frees at most.
 const SWEEP_STEP: usize = 64;
+/// Copying about so much holds the lock for well under a millisecond.
+const MOVE_BYTES: usize = 256 << 10;
 
 /// One request's claim on a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,13 +106,8 @@ impl<'m> Records<'m> {
     /// Looks the key up, and claims it if it is free.
     pub fn begin(self, attempt: &Attempt, policy: &Policy, now: u64, process: Process) -> Lookup {
         let memory = self.0.lock(process);
-        if let Some(record) = memory.find_live(attempt.name, now) {
-            let entry = memory.entry(record);
-            return match entry.length {
-                _ if entry.attempt.fingerprint != attempt.fingerprint => Lookup::Mismatch,
-                None => Lookup::Running,
-                Some(_) => Lookup::Recorded(memory.response(record)),
-            };
+        if let Some(found) = memory.look_up(attempt, now) {
+            return found;
         }
         memory.sweep(now, SWEEP_STEP);
         let full = |limit, record: Option<Block>| {
@@ -124,6 +121,33 @@ impl<'m> Records<'m> {
                 let entry = Entry { attempt: *attempt, expiry: now.saturating_add(policy.lock_timeout), length: None };
                 if memory.insert(&entry, &[]) { Lookup::Begun } else { full(Limit::Zone, memory.next_to_expire()) }
             }
+        }
+    }
+
+    /// The same without claiming a key that is free.
+    pub fn look_up(self, attempt: &Attempt, now: u64, process: Process) -> Option<Lookup> {
+        (self.usage().records > 0).then(|| self.0.lock(process).look_up(attempt, now))?
+    }
+
+    /// A few finished records with their sealed responses, to be moved elsewhere and then [forgotten](Self::forget).
+    pub fn some_finished(self, now: u64, process: Process) -> Vec<(Attempt, Vec<u8>)> {
+        let (memory, mut bytes) = (self.0.lock(process), 0);
+        let entries = memory.latest_queued().take(4 * SWEEP_STEP).map(|record| (record, memory.entry(record)));
+        let finished =
+            entries.filter(|(_, entry)| entry.length.is_some() && entry.expiry > now).take_while(|(_, entry)| {
+                let has_room = bytes < MOVE_BYTES;
+                bytes += entry.length.unwrap_or(0);
+                has_room
+            });
+        finished.map(|(record, entry)| (entry.attempt, memory.response(record))).collect()
+    }
+
+    pub fn forget(self, attempt: &Attempt, process: Process) {
+        let memory = self.0.lock(process);
+        if let Some(record) =
+            memory.find_record(attempt.name).filter(|&record| memory.entry(record).attempt == *attempt)
+        {
+            memory.remove(record);
         }
     }
 
@@ -173,6 +197,11 @@ impl<'m> Records<'m> {
         lock::release_if_abandoned(self.0.lock_word(), process);
     }
 
+    /// False if a process that has stopped holds the lock.
+    pub fn is_available(self, process: Process) -> bool {
+        lock::is_available(self.0.lock_word(), process)
+    }
+
     pub fn usage(self) -> Usage {
         let (records, used_blocks) = self.0.counts();
         let bytes = |blocks: u32| u64::from(blocks) * BLOCK_BYTES as u64;
@@ -181,6 +210,16 @@ impl<'m> Records<'m> {
 }
 
 impl Memory<'_> {
+    fn look_up(&self, attempt: &Attempt, now: u64) -> Option<Lookup> {
+        let record = self.find_live(attempt.name, now)?;
+        let entry = self.entry(record);
+        Some(match entry.length {
+            _ if entry.attempt.fingerprint != attempt.fingerprint => Lookup::Mismatch,
+            None => Lookup::Running,
+            Some(_) => Lookup::Recorded(self.response(record)),
+        })
+    }
+
     /// Frees the record of that name if it has expired.
     fn find_live(&self, name: u128, now: u64) -> Option<Block> {
         let record = self.find_record(name)?;

@@ -7,14 +7,17 @@
 mod counter;
 mod dictionary;
 mod holders;
+mod plans;
+mod room;
+mod sharing;
 mod slot;
 pub(crate) mod step;
 mod upkeep;
 
-pub use upkeep::Entry;
-pub(crate) use {holders::share_id, slot::Slot};
+pub(crate) use {holders::share_id, plans::Counter, slot::Slot};
+pub use {sharing::Taken, upkeep::Entry};
 
-use crate::clock::{Clock, MINUTE};
+use crate::clock::Clock;
 use crate::lock::Word;
 use crate::rule::Kind;
 use dictionary::Dictionary;
@@ -28,8 +31,6 @@ const MIN_GROUP_BUCKETS: usize = 256;
 const MAX_GROUPS: usize = 256;
 /// A group's own words take a cache line, so that two locks never share one.
 const GROUP_WORDS: usize = 8;
-/// Workers' cached clocks differ by less. A larger step back means that the date was set.
-const MAX_CLOCK_SKEW: u64 = MINUTE;
 
 type Bucket = [[Word; 2]; BUCKET_SLOTS];
 
@@ -42,6 +43,7 @@ pub enum OnFull {
 pub struct Table<'m> {
     kind: Kind,
     on_full: OnFull,
+    has_plans: bool,
     dictionary: Dictionary<'m>,
     groups: &'m [[Word; GROUP_WORDS]],
     buckets: &'m [Bucket],
@@ -60,14 +62,6 @@ pub struct Usage {
 #[derive(Clone, Copy)]
 pub(crate) struct Group<'m>(&'m [Word; GROUP_WORDS]);
 
-/// Where a new key can go.
-#[derive(Clone, Copy)]
-pub(crate) struct Vacancy<'m> {
-    pub slot: Slot<'m>,
-    /// What the key in that slot has spent; 0 if it is free.
-    pub spent: f64,
-}
-
 impl<'m> Table<'m> {
     /// Lays a table over zeroed memory, or over memory that holds one of the same size and kind.
     /// `None` if there is too little.
@@ -80,11 +74,21 @@ impl<'m> Table<'m> {
         (group_buckets > 0).then(|| Self {
             kind,
             on_full: if kind == Kind::Concurrency { OnFull::Refuse } else { on_full },
+            has_plans: false,
             dictionary: Dictionary(dictionary),
             groups: groups.as_chunks().0,
             buckets: &buckets[..group_buckets * group_count],
             group_buckets,
         })
+    }
+
+    /// For a zone whose rate or quota differs from request to request. The fast path does not take it.
+    pub fn with_plans(self, has_plans: bool) -> Self {
+        Self { has_plans, ..self }
+    }
+
+    pub fn has_plans(&self) -> bool {
+        self.has_plans
     }
 
     pub fn kind(&self) -> Kind {
@@ -163,58 +167,10 @@ impl<'m> Table<'m> {
         None
     }
 
-    /// A free slot or, if the table evicts, the slot of the key that has spent least. Passes over
-    /// slots that are `promised` to the same request.
-    pub(crate) fn vacancy(&self, id: u64, now: u64, promised: impl Fn(Slot<'m>) -> bool) -> Option<Vacancy<'m>> {
-        if let Some(slot) = self.free_slot(id, now, &promised) {
-            return Some(Vacancy { slot, spent: 0.0 });
-        }
-        if self.on_full == OnFull::Refuse {
-            return None;
-        }
-        let mut least = Vacancy { slot: Slot(&self.first_bucket(id)[0]), spent: f64::INFINITY };
-        for slot in [self.first_bucket(id), self.second_bucket(id)].into_iter().flatten().map(Slot) {
-            let spent = self.weight(slot.state(), now);
-            if spent < least.spent && !promised(slot) {
-                least = Vacancy { slot, spent };
-            }
-        }
-        Some(least).filter(|least| least.spent.is_finite())
-    }
-
-    /// An unused or expired slot in the emptier of the id's buckets.
-    pub(crate) fn free_slot(&self, id: u64, now: u64, promised: impl Fn(Slot<'m>) -> bool) -> Option<Slot<'m>> {
-        let bucket = self.first_bucket(id);
-        // A bucket fills from the front, so this shows at a glance that most of it is free.
-        if bucket[BUCKET_SLOTS / 2 - 1..].iter().all(|slot| Slot(slot).state() == 0)
-            && let Some(slot) =
-                bucket.iter().map(Slot).find(|&slot| !self.is_live(slot.state(), now) && !promised(slot))
-        {
-            return Some(slot);
-        }
-        let first = (bucket, self.free_places(bucket, now));
-        let pick = |(bucket, free): (&'m Bucket, u32)| {
-            let places = free.trailing_zeros() as usize..BUCKET_SLOTS;
-            places
-                .filter(|place| free >> place & 1 != 0)
-                .map(|place| Slot(&bucket[place]))
-                .find(|&slot| !promised(slot))
-        };
-        // Keeping to the first bucket while it has room makes most lookups short.
-        if first.1.count_ones() as usize > BUCKET_SLOTS / 2
-            && let Some(slot) = pick(first)
-        {
-            return Some(slot);
-        }
-        let second = (self.second_bucket(id), self.free_places(self.second_bucket(id), now));
-        let (emptier, fuller) =
-            if second.1.count_ones() > first.1.count_ones() { (second, first) } else { (first, second) };
-        pick(emptier).or_else(|| pick(fuller))
-    }
-
-    /// One bit for each slot.
-    fn free_places(&self, bucket: &'m Bucket, now: u64) -> u32 {
-        bucket.iter().rev().fold(0, |free, slot| free << 1 | u32::from(!self.is_live(Slot(slot).state(), now)))
+    /// Every slot that the id may have, each once.
+    fn places_of(&self, id: u64) -> impl Iterator<Item = Slot<'m>> + Clone + use<'m> {
+        let (first, second) = (self.first_bucket(id), self.second_bucket(id));
+        first.iter().chain(if std::ptr::eq(first, second) { &[][..] } else { second }).map(Slot)
     }
 
     /// Gives the slot to `id` with this state, or frees it if the state is 0. Needs the lock.
@@ -255,16 +211,13 @@ impl<'m> Group<'m> {
         &self.0[0]
     }
 
-    /// The latest time that any holder of the lock has shown, so that a worker with an older cached
-    /// clock neither reopens a window nor sees debt that has drained.
+    /// The clock at the latest time that any holder of the lock has shown, so that a worker with an
+    /// older cached clock neither reopens a window nor sees debt that has drained.
     #[inline]
-    pub fn advance_to(self, now: u64) -> u64 {
-        let latest = self.0[1].load(Relaxed);
-        if latest.wrapping_sub(now) < MAX_CLOCK_SKEW {
-            return latest;
-        }
-        self.0[1].store(now, Relaxed);
-        now
+    pub fn advance_to(self, clock: Clock) -> Clock {
+        let steady = self.0[1].load(Relaxed).max(clock.steady);
+        self.0[1].store(steady, Relaxed);
+        Clock { steady, wall: clock.wall.wrapping_add(steady - clock.steady) }
     }
 
     /// Needs the lock.

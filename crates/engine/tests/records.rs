@@ -4,7 +4,7 @@ use limit_id_engine::identity::{Class, Secret};
 use limit_id_engine::lock::{Process, Word};
 use limit_id_engine::records::*;
 
-const PROCESS: Process = Process { id: 1, is_alive: |_| true };
+const PROCESS: Process = Process::among_the_living(1);
 const POLICY: Policy = Policy { ttl: 1000, lock_timeout: 100, per_key: None };
 
 fn zone(bytes: usize) -> Vec<Word> {

@@ -5,12 +5,13 @@ use limit_id_engine::identity::Secret;
 use limit_id_engine::lock::{Process, Word};
 use limit_id_engine::rule::{Bucket, Kind, Rate};
 use limit_id_engine::state::format::FormatError;
-use limit_id_engine::state::{Content, Keying, LoadError, Ownership, Persistent, StateFile};
+use limit_id_engine::state::{Choice, Content, Keying, LoadError, Output, Ownership, Persistent, Saved, StateFile};
 use limit_id_engine::table::{Entry, OnFull, Table};
+use std::collections::BTreeMap;
 use std::{fs, io};
 use tempfile::TempDir;
 
-const PROCESS: Process = Process { id: 1, is_alive: |_| true };
+const PROCESS: Process = Process::among_the_living(1);
 const NOW: Clock = Clock { steady: 900 * HOUR, wall: 1_800_000_000_000 };
 
 fn table(kind: Kind) -> Table<'static> {
@@ -39,7 +40,7 @@ fn holding(kind: Kind, entries: impl IntoIterator<Item = (u64, Entry)>) -> Table
 fn saved(source: &dyn Persistent) -> (TempDir, StateFile) {
     let directory = TempDir::new().unwrap();
     let file = StateFile::new(directory.path().join("zone"));
-    file.save(source, keying(), NOW, PROCESS, || true).unwrap().unwrap();
+    file.save((source, keying()), None, NOW, PROCESS, || true).unwrap().unwrap();
     (directory, file)
 }
 
@@ -96,7 +97,7 @@ fn any_words_in_a_sound_block_leave_a_table_that_works() {
         let table = table(kind);
         for (first, second) in words.iter().flat_map(|&first| words.map(|second| (first, second))) {
             for saved_at in [0, NOW.wall, u64::MAX] {
-                table.load([5, first, second].map(u64::to_le_bytes).as_flattened(), saved_at, NOW, PROCESS);
+                table.load([5, first, second].map(u64::to_le_bytes).as_flattened(), saved_at, &|_| true, NOW, PROCESS);
             }
         }
         assert_eq!(table.entries(NOW).count(), 1);
@@ -115,7 +116,7 @@ fn a_file_for_another_limit_or_secret_is_not_loaded() {
 fn only_a_random_secret_is_saved() {
     let (_directory, file) = saved(&table(Kind::Quota));
     assert!(file.header().unwrap().keying.random_secret == Some(Secret([7; 32])));
-    file.save(&table(Kind::Quota), Keying::of(&Secret([7; 32]), false), NOW, PROCESS, || true).unwrap();
+    file.save((&table(Kind::Quota), Keying::of(&Secret([7; 32]), false)), None, NOW, PROCESS, || true).unwrap();
     assert!(!fs::read(file.path()).unwrap().windows(8).any(|bytes| bytes == [7; 8]));
 }
 
@@ -126,45 +127,115 @@ impl Persistent for FailsHalfWay {
         Content::Records
     }
 
-    fn save(&self, _: Clock, _: Process, block: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
-        block(&vec![1; 1 << 20]).and(Err(io::ErrorKind::StorageFull.into()))
+    fn save(&self, _: Clock, _: Process, choose: Choice<'_>, output: Output<'_>) -> io::Result<()> {
+        if choose(1, 1) { output(&vec![1; 1 << 20]).and(Err(io::ErrorKind::StorageFull.into())) } else { Ok(()) }
     }
 
-    fn load(&self, _: &[u8], _: u64, _: Clock, _: Process) {}
+    fn load(&self, _: &[u8], _: u64, _: &dyn Fn(u64) -> bool, _: Clock, _: Process) {}
 }
 
 #[test]
 fn a_save_that_fails_or_is_no_longer_wanted_leaves_only_the_last_good_file() {
     let (directory, file) = saved(&holding(Kind::Quota, [(1, quota(1))]));
     let good = fs::read(file.path()).unwrap();
-    assert!(file.save(&FailsHalfWay, keying(), NOW, PROCESS, || true).is_err());
-    assert_eq!(file.save(&table(Kind::Quota), keying(), NOW, PROCESS, || false).unwrap(), None);
+    assert!(file.save((&FailsHalfWay, keying()), None, NOW, PROCESS, || true).is_err());
+    assert!(file.save((&table(Kind::Quota), keying()), None, NOW, PROCESS, || false).unwrap().is_none());
     assert_eq!(fs::read(file.path()).unwrap(), good);
     assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 1);
 }
 
-#[test]
-fn the_digest_changes_with_a_charge_and_not_with_time() {
-    let table = holding(Kind::Rate, [(1, owed_at_one_a_minute(10))]);
-    let digest = table.digest(NOW, PROCESS);
-    assert_eq!(table.digest(NOW.after(MINUTE), PROCESS), digest);
-    table.put(1, owed_at_one_a_minute(11), NOW, PROCESS);
-    assert_ne!(table.digest(NOW, PROCESS), digest);
+fn save(file: &StateFile, table: &Table<'_>, last: Option<Saved>, clock: Clock) -> Option<Saved> {
+    file.save((table, keying()), last, clock, PROCESS, || true).unwrap()
 }
 
 #[test]
-fn the_newest_owner_holds_the_file_until_it_is_gone() {
-    let (_directory, file) = saved(&table(Kind::Quota));
-    let (mut old, mut new) = (Ownership::of(&file), Ownership::of(&file));
-    old.seize().unwrap();
+fn a_charge_is_saved_and_the_passing_of_time_is_not() {
+    let table = holding(Kind::Rate, [(1, owed_at_one_a_minute(10))]);
+    let (_directory, file) = saved(&table);
+    let (last, edition) = (save(&file, &table, None, NOW), file.edition());
+    let last = save(&file, &table, last, NOW.after(MINUTE));
+    assert_eq!(file.edition(), edition);
+    table.put(1, owed_at_one_a_minute(11), NOW, PROCESS);
+    save(&file, &table, last, NOW.after(MINUTE));
+    assert_ne!(file.edition(), edition);
+}
 
-    new.ask_for_save();
-    assert!(new.awaits_save() && old.is_asked_for_save());
+fn contents(table: &Table<'_>, clock: Clock) -> BTreeMap<u64, Entry> {
+    table.entries(clock).collect()
+}
+
+fn reloaded(file: &StateFile, kind: Kind, clock: Clock) -> BTreeMap<u64, Entry> {
+    let loaded = table(kind);
+    file.load(&loaded, keying(), clock, PROCESS).unwrap();
+    contents(&loaded, clock)
+}
+
+fn id(number: u64) -> u64 {
+    number.wrapping_mul(0xd6e8_feb8_6659_fd93)
+}
+
+#[test]
+fn a_large_file_gets_its_changes_beside_it_until_they_outgrow_it() {
+    for (kind, entry) in [(Kind::Quota, quota as fn(u64) -> Entry), (Kind::Rate, owed_at_one_a_minute)] {
+        let table = holding(kind, (1..=3000).map(|n| (id(n), entry(100))));
+        let (directory, file) = saved(&table);
+        let changes = || fs::metadata(directory.path().join("zone.changes")).map_or(0, |changes| changes.len());
+        let (mut last, mut rewrites) = (save(&file, &table, None, NOW), 0);
+        for round in 1..=40 {
+            let (clock, before) = (NOW.after(3000 * round), changes());
+            // One key is forgiven, one is refunded, one is new, and ten are charged.
+            [round, 100 + round].into_iter().for_each(|n| table.remove(id(n), PROCESS));
+            [100 + round, 5000 + round].into_iter().for_each(|n| table.put(id(n), entry(50), clock, PROCESS));
+            (200..210).for_each(|n| table.put(id(n), entry(100 + round), clock, PROCESS));
+            last = save(&file, &table, last, clock);
+            assert!(changes() == 0 || (before + 1..before + 4096).contains(&changes()));
+            rewrites += u32::from(changes() == 0);
+            assert_eq!(reloaded(&file, kind, clock), contents(&table, clock));
+        }
+        assert_eq!(rewrites, 1);
+    }
+}
+
+#[test]
+fn changes_count_as_far_as_they_are_whole_and_only_for_their_own_file() {
+    let table = holding(Kind::Quota, (1..=3000).map(|n| (id(n), quota(1))));
+    let (directory, file) = saved(&table);
+    let (path, mut last) = (directory.path().join("zone.changes"), save(&file, &table, None, NOW));
+    let mut stages = vec![(0, quota(1))];
+    for count in [2, 3] {
+        table.put(id(7), quota(count), NOW, PROCESS);
+        last = save(&file, &table, last, NOW);
+        stages.push((fs::metadata(&path).unwrap().len() as usize, quota(count)));
+    }
+    let changes = fs::read(&path).unwrap();
+    for length in (0..changes.len()).step_by(29).chain([changes.len() - 1, changes.len()]) {
+        fs::write(&path, &changes[..length]).unwrap();
+        let (_, expected) = stages.iter().rfind(|&&(end, _)| end <= length).unwrap();
+        assert_eq!(reloaded(&file, Kind::Quota, NOW)[&id(7)], *expected);
+    }
+    table.remove(id(7), PROCESS);
+    save(&file, &table, None, NOW.after(1));
+    fs::write(&path, changes).unwrap();
+    assert_eq!(reloaded(&file, Kind::Quota, NOW), contents(&table, NOW));
+}
+
+#[test]
+fn the_newest_owner_holds_the_files_until_it_is_gone() {
+    let directory = TempDir::new().unwrap();
+    let files = ["a", "b"].map(|name| StateFile::new(directory.path().join(name)));
+    let tenures = |ownership: &Ownership| files.each_ref().map(|file| ownership.tenure(file));
+    let (mut old, mut new) = (Ownership::default(), Ownership::default());
+    files.iter().for_each(|file| old.seize(file).unwrap());
+
+    Ownership::ask_for_save(&files[1]);
+    assert!(Ownership::awaits_save(&files[1]) && old.is_asked_for_save());
     old.answer();
-    assert!(!new.awaits_save());
+    assert!(!Ownership::awaits_save(&files[1]));
 
-    new.seize().unwrap();
-    assert!(new.is_held() && !old.is_held() && !old.take_if_abandoned().unwrap());
+    files.iter().for_each(|file| new.seize(file).unwrap());
+    old.take_if_abandoned(&files[0]).unwrap();
+    assert_eq!((tenures(&new), tenures(&old)), ([Some(0); 2], [None; 2]));
     drop(new);
-    assert!(old.take_if_abandoned().unwrap() && old.is_held());
+    old.take_if_abandoned(&files[0]).unwrap();
+    assert_eq!(tenures(&old), [Some(1); 2]);
 }

@@ -35,7 +35,7 @@ thread_local! {
 }
 
 fn worker(id: u32) -> Process {
-    Process { id, is_alive: |id| DEAD.with_borrow(|dead| !dead.contains(&id)) }
+    Process { id, is_alive: |id| DEAD.with_borrow(|dead| !dead.contains(&id)), on_stall: |_| () }
 }
 
 proptest! {
@@ -163,6 +163,33 @@ fn a_flood_of_fresh_keys_pardons_none_that_has_spent_more() {
 }
 
 #[test]
+fn newcomers_to_a_table_full_of_heavier_keys_get_room_to_be_counted() {
+    for (rule, spent) in [(rate("1r/m", 9), 10), (quota(10, HOUR), 10), (quota(10, HOUR), 4)] {
+        let zone = Zone::new(rule.kind(), 64_000);
+        let table = zone.table(OnFull::Evict);
+        (0..80_000).for_each(|key| _ = request(&table, &rule, key, spent, START));
+        let turns = (0..30).flat_map(|round| (100_000..100_500).map(move |key| (key, START.after(round))));
+        let passed = turns.filter(|&(key, clock)| !request(&table, &rule, key, 1, clock).is_refused()).count();
+        assert!((5000..=5100).contains(&passed), "{passed}");
+    }
+}
+
+#[test]
+fn exhausted_keys_that_fill_three_quarters_of_a_table_are_not_pardoned() {
+    for rule in [rate("1r/m", 9), quota(10, HOUR)] {
+        let zone = Zone::new(rule.kind(), 16_000);
+        let table = zone.table(OnFull::Evict);
+        let (exhausted, mut others) = (0..table.usage().capacity * 3 / 4, 100_000..);
+        let mut flood =
+            |count| others.by_ref().take(count).for_each(|key| _ = request(&table, &rule, key, 1 + key % 9, START));
+        flood(1000);
+        exhausted.clone().for_each(|key| _ = request(&table, &rule, key, 10, START));
+        flood(40_000);
+        assert!(exhausted.into_iter().all(|key| request(&table, &rule, key, 1, START).is_refused()));
+    }
+}
+
+#[test]
 fn a_table_that_refuses_forgets_nothing_and_has_room_again_once_keys_expire() {
     let (zone, rule) = (Zone::new(Kind::Quota, 16), quota(9, MINUTE));
     let table = zone.table(OnFull::Refuse);
@@ -193,7 +220,7 @@ fn releasing_a_slot_that_was_reclaimed_touches_no_other_key() {
     let table = zone.table(OnFull::Refuse);
     table.join(WORKER);
     let mut reclaimed = request(&table, &rule, 0, 1, START);
-    table.reclaim(Process { id: 2, is_alive: |_| false });
+    table.reclaim(Process { id: 2, is_alive: |_| false, on_stall: |_| () });
     (1..=8).for_each(|key| _ = request(&table, &rule, key, 1, START));
     amend(&mut reclaimed, 0, START, WORKER);
     assert_eq!(request(&table, &rule, 9, 1, START).outcome, Outcome::Full);

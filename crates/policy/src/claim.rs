@@ -12,12 +12,14 @@ pub struct Tag<'r> {
     pub limit: &'r Limit,
     /// What a store gave for the charge, so that it can be amended there. 0 in the zone's own table.
     pub receipt: u64,
+    /// `settle=` has named a cost before the request's end. A later one can only raise it.
+    pub is_settled: bool,
 }
 
 impl<'r> Tag<'r> {
     #[inline]
     pub fn of(limit: &'r Limit) -> Self {
-        Self { limit, receipt: 0 }
+        Self { limit, receipt: 0, is_settled: false }
     }
 }
 

@@ -16,7 +16,7 @@ mod zone;
 pub use block::{Block, Stage, Surroundings};
 pub use host::{Error, Host, Place, Template, Variable, variable_name};
 pub use key::{Key, Keys, Source};
-pub use limit::{Limit, Plan};
+pub use limit::{Condition, Limit, Plan};
 pub use params::Value;
 pub use secret::Keying;
 pub use settings::{Headers, Level, Settings};
@@ -48,7 +48,7 @@ impl Lines {
         });
         let zones: Vec<_> = zones.collect::<Result<_, _>>()?;
         let limits = self.limits.into_iter().enumerate().map(|(position, line)| {
-            let limit = line.link(host, position, &zones).map_err(|error| error.at(&line.place))?;
+            let limit = line.link(host, position, &zones, keys).map_err(|error| error.at(&line.place))?;
             Ok((line, limit.map(Rc::new)))
         });
         Ok(Linked { limits: limits.collect::<Result<_, Error>>()?, zones })

@@ -14,7 +14,7 @@ pub use sent::{each_sent, sent_ids};
 pub use text::key_variable;
 
 use crate::claim::{Claim, Tag};
-use crate::config::{Counted, Key, Limit, Zone};
+use crate::config::{Condition, Counted, Key, Limit, Zone};
 use crate::{OutOfMemory, View};
 use limit_id_engine::body::Unreadable;
 use limit_id_engine::table::Table;
@@ -109,7 +109,7 @@ pub struct Identifier {
 }
 
 impl Identifier {
-    /// Gives a claim for each value of the limit's key; none if the plan is `off`.
+    /// Gives a claim for each value of the limit's key; none if the plan is `off` or `if=` does not hold.
     #[inline]
     pub fn claims<'r>(
         &mut self,
@@ -118,6 +118,9 @@ impl Identifier {
         table: &'r Table<'r>,
         mut add: impl FnMut(Claim<'r>) -> Result<(), OutOfMemory>,
     ) -> Result<(), Failure<'r>> {
+        if !limit.condition.map_or(Ok(true), |condition| holds(request, condition))? {
+            return Ok(());
+        }
         let ids = self.ids(request, &limit.zone)?;
         if ids.as_slice().is_empty() {
             return Ok(());
@@ -155,8 +158,23 @@ impl Identifier {
     }
 }
 
-/// Reads the keys of a zone that need the body, and nothing else.
-pub fn read_body_keys<'r>(request: impl View<'r>, zone: &'r Zone) -> Result<(), Failure<'r>> {
-    let caller = Caller { request, hasher: &zone.hasher };
-    zone.counted.keys().iter().filter(|key| key.sent.body.is_some()).try_for_each(|key| sent_ids(caller, key).map(drop))
+/// A body that cannot be read is refused, or sending one would be a way round the limit.
+fn holds<'r>(request: impl View<'r>, condition: Condition) -> Result<bool, Failure<'r>> {
+    if !condition.may_need_body {
+        return Ok(!matches!(request.variable(condition.variable), b"" | b"0"));
+    }
+    let failure = &request.notes_or_new()?.failure;
+    let earlier = failure.take();
+    let value = request.peek(condition.variable);
+    match failure.replace(earlier) {
+        None | Some(Failure::Missing(_)) => Ok(!matches!(value, b"" | b"0")),
+        Some(&failure) => Err(failure),
+    }
+}
+
+/// Reads what a limit needs of the body, and nothing else.
+pub fn read_body_keys<'r>(request: impl View<'r>, limit: &'r Limit) -> Result<(), Failure<'r>> {
+    let (caller, keys) = (Caller { request, hasher: &limit.zone.hasher }, limit.zone.counted.keys());
+    limit.condition.filter(|condition| condition.may_need_body).map(|it| holds(request, it)).transpose()?;
+    keys.iter().filter(|key| key.sent.body.is_some()).try_for_each(|key| sent_ids(caller, key).map(drop))
 }

@@ -20,10 +20,7 @@ impl Duties {
         limits.fold(Self::default(), |others, limit| Self {
             adds_headers: settings.headers().on_pass,
             refunds: others.refunds || limit.has_refund(),
-            acts_at_end: others.acts_at_end
-                || limit.has_refund()
-                || limit.settle.is_some()
-                || limit.zone.memory.kind == Kind::Concurrency,
+            acts_at_end: others.acts_at_end || limit.has_refund() || limit.settle.is_some() || limit.is_concurrency(),
         })
     }
 }
@@ -51,6 +48,35 @@ pub fn is_cancelled(claim: &Claim<'_>, occasion: Occasion) -> bool {
 
 /// The cost that `settle=` names. A fraction is rounded up, and a cost past the largest is the largest.
 pub fn final_cost<'r>(request: impl View<'r>, limit: &Limit) -> Option<u64> {
-    let cost: f64 = str::from_utf8(request.variable(limit.settle?)).ok()?.trim().parse().ok()?;
+    cost_in(request.variable(limit.settle?))
+}
+
+/// The same before the request's end, which leaves the variable to be read anew then.
+pub fn cost_so_far<'r>(request: impl View<'r>, limit: &Limit) -> Option<u64> {
+    cost_in(request.peek(limit.settle?))
+}
+
+fn cost_in(text: &[u8]) -> Option<u64> {
+    let cost: f64 = str::from_utf8(text).ok()?.trim().parse().ok()?;
     (cost.is_finite() && cost >= 0.0).then(|| (cost.ceil() as u64).min(MAX_COUNT))
+}
+
+/// The application's status, from the last status of each upstream that a request went through. `None`
+/// where nginx's own stands. What follows an error or a redirect is only how nginx presents it.
+pub fn status_of_upstreams(statuses: impl Iterator<Item = Option<u16>>) -> Option<u16> {
+    let mut last = None;
+    for status in statuses {
+        last = status;
+        if status >= Some(300) {
+            break;
+        }
+    }
+    last
+}
+
+/// The usual HTTP status for each gRPC code. A cancelled call is a client that left.
+pub fn status_of_grpc(code: &[u8]) -> u16 {
+    const STATUSES: [u16; 17] = [200, 499, 500, 400, 504, 404, 409, 403, 429, 400, 409, 400, 501, 500, 503, 500, 401];
+    let code = str::from_utf8(code).ok().and_then(|code| code.trim().parse::<usize>().ok());
+    code.and_then(|code| STATUSES.get(code)).map_or(500, |&status| status)
 }

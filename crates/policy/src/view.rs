@@ -33,6 +33,8 @@ pub trait View<'r>: Copy {
     fn body(&self, max_length: usize) -> Body<'_>;
     /// Empty if it has no value.
     fn variable(self, variable: Variable) -> &'r [u8];
+    /// The same, without a `map` keeping what it has found.
+    fn peek(self, variable: Variable) -> &'r [u8];
     fn evaluate(self, template: &Template) -> Result<&'r [u8], OutOfMemory>;
     /// Whether the application has accepted this credential of a key with `confirm=`.
     fn is_confirmed(self, key: &Key, id: u64) -> bool;

@@ -11,7 +11,7 @@ pub fn key(id: u64, zone: &str, what: &str) -> String {
     format!("{PREFIX}:{{{id:016x}}}:{zone}:{what}")
 }
 
-pub(crate) fn probe_key(number: u16) -> String {
+pub(crate) fn probe_key(number: impl std::fmt::Display) -> String {
     format!("{PREFIX}:probe:{number}")
 }
 
@@ -49,6 +49,10 @@ impl Call {
 
     fn words(&self) -> impl Iterator<Item = &[u8]> {
         self.by_digest.args_iter().filter_map(|word| if let Arg::Simple(bytes) = word { Some(bytes) } else { None })
+    }
+
+    pub(crate) fn first_key(&self) -> &[u8] {
+        self.words().nth(3).unwrap_or_default()
     }
 
     pub(crate) fn size(&self) -> usize {

@@ -1,8 +1,9 @@
 //! Where a store is and how to be let in.
 
-use crate::url::{Topology, Url};
+use crate::url::Url;
 use rustls::RootCertStore;
-use rustls::pki_types::{CertificateDer, pem::PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use rustls::{crypto::ring::sign::any_supported_type, sign::CertifiedKey};
 use std::time::Duration;
 
 #[derive(Clone)]
@@ -10,6 +11,8 @@ pub struct Endpoint {
     pub(crate) url: Url,
     /// PEM. Without it, the system's authorities are trusted.
     pub(crate) authorities: Option<Vec<u8>>,
+    /// The client's certificates and key, as PEM.
+    pub(crate) identity: Option<(Vec<u8>, Vec<u8>)>,
     /// How long a call may take.
     pub(crate) timeout: Duration,
 }
@@ -26,11 +29,13 @@ pub enum BadAccess {
     NoTls,
     #[error("expected one or more certificates in PEM format")]
     Authorities,
+    #[error("expected the certificate's own private key, in PEM format and without a passphrase")]
+    Key,
 }
 
 impl Endpoint {
     pub fn new(url: Url, timeout: Duration) -> Self {
-        Self { url, authorities: None, timeout }
+        Self { url, authorities: None, identity: None, timeout }
     }
 
     /// Takes the password from a file's contents. A byte-order mark and line ends do not count.
@@ -57,16 +62,30 @@ impl Endpoint {
         Ok(())
     }
 
+    /// Shows the server a certificate, from the contents of PEM files. One file may hold both.
+    pub fn set_identity(&mut self, certificates: &[u8], key: &[u8]) -> Result<(), BadAccess> {
+        if !self.url.uses_tls {
+            return Err(BadAccess::NoTls);
+        }
+        let (certificates, key) = (without_bom(certificates), without_bom(key));
+        let chain = CertificateDer::pem_slice_iter(certificates).collect::<Result<Vec<_>, _>>().ok();
+        let chain = chain.filter(|chain| !chain.is_empty()).ok_or(BadAccess::Authorities)?;
+        let private = PrivateKeyDer::from_pem_slice(key).map_err(|_| BadAccess::Key)?;
+        let pair = CertifiedKey::new(chain, any_supported_type(&private).map_err(|_| BadAccess::Key)?);
+        // Any other error is a certificate that only the server can read, such as one of X.509 version 1.
+        if pair.keys_match() == Err(rustls::InconsistentKeys::KeyMismatch.into()) {
+            return Err(BadAccess::Key);
+        }
+        self.identity = Some((certificates.to_vec(), key.to_vec()));
+        Ok(())
+    }
+
     /// For when all is set. Without a password the client would silently act as the default user.
     pub fn check(&self) -> Result<(), BadAccess> {
         match self.url {
             Url { user: Some(_), password: None, .. } => Err(BadAccess::UserWithoutPassword),
             _ => Ok(()),
         }
-    }
-
-    pub(crate) fn is_cluster(&self) -> bool {
-        self.url.topology == Topology::Cluster
     }
 }
 

@@ -1,6 +1,7 @@
 //! One worker's side of the limits that a fleet shares.
 
 mod batch;
+mod carry;
 mod claim;
 mod decision;
 mod lease;
@@ -20,7 +21,7 @@ use limit_id_engine::table::Entry;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// How often [`Limits::tick`] is to be called, in milliseconds.
 pub const TICK: u64 = 250;
@@ -42,6 +43,10 @@ pub struct Limits {
     /// By store.
     batches: RefCell<BTreeMap<usize, batch::Batch>>,
     flush_soon: Box<dyn Fn()>,
+    started: Instant,
+    /// By store, the most that its time has been ahead of the milliseconds since `started`.
+    clock_leads: RefCell<BTreeMap<usize, u64>>,
+    carries: RefCell<carry::Carries>,
     refusals: RefCell<refusals::Refusals>,
     slots: RefCell<slots::Slots>,
     leases: RefCell<lease::Leases>,
@@ -64,6 +69,9 @@ impl Limits {
             last_token: Cell::new(getrandom::u64().map_err(|error| std::io::Error::other(error.to_string()))?),
             batches: RefCell::default(),
             flush_soon: Box::new(flush_soon),
+            started: Instant::now(),
+            clock_leads: RefCell::default(),
+            carries: RefCell::default(),
             refusals: RefCell::default(),
             slots: RefCell::default(),
             leases: RefCell::default(),
@@ -129,6 +137,7 @@ impl Limits {
         self.refusals.borrow_mut().sweep(self.now());
         self.tend_leases();
         self.tend_slots();
+        self.carry_again();
     }
 
     /// Hands back every lease and slot. Blocks, for a process that is exiting.

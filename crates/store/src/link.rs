@@ -2,8 +2,10 @@
 //!
 //! Calls cross as owned data. Replies come back in an inbox, and a number pairs each with its callback.
 
+mod cluster;
 mod connection;
-mod shards;
+mod dialer;
+mod server;
 mod thread;
 
 use crate::{Call, Endpoint, Failure, Value};
@@ -28,7 +30,18 @@ pub enum Event<'a> {
 
 enum Message {
     Reply { number: u64, reply: Result<Value, Failure> },
-    Health { store: usize, health: Result<(), Failure> },
+    Health { store: usize, health: Health },
+}
+
+#[derive(Clone, PartialEq, Eq)]
+enum Health {
+    /// Among shards, a script reaches only keys that share their hash tag.
+    Up {
+        is_sharded: bool,
+    },
+    /// Some of a cluster's shards answer.
+    Partial(Failure),
+    Down(Failure),
 }
 
 struct Job {
@@ -68,7 +81,9 @@ struct Pending {
 
 #[derive(Default)]
 struct Queue {
-    is_cluster: bool,
+    timeout: Duration,
+    /// False until that is known.
+    is_one_server: Cell<bool>,
     is_down: Cell<bool>,
     calls: Cell<usize>,
     bytes: Cell<usize>,
@@ -94,8 +109,7 @@ impl Link {
         observe: impl Fn(usize, Event<'_>) + 'static,
     ) -> std::io::Result<Self> {
         let inbox = Arc::new(Inbox { messages: Mutex::default(), filled: Condvar::new(), wake: Box::new(wake) });
-        let queues =
-            endpoints.iter().map(|endpoint| Queue { is_cluster: endpoint.is_cluster(), ..Queue::default() }).collect();
+        let queues = endpoints.iter().map(|endpoint| Queue { timeout: endpoint.timeout, ..Queue::default() }).collect();
         let jobs = thread::start(endpoints, Arc::clone(&inbox))?;
         let observe = Box::new(observe);
         Ok(Self { jobs, inbox, queues, pending: RefCell::default(), last_number: Cell::new(0), observe })
@@ -129,8 +143,12 @@ impl Link {
         self.queues[store].is_down.get()
     }
 
-    pub(crate) fn is_cluster(&self, store: usize) -> bool {
-        self.queues[store].is_cluster
+    pub(crate) fn is_sharded(&self, store: usize) -> bool {
+        !self.queues[store].is_one_server.get()
+    }
+
+    pub(crate) fn timeout(&self, store: usize) -> Duration {
+        self.queues[store].timeout
     }
 
     /// Runs the callbacks of the replies that have come.
@@ -140,8 +158,12 @@ impl Link {
             match message {
                 Message::Reply { number, reply } => self.deliver_reply(number, reply),
                 Message::Health { store, health } => {
-                    self.queues[store].is_down.set(health.is_err());
-                    (self.observe)(store, health.as_ref().map_or_else(Event::Down, |()| Event::Up));
+                    self.queues[store].is_down.set(matches!(health, Health::Down(_)));
+                    self.queues[store].is_one_server.set(health == Health::Up { is_sharded: false });
+                    match &health {
+                        Health::Up { .. } => (self.observe)(store, Event::Up),
+                        Health::Partial(why) | Health::Down(why) => (self.observe)(store, Event::Down(why)),
+                    }
                 }
             }
         }

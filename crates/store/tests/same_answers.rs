@@ -15,7 +15,7 @@ use std::rc::Rc;
 use std::time::SystemTime;
 
 const KINDS: [Kind; 3] = [Kind::Rate, Kind::Quota, Kind::Concurrency];
-const PROCESS: Process = Process { id: 1, is_alive: |_| true };
+const PROCESS: Process = Process::among_the_living(1);
 /// A table counts rates from the machine's boot.
 const BOOT: u64 = 1_700_000_000_000;
 
@@ -76,9 +76,10 @@ fn redis_and_a_local_table_agree() {
     let (redis, calendar) = (Redis::start(), Calendar::named("Asia/Kathmandu").unwrap());
     let (limits, plans, id) = (connect(&redis), plans(&calendar), Cell::new(0));
     let config = Config { cases: 150, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Config::default() };
-    let result = TestRunner::new(config).run(&turns(), |turns| {
+    let result = TestRunner::new(config).run(&(turns(), any::<bool>()), |(turns, has_plans)| {
         let memory: [Vec<Word>; 3] = std::array::from_fn(|_| (0..8192).map(|_| Word::new(0)).collect());
-        let tables = [0, 1, 2].map(|zone| Table::new(&memory[zone], KINDS[zone], OnFull::Evict).unwrap());
+        let tables =
+            [0, 1, 2].map(|zone| Table::new(&memory[zone], KINDS[zone], OnFull::Evict).unwrap().with_plans(has_plans));
         id.update(|id| id + 1);
         let claims_of = |lines: &[Option<Line>; 3]| {
             let claim = |zone: usize| {

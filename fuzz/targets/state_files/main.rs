@@ -44,15 +44,15 @@ fn check_format(bytes: &[u8], saved_at: u64, place: usize) {
 fn check_loading(rule: Rule<'_>, block: &[u8], saved_at: u64) {
     let memories = [memory(), memory()];
     let [table, copy] = memories.each_ref().map(|memory| Table::new(memory, rule.kind(), OnFull::Evict).unwrap());
-    table.load(block, saved_at, NOW, WORKER);
+    table.load(block, saved_at, &|_| true, NOW, WORKER);
     let entries: Vec<_> = table.entries(NOW).collect();
     assert_eq!(table.usage().live, entries.len() as u64);
 
     let mut load = |block: &[u8]| {
-        copy.load(block, NOW.wall, NOW, WORKER);
+        copy.load(block, NOW.wall, &|_| true, NOW, WORKER);
         Ok(())
     };
-    table.save(NOW, WORKER, &mut load).unwrap();
+    table.save(NOW, WORKER, &mut |_, _| true, &mut load).unwrap();
     for (id, entry) in entries {
         assert!(copy.get(id, NOW) == Some(entry) || copy.usage().forgotten > 0);
         let claim = request(&table, &rule, id, 1, NOW);

@@ -43,7 +43,7 @@ pub fn word<'r>(request: Request<'r>, answer: &Answer<'r>, claims: &[Claim<'r>])
     }
     // Then nothing is left, and the fields tell of the same wait as the body.
     let has_fields = claims.len() == 1
-        && named.needs == 1
+        && (named.needs, named.cost) == (1, 1)
         && named.outcome == Outcome::Exceeded
         && answer.wait != Some(Wait::Forever);
     let latest = &mut *request.main_conf::<Limits>().latest_refusals[limit.position].0.borrow_mut();
@@ -97,11 +97,11 @@ fn refusal_body<'r>(
 ) -> Result<&'r [u8], OutOfMemory> {
     let names = claims.iter().map(|claim| claim.tag.limit.zone.name.len() + 3).sum::<usize>();
     let violated = in_config_order(claims).filter(|claim| claim.is_refused());
-    write(request, 2 * names, |text| refusal.put_body(text, violated.map(|claim| &*claim.tag.limit.zone.name)))
+    write(request, 5 * names, |text| refusal.put_body(text, violated.map(|claim| &*claim.tag.limit.zone.name)))
 }
 
 fn error_body<'r>(request: Request<'r>, status: u16, detail: &str) -> Result<&'r [u8], OutOfMemory> {
-    write(request, 2 * detail.len(), |text| problem::put_error(text, status, detail))
+    write(request, problem::DETAIL_SPACE * detail.len(), |text| problem::put_error(text, status, detail))
 }
 
 fn write<'r>(

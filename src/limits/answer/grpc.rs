@@ -1,20 +1,11 @@
 //! The refusal of a gRPC call: a 200 with no body, whose headers carry the status.
 
-use super::{Answer, Reason, document};
+use super::{Answer, MAX_PATIENCE, Reason, document};
 use crate::nginx::{Filtered, OutOfMemory, PoolVec, Request};
 use limit_id_engine::claim::Wait;
 use limit_id_policy::claim::Claim;
 
 const GRPC: &[u8] = b"application/grpc";
-
-#[inline]
-pub fn is_call(request: Request<'_>) -> bool {
-    request.is_post()
-        && request
-            .content_type()
-            .and_then(|given| given.get(..GRPC.len()))
-            .is_some_and(|given| given.eq_ignore_ascii_case(GRPC))
-}
 
 #[cold]
 pub fn answer<'r>(
@@ -35,11 +26,11 @@ pub fn answer<'r>(
     request.add_header(b"grpc-status", status)?;
     request.add_header(b"grpc-message", percent_encoded(request, document::detail(request, answer, claims)?)?)?;
     match answer.wait {
-        // Clients read it as a 32-bit number, and a negative one as "do not retry".
-        Some(Wait::Milliseconds(wait)) => {
-            request.add_header(b"grpc-retry-pushback-ms", request.pool().number(wait.clamp(1, i32::MAX as u64))?)?;
+        Some(wait @ Wait::Milliseconds(time)) if wait <= MAX_PATIENCE => {
+            request.add_header(b"grpc-retry-pushback-ms", request.pool().number(time.max(1))?)?;
         }
-        Some(Wait::Forever) => request.add_header(b"grpc-retry-pushback-ms", b"-1")?,
+        // Clients read a negative one as "do not retry".
+        Some(_) => request.add_header(b"grpc-retry-pushback-ms", b"-1")?,
         None => {}
     }
     Ok(Filtered::HeadersOnly)

@@ -8,6 +8,8 @@ use limit_id_engine::rule::Rule;
 use limit_id_policy::claim::{Claim, in_config_order};
 use std::cmp::Reverse;
 
+const LEGACY: [&str; 3] = ["X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"];
+
 fn is_source(claim: &Claim<'_>) -> bool {
     claim.tag.limit.zone.scope == Scope::Source
 }
@@ -55,13 +57,32 @@ fn add_legacy_headers<'r>(request: Request<'r>, claims: &[Claim<'r>]) -> Result<
     };
     let now = nginx::clock().wall;
     let reset = match (tightest.wait(), tightest.rule) {
-        (Wait::Milliseconds(wait), _) if tightest.is_refused() => now.saturating_add(wait),
+        (Wait::Milliseconds(wait), _) if tightest.is_refused() => tightest.date_after(wait, now),
         // Not from now: the application has taken its time since the reading.
         (_, Rule::Quota(_)) => tightest.reading.window_end.max(now),
         _ => now.saturating_add(tightest.resets_in().unwrap_or(0)),
     };
-    let pool = request.pool();
-    request.add_header(b"X-RateLimit-Limit", pool.number(tightest.rule.capacity() / tightest.rule.unit())?)?;
-    request.add_header(b"X-RateLimit-Remaining", pool.number(tightest.remaining())?)?;
-    request.add_header(b"X-RateLimit-Reset", pool.number(reset.div_ceil(SECOND))?)
+    // Of the upstream's set and ours, the one with less remaining stands.
+    let theirs = request.response_headers().filter(|(name, _)| name.eq_ignore_ascii_case(LEGACY[1].as_bytes()));
+    let least = theirs.filter_map(|(_, value)| str::from_utf8(value).ok()?.trim().parse::<f64>().ok()).reduce(f64::min);
+    if least.is_some_and(|least| least < tightest.remaining() as f64) {
+        return Ok(());
+    }
+    let values = [tightest.at_once(), tightest.remaining(), reset.div_ceil(SECOND)];
+    LEGACY.iter().zip(values).try_for_each(|(name, value)| {
+        request.remove_header(name.as_bytes());
+        request.add_header(name.as_bytes(), request.pool().number(value)?)
+    })
+}
+
+/// Each of these has one value, and the operator's wins.
+#[inline]
+pub fn yield_to_add_header(request: Request<'_>) {
+    let is_ours = |name: &[u8]| {
+        let is_named = |ours: &str| name.eq_ignore_ascii_case(ours.as_bytes());
+        let has_prefix =
+            |prefix: &[u8]| name.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix));
+        is_named("Retry-After") || is_named("X-Should-Retry") || has_prefix(b"X-RateLimit-")
+    };
+    request.headers_to_be_added(is_ours).for_each(|name| request.remove_header(name));
 }

@@ -4,7 +4,8 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-/// A certificate authority, and a certificate that it has issued for 127.0.0.1 and for the harness's HTTP/3 address.
+/// A certificate authority, and two certificates that it has issued: `server` for 127.0.0.1 and the harness's
+/// HTTP/3 address, and `named` for localhost.
 pub struct Authority(TempDir);
 
 impl Authority {
@@ -12,6 +13,8 @@ impl Authority {
         let dir = TempDir::new().unwrap();
         for arguments in [
             "-subj /CN=authority -keyout ca.key -out ca.pem",
+            "-subj /CN=named -keyout named.key -out named.pem -CA ca.pem -CAkey ca.key \
+             -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE",
             "-subj /CN=redis -keyout server.key -out server.pem -CA ca.pem -CAkey ca.key \
              -addext subjectAltName=IP:127.0.0.1,IP:127.3.3.3 -addext basicConstraints=CA:FALSE",
         ] {
@@ -28,8 +31,8 @@ impl Authority {
         fs::read_to_string(self.0.path().join("ca.pem")).unwrap()
     }
 
-    /// Of `ca.pem`, `server.pem` or `server.key`.
-    pub(crate) fn path(&self, file: &str) -> PathBuf {
+    /// Of `ca.pem`, or of a certificate's `.pem` or `.key`.
+    pub fn path(&self, file: &str) -> PathBuf {
         self.0.path().join(file)
     }
 

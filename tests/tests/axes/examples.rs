@@ -109,3 +109,9 @@ fn llm_limits_calls_in_flight_over_all_of_a_users_keys() {
     wait_until("four calls to reach the model", || nginx.upstream().held() == 4);
     assert_eq!(nginx.send(chat("another")).refused_by(), Some("calls"));
 }
+
+#[test]
+fn logins_without_an_account_do_not_lock_each_other_out() {
+    let login = Example::start_with_stand_in("login.conf");
+    assert_eq!(login.run_into_limit(|_| form("/login", "password=x")), (30, "spraying".into()));
+}

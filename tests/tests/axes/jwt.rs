@@ -216,3 +216,25 @@ fn a_claim_is_empty_when_it_could_break_a_header_and_no_log_shows_the_token() {
     nginx.stop();
     assert!(nginx.error_log().contains("user:alice") && !nginx.error_log().contains(&token));
 }
+
+#[test]
+fn among_forged_tokens_a_spent_address_is_refused_before_the_next_is_verified() {
+    let config = Config::new(
+        "limit_id_jwt keys=keys;
+         limit_id_key $caller $limit_id_jwt_sub ip;
+         limit_id_zone $binary_remote_addr zone=address:64k quota=3/1h;
+         limit_id_zone $caller zone=caller:64k quota=9/1h;
+         limit_id_headers always;
+         server { %listen%; location / { limit_id zone=address; limit_id zone=caller; empty_gif; } }",
+    );
+    let nginx = config.file("keys", KEYS).start();
+    let with = |token: String| nginx.send(Request::get("/").bearer(&token));
+    let (good, mut numbers) = (signed(&json!({ "sub": "alice" })), 0..);
+    let mut next_forged = || with(forged(&json!({ "sub": numbers.next() })));
+    assert_eq!([next_forged(), next_forged(), with(good.clone())].map(|it| it.remaining("address")), [2, 1, 0]);
+    // The limit that reads the token is listed only if it was asked.
+    limit_id_tests::wait_until("a refusal that spares the token", || {
+        next_forged().policy_names("RateLimit") == ["address"]
+    });
+    assert_eq!(with(good).policy_names("RateLimit"), ["address", "caller"]);
+}

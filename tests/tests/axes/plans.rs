@@ -1,7 +1,8 @@
 //! A limit may be a variable.
 
+use limit_id_tests::redis::{Redis, node};
 use limit_id_tests::token::{KEYS, forged, signed};
-use limit_id_tests::{Config, Nginx, Request};
+use limit_id_tests::{Config, Nginx, Request, in_parallel};
 use serde_json::json;
 
 fn start(limit: &str, parameters: &str) -> Nginx {
@@ -93,4 +94,35 @@ fn a_dry_run_passes_a_malformed_limit_and_logs_it() {
     let nginx = start("quota=$http_plan", "dry_run");
     assert_eq!(nginx.status(on("plenty")), 200);
     nginx.wait_for_log("\"plenty\"");
+}
+
+#[test]
+fn a_visit_to_another_plan_erases_nothing_and_that_plan_renews_by_itself() {
+    let redis = Redis::start();
+    let cases = [
+        ("quota=$http_plan", "", ["10/month", "0/1s", "12/1s"]),
+        ("quota=$http_plan", "", ["10/1h", "0/1s", "12/second"]),
+        ("rate=$http_plan", "burst=9 nodelay", ["1r/d", "1000r/s", "20r/s"]),
+    ];
+    in_parallel(3 * cases.len(), |case| {
+        let (store, (limit, line, [own, blocked, trial])) =
+            (["", "store=fleet", "store=fleet lease"][case % 3], cases[case / 3]);
+        let http = format!(
+            "limit_id_zone all zone=z{case}:64k {limit} {store};
+             server {{
+                 %listen%;
+                 location /     {{ limit_id zone=z{case} {line}; empty_gif; }}
+                 location /free {{ limit_id zone=z{case} {line} cost=0; empty_gif; }}
+             }}"
+        );
+        let nginx = node(&format!("{} timeout=30s", redis.url()), &http).start();
+        assert_eq!(nginx.connect().count_status(200, vec![on(own); 11]), 10);
+        nginx.status(on(blocked));
+        assert_eq!(nginx.status(Request::get("/free").header("Plan", trial)), 200);
+        for _ in 0..25 {
+            nginx.wait_for_status(on(trial), 200);
+        }
+        std::thread::sleep(std::time::Duration::from_millis(1100));
+        assert_eq!(nginx.status(on(own)), 429, "{limit} {own} {store}");
+    });
 }

@@ -112,3 +112,35 @@ fn a_host_name_is_resolved() {
     let redis = Redis::start();
     assert_let_in(config(&format!("redis://localhost:{}", redis.port())));
 }
+
+#[test]
+fn a_tls_cluster_that_announces_addresses_is_verified_by_the_name_in_the_url() {
+    let authority = Authority::create();
+    let cluster = Cluster::with(&authority.settings().replace("/server.", "/named."));
+    let store = |host| format!("rediss+cluster://{host}:{} ca_file=ca.pem", cluster.servers[0].port());
+    assert_let_in(config(&store("localhost")).file("ca.pem", authority.pem()));
+    assert_kept_out(config(&store("127.0.0.1")).file("ca.pem", authority.pem()), "certificate");
+}
+
+#[test]
+fn a_client_certificate_comes_from_two_files_or_one() {
+    let authority = Authority::create();
+    let redis = Redis::with(&authority.settings().replace("tls-auth-clients no", ""));
+    let read = |file| std::fs::read_to_string(authority.path(file)).unwrap();
+    let showing = |parameters: &str| {
+        config(&format!("rediss://{} ca_file=ca.pem {parameters}", redis.address()))
+            .file("ca.pem", authority.pem())
+            .file("client.pem", read("named.pem"))
+            .file("client.key", read("named.key"))
+            .file("other.key", read("server.key"))
+            .file("both.pem", format!("\u{feff}{}{}", read("named.key"), read("named.pem")).replace('\n', "\r\n"))
+    };
+    for parameters in ["cert_file=client.pem key_file=client.key", "cert_file=both.pem"] {
+        assert_let_in(showing(parameters));
+        redis.cli(&["FLUSHALL"]);
+    }
+    assert_kept_out(showing(""), "");
+    showing("cert_file=client.pem key_file=other.key").assert_refused(&["key_file=other.key", "own private key"]);
+    showing("cert_file=client.key").assert_refused(&["cert_file=client.key", "certificates"]);
+    showing("key_file=client.key").assert_refused(&["needs cert_file="]);
+}

@@ -3,7 +3,7 @@
 use limit_id_tests::redis::{Cluster, node};
 use limit_id_tests::wait_until;
 
-use super::{DOWN, one_node, race, start, three_nodes, wait_until_up};
+use super::{DOWN, one_node, pause, race, resume, start, three_nodes, wait_for_held_call, wait_until_up};
 
 const PER_USER: &str = "limit_id_zone $arg_user zone=quota:64k quota=2/1h store=fleet;
                         limit_id_zone $arg_user zone=rate:64k  rate=1r/h  store=fleet;
@@ -86,10 +86,13 @@ fn a_key_is_followed_while_its_slot_moves() {
 }
 
 #[test]
-fn requests_stop_waiting_whichever_shard_hangs() {
+fn a_shard_that_hangs_fails_only_its_own_keys_and_they_stop_waiting() {
     let cluster = Cluster::with(UNWATCHFUL);
-    let nginx = start(node(&format!("{} timeout=500ms on_error=deny", cluster.url()), PER_USER));
+    let nginx =
+        start(node(&format!("{} timeout=500ms on_error=deny", cluster.url()), &PER_USER.replace("=2/1h", "=9/1h")));
+    assert_eq!(nginx.connect().count_status(200, users()), 60);
     for shard in &cluster.servers {
+        let own = shard.keys().len() / 2;
         wait_until_up(&nginx);
         let lines = |text| nginx.error_log().lines_with(text).len();
         let downs = lines(DOWN);
@@ -97,9 +100,23 @@ fn requests_stop_waiting_whichever_shard_hangs() {
         wait_until("the store to be down", || lines(DOWN) > downs);
         // Long enough for a new connection, which reaches only the other shards.
         std::thread::sleep(std::time::Duration::from_secs(3));
-        assert_eq!(nginx.connect().count_status(503, users()), 60);
+        assert_eq!(nginx.connect().count_status(503, users()), own);
         shard.thaw();
     }
     assert!(!nginx.error_log().contains("a call failed"));
     nginx.wait_for_status("/?user=a", 200);
+}
+
+#[test]
+fn a_call_whose_connection_breaks_is_not_sent_again() {
+    let cluster = Cluster::with(UNWATCHFUL);
+    let nginx = one_node(&cluster.url(), PER_USER);
+    assert_eq!(nginx.status("/?user=a"), 200);
+    let shard = cluster.servers.iter().find(|shard| !shard.keys().is_empty()).unwrap();
+    pause(shard);
+    let mut waiting = nginx.begin("/?user=a");
+    wait_for_held_call(shard);
+    shard.cli(&["CLIENT", "KILL", "TYPE", "normal"]);
+    resume(shard);
+    assert_eq!((waiting.response().status, shard.script_calls()), (503, 1));
 }

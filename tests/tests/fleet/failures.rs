@@ -141,11 +141,11 @@ fn a_leased_zone_falls_back_and_recovers_too() {
     assert_eq!(race(&nodes, 300, |_| "/".into()), 300);
     redis.kill();
     let passed = race(&nodes, 2000, |_| "/".into());
-    assert!((1000..1100).contains(&passed), "{passed}");
+    assert!((700..800).contains(&passed), "{passed}");
     nodes[0].wait_for_log(DOWN);
     redis.restart();
     wait_until_up(&nodes[0]);
-    assert_eq!(race(&nodes, 300, |_| "/".into()), 300);
+    assert_eq!(race(&nodes, 200, |_| "/".into()), 200);
 }
 
 #[test]

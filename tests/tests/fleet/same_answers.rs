@@ -247,12 +247,40 @@ fn a_stored_rate_delays_by_the_whole_fleets_queue() {
 }
 
 #[test]
-fn return_is_counted_on_the_node() {
+fn return_is_counted_in_the_store_and_tells_the_fleets_remainder() {
+    let redis = Redis::start();
+    let http = "limit_id_zone $remote_addr zone=z:64k quota=4/1h store=fleet;
+                limit_id_headers always;
+                server {
+                    %listen%;
+                    location /status { limit_id zone=z; return 204; }
+                    location /text   { limit_id zone=z; set $once \"$once!\"; return 200 hello$once; }
+                    location /moved  { limit_id zone=z; return 301 /new; }
+                }";
+    let nodes = [one_node(&redis.url(), http), one_node(&redis.url(), http)];
+    let answers = [
+        nodes[0].send("/status"),
+        nodes[1].send("/text"),
+        nodes[0].connect_http2().send("/text"),
+        nodes[1].send("/moved"),
+    ];
+    assert_eq!(answers.each_ref().map(|it| (it.status, it.remaining("z"))), [(204, 3), (200, 2), (200, 1), (301, 0)]);
+    assert_eq!((answers[1].text(), answers[2].text()), ("hello!", "hello!"));
+    for refusal in ["/status", "/text", "/moved"].map(|path| nodes[0].send(path)) {
+        assert_eq!((refusal.json()["status"].as_i64(), refusal.header("Location")), (Some(429), None));
+    }
+}
+
+#[test]
+fn a_stored_window_ends_on_the_second() {
     let redis = Redis::start();
     let nginx = one_node(
         &redis.url(),
-        "limit_id_zone all zone=z:64k quota=1/1h store=fleet;
-         server { %listen%; location / { limit_id zone=z; return 204; } }",
+        "limit_id_zone $arg_k zone=z:64k quota=1/day store=fleet;
+         server { %listen%; location / { limit_id zone=z; empty_gif; } }",
     );
-    assert_eq!((nginx.statuses("/", 2), redis.script_calls()), (vec![204, 429], 0));
+    for key in 0..100 {
+        let problem = nginx.exhaust(format!("/?k={key}")).json();
+        assert!(problem["reset_at"].as_str().unwrap().ends_with("T00:00:00Z"), "{problem}");
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use limit_id_tests::{Nginx, Port, Reply};
+use limit_id_tests::{Config, Installation, Nginx, Port, Reply};
 
 use super::by_hand::ByHand;
 use super::responses::{PROXY_MODES, shapes};
@@ -58,8 +58,8 @@ fn after_early_hints(rest: &str) -> Reply {
 }
 
 #[test]
-fn from_1_30_early_hints_do_not_cut_the_call_of_a_client_that_left() {
-    let nginx = Nginx::start(gateway("", "early_hints 1;"));
+fn early_hints_do_not_cut_the_call_of_a_client_that_left() {
+    let nginx = Nginx::start(gateway("", if Installation::get().has_early_hints() { "early_hints 1;" } else { "" }));
     nginx.upstream().reply_with(|_| after_early_hints("201 Created\r\nContent-Length: 4\r\n\r\ndone").held());
     for way in WAYS {
         let request = order_by(way, "/", "k");
@@ -73,7 +73,7 @@ fn from_1_30_early_hints_do_not_cut_the_call_of_a_client_that_left() {
 }
 
 #[test]
-fn from_1_30_the_status_after_early_hints_decides() {
+fn the_status_after_early_hints_decides() {
     let nginx = Nginx::start(gateway("", "location /next { internal; proxy_pass http://%upstream%; }"));
     nginx.upstream().reply_with(|request| match request.path.as_str() {
         "/denied" => after_early_hints("401 Unauthorized\r\nContent-Length: 0\r\n\r\n"),
@@ -203,4 +203,61 @@ fn a_client_that_leaves_much_of_the_answer_in_a_temporary_file_gets_the_replay()
         call.write_all(b"!").unwrap();
         assert_eq!(retry(&nginx, &request).header("Idempotent-Body-Omitted"), Some("true"), "{way}");
     }
+}
+
+#[test]
+fn a_response_that_breaks_off_after_its_client_has_left_ends_the_request() {
+    let application = ByHand::new();
+    let mut nginx = Nginx::start(application.behind(&gateway("", "")));
+    for (ended, way) in (1..).zip(WAYS) {
+        let call = leave(&nginx, way, &order(way), || {
+            let mut call = application.accept();
+            call.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 99999999\r\n\r\n").unwrap();
+            // More than the client's socket takes.
+            call.write_all(&vec![b'a'; 12 << 20]).unwrap();
+            call
+        });
+        catch_up(&nginx, &order(way));
+        drop(call);
+        limit_id_tests::wait_until("the request to end", || {
+            nginx.error_log().text().matches("outcome is unknown").count() == ended
+        });
+    }
+    // A request that never ended would hold this up.
+    nginx.stop();
+}
+
+#[test]
+fn an_include_that_an_http2_client_never_takes_does_not_hold_up_the_call() {
+    let application = ByHand::new();
+    let lines = "ssi on; ssi_types *; proxy_max_temp_file_size 0; location /large { root .; }";
+    let config = application.behind(&gateway("max_response=1m", lines).replace(":1m", ":4m"));
+    let nginx = Config::new(config).file("large", "i".repeat(4 << 20)).start();
+    for way in &WAYS[1..] {
+        let mut call = leave(&nginx, way, &order(way), || {
+            let mut call = application.accept();
+            call.write_all(b"HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\n\r\n<!--#include virtual=\"/large\" -->")
+                .unwrap();
+            call.write_all(&[b'a'; 9000]).unwrap();
+            catch_up(&nginx, &order(way));
+            call
+        });
+        call.write_all(&vec![b'b'; 300_000]).unwrap();
+        drop(call);
+        assert!(is_replay(&retry(&nginx, &order(way))), "{way}");
+    }
+}
+
+#[test]
+fn a_client_that_resets_its_stream_does_not_skip_a_delay() {
+    let lines = "location /next { internal; limit_id zone=slow burst=9; proxy_pass http://%upstream%; }";
+    let mut nginx = Nginx::start(format!("limit_id_zone all zone=slow:64k rate=1r/m; {}", gateway("", lines)));
+    let redirect = Reply::ok().header("X-Accel-Redirect", "/next");
+    nginx.upstream().reply_with(move |request| if request.path == "/next" { Reply::ok() } else { redirect.clone() });
+    assert_eq!(nginx.status(order("first")), 200);
+    leave(&nginx, "reset the stream", &order("second"), || nginx.wait_for_log("delaying request"));
+    catch_up(&nginx, &order("second"));
+    catch_up(&nginx, &order("second"));
+    assert_eq!(nginx.upstream().requests().iter().filter(|request| request.path == "/next").count(), 1);
+    nginx.kill();
 }

@@ -227,3 +227,25 @@ fn a_stored_quota_is_spent_once_and_does_not_refuse_the_replay() {
     );
     assert_eq!(nginx.upstream().count(), 2);
 }
+
+#[test]
+fn a_response_that_waits_for_its_store_outlasts_a_reload() {
+    let redis = Redis::start();
+    let config = stored(&redis.url(), "timeout=1s", &gateway("store=fleet lock_timeout=1s", ""));
+    let [mut nginx, other] = [(); 2].map(|()| shop(config.clone()));
+    let request = order_at("/hold", "k");
+    let mut first = nginx.begin_held(&request);
+    redis.freeze();
+    nginx.wait_for_log("is down");
+    nginx.upstream().release();
+    let first = first.response();
+    nginx.reload();
+    nginx.wait_for_log("a response stays on this node");
+    assert_replays(&nginx.send(&request), &first);
+    redis.thaw();
+    wait_until("the record to reach the store", || {
+        redis.keys().iter().any(|key| redis.cli(&["HEXISTS", key, "response"]) == "1")
+    });
+    other.wait_for_status(order("another"), 201);
+    assert_replays(&other.send(&request), &first);
+}

@@ -46,6 +46,7 @@ fn a_callers_own_tables_and_functions_do_not_stand_in_for_ours() {
 fn the_manuals_examples_run_and_raise_what_postgrest_answers_with_429() {
     let (_postgres, mut db) = installed();
     db.run("create role app; create role anon; create role authenticated; create role authenticator");
+    db.run("create role service_role");
     for block in include_str!("../../../docs/postgresql.md").split("```sql\n").skip(1) {
         db.run(block.split_once("```").unwrap().0);
     }
@@ -71,4 +72,5 @@ fn the_manuals_examples_run_and_raise_what_postgrest_answers_with_429() {
     assert_eq!(response["status"], 429);
     assert!((1..=60).contains(&response["headers"]["Retry-After"].as_str().unwrap().parse::<u32>().unwrap()));
     db.run(&request("read only"));
+    db.run("begin; set local role service_role; select private.limit_writes() from generate_series(1, 200); commit");
 }

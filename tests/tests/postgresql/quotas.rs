@@ -83,9 +83,12 @@ fn a_changed_limit_applies_at_once_and_what_was_spent_stays_spent() {
     let mut under = |quota: &str| db.run(&take("alice", &format!(r#"[{{"name": "plan", "quota": "{quota}"}}]"#)));
     assert_eq!([under("1/1h"), under("2/1h")], [ALLOWED; 2]);
     assert_counts_down_from(3600, wait_in(&under("2/1d"), "plan"));
-    assert_eq!(under("2/1s"), "f|plan|1");
+    assert_counts_down_from(60, wait_in(&under("2/1m"), "plan"));
+    assert_eq!(under("0/1s"), "f|plan|");
     sleep(Duration::from_secs(1));
     assert_eq!(under("2/1s"), ALLOWED);
+    sleep(Duration::from_secs(1));
+    assert_counts_down_from(3600, wait_in(&under("2/1h"), "plan"));
 }
 
 #[test]
@@ -191,4 +194,17 @@ fn a_mistake_gets_an_error_that_names_it() {
         assert!(error.contains(words), "{call}: {error}");
     }
     assert_eq!(db.run("select count(*) from limit_id.budgets"), "0");
+}
+
+#[test]
+fn a_counter_that_an_earlier_release_wrote_goes_on_counting() {
+    let (_postgres, mut db) = installed();
+    db.run(
+        "insert into limit_id.budgets select sha256('alice'),
+           jsonb_build_object('plan', jsonb_build_object('spent', 2, 'ends', ends)), ends
+         from (select now() + '30 minutes' as ends) as window_",
+    );
+    let mut under = |quota: &str| db.run(&take("alice", &format!(r#"[{{"name": "plan", "quota": "{quota}"}}]"#)));
+    assert_eq!([under("1/1s"), under("3/1h")], [ALLOWED; 2]);
+    assert_counts_down_from(1800, wait_in(&under("3/1h"), "plan"));
 }

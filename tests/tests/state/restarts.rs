@@ -216,3 +216,48 @@ fn a_single_process_saves_by_itself() {
     wait_until("nginx to listen", || std::net::TcpStream::connect(nginx.address()).is_ok());
     assert_eq!((count(&nginx, 429), nginx.status("/?k=last")), (500, 429));
 }
+
+#[test]
+fn a_large_zone_saves_only_its_changes_and_a_crash_keeps_them() {
+    let mut nginx = site("zone=z:1m quota=1/1h").start();
+    let keys = |range: std::ops::Range<u32>| range.map(|n| format!("/?k={n}"));
+    assert_eq!(nginx.connect().count_status(200, keys(0..4000)), 4000);
+    let changes = nginx.dir().join("state/z.changes");
+    let mut next = 4000;
+    wait_until("a file of changes", || {
+        next += u32::from(nginx.status(format!("/?k={next}")) == 200);
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        changes.exists()
+    });
+    let (file, length) = (fs::read(nginx.dir().join("state/z")).unwrap(), || fs::metadata(&changes).unwrap().len());
+    let label = nginx.send("/label?k=7").text().to_owned();
+    assert_eq!(nginx.status(Request::new("DELETE", &format!("/limits/zones/z/keys/{label}"))), 200);
+    for key in [90_001, 90_002] {
+        let before = length();
+        assert_eq!(nginx.status(format!("/?k={key}")), 200);
+        wait_within(5, "a periodic save", || length() > before);
+    }
+    nginx.kill();
+    assert!(fs::read(nginx.dir().join("state/z")).unwrap() == file);
+    nginx.restart();
+    assert_eq!((nginx.status("/?k=7"), nginx.connect().count_status(200, keys(0..next))), (200, 0));
+    nginx.stop();
+    assert!(!changes.exists());
+}
+
+#[test]
+fn many_files_share_one_descriptor_and_each_is_kept() {
+    let each = |line: fn(usize) -> String| (0..50).map(line).collect::<String>();
+    let mut nginx = Nginx::start(format!(
+        "{} server {{ %listen%; {} }}",
+        each(|n| format!("limit_id_zone all zone=z{n}:32k quota=1/1h state=state/{n};")),
+        each(|n| format!("location = /{n} {{ limit_id zone=z{n}; empty_gif; }}"))
+    ));
+    let descriptors = fs::read_dir(format!("/proc/{}/fd", nginx.master_pid())).unwrap();
+    let files = descriptors.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+    assert_eq!(files.filter(|file| file.starts_with(nginx.dir().join("state"))).count(), 1);
+    for status in [200, 429] {
+        assert_eq!(nginx.connect().count_status(status, (0..50).map(|n| format!("/{n}"))), 50);
+        nginx.restart();
+    }
+}

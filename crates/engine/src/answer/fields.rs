@@ -6,7 +6,7 @@ use crate::clock::SECOND;
 use crate::rule::Rule;
 
 /// The most that one item takes beside its name.
-pub const ITEM_SPACE: usize = 56;
+pub const ITEM_SPACE: usize = 96;
 /// The largest integer of a structured field.
 const MAX_INTEGER: u64 = 999_999_999_999_999;
 
@@ -50,11 +50,18 @@ pub fn put_policy<T>(text: &mut Text<'_>, name: &str, claim: &Claim<'_, T>) {
     };
 }
 
-/// `"daily";r=0;t=3600`
+/// `"daily";r=0;t=3600;a=0;w=3600`. Later drafts call `r` and `t` by the names `a` and `w`, and add the cost.
 pub fn put_state<T>(text: &mut Text<'_>, name: &str, claim: &Claim<'_, T>) {
-    start_item(text, name).put("\";r=").number(claim.remaining());
-    if let Some(seconds) = seconds_to_reset(claim) {
-        text.put(";t=").number(seconds.min(MAX_INTEGER));
+    let (remaining, seconds) = (claim.remaining(), seconds_to_reset(claim));
+    start_item(text, name).put("\"");
+    for (quota, window) in [(";r=", ";t="), (";a=", ";w=")] {
+        text.put(quota).number(remaining);
+        if let Some(seconds) = seconds {
+            text.put(window).number(seconds.min(MAX_INTEGER));
+        }
+    }
+    if claim.cost != 1 {
+        text.put(";c=").number(claim.cost);
     }
 }
 

@@ -6,7 +6,9 @@ use crate::clock::SECOND;
 use crate::rule::{Rule, Window};
 
 /// The most that a body takes beside names and a caller's own detail.
-pub const SPACE: usize = 512;
+pub const SPACE: usize = 1280;
+/// What each byte of a caller's own detail may take.
+pub const DETAIL_SPACE: usize = 6;
 
 /// A limit's refusal of a request.
 pub struct Refusal<'r> {
@@ -45,15 +47,19 @@ impl Occasion {
             Rule::Quota(_) if wait > claim.wait() => Cause::Outlasted,
             _ => Cause::Exceeded,
         };
-        let end = if let Wait::Milliseconds(wait) = wait { now.saturating_add(wait).div_ceil(SECOND) } else { 0 };
+        let end = if let Wait::Milliseconds(wait) = wait { claim.date_after(wait, now).div_ceil(SECOND) } else { 0 };
         Self { status, cause, retry: wait.seconds().map(|seconds| (seconds, end)) }
     }
 }
 
 impl Refusal<'_> {
     /// `violated` names every limit that refused.
-    pub fn put_body<'n>(&self, text: &mut Text<'_>, violated: impl Iterator<Item = &'n str>) {
-        text.put("{\"type\":\"https://iana.org/assignments/http-problem-types#");
+    pub fn put_body<'n>(&self, text: &mut Text<'_>, violated: impl Iterator<Item = &'n str> + Clone) {
+        put_document(text, |text| self.put_members(text, violated.clone()), |text| self.put_detail(text, "\\\""));
+    }
+
+    fn put_members<'n>(&self, text: &mut Text<'_>, violated: impl Iterator<Item = &'n str>) {
+        text.put("\"type\":\"https://iana.org/assignments/http-problem-types#");
         match self.occasion.cause {
             Cause::Full => text.put("temporary-reduced-capacity"),
             _ => text.put("quota-exceeded"),
@@ -72,7 +78,7 @@ impl Refusal<'_> {
         if let Some((seconds, end)) = self.occasion.retry {
             text.put("\",\"retry_after\":").number(seconds).put(",\"reset_at\":\"").date(end);
         }
-        text.put("\"}\n");
+        text.put("\"");
     }
 
     /// One or two sentences for a person, with `quote` around the limit's name.
@@ -111,17 +117,31 @@ pub fn put_rule(text: &mut Text<'_>, rule: &Rule<'_>) {
     };
 }
 
-/// A body for any other error. `detail` may take twice its length.
+/// A body for any other error.
 pub fn put_error(text: &mut Text<'_>, status: u16, detail: &str) {
-    put_status(text.put("{\"type\":\"about:blank"), status);
-    for byte in detail.bytes() {
-        match byte {
-            b'"' | b'\\' => text.put([b'\\', byte]),
-            ..b' ' => text.put(" "),
-            _ => text.put([byte]),
-        };
-    }
-    text.put("\"}\n");
+    let put_detail = |text: &mut Text<'_>| {
+        for byte in detail.bytes() {
+            match byte {
+                b'"' | b'\\' => text.put([b'\\', byte]),
+                ..b' ' => text.put(" "),
+                _ => text.put([byte]),
+            };
+        }
+    };
+    let put_members = |text: &mut Text<'_>| {
+        put_status(text.put("\"type\":\"about:blank"), status);
+        put_detail(text);
+        text.put("\"");
+    };
+    put_document(text, put_members, put_detail);
+}
+
+/// OpenAI's SDKs show `error.message`, and keep nothing but `error`. So it repeats the other members.
+fn put_document(text: &mut Text<'_>, put_members: impl Fn(&mut Text<'_>), put_detail: impl Fn(&mut Text<'_>)) {
+    put_members(text.put("{"));
+    put_detail(text.put(",\"error\":{\"message\":\""));
+    put_members(text.put("\","));
+    text.put("}}\n");
 }
 
 fn put_status(text: &mut Text<'_>, status: u16) {

@@ -10,8 +10,8 @@ use crate::table::{Entry, OnFull, Table};
 use std::collections::BTreeMap;
 
 const NOW: Clock = Clock { steady: 1000, wall: 1_800_000_000_000 };
-const VICTIM: Process = Process { id: 7, is_alive: |_| true };
-const SURVIVOR: Process = Process { id: 8, is_alive: |id| id != VICTIM.id };
+const VICTIM: Process = Process::among_the_living(7);
+const SURVIVOR: Process = Process { id: 8, is_alive: |id| id != VICTIM.id, on_stall: |_| () };
 const QUOTA: Rule = Rule::Quota(Quota { limit: 1000, window: Window::FromFirstRequest(HOUR) });
 const AT_ONCE: Rule = Rule::Concurrency(10);
 /// One bucket, so that every key competes for the same slots.
@@ -210,7 +210,7 @@ fn dying_while_releasing_a_concurrency_slot() {
 
 #[test]
 fn dying_while_reclaiming_from_the_dead() {
-    const FIRST_TO_DIE: Process = Process { id: 6, is_alive: |_| true };
+    const FIRST_TO_DIE: Process = Process::among_the_living(6);
     at_every_step(Kind::Concurrency, |table, writes| {
         for id in [FIRST_TO_DIE.id, VICTIM.id, SURVIVOR.id] {
             table.join(Process { id, ..VICTIM });

@@ -74,7 +74,7 @@ impl<'a, T> FastClaim<'a, T> {
             && let before @ 1.. = slot.state()
             && table.is_at_pace(before, bucket.pace)
         {
-            let now = group.advance_to(clock().steady);
+            let now = group.advance_to(clock()).steady;
             let Step { reading, charged: after, .. } = step::rate(before, bucket.pace, limit.units, now);
             if reading.spent > limit.most_spent {
                 lock::release(group.lock());
@@ -88,7 +88,7 @@ impl<'a, T> FastClaim<'a, T> {
 
     fn reserve_any(&mut self, found: Option<Slot<'a>>, group: Group<'a>, clock: Clock, worker: u32) -> bool {
         let Self { limit, table, id, .. } = *self;
-        let (before, now) = (found.map_or(0, Slot::state), group.advance_to(table.time(clock)));
+        let (before, now) = (found.map_or(0, Slot::state), table.time(group.advance_to(clock)));
         let Step { reading, charged: after, .. } = table.step(before, &limit.rule, limit.units, now);
         let find_slots = || {
             let mut share = None;
@@ -123,6 +123,11 @@ impl<'a, T> FastClaim<'a, T> {
             self.table.grow_share(share, self.id, worker, self.limit.cost);
         }
         self.table.write(slot, self.id, state);
+    }
+
+    #[inline]
+    pub fn holds_slot(&self) -> bool {
+        self.reserved.is_some_and(|reserved| reserved.share.is_some())
     }
 
     /// The claim that it stands for: charged if [`pass`] took it, and otherwise still to be decided.

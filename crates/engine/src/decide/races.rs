@@ -35,7 +35,7 @@ impl Zone {
 }
 
 fn worker(id: u32) -> Process {
-    Process { id, is_alive: |id| id != DEAD }
+    Process { id, is_alive: |id| id != DEAD, on_stall: |_| () }
 }
 
 fn quota(limit: u64) -> Rule<'static> {

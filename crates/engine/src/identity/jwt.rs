@@ -66,6 +66,15 @@ impl Verifier {
         verified.valid.contains(&now).then(|| use_claim(text.as_bytes()))
     }
 
+    pub fn has_just_met_bad_token(&self, now: u64) -> bool {
+        self.cache.try_borrow().is_ok_and(|cache| now.abs_diff(cache.latest_bad) < crate::clock::SECOND)
+    }
+
+    /// Whether a token needs no verifying.
+    pub fn is_known(&self, id: u64) -> bool {
+        self.cache.try_borrow().is_ok_and(|cache| cache.knows(id))
+    }
+
     /// Checks all but the time, so that the answer holds for good.
     #[cold]
     fn verify(&self, token: &[u8]) -> Option<Verified> {

@@ -8,6 +8,11 @@ impl Memory<'_> {
         (self.get(RECORDS) > 0).then(|| self.queued(0))
     }
 
+    /// Roughly from the last to expire.
+    pub fn latest_queued(&self) -> impl Iterator<Item = Block> {
+        (0..self.get(RECORDS)).rev().map(|place| self.queued(place))
+    }
+
     pub fn enqueue(&self, record: Block) {
         self.add(RECORDS, 1);
         self.sift(record, self.get(RECORDS) - 1);

@@ -9,7 +9,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 
 const DEAD: u32 = 2;
-const PROCESS: Process = Process { id: 1, is_alive: |id| id != DEAD };
+const PROCESS: Process = Process { id: 1, is_alive: |id| id != DEAD, on_stall: |_| () };
 /// 96 blocks, so that the zone is often full and its buckets are shared.
 const WORDS: usize = 1000;
 

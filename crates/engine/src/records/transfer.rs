@@ -4,7 +4,7 @@ use super::ledger::Entry;
 use super::{Attempt, Records};
 use crate::clock::Clock;
 use crate::lock::Process;
-use crate::state::{Content, Persistent};
+use crate::state::{Choice, Content, Output, Persistent, mix};
 use std::convert::Infallible;
 use std::io;
 
@@ -24,15 +24,28 @@ pub enum ImportError {
 impl Records<'_> {
     /// Hands each unexpired record to `each`, without holding the lock. A record that is there
     /// throughout comes exactly once.
-    pub fn export<E>(self, now: u64, process: Process, mut each: impl FnMut(&[u8]) -> Result<(), E>) -> Result<(), E> {
+    pub fn export<E>(self, now: u64, process: Process, each: impl FnMut(&[u8]) -> Result<(), E>) -> Result<(), E> {
+        self.export_some(now, process, &mut |_, _| true, each)
+    }
+
+    fn export_some<E>(
+        self,
+        now: u64,
+        process: Process,
+        choose: Choice<'_>,
+        mut each: impl FnMut(&[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
         let mut buckets = 0..self.0.bucket_count();
         while !buckets.is_empty() {
             let (memory, mut bytes, mut found) = (self.0.lock(process), 0, Vec::new());
             for bucket in buckets.by_ref().take(STEP_BUCKETS) {
                 for record in memory.records_in(memory.bucket(bucket)).filter(|&record| memory.expiry(record) > now) {
-                    let response = memory.response(record);
-                    bytes += response.len();
-                    found.push((memory.entry(record), response));
+                    let entry @ Entry { attempt, expiry, length } = memory.entry(record);
+                    let id = attempt.name as u64;
+                    if choose(id, mix([id, attempt.token, expiry, length.is_some().into()])) {
+                        bytes += length.unwrap_or(0);
+                        found.push((entry, memory.response(record)));
+                    }
                 }
                 if bytes >= STEP_BYTES {
                     break;
@@ -68,17 +81,19 @@ impl Persistent for Records<'_> {
         Content::Records
     }
 
-    fn save(&self, clock: Clock, process: Process, block: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
-        self.export(clock.wall, process, block)
+    fn save(&self, clock: Clock, process: Process, choose: Choice<'_>, output: Output<'_>) -> io::Result<()> {
+        self.export_some(clock.wall, process, choose, output)
     }
 
-    fn load(&self, block: &[u8], _: u64, clock: Clock, process: Process) {
-        // The file has a checksum, so only a zone that was made smaller refuses a record.
-        let _ = self.import(block, clock.wall, process);
+    fn load(&self, block: &[u8], _: u64, wanted: &dyn Fn(u64) -> bool, clock: Clock, process: Process) {
+        if decode(block).is_some_and(|(entry, _)| wanted(entry.attempt.name as u64)) {
+            // The file has a checksum, so only a zone that was made smaller refuses a record.
+            let _ = self.import(block, clock.wall, process);
+        }
     }
 
-    fn digest(&self, _: Clock, _: Process) -> u64 {
-        self.0.changes()
+    fn revision(&self) -> Option<u64> {
+        Some(self.0.changes())
     }
 }
 

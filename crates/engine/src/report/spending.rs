@@ -9,20 +9,17 @@ use serde_json::{Value, json};
 pub struct Spending {
     /// Whole requests, rounded up.
     spent: u64,
-    /// Milliseconds until nothing is spent. Requests in flight end when they will.
     clears_in: Option<u64>,
 }
 
 impl Spending {
     pub fn of(entry: Option<Entry>, clock: Clock) -> Self {
-        match entry {
-            None => Self::default(),
-            Some(Entry::Rate { pace, debt }) => {
-                Self { spent: debt.div_ceil(pace.ticks_per_request()), clears_in: Some(pace.time_to_drain(debt)) }
-            }
-            Some(Entry::Quota { count, end }) => Self { spent: count, clears_in: Some(end.saturating_sub(clock.wall)) },
-            Some(Entry::InFlight(spent)) => Self { spent, clears_in: None },
-        }
+        let spent = match entry {
+            None => 0,
+            Some(Entry::Rate { pace, debt }) => debt.div_ceil(pace.ticks_per_request()),
+            Some(Entry::Quota { count, .. } | Entry::InFlight(count)) => count,
+        };
+        Self { spent, clears_in: entry.and_then(|entry| entry.clears_in(clock)) }
     }
 
     pub fn to_json(self, clock: Clock) -> Value {

@@ -25,7 +25,7 @@ impl Period {
         ["second", "minute", "hour", "day", "week", "month"][self as usize]
     }
 
-    fn usual_length(self) -> u64 {
+    pub(super) fn usual_length(self) -> u64 {
         [SECOND, MINUTE, HOUR, DAY, 7 * DAY, 30 * DAY][self as usize]
     }
 }

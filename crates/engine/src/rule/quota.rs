@@ -35,6 +35,19 @@ impl<'c> Quota<'c> {
         Ok(Self { limit, window })
     }
 
+    /// Tells the windows of plans apart, and is larger for a longer one. Never 0. Stores keep it.
+    pub fn period(&self) -> u64 {
+        match self.window {
+            Window::Calendar(period, _) => 2 * period.usual_length() + 1,
+            Window::FromFirstRequest(length) => 2 * length,
+        }
+    }
+
+    /// The length in a [`Self::period`], if its window opens at a first request.
+    pub(crate) fn length_of(period: u64) -> Option<u64> {
+        period.is_multiple_of(2).then_some(period / 2)
+    }
+
     /// The window that a first request at `now` falls in, as its start and end.
     #[inline]
     pub fn window_at(&self, now: u64) -> (u64, u64) {

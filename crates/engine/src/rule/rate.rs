@@ -63,17 +63,17 @@ impl Pace {
 
     /// The debt in this pace's ticks of a key that owes `debt` at the pace `old`.
     ///
-    /// Debt carries over in whole requests. A faster pace also drains the oldest of them for the time
-    /// that it has waited, so an upgrade is felt at once. A slower one does not, or switching back
-    /// and forth would earn requests.
-    pub fn convert(self, debt: u64, old: Self) -> u64 {
+    /// Debt carries over in whole requests. A faster pace also drains, by at most `most_credit`, for
+    /// the time that the oldest has waited, so an upgrade is felt at once. A slower one does not, or
+    /// switching back and forth would earn requests.
+    pub fn convert(self, debt: u64, old: Self, most_credit: u64) -> u64 {
         let requests = debt.div_ceil(old.ticks_per_request());
         let owed = requests.saturating_mul(self.ticks_per_request()).min(MAX_CAPACITY);
         if !self.is_faster_than(old) {
             return owed;
         }
         let waited = (requests * old.ticks_per_request() - debt) / old.ticks_per_ms();
-        owed.saturating_sub((waited * self.ticks_per_ms()).min(self.ticks_per_request()))
+        owed.saturating_sub((waited * self.ticks_per_ms()).min(most_credit))
     }
 
     /// The same number of requests as `ticks` at the pace `old`, rounded down.

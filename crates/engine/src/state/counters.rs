@@ -1,7 +1,7 @@
 //! A table's keys in a state file: three words each, in a form that needs neither the table's size
 //! nor the time since boot.
 
-use super::{Content, Persistent};
+use super::{Choice, Content, Output, Persistent, mix};
 use crate::clock::Clock;
 use crate::lock::Process;
 use crate::rule::{Kind, Pace};
@@ -17,19 +17,29 @@ impl Persistent for Table<'_> {
         if self.kind() == Kind::Rate { Content::Rates } else { Content::Quotas }
     }
 
-    fn save(&self, clock: Clock, _: Process, block: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
-        let mut keys = keys(self, clock).map(|words| words.map(u64::to_le_bytes)).peekable();
-        let mut batch: Vec<Key> = Vec::with_capacity(KEYS_PER_BLOCK);
-        while keys.peek().is_some() {
-            batch.clear();
-            batch.extend(keys.by_ref().take(KEYS_PER_BLOCK));
-            block(batch.as_flattened().as_flattened())?;
+    fn save(&self, clock: Clock, _: Process, choose: Choice<'_>, output: Output<'_>) -> io::Result<()> {
+        // Walking an empty table would only make the kernel back its pages.
+        if self.usage().live == 0 {
+            return Ok(());
         }
-        Ok(())
+        let (now, mut batch) = (self.time(clock), Vec::<Key>::new());
+        for (id, state) in self.live_states(now).filter(|&(id, state)| choose(id, mix([id, state]))) {
+            let words = match self.entry(state, now) {
+                Some(Entry::Rate { pace, debt }) => [id, pace.to_bits(), debt],
+                Some(Entry::Quota { count, end }) => [id, count, end],
+                Some(Entry::InFlight(_)) | None => continue,
+            };
+            batch.push(words.map(u64::to_le_bytes));
+            if batch.len() == KEYS_PER_BLOCK {
+                output(batch.as_flattened().as_flattened())?;
+                batch.clear();
+            }
+        }
+        if batch.is_empty() { Ok(()) } else { output(batch.as_flattened().as_flattened()) }
     }
 
     /// A key that is in both keeps the larger count.
-    fn load(&self, block: &[u8], saved_at: u64, clock: Clock, process: Process) {
+    fn load(&self, block: &[u8], saved_at: u64, wanted: &dyn Fn(u64) -> bool, clock: Clock, process: Process) {
         let keys: &[Key] = block.as_chunks().0.as_chunks().0;
         for [id, first, second] in keys.iter().map(|key| key.map(u64::from_le_bytes)) {
             let saved = match self.kind() {
@@ -37,41 +47,9 @@ impl Persistent for Table<'_> {
                 Kind::Quota => Some(Entry::Quota { count: first, end: second }),
                 Kind::Concurrency => None,
             };
-            if let Some(saved) = saved.map(|saved| saved.aged(clock.wall.saturating_sub(saved_at)))
-                && self.get(id, clock).is_none_or(|present| has_spent_more(saved, present))
-            {
-                self.put(id, saved, clock, process);
+            if let Some(saved) = saved.filter(|_| wanted(id)) {
+                self.put(id, saved.aged(clock.wall.saturating_sub(saved_at)), clock, process);
             }
         }
-    }
-
-    /// Leaves out the draining of debt, which loading works out by itself.
-    fn digest(&self, clock: Clock, _: Process) -> u64 {
-        const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
-        let drained = |pace| Pace::from_bits(pace).map_or(0, |pace| clock.steady.wrapping_mul(pace.ticks_per_ms()));
-        keys(self, clock).fold(0, |digest, [id, first, second]| {
-            let second = if self.kind() == Kind::Rate { second.wrapping_add(drained(first)) } else { second };
-            [id, first, second]
-                .iter()
-                .fold(digest, |digest: u64, word| (digest ^ word).wrapping_mul(ODD).rotate_left(32))
-        })
-    }
-}
-
-fn keys(table: &Table<'_>, clock: Clock) -> impl Iterator<Item = [u64; 3]> {
-    // Walking an empty table would only make the kernel back its pages.
-    let entries = (table.usage().live > 0).then(|| table.entries(clock));
-    entries.into_iter().flatten().filter_map(|(id, entry)| match entry {
-        Entry::Rate { pace, debt } => Some([id, pace.to_bits(), debt]),
-        Entry::Quota { count, end } => Some([id, count, end]),
-        Entry::InFlight(_) => None,
-    })
-}
-
-fn has_spent_more(saved: Entry, present: Entry) -> bool {
-    match (saved, present) {
-        (Entry::Rate { pace, debt }, Entry::Rate { pace: own_pace, debt: own }) => own_pace.rescale(debt, pace) > own,
-        (Entry::Quota { count, .. }, Entry::Quota { count: own, .. }) => count > own,
-        _ => false,
     }
 }

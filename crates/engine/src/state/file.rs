@@ -1,17 +1,19 @@
-//! A state file on disk, which is only ever replaced whole.
+//! A state file on disk with the files beside it, and loading it.
 
-use super::format::{FormatError, Header, Reader, Writer};
+use super::changes::Replaced;
+use super::format::{FormatError, Header, Reader};
 use super::{Keying, Persistent};
 use crate::clock::Clock;
 use crate::lock::Process;
-use rustix::fs::{FlockOperation, OFlags, flock};
+use rustix::fs::OFlags;
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::io::{self, BufReader, BufWriter, Seek};
+use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-const BUFFER: usize = 256 * 1024;
+pub(super) const BUFFER: usize = 256 * 1024;
+pub(super) const CHANGES: &str = ".changes";
 
 #[derive(Clone, Debug)]
 pub struct StateFile(PathBuf);
@@ -21,9 +23,9 @@ pub struct StateFile(PathBuf);
 pub struct Edition(pub u64);
 
 impl Edition {
-    fn of(metadata: &Metadata) -> Self {
-        let marks = (metadata.ino(), metadata.len(), metadata.mtime(), metadata.mtime_nsec());
-        Self(BuildHasherDefault::<DefaultHasher>::new().hash_one(marks))
+    pub(super) fn of(file: &Metadata, changes: Option<&Metadata>) -> Self {
+        let marks = |metadata: &Metadata| (metadata.ino(), metadata.len(), metadata.mtime(), metadata.mtime_nsec());
+        Self(BuildHasherDefault::<DefaultHasher>::new().hash_one((marks(file), changes.map(marks))))
     }
 }
 
@@ -50,7 +52,7 @@ impl<E: Into<FormatError>> From<E> for LoadError {
 
 impl StateFile {
     /// Of the files that are kept beside it.
-    pub const RESERVED_ENDINGS: [&str; 3] = [".tmp", ".owner", ".owner-tmp"];
+    pub const RESERVED_ENDINGS: [&str; 4] = [".tmp", ".owner", ".owner-tmp", CHANGES];
 
     pub fn new(path: PathBuf) -> Self {
         Self(path)
@@ -68,13 +70,13 @@ impl StateFile {
 
     /// `None` if there is no file.
     pub fn edition(&self) -> Option<Edition> {
-        fs::metadata(&self.0).ok().map(|metadata| Edition::of(&metadata))
+        Some(Edition::of(&fs::metadata(&self.0).ok()?, fs::metadata(self.sibling(CHANGES)).ok().as_ref()))
     }
 
     /// Whether this user could read the file and replace it. A full disk passes, since that goes by.
     pub fn check(&self) -> io::Result<()> {
         match fs::symlink_metadata(&self.0) {
-            Ok(metadata) if metadata.is_file() => drop(self.open()?),
+            Ok(metadata) if metadata.is_file() => drop(open(&self.0)?),
             Ok(_) => return Err(io::Error::other("it is not a regular file")),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => return Err(error),
@@ -88,12 +90,7 @@ impl StateFile {
     }
 
     pub fn header(&self) -> Result<Header, FormatError> {
-        Ok(Reader::new(self.open()?)?.0)
-    }
-
-    fn open(&self) -> io::Result<File> {
-        // Opening a named pipe would wait for a writer.
-        File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(&self.0)
+        Ok(Reader::new(open(&self.0)?)?.0)
     }
 
     /// Adds all that the file holds to `target`, or nothing.
@@ -104,7 +101,7 @@ impl StateFile {
         clock: Clock,
         process: Process,
     ) -> Result<(), LoadError> {
-        let mut input = BufReader::with_capacity(BUFFER, self.open()?);
+        let mut input = BufReader::with_capacity(BUFFER, open(&self.0)?);
         let (header, reader) = Reader::new(&mut input)?;
         reader.for_each_block(|_| {})?;
         if header.content != target.content() {
@@ -113,9 +110,17 @@ impl StateFile {
         if header.keying.fingerprint != keying.fingerprint {
             return Err(LoadError::OtherSecret);
         }
+        let mut updates = Vec::new();
+        match open(&self.sibling(CHANGES)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            // Changes never outgrow their file.
+            changes => _ = changes?.take(input.stream_position()?).read_to_end(&mut updates)?,
+        }
+        let replaced = Replaced::load(&updates, &header, target, clock, process);
         input.rewind()?;
         let (_, reader) = Reader::new(&mut input)?;
-        Ok(reader.for_each_block(|block| target.load(block, header.saved_at, clock, process))?)
+        let wanted = |id| replaced.lacks(id);
+        Ok(reader.for_each_block(|block| target.load(block, header.saved_at, &wanted, clock, process))?)
     }
 
     /// Renames the file, and returns its new path.
@@ -124,65 +129,14 @@ impl StateFile {
         fs::rename(&self.0, &aside).map(|()| aside)
     }
 
-    /// Replaces the file once the new one is whole and on disk, and if `is_wanted` still holds then.
-    /// A file of a newer version is never replaced.
-    pub fn save(
-        &self,
-        source: &dyn Persistent,
-        keying: Keying,
-        clock: Clock,
-        process: Process,
-        is_wanted: impl FnOnce() -> bool,
-    ) -> io::Result<Option<Edition>> {
-        if let Err(newer @ FormatError::Newer(_)) = self.header() {
-            return Err(io::Error::other(newer));
-        }
-        let draft_path = self.sibling(".tmp");
-        let draft = take_draft(&draft_path)?;
-        let write = || {
-            draft.set_len(0)?;
-            let header = Header { content: source.content(), saved_at: clock.wall, keying };
-            let mut writer = Writer::new(BufWriter::with_capacity(BUFFER, &draft), &header)?;
-            source.save(clock, process, &mut |block| writer.block(block))?;
-            writer.finish()?;
-            draft.sync_all()?;
-            let edition = Edition::of(&draft.metadata()?);
-            is_wanted().then(|| fs::rename(&draft_path, &self.0).map(|()| edition)).transpose()
-        };
-        let saved = write();
-        match saved {
-            // The rename is durable only once its directory is.
-            Ok(Some(_)) => File::open(self.directory())?.sync_all()?,
-            // On a full disk, this gives the space back.
-            _ => _ = fs::remove_file(&draft_path),
-        }
-        saved
-    }
-
     pub fn directory(&self) -> &Path {
         self.0.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
     }
 }
 
-/// Opens the draft and locks it, because a process that is on its way out may still be writing one.
-fn take_draft(path: &Path) -> io::Result<File> {
-    loop {
-        let draft = private().create(true).open(path)?;
-        rustix::io::retry_on_intr(|| flock(&draft, FlockOperation::LockExclusive))?;
-        if is_at(&draft, path) {
-            return ensure_own(draft);
-        }
-    }
-}
-
-/// In a directory that others may write, such as /tmp, a file may have been put there to be read.
-fn ensure_own(file: File) -> io::Result<File> {
-    let metadata = file.metadata()?;
-    if metadata.uid() == rustix::process::geteuid().as_raw() {
-        Ok(file)
-    } else {
-        Err(io::Error::other("its .tmp file belongs to another user"))
-    }
+fn open(path: &Path) -> io::Result<File> {
+    // Opening a named pipe would wait for a writer.
+    File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(path)
 }
 
 /// Options for a file that only this user may read.

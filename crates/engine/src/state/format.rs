@@ -110,7 +110,13 @@ impl<R: Read> Reader<R> {
     }
 
     /// The blocks are known to be sound only once this has returned `Ok`.
-    pub fn for_each_block(mut self, mut visit: impl FnMut(&[u8])) -> Result<(), FormatError> {
+    pub fn for_each_block(mut self, visit: impl FnMut(&[u8])) -> Result<(), FormatError> {
+        self.read_blocks(visit)?;
+        if self.input.read(&mut [0])? == 0 { Ok(()) } else { Err(FormatError::Corrupt) }
+    }
+
+    /// The same where more may follow.
+    pub(super) fn read_blocks(&mut self, mut visit: impl FnMut(&[u8])) -> Result<(), FormatError> {
         let mut block = Vec::new();
         while let length = u32::from_le_bytes(self.take()?)
             && length != END
@@ -123,8 +129,7 @@ impl<R: Read> Reader<R> {
             self.checksum.update(&block);
             visit(&block);
         }
-        self.end_section()?;
-        if self.input.read(&mut [0])? == 0 { Ok(()) } else { Err(FormatError::Corrupt) }
+        self.end_section()
     }
 
     fn take<const N: usize>(&mut self) -> io::Result<[u8; N]> {

@@ -34,40 +34,82 @@ impl RateState {
     }
 }
 
-/// A quota's state is a tier (2 bits), the window's end and the count. A larger count leaves fewer
+/// How many bits name a plan's period, where a quota's state has one.
+pub(super) const PERIOD_BITS: u32 = 4;
+
+/// A quota's state is a tier, a period, the window's end and the count. A larger count leaves fewer
 /// bits for the end, which is rounded up to the tier's step: a window may end late, never early.
-/// Each entry is the bits for the count and the step; every tier reaches the year 2089.
-const QUOTA_TIERS: [(u32, u64); 4] = [(20, 1), (30, SECOND), (36, MINUTE), (40, 15 * MINUTE)];
+#[derive(Clone, Copy)]
+struct Tier {
+    count_bits: u32,
+    /// Enough for the year 2089.
+    end_bits: u32,
+    step: u64,
+    has_period: bool,
+}
+
+/// By a state's top three bits. The last tier needs the third of them for its end.
+const TIERS: [Tier; 8] = {
+    const fn tier(end_bits: u32, step: u64, has_period: bool) -> Tier {
+        Tier { count_bits: 61 - end_bits - if has_period { PERIOD_BITS } else { 0 }, end_bits, step, has_period }
+    }
+    let largest = Tier { count_bits: 40, ..tier(22, 15 * MINUTE, false) };
+    [
+        tier(42, 1, false),
+        tier(32, SECOND, false),
+        tier(26, MINUTE, false),
+        tier(42, 1, true),
+        tier(32, SECOND, true),
+        tier(26, MINUTE, true),
+        largest,
+        largest,
+    ]
+};
+const LARGEST_TIER: usize = 6;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct QuotaState {
     pub count: u64,
     pub end: u64,
+    /// The dictionary index of its plan's period. 0 if the zone has no plans, or the period is not known.
+    pub period: usize,
+}
+
+#[inline]
+fn mask(bits: u32) -> u64 {
+    (1 << bits) - 1
 }
 
 impl QuotaState {
     #[inline]
     pub fn unpack(state: u64) -> Self {
-        let (count_bits, step) = QUOTA_TIERS[(state >> 62) as usize];
-        Self { count: state & ((1 << count_bits) - 1), end: (state << 2 >> 2 >> count_bits) * step }
+        let Tier { count_bits, end_bits, step, has_period } = TIERS[(state >> 61) as usize];
+        let period = if has_period { state >> (61 - PERIOD_BITS) & mask(PERIOD_BITS) } else { 0 };
+        Self {
+            count: state & mask(count_bits),
+            end: (state >> count_bits & mask(end_bits)) * step,
+            period: period as usize,
+        }
     }
 
-    fn ends_at(self, end: u64) -> bool {
-        QUOTA_TIERS.iter().any(|&(_, step)| end.checked_next_multiple_of(step) == Some(self.end))
+    pub fn ends_at(self, end: u64) -> bool {
+        TIERS.iter().any(|tier| end.checked_next_multiple_of(tier.step) == Some(self.end))
     }
 
     #[inline]
     pub fn pack(self) -> u64 {
         let in_tier = |tier: usize| {
-            let (count_bits, step) = QUOTA_TIERS[tier];
-            let end = self.end.div_ceil(step).min((1 << (62 - count_bits)) - 1);
-            (tier as u64) << 62 | end << count_bits | self.count.min((1 << count_bits) - 1)
+            let Tier { count_bits, end_bits, step, has_period } = TIERS[tier];
+            let period = if has_period { (self.period as u64) << (61 - PERIOD_BITS) } else { 0 };
+            let end = self.end.div_ceil(step).min(mask(end_bits));
+            (tier as u64) << 61 | period | end << count_bits | self.count.min(mask(count_bits))
         };
-        let fits = |tier: &usize| self.count >> QUOTA_TIERS[*tier].0 == 0;
+        let fits =
+            |tier: usize| self.count >> TIERS[tier].count_bits == 0 && TIERS[tier].has_period == (self.period != 0);
         match self.count {
             0 => 0,
-            _ if fits(&0) => in_tier(0),
-            _ => in_tier((1..3).find(fits).unwrap_or(3)),
+            _ if fits(0) => in_tier(0),
+            _ => in_tier((1..LARGEST_TIER).find(|&tier| fits(tier)).unwrap_or(LARGEST_TIER)),
         }
     }
 }
@@ -77,14 +119,16 @@ impl<'m> Table<'m> {
     #[inline]
     pub(crate) fn state_less(&self, state: u64, rule: &Rule<'_>, reading: Reading, units: u64, now: u64) -> u64 {
         match rule {
-            Rule::Rate(bucket) => self.debt(state, now).map_or(0, |(pace, debt)| {
-                self.rate_state(pace, debt.saturating_sub(pace.rescale(units, bucket.pace)), now)
+            Rule::Rate(bucket) => self.debt(state, now).map_or(state, |(pace, debt)| {
+                // Drained, not freed, which matters with plans.
+                let debt = debt.saturating_sub(pace.rescale(units, bucket.pace));
+                RateState::pack(RateState::unpack(state).pace_index, pace, debt, now)
             }),
             Rule::Quota(_) => match QuotaState::unpack(state) {
                 stored if stored.ends_at(reading.window_end) => {
                     QuotaState { count: stored.count.saturating_sub(units), ..stored }.pack()
                 }
-                // The key was forgotten or changed its plan, so this may be a later window.
+                // The key was forgotten or its limit changed, so this may be a later window.
                 _ => state,
             },
             Rule::Concurrency(_) => state.saturating_sub(units),
@@ -142,7 +186,7 @@ impl<'m> Table<'m> {
                 .map_or(0.0, |(pace, debt)| debt as i64 as f64 / pace.ticks_per_request() as i64 as f64),
             Kind::Quota => match QuotaState::unpack(state) {
                 // Among equal counts, the window that ends first goes first.
-                QuotaState { count, end } if end > now => count as i64 as f64 + (end - now) as i64 as f64 * 1e-13,
+                QuotaState { count, end, .. } if end > now => count as i64 as f64 + (end - now) as i64 as f64 * 1e-13,
                 _ => 0.0,
             },
             Kind::Concurrency => 1.0,
@@ -153,15 +197,18 @@ impl<'m> Table<'m> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::rule::MAX_COUNT;
 
     #[test]
     fn a_quota_keeps_its_count_and_never_ends_early() {
         let end = 3_700_000_000_123;
-        for (count, step) in
-            [(1, 1), ((1 << 20) - 1, 1), (1 << 20, SECOND), (1 << 30, MINUTE), (crate::rule::MAX_COUNT, 15 * MINUTE)]
-        {
-            let stored = QuotaState::unpack(QuotaState { count, end }.pack());
-            assert_eq!((stored.count, stored.end), (count, end.next_multiple_of(step)));
+        let plain = [(1, 1), ((1 << 19) - 1, 1), (1 << 19, SECOND), (1 << 29, MINUTE), (MAX_COUNT, 15 * MINUTE)];
+        let in_plans = [(1, 1), ((1 << 15) - 1, 1), (1 << 15, SECOND), (1 << 25, MINUTE), ((1 << 31) - 1, MINUTE)];
+        for (period, counts) in [(0, plain), (15, in_plans)] {
+            for (count, step) in counts {
+                let stored = QuotaState::unpack(QuotaState { count, end, period }.pack());
+                assert_eq!((stored.count, stored.end, stored.period), (count, end.next_multiple_of(step), period));
+            }
         }
     }
 }

@@ -1,5 +1,5 @@
-//! A small set of words that a table's slots refer to: the paces of a rate table, or the workers
-//! that use a concurrency table.
+//! A small set of words that a table's slots refer to: the paces of a rate table, the periods of
+//! a quota table's plans, or the workers that use a concurrency table.
 
 use crate::lock::Word;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -20,7 +20,11 @@ impl Dictionary<'_> {
     /// The index of `value`, which is added if it is new. `None` if the dictionary is full.
     pub fn intern(self, value: u64) -> Option<usize> {
         let start = (value ^ value >> 48) as usize % SIZE;
-        (start..start + SIZE).map(|index| index % SIZE).find(|&index| match self.get(index) {
+        self.intern_among((start..start + SIZE).map(|index| index % SIZE), value)
+    }
+
+    pub fn intern_among(self, mut indexes: impl Iterator<Item = usize>, value: u64) -> Option<usize> {
+        indexes.find(|&index| match self.get(index) {
             0 => {
                 self.0[index].compare_exchange(0, value, AcqRel, Acquire).unwrap_or_else(|other| other) == 0
                     || self.get(index) == value

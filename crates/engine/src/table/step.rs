@@ -23,7 +23,7 @@ impl Table<'_> {
                 rate(state, bucket.pace, units.min(MAX_TICKS), now)
             }
             Rule::Rate(bucket) => self.rate_from_other_pace(state, bucket.pace, units, now),
-            Rule::Quota(rule) => quota(state, rule, units, now),
+            Rule::Quota(rule) => quota(state, rule, self.period_index(rule), units, now),
             Rule::Concurrency(_) => Step {
                 reading: Reading { spent: state, window_end: 0, now },
                 uncharged: state,
@@ -37,7 +37,7 @@ impl Table<'_> {
         self.dictionary.get(RateState::unpack(state).pace_index) == pace.to_bits()
     }
 
-    /// For a new key, and one whose plan has changed.
+    /// For a new key, and one whose rate a reload has changed.
     fn rate_from_other_pace(&self, state: u64, pace: Pace, units: u64, now: u64) -> Step {
         let (spent, uncharged) = match self.debt(state, now) {
             None => (0, state),
@@ -45,7 +45,7 @@ impl Table<'_> {
                 (pace.rescale_up(debt, old), state)
             }
             Some((old, debt)) => {
-                let debt = pace.convert(debt, old);
+                let debt = pace.convert(debt, old, pace.ticks_per_request());
                 (debt, self.rate_state(pace, debt, now))
             }
         };
@@ -66,7 +66,7 @@ pub(crate) fn rate(state: u64, pace: Pace, units: u64, now: u64) -> Step {
     }
 }
 
-fn quota(state: u64, rule: &Quota<'_>, units: u64, now: u64) -> Step {
+fn quota(state: u64, rule: &Quota<'_>, period: usize, units: u64, now: u64) -> Step {
     let stored = QuotaState::unpack(state);
     let end = rule.end_of_window(stored.end, now);
     let (spent, window_end, uncharged) = if stored.end == end {
@@ -77,6 +77,6 @@ fn quota(state: u64, rule: &Quota<'_>, units: u64, now: u64) -> Step {
     } else {
         (0, end, state)
     };
-    let charged = QuotaState { count: spent.saturating_add(units), end: window_end }.pack();
+    let charged = QuotaState { count: spent.saturating_add(units), end: window_end, period }.pack();
     Step { reading: Reading { spent, window_end, now }, uncharged, charged }
 }

@@ -34,6 +34,24 @@ pub enum Entry {
 }
 
 impl Entry {
+    /// Milliseconds until nothing is spent. Requests in flight end when they will.
+    pub fn clears_in(self, clock: Clock) -> Option<u64> {
+        match self {
+            Self::Rate { pace, debt } => Some(pace.time_to_drain(debt)),
+            Self::Quota { end, .. } => Some(end.saturating_sub(clock.wall)),
+            Self::InFlight(_) => None,
+        }
+    }
+
+    /// As far as an entry can tell.
+    fn is_of_plan(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Rate { pace, .. }, Self::Rate { pace: other, .. }) => pace == other,
+            (Self::Quota { end, .. }, Self::Quota { end: other, .. }) => end == other,
+            _ => false,
+        }
+    }
+
     /// The entry as it stands so many milliseconds later.
     pub fn aged(self, elapsed: u64) -> Self {
         match self {
@@ -50,50 +68,81 @@ impl<'m> Table<'m> {
         self.buckets.as_flattened().iter().map(Slot)
     }
 
-    fn entry(&self, state: u64, now: u64) -> Option<Entry> {
+    pub(crate) fn entry(&self, state: u64, now: u64) -> Option<Entry> {
         match self.kind {
             Kind::Rate => self.debt(state, now).map(|(pace, debt)| Entry::Rate { pace, debt }),
             Kind::Quota => {
-                let QuotaState { count, end } = QuotaState::unpack(state);
+                let QuotaState { count, end, .. } = QuotaState::unpack(state);
                 (end > now).then_some(Entry::Quota { count, end })
             }
             Kind::Concurrency => self.holds_key(state).then_some(Entry::InFlight(state)),
         }
     }
 
+    /// Every live key's id and state, which time alone does not change. Takes no lock.
+    pub(crate) fn live_states(&self, now: u64) -> impl Iterator<Item = (u64, u64)> {
+        let slots = giving_way(self.buckets.iter()).flatten().map(Slot);
+        slots.filter_map(Slot::snapshot).filter(move |&(_, state)| self.is_live(state, now))
+    }
+
     /// Every live key with its id. Takes no lock.
     pub fn entries(&self, clock: Clock) -> impl Iterator<Item = (u64, Entry)> {
         let now = self.time(clock);
-        let slots = giving_way(self.buckets.iter()).flatten().map(Slot);
-        slots.filter_map(Slot::snapshot).filter_map(move |(id, state)| Some((id, self.entry(state, now)?)))
+        self.live_states(now).filter_map(move |(id, state)| Some((id, self.entry(state, now)?)))
     }
 
-    /// What one key has spent. Takes no lock.
+    /// What one key has spent: with plans, under the one that clears last. Takes no lock.
     #[inline]
     pub fn get(&self, id: u64, clock: Clock) -> Option<Entry> {
+        if self.has_plans {
+            return self.entries_of(id, clock).max_by_key(|entry| entry.clears_in(clock));
+        }
         let (_, state) = self.find(id)?.snapshot().filter(|&(found, _)| found == id)?;
         self.entry(state, self.time(clock))
     }
 
-    /// Stores an entry, unless all its places hold keys that have spent more. Requests in flight
-    /// belong to their workers and are not stored.
+    /// Each of a key's counters. Takes no lock.
+    pub fn entries_of(&self, id: u64, clock: Clock) -> impl Iterator<Item = Entry> {
+        let states = self.slots_of(id).filter_map(Slot::snapshot).filter(move |&(found, _)| found == id);
+        states.filter_map(move |(_, state)| self.entry(state, self.time(clock)))
+    }
+
+    /// Stores an entry, unless its counter has spent more or all its places hold keys that have.
+    /// Requests in flight belong to their workers and are not stored.
     pub fn put(&self, id: u64, entry: Entry, clock: Clock, process: Process) {
+        self.merge(id, entry, u64::max, clock, process);
+    }
+
+    /// Gives a counter what `combine` makes of its own amount and the entry's, in the entry's units.
+    pub fn merge(&self, id: u64, entry: Entry, combine: fn(u64, u64) -> u64, clock: Clock, process: Process) {
         let now = self.time(clock);
+        let _guard = lock(self.group(id).lock(), process);
+        let is_same = |slot: &Slot<'m>| self.entry(slot.state(), now).is_some_and(|known| known.is_of_plan(entry));
+        let own = if self.has_plans { self.slots_of(id).find(is_same) } else { self.find(id) };
+        let known = own.map_or(0, Slot::state);
         let state = match (entry, self.kind) {
-            (Entry::Rate { pace, debt }, Kind::Rate) => self.rate_state(pace, debt, now),
-            (Entry::Quota { count, end }, Kind::Quota) if end > now => QuotaState { count, end }.pack(),
-            _ => 0,
+            (Entry::Rate { pace, debt }, Kind::Rate) => {
+                let owed = self.debt(known, now).map_or(0, |(old, owed)| pace.rescale(owed, old));
+                self.rate_state(pace, combine(owed, debt), now)
+            }
+            (Entry::Quota { count, end }, Kind::Quota) if end > now => {
+                let open = Some(QuotaState::unpack(known)).filter(|known| known.end > now);
+                let window = open.unwrap_or(QuotaState { count: 0, end, period: 0 });
+                QuotaState { count: combine(window.count, count), end: window.end.max(end), ..window }.pack()
+            }
+            _ => return,
         };
-        if state == 0 {
-            return;
+        if own.is_some() || state != 0 {
+            self.store(own, id, state, now);
         }
-        let group = self.group(id);
-        let _guard = lock(group.lock(), process);
-        if let Some(slot) = self.find(id) {
+    }
+
+    /// Writes to the key's `own` slot, or to one whose key has spent no more. Needs the lock.
+    pub(super) fn store(&self, own: Option<Slot<'m>>, id: u64, state: u64, now: u64) {
+        if let Some(slot) = own {
             return self.write(slot, id, state);
         }
-        let now = group.advance_to(now);
-        let vacancy = self.vacancy(id, now, |_| false);
+        let [vacancy, ..] = self.lightest(id, now, |_| false);
         if vacancy.is_none_or(|vacancy| vacancy.spent > 0.0) {
             self.count_forgotten(id);
         }
@@ -102,12 +151,10 @@ impl<'m> Table<'m> {
         }
     }
 
-    /// Forgets what a key has spent. Requests in flight stay counted until they end.
+    /// Forgets what a key has spent under any plan. Requests in flight stay counted until they end.
     pub fn remove(&self, id: u64, process: Process) {
         let _guard = lock(self.group(id).lock(), process);
-        if let Some(slot) = self.find(id).filter(|_| self.kind != Kind::Concurrency) {
-            self.write(slot, id, 0);
-        }
+        self.slots_of(id).filter(|_| self.kind != Kind::Concurrency).for_each(|slot| self.write(slot, id, 0));
     }
 
     pub fn bucket_count(&self) -> usize {
@@ -123,7 +170,7 @@ impl<'m> Table<'m> {
             for slot in bucket.iter().map(Slot).filter(|slot| is_expired(slot, now)) {
                 let group = Group(&self.groups[index / self.group_buckets]);
                 let _guard = lock(group.lock(), process);
-                if is_expired(&slot, group.advance_to(now)) {
+                if is_expired(&slot, self.time(group.advance_to(clock))) {
                     self.write(slot, slot.id(), 0);
                 }
             }

@@ -92,7 +92,7 @@ fn a_panic_leaves_no_lock_held() {
         let call = || assert_ne!(calls.replace(calls.get() + 1), calls_before_panic);
         let clock = || (call(), START).1;
         assert!(catch_unwind(AssertUnwindSafe(|| pass(&mut claims(), clock, WORKER))).is_err());
-        let other = Process { id: WORKER.id + 1, is_alive: |_| panic!("a lock was left held") };
+        let other = Process { id: WORKER.id + 1, is_alive: |_| panic!("a lock was left held"), on_stall: |_| () };
         assert!(pass(&mut claims(), || START, other));
     }
 }

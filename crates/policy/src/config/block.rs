@@ -1,6 +1,7 @@
 //! What applies in one block: its own lines, and what it inherits.
 
 use super::{Error, Limit, Linked, Settings, Variable};
+use crate::claim::{Claim, has_met};
 use crate::settle::Duties;
 use std::rc::Rc;
 
@@ -13,6 +14,8 @@ pub enum Stage {
     Late,
     /// A location's own lines, as `return` answers.
     Return,
+    /// Under stock's rules, concurrency limits follow [`Self::Early`] and its delay.
+    Slots,
     /// A request that may be replayed meets these two, and [`Self::All`] only if it is not.
     EarlyForReplay,
     ForReplay,
@@ -20,14 +23,17 @@ pub enum Stage {
 }
 
 impl Stage {
-    const EACH: [Self; 6] = [Self::Early, Self::Late, Self::Return, Self::EarlyForReplay, Self::ForReplay, Self::All];
+    const EACH: [Self; 7] =
+        [Self::Early, Self::Late, Self::Return, Self::Slots, Self::EarlyForReplay, Self::ForReplay, Self::All];
 
-    fn includes(self, limit: &Limit, is_own: bool) -> bool {
+    fn includes(self, limit: &Limit, is_own: bool, has_stock_rules: bool) -> bool {
+        let follows = has_stock_rules && limit.is_concurrency();
         match self {
-            Self::Early => !limit.zone.is_late,
-            Self::Late => limit.zone.is_late,
-            Self::Return => is_own,
-            Self::EarlyForReplay => limit.applies_to_replays() && !limit.zone.is_late,
+            Self::Early => !limit.is_late && !follows,
+            Self::Late => limit.is_late,
+            Self::Return => is_own && !has_stock_rules,
+            Self::Slots => !limit.is_late && follows,
+            Self::EarlyForReplay => limit.applies_to_replays() && !limit.is_late,
             Self::ForReplay => limit.applies_to_replays(),
             Self::All => true,
         }
@@ -71,24 +77,32 @@ impl Block {
     /// For every block but `http`, from the outside in.
     pub fn merge(&mut self, outer: &Self, linked: &Linked, around: Surroundings) -> Result<(), Error> {
         self.settings.inherit(&outer.settings);
-        let zone = |&position: &usize| &linked.limits[position].0.zone;
+        let has_stock_rules = self.settings.has_stock_rules();
+        let replaces = |own: usize, outer: usize| match (&linked.limits[own], &linked.limits[outer]) {
+            ((_, Some(own)), (_, Some(outer))) if has_stock_rules => own.is_concurrency() == outer.is_concurrency(),
+            ((own, _), (outer, _)) => own.zone == outer.zone,
+        };
         if around.is_part_of_location {
             (self.own, self.inherited) = (outer.own.clone(), outer.inherited.clone());
         } else if !self.drops_inherited {
-            self.inherited = outer.lines().filter(|line| self.own.iter().all(|own| zone(own) != zone(line))).collect();
+            self.inherited = outer.lines().filter(|&line| !self.own.iter().any(|&own| replaces(own, line))).collect();
         }
 
         for position in self.lines().collect::<Vec<_>>() {
             let (line, Some(limit)) = &linked.limits[position] else { continue };
             refuse_early_read(limit, &around.filled_by_auth).map_err(|error| error.at(&line.place))?;
             let is_own = around.is_location && self.own.contains(&position);
-            let stages = Stage::EACH.into_iter().filter(|stage| stage.includes(limit, is_own)).map(Stage::bit).sum();
+            let stages = Stage::EACH
+                .into_iter()
+                .filter(|stage| stage.includes(limit, is_own, has_stock_rules))
+                .map(Stage::bit)
+                .sum();
             self.limits.push((Rc::clone(limit), stages));
             self.stages |= stages;
         }
         self.limits.sort_by_cached_key(|(limit, _)| (limit.zone.store.is_some(), limit.zone.name.clone()));
         self.duties = Stage::EACH.map(|stage| Duties::of(&self.settings, self.limits(stage).map(Rc::as_ref)));
-        if self.limits(Stage::Early).any(|limit| !limit.variables().is_empty()) {
+        if self.limits(Stage::All).any(|limit| !limit.is_late && !limit.variables().is_empty()) {
             self.auth_variables = around.filled_by_auth;
         }
         Ok(())
@@ -108,6 +122,19 @@ impl Block {
         self.limits.iter().filter(move |(_, stages)| stages & stage.bit() != 0).map(|(limit, _)| limit)
     }
 
+    /// Whether the `earlier` claims of a request excuse it from one of this block's limits.
+    #[inline]
+    pub fn excuses(&self, earlier: &[Claim<'_>], limit: &Limit) -> bool {
+        // Stock applies only the rates of the first block that has any for the request, and so with concurrency.
+        let is_own = |claim: &Claim<'_>| self.limits.iter().any(|(own, _)| own.position == claim.tag.limit.position);
+        let forestalls = |claim: &Claim<'_>| {
+            let met = claim.tag.limit;
+            met.position == limit.position || met.is_concurrency() == limit.is_concurrency() && !is_own(claim)
+        };
+        has_met(earlier, limit, self.is_dry_run(limit))
+            || self.settings.has_stock_rules() && earlier.iter().any(forestalls)
+    }
+
     #[inline]
     pub fn duties(&self, stage: Stage) -> Duties {
         self.duties[stage as usize]
@@ -120,7 +147,7 @@ impl Block {
 }
 
 fn refuse_early_read(limit: &Limit, filled_by_auth: &[Variable]) -> Result<(), Error> {
-    if limit.zone.is_late || !limit.variables().iter().any(|variable| filled_by_auth.contains(variable)) {
+    if limit.is_late || !limit.variables().iter().any(|variable| filled_by_auth.contains(variable)) {
         return Ok(());
     }
     let (zone, fault) = (&limit.zone.name, "reads a variable that \"auth_request_set\" fills later");

@@ -186,7 +186,7 @@ impl Key {
             return Err(confirm.invalid("it needs a credential from the client, such as authorization or header="));
         }
         let (size, state) = (confirm.shared_size(host)?, state.map(|state| state.value.to_owned()));
-        Ok(Some(Memory { size, kind: Kind::Quota, on_full: OnFull::Evict, state }))
+        Ok(Some(Memory { size, kind: Kind::Quota, on_full: OnFull::Evict, has_plans: false, state }))
     }
 
     pub fn variables(&self) -> impl Iterator<Item = Variable> {

@@ -2,7 +2,7 @@
 
 use super::params::{Param, Params, Value};
 use super::zone::{leaks_destination, read_concurrent};
-use super::{Allowance, Block, Error, Host, Lines, Place, Variable, Zone};
+use super::{Allowance, Block, Error, Host, Keys, Lines, Place, Variable, Zone};
 use limit_id_engine::answer::Scope;
 use limit_id_engine::rule::{Bucket, Kind, Rule, parse_at_once, parse_cost};
 use limit_id_engine::units::whole_number;
@@ -20,9 +20,20 @@ pub struct Limit {
     pub cost: Value<u64>,
     pub settle: Option<Variable>,
     pub dry_run: bool,
+    pub condition: Option<Condition>,
+    /// Whether it belongs to the stage after the access checks.
+    pub is_late: bool,
     /// Its place among the configuration's `limit_id` lines, which headers keep to.
     pub position: usize,
     refund: Vec<RangeInclusive<u16>>,
+}
+
+/// `if=`
+#[derive(Clone, Copy)]
+pub struct Condition {
+    pub variable: Variable,
+    /// Whether some key reads the body, which a `map` may hide.
+    pub may_need_body: bool,
 }
 
 /// The zone's limit with this line's parameters.
@@ -60,7 +71,13 @@ impl Lines {
 
 impl Line {
     /// `None` for `off`.
-    pub fn link(&self, host: &impl Host, position: usize, zones: &[Rc<Zone>]) -> Result<Option<Limit>, Error> {
+    pub fn link(
+        &self,
+        host: &impl Host,
+        position: usize,
+        zones: &[Rc<Zone>],
+        keys: &Keys,
+    ) -> Result<Option<Limit>, Error> {
         let unknown = || format!("unknown zone \"{}\": no \"limit_id_zone\" defines it", self.zone);
         let zone = zones.iter().find(|zone| zone.name == self.zone).ok_or_else(unknown)?;
         let mut params = Params::new(&self.words.iter().map(String::as_str).collect::<Vec<_>>());
@@ -70,7 +87,9 @@ impl Line {
         let plan = Plan::read(host, zone, &mut params)?;
         let (cost, settle, refund) = (params.take("cost")?, params.take("settle")?, params.take("refund")?);
         let dry_run = params.flag("dry_run")?.is_some();
-        params.finish("burst=, nodelay, delay=, concurrent=, cost=, settle=, refund=, dry_run or off")?;
+        let condition = params.take("if")?.map(|param| param.variable(host)).transpose()?;
+        params.finish("burst=, nodelay, delay=, concurrent=, cost=, settle=, refund=, if=, dry_run or off")?;
+        let from_body = || keys.iter().filter(|key| key.sent.body.is_some());
         only_for(zone, &[Kind::Rate, Kind::Quota], [cost, settle, refund])?;
 
         Ok(Some(Limit {
@@ -81,6 +100,8 @@ impl Line {
             settle: settle.map(|settle| settle.variable(host)).transpose()?,
             refund: refund.map_or(Ok(Vec::new()), read_statuses)?,
             dry_run,
+            condition: condition.map(|variable| Condition { variable, may_need_body: from_body().next().is_some() }),
+            is_late: zone.is_late || from_body().any(|key| Some(key.variable) == condition),
             position,
         }))
     }
@@ -149,13 +170,17 @@ impl Plan {
 impl Limit {
     /// The rule and the cost, if they are fixed and passing them is one step in this node's table.
     pub fn plain_terms(&self) -> Option<(Rule<'static>, u64)> {
-        let is_plain = !self.dry_run && self.settle.is_none() && self.zone.store.is_none();
+        let is_plain = !self.dry_run && self.settle.is_none() && self.condition.is_none() && self.zone.store.is_none();
         if let (true, &Value::Fixed(cost)) = (is_plain, &self.cost) { Some((self.rule?, cost)) } else { None }
     }
 
     /// Rates do, and so does a count of failures: an Idempotency-Key must not buy free guesses at a password.
     pub(super) fn applies_to_replays(&self) -> bool {
         self.zone.allowance.kind() == Kind::Rate || self.refunds(200) && !self.refunds(401)
+    }
+
+    pub fn is_concurrency(&self) -> bool {
+        self.zone.memory.kind == Kind::Concurrency
     }
 
     #[inline]
@@ -170,10 +195,11 @@ impl Limit {
     }
 
     /// The variables that deciding it reads.
-    pub(super) fn variables(&self) -> Vec<Variable> {
+    pub fn variables(&self) -> Vec<Variable> {
         let Plan { allowance, burst, delay } = &self.plan;
         let delay = delay.as_ref().map(Value::variables).unwrap_or_default();
-        [&self.zone.counted.variables(), allowance.variables(), burst.variables(), delay, self.cost.variables()]
-            .concat()
+        let condition = self.condition.map(|condition| condition.variable);
+        let (key, cost) = (self.zone.counted.variables(), self.cost.variables());
+        [&key, allowance.variables(), burst.variables(), delay, cost, condition.as_slice()].concat()
     }
 }

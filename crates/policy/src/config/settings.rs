@@ -27,6 +27,7 @@ pub struct Headers {
 pub struct Settings {
     status: Option<u16>,
     dry_run: Option<bool>,
+    stock_rules: Option<bool>,
     log_level: Option<Level>,
     headers: Option<Headers>,
 }
@@ -44,6 +45,10 @@ fn set<T>(
     setting.replace(value).map_or(Ok(()), |_| Err(duplicate(directive)))
 }
 
+fn set_flag(setting: &mut Option<bool>, directive: &str, words: &[&str]) -> Result<(), Error> {
+    set(setting, (directive, "on or off"), words, |word| one_of(word, [("on", true), ("off", false)]))
+}
+
 /// nginx reads such words in any case.
 fn one_of<T, const N: usize>(word: &str, choices: [(&str, T); N]) -> Option<T> {
     choices.into_iter().find(|(name, _)| word.eq_ignore_ascii_case(name)).map(|(_, value)| value)
@@ -57,9 +62,11 @@ impl Settings {
     }
 
     pub fn read_dry_run(&mut self, words: &[&str]) -> Result<(), Error> {
-        set(&mut self.dry_run, ("limit_id_dry_run", "on or off"), words, |word| {
-            one_of(word, [("on", true), ("off", false)])
-        })
+        set_flag(&mut self.dry_run, "limit_id_dry_run", words)
+    }
+
+    pub fn read_stock_rules(&mut self, words: &[&str]) -> Result<(), Error> {
+        set_flag(&mut self.stock_rules, "limit_id_stock_rules", words)
     }
 
     pub fn read_log_level(&mut self, words: &[&str]) -> Result<(), Error> {
@@ -99,7 +106,12 @@ impl Settings {
         self.dry_run == Some(true)
     }
 
+    pub fn has_stock_rules(&self) -> bool {
+        self.stock_rules == Some(true)
+    }
+
     pub(super) fn inherit(&mut self, outer: &Self) {
+        self.stock_rules = self.stock_rules.or(outer.stock_rules);
         self.status = self.status.or(outer.status);
         self.dry_run = self.dry_run.or(outer.dry_run);
         self.log_level = self.log_level.or(outer.log_level);

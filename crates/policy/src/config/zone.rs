@@ -32,6 +32,8 @@ pub struct Memory {
     pub size: usize,
     pub kind: Kind,
     pub on_full: OnFull,
+    /// Whether its rate or quota is a variable.
+    pub has_plans: bool,
     /// The file of `state=`, as it is written.
     pub state: Option<String>,
 }
@@ -106,12 +108,13 @@ impl Line {
             _ => {}
         }
         let on_full = on_full.map_or(Ok(OnFull::Evict), |param| read_on_full(param, is_concurrency))?;
+        let has_plans = !is_concurrency && allowance.variable_word().is_some();
         let value = |param: Param<'_>| param.value.to_owned();
         Ok(Self {
             place: host.place(),
             key: key.to_owned(),
             name: name.to_owned(),
-            memory: Memory { size, kind: allowance.kind(), on_full, state: state.map(value) },
+            memory: Memory { size, kind: allowance.kind(), on_full, has_plans, state: state.map(value) },
             allowance,
             written_limit: limits.into_iter().flatten().map(value).collect(),
             scope,

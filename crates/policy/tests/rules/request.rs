@@ -65,7 +65,7 @@ impl Request {
 
     pub fn decided(&'static self) -> Vec<Claim<'static>> {
         let mut claims = self.claims().ok().unwrap();
-        decide(&mut claims, NOW, Process { id: 1, is_alive: |_| true });
+        decide(&mut claims, NOW, Process::among_the_living(1));
         claims
     }
 
@@ -113,6 +113,10 @@ impl View<'static> for &'static Request {
 
     fn variable(self, variable: Variable) -> &'static [u8] {
         self.part(&format!("${}", self.node.config.names.variables.borrow()[variable.0])).unwrap_or_default()
+    }
+
+    fn peek(self, variable: Variable) -> &'static [u8] {
+        self.variable(variable)
     }
 
     fn evaluate(self, template: &Template) -> Result<&'static [u8], OutOfMemory> {

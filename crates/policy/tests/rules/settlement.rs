@@ -2,7 +2,7 @@
 
 use crate::request::Node;
 use limit_id_engine::rule::MAX_COUNT;
-use limit_id_policy::settle::{Occasion, final_cost, is_cancelled};
+use limit_id_policy::settle::{Occasion, final_cost, is_cancelled, status_of_grpc, status_of_upstreams};
 
 fn node(quota: &str) -> &'static Node {
     Node::new(&format!(
@@ -61,4 +61,23 @@ fn a_final_cost_is_rounded_up_and_nonsense_leaves_the_first_cost() {
     for (text, cost) in cases {
         assert_eq!(final_cost(node.request(&[("$used", text)]), limit), cost, "{text}");
     }
+}
+
+#[test]
+fn the_first_upstream_that_does_not_succeed_decides() {
+    for (statuses, expected) in [
+        (&[][..], None),
+        (&[None], None),
+        (&[Some(200), Some(404)], Some(404)),
+        (&[Some(401), Some(200)], Some(401)),
+        (&[Some(200), None], None),
+    ] {
+        assert_eq!(status_of_upstreams(statuses.iter().copied()), expected, "{statuses:?}");
+    }
+}
+
+#[test]
+fn a_grpc_status_that_is_not_0_is_no_success() {
+    let statuses = [&b"0"[..], b"16", b"17", b"-1", b"", b"\xff"].map(status_of_grpc);
+    assert_eq!(statuses, [200, 401, 500, 500, 500, 500]);
 }

@@ -2,7 +2,7 @@
 
 use super::decision::Progress;
 use super::{Limits, script};
-use crate::{Failure, Value};
+use crate::{Failure, Value, from_redis_value};
 use std::rc::Rc;
 
 /// A batch goes out once it has so many, so that the store works on it while the next one fills.
@@ -29,8 +29,8 @@ impl Limits {
         batch.requests.push(part.indices.iter().map(|&index| &claims[index]), refused_in_dry_run, &self.zones);
         drop(claims);
         batch.parts.push(part);
-        // On Cluster, the next request's keys are in another slot.
-        if batch.requests.claims() >= FULL_AT_CLAIMS || self.link.is_cluster(store) || self.link.is_down(store) {
+        // The next request's keys are on another shard.
+        if batch.requests.claims() >= FULL_AT_CLAIMS || self.link.is_sharded(store) || self.link.is_down(store) {
             self.send(store, batch);
         } else {
             self.batches.borrow_mut().insert(store, batch);
@@ -43,16 +43,35 @@ impl Limits {
         self.batches.take().into_iter().for_each(|(store, batch)| self.send(store, batch));
     }
 
+    /// Not the cached time, which may be older than a timeout.
+    fn elapsed(&self) -> u64 {
+        self.started.elapsed().as_millis() as u64
+    }
+
+    /// When, on the store's clock, a call that is sent now will have timed out here.
+    pub(super) fn deadline(&self, store: usize) -> u64 {
+        let lead = self.clock_leads.borrow().get(&store).copied();
+        lead.map_or(u64::MAX, |lead| self.elapsed() + lead + self.link.timeout(store).as_millis() as u64)
+    }
+
     fn send(self: &Rc<Self>, store: usize, batch: Batch) {
-        let (call, batch) = (batch.requests.call(), Rc::new(batch));
+        let (sent_at, deadline) = (self.elapsed(), self.deadline(store));
+        let (call, batch) = (batch.requests.call(deadline), Rc::new(batch));
         let (limits, sent) = (Rc::clone(self), Rc::clone(&batch));
-        if let Err(failure) = self.link.run(store, call, move |reply| limits.share_out(&sent, reply)) {
+        let on_reply = move |reply: Result<Value, Failure>| {
+            let numbers = reply.and_then(|reply| Ok(from_redis_value::<Vec<u64>>(reply)?));
+            if let Some(lead) = numbers.iter().flatten().next().map(|time| time.saturating_sub(sent_at)) {
+                limits.clock_leads.borrow_mut().entry(store).and_modify(|most| *most = lead.max(*most)).or_insert(lead);
+            }
+            limits.share_out(&sent, numbers);
+        };
+        if let Err(failure) = self.link.run(store, call, on_reply) {
             self.share_out(&batch, Err(failure));
         }
     }
 
-    fn share_out(self: &Rc<Self>, batch: &Batch, reply: Result<Value, Failure>) {
-        let answers = reply.and_then(|reply| script::read_decision(reply, batch.requests.claims()));
+    fn share_out(self: &Rc<Self>, batch: &Batch, reply: Result<Vec<u64>, Failure>) {
+        let answers = reply.and_then(|numbers| script::read_decision(&numbers, batch.requests.claims()));
         let mut first = 0;
         for part in &batch.parts {
             self.answered(part, answers.as_ref().map(|answers| &answers[first..][..part.indices.len()]));

@@ -41,10 +41,12 @@ pub(super) enum Shape {
 pub(super) struct Terms {
     pub shape: Shape,
     pub capacity: u64,
+    /// Tells a key's counters apart in a zone with plans. 0 in any other.
+    pub period: u64,
 }
 
 impl Terms {
-    fn of(rule: &Rule<'_>) -> Self {
+    fn of(rule: &Rule<'_>, has_plans: bool) -> Self {
         let shape = match rule {
             Rule::Rate(bucket) => Shape::Rate { drain: bucket.pace.ticks_per_ms(), unit: rule.unit() },
             Rule::Quota(quota) => match quota.window {
@@ -53,7 +55,8 @@ impl Terms {
             },
             Rule::Concurrency(_) => Shape::Concurrency,
         };
-        Self { shape, capacity: rule.capacity() }
+        let period = if let Rule::Quota(quota) = rule { quota.period() } else { 1 };
+        Self { shape, capacity: rule.capacity(), period: if has_plans { period } else { 0 } }
     }
 
     pub fn drain(self) -> u64 {
@@ -110,7 +113,7 @@ impl StoredClaim {
             failed: false,
             receipt: 0,
             key: Key { zone, id: claim.id },
-            terms: Terms::of(claim.rule),
+            terms: Terms::of(claim.rule, claim.table.has_plans()),
             bounds,
             cost: claim.cost,
             needs: claim.needs,

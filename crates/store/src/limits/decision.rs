@@ -134,10 +134,10 @@ impl Limits {
         parts.into_iter().for_each(|(store, part)| self.submit(store, part, refused_in_dry_run));
     }
 
-    /// On Cluster a script reaches only one identity's keys.
+    /// Among shards, a script reaches only one identity's keys.
     fn share_a_call(&self, a: Key, b: Key) -> bool {
         let store = self.zones[a.zone].store;
-        store == self.zones[b.zone].store && (a.id == b.id || !self.link.is_cluster(store))
+        store == self.zones[b.zone].store && (a.id == b.id || !self.link.is_sharded(store))
     }
 
     pub(super) fn answered(self: &Rc<Self>, part: &Part, answers: Result<&[(Reading, Outcome)], &Failure>) {

@@ -5,7 +5,7 @@ use super::claim::{Key, Shape, StoredClaim};
 use crate::{Call, Failure, Script, Value, from_redis_value};
 use limit_id_engine::claim::{Outcome, Reading};
 use limit_id_engine::rule::{Kind, Pace};
-use limit_id_engine::table::Entry;
+use limit_id_engine::table::{Entry, Taken};
 
 static SCRIPT: Script = Script::new(concat!(
     include_str!("lua/counter.lua"),
@@ -30,7 +30,7 @@ fn pack_claim(packed: &mut Vec<u8>, claim: &StoredClaim) {
         Shape::Concurrency => ("concurrency\0", [0; 3]),
     };
     packed.extend(kind.as_bytes());
-    for number in [claim.terms.capacity, a, b, c, claim.cost, claim.needs] {
+    for number in [claim.terms.capacity, a, b, c, claim.terms.period, claim.cost, claim.needs] {
         packed.extend((number as f64).to_le_bytes());
     }
     packed.push(claim.dry_run.into());
@@ -38,6 +38,12 @@ fn pack_claim(packed: &mut Vec<u8>, claim: &StoredClaim) {
         packed.extend(slot_name(claim.receipt, claim.cost).as_bytes());
     }
     packed.push(0);
+}
+
+fn packed(claim: &StoredClaim) -> Vec<u8> {
+    let mut packed = Vec::new();
+    pack_claim(&mut packed, claim);
+    packed
 }
 
 /// Requests that one call decides in turn, each all or nothing.
@@ -66,8 +72,9 @@ impl Requests {
         self.keys.len()
     }
 
-    pub fn call(&self) -> Call {
-        Call::new(&SCRIPT, &self.keys).arg("decide").arg(&self.packed)
+    /// After the `deadline` on its own clock, the store answers with nothing but the time.
+    pub fn call(&self, deadline: u64) -> Call {
+        Call::new(&SCRIPT, &self.keys).arg("decide").arg(&self.packed).arg(deadline)
     }
 }
 
@@ -75,13 +82,13 @@ impl Requests {
 pub(super) fn overdraw(claim: &StoredClaim, cost: u64, zones: &[Zone]) -> Call {
     let mut requests = Requests::default();
     requests.push(std::iter::once(&StoredClaim { cost, needs: 0, dry_run: false, ..*claim }), false, zones);
-    requests.call()
+    requests.call(u64::MAX)
 }
 
-pub(super) fn read_decision(reply: Value, count: usize) -> Result<Vec<(Reading, Outcome)>, Failure> {
-    let numbers: Vec<u64> = from_redis_value(reply)?;
+/// The reply's numbers start with the store's time.
+pub(super) fn read_decision(numbers: &[u64], count: usize) -> Result<Vec<(Reading, Outcome)>, Failure> {
     let Some((&now, answers)) = numbers.split_first().filter(|(_, answers)| answers.len() == 3 * count) else {
-        return Err(Failure::unexpected_reply());
+        return Err(if numbers.len() == 1 { Failure::TimedOut } else { Failure::unexpected_reply() });
     };
     let answer = |&[spent, window_end, outcome]: &[u64; 3]| {
         let outcome = match outcome {
@@ -96,7 +103,17 @@ pub(super) fn read_decision(reply: Value, count: usize) -> Result<Vec<(Reading, 
 
 pub(super) fn give_back(claim: &StoredClaim, cost: u64, zones: &[Zone]) -> Call {
     let Reading { spent, window_end, now } = claim.reading_after();
-    call("give_back", claim.key, zones).arg(&[cost, spent, now, window_end, claim.terms.drain(), claim.terms.units(1)])
+    call("give_back", claim.key, zones).arg(&[cost, spent, now, window_end]).arg(packed(claim))
+}
+
+pub(super) fn carry(key: Key, taken: Taken, has_plans: bool, token: u64, zones: &[Zone]) -> Call {
+    let counter = match taken.entry {
+        Entry::Rate { pace, debt } => [debt, 0, pace.ticks_per_ms(), pace.ticks_per_request()],
+        Entry::Quota { count, end } => [count, end, 0, 1],
+        Entry::InFlight(_) => [0, 0, 0, 1],
+    };
+    let keys = [key.name(zones), crate::key(key.id, &zones[key.zone].name, &format!("carried:{token:x}"))];
+    Call::new(&SCRIPT, &keys).arg("carry").arg(&counter).arg(taken.period).arg(u8::from(has_plans))
 }
 
 /// What a lease's holder reports and asks for, in requests.
@@ -113,9 +130,7 @@ pub(super) struct Renewal {
 
 pub(super) fn lease(holder: u64, renewal: Renewal, claim: &StoredClaim, zones: &[Zone]) -> Call {
     let Renewal { used, kept, needed, wanted } = renewal;
-    let mut packed = Vec::new();
-    pack_claim(&mut packed, claim);
-    call("lease", claim.key, zones).arg(format!("{holder:x}")).arg(&[used, kept, needed, wanted]).arg(packed)
+    call("lease", claim.key, zones).arg(format!("{holder:x}")).arg(&[used, kept, needed, wanted]).arg(packed(claim))
 }
 
 /// A reading that leaves this lease out, and the lease's new size.

@@ -18,12 +18,18 @@ pub struct Verified {
 pub struct Cache {
     good: HashMap<u64, Verified, BuildHasherDefault<AlreadyHashed>>,
     bad: HashSet<u64, BuildHasherDefault<AlreadyHashed>>,
+    /// When a token last failed to verify.
+    pub latest_bad: u64,
 }
 
 impl Cache {
     #[inline]
     pub fn get(&self, id: u64) -> Option<&Verified> {
         self.good.get(&id)
+    }
+
+    pub fn knows(&self, id: u64) -> bool {
+        self.good.contains_key(&id) || self.bad.contains(&id)
     }
 
     /// Verifies a token that [`Self::get`] lacks, unless it is known to be bad.
@@ -37,6 +43,7 @@ impl Cache {
                 self.bad.clear();
             }
             self.bad.insert(id);
+            self.latest_bad = now;
             return None;
         };
         if self.good.len() == MAX_GOOD {

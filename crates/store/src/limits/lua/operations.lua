@@ -3,33 +3,39 @@
 
 local operation = ARGV[1]
 -- Packed, because parsing numbers from text would be much of this script's time.
-local REQUEST, CLAIM = '<dB', '<sddddddBs'
+local REQUEST, CLAIM = '<dB', '<sdddddddBs'
 
 -- The engine's decide, for one request after another: check each of its claims, and only then charge them.
 if operation == 'decide' then
   local UNCHARGED, CHARGED, EXCEEDED = 0, 1, 2
   local keys, requests, unpack = KEYS, ARGV[2], struct.unpack
   local reply, counters, first, at = { now }, {}, 1, 1
+  -- Its node has stopped waiting, and has counted these requests itself.
+  if now > tonumber(ARGV[3]) then
+    return reply
+  end
   while keys[first] do
     local count, was_refused_in_dry_run, claims = unpack(REQUEST, requests, at)
     local refused, refused_in_dry_run = false, was_refused_in_dry_run == 1
     at = claims
     for index = first, first + count - 1 do
-      local kind, capacity, a, b, c, _, needs, dry_run, _, after = unpack(CLAIM, requests, at)
+      local kind, capacity, a, b, c, period, _, needs, dry_run, _, after = unpack(CLAIM, requests, at)
       local spent, ends, unit, outcome = 0, 0, 1, UNCHARGED
       if kind == 'concurrency' then
         spent = in_flight(keys[index])
       else
-        local counter = load_under(keys[index], kind, a, b, c)
+        local counter = load_under(keys[index], kind, capacity, a, b, c, period)
         counters[index], spent, ends, unit = counter, taken(counter), counter.ends, counter.unit
       end
       if needs > 0 and spent + needs * unit > capacity then
         outcome, refused, refused_in_dry_run = EXCEEDED, refused or dry_run == 0, refused_in_dry_run or dry_run == 1
+        local counter = counters[index] or {}
+        ends, counter.changed = counter.refused_until or counter.carried_until or ends, counter.changed or counter.is_upgrade
       end
       reply[3 * index - 1], reply[3 * index], reply[3 * index + 1], at = spent, ends, outcome, after
     end
     for index = first, first + count - 1 do
-      local _, _, _, _, _, cost, _, dry_run, slot, after = unpack(CLAIM, requests, claims)
+      local _, _, _, _, _, _, cost, _, dry_run, slot, after = unpack(CLAIM, requests, claims)
       local counter = counters[index]
       if refused or refused_in_dry_run and dry_run == 1 then
         cost = 0
@@ -51,12 +57,13 @@ if operation == 'decide' then
 -- The engine's Claim::refundable: what has drained, or belongs to a past window, stays.
 elseif operation == 'give_back' then
   local cost, spent, charged_at, ends = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
-  local drain, unit, counter, units = tonumber(ARGV[6]), tonumber(ARGV[7]), load(KEYS[1]), 0
-  if drain > 0 then
+  local kind, capacity, drain, unit, c, period = struct.unpack(CLAIM, ARGV[6])
+  local counter, units = load(KEYS[1], kind, capacity, drain, unit, c, period), 0
+  if kind == 'rate' then
     units = min(cost * unit, max(0, spent - max(0, now - charged_at) * drain))
     units = floor(units * (counter.unit / unit))
   elseif counter.ends == ends then
-    -- Not so once the key was forgiven or changed its plan: that may be a later window.
+    -- Not so once the key was forgiven or its limit changed: that may be a later window.
     units = cost
   end
   if units > 0 then
@@ -69,9 +76,9 @@ elseif operation == 'lease' then
   local SHARE = 16
   local holder, used, kept = ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
   local needed, wanted = tonumber(ARGV[5]), tonumber(ARGV[6])
-  local kind, capacity, a, b, c = struct.unpack(CLAIM, ARGV[7])
+  local kind, capacity, a, b, c, period = struct.unpack(CLAIM, ARGV[7])
   -- A lease that is only handed back must not bring its old limit with it.
-  local counter = wanted > 0 and load_under(KEYS[1], kind, a, b, c) or load(KEYS[1])
+  local counter = (wanted > 0 and load_under or load)(KEYS[1], kind, capacity, a, b, c, period)
   counter.leases = counter.leases or {}
   local held = counter.leases[holder] and counter.leases[holder].count or 0
   used = min(used, held)
@@ -83,8 +90,35 @@ elseif operation == 'lease' then
   if granted > 0 then
     counter.leases[holder], counter.leased = { count = granted, expiry = now + LEASE_TTL }, counter.leased + granted
   end
+  if granted == 0 and counter.carried_until then
+    return { now, spent, counter.carried_until, 0 }
+  end
   save(counter)
   return { now, spent, counter.ends, granted }
+
+-- Adds what a node has counted alone. The second key makes it safe to repeat.
+elseif operation == 'carry' then
+  local REMEMBERED = 600000
+  local spent, ends, drain, unit = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
+  local period, has_plans = tonumber(ARGV[6]), ARGV[7] == '1'
+  -- Its worker may have exited since, and left the count to another.
+  if now > tonumber(ARGV[8]) then
+    return now
+  elseif (drain > 0 or ends > now) and redis.call('SET', KEYS[2], 1, 'NX', 'PX', REMEMBERED) then
+    -- Where a period is not known, the window that ends nearest, among those that could be as long.
+    local function in_window(it)
+      local known = it.period or period
+      local may_be_own = (period == 0 or not it.period) and (known == 0 or known / 2 >= max(ends, it.ends) - now)
+      return it.period == period and 2 or (may_be_own or it.ends == ends) and 1 / (1 + math.abs(it.ends - ends)) or 0
+    end
+    local counter = has_plans and load_best(KEYS[1], drain > 0 and at_pace(drain, unit) or in_window)
+      or parse(KEYS[1], redis.call('GET', KEYS[1]))
+    if taken(counter) == 0 then
+      counter.ends, counter.drain, counter.unit, counter.period = ends, drain, unit, period > 0 and period or nil
+    end
+    counter.spent = counter.spent + ceil(spent * (counter.unit / unit))
+    save(counter)
+  end
 
 elseif operation == 'hold' or operation == 'release' then
   local change = operation == 'hold' and hold_slot or release_slot
@@ -96,7 +130,9 @@ elseif operation == 'look_up' then
   if ARGV[2] == 'concurrency' then
     return { in_flight(KEYS[1]), 0, 0, 1 }
   end
-  local counter = load(KEYS[1])
+  local counter = load_best(KEYS[1], function(it)
+    return select(2, written(it))
+  end)
   return { taken(counter), counter.ends, counter.drain, counter.unit }
 
 elseif operation == 'forgive' then

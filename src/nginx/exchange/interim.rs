@@ -1,0 +1,67 @@
+//! Before 1.29, nginx takes an HTTP upstream's 103 for its answer, and the real one for a body. Here it is passed over.
+//!
+//! Every unsafe function here needs a live request.
+
+use super::exchange_of;
+use crate::nginx::{ERROR, OK, bytes, c, private};
+use ngx::ffi::*;
+use std::cell::Cell;
+
+/// The upstream's own functions.
+#[derive(Default)]
+pub(super) struct Interim {
+    read_head: Cell<ngx_http_handler_pt>,
+    reinit: Cell<ngx_http_handler_pt>,
+}
+
+impl Interim {
+    /// After a content handler has run.
+    pub unsafe fn skip_interim_heads(&self, r: *mut ngx_http_request_t) {
+        // SAFETY: the request is live, and its upstream has read nothing yet.
+        unsafe {
+            let is_http = private::live_upstream(r).is_some_and(|upstream| bytes(upstream.schema).starts_with(b"http"));
+            if is_http && c::top_early_hints_filter().is_null() {
+                stand_before(&mut (*(*r).upstream).reinit_request, reinit, &self.reinit);
+                stand_before(&mut (*(*r).upstream).process_header, read_head, &self.read_head);
+            }
+        }
+    }
+}
+
+fn stand_before(
+    slot: &mut ngx_http_handler_pt,
+    ours: unsafe extern "C" fn(*mut ngx_http_request_t) -> ngx_int_t,
+    theirs: &Cell<ngx_http_handler_pt>,
+) {
+    if slot.is_some_and(|handler| handler as *const () != ours as *const ()) {
+        theirs.set(slot.replace(ours));
+    }
+}
+
+unsafe extern "C" fn reinit(r: *mut ngx_http_request_t) -> ngx_int_t {
+    // SAFETY: nginx passes a live request with an upstream. Nothing here can panic.
+    unsafe {
+        let Some(interim) = exchange_of(r).map(|exchange| &exchange.interim) else { return ERROR };
+        let result = interim.reinit.get().map_or(ERROR, |reinit| reinit(r));
+        stand_before(&mut (*(*r).upstream).process_header, read_head, &interim.read_head);
+        result
+    }
+}
+
+unsafe extern "C" fn read_head(r: *mut ngx_http_request_t) -> ngx_int_t {
+    // SAFETY: as for `reinit`. Each round takes a head out of the upstream's buffer.
+    unsafe {
+        let Some(interim) = exchange_of(r).map(|exchange| &exchange.interim) else { return ERROR };
+        loop {
+            let result = interim.read_head.get().map_or(ERROR, |read| read(r));
+            // Past the status line, the upstream puts another function in its place.
+            stand_before(&mut (*(*r).upstream).process_header, read_head, &interim.read_head);
+            if result != OK || !matches!((*(*r).upstream).headers_in.status_n, 100 | 102..200) {
+                return result;
+            }
+            if !private::expect_another_head(r, Some(reinit)) {
+                return ERROR;
+            }
+        }
+    }
+}

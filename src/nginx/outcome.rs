@@ -1,0 +1,87 @@
+//! What the application made of a request, whatever nginx then does with its answer.
+
+use super::{Request, c, private};
+use limit_id_policy::settle::{status_of_grpc, status_of_upstreams};
+use ngx::ffi::ngx_http_upstream_state_t;
+use std::num::NonZero;
+
+#[derive(Clone, Copy)]
+pub struct Outcome {
+    /// The application's, or nginx's where the application gave none.
+    pub status: u16,
+    /// The answer was made for an earlier request.
+    pub is_cached: bool,
+}
+
+/// What follows `application/grpc`.
+fn after_grpc(content_type: &[u8]) -> Option<&[u8]> {
+    const GRPC: &[u8] = b"application/grpc";
+    content_type
+        .split_at_checked(GRPC.len())
+        .filter(|(start, _)| start.eq_ignore_ascii_case(GRPC))
+        .map(|(_, rest)| rest)
+}
+
+impl Request<'_> {
+    pub(super) fn tries(&self) -> &[ngx_http_upstream_state_t] {
+        // SAFETY: it is null or an array of these.
+        unsafe { self.raw().upstream_states.as_ref().map_or(&[], |states| states.as_slice()) }
+    }
+
+    pub fn is_grpc(self) -> bool {
+        self.is_post() && self.content_type().and_then(after_grpc).is_some()
+    }
+
+    /// Whether some earlier location has passed the request on.
+    pub fn has_had_upstream(self) -> bool {
+        !self.raw().upstream.is_null()
+    }
+
+    /// The status with which `auth_request` or `auth_basic` has turned the request away, in the application's place.
+    fn denial(self) -> Option<u16> {
+        let of_subrequest = self.common_ctx().and_then(|ctx| ctx.denial.get());
+        of_subrequest.map(NonZero::get).or((!self.raw().headers_out.www_authenticate.is_null()).then_some(401))
+    }
+
+    /// For a subrequest's head.
+    pub(super) fn note_denial(self) {
+        if let (Some(ctx), status @ (401 | 403)) = (self.common_ctx(), self.status()) {
+            ctx.denial.set(NonZero::new(status));
+        }
+    }
+
+    pub(super) fn outcome(self) -> Outcome {
+        // SAFETY: the request is live.
+        let (is_cached, is_live) = unsafe {
+            private::note_final_status(self.0);
+            (c::request_is_cached(self.0), private::live_upstream(self.0).is_some())
+        };
+        let mut upstreams = self.tries().split(private::is_between_upstreams).filter(|tries| !tries.is_empty());
+        if is_live && self.is_error_page() {
+            // That one only serves the page.
+            upstreams.next_back();
+        }
+        let denial = self.denial().filter(|_| self.is_error_page() && upstreams.clone().next().is_none());
+        let statuses = upstreams.map(|tries| tries.last().and_then(private::status_of_try));
+        let status = status_of_upstreams(statuses.filter(|&status| !is_cached || status != Some(304)));
+        let status = status.or(denial).unwrap_or(self.status());
+        Outcome { status: self.grpc_status().filter(|_| status == 200).unwrap_or(status), is_cached }
+    }
+
+    /// The HTTP status that the response's `grpc-status` stands for, from its headers or trailers.
+    pub fn grpc_status(self) -> Option<u16> {
+        self.is_grpc().then_some(())?;
+        let code = self
+            .response_headers()
+            .chain(self.response_trailers())
+            .find(|(name, _)| name.eq_ignore_ascii_case(b"grpc-status"));
+        code.map(|(_, code)| status_of_grpc(code))
+    }
+
+    /// Whether this is a gRPC call whose status is still to come.
+    pub(super) fn awaits_grpc_status(self) -> bool {
+        // gRPC-Web has its trailers in the body.
+        let has_trailers = self.content_type().and_then(after_grpc).is_some_and(|rest| !rest.starts_with(b"-"));
+        has_trailers && self.has_had_upstream() && self.status() == 200 && self.grpc_status().is_none()
+    }
+}

@@ -1,0 +1,131 @@
+//! A `limit_id_zone` with `store=`, and what the node keeps of it.
+
+use super::moves::{Move, STORED};
+use super::{Store, Stores, limits};
+use crate::memory::{self, SharedTable};
+use crate::nginx::{self, Conf, Cycle};
+use limit_id_engine::rule::Kind;
+use limit_id_engine::table::{Entry, OnFull, Table, Taken};
+use limit_id_policy::config::{self, Error, Keying};
+use limit_id_store::{Failure, Limits};
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Looking through so many takes well under a millisecond.
+const BUCKETS_A_TICK: usize = 16_384;
+const BUCKETS_A_STEP: usize = 16;
+
+pub struct StoredZone {
+    pub store: Rc<Store>,
+    /// Among the stored zones.
+    pub index: usize,
+    pub(super) config: limit_id_store::Zone,
+    /// The zone's own table. It holds what the store has not been told.
+    unsent: SharedTable,
+    /// What the store said last, and what was counted here since. Requests in flight need none.
+    seen: Option<SharedTable>,
+    next_bucket: Cell<usize>,
+}
+
+/// `None` for a zone without `store=`.
+pub fn add_zone(
+    conf: &mut Conf<'_>,
+    keying: &Keying,
+    zone: &config::Zone,
+    own: &SharedTable,
+) -> Result<Option<Rc<StoredZone>>, Error> {
+    let name = format!("{}/seen", zone.name);
+    let wanted = config::Memory { on_full: OnFull::Evict, state: None, ..zone.memory };
+    let store = zone.store.as_deref().map(|name| conf.main_conf::<Stores>().find(name)).transpose()?;
+    let has_seen =
+        wanted.kind != Kind::Concurrency && (store.is_some() || memory::is_in_use(conf, keying, &name, &wanted));
+    let seen = has_seen.then(|| memory::share(conf, keying, &name, &wanted)).transpose()?;
+    let moved = seen.clone().map(|seen| Move { own: own.clone(), seen, has_store: store.is_some() });
+    conf.main_conf_mut::<Stores>().moves.extend(moved);
+    let Some(store) = store else { return Ok(None) };
+    let config =
+        limit_id_store::Zone { store: store.index, name: zone.name.clone(), kind: wanted.kind, leases: zone.leases };
+    let zones = &mut conf.main_conf_mut::<Stores>().zones;
+    let (index, unsent, next_bucket) = (zones.len(), own.clone(), Cell::new(0));
+    zones.push(Rc::new(StoredZone { store, index, config, unsent, seen, next_bucket }));
+    Ok(zones.last().cloned())
+}
+
+impl StoredZone {
+    /// The tables of what was seen, and of what is unsent.
+    pub fn tables<'c>(&'c self, cycle: Cycle<'c>) -> Option<(&'c Table<'c>, &'c Table<'c>)> {
+        Some((&self.seen.as_ref()?.get(cycle)?.table, &self.unsent.get(cycle)?.table))
+    }
+
+    /// What is unsent, while there is room to send it and no reload has taken the store away.
+    fn to_carry<'c>(&'c self, cycle: Cycle<'c>, limits: &Limits) -> Option<&'c Table<'c>> {
+        let memory = self.unsent.get(cycle).filter(|memory| memory.standing().load(Relaxed) == STORED)?;
+        (self.seen.is_some() && limits.room_to_carry(self.index) > 0).then_some(&memory.table)
+    }
+
+    /// Before a call about the key, so that the store knows all that the key has spent.
+    pub fn carry(&self, cycle: Cycle<'_>, limits: &Rc<Limits>, id: u64) {
+        if let Some(unsent) = self.to_carry(cycle, limits) {
+            unsent
+                .take(id, nginx::clock(), nginx::process())
+                .into_iter()
+                .for_each(|taken| self.send(cycle, limits, taken));
+        }
+    }
+
+    /// For the keys that do not come again by themselves.
+    pub(super) fn carry_some(&self, cycle: Cycle<'_>, limits: &Rc<Limits>) {
+        let Some(unsent) = self.to_carry(cycle, limits).filter(|unsent| unsent.usage().live > 0) else { return };
+        let steps = BUCKETS_A_TICK.min(unsent.bucket_count()).div_ceil(BUCKETS_A_STEP);
+        for _ in (0..steps).take_while(|_| limits.room_to_carry(self.index) > 0) {
+            let (start, end) = (self.next_bucket.get(), self.next_bucket.get() + BUCKETS_A_STEP);
+            self.next_bucket.set(if end < unsent.bucket_count() { end } else { 0 });
+            unsent
+                .take_from(start..end, nginx::clock(), nginx::process())
+                .for_each(|taken| self.send(cycle, limits, taken));
+        }
+    }
+
+    fn send(&self, cycle: Cycle<'_>, limits: &Rc<Limits>, taken: Taken) {
+        if let Some((seen, _)) = self.tables(cycle) {
+            seen.put(taken.id, taken.entry, nginx::clock(), nginx::process());
+            limits.carry(self.index, taken, seen.has_plans());
+        }
+    }
+
+    pub(super) fn put_back(&self, cycle: Cycle<'_>, taken: Taken) {
+        if let Some((_, unsent)) = self.tables(cycle) {
+            unsent.merge(taken.id, taken.entry, u64::saturating_add, nginx::clock(), nginx::process());
+        }
+    }
+
+    /// What a key has spent in the store. `on_reply` is called as for [`Store::run`].
+    pub fn look_up(
+        &self,
+        cycle: Cycle<'_>,
+        id: u64,
+        on_reply: impl FnOnce(Result<Option<Entry>, Failure>) + 'static,
+    ) -> Result<(), Failure> {
+        let limits = limits()?;
+        self.carry(cycle, &limits, id);
+        limits.look_up(self.index, id, on_reply)
+    }
+
+    /// Forgets what a key has spent in the store and, once that is done, on this node. Answers what is
+    /// left: its requests in flight.
+    pub fn forgive(
+        self: &Rc<Self>,
+        id: u64,
+        on_reply: impl FnOnce(Result<Option<Entry>, Failure>) + 'static,
+    ) -> Result<(), Failure> {
+        let zone = Rc::clone(self);
+        limits()?.forgive(self.index, id, move |left| {
+            for table in zone.seen.iter().chain([&zone.unsent]).filter(|_| left.is_ok()) {
+                table.with(|memory| memory.table.remove(id, nginx::process()));
+            }
+            zone.store.health.announce_pardon();
+            on_reply(left);
+        })
+    }
+}
