@@ -1,5 +1,6 @@
 //! What it costs to take a key from a body, or from a verified token.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
 use limit_id_tests::body::{FORM, JSON, MULTIPART};
@@ -7,7 +8,7 @@ use limit_id_tests::token;
 use serde_json::json;
 
 use super::Row;
-use super::instructions::figures;
+use super::instructions::{compare_in, figures};
 use crate::callgrind::{Callgrind, Load};
 use crate::client::{Connection, Outcome};
 use crate::report::{Figures, Target};
@@ -42,6 +43,13 @@ pub const ROWS: &[Row] = &[
         unit: "instructions",
         target: Target::RatioAtMost { must: 2.0, goal: 2.0 },
         measure: cached_jwt,
+    },
+    Row {
+        name: "forged-jwt",
+        description: "a forged JWT from an address that is refused; in stock's column, without a limit on tokens",
+        unit: "instructions",
+        target: Target::RatioAtMost { must: 5.0, goal: 2.0 },
+        measure: forged_jwt,
     },
 ];
 
@@ -195,4 +203,28 @@ fn cached_jwt(options: &Options) -> Result<Figures> {
 fn jwt_request(key: usize) -> String {
     let token = token::signed(&json!({ "sub": format!("user-{key:08}"), "plan": "pro", "exp": 4_102_444_800_u64 }));
     format!("GET / HTTP/1.1\r\nHost: bench\r\nAuthorization: Bearer {token}\r\n\r\n")
+}
+
+fn forged_jwt(options: &Options) -> Result<Figures> {
+    let keys = tempfile::NamedTempFile::new()?;
+    std::fs::write(&keys, token::KEYS)?;
+    let http = format!(
+        "limit_id_jwt keys={};
+         limit_id_key $address ip;
+         limit_id_key $subject $limit_id_jwt_sub ip;
+         limit_id_zone $address zone=address:1m rate=1r/d;
+         limit_id_zone $subject zone=subject:1m rate=1000000r/s;",
+        keys.path().display()
+    );
+    let limiters = [
+        Limiter::NONE,
+        Limiter { http: "", location: "limit_id zone=address;" },
+        Limiter { http: &http, location: "limit_id zone=address; limit_id zone=subject burst=9 nodelay;" },
+    ];
+    let request = |_| {
+        static SENT: AtomicUsize = AtomicUsize::new(0);
+        let token = token::forged(&json!({ "sub": SENT.fetch_add(1, Relaxed) }));
+        format!("GET / HTTP/1.1\r\nHost: bench\r\nAuthorization: Bearer {token}\r\n\r\n")
+    };
+    compare_in(&Config::new(&limiters), "forged-jwt", Load { keys: 1, request, outcome: Outcome::Refused }, options)
 }

@@ -2,8 +2,10 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use limit_id_engine::state::StateFile;
 use limit_id_tests::PATIENCE;
 use tempfile::TempDir;
 
@@ -63,6 +65,20 @@ pub const ROWS: &[Row] = &[
         unit: "ms",
         target: Target::AtMost { must: 1000.0, goal: 1000.0 },
         measure: load_time,
+    },
+    Row {
+        name: "state-writes",
+        description: "written in a minute for 300,000 live keys, at one request a second",
+        unit: "kB",
+        target: Target::AtMost { must: 2000.0, goal: 2000.0 },
+        measure: written_in_a_minute,
+    },
+    Row {
+        name: "state-files",
+        description: "from starting nginx with 1,000 new state files to its first answer",
+        unit: "ms",
+        target: Target::AtMost { must: 2000.0, goal: 1000.0 },
+        measure: start_with_many_files,
     },
     Row {
         name: "scrape",
@@ -131,11 +147,13 @@ fn save_pause(_: &Options) -> Result<Figures> {
     let path = directory.path().join("z.state");
     let server = start_filled("32m", Some(&path))?;
     // The first new file may have been begun before the first request, so it does not count.
-    let (mut editions, mut length) = (vec![path.metadata()?.modified()?], Duration::ZERO);
+    let file = StateFile::new(path.clone());
+    let (mut editions, mut length) = (vec![file.edition()], Duration::ZERO);
     let saving = slowest_request(&server, |elapsed| {
-        editions.push(path.metadata()?.modified()?);
+        // A file that replaces its changes is two steps.
+        editions.extend((elapsed > length + Duration::from_secs(1)).then(|| file.edition()));
         editions.dedup();
-        length = elapsed;
+        length = Duration::from_secs(elapsed.as_secs());
         if elapsed > PATIENCE { Err("the file was not saved".into()) } else { Ok(editions.len() > SAVES + 1) }
     })?;
     let size = path.metadata()?.size();
@@ -153,6 +171,40 @@ fn load_time(_: &Options) -> Result<Figures> {
     let server = start("32m", Some(&path))?;
     expect_all_keys(&server)?;
     Ok(Figures::alone(milliseconds(started.elapsed())))
+}
+
+fn written_in_a_minute(_: &Options) -> Result<Figures> {
+    let directory = TempDir::with_prefix("limit-id-bench-")?;
+    let server = start("10m", Some(&directory.path().join("z.state")))?;
+    let mut connection = server.connect(0)?;
+    connection.pass_all((0..300_000).map(|key| bearer_request(key, 40)))?;
+    sleep(Duration::from_secs(8));
+    let before = written_by_children(server.pid())?;
+    for key in 0..60 {
+        connection.pass_all(std::iter::once(bearer_request(key, 40)))?;
+        sleep(Duration::from_secs(1));
+    }
+    Ok(Figures::alone(((written_by_children(server.pid())? - before) / 1000) as f64))
+}
+
+/// The bytes that the kernel has to write to disk for them, in whole pages.
+fn written_by_children(master: u32) -> Result<u64> {
+    let written = |child: &str| {
+        let counts = std::fs::read_to_string(format!("/proc/{child}/io"))?;
+        let count = counts.lines().find_map(|line| line.strip_prefix("write_bytes: "));
+        Result::Ok(count.ok_or("the kernel counts no writes")?.parse::<u64>()?)
+    };
+    std::fs::read_to_string(format!("/proc/{master}/task/{master}/children"))?.split_whitespace().map(written).sum()
+}
+
+fn start_with_many_files(_: &Options) -> Result<Figures> {
+    let zone = |index| format!("limit_id_zone all zone=z{index}:32k quota=9/day state={index}.state;");
+    let (http, started) = ((0..1000).map(zone).collect::<String>(), Instant::now());
+    let server = Server::start(&Config::with_api(&[Limiter { http: &http, location: "limit_id zone=z0;" }]))?;
+    server.connect(0)?.pass_all(std::iter::once(bearer_request(0, 40)))?;
+    let time = milliseconds(started.elapsed());
+    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", server.pid()))?.count();
+    Ok(Figures { details: format!("    the master holds {descriptors} descriptors\n"), ..Figures::alone(time) })
 }
 
 fn scrape_time(_: &Options) -> Result<Figures> {
