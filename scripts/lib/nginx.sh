@@ -65,8 +65,8 @@ unpack_nginx_root() {
     unpack_packages "$(suite_with "$series")" "$architecture" "$root" "${nginx_runtime[@]}" libgcc-s1
     ln -s usr/lib usr/lib64 "$root"
     mkdir -p "$root/etc"
-    echo 'nobody:x:65534:65534::/:' >"$root/etc/passwd"
-    echo 'nogroup:x:65534:' >"$root/etc/group"
+    printf '%s\n' 'root:x:0:0::/:' 'nobody:x:65534:65534::/:' >"$root/etc/passwd"
+    printf '%s\n' 'root:x:0:' 'nogroup:x:65534:' >"$root/etc/group"
 }
 
 # Runs configure in a tree, unless it has run there with the same arguments.
