@@ -159,6 +159,10 @@ impl Server {
         self.api.as_ref().and_then(|_| self.ask_api("/pid").text().parse().ok()).unwrap_or(self.process.id())
     }
 
+    pub fn master_pid(&self) -> u32 {
+        self.process.id()
+    }
+
     pub fn directory(&self) -> &Path {
         self.directory.path()
     }

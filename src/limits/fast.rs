@@ -106,7 +106,6 @@ fn pass_limits<'r>(
     Outcome::Passed
 }
 
-#[inline(never)]
 fn pass_in_ctx<'r>(request: Request<'r>, claims: &'r mut [FastClaim<'r>], stage: Stage) -> Outcome<'r> {
     let block = &request.loc_conf::<Limits>().block;
     let prepare = || -> Result<_, OutOfMemory> {

@@ -179,19 +179,19 @@ fn written_in_a_minute(_: &Options) -> Result<Figures> {
     let mut connection = server.connect(0)?;
     connection.pass_all((0..300_000).map(|key| bearer_request(key, 40)))?;
     sleep(Duration::from_secs(8));
-    let before = written_by_children(server.pid())?;
+    let before = written_by_children(server.master_pid())?;
     for key in 0..60 {
         connection.pass_all(std::iter::once(bearer_request(key, 40)))?;
         sleep(Duration::from_secs(1));
     }
-    Ok(Figures::alone(((written_by_children(server.pid())? - before) / 1000) as f64))
+    Ok(Figures::alone(((written_by_children(server.master_pid())? - before) / 1000) as f64))
 }
 
-/// The bytes that the kernel has to write to disk for them, in whole pages.
+/// All the bytes that they have written, the responses too.
 fn written_by_children(master: u32) -> Result<u64> {
     let written = |child: &str| {
         let counts = std::fs::read_to_string(format!("/proc/{child}/io"))?;
-        let count = counts.lines().find_map(|line| line.strip_prefix("write_bytes: "));
+        let count = counts.lines().find_map(|line| line.strip_prefix("wchar: "));
         Result::Ok(count.ok_or("the kernel counts no writes")?.parse::<u64>()?)
     };
     std::fs::read_to_string(format!("/proc/{master}/task/{master}/children"))?.split_whitespace().map(written).sum()
@@ -203,7 +203,7 @@ fn start_with_many_files(_: &Options) -> Result<Figures> {
     let server = Server::start(&Config::with_api(&[Limiter { http: &http, location: "limit_id zone=z0;" }]))?;
     server.connect(0)?.pass_all(std::iter::once(bearer_request(0, 40)))?;
     let time = milliseconds(started.elapsed());
-    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", server.pid()))?.count();
+    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", server.master_pid()))?.count();
     Ok(Figures { details: format!("    the master holds {descriptors} descriptors\n"), ..Figures::alone(time) })
 }
 

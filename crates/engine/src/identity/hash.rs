@@ -68,7 +68,7 @@ impl Hasher {
         Self { sip: key("siphash", 0), nh: std::array::from_fn(|index| key("nh", index)) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn hash(&self, class: Class, input: &[u8]) -> u64 {
         if input.len() <= SHORT {
             let word = match input.try_into() {
@@ -87,7 +87,6 @@ impl Hasher {
         self.hash_last_word(last_word(class, word | (length as u64) << 52))
     }
 
-    #[inline(never)]
     fn hash_last_word(&self, word: u64) -> u64 {
         finish(self.sip(), word)
     }

@@ -78,7 +78,7 @@ pub(super) fn network<'r>(request: impl View<'r>, prefixes: Prefixes) -> Network
     Network::of(request.client_address().unwrap_or(Ipv4Addr::UNSPECIFIED.into()), prefixes)
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn address_id<'r>(request: impl View<'r>, prefixes: Prefixes, hasher: &Hasher) -> u64 {
     network(request, prefixes).id(hasher)
 }
