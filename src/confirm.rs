@@ -10,7 +10,7 @@ use limit_id_engine::identity::Hasher;
 use limit_id_engine::table::Entry;
 use limit_id_policy::config::params::Params;
 use limit_id_policy::config::{Error, Host, Key, Place, Variable, variable_name};
-use limit_id_policy::identify::{Caller, Ids, sent_ids};
+use limit_id_policy::identify::{Caller, Ids, is_true, sent_ids};
 use std::cell::Cell;
 use std::rc::Rc;
 
@@ -117,7 +117,7 @@ fn learn<'r>(request: Request<'r>, Rule { key, condition, hasher }: &'r Rule, is
         None if !is_accepted => {}
         // A busy credential does not take a lock for each request.
         Some(Entry::Quota { end: known, .. }) if known + SECOND > end => {}
-        _ if condition.is_some_and(|variable| matches!(request.variable(variable), b"" | b"0")) => {}
+        _ if condition.is_some_and(|variable| !is_true(request.variable(variable))) => {}
         known => {
             let forgotten = known.is_none().then(|| table.usage().forgotten);
             table.put(id, Entry::Quota { count: 1, end }, clock, process);

@@ -61,7 +61,7 @@ impl StoredZone {
     /// What is unsent, while there is room to send it and no reload has taken the store away.
     fn to_carry<'c>(&'c self, cycle: Cycle<'c>, limits: &Limits) -> Option<&'c Table<'c>> {
         let memory = self.unsent.get(cycle).filter(|memory| memory.standing().load(Relaxed) == STORED)?;
-        (self.seen.is_some() && limits.room_to_carry(self.index) > 0).then_some(&memory.table)
+        (limits.room_to_carry(self.index) > 0).then_some(&memory.table)
     }
 
     /// Before a call about the key, so that the store knows all that the key has spent.

@@ -158,16 +158,21 @@ impl Identifier {
     }
 }
 
+/// What an `if=` makes of its variable's value.
+pub fn is_true(value: &[u8]) -> bool {
+    !matches!(value, b"" | b"0")
+}
+
 /// A body that cannot be read is refused, or sending one would be a way round the limit.
 fn holds<'r>(request: impl View<'r>, condition: Condition) -> Result<bool, Failure<'r>> {
     if !condition.may_need_body {
-        return Ok(!matches!(request.variable(condition.variable), b"" | b"0"));
+        return Ok(is_true(request.variable(condition.variable)));
     }
     let failure = &request.notes_or_new()?.failure;
     let earlier = failure.take();
     let value = request.peek(condition.variable);
     match failure.replace(earlier) {
-        None | Some(Failure::Missing(_)) => Ok(!matches!(value, b"" | b"0")),
+        None | Some(Failure::Missing(_)) => Ok(is_true(value)),
         Some(&failure) => Err(failure),
     }
 }

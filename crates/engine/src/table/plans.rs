@@ -27,14 +27,10 @@ impl<'m> Table<'m> {
     /// Needs the lock.
     #[inline]
     pub(crate) fn counter(&self, id: u64, rule: &Rule<'_>, now: u64) -> Counter<'m> {
-        if self.has_plans { self.counter_of_plan(id, rule, now) } else { Counter::in_slot(self.find(id)) }
-    }
-
-    fn counter_of_plan(&self, id: u64, rule: &Rule<'_>, now: u64) -> Counter<'m> {
         match rule {
-            Rule::Rate(bucket) => self.bucket_of_plan(id, bucket.pace, now),
-            Rule::Quota(quota) => self.window_of_plan(id, quota, now),
-            Rule::Concurrency(_) => Counter::in_slot(self.find(id)),
+            Rule::Rate(bucket) if self.has_plans => self.bucket_of_plan(id, bucket.pace, now),
+            Rule::Quota(quota) if self.has_plans => self.window_of_plan(id, quota, now),
+            _ => Counter::in_slot(self.find(id)),
         }
     }
 
@@ -80,8 +76,8 @@ impl<'m> Table<'m> {
             let carried_until = Some(or_later(own.end)).filter(|&until| until > own.end);
             return Counter { carried_until, ..Counter::in_slot(Some(slot)) };
         }
-        let count = self.carried(id, quota, now).map(|(count, _)| count).max().unwrap_or(0);
-        let carried_until = self.carried(id, quota, now).map(|(_, until)| until).max().map(or_later);
+        let carried = self.carried(id, quota, now).reduce(|a, b| (a.0.max(b.0), a.1.max(b.1)));
+        let (count, carried_until) = carried.map_or((0, None), |(count, until)| (count, Some(or_later(until))));
         Counter { slot: None, state: QuotaState { count, end, period }.pack(), carried_until, is_upgrade: false }
     }
 

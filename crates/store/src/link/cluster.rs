@@ -39,7 +39,7 @@ struct Shard {
 }
 
 pub(super) struct Cluster {
-    endpoint: Rc<Endpoint>,
+    pub endpoint: Rc<Endpoint>,
     /// In the order of their slots.
     ranges: RefCell<Vec<Range>>,
     /// Gets a permit once the first attempt to learn the ranges has ended.

@@ -10,7 +10,6 @@ use crate::{Call, Endpoint, Failure, Value};
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::task::{LocalSet, spawn_local};
 
@@ -63,19 +62,17 @@ impl Outbox {
 #[derive(Clone)]
 enum Store {
     Server(Rc<Server>),
-    /// With the time that a call may take.
-    Cluster(Rc<Cluster>, Duration),
+    Cluster(Rc<Cluster>),
 }
 
 impl Store {
     fn start(endpoint: Rc<Endpoint>, report: impl Fn(Health) + 'static) -> Self {
-        let timeout = endpoint.timeout;
         if endpoint.url.topology == Topology::Cluster {
             let cluster = Rc::new(Cluster::new(endpoint, report));
             spawn_local(Rc::clone(&cluster).keep_mapped());
-            return Self::Cluster(cluster, timeout);
+            return Self::Cluster(cluster);
         }
-        let server = Rc::new(Server::new(timeout));
+        let server = Rc::new(Server::new(endpoint.timeout));
         let watched = Rc::clone(&server);
         spawn_local(async move { watched.keep_connected(Dialer::new(&endpoint, None), report).await });
         Self::Server(server)
@@ -84,7 +81,7 @@ impl Store {
     async fn run(&self, call: &Call) -> Result<Value, Failure> {
         match self {
             Self::Server(server) => Ok(server.run(call, false).await??),
-            Self::Cluster(cluster, timeout) => within(*timeout, cluster.run(call)).await,
+            Self::Cluster(cluster) => within(cluster.endpoint.timeout, cluster.run(call)).await,
         }
     }
 }
