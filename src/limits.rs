@@ -53,7 +53,7 @@ pub struct Location {
     fast: fast::Stages,
     /// `return` throws the body away, so a limit that needs it has it read first.
     reads_body_for_return: bool,
-    /// Whether its first stage is all that happens before the access checks.
+    /// Whether it has a first stage, and that is all that happens before the access checks.
     is_plain: bool,
     screen: screen::Screen,
 }

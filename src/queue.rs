@@ -14,7 +14,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-const SWEEP_MILLISECONDS: usize = 40;
+const SWEEP_MILLISECONDS: u64 = 40;
 const KEYS_A_SWEEP: usize = 500;
 /// Each is a call to the store.
 const STORED_KEYS_A_SWEEP: usize = 25;
@@ -103,7 +103,7 @@ fn wake_waiters(cycle: Cycle<'_>) {
 fn sweep(cycle: Cycle<'_>) {
     let is_due = |queue: &&Rc<Queue>| {
         let shared = queue.shared.get(cycle).filter(|shared| shared.depth() > 0);
-        shared.is_some_and(|shared| shared.take_sweep(nginx::clock().steady, SWEEP_MILLISECONDS as u64 / 2))
+        shared.is_some_and(|shared| shared.take_sweep(nginx::clock().steady, SWEEP_MILLISECONDS / 2))
     };
     for queue in cycle.main_conf::<Queues>().iter().filter(is_due) {
         for _ in 0..if queue.stored.is_some() { STORED_KEYS_A_SWEEP } else { KEYS_A_SWEEP } {

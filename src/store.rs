@@ -69,7 +69,7 @@ impl Feature for Stores {
                 if let Err(error) = main.limits.get_or_try_init(|| connect(main)) {
                     nginx::log(Level::Alert, format_args!("limit_id: this worker cannot use any store: {error}"));
                 }
-                nginx::every(TICK as usize, |cycle| limits().iter().for_each(|limits| tick(cycle, limits)));
+                nginx::every(TICK, |cycle| limits().iter().for_each(|limits| tick(cycle, limits)));
             }
             ProcessEvent::WorkerStop => limits().iter().for_each(|limits| {
                 limits.stop(EXIT_PATIENCE);

@@ -19,7 +19,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 const PREFIX: &str = "limit_id_jwt_";
-const TICK_MILLISECONDS: usize = 50;
+const TICK_MILLISECONDS: u64 = 50;
 
 pub struct Tokens;
 

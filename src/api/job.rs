@@ -1,7 +1,7 @@
 //! An answer that takes several turns of the event loop, or a store's replies.
 
 use super::{Api, Reply, Stop};
-use crate::nginx::{self, Level, Request, Step, Until};
+use crate::nginx::{self, Level, Request, Step};
 use crate::task::Task;
 use limit_id_engine::answer::Escaped;
 use limit_id_engine::clock::MINUTE;
@@ -45,7 +45,7 @@ impl Job {
     fn run(&self, request: Request<'_>) -> Result<Reply, Stop> {
         let awaits_store = self.0.run();
         let Some(outcome) = self.1.0.take() else {
-            return Err(Stop::Step(Step::Park(Until::Milliseconds(if awaits_store { MINUTE } else { 0 }))));
+            return Err(Stop::Step(Step::wait(if awaits_store { MINUTE } else { 0 })));
         };
         request.ctx::<Api>().inspect(|awaited| awaited.set(None));
         if let Ok(Reply { log: Some((deed, label)), .. }) = &outcome {

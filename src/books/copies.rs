@@ -40,7 +40,7 @@ pub fn start(cycle: Cycle<'_>) {
     });
     if !main.copies.0.get_or_init(|| polled.collect()).is_empty() {
         poll(cycle);
-        nginx::every(POLL_MILLISECONDS as usize, poll);
+        nginx::every(POLL_MILLISECONDS, poll);
     }
 }
 

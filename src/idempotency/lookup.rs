@@ -121,7 +121,7 @@ impl Search<'_> {
         hashing.fingerprint.add(&part);
         hashing.offset += part.len() as u64;
         if part.len() == HASH_STEP {
-            return Err(self.pause(Progress::Hashing(hashing), Step::Park(Until::Milliseconds(0))));
+            return Err(self.pause(Progress::Hashing(hashing), Step::wait(0)));
         }
         let Hashing { key, is_unconfirmed, fingerprint, .. } = *hashing;
         let lock = Lock::new(Rc::clone(&self.ctx.zone), key, is_unconfirmed, fingerprint.finish());
@@ -160,8 +160,8 @@ impl Search<'_> {
     fn hear(self, lock: Lock, store: Rc<Store>, reply: Reply) -> Result<Progress, Step> {
         match reply.take() {
             None => {
-                let until = Until::Milliseconds(store.timeout + SECOND);
-                Err(self.pause(Progress::Asking(lock, store, reply), Step::Park(until)))
+                let wait = Step::wait(store.timeout + SECOND);
+                Err(self.pause(Progress::Asking(lock, store, reply), wait))
             }
             Some(Ok(lookup)) => self.act_on(lookup, lock),
             Some(Err(failure)) => {

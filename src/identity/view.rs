@@ -62,6 +62,7 @@ impl<'r> View<'r> for Request<'r> {
         Request::peek(self, variable)
     }
 
+    #[inline(always)]
     fn evaluate(self, template: &Template) -> Result<&'r [u8], OutOfMemory> {
         Request::evaluate(self, template)
     }

@@ -104,10 +104,12 @@ pub fn pass<'r>(request: Request<'r>, blank: Option<Blank<'r>>, location: &'r Lo
     let has_waiters = |line: &Line| line.limit.tag.queue.as_ref().is_some_and(|it| !it.is_idle(request.cycle()));
     match &fast.limits[..] {
         limits if stage.is_queued() && limits.iter().any(has_waiters) => Outcome::Undecided(&[]),
-        [_, ..] if fast.needs_extras(request) => pass_with_extras(request, fast, blank, stage),
         // A copy without loops.
-        [limit] => pass_limits::<false>(request, std::slice::from_ref(limit), fast, blank, stage),
+        [limit] if !fast.needs_extras(request) => {
+            pass_limits::<false>(request, std::slice::from_ref(limit), fast, blank, stage)
+        }
         [] => Outcome::Undecided(&[]),
+        _ if fast.needs_extras(request) => pass_with_extras(request, fast, blank, stage),
         limits => pass_limits::<false>(request, limits, fast, blank, stage),
     }
 }

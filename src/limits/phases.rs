@@ -1,6 +1,6 @@
 //! Which stage a request meets in each of nginx's phases.
 
-use super::stage::{check, check_in, on_failure};
+use super::stage::{check, check_in, go_through, on_failure};
 use super::{Limits, Location, settle, waiting};
 use crate::log;
 use crate::nginx::{Conf, Flow, OutOfMemory, Phase, Request, Source};
@@ -14,7 +14,10 @@ pub fn add_handlers(conf: &mut Conf<'_>, location: &mut Location) {
     let needs_body = |limit: &Rc<Limit>| limit.body_keys().count() > 0 || limit.may_be_late() || limit.is_metered();
     location.reads_body_for_return =
         of_return(block).any(needs_body) && conf.has_return() && !conf.has_content_handler();
-    location.is_plain = block.auth_variables.is_empty() && !block.has(Stage::Slots) && location.screen.is_empty();
+    location.is_plain = block.has(Stage::Early)
+        && block.auth_variables.is_empty()
+        && !block.has(Stage::Slots)
+        && location.screen.is_empty();
     if location.reads_body_for_return {
         conf.add_handler(Phase::Rewrite, read_body_for_return);
     }
@@ -55,12 +58,14 @@ fn is_deferred(request: Request<'_>) -> bool {
 #[inline(always)]
 fn preaccess(request: Request<'_>) -> Flow {
     let location = request.loc_conf::<Limits>();
-    if !location.block.has(Stage::Early) && !location.block.has(Stage::Slots) {
-        return Ok(());
-    }
-    match request.blank().filter(|_| location.is_plain) {
-        None => preaccess_with_care(request, location),
-        blank => check_in(request, blank, location, Stage::Early),
+    match request.blank() {
+        blank @ Some(_) if location.is_plain && !request.is_error_page() => {
+            go_through(request, blank, location, Stage::Early)
+        }
+        _ if location.block.has(Stage::Early) || location.block.has(Stage::Slots) => {
+            preaccess_with_care(request, location)
+        }
+        _ => Ok(()),
     }
 }
 

@@ -6,9 +6,9 @@
 use super::ctx::{Ctx, OpenStage};
 use super::fast::{self, FastClaim};
 use super::{Limits, Location, Zone, answer, calls, settle, stats, stored, waiting};
-use crate::nginx::{self, Blank, Flow, PoolVec, Request, Step, Until};
+use crate::nginx::{self, Blank, Flow, PoolVec, Request, Step};
 use crate::{books, llm, tokens};
-use limit_id_engine::decide;
+use limit_id_engine::decide::{self, Verdict};
 use limit_id_policy::claim::{Claim, note_reservations};
 use limit_id_policy::config::{Block, Limit, Stage};
 use limit_id_policy::identify::{Failure, Identifier};
@@ -38,7 +38,7 @@ fn refuse_blocked<'r>(request: Request<'r>, block: &'r Block) -> Flow {
 #[inline]
 fn wait_for_overrides(request: Request<'_>, limit: &Limit) -> Flow {
     let is_loading = limit.zone.store.is_some() && books::is_loading(request.cycle());
-    if is_loading { Err(Step::Park(Until::Milliseconds(1))) } else { Ok(()) }
+    if is_loading { Err(Step::wait(1)) } else { Ok(()) }
 }
 
 #[inline(always)]
@@ -51,6 +51,17 @@ pub(super) fn check_in<'r>(
     if !location.block.has(stage) || request.is_error_page() && !applies_to_error_page(request, location) {
         return Ok(());
     }
+    go_through(request, blank, location, stage)
+}
+
+/// For a stage that applies.
+#[inline(always)]
+pub(super) fn go_through<'r>(
+    request: Request<'r>,
+    blank: Option<Blank<'r>>,
+    location: &'r Location,
+    stage: Stage,
+) -> Flow {
     match fast::pass(request, blank, location, stage) {
         fast::Outcome::Passed => Ok(()),
         fast::Outcome::Undecided(identified) => check_in_full(request, &location.block, stage, identified),
@@ -86,7 +97,11 @@ fn check_in_full<'r>(request: Request<'r>, block: &'r Block, stage: Stage, ident
                 let claims = identify(request, ctx, block, stage, identified)?;
                 settle::arrange(request, ctx, block, stage)?;
                 let start = ctx.add_claims(request.pool(), claims)?;
-                if stage.is_queued() { waiting::begin(request, ctx, start)? } else { decide(request, ctx, start)? }
+                match identified {
+                    _ if stage.is_queued() => waiting::begin(request, ctx, start)?,
+                    [only] if only.is_exceeded() => OpenStage { start, verdict: Verdict::REFUSED },
+                    _ => decide(request, ctx, start)?,
+                }
             }
         },
     };
@@ -102,7 +117,7 @@ fn check_in_full<'r>(request: Request<'r>, block: &'r Block, stage: Stage, ident
         delay => {
             // The delay counts from the zone's time, which another worker or a store may have moved past ours.
             nginx::refresh_clock();
-            Err(Step::Park(Until::Milliseconds(delay)))
+            Err(Step::wait(delay))
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::ctx::{Ctx, OpenStage};
 use super::{Limits, Zone, answer, settle};
-use crate::nginx::{self, Interest, OutOfMemory, Request, Step, Until};
+use crate::nginx::{self, Interest, OutOfMemory, Request, Step};
 use crate::store::{self, OnError, StoredZone};
 use limit_id_engine::claim::{Outcome, Reading};
 use limit_id_engine::clock::SECOND;
@@ -96,7 +96,7 @@ fn await_decision<'r>(
         let waker = request.waker()?;
         decision.when_done(move || waker.wake());
         ctx.pending.set(Some(request.pool().keep(Pending { stage, decision: Cell::new(Some(decision)), deadline })?));
-        Ok(Step::Park(Until::Milliseconds(deadline - now)))
+        Ok(Step::wait(deadline - now))
     };
     if let Some(Ok(step)) = decision.filter(|_| answers.is_none() && now < deadline).map(park) {
         return Err(step);

@@ -5,7 +5,7 @@
 use super::ctx::{Ctx, OpenStage};
 use super::{Limits, Zone, settle, stage, stored};
 use crate::log;
-use crate::nginx::{self, Interest, Request, Step, Until};
+use crate::nginx::{self, Interest, Request, Step};
 use crate::queue::Queue;
 use limit_id_engine::claim::{Outcome, Reading, Wait};
 use limit_id_engine::decide::Verdict;
@@ -237,7 +237,7 @@ impl<'r> Attempt<'r> {
         match time_left.unwrap_or(Err(Ending::Left)) {
             Ok(time_left) => {
                 self.give_up_earlier_slots();
-                Err(Step::Park(Until::Milliseconds(time_left)))
+                Err(Step::wait(time_left))
             }
             Err(ending) => {
                 self.end(ending);

@@ -41,7 +41,7 @@ unsafe extern "C" fn serve<H: Fn(Request<'_>) -> Step + Copy>(r: *mut ngx_http_r
         let (request, handler) = (Request::from_raw(r), function::<H>());
         let step = guarded(Step::Fail(500), || if request.is_main() { handler(request) } else { Step::Fail(403) });
         if let Step::Answered(result) = step {
-            return result;
+            return result as ngx_int_t;
         }
         let main = (*r).main;
         c::request_set_count(main, c::request_count(main) + 1);
@@ -115,7 +115,7 @@ impl<'r> Request<'r> {
             c::buffer_end_response(buffer);
             let discarded = ngx_http_discard_request_body(self.0);
             if discarded != OK {
-                return Ok(Step::Answered(discarded));
+                return Ok(Step::Answered(discarded as i32));
             }
             (*self.0).headers_out.status = status.into();
             (*self.0).headers_out.content_length_n = body.end.offset_from(body.start) as _;
@@ -127,6 +127,6 @@ impl<'r> Request<'r> {
                 _ => ngx_http_output_filter(self.0, &mut ngx_chain_t { buf: buffer, next: std::ptr::null_mut() }),
             }
         };
-        Ok(Step::Answered(result))
+        Ok(Step::Answered(result as i32))
     }
 }

@@ -19,12 +19,15 @@ pub(super) struct HttpConf<M> {
 /// What belongs to no feature.
 pub(super) struct Common {
     pub cycle: *const ngx_cycle_t,
+    pub core: *const ngx_http_core_main_conf_t,
     pub hooks: &'static [Hooks],
     pub new_ctx: for<'r> fn(Pool<'r>) -> Result<*const CommonCtx<'r>, OutOfMemory>,
     /// The variable whose slot holds a request's context.
     pub ctx_variable: usize,
     /// Every variable that a feature has been given is below this.
     pub variable_count: Cell<usize>,
+    /// `$binary_remote_addr`, once a feature has been given it.
+    pub address_variable: Cell<usize>,
     pub scripts: RefCell<Vec<*mut ngx_http_complex_value_t>>,
     pub handlers: Handlers,
     pub needs_upkeep: bool,
@@ -34,10 +37,12 @@ impl Common {
     pub fn new<A: Features>(cycle: *const ngx_cycle_t) -> Self {
         Self {
             cycle,
+            core: std::ptr::null(),
             hooks: A::HOOKS,
             new_ctx: super::ctx::new::<A>,
             ctx_variable: 0,
             variable_count: Cell::new(0),
+            address_variable: Cell::new(usize::MAX),
             scripts: RefCell::default(),
             handlers: Handlers::default(),
             needs_upkeep: false,

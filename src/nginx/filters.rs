@@ -16,11 +16,21 @@ pub enum Filtered<'r> {
     HeadersOnly,
 }
 
-static NEXT_HEADER: Global<ngx_http_output_header_filter_pt> = Global(Cell::new(None));
+type BodyFilter = unsafe extern "C" fn(*mut ngx_http_request_t, *mut ngx_chain_t) -> ngx_int_t;
+
+static NEXT_HEADER: Global<private::Handler> = Global(Cell::new(no_header_filter));
 static NEXT_EARLY_HINTS: Global<ngx_http_output_header_filter_pt> = Global(Cell::new(None));
-static NEXT_BODY: Global<ngx_http_output_body_filter_pt> = Global(Cell::new(None));
+static NEXT_BODY: Global<BodyFilter> = Global(Cell::new(no_body_filter));
 static NEXT_REQUEST_BODY: Global<ngx_http_request_body_filter_pt> = Global(Cell::new(None));
 static WATCHED_BODIES: Global<usize> = Global(Cell::new(0));
+
+extern "C" fn no_header_filter(_: *mut ngx_http_request_t) -> ngx_int_t {
+    ERROR
+}
+
+extern "C" fn no_body_filter(_: *mut ngx_http_request_t, _: *mut ngx_chain_t) -> ngx_int_t {
+    ERROR
+}
 
 /// While there is none of these, the body filter need not look at any request.
 pub(super) struct WatchedBody(());
@@ -49,8 +59,10 @@ impl Drop for WatchedBody {
 pub(super) unsafe fn install() {
     // SAFETY: the caller's promise.
     unsafe {
-        NEXT_HEADER.0.set((&raw mut ngx_http_top_header_filter).replace(Some(filter_header)));
-        NEXT_BODY.0.set((&raw mut ngx_http_top_body_filter).replace(Some(filter_body)));
+        NEXT_HEADER
+            .0
+            .set((&raw mut ngx_http_top_header_filter).replace(Some(filter_header)).unwrap_or(no_header_filter));
+        NEXT_BODY.0.set((&raw mut ngx_http_top_body_filter).replace(Some(filter_body)).unwrap_or(no_body_filter));
         NEXT_REQUEST_BODY.0.set((&raw mut ngx_http_top_request_body_filter).replace(Some(filter_request_body)));
         if let Some(top) = c::top_early_hints_filter().as_mut() {
             NEXT_EARLY_HINTS.0.set(top.replace(filter_early_hints));
@@ -61,20 +73,20 @@ pub(super) unsafe fn install() {
 #[inline]
 pub(super) unsafe fn next_header(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: it is the next filter's turn with this request.
-    NEXT_HEADER.0.get().map_or(ERROR, |next| unsafe { next(r) })
+    unsafe { NEXT_HEADER.0.get()(r) }
 }
 
 #[inline]
 pub(super) unsafe fn next_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
     // SAFETY: it is the next filter's turn with this request.
-    NEXT_BODY.0.get().map_or(ERROR, |next| unsafe { next(r, chain) })
+    unsafe { NEXT_BODY.0.get()(r, chain) }
 }
 
 pub(super) unsafe extern "C" fn filter_header(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: nginx passes a live request. Nothing here can panic.
     unsafe {
-        let is_watched = is_rewriting(r) || Request::from_raw(r).is_head_observed();
-        if is_watched { filter_watched_header(r) } else { next_header(r) }
+        let may_be_watched = Request::from_raw(r).common_ctx().is_some() || is_rewriting(r);
+        if may_be_watched { filter_watched_header(r) } else { next_header(r) }
     }
 }
 
@@ -85,6 +97,9 @@ unsafe extern "C" fn filter_watched_header(r: *mut ngx_http_request_t) -> ngx_in
         let request = Request::from_raw(r);
         if is_rewriting(r) {
             return OK;
+        }
+        if !request.is_head_observed() {
+            return next_header(r);
         }
         if !request.is_main() {
             request.note_denial();
@@ -117,9 +132,10 @@ unsafe extern "C" fn filter_early_hints(r: *mut ngx_http_request_t) -> ngx_int_t
 
 unsafe extern "C" fn filter_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
     // SAFETY: nginx passes a live request and a part of its response. Nothing here can panic.
-    unsafe { NEXT_BODY.0.get().filter(|_| !WatchedBody::any()).unwrap_or(filter_watched_body)(r, chain) }
+    unsafe { if WatchedBody::any() { filter_watched_body(r, chain) } else { next_body(r, chain) } }
 }
 
+#[inline(never)]
 unsafe extern "C" fn filter_watched_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
     // SAFETY: as for `filter_body`.
     guarded(ERROR, || unsafe {

@@ -34,6 +34,7 @@ mod exports {
 pub(super) struct LocConf<L> {
     /// [`Common::ctx_variable`] again, in bytes and where a request finds it sooner.
     pub ctx_offset: usize,
+    pub has_handlers: bool,
     pub catches_return: bool,
     pub features: L,
 }
@@ -121,8 +122,13 @@ unsafe extern "C" fn create_location<A: Features>(cf: *mut ngx_conf_t) -> *mut c
     guarded(null_mut(), || {
         // SAFETY: only the pool is used, which is there from the start.
         let conf = unsafe { Conf::from_raw(cf) };
-        conf.keep(LocConf { ctx_offset: 0, catches_return: false, features: A::Locations::default() })
-            .map_or(null_mut(), |it| it.cast())
+        conf.keep(LocConf {
+            ctx_offset: 0,
+            has_handlers: false,
+            catches_return: false,
+            features: A::Locations::default(),
+        })
+        .map_or(null_mut(), |it| it.cast())
     })
 }
 
@@ -174,6 +180,7 @@ unsafe extern "C" fn preconfigure(cf: *mut ngx_conf_t) -> ngx_int_t {
     let succeeded = unsafe {
         guarded_conf(cf, |conf| {
             super::clock::share_date()?;
+            conf.common_mut().core = conf.core_main();
             conf.common_mut().ctx_variable = conf.reserve_variable()?.0;
             configure_all(conf, ConfStep::Preconfigure)
         })

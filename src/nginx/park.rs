@@ -1,6 +1,6 @@
 //! The one way to hold a request up in a phase, for a delay, a store or its body.
 
-use super::{DONE, ERROR, OK, OutOfMemory, Request, c, private};
+use super::{DONE, ERROR, OK, OutOfMemory, Request, Step, c, private};
 use ngx::ffi::*;
 use std::cell::Cell;
 use std::ptr::null_mut;
@@ -8,13 +8,20 @@ use std::rc::Rc;
 
 const CLIENT_CLOSED_REQUEST: ngx_int_t = 499;
 const INTERNAL_SERVER_ERROR: ngx_int_t = 500;
-const LONGEST_WAIT: u64 = i32::MAX as u64;
+const LONGEST_WAIT: u32 = i32::MAX as u32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Until {
     /// So many have passed, or a [`Waker`] says so. 0 only lets the other requests have their turn.
-    Milliseconds(u64),
+    Milliseconds(u32),
     BodyIsRead,
+}
+
+impl Step {
+    /// Parks the request for so long, or for as long as nginx's timers can count.
+    pub fn wait(milliseconds: u64) -> Self {
+        Self::Park(Until::Milliseconds(milliseconds.min(LONGEST_WAIT.into()) as u32))
+    }
 }
 
 /// Ends a request's wait for [`Until::Milliseconds`] early. It may outlive the request.
@@ -93,7 +100,7 @@ unsafe fn resume(r: *mut ngx_http_request_t) {
 }
 
 /// Uses the write timer, and watches for the client to leave.
-unsafe fn start_timer(r: *mut ngx_http_request_t, milliseconds: u64) -> ngx_int_t {
+unsafe fn start_timer(r: *mut ngx_http_request_t, milliseconds: u32) -> ngx_int_t {
     // SAFETY: the request is live and in a phase handler, so its events are idle.
     unsafe {
         let (read, write) = ((*(*r).connection).read, (*(*r).connection).write);
@@ -111,7 +118,7 @@ unsafe fn start_timer(r: *mut ngx_http_request_t, milliseconds: u64) -> ngx_int_
             c::add_timer(write, LONGEST_WAIT as ngx_msec_t);
         } else {
             c::event_set_delayed(write, true);
-            c::add_timer(write, milliseconds.min(LONGEST_WAIT) as ngx_msec_t);
+            c::add_timer(write, milliseconds as ngx_msec_t);
         }
     }
     DONE

@@ -1,7 +1,7 @@
 //! The features' handlers in nginx's request phases.
 
 use super::park::{Until, park};
-use super::{Conf, DECLINED, DONE, OutOfMemory, Request, guarded, observer, private, rewrite};
+use super::{Conf, Cycle, DECLINED, DONE, Level, OK, OutOfMemory, Request, guarded, log, observer, private, rewrite};
 use ngx::ffi::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,13 +20,13 @@ pub enum Phase {
 /// `Ok` lets the request go on.
 pub type Flow = Result<(), Step>;
 
-/// What becomes of a request that does not go on.
+/// What becomes of a request that does not go on. It fits a register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     /// The same handler is called again afterwards.
     Park(Until),
     /// The handler has sent the response, and this is what nginx's filters made of it.
-    Answered(ngx_int_t),
+    Answered(i32),
     /// End with nginx's error handling for this status.
     Fail(u16),
 }
@@ -41,7 +41,7 @@ struct Handler {
     phase: Phase,
     feature: u32,
     for_rust: fn(Request<'_>) -> Flow,
-    for_nginx: unsafe extern "C" fn(*mut ngx_http_request_t) -> ngx_int_t,
+    for_nginx: private::Checker,
 }
 
 #[derive(Default)]
@@ -52,19 +52,22 @@ pub(super) struct Handlers {
 }
 
 impl Conf<'_> {
-    /// Has a function called for every request of a client, in any location. As in nginx, handlers run
-    /// last to first. A feature has one handler in each phase, however often it asks.
+    /// Has a function called for a client's requests in this block. It may be called in others too, and is
+    /// for every request that has a context. As in nginx, handlers run last to first. A feature has one
+    /// handler in each phase, however often it asks.
     pub fn add_handler<H: Fn(Request<'_>) -> Flow + Copy + 'static>(&mut self, phase: Phase, _handler: H) {
         let feature = self.feature;
-        if phase == Phase::Return {
-            // SAFETY: `create_location` made it, and nothing else borrows this field.
-            unsafe { (*self.raw_loc_conf::<super::module::LocConf<()>>()).catches_return = true };
+        // SAFETY: `create_location` made it, and nothing else borrows these fields.
+        unsafe {
+            let location = self.raw_loc_conf::<super::module::LocConf<()>>();
+            (*location).has_handlers = true;
+            (*location).catches_return |= phase == Phase::Return;
         }
         let list = &mut self.common_mut().handlers.list;
         if !list.iter().any(|known| (known.phase, known.feature) == (phase, feature)) {
             // SAFETY: `_handler` is one.
             let for_rust = |request: Request<'_>| unsafe { function::<H>() }(request);
-            list.push(Handler { phase, feature, for_rust, for_nginx: handle::<H> });
+            list.push(Handler { phase, feature, for_rust, for_nginx: check::<H> });
             list.sort_by_key(|handler| handler.feature);
         }
     }
@@ -97,10 +100,10 @@ pub(super) unsafe fn install(conf: &Conf<'_>) -> Result<(), OutOfMemory> {
         }
         Ok(())
     };
-    let of = |phase| list.iter().filter(move |handler| handler.phase == phase).map(|handler| handler.for_nginx);
+    let of = |phase| list.iter().filter(move |handler| handler.phase == phase);
     // nginx runs these two arrays last to first, and that of the log phase first to last.
-    of(Phase::Preaccess).rev().try_for_each(|it| add(ngx_http_phases_NGX_HTTP_PREACCESS_PHASE, it, true))?;
-    of(Phase::Precontent).try_for_each(|it| add(ngx_http_phases_NGX_HTTP_PRECONTENT_PHASE, it, false))?;
+    of(Phase::Preaccess).try_for_each(|_| add(ngx_http_phases_NGX_HTTP_PREACCESS_PHASE, PLACEHOLDER, true))?;
+    of(Phase::Precontent).try_for_each(|_| add(ngx_http_phases_NGX_HTTP_PRECONTENT_PHASE, PLACEHOLDER, false))?;
     if *needs_log_phase {
         add(ngx_http_phases_NGX_HTTP_LOG_PHASE, observer::show_logged, false)?;
     }
@@ -111,15 +114,56 @@ pub(super) unsafe fn install(conf: &Conf<'_>) -> Result<(), OutOfMemory> {
     Ok(())
 }
 
+/// Holds a handler's place among nginx's until [`take_places`]. A static, so that it has one address.
+static PLACEHOLDER: private::Handler = refuse_all;
+
+extern "C" fn refuse_all(_: *mut ngx_http_request_t) -> ngx_int_t {
+    log(Level::Alert, format_args!("limit_id: another module has changed nginx's phases, so no limit can apply"));
+    NGX_HTTP_INTERNAL_SERVER_ERROR as ngx_int_t
+}
+
+/// Has nginx call each handler directly, which halves what it costs a location without limits.
+///
+/// # Safety
+/// Before the cycle serves a request.
+pub(super) unsafe fn take_places(cycle: Cycle<'_>) {
+    let of = |phase| cycle.common().handlers.list.iter().rev().filter(move |handler| handler.phase == phase);
+    let checkers = of(Phase::Preaccess).chain(of(Phase::Precontent)).map(|handler| handler.for_nginx);
+    // SAFETY: the caller's promise.
+    unsafe { private::replace_checkers(cycle, PLACEHOLDER, checkers) }
+}
+
 /// For the phases that nginx does not have.
 pub(super) fn run_all(request: Request<'_>, phase: Phase) -> Flow {
     let handlers = request.cycle().common().handlers.list.iter().rev();
     handlers.filter(|handler| handler.phase == phase).try_for_each(|handler| (handler.for_rust)(request))
 }
 
+/// Does for one handler what nginx's own checker of these phases does.
+unsafe extern "C" fn check<H: Fn(Request<'_>) -> Flow + Copy>(
+    r: *mut ngx_http_request_t,
+    _: *mut ngx_http_phase_handler_t,
+) -> ngx_int_t {
+    // SAFETY: nginx passes a live request.
+    unsafe {
+        let request = Request::from_raw(r);
+        let is_wanted = (*request.raw_loc_conf::<()>()).has_handlers || request.common_ctx().is_some();
+        if is_wanted { handle::<H>(r) } else { private::next_handler(r) }
+    }
+}
+
+/// Apart from [`check`], which then saves no registers.
+#[inline(never)]
 unsafe extern "C" fn handle<H: Fn(Request<'_>) -> Flow + Copy>(r: *mut ngx_http_request_t) -> ngx_int_t {
-    // SAFETY: nginx passes a live request, and `add_handler` had a value of the type.
-    unsafe { guarded_handler(r, function::<H>()) }
+    // SAFETY: the request is live, and `add_handler` had a value of the type.
+    unsafe {
+        match guarded_handler(r, function::<H>()) {
+            DECLINED => return private::next_handler(r),
+            DONE => {}
+            result => ngx_http_finalize_request(r, result),
+        }
+    }
+    OK
 }
 
 /// # Safety
@@ -144,7 +188,7 @@ pub(super) unsafe fn guarded_handler(
 
 /// # Safety
 /// As for [`guarded_handler`].
-#[cold]
+#[inline]
 pub(super) unsafe fn take(r: *mut ngx_http_request_t, step: Step) -> ngx_int_t {
     // SAFETY: the caller's promise.
     unsafe {
@@ -152,7 +196,7 @@ pub(super) unsafe fn take(r: *mut ngx_http_request_t, step: Step) -> ngx_int_t {
             Step::Park(until) => park(r, until),
             Step::Fail(status) => status as ngx_int_t,
             Step::Answered(result) => {
-                ngx_http_finalize_request(r, result);
+                ngx_http_finalize_request(r, result as ngx_int_t);
                 DONE
             }
         }

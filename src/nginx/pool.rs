@@ -1,6 +1,6 @@
 //! Memory that lasts as long as an nginx pool.
 
-use super::{OutOfMemory, guarded};
+use super::{OutOfMemory, guarded, private};
 use limit_id_engine::answer::Text;
 use limit_id_engine::rule::Unit;
 use ngx::ffi::{NGX_ALIGNMENT, ngx_palloc, ngx_pool_cleanup_add, ngx_pool_t};
@@ -91,9 +91,11 @@ impl<'p> Pool<'p> {
         Ok(Text::new(self.put([0; 24])?).amount(count, unit).take())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn room_for<T: Copy>(self, count: usize) -> Result<Room<'p, T>, OutOfMemory> {
-        Ok(Room { memory: self.reserve(count)?, length: 0 })
+        // SAFETY: the pool is live.
+        let at_hand = unsafe { private::take_from_block(self.0, count) };
+        Ok(Room { memory: at_hand.map_or_else(|| self.reserve(count), Ok)?, length: 0 })
     }
 
     pub fn copy<T: Copy>(self, values: &[T]) -> Result<&'p mut [T], OutOfMemory> {

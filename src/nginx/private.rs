@@ -1,10 +1,11 @@
 //! All that leans on what nginx does not promise to modules. Read each new nginx against this file.
 //! `build/private.c` checks the layouts here that no header declares.
 
-use super::{Conf, OK, Request, bytes, c};
+use super::{AGAIN, Conf, Cycle, OK, Request, bytes, c};
 use limit_id_engine::lock::Word;
 use limit_id_policy::config::Variable;
 use ngx::ffi::*;
+use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
 /// Among a connection's `buffered` bits, one that nginx does not use.
@@ -129,6 +130,33 @@ pub unsafe fn rewrite_handler(conf: &Conf<'_>) -> *mut ngx_http_handler_pt {
     if is_there { handlers.elts.cast() } else { null_mut() }
 }
 
+pub type Handler = unsafe extern "C" fn(*mut ngx_http_request_t) -> ngx_int_t;
+/// What nginx calls at each place of its phases. It goes on with the request unless this gives `OK`.
+pub type Checker = unsafe extern "C" fn(*mut ngx_http_request_t, *mut ngx_http_phase_handler_t) -> ngx_int_t;
+
+/// Gives the places that have this handler the `checkers`, in the order in which a request meets them.
+///
+/// # Safety
+/// No request of the cycle may be under way.
+pub unsafe fn replace_checkers(cycle: Cycle<'_>, handler: Handler, checkers: impl Iterator<Item = Checker>) {
+    // SAFETY: nginx lays the places out at the end of the `http` block, and ends them with a null checker.
+    unsafe {
+        let first = (*cycle.common().core).phase_engine.handlers;
+        let places = (0..).map(|index| first.add(index)).take_while(|&place| (*place).checker.is_some());
+        let ours = places.filter(|&place| (*place).handler.is_some_and(|it| std::ptr::fn_addr_eq(it, handler)));
+        ours.zip(checkers).for_each(|(place, checker)| (*place).checker = Some(checker));
+    }
+}
+
+/// # Safety
+/// For a checker to return, with its live request.
+#[inline]
+pub unsafe fn next_handler(r: *mut ngx_http_request_t) -> ngx_int_t {
+    // SAFETY: the caller's promise.
+    unsafe { (*r).phase_handler += 1 };
+    AGAIN
+}
+
 /// Has nginx start its cache manager process, which it does if a path has a manager. It has made the
 /// paths' directories by now, so this one needs no name.
 ///
@@ -142,6 +170,24 @@ pub unsafe fn add_manager(cycle: *mut ngx_cycle_t, manager: ngx_path_manager_pt)
         *ngx_array_push(&raw mut (*cycle).paths).cast::<*mut ngx_path_t>().as_mut()? = path;
     }
     Some(())
+}
+
+/// What `ngx_palloc` nearly always does, without the call. `None` if the pool's block has too little left.
+///
+/// # Safety
+/// The pool must last for `'p`.
+#[inline(always)]
+pub unsafe fn take_from_block<'p, T>(pool: *mut ngx_pool_t, count: usize) -> Option<&'p mut [MaybeUninit<T>]> {
+    let size = size_of::<T>() * usize::from(u8::try_from(count).ok()?);
+    // SAFETY: the bytes from `last` to `end` are free, and stay the caller's once `last` has passed them.
+    unsafe {
+        let block = &mut (*(*pool).current).d;
+        let start = block.last.map_addr(|address| (address + align_of::<T>() - 1) & !(align_of::<T>() - 1));
+        (start.addr() + size <= block.end.addr()).then(|| {
+            block.last = start.add(size);
+            std::slice::from_raw_parts_mut(start.cast(), count)
+        })
+    }
 }
 
 /// Takes all the pages of a new zone as one block of zeros.

@@ -1,17 +1,17 @@
 //! This process: its start and end, its id, and the others that it may wait for.
 
-use super::{Cycle, Level, OK, ProcessEvent, every, guarded, log, private, with_cycle};
-use limit_id_engine::lock::Process;
+use super::{Cycle, Level, OK, ProcessEvent, every, guarded, log, phases, private, with_cycle};
+use limit_id_engine::lock::{Peers, Process};
 use ngx::ffi::*;
 
 /// Often enough for a killed worker's slots to return within two seconds.
-const TICK_MILLISECONDS: usize = 500;
+const TICK_MILLISECONDS: u64 = 500;
 const UPKEEP_MILLISECONDS: ngx_msec_t = 200;
 
 #[inline]
 pub fn process() -> Process {
     // SAFETY: nginx writes it only as a process starts.
-    Process { id: unsafe { ngx_pid } as u32, is_alive, on_stall }
+    Process { id: unsafe { ngx_pid } as u32, peers: &Peers { is_alive, on_stall } }
 }
 
 fn is_alive(id: u32) -> bool {
@@ -51,6 +51,7 @@ pub(super) unsafe extern "C" fn init_module(raw: *mut ngx_cycle_t) -> ngx_int_t 
     // SAFETY: nginx passes the cycle that it has just read.
     guarded((), || unsafe {
         let Some(cycle) = Cycle::of(raw).filter(|_| ngx_test_config == 0) else { return };
+        phases::take_places(cycle);
         cycle.announce(ProcessEvent::MasterStart);
         if cycle.common().needs_upkeep && private::add_manager(raw, Some(manage)).is_none() {
             cycle.log(Level::Alert, format_args!("limit_id: no memory to start the cache manager"));

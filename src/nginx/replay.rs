@@ -68,7 +68,7 @@ impl<'r> Request<'r> {
             (*r).headers_out.status_line = string(response.status_line);
             c::request_set_disable_not_modified(r, true);
             let body = response.body.unwrap_or_default();
-            Ok(Step::Answered(send(r, body, |r| ngx_http_send_header(r))))
+            Ok(Step::Answered(send(r, body, |r| ngx_http_send_header(r)) as i32))
         }
     }
 

@@ -179,13 +179,22 @@ impl<'r> Request<'r> {
     #[inline]
     pub fn client_address(self) -> Option<IpAddr> {
         // SAFETY: a connection always has an address, as large as its family says.
+        let of_v6 = || unsafe {
+            let address = (*self.connection()).sockaddr;
+            (i32::from((*address).sa_family) == libc::AF_INET6)
+                .then(|| (*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into())
+        };
+        self.client_octets().map(|&octets| octets.into()).or_else(of_v6)
+    }
+
+    /// `None` unless the client has an IPv4 address.
+    #[inline]
+    pub(super) fn client_octets(self) -> Option<&'r [u8; 4]> {
+        // SAFETY: as for `client_address`. It is in the connection's pool, and realip replaces only the pointer.
         unsafe {
             let address = (*self.connection()).sockaddr;
-            match i32::from((*address).sa_family) {
-                libc::AF_INET => Some((*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into()),
-                libc::AF_INET6 => Some((*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into()),
-                _ => None,
-            }
+            (i32::from((*address).sa_family) == libc::AF_INET)
+                .then(|| &*(&raw const (*address.cast::<libc::sockaddr_in>()).sin_addr).cast())
         }
     }
 

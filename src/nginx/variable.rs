@@ -19,10 +19,13 @@ impl Conf<'_> {
     }
 
     pub(super) fn index_variable(&self, name: &str) -> Result<Variable, Error> {
-        let mut name = self.string(name)?;
         // SAFETY: the configuration is being read, and nginx copies the name.
-        let index = unsafe { ngx_http_get_variable_index(self.raw, &mut name) };
-        usize::try_from(index).map(|index| self.hand_out(index)).map_err(|_| Error::Logged)
+        let index = unsafe { ngx_http_get_variable_index(self.raw, &mut self.string(name)?) };
+        let index = usize::try_from(index).map_err(|_| Error::Logged)?;
+        if name == "binary_remote_addr" {
+            self.common().address_variable.set(index);
+        }
+        Ok(self.hand_out(index))
     }
 
     pub(super) fn compile(&self, text: &str) -> Result<Template, Error> {
@@ -176,8 +179,17 @@ impl<'r> Request<'r> {
     }
 
     /// The variable's value; empty if it has none.
-    #[inline]
+    #[inline(always)]
     pub fn variable(self, variable: Variable) -> &'r [u8] {
+        // SAFETY: it has a slot, which has no text until the variable is read.
+        let is_unread = || unsafe { (*self.raw().variables.add(variable.0)).data.is_null() };
+        // Stock's usual key. nginx takes three calls to find these four bytes.
+        if variable.0 == self.cycle().common().address_variable.get()
+            && is_unread()
+            && let Some(octets) = self.client_octets()
+        {
+            return octets;
+        }
         if !self.has_slot_for(variable) {
             return &[];
         }
@@ -197,11 +209,9 @@ impl<'r> Request<'r> {
 
     /// Has nginx work those with such a name out again, as what they show has changed.
     pub(super) fn forget_variables(self, is_outdated: impl Fn(&[u8]) -> bool) {
-        // SAFETY: the core module's entry is its main configuration, and a request has a slot for each of its indexed
-        // variables. Zeros are a value that has not been read.
+        // SAFETY: a request has a slot for each indexed variable. Zeros are a value that has not been read.
         unsafe {
-            let core: *const ngx_http_core_main_conf_t =
-                (*self.raw().main_conf.add(ngx_http_core_module.ctx_index)).cast();
+            let core = self.cycle().common().core;
             let variables = (*core).variables.as_slice::<ngx_http_variable_t>().iter().enumerate();
             for (index, _) in variables.filter(|(_, variable)| is_outdated(bytes(variable.name))) {
                 self.raw().variables.add(index).write(std::mem::zeroed());
@@ -215,7 +225,7 @@ impl<'r> Request<'r> {
         self.has_slot_for(variable) && unsafe { c::variable_is_set(self.raw().variables.add(variable.0)) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn evaluate(self, template: &Template) -> Result<&'r [u8], OutOfMemory> {
         match *template {
             Template::Single(variable) => Ok(self.variable(variable)),

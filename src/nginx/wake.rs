@@ -1,7 +1,7 @@
-//! Waking nginx's event loop from another thread or another worker.
+//! Waking nginx's event loop from a timer, another thread or another worker.
 
 use super::{Cycle, Global, OK, c, guarded, with_cycle};
-use ngx::ffi::ngx_event_t;
+use ngx::ffi::{ngx_connection_t, ngx_event_t};
 use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -12,27 +12,38 @@ use std::ptr::null_mut;
 struct Listener {
     source: File,
     work: fn(Cycle<'_>),
+    next: Option<&'static Self>,
 }
 
-const OF_THREADS: usize = 0;
-const OF_WORKERS: usize = 1;
-static LISTENERS: [Global<Option<&'static Listener>>; 2] = [const { Global(Cell::new(None)) }; 2];
+static LISTENERS: Global<Option<&'static Listener>> = Global(Cell::new(None));
 
 /// nginx has no use for it, and a process that does not expect it ignores it.
 const SIGNAL: libc::c_int = libc::SIGURG;
 
-fn listen<const WHICH: usize>(source: OwnedFd, work: fn(Cycle<'_>)) -> io::Result<()> {
-    extern "C" fn on_readable<const WHICH: usize>(_: *mut ngx_event_t) {
-        let Some(listener) = LISTENERS[WHICH].0.get() else { return };
-        // The event is level-triggered, so what is left unread fires it again.
-        let _ = (&listener.source).read(&mut [0; size_of::<libc::signalfd_siginfo>()]);
-        guarded(None, || with_cycle(listener.work));
-    }
-    let listener = Box::leak(Box::new(Listener { source: source.into(), work }));
-    LISTENERS[WHICH].0.set(Some(listener));
+/// Has `work` called whenever `source` has something to read. That takes one of the worker's connections.
+pub(super) fn listen(source: OwnedFd, work: fn(Cycle<'_>)) -> io::Result<()> {
+    let listener = Box::leak(Box::new(Listener { source: source.into(), work, next: LISTENERS.0.get() }));
+    LISTENERS.0.set(Some(listener));
     // SAFETY: the event module has started, and the descriptor is never closed.
-    let added = unsafe { c::watch_descriptor(listener.source.as_raw_fd(), Some(on_readable::<WHICH>)) };
+    let added = unsafe { c::watch_descriptor(listener.source.as_raw_fd(), Some(on_readable)) };
     if added == OK { Ok(()) } else { Err(io::Error::other("nginx has no connection to spare")) }
+}
+
+unsafe extern "C" fn on_readable(event: *mut ngx_event_t) {
+    // SAFETY: the event is that of the connection that `listen` took, which is never closed.
+    let descriptor = unsafe { (*(*event).data.cast::<ngx_connection_t>()).fd };
+    let mut listeners = std::iter::successors(LISTENERS.0.get(), |listener| listener.next);
+    let Some(listener) = listeners.find(|listener| listener.source.as_raw_fd() == descriptor) else { return };
+    // The event is level-triggered, so what is left unread fires it again.
+    let _ = (&listener.source).read(&mut [0; size_of::<libc::signalfd_siginfo>()]);
+    guarded(None, || with_cycle(listener.work));
+}
+
+/// # Safety
+/// `descriptor` must be the result of a system call that has just made one, or failed to.
+pub(super) unsafe fn owned(descriptor: libc::c_int) -> io::Result<OwnedFd> {
+    // SAFETY: the caller's promise.
+    if descriptor < 0 { Err(io::Error::last_os_error()) } else { Ok(unsafe { OwnedFd::from_raw_fd(descriptor) }) }
 }
 
 /// Has `work` called after each [`wake_worker`]. A signal reaches the workers of every configuration, where a
@@ -43,12 +54,9 @@ pub fn listen_to_workers(work: fn(Cycle<'_>)) -> io::Result<()> {
         let mut signals = std::mem::zeroed();
         libc::sigaddset(&mut signals, SIGNAL);
         libc::pthread_sigmask(libc::SIG_BLOCK, &signals, null_mut());
-        match libc::signalfd(-1, &signals, libc::SFD_NONBLOCK | libc::SFD_CLOEXEC) {
-            ..0 => return Err(io::Error::last_os_error()),
-            descriptor => OwnedFd::from_raw_fd(descriptor),
-        }
+        owned(libc::signalfd(-1, &signals, libc::SFD_NONBLOCK | libc::SFD_CLOEXEC))?
     };
-    listen::<OF_WORKERS>(source, work)
+    listen(source, work)
 }
 
 /// It may be lost, as when that worker runs as another user.
@@ -63,12 +71,12 @@ pub fn wake_worker(id: u32) {
 pub struct Bell(UnixStream);
 
 impl Bell {
-    /// Has `work` called on nginx's thread after each [`Bell::ring`]. A process has one bell.
+    /// Has `work` called on nginx's thread after each [`Bell::ring`].
     pub fn install(work: fn(Cycle<'_>)) -> io::Result<Self> {
         let (socket, bell) = UnixStream::pair()?;
         socket.set_nonblocking(true)?;
         bell.set_nonblocking(true)?;
-        listen::<OF_THREADS>(socket.into(), work).map(|()| Self(bell))
+        listen(socket.into(), work).map(|()| Self(bell))
     }
 
     pub fn ring(&self) {

@@ -21,6 +21,8 @@ pub struct Verdict {
 }
 
 impl Verdict {
+    pub const REFUSED: Self = Self { refused: true, refused_in_dry_run: false };
+
     #[inline]
     pub fn note_refusal(&mut self, dry_run: bool) {
         self.refused_in_dry_run |= dry_run;

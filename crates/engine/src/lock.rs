@@ -25,20 +25,34 @@ const YIELDS: u32 = if cfg!(all(test, feature = "loom")) { u32::MAX } else { 100
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 const STALL: Duration = Duration::from_secs(1);
 
-/// The process that is at work on shared memory.
+/// The process that is at work on shared memory. It fits two registers.
 #[derive(Clone, Copy, Debug)]
 pub struct Process {
     /// Never 0, which marks a free lock.
     pub id: u32,
+    pub peers: &'static Peers,
+}
+
+/// How a process deals with the others.
+#[derive(Debug)]
+pub struct Peers {
     pub is_alive: fn(u32) -> bool,
     /// Gets the id of a living process that has kept this one waiting for a second.
     pub on_stall: fn(u32),
 }
 
+impl Peers {
+    /// None ever dies, and nobody is told of a stall.
+    pub const LIVING: Self = Self { is_alive: |_| true, on_stall: |_| () };
+}
+
 impl Process {
-    /// One that outlives no other, and tells nobody of a stall.
     pub const fn among_the_living(id: u32) -> Self {
-        Self { id, is_alive: |_| true, on_stall: |_| () }
+        Self { id, peers: &Peers::LIVING }
+    }
+
+    pub fn has_outlived(self, other: u32) -> bool {
+        !(self.peers.is_alive)(other)
     }
 }
 
@@ -61,9 +75,14 @@ pub fn lock(word: &Word, process: Process) -> Guard<'_> {
 
 #[inline]
 pub(crate) fn acquire(word: &Word, process: Process) {
-    if !take_from(word, 0, process) {
+    if !try_acquire(word, process) {
         wait_for(word, process);
     }
+}
+
+#[inline]
+pub(crate) fn try_acquire(word: &Word, process: Process) -> bool {
+    take_from(word, 0, process)
 }
 
 #[inline]
@@ -93,7 +112,7 @@ fn take_from(word: &Word, holder: u64, process: Process) -> bool {
 }
 
 fn is_dead(holder: u64, process: Process) -> bool {
-    !u32::try_from(holder).is_ok_and(process.is_alive)
+    u32::try_from(holder).ok().is_none_or(|holder| process.has_outlived(holder))
 }
 
 #[cold]
@@ -140,7 +159,7 @@ impl Waiting {
         }
         let waited = self.asleep_since.get_or_insert_with(Instant::now).elapsed();
         if waited >= STALL && holder != 0 && !std::mem::replace(&mut self.has_stalled, true) {
-            (process.on_stall)(holder as u32);
+            (process.peers.on_stall)(holder as u32);
         }
         std::thread::sleep((waited / 8).min(LONGEST_SLEEP));
         false

@@ -109,7 +109,7 @@ impl<'m> Queue<'m> {
         let owners = || self.entries().filter_map(|entry| Some((entry, entry.owned()?.0)));
         let mut dead = BTreeSet::new();
         dead.extend(owners().map(|(_, owner)| owner));
-        dead.retain(|&owner| is_starting && owner == process.id || !(process.is_alive)(owner));
+        dead.retain(|&owner| is_starting && owner == process.id || process.has_outlived(owner));
         if dead.is_empty() && self.word(Header::IsChanging).get() == 0 {
             return Vec::new();
         }

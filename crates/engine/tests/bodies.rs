@@ -239,3 +239,20 @@ proptest! {
         prop_assert_eq!(email(JSON, body.to_string()), Ok(vec![value]));
     }
 }
+
+const PIECES: &str = r#"{ } [ ] , : " "a" "email": {"a": "seven.." "a_longer_text" \ \" \n \u00e9 \u12 \x é # ! 0 7 - + . e E 1.5 true fals null"#;
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 20_000, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn json_is_refused_exactly_when_serde_json_refuses_it(place in 0..4usize, picks in prop::collection::vec(0..99usize, 0..6)) {
+        let pieces: Vec<_> = PIECES.split(' ').chain([" ", "\n", "\t", "\x0c", "\x1f", "\x7f"]).collect();
+        let text: String = picks.iter().map(|pick| pieces[pick % pieces.len()]).collect();
+        let body = [r#"{"b":@}"#, r#"{"b":"@","c":1}"#, r#"[1,@,"and some more"]"#, r#"{"email":1@"#][place].replace('@', &text);
+        let is_well_formed = serde_json::from_str::<serde::de::IgnoredAny>(&body).is_ok();
+        prop_assert_eq!(read(&["/email"], JSON, &body).is_ok(), is_well_formed, "{}", body);
+    }
+}

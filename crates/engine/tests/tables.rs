@@ -6,7 +6,7 @@ use fixture::{START, WORKER, Zone, id, quota, rate, request, seeded};
 use limit_id_engine::claim::{Claim, Outcome};
 use limit_id_engine::clock::{Clock, HOUR, MINUTE};
 use limit_id_engine::decide::{amend, decide};
-use limit_id_engine::lock::Process;
+use limit_id_engine::lock::{Peers, Process};
 use limit_id_engine::rule::{Kind, Rule};
 use limit_id_engine::table::{Entry, OnFull, Table};
 use proptest::collection::vec;
@@ -35,7 +35,7 @@ thread_local! {
 }
 
 fn worker(id: u32) -> Process {
-    Process { id, is_alive: |id| DEAD.with_borrow(|dead| !dead.contains(&id)), on_stall: |_| () }
+    Process { id, peers: &Peers { is_alive: |id| DEAD.with_borrow(|dead| !dead.contains(&id)), ..Peers::LIVING } }
 }
 
 proptest! {
@@ -220,7 +220,7 @@ fn releasing_a_slot_that_was_reclaimed_touches_no_other_key() {
     let table = zone.table(OnFull::Refuse);
     table.join(WORKER);
     let mut reclaimed = request(&table, &rule, 0, 1, START);
-    table.reclaim(Process { id: 2, is_alive: |_| false, on_stall: |_| () });
+    table.reclaim(Process { id: 2, peers: &Peers { is_alive: |_| false, ..Peers::LIVING } });
     (1..=8).for_each(|key| _ = request(&table, &rule, key, 1, START));
     amend(&mut reclaimed, 0, START, WORKER);
     assert_eq!(request(&table, &rule, 9, 1, START).outcome, Outcome::Full);

@@ -3,7 +3,7 @@
 mod tokens;
 mod walk;
 
-use serde::de::{DeserializeSeed, IgnoredAny};
+use serde::de::IgnoredAny;
 
 use super::{Aspect, Found, Unreadable};
 use crate::identity::{fields::FieldName, spelling::fold_case};
@@ -50,7 +50,7 @@ pub fn opens(text: &[u8]) -> bool {
 }
 
 pub fn read(pointers: &[Pointer], aspect: Aspect, body: &[u8], found: &mut Found<'_>) -> Result<(), Unreadable> {
-    let text = checked(body)?;
+    let text = str::from_utf8(body).map_err(|_| Unreadable::NotUtf8)?;
     for Pointer(steps) in pointers {
         let mut outcome = Ok(());
         let mut at_end = |value: &str| {
@@ -60,11 +60,13 @@ pub fn read(pointers: &[Pointer], aspect: Aspect, body: &[u8], found: &mut Found
             };
             outcome.is_ok()
         };
-        let mut parser = serde_json::Deserializer::from_str(text);
-        parser.disable_recursion_limit();
-        let parsed = Walk { steps, at_end: &mut at_end }.deserialize(&mut parser).and_then(|()| parser.end());
-        outcome?;
-        parsed?;
+        if !(Walk { text, at_end: &mut at_end }).follow(steps) {
+            outcome?;
+            // These name the fault. All that they let pass is half of a surrogate pair in a name.
+            check_depth(text)?;
+            serde_json::from_str::<IgnoredAny>(text)?;
+            return Err(Unreadable::NotUtf8);
+        }
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ use super::fast::{FastClaim, FastLimit, pass};
 use super::{amend, decide};
 use crate::claim::Claim;
 use crate::clock::{Clock, HOUR};
+use crate::lock::Peers;
 use crate::lock::{Process, Word, mortal::dies_after};
 use crate::rule::{Bucket, Kind, Quota, Rate, Rule, Window};
 use crate::table::{Entry, OnFull, Table};
@@ -11,7 +12,7 @@ use std::collections::BTreeMap;
 
 const NOW: Clock = Clock { steady: 1000, wall: 1_800_000_000_000 };
 const VICTIM: Process = Process::among_the_living(7);
-const SURVIVOR: Process = Process { id: 8, is_alive: |id| id != VICTIM.id, on_stall: |_| () };
+const SURVIVOR: Process = Process { id: 8, peers: &Peers { is_alive: |id| id != VICTIM.id, ..Peers::LIVING } };
 const QUOTA: Rule = Rule::Quota(Quota { limit: 1000, window: Window::FromFirstRequest(HOUR) });
 const AT_ONCE: Rule = Rule::Concurrency(10);
 /// One bucket, so that every key competes for the same slots.
@@ -180,7 +181,7 @@ fn leaks_no_slot(work: impl Fn(&Table<'_>, Claim<'_, ()>), victim_holds: &[u64])
     for (&victim_holds, survivor_holds) in victim_holds.iter().flat_map(|held| [(held, 0), (held, 3)]) {
         at_every_step(Kind::Concurrency, |table, writes| {
             table.join(VICTIM);
-            table.join(Process { is_alive: |_| true, ..SURVIVOR });
+            table.join(Process { peers: &Peers { is_alive: |_| true, ..Peers::LIVING }, ..SURVIVOR });
             let mut survivors = charge(table, &AT_ONCE, 1, survivor_holds, SURVIVOR);
             let victims = charge(table, &AT_ONCE, 1, victim_holds, VICTIM);
             let died = dies_after(writes, || work(table, victims));
@@ -217,8 +218,10 @@ fn dying_while_reclaiming_from_the_dead() {
             charge(table, &AT_ONCE, 1, 2, Process { id, ..VICTIM });
         }
         charge(table, &AT_ONCE, 2, 1, FIRST_TO_DIE);
-        let died = dies_after(writes, || table.reclaim(Process { is_alive: |id| id != FIRST_TO_DIE.id, ..VICTIM }));
-        table.reclaim(Process { is_alive: |id| id == SURVIVOR.id, ..SURVIVOR });
+        let died = dies_after(writes, || {
+            table.reclaim(Process { peers: &Peers { is_alive: |id| id != FIRST_TO_DIE.id, ..Peers::LIVING }, ..VICTIM })
+        });
+        table.reclaim(Process { peers: &Peers { is_alive: |id| id == SURVIVOR.id, ..Peers::LIVING }, ..SURVIVOR });
         assert_eq!(counts(table), [(1, 2)].into(), "after {writes} writes");
         table.join(SURVIVOR);
         assert_all_slots_are_free(table, SURVIVOR);

@@ -1,5 +1,6 @@
 //! The fast path to what [`decide`](super::decide) nearly always finds: every limit has room without a
-//! delay, and no key must be forgotten. In any other case it changes nothing.
+//! delay, and no key must be forgotten. In any other case it changes nothing. It also tells when a
+//! request's only rate is spent, so that a flood takes the lock once.
 
 use crate::claim::{Claim, Outcome, Reading};
 use crate::clock::Clock;
@@ -27,7 +28,15 @@ pub struct FastClaim<'a, T> {
     pub id: u64,
     /// Of a key that is not banned, with at most one value.
     pub extras: Option<&'a Extras<'a>>,
-    reserved: Option<Reserved<'a>>,
+    progress: Progress<'a>,
+}
+
+#[derive(Clone, Copy)]
+enum Progress<'a> {
+    Open,
+    Reserved(Reserved<'a>),
+    /// The only claim of its request, and refused.
+    Exceeded(Reading),
 }
 
 #[derive(Clone, Copy)]
@@ -66,15 +75,17 @@ impl<'c, T> FastLimit<'c, T> {
 impl<'a, T> FastClaim<'a, T> {
     #[inline]
     pub fn new(limit: &'a FastLimit<'a, T>, table: &'a Table<'a>, id: u64) -> Self {
-        Self { limit, table, id, extras: None, reserved: None }
+        Self { limit, table, id, extras: None, progress: Progress::Open }
     }
 
     /// Takes the key's lock, and keeps it if the cost fits.
     #[inline(always)]
-    fn reserve(&mut self, clock: impl Fn() -> Clock, process: Process) -> bool {
+    fn reserve(&mut self, is_alone: bool, clock: impl Fn() -> Clock, process: Process) -> bool {
         let Self { limit, table, id, .. } = *self;
         let (group, first_bucket) = (table.group(id), table.first_bucket(id));
-        lock::acquire(group.lock(), process);
+        if !lock::try_acquire(group.lock(), process) {
+            return self.reserve_after_wait(clock, process);
+        }
         let found = table.find_from(first_bucket, id);
         // The commonest case, a known key's rate, needs no call.
         if let (Rule::Rate(bucket), Some(slot)) = (&limit.rule, found)
@@ -85,17 +96,41 @@ impl<'a, T> FastClaim<'a, T> {
             let Step { reading, charged: after, .. } = step::rate(before, bucket.pace, limit.units, now);
             if reading.spent > limit.most_spent {
                 lock::release(group.lock());
+                if is_alone && self.extras.is_none() && reading.spent + limit.units > bucket.capacity {
+                    self.progress = Progress::Exceeded(reading);
+                }
                 return false;
             }
-            self.reserved = Some(Reserved { group, slot, share: None, is_update: true, reading, after });
+            self.progress = Progress::Reserved(Reserved { group, slot, share: None, is_update: true, reading, after });
             return true;
         }
-        self.reserve_any(found, group, clock(), process.id)
+        self.reserve_any(found, group, clock, process.id)
     }
 
-    fn reserve_any(&mut self, found: Option<Slot<'a>>, group: Group<'a>, clock: Clock, worker: u32) -> bool {
+    /// Apart from the loop that calls it, it keeps all its values in registers.
+    #[inline(never)]
+    fn reserve_among_others(&mut self, clock: impl Fn() -> Clock, process: Process) -> bool {
+        self.reserve(false, clock, process)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn reserve_after_wait(&mut self, clock: impl Fn() -> Clock, process: Process) -> bool {
+        let group = self.table.group(self.id);
+        lock::acquire(group.lock(), process);
+        self.reserve_any(self.table.find(self.id), group, clock, process.id)
+    }
+
+    #[inline(never)]
+    fn reserve_any(
+        &mut self,
+        found: Option<Slot<'a>>,
+        group: Group<'a>,
+        clock: impl Fn() -> Clock,
+        worker: u32,
+    ) -> bool {
         let Self { limit, table, id, .. } = *self;
-        let now = table.time(group.advance_to(clock));
+        let now = table.time(group.advance_to(clock()));
         let Counter { slot: found, state: before, besides, .. } =
             if table.slides() { table.counter(id, &limit.rule, now) } else { Counter::in_slot(found) };
         let Step { mut reading, uncharged, charged } = table.step(before, &limit.rule, limit.units, now);
@@ -112,16 +147,17 @@ impl<'a, T> FastClaim<'a, T> {
             let is_update = before != 0 && share.is_none() && self.extras.is_none();
             Some(Reserved { group, slot, share, is_update, reading, after })
         };
-        self.reserved = if (is_free || reading.spent <= limit.most_spent) && after != 0 { find_slots() } else { None };
-        if self.reserved.is_none() {
-            lock::release(group.lock());
+        let reserved = if (is_free || reading.spent <= limit.most_spent) && after != 0 { find_slots() } else { None };
+        match reserved {
+            Some(reserved) => self.progress = Progress::Reserved(reserved),
+            None => lock::release(group.lock()),
         }
-        self.reserved.is_some()
+        reserved.is_some()
     }
 
     #[inline(always)]
     fn commit(&self, process: Process) {
-        let Some(Reserved { group, slot, is_update, after, .. }) = self.reserved else { return };
+        let Progress::Reserved(Reserved { group, slot, is_update, after, .. }) = self.progress else { return };
         if is_update {
             slot.set_state(after);
         } else {
@@ -132,7 +168,7 @@ impl<'a, T> FastClaim<'a, T> {
     }
 
     fn move_in(&self, process: Process) {
-        let Some(Reserved { slot, share, reading, after, .. }) = self.reserved else { return };
+        let Progress::Reserved(Reserved { slot, share, reading, after, .. }) = self.progress else { return };
         if let Some(share) = share {
             self.table.grow_share(share, self.id, process.id, self.limit.cost);
         }
@@ -142,17 +178,28 @@ impl<'a, T> FastClaim<'a, T> {
 
     #[inline]
     pub fn holds_slot(&self) -> bool {
-        self.reserved.is_some_and(|reserved| reserved.share.is_some())
+        matches!(self.progress, Progress::Reserved(Reserved { share: Some(_), .. }))
     }
 
-    /// The claim that it stands for: charged if [`pass`] took it, and otherwise still to be decided.
+    /// Then there is nothing left to decide.
+    #[inline]
+    pub fn is_exceeded(&self) -> bool {
+        matches!(self.progress, Progress::Exceeded(_))
+    }
+
+    /// The claim that it stands for: charged if [`pass`] took it, and otherwise exceeded or still to be decided.
     #[inline]
     pub fn claim<U>(&self, tag: U) -> Claim<'a, U> {
         let mut claim = Claim::new(tag, self.table, &self.limit.rule, self.id, self.limit.cost);
         claim.extras = self.extras;
-        if let Some(Reserved { slot, share, reading, .. }) = self.reserved {
-            (claim.reading, claim.outcome, claim.slot, claim.share) = (reading, Outcome::Charged, Some(slot), share);
-            claim.count_new_values();
+        match self.progress {
+            Progress::Open => {}
+            Progress::Reserved(Reserved { slot, share, reading, .. }) => {
+                (claim.reading, claim.outcome, claim.slot, claim.share) =
+                    (reading, Outcome::Charged, Some(slot), share);
+                claim.count_new_values();
+            }
+            Progress::Exceeded(reading) => (claim.reading, claim.outcome) = (reading, Outcome::Exceeded),
         }
         claim
     }
@@ -164,18 +211,21 @@ impl<'a, T> FastClaim<'a, T> {
 pub fn pass<T>(claims: &mut [FastClaim<'_, T>], clock: impl Fn() -> Clock + Copy, process: Process) -> bool {
     let guard = UnlockOnPanic(claims, process.id);
     let passed = 'all: {
-        // The last claim stays in registers from its check to its charge.
-        let Some((last, others)) = guard.0.split_last_mut() else { break 'all true };
-        for claim in &mut *others {
-            if !claim.reserve(clock, process) {
-                break 'all abandon(others);
+        if let [only] = guard.0 {
+            // It stays in registers from its check to its charge.
+            if !only.reserve(true, clock, process) {
+                break 'all false;
+            }
+            only.commit(process);
+            break 'all true;
+        }
+        for claim in &mut *guard.0 {
+            if !claim.reserve_among_others(clock, process) {
+                abandon(guard.0);
+                break 'all false;
             }
         }
-        if !last.reserve(clock, process) {
-            break 'all abandon(others);
-        }
-        last.commit(process);
-        for claim in others {
+        for claim in &*guard.0 {
             claim.commit(process);
         }
         true
@@ -184,19 +234,26 @@ pub fn pass<T>(claims: &mut [FastClaim<'_, T>], clock: impl Fn() -> Clock + Copy
     passed
 }
 
-fn abandon<T>(claims: &mut [FastClaim<'_, T>]) -> bool {
-    claims
-        .iter_mut()
-        .filter_map(|claim| claim.reserved.take())
-        .for_each(|reserved| lock::release(reserved.group.lock()));
-    false
+#[cold]
+fn abandon<T>(claims: &mut [FastClaim<'_, T>]) {
+    for claim in claims {
+        if let Progress::Reserved(reserved) = std::mem::replace(&mut claim.progress, Progress::Open) {
+            lock::release(reserved.group.lock());
+        }
+    }
 }
 
 /// A lock names its holder, so nothing need be noted on the way for a panic that never comes.
 struct UnlockOnPanic<'s, 'a, T>(&'s mut [FastClaim<'a, T>], u32);
 
 impl<T> Drop for UnlockOnPanic<'_, '_, T> {
+    #[inline(always)]
     fn drop(&mut self) {
-        self.0.iter().for_each(|claim| lock::release_if_own(claim.table.group(claim.id).lock(), self.1));
+        unlock_own(self.0, self.1);
     }
+}
+
+#[cold]
+fn unlock_own<T>(claims: &[FastClaim<'_, T>], process_id: u32) {
+    claims.iter().for_each(|claim| lock::release_if_own(claim.table.group(claim.id).lock(), process_id));
 }

@@ -4,7 +4,7 @@ use super::fast::{FastClaim, FastLimit, pass};
 use super::{amend, decide};
 use crate::claim::Claim;
 use crate::clock::{Clock, HOUR};
-use crate::lock::{self, Process, Word};
+use crate::lock::{self, Peers, Process, Word};
 use crate::rule::{Bucket, Kind, Quota, Rate, Rule, Window};
 use crate::table::{Entry, OnFull, Table};
 use std::rc::Rc;
@@ -35,7 +35,7 @@ impl Zone {
 }
 
 pub(crate) fn worker(id: u32) -> Process {
-    Process { id, is_alive: |id| id != DEAD, on_stall: |_| () }
+    Process { id, peers: &Peers { is_alive: |id| id != DEAD, ..Peers::LIVING } }
 }
 
 fn quota(limit: u64) -> Rule<'static> {

@@ -9,19 +9,25 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 pub struct Prefixes {
     v4: u8,
     v6: u8,
+    /// Over the bytes as they are in memory.
+    v4_mask: u32,
 }
 
 impl Default for Prefixes {
     fn default() -> Self {
-        Self { v4: 32, v6: 64 }
+        Self::new(32, 64)
     }
 }
 
 impl Prefixes {
+    fn new(v4: u8, v6: u8) -> Self {
+        Self { v4, v6, v4_mask: ((u64::MAX << 32 >> v4) as u32).to_be() }
+    }
+
     /// Reads `24/56`.
     pub fn parse(text: &str) -> Option<Self> {
         let (v4, v6) = text.split_once('/')?;
-        Some(Self { v4: prefix_length(v4, 32)?, v6: prefix_length(v6, 128)? })
+        Some(Self::new(prefix_length(v4, 32)?, prefix_length(v6, 128)?))
     }
 }
 
@@ -37,12 +43,11 @@ pub enum Network {
 }
 
 impl Network {
-    #[inline]
+    #[inline(always)]
     pub fn of(address: IpAddr, prefixes: Prefixes) -> Self {
         match address.to_canonical() {
             IpAddr::V4(address) => {
-                let mask = (u64::MAX << 32 >> prefixes.v4) as u32;
-                Self::V4((address.to_bits() & mask).into(), prefixes.v4)
+                Self::V4((u32::from_ne_bytes(address.octets()) & prefixes.v4_mask).to_ne_bytes().into(), prefixes.v4)
             }
             IpAddr::V6(address) => {
                 let mask = !u128::MAX.checked_shr(prefixes.v6.into()).unwrap_or(0);
@@ -57,10 +62,10 @@ impl Network {
         let address = address.parse::<IpAddr>().ok()?.to_canonical();
         let bits = if address.is_ipv4() { 32 } else { 128 };
         let length = length.map_or(Some(bits), |length| prefix_length(length, bits))?;
-        Some(Self::of(address, Prefixes { v4: length.min(32), v6: length }))
+        Some(Self::of(address, Prefixes::new(length.min(32), length)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn id(self, hasher: &Hasher) -> u64 {
         match self {
             Self::V4(address, length) => {

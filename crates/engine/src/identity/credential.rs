@@ -37,7 +37,7 @@ impl<'t> Credential<'t> {
     }
 
     /// From an Authorization header. A value with no scheme is all credential.
-    #[inline]
+    #[inline(always)]
     pub fn from_authorization(value: &'t [u8]) -> Self {
         match value.strip_prefix(b"Bearer ") {
             Some(token) => Self::bare(token),
@@ -99,10 +99,23 @@ impl<'t> Credential<'t> {
 /// Tokens seldom hold a byte as low as `%`, and the lowest takes few vector instructions to find.
 #[inline(always)]
 fn may_hold_escapes(text: &[u8]) -> bool {
-    let Some(mut lowest) = text.last_chunk::<16>().copied() else { return true };
-    for block in text.as_chunks::<16>().0 {
+    #[inline(always)]
+    fn lower(lowest: &mut [u8; 16], block: &[u8; 16]) {
         for index in 0..16 {
             lowest[index] = lowest[index].min(block[index]);
+        }
+    }
+    let Some(mut lowest) = text.last_chunk::<16>().copied() else { return true };
+    match text.as_chunks().0 {
+        // Most keys need no loop.
+        [first, second] => {
+            lower(&mut lowest, first);
+            lower(&mut lowest, second);
+        }
+        blocks => {
+            for block in blocks {
+                lower(&mut lowest, block);
+            }
         }
     }
     lowest.iter().fold(false, |found, &byte| found | (byte <= b'%'))

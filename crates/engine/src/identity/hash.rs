@@ -4,9 +4,10 @@
 //! universal hash of UMAC and VMAC: one multiplication per 16 bytes, and two inputs of one length
 //! collide with probability 2⁻⁶⁴ under a secret key. Only SipHash's output is ever shown.
 
+mod sip;
+
 use sha2::{Digest, Sha256};
-use siphasher::sip::SipHasher13;
-use std::hash::Hasher as _;
+use sip::Sip;
 
 const BLOCK: usize = 16;
 /// NH needs as much key as input, so longer input goes in chunks of this many blocks.
@@ -55,7 +56,7 @@ fn words(bytes: [u8; 32]) -> [u64; 4] {
 }
 
 pub struct Hasher {
-    sip: [u64; 2],
+    sip: Sip,
     nh: [[u64; 2]; CHUNK_BLOCKS],
 }
 
@@ -65,55 +66,46 @@ impl Hasher {
             let [first, second, ..] = words(secret.derive(purpose, index as u8));
             [first, second]
         };
-        Self { sip: key("siphash", 0), nh: std::array::from_fn(|index| key("nh", index)) }
+        Self { sip: Sip::new(key("siphash", 0)), nh: std::array::from_fn(|index| key("nh", index)) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn hash(&self, class: Class, input: &[u8]) -> u64 {
-        if input.len() <= SHORT {
-            let word = match input.try_into() {
-                Ok(address) => u32::from_le_bytes(address).into(),
-                Err(_) => input.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
-            };
-            self.hash_short(class, word, input.len())
-        } else {
-            self.hash_long(class, input)
+        match input.try_into() {
+            Ok(address) => self.hash_short(class, u32::from_le_bytes(address).into(), 4),
+            Err(_) => self.hash_one_chunk(class, input),
         }
     }
 
     /// The hash of the `length` low bytes of `word`, least significant first.
-    #[inline]
+    #[inline(always)]
     pub(super) fn hash_short(&self, class: Class, word: u64, length: usize) -> u64 {
-        self.hash_last_word(last_word(class, word | (length as u64) << 52))
+        self.sip.finish(0, last_word(class, word | (length as u64) << 52))
     }
 
-    fn hash_last_word(&self, word: u64) -> u64 {
-        finish(self.sip(), word)
-    }
-
-    fn hash_long(&self, class: Class, input: &[u8]) -> u64 {
-        if input.len() > BLOCK * CHUNK_BLOCKS {
-            return self.hash_chunks(class, input);
+    #[inline(never)]
+    fn hash_one_chunk(&self, class: Class, input: &[u8]) -> u64 {
+        if !(BLOCK..=BLOCK * CHUNK_BLOCKS).contains(&input.len()) {
+            return self.hash_any(class, input);
         }
-        let mut sip = self.sip();
-        absorb(&mut sip, self.digest(input));
-        finish(sip, last_word(class, input.len() as u64))
+        let digest = self.digest(input);
+        absorb(self.sip, digest).finish(2, last_word(class, input.len() as u64))
     }
 
-    #[cold]
-    fn hash_chunks(&self, class: Class, input: &[u8]) -> u64 {
-        let mut sip = self.sip();
-        input.chunks(BLOCK * CHUNK_BLOCKS).for_each(|chunk| absorb(&mut sip, self.digest(chunk)));
-        finish(sip, last_word(class, input.len() as u64))
-    }
-
-    #[inline]
-    fn sip(&self) -> SipHasher13 {
-        SipHasher13::new_with_keys(self.sip[0], self.sip[1])
+    #[inline(never)]
+    fn hash_any(&self, class: Class, input: &[u8]) -> u64 {
+        if input.len() <= SHORT {
+            let word = input.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+            return self.hash_short(class, word, input.len());
+        }
+        let chunks = input.chunks(BLOCK * CHUNK_BLOCKS);
+        let words = 2 * chunks.len();
+        let sip = chunks.fold(self.sip, |sip, chunk| absorb(sip, self.digest(chunk)));
+        sip.finish(words, last_word(class, input.len() as u64))
     }
 
     /// 16 bytes that tell a chunk from others of its length.
-    #[inline]
+    #[inline(always)]
     fn digest(&self, chunk: &[u8]) -> u128 {
         let Some(last) = chunk.last_chunk::<BLOCK>() else {
             return match (chunk.first_chunk(), chunk.last_chunk()) {
@@ -130,27 +122,23 @@ impl Hasher {
         // The last block overlaps the one before it, in place of padding.
         let blocks = chunk[..chunk.len() - 1].as_chunks::<BLOCK>().0;
         let start = product(last, &self.nh[CHUNK_BLOCKS - 1]);
-        blocks.iter().zip(&self.nh).fold(start, |sum, (block, key)| sum.wrapping_add(product(block, key)))
+        // Two sums side by side, which halves the loop's own work.
+        let (pairs, odd) = blocks.as_chunks::<2>();
+        let other = odd.first().map_or(0, |block| product(block, &self.nh[blocks.len() - 1]));
+        let sums = pairs.iter().zip(self.nh.as_chunks::<2>().0).fold([start, other], |sums, (blocks, keys)| {
+            [sums[0].wrapping_add(product(&blocks[0], &keys[0])), sums[1].wrapping_add(product(&blocks[1], &keys[1]))]
+        });
+        sums[0].wrapping_add(sums[1])
     }
 }
 
-#[inline]
-fn absorb(sip: &mut SipHasher13, digest: u128) {
-    sip.write_u64((digest as u64).to_le());
-    sip.write_u64(((digest >> 64) as u64).to_le());
+#[inline(always)]
+fn absorb(sip: Sip, digest: u128) -> Sip {
+    sip.absorb(digest as u64).absorb((digest >> 64) as u64)
 }
 
 /// The class takes bits 48 to 51.
 #[inline]
 fn last_word(class: Class, word: u64) -> u64 {
     word | (class as u64) << 48
-}
-
-/// Ends the message with the seven low bytes of `word`.
-#[inline(always)]
-fn finish(mut sip: SipHasher13, word: u64) -> u64 {
-    sip.write_u32((word as u32).to_le());
-    sip.write_u16(((word >> 32) as u16).to_le());
-    sip.write_u8((word >> 48) as u8);
-    sip.finish()
 }

@@ -2,7 +2,7 @@
 
 use super::{Locked, Place, Queue, State, Waiter};
 use crate::lock::mortal::dies_after;
-use crate::lock::{Process, Word};
+use crate::lock::{Peers, Process, Word};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use std::num::NonZero;
@@ -16,7 +16,7 @@ fn memory() -> Vec<Word> {
 }
 
 fn worker(id: u32) -> Process {
-    Process { id, is_alive: |id| id != DEAD, on_stall: |_| () }
+    Process { id, peers: &Peers { is_alive: |id| id != DEAD, ..Peers::LIVING } }
 }
 
 fn waiter(locked: &mut Locked<'_, '_>, identity: u64, weight: u64) -> Waiter {

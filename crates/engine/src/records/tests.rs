@@ -1,6 +1,7 @@
 //! Tests that look inside a zone: against a naive model, and with a writer that dies at each step.
 
 use super::*;
+use crate::lock::Peers;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use std::cell::Cell;
@@ -9,7 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 
 const DEAD: u32 = 2;
-const PROCESS: Process = Process { id: 1, is_alive: |id| id != DEAD, on_stall: |_| () };
+const PROCESS: Process = Process { id: 1, peers: &Peers { is_alive: |id| id != DEAD, ..Peers::LIVING } };
 /// 96 blocks, so that the zone is often full and its buckets are shared.
 const WORDS: usize = 1000;
 

@@ -78,7 +78,7 @@ impl<'m> Table<'m> {
         self.release_abandoned_locks(process);
         if self.kind == Kind::Concurrency {
             // Whatever bears this id now belongs to an earlier process.
-            self.reclaim_from(process, |worker| worker == process.id || !(process.is_alive)(worker));
+            self.reclaim_from(process, |worker| worker == process.id || process.has_outlived(worker));
             self.dictionary.intern(process.id.into());
         }
     }
@@ -86,7 +86,7 @@ impl<'m> Table<'m> {
     /// Gives back the slots of workers that have died. Walks the table only when one has.
     pub fn reclaim(&self, process: Process) {
         if self.kind == Kind::Concurrency {
-            self.reclaim_from(process, |worker| !(process.is_alive)(worker));
+            self.reclaim_from(process, |worker| process.has_outlived(worker));
         }
     }
 

@@ -5,7 +5,7 @@ use crate::traffic::{Step, quotas, rates, rule, steps};
 use limit_id_engine::claim::{Claim, Outcome};
 use limit_id_engine::decide::decide;
 use limit_id_engine::decide::fast::{FastClaim, FastLimit, pass};
-use limit_id_engine::lock::Process;
+use limit_id_engine::lock::{Peers, Process};
 use limit_id_engine::rule::{Bucket, Kind, Rule};
 use limit_id_engine::table::{OnFull, Table};
 use proptest::collection::vec;
@@ -54,7 +54,7 @@ proptest! {
             }
             if passed {
                 prop_assert!(expected.iter().all(|claim| claim.outcome == Outcome::Charged && claim.delay() == 0));
-            } else {
+            } else if !fast_claims.iter().any(FastClaim::is_exceeded) {
                 decide(&mut claims, *clock, WORKER);
             }
 
@@ -81,6 +81,17 @@ fn a_key_takes_the_fast_path_until_its_limit_is_spent() {
 }
 
 #[test]
+fn a_spent_rate_is_found_exceeded_only_if_it_is_the_requests_one_limit() {
+    let (limit, zones) = (FastLimit::new((), rate("1r/m", 0), 1).unwrap(), [(); 2].map(|()| Zone::new(Kind::Rate, 32)));
+    let tables = zones.each_ref().map(|zone| zone.table(OnFull::Evict));
+    let exceeded = |count: usize| {
+        let claims = &mut tables.each_ref().map(|table| FastClaim::new(&limit, table, id(1)))[..count];
+        (pass(claims, || START, WORKER), claims.iter().any(FastClaim::is_exceeded))
+    };
+    assert_eq!([2, 2, 1].map(exceeded), [(true, false), (false, false), (false, true)]);
+}
+
+#[test]
 fn a_panic_leaves_no_lock_held() {
     let (limit, zones) =
         (FastLimit::new((), quota(99, 1000), 1).unwrap(), [(); 3].map(|()| Zone::new(Kind::Quota, 32)));
@@ -92,7 +103,10 @@ fn a_panic_leaves_no_lock_held() {
         let call = || assert_ne!(calls.replace(calls.get() + 1), calls_before_panic);
         let clock = || (call(), START).1;
         assert!(catch_unwind(AssertUnwindSafe(|| pass(&mut claims(), clock, WORKER))).is_err());
-        let other = Process { id: WORKER.id + 1, is_alive: |_| panic!("a lock was left held"), on_stall: |_| () };
+        let other = Process {
+            id: WORKER.id + 1,
+            peers: &Peers { is_alive: |_| panic!("a lock was left held"), ..Peers::LIVING },
+        };
         assert!(pass(&mut claims(), || START, other));
     }
 }

@@ -6,7 +6,7 @@ use crate::View;
 use crate::config::{Key, Source};
 use limit_id_engine::identity::spelling::bounded;
 use limit_id_engine::identity::{Class, Hasher, Network, Prefixes};
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 /// A request, with what it takes to tell who sent it.
 #[derive(Clone, Copy)]
@@ -55,7 +55,7 @@ fn ids_by<'r, V: View<'r>>(
     }
     for source in &key.sources {
         let ids = match *source {
-            Source::Address(prefixes) => return Ok(Ids::One(address_id(caller.request, prefixes, caller.hasher))),
+            Source::Address(prefixes) => return Ok(Ids::One(address_id(caller.request, &prefixes, caller.hasher))),
             Source::User(variable) => user_ids(caller, key, caller.request.variable(variable))?,
             Source::Sent if key.confirmed.is_some() => confirmed_ids(caller, key)?,
             Source::Sent => sent_ids(caller, key)?,
@@ -76,14 +76,21 @@ fn is_preflight<'r>(request: impl View<'r>) -> bool {
 }
 
 /// All clients on Unix sockets count as one address.
-#[inline]
+#[inline(always)]
 pub(super) fn network<'r>(request: impl View<'r>, prefixes: Prefixes) -> Network {
     Network::of(request.client_address().unwrap_or(Ipv4Addr::UNSPECIFIED.into()), prefixes)
 }
 
-#[inline]
-pub(super) fn address_id<'r>(request: impl View<'r>, prefixes: Prefixes, hasher: &Hasher) -> u64 {
-    network(request, prefixes).id(hasher)
+#[inline(always)]
+pub(super) fn address_id<'r>(request: impl View<'r>, prefixes: &Prefixes, hasher: &Hasher) -> u64 {
+    #[inline(never)]
+    fn of_any<'r>(request: impl View<'r>, prefixes: &Prefixes, hasher: &Hasher) -> u64 {
+        network(request, *prefixes).id(hasher)
+    }
+    match request.client_address() {
+        Some(address @ IpAddr::V4(_)) => Network::of(address, *prefixes).id(hasher),
+        _ => of_any(request, prefixes, hasher),
+    }
 }
 
 fn user_ids<'r>(caller: Caller<'r, impl View<'r>>, key: &Key, value: &[u8]) -> Result<Ids<'r>, Failure<'r>> {

@@ -79,7 +79,7 @@ impl Reader {
         *latest = match &self.way {
             Way::Constant(id) => return Found::One(*id),
             Way::Again => *latest,
-            Way::Address(prefixes) => Found::One(address_id(request, *prefixes, &self.hasher)),
+            Way::Address(prefixes) => Found::One(address_id(request, prefixes, &self.hasher)),
             Way::Credential(key) => match only_credential(request, key) {
                 Some(text) if !text.is_empty() => Found::One(self.hasher.hash(Class::Sent, text)),
                 _ => self.read_any(request),
