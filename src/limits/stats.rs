@@ -9,22 +9,16 @@ use limit_id_engine::book::{BanNote, Entry};
 use limit_id_engine::claim::{Outcome, Wait};
 use limit_id_engine::extras::Extras;
 use limit_id_engine::stats::{Cause, Status};
-use limit_id_policy::claim::{Claim, by_limit, last_to_clear};
+use limit_id_policy::claim::{self, Claim, by_limit, last_to_clear};
 use limit_id_policy::config::{Side, Zone};
 use limit_id_policy::identify::{Failure, kept_label, put_label};
 
 /// For a stage that no enforced limit refused. Gives the milliseconds that the request must wait.
 pub fn passed<'r>(request: Request<'r>, ctx: &Ctx<'r>, stage: OpenStage, may_delay: bool) -> u64 {
-    let delay = |claim: &Claim<'_>| if may_delay { claim.delay() } else { 0 };
     ctx.with_claims(|claims| {
         let (claims, mut is_delayed) = (&claims[stage.start..], false);
         for claims in by_limit(claims).filter(|claims| claims[0].outcome == Outcome::Charged) {
-            let status = match (claims.iter().any(|claim| delay(claim) > 0 || claim.tag.has_waited), claims[0].dry_run)
-            {
-                (false, _) => Status::Passed,
-                (true, true) => Status::DelayedDryRun,
-                (true, false) => Status::Delayed,
-            };
+            let status = claims.iter().map(|claim| claim::status(claim, may_delay)).max().unwrap_or(Status::Passed);
             is_delayed |= status != Status::Passed;
             zone::count(request, &claims[0].tag.limit.zone, status);
             if claims.iter().any(|claim| claim.evicts) {

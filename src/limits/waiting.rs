@@ -7,12 +7,12 @@ use super::{Limits, Zone, settle, stage, stored};
 use crate::log;
 use crate::nginx::{self, Interest, Request, Step};
 use crate::queue::Queue;
-use limit_id_engine::claim::{Outcome, Reading, Wait};
+use limit_id_engine::claim::{Outcome, Reading};
 use limit_id_engine::decide::Verdict;
 use limit_id_engine::queue::{Ending, Locked, State, Waiter};
 use limit_id_engine::rule::Rule;
 use limit_id_engine::stats::Status;
-use limit_id_policy::claim::Claim;
+use limit_id_policy::claim::{Claim, is_hopeless, note_dry_waits, renew_for_turn};
 use limit_id_policy::config::{Counted, Queueing};
 use limit_id_policy::settle::Occasion;
 use std::cell::Cell;
@@ -103,10 +103,7 @@ impl<'r> Attempt<'r> {
                 None => self.renew_claims().and_then(|()| stage::decide(request, ctx, waiting.start.get()))?,
             },
         };
-        let is_hopeless = |_, claim: &mut Claim<'r>, _| {
-            (claim.outcome == Outcome::Full || claim.wait() == Wait::Forever).then_some(())
-        };
-        if !open.verdict.refused || self.find_map(is_hopeless).is_some() {
+        if !open.verdict.refused || self.find_map(|_, claim, _| is_hopeless(claim).then_some(())).is_some() {
             self.end(if open.verdict.refused { Ending::Left } else { Ending::Served });
             return Ok(open);
         }
@@ -206,10 +203,8 @@ impl<'r> Attempt<'r> {
                     Some(limit) => self.request.pool().put(Rule::Concurrency(limit))?,
                     None => claim.rule,
                 };
-                // A dry run takes the slot that it would have waited for.
-                let (needs, dry_run) = (u64::from(!claim.dry_run || rule.capacity() == 0), claim.dry_run);
-                *claim = Claim::new(claim.tag, claim.table, rule, claim.id, 1);
-                (claim.needs, claim.dry_run, claim.tag.receipt) = (needs, dry_run, 0);
+                renew_for_turn(claim, rule);
+                claim.tag.receipt = 0;
             }
             Ok(())
         })
@@ -241,7 +236,7 @@ impl<'r> Attempt<'r> {
             }
             Err(ending) => {
                 self.end(ending);
-                Ok(OpenStage { start: waiting.start.get(), verdict: Verdict { refused: true, ..Verdict::default() } })
+                Ok(OpenStage { start: waiting.start.get(), verdict: Verdict::REFUSED })
             }
         }
     }
@@ -265,9 +260,7 @@ impl<'r> Attempt<'r> {
         let (cycle, waited) = (request.cycle(), nginx::clock().steady.saturating_sub(waiting.since));
         ctx.waiting.set(None);
         ctx.with_claims(|claims| {
-            for claim in claims[waiting.start.get()..].iter_mut().filter(|claim| claim.dry_run) {
-                claim.tag.has_waited = claim.reading.spent >= claim.rule.capacity();
-            }
+            note_dry_waits(&mut claims[waiting.start.get()..]);
             if claims[waiting.start.get()..].iter().any(|claim| claim.tag.has_waited && !claim.dry_run) {
                 ctx.waited.update(|earlier| earlier + waited);
             }

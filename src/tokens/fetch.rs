@@ -43,6 +43,11 @@ impl Source {
         authorities.as_ref().is_none_or(|it| !it.is_empty()).then(|| Self { url: url.clone(), authorities })
     }
 
+    pub fn trusts_the_same(&self, other: &Self) -> bool {
+        let [ours, theirs] = [self, other].map(|source| source.authorities.iter().flatten().map(Certificate::der));
+        ours.eq(theirs)
+    }
+
     /// The error is fit for the log.
     pub fn fetch(self) -> Result<Fetched, String> {
         let (agent, deadline) = (self.agent(), Instant::now() + TIMEOUT);

@@ -4,7 +4,7 @@ use super::fetch::{self, Fetched, MAX_BYTES, Source};
 use crate::nginx::{self, Conf, Cycle, Level, Shared, wake};
 use limit_id_engine::clock::{MINUTE, SECOND};
 use limit_id_engine::identity::jwt::KeySet;
-use limit_id_engine::lock::{Word, lock};
+use limit_id_engine::lock::{Word, lock, take_turn};
 use limit_id_engine::report::KeySetReport;
 use limit_id_policy::config::jwt::{Line, shown};
 use limit_id_policy::config::{Error, Host};
@@ -21,7 +21,6 @@ const LONGEST_FETCH: u64 = fetch::TIMEOUT.as_millis() as u64 + 2 * SECOND;
 
 pub struct Remote {
     source: Source,
-    authorities: Option<Vec<u8>>,
     /// The indexes of those that name it.
     pub lines: Vec<usize>,
     words: Shared<[Word]>,
@@ -50,27 +49,19 @@ struct Memory<'m> {
 /// Lines that name one URL share its keys.
 pub fn add(conf: &Conf<'_>, remotes: &mut Vec<Remote>, line: &Line, index: usize) -> Result<(), Error> {
     let Some(url) = &line.url else { return Ok(()) };
+    let source =
+        Source::new(url, line.authorities.as_deref()).ok_or("invalid ca_file=: expected certificates in PEM format")?;
     if let Some(known) = remotes.iter_mut().find(|remote| remote.source.url == *url) {
-        if known.authorities != line.authorities {
+        if !known.source.trusts_the_same(&source) {
             return Err("lines that name one URL need the same ca_file=".into());
         }
         known.lines.push(index);
         return Ok(());
     }
-    let source =
-        Source::new(url, line.authorities.as_deref()).ok_or("invalid ca_file=: expected certificates in PEM format")?;
     let name = format!("limit_id:keys:v1:{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(url.as_str()));
     let words = conf.share::<[Word]>(&name, MAX_BYTES + 2 * conf.min_zone_size(), |memory| Some(memory.words))?;
     let (fetching, edition, key_count) = Default::default();
-    remotes.push(Remote {
-        source,
-        authorities: line.authorities.clone(),
-        lines: vec![index],
-        words,
-        fetching,
-        edition,
-        key_count,
-    });
+    remotes.push(Remote { source, lines: vec![index], words, fetching, edition, key_count });
     Ok(())
 }
 
@@ -92,12 +83,6 @@ impl Memory<'_> {
             self.length.store(text.len() as u64, Release);
         }
     }
-}
-
-/// For one process, if the time in `word` has come. It is then `pause` later.
-fn take_turn(word: &Word, pause: u64) -> bool {
-    let now = nginx::clock().steady;
-    word.fetch_update(Relaxed, Relaxed, |time| (now >= time).then_some(now + pause)).is_ok()
 }
 
 impl Remote {
@@ -138,7 +123,8 @@ impl Remote {
     }
 
     pub fn look_for_new_keys(&self, cycle: Cycle<'_>) {
-        if let Some(memory) = self.memory(cycle).filter(|memory| take_turn(memory.next_look, PAUSE)) {
+        let now = nginx::clock().steady;
+        if let Some(memory) = self.memory(cycle).filter(|memory| take_turn(memory.next_look, now, PAUSE)) {
             memory.due_at.store(0, Relaxed);
             self.start_if_due(&memory);
         }
@@ -168,8 +154,9 @@ impl Remote {
     }
 
     fn start_if_due(&self, memory: &Memory<'_>) {
-        let is_due = || memory.due_at.load(Relaxed) <= nginx::clock().steady;
-        if self.fetching.borrow().is_some() || !is_due() || !take_turn(memory.busy_until, LONGEST_FETCH) {
+        let now = nginx::clock().steady;
+        let is_due = || memory.due_at.load(Relaxed) <= now;
+        if self.fetching.borrow().is_some() || !is_due() || !take_turn(memory.busy_until, now, LONGEST_FETCH) {
             return;
         }
         // Another worker may have just finished.

@@ -21,7 +21,7 @@ use limit_id_engine::extras::forgive;
 use limit_id_engine::lock::Process;
 use limit_id_engine::stats::Status;
 use limit_id_policy::View;
-use limit_id_policy::claim::{Claim, by_limit, last_to_clear};
+use limit_id_policy::claim::{self, Claim, by_limit, last_to_clear, renew_for_turn};
 use limit_id_policy::config::{self, Stage};
 use limit_id_policy::identify::{Caller, Ids, is_true, sent_ids};
 use limit_id_policy::settle::{Occasion, is_cancelled};
@@ -199,10 +199,7 @@ impl Replay {
     fn decide_stage(&mut self, index: usize, stage: Stage) -> bool {
         let (clock, job) = (self.clock(), &mut self.jobs[index]);
         for claim in job.claims[job.open..].iter_mut().filter(|_| stage.is_queued()) {
-            // A dry run takes the slot that it would have waited for.
-            let dry_run = claim.dry_run;
-            *claim = Claim::new(claim.tag, claim.table, claim.rule, claim.id, 1);
-            (claim.needs, claim.dry_run) = (u64::from(!dry_run || claim.rule.capacity() == 0), dry_run);
+            renew_for_turn(claim, claim.rule);
         }
         let verdict = decide(&mut job.claims[job.open..], clock, PROCESS);
         if stage.is_queued() && verdict.refused && self.wait(index) {
@@ -223,14 +220,7 @@ impl Replay {
         let job = &mut self.jobs[index];
         let (claims, open) = (std::mem::take(&mut job.claims), job.open);
         let delay = |claim: &Claim<'_>| if may_delay { claim.delay() } else { 0 };
-        let status =
-            |claim: &Claim<'_>| match (claim.is_refused(), delay(claim) > 0 || claim.tag.has_waited, claim.dry_run) {
-                (true, _, false) => Status::Rejected,
-                (true, _, true) => Status::RejectedDryRun,
-                (_, true, false) => Status::Delayed,
-                (_, true, true) => Status::DelayedDryRun,
-                _ => Status::Passed,
-            };
+        let status = |claim: &Claim<'_>| claim::status(claim, may_delay);
         for of_limit in by_limit(&claims[open..]) {
             let zone = &mut self.zones[of_limit[0].tag.limit.zone.index];
             zone.tally.counts.add(of_limit.iter().map(status).max().unwrap_or(Status::Passed));

@@ -118,7 +118,7 @@ impl<'m> Book<'m> {
 
     /// For one process in each `interval`.
     pub fn take_turn(&self, now: u64, interval: u64) -> bool {
-        self.next_poll.fetch_update(Relaxed, Relaxed, |due| (now >= due).then_some(now + interval)).is_ok()
+        lock::take_turn(self.next_poll, now, interval)
     }
 
     /// Hands some buckets' entries, expired ones too, to `each`. Gives where to go on, and 0 at the end.

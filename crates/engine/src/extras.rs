@@ -114,7 +114,7 @@ pub fn forgive<'t>(
 }
 
 /// Also forgets the key's earlier bans.
-pub fn lift_ban(bans: &Table<'_>, id: u64, process: Process) {
+fn lift_ban(bans: &Table<'_>, id: u64, process: Process) {
     [id, strikes_id(id)].into_iter().for_each(|id| bans.remove(id, process));
 }
 

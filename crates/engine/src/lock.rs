@@ -165,3 +165,8 @@ impl Waiting {
         false
     }
 }
+
+/// True for one process, once the time in `due` has come. That is then `pause` from `now`.
+pub fn take_turn(due: &Word, now: u64, pause: u64) -> bool {
+    due.fetch_update(Relaxed, Relaxed, |time| (now >= time).then_some(now + pause)).is_ok()
+}

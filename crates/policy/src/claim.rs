@@ -5,6 +5,8 @@ use limit_id_engine::claim::{Outcome, Wait};
 use limit_id_engine::clock::Clock;
 use limit_id_engine::queue::Place;
 use limit_id_engine::report::Spending;
+use limit_id_engine::rule::Rule;
+use limit_id_engine::stats::Status;
 use std::cmp::Reverse;
 
 /// One value of a key, held against one limit.
@@ -69,6 +71,37 @@ pub fn note_reservations(claims: &mut [Claim<'_>], clock: Clock) {
 #[inline]
 pub fn by_limit<'c, 'r>(claims: &'c [Claim<'r>]) -> impl Iterator<Item = &'c [Claim<'r>]> {
     claims.chunk_by(|a, b| std::ptr::eq(a.tag.limit, b.tag.limit))
+}
+
+/// What became of a claim whose stage is decided. `may_delay` is false where `return` has answered.
+#[inline]
+pub fn status(claim: &Claim<'_>, may_delay: bool) -> Status {
+    match (claim.is_refused(), may_delay && claim.delay() > 0 || claim.tag.has_waited, claim.dry_run) {
+        (true, _, false) => Status::Rejected,
+        (true, _, true) => Status::RejectedDryRun,
+        (_, true, false) => Status::Delayed,
+        (_, true, true) => Status::DelayedDryRun,
+        _ => Status::Passed,
+    }
+}
+
+/// Makes a queued line's claim undecided again. A dry run takes the slot that it would have waited for.
+pub fn renew_for_turn<'r>(claim: &mut Claim<'r>, rule: &'r Rule<'r>) {
+    let (needs, dry_run) = (u64::from(!claim.dry_run || rule.capacity() == 0), claim.dry_run);
+    *claim = Claim::new(claim.tag, claim.table, rule, claim.id, 1);
+    (claim.needs, claim.dry_run) = (needs, dry_run);
+}
+
+/// As a queued stage ends, for those of its claims that are dry runs.
+pub fn note_dry_waits(claims: &mut [Claim<'_>]) {
+    for claim in claims.iter_mut().filter(|claim| claim.dry_run) {
+        claim.tag.has_waited = claim.reading.spent >= claim.rule.capacity();
+    }
+}
+
+/// Whether no slot that comes free could help.
+pub fn is_hopeless(claim: &Claim<'_>) -> bool {
+    claim.outcome == Outcome::Full || claim.wait() == Wait::Forever
 }
 
 /// The index of the refused claim that clears last. Among equals, the earliest line's.

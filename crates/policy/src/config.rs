@@ -3,7 +3,9 @@
 //! A line may name a key or zone that is defined further down. So reading a line only checks and keeps
 //! it; [`Lines::link`] resolves the names, and [`Block::merge`] inherits. Nothing changes after that.
 
+mod allowance;
 mod block;
+mod counted;
 mod extras;
 mod field;
 mod host;
@@ -17,7 +19,9 @@ pub mod secret;
 mod settings;
 mod zone;
 
+pub use allowance::Allowance;
 pub use block::{Block, Stage, Surroundings, needs_prices};
+pub use counted::Counted;
 pub use extras::Side;
 pub use field::Field;
 pub use host::{Error, Host, Place, Template, Variable, variable_name};
@@ -28,7 +32,7 @@ pub use params::Value;
 pub use queue::{QueueTerms, Queueing};
 pub use secret::Keying;
 pub use settings::{Headers, Level, Settings};
-pub use zone::{Allowance, Counted, Memory, Zone};
+pub use zone::{Memory, Zone};
 
 use std::rc::Rc;
 

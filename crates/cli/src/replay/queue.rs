@@ -1,9 +1,10 @@
 //! Waiting for a slot, in the engine's own queue.
 
 use super::{Event, PROCESS, Replay};
-use limit_id_engine::claim::{Outcome, Wait};
+use limit_id_engine::claim::Outcome;
 use limit_id_engine::queue::{Locked, Place, Waiter};
 use limit_id_engine::report::Spending;
+use limit_id_policy::claim::{is_hopeless, note_dry_waits};
 use std::num::NonZero;
 
 impl Replay {
@@ -42,9 +43,7 @@ impl Replay {
         let (claim, (since, ticket)) =
             (it.claims[index], it.waiting.unwrap_or((now, now << 20 | it.number & 0xf_ffff)));
         let zone = claim.tag.limit.zone.index;
-        let Some(line) =
-            claim.tag.limit.queue.as_ref().filter(|_| claim.outcome != Outcome::Full && claim.wait() != Wait::Forever)
-        else {
+        let Some(line) = claim.tag.limit.queue.as_ref().filter(|_| !is_hopeless(&claim)) else {
             return false;
         };
         let is_displaced = |(_, place): (usize, Place)| {
@@ -77,13 +76,13 @@ impl Replay {
 
     /// As a queued stage ends. With `fair=`, the queue counts who holds its slots.
     pub(super) fn end_wait(&mut self, job: usize) {
-        for index in self.jobs[job].open..self.jobs[job].claims.len() {
+        let open = self.jobs[job].open;
+        note_dry_waits(&mut self.jobs[job].claims[open..]);
+        for index in open..self.jobs[job].claims.len() {
             let (claim, waiter) = (self.jobs[job].claims[index], self.waiter(job, index, self.now << 20));
             let zone = claim.tag.limit.zone.index;
             let terms = self.zones[zone].queue.as_ref().map(|(_, terms)| *terms).filter(|terms| terms.is_fair);
-            if claim.dry_run {
-                self.jobs[job].claims[index].tag.has_waited = claim.reading.spent >= claim.rule.capacity();
-            } else if let Some(terms) = terms.filter(|_| claim.outcome == Outcome::Charged) {
+            if let Some(terms) = terms.filter(|_| !claim.dry_run && claim.outcome == Outcome::Charged) {
                 self.jobs[job].claims[index].tag.place =
                     self.change_queue(zone, claim.id, |it| it.hold(waiter, terms.max_queue)).flatten();
             }

@@ -32,7 +32,7 @@ impl Spell {
     }
 
     /// When the window after it ends.
-    pub fn kept_until(&self, calendar: &Calendar) -> u64 {
+    fn kept_until(&self, calendar: &Calendar) -> u64 {
         self.quota(calendar).window_at(self.end).1
     }
 }

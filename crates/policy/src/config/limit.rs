@@ -1,7 +1,8 @@
 //! `limit_id`: a zone applied to a block.
 
+use super::allowance::read_concurrent;
 use super::params::{Param, Params, Value};
-use super::zone::{leaks_destination, read_concurrent};
+use super::zone::leaks_destination;
 use super::{Allowance, Block, Counted, Error, Host, Key, Keys, Lines, Place, Queueing, Template, Variable, Zone};
 use limit_id_engine::answer::Scope;
 use limit_id_engine::rule::{Bucket, Kind, Malformed, Rate, Rule, Unit, parse_at_once, parse_cost};

@@ -1,37 +1,18 @@
-//! `limit_id_zone`: what is allowed.
+//! `limit_id_zone`.
 
+use super::allowance::{LIMITS, read_allowance};
 use super::params::{Param, Params, Value, invalid};
-use super::{Error, Host, Key, Keying, Keys, Lines, Place, Template, Variable, extras, key};
+use super::{Allowance, Counted, Error, Host, Keying, Keys, Lines, Place, extras};
 use limit_id_engine::answer::Scope;
 use limit_id_engine::extras::Ban;
-use limit_id_engine::identity::{Class, Hasher};
+use limit_id_engine::identity::Hasher;
 use limit_id_engine::lock::Word;
-use limit_id_engine::rule::{Calendar, Kind, Malformed, Quota, Rate, Unit, Window, parse_at_once};
+use limit_id_engine::rule::{Kind, Unit};
 use limit_id_engine::table::{OnFull, Table};
-use std::cell::RefCell;
 use std::rc::Rc;
-
-const LIMITS: &str = "rate=, quota= or concurrent=";
 
 /// The least memory for a zone's reservations: room for some 30,000 keys with a call in flight.
 const RESERVATIONS_SIZE: usize = 1 << 20;
-
-/// A zone's KEY.
-#[derive(Clone)]
-pub enum Counted {
-    /// The id of a text without variables.
-    Constant(u64),
-    Key(Rc<Key>),
-    /// With the keys that the text names.
-    Text(Template, Vec<Rc<Key>>),
-}
-
-#[derive(Clone)]
-pub enum Allowance {
-    Rate(Value<Rate>),
-    Quota(Value<Quota<'static>>, &'static Calendar),
-    Concurrency(Value<u64>),
-}
 
 /// A table in shared memory.
 pub struct Memory {
@@ -260,162 +241,7 @@ fn read_on_full(param: Param<'_>, is_concurrency: bool) -> Result<OnFull, Error>
     }
 }
 
-fn read_allowance(
-    host: &impl Host,
-    (name, unit): (&str, Unit),
-    limits: [Option<Param<'_>>; 3],
-    tz: Option<Param<'_>>,
-) -> Result<Allowance, Error> {
-    if let Some(second) = limits.into_iter().flatten().nth(1) {
-        return Err(second.invalid(format!("a zone has only one of {LIMITS}")));
-    }
-    let allowance = match limits {
-        [Some(rate), ..] => Allowance::Rate(rate.value(host, |text| unit.read(text, Rate::parse))?),
-        [_, Some(quota), _] => read_quota(host, quota, unit, tz)?,
-        [.., Some(concurrent)] => Allowance::Concurrency(read_concurrent(host, concurrent)?),
-        _ => return Err(format!("the zone \"{name}\" needs one of {LIMITS}").into()),
-    };
-    let has_calendar = matches!(
-        allowance,
-        Allowance::Quota(Value::Variable(..) | Value::Fixed(Quota { window: Window::Calendar(..), .. }), _)
-    );
-    match tz {
-        Some(tz) if !has_calendar => Err(tz.invalid("it needs a calendar quota, such as quota=1000/day")),
-        _ => Ok(allowance),
-    }
-}
-
-fn read_quota(host: &impl Host, param: Param<'_>, unit: Unit, tz: Option<Param<'_>>) -> Result<Allowance, Error> {
-    let unknown = |tz: Param<'_>| tz.invalid("expected a name from the system's tzdata, such as Asia/Shanghai");
-    let calendar = tz.map_or(Ok(Calendar::utc()), |tz| Calendar::named(tz.value).ok_or_else(|| unknown(tz)))?;
-    let calendar = for_good(calendar);
-    match param.value(host, |text| unit.read(text, |text| Quota::parse(text, calendar)))? {
-        Value::Fixed(Quota { limit: 0, .. }) => Err(param.invalid(if unit == Unit::Usd {
-            "expected more than 0"
-        } else {
-            "expected a count of at least 1"
-        })),
-        quota => Ok(Allowance::Quota(quota, calendar)),
-    }
-}
-
-/// Rules refer to their calendar, and are copied freely. So a process keeps one of each time zone for good.
-fn for_good(calendar: Calendar) -> &'static Calendar {
-    thread_local!(static KNOWN: RefCell<Vec<&'static Calendar>> = RefCell::default());
-    KNOWN.with_borrow_mut(|known| {
-        known.iter().copied().find(|&known| *known == calendar).unwrap_or_else(|| {
-            known.push(Box::leak(Box::new(calendar)));
-            known[known.len() - 1]
-        })
-    })
-}
-
-pub(super) fn read_concurrent(host: &impl Host, param: Param<'_>) -> Result<Value<u64>, Error> {
-    match param.value(host, parse_at_once)? {
-        Value::Fixed(0) => Err(param.invalid("expected at least 1")),
-        limit => Ok(limit),
-    }
-}
-
 pub(super) fn leaks_destination(word: &str, zone: &str) -> Error {
     let why = "its limit must be the same for every value, or a refusal would tell them apart";
     invalid(word, format!("\"{zone}\" is a destination zone, so {why}"))
-}
-
-/// A key's name without its `$`, or one of its sources, would put every caller on one budget.
-fn refuse_mistaken_constant(keys: &Keys, text: &str) -> Result<(), Error> {
-    let advice = if keys.named(&format!("${text}")).is_some() {
-        format!("write ${text}")
-    } else if key::is_source(text) {
-        format!("define \"limit_id_key $caller {text};\" and write $caller")
-    } else {
-        return Ok(());
-    };
-    Err(format!("the KEY \"{text}\" is a constant, which all callers would share: {advice}, or all if they should")
-        .into())
-}
-
-impl Counted {
-    pub fn link(host: &impl Host, text: &str, keys: &Keys, hasher: &Hasher) -> Result<Self, Error> {
-        if let Some(key) = keys.named(text) {
-            return Ok(Self::Key(Rc::clone(key)));
-        }
-        if !text.contains('$') {
-            refuse_mistaken_constant(keys, text)?;
-            return Ok(Self::Constant(hasher.hash(Class::Text, text.as_bytes())));
-        }
-        let template = Template::new(host, text)?;
-        let keys = keys.iter().filter(|key| template.variables().contains(&key.variable)).cloned().collect();
-        Ok(Self::Text(template, keys))
-    }
-
-    pub fn keys(&self) -> &[Rc<Key>] {
-        match self {
-            Self::Constant(_) => &[],
-            Self::Key(key) => std::slice::from_ref(key),
-            Self::Text(_, keys) => keys,
-        }
-    }
-
-    pub fn reads_body(&self) -> bool {
-        self.keys().iter().any(|key| key.sent.body.is_some())
-    }
-
-    pub fn variables(&self) -> Vec<Variable> {
-        let named = if let Self::Text(template, _) = self { template.variables() } else { &[] };
-        self.keys().iter().flat_map(|key| key.variables()).chain(named.iter().copied()).collect()
-    }
-
-    fn usual_scope(&self) -> Scope {
-        match self {
-            Self::Constant(_) => Scope::Global,
-            _ if self.keys().iter().any(|key| key.is_destination()) => Scope::Destination,
-            _ => Scope::Source,
-        }
-    }
-}
-
-impl Allowance {
-    pub fn kind(&self) -> Kind {
-        match self {
-            Self::Rate(_) => Kind::Rate,
-            Self::Quota(..) => Kind::Quota,
-            Self::Concurrency(_) => Kind::Concurrency,
-        }
-    }
-
-    pub fn calendar(&self) -> Option<&'static Calendar> {
-        if let Self::Quota(_, calendar) = self { Some(calendar) } else { None }
-    }
-
-    /// A fixed one of the same type.
-    pub fn replaced_by(&self, text: &str, unit: Unit) -> Result<Self, Malformed> {
-        Ok(match *self {
-            Self::Rate(_) => Self::Rate(Value::Fixed(unit.read(text, Rate::parse)?)),
-            Self::Quota(_, calendar) => {
-                Self::Quota(Value::Fixed(unit.read(text, |it| Quota::parse(it, calendar))?), calendar)
-            }
-            Self::Concurrency(_) => Self::Concurrency(Value::Fixed(parse_at_once(text)?)),
-        })
-    }
-
-    pub fn fixed_quota(&self) -> Option<Quota<'static>> {
-        if let Self::Quota(Value::Fixed(quota), _) = *self { Some(quota) } else { None }
-    }
-
-    pub fn variable_word(&self) -> Option<&str> {
-        match self {
-            Self::Rate(rate) => rate.variable_word(),
-            Self::Quota(quota, _) => quota.variable_word(),
-            Self::Concurrency(limit) => limit.variable_word(),
-        }
-    }
-
-    pub(super) fn variables(&self) -> &[Variable] {
-        match self {
-            Self::Rate(rate) => rate.variables(),
-            Self::Quota(quota, _) => quota.variables(),
-            Self::Concurrency(limit) => limit.variables(),
-        }
-    }
 }

@@ -1,0 +1,74 @@
+//! Why a request cannot be held against a limit, and what its client is told.
+
+use crate::OutOfMemory;
+use crate::config::Key;
+use limit_id_engine::answer::Escaped;
+use limit_id_engine::body::Unreadable;
+use std::borrow::Cow;
+
+#[derive(Clone, Copy)]
+pub enum Failure<'r> {
+    /// Ask again once the body is read.
+    NeedsBody(BodyReader<'r>),
+    /// A `required` key has no value.
+    Missing(&'r Key),
+    /// Only because the keys that would verify its token have not come yet.
+    NoKeys,
+    Unreadable(Unreadable),
+    /// It may cost money that a zone with `unit=` cannot see.
+    Unmetered,
+    /// With the model.
+    Unpriced(&'r str),
+    /// By an override.
+    Blocked {
+        id: u64,
+        until: u64,
+    },
+    /// The operator's fault, and already logged.
+    Misconfigured,
+    OutOfMemory,
+}
+
+/// What reads a body.
+#[derive(Clone, Copy)]
+pub struct BodyReader<'r> {
+    /// Of its variable, without the `$`.
+    pub name: &'r str,
+    pub max_body: usize,
+}
+
+const UNMETERED: &str = "This request may cost money that the budget here cannot count, so it is not passed on. \
+    Calls for chat, completions, responses and embeddings are counted, unless they run in the background.";
+
+impl<'r> Failure<'r> {
+    /// The status and the text that the client gets.
+    pub fn describe(self) -> (u16, Cow<'r, str>) {
+        match self {
+            Self::Missing(key) => (400, key.if_missing.as_deref().unwrap_or_default().into()),
+            Self::Unreadable(why) => (why.status(), why.to_string().into()),
+            Self::NoKeys => (503, "Tokens cannot be verified yet. Try again in 1 second.".into()),
+            Self::Blocked { .. } => (403, "The key is blocked.".into()),
+            Self::Unmetered => (400, UNMETERED.into()),
+            Self::Unpriced("") => (400, "The request names no model, so the budget here cannot count it.".into()),
+            Self::Unpriced(model) => {
+                let model = Escaped(model.as_bytes());
+                (400, format!("The model \"{model}\" has no token prices here, so the budget cannot count it.").into())
+            }
+            Self::NeedsBody(_) | Self::Misconfigured | Self::OutOfMemory => {
+                (500, "The server could not apply its limits. Its error log says why.".into())
+            }
+        }
+    }
+}
+
+impl From<OutOfMemory> for Failure<'_> {
+    fn from(_: OutOfMemory) -> Self {
+        Self::OutOfMemory
+    }
+}
+
+impl From<Unreadable> for Failure<'_> {
+    fn from(why: Unreadable) -> Self {
+        Self::Unreadable(why)
+    }
+}
