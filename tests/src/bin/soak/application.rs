@@ -4,6 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use limit_id_tests::{Received, Reply};
+use serde_json::json;
 
 use crate::ledger::{Arrival, MILLISECOND, SharedLedger, now};
 
@@ -27,5 +28,10 @@ pub fn serve(ledger: &SharedLedger, request: &Received) -> Reply {
         worked_until: now() + ticket.work_millis * MILLISECOND,
     });
     thread::sleep(Duration::from_millis(ticket.work_millis));
+    if request.path.ends_with("/completions") {
+        let usage = json!({ "choices": [], "usage": { "prompt_tokens": 1, "completion_tokens": ticket.settled } });
+        let events = format!("id: {number}\n\ndata: {usage}\n\ndata: [DONE]\n\n");
+        return Reply::status(ticket.status).header("Content-Type", "text/event-stream").body(events);
+    }
     Reply::status(ticket.status).header("X-Settle", &ticket.settled.to_string()).body(number.to_string())
 }

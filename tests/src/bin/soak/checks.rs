@@ -5,7 +5,7 @@ mod promises;
 use std::collections::BTreeMap;
 
 use crate::features::{FEATURES, Feature, Promise};
-use crate::ledger::{Arrival, Ledger, Outcome, Ticket};
+use crate::ledger::{Arrival, Ledger, Outcome, Steering, Ticket};
 use crate::report::Report;
 
 pub fn run(ledger: &Ledger, report: &mut Report) {
@@ -53,12 +53,17 @@ fn wrong_answer(ledger: &Ledger, number: usize) -> Option<Breach> {
     let ticket @ Ticket { feature, .. } = &ledger.tickets[number];
     let Outcome::Answered { status, author, .. } = ticket.outcome else { return None };
     let is_retry_of = |first: &Ticket| (first.feature.name, first.key) == (feature.name, ticket.key);
+    let may_be_blocked = || ledger.steerings(ticket, Steering::Block).next().is_some();
     let is_right = match (status, feature.promise) {
         (200, Promise::Once { .. }) => author.and_then(|first| ledger.tickets.get(first)).is_some_and(is_retry_of),
         (409, Promise::Once { .. }) => true,
         (429, Promise::Once { .. } | Promise::Open) => false,
         (429, _) => true,
-        (503, _) => feature.is_denied_without_store(),
+        (503, _) => feature.may_be_unavailable(),
+        (504, _) if ticket.steering.is_some() => feature.is_denied_without_store(),
+        (409, _) if ticket.steering == Some(Steering::Credit) => may_be_blocked(),
+        _ if ticket.steering.is_some() => status == 200,
+        (403, Promise::Steered(_)) => may_be_blocked(),
         _ => status == ticket.status && author == feature.is_proxied().then_some(number),
     };
     (!is_right).then(|| about(ticket, &format!("request {number} got {status}, written for {author:?}")))
@@ -91,7 +96,7 @@ fn tallies(ledger: &Ledger) -> impl Iterator<Item = (&'static Feature, Tally)> {
         let tally = tallies.entry(ticket.feature.name).or_default();
         tally.sent += 1;
         match ticket.outcome {
-            Outcome::Answered { status: 429, .. } => tally.stopped += 1,
+            Outcome::Answered { status: 403 | 429, .. } => tally.stopped += 1,
             Outcome::Answered { status: 503, .. } => tally.without_store += 1,
             Outcome::Answered { author, .. } => tally.stopped += usize::from(author.is_some_and(|it| it != number)),
             _ => tally.unanswered += 1,

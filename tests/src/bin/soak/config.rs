@@ -40,11 +40,12 @@ pub fn start(setting: Setting, redis: &Redis) -> Nginx {
 }
 
 pub fn build(setting: Setting, generation: Generation, redis: &Redis) -> Config {
-    let (application, timeout) = match setting {
-        Setting::Faults => ("%upstream%", STORE_TIMEOUT),
-        Setting::Memory => ("unix:%dir%/application.sock", "30s"),
+    let (application, timeout, provider) = match setting {
+        Setting::Faults => ("%upstream%", STORE_TIMEOUT, "http://%address%/provider"),
+        // A fetch's thread maps memory in whichever worker has it, which would look like growth.
+        Setting::Memory => ("unix:%dir%/application.sock", "30s", "public_keys"),
     };
-    let (url, number) = (redis.url(), generation.number);
+    let (url, number, public_keys) = (redis.url(), generation.number, token::PUBLIC_KEYS);
     let zones: String = FEATURES.iter().map(|feature| format!("{}\n", feature.http)).collect();
     let locations: String =
         FEATURES.iter().map(|feature| format!("location /{}/ {{ {} }}\n", feature.name, feature.location)).collect();
@@ -63,6 +64,8 @@ pub fn build(setting: Setting, generation: Generation, redis: &Redis) -> Config 
                proxy_set_header X-Served "$pid {number} $msec $request_time";
                {locations}
                {BULK_LOCATIONS}
+               location /steer/ {{ limit_id_api write=on; }}
+               location = /provider {{ return 200 '{public_keys}'; }}
                location = /auth {{
                    internal;
                    proxy_pass_request_body off;
@@ -81,7 +84,9 @@ pub fn build(setting: Setting, generation: Generation, redis: &Redis) -> Config 
     );
     let http =
         http.replace("%size%", &format!("{}m", generation.size)).replace("%limit%", &generation.limit.to_string());
-    Config::new(http).workers(2).file("secret", "the secret of one soak\n").file("keys", token::KEYS)
+    let config =
+        Config::new(http.replace("%provider%", provider)).workers(2).file("secret", "the secret of one soak\n");
+    config.file("keys", token::KEYS).file("public_keys", public_keys)
 }
 
 /// For the flood. They are small, so that fresh keys keep them full.

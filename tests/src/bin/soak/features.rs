@@ -1,5 +1,6 @@
 //! Each feature: its config, its requests, and what it promises.
 
+mod requests;
 mod table;
 
 pub use table::FEATURES;
@@ -39,6 +40,8 @@ pub enum Promise {
     Total(u64),
     /// In all, the `%limit%` of the config that admitted the request.
     ReloadedTotal,
+    /// So much in all, and its credit. Nothing once a block is answered.
+    Steered(u64),
     AtOnce(usize),
     /// One run, however often it is retried.
     Once {
@@ -59,6 +62,11 @@ impl Feature {
 
     pub fn is_denied_without_store(&self) -> bool {
         self.http.contains("store=strict")
+    }
+
+    /// A token that comes before its provider's keys gets 503 too.
+    pub fn may_be_unavailable(&self) -> bool {
+        self.is_denied_without_store() || self.http.contains("limit_id_jwt")
     }
 
     /// False where nginx answers by itself.

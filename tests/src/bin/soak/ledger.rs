@@ -28,7 +28,17 @@ pub struct Ticket {
     pub status: u16,
     pub settled: u64,
     pub work_millis: u64,
+    /// For a request to the API.
+    pub steering: Option<Steering>,
     pub outcome: Outcome,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Steering {
+    Block,
+    /// Of 1.
+    Credit,
+    List,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -48,7 +58,7 @@ pub enum Outcome {
 impl Ticket {
     pub fn new(feature: &'static Feature, key: u64) -> Self {
         let outcome = Outcome::Pending;
-        Self { feature, key, weight: 1, limit: None, status: 200, settled: 1, work_millis: 0, outcome }
+        Self { feature, key, weight: 1, limit: None, status: 200, settled: 1, work_millis: 0, steering: None, outcome }
     }
 
     pub fn path(&self) -> String {
@@ -83,6 +93,8 @@ pub struct Arrival {
 #[derive(Default)]
 pub struct Ledger {
     pub tickets: Vec<Ticket>,
+    /// The numbers of the tickets that steer.
+    pub steered: Vec<usize>,
     pub arrivals: Vec<Arrival>,
     /// By number, each with a time before nginx was told of it.
     pub generations: Vec<(Generation, Time)>,
@@ -90,6 +102,13 @@ pub struct Ledger {
 }
 
 impl Ledger {
+    /// Those of this kind that were sent for the same key as `ticket`.
+    pub fn steerings(&self, ticket: &Ticket, kind: Steering) -> impl Iterator<Item = &Ticket> {
+        let wanted = (ticket.key, ticket.feature.name, Some(kind));
+        let all = self.steered.iter().map(|&number| &self.tickets[number]);
+        all.filter(move |it| (it.key, it.feature.name, it.steering) == wanted)
+    }
+
     /// When the memory that this request was counted in began to be replaced by a resize.
     pub fn replaced_at(&self, arrival: &Arrival) -> Option<Time> {
         let is_resized = self.tickets[arrival.ticket].feature.is_resized();

@@ -17,7 +17,8 @@ const MEASURES: [(&str, Option<u64>); 6] = [
     ("RSS kB", None),
     ("PSS kB", None),
     ("private kB", Some(512)),
-    ("mapped kB", Some(512)),
+    // A heap keeps its length while a reload has left something near its end.
+    ("mapped kB", Some(1024)),
     // A heap that grows after a fork may be listed as two.
     ("mappings", Some(2)),
     ("descriptors", Some(0)),

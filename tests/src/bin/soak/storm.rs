@@ -1,6 +1,6 @@
 //! The trial under faults, from start to verdict.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use limit_id_tests::{Nginx, PATIENCE, Request};
 
 use crate::config::{self, Generation, Setting};
 use crate::faults::Faults;
-use crate::features::{FEATURES, Promise};
+use crate::features::{FEATURES, Feature, Promise};
 use crate::ledger::{SharedLedger, Ticket, now};
 use crate::options::Options;
 use crate::report::Report;
@@ -34,6 +34,7 @@ pub fn run(options: &Options, report: &mut Report) {
     report.check("every slot is free once the traffic has ended", leaked_slots(&nginx, &ledger));
 
     nginx.restart();
+    report.check("the usage report has what each key spent", unreported(&nginx, &ledger));
     clients.iter_mut().filter(|client| client.feature.outlasts_a_restart()).for_each(Client::send_again);
     drop(clients);
     report.check_error_log(nginx);
@@ -82,6 +83,21 @@ fn leaked_slots(nginx: &Nginx, ledger: &SharedLedger) -> Vec<String> {
         leaks.extend(zones_with_slots_held(nginx));
         leaks
     })
+}
+
+/// Allowance: a killed worker may not have reported a request that it passed.
+fn unreported(nginx: &Nginx, ledger: &SharedLedger) -> Vec<String> {
+    let (page, ledger) = (nginx.send("/steer/zones/steered/keys?limit=10000").json(), ledger.lock());
+    let mut least = BTreeMap::<String, u64>::new();
+    for arrival in ledger.arrivals.iter().filter(|arrival| !ledger.killed_workers.contains(&arrival.worker)) {
+        if let ticket @ Ticket { feature: Feature { name: "steered", .. }, .. } = &ledger.tickets[arrival.ticket] {
+            *least.entry(format!("user:{}", ticket.who())).or_default() += 1;
+        }
+    }
+    let rows = page["keys"].as_array().unwrap();
+    let spent = |label: &str| rows.iter().find(|row| row["label"] == label).and_then(|row| row["spent"].as_u64());
+    let missed = least.into_iter().filter(|(label, least)| spent(label) < Some(*least));
+    missed.map(|(label, least)| format!("{label} shows {:?}, and {least} passed", spent(&label))).collect()
 }
 
 /// Of the zones on this node.

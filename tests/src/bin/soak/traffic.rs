@@ -63,6 +63,7 @@ impl Client {
         let mut ledger = self.ledger.lock();
         let number = ledger.tickets.len();
         ledger.tickets.push(ticket);
+        ledger.steered.extend(ticket.steering.map(|_| number));
         let leaves = self.rng.u8(..LEAVER_ODDS) == 0;
         Shot { ticket: number, request: request.header("X-Ticket", &number.to_string()), leaves }
     }
@@ -116,7 +117,8 @@ impl Client {
 
     fn note_answer(&self, shot: &Shot, response: &Response) {
         let (status, at) = (response.status, now());
-        self.note(shot, Outcome::Answered { status, author: response.text().parse().ok(), at });
+        let author = response.text().trim_start_matches("id: ").lines().next().and_then(|line| line.parse().ok());
+        self.note(shot, Outcome::Answered { status, author, at });
         // Where there is no upstream, the client is the witness.
         if status == 200 && !self.feature.is_proxied() {
             self.ledger.lock().arrivals.push(Arrival { ticket: shot.ticket, arrived: at, ..Arrival::default() });

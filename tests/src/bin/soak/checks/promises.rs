@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::features::Promise;
-use crate::ledger::{Arrival, Ledger, MILLISECOND, SECOND, Time};
+use crate::ledger::{Arrival, Ledger, MILLISECOND, Outcome, SECOND, Steering, Time};
 
 /// Rates go by nginx's monotonic clock, which may lag the wall clock by a tick of the kernel.
 const CLOCK_TICK: Time = 10 * MILLISECOND;
@@ -23,6 +23,7 @@ pub fn breach(ledger: &Ledger, promise: Promise, mut arrivals: Vec<Arrival>) -> 
         Promise::EachSecond(limit) => over_a_span(&arrivals, |from, to| limit * (1 + to / SECOND - from / SECOND)),
         Promise::Total(limit) => over_total(ledger, &arrivals, |it| ledger.tickets[it.ticket].limit.unwrap_or(limit)),
         Promise::ReloadedTotal => over_total(ledger, &arrivals, |it| ledger.generations[it.generation].0.limit),
+        Promise::Steered(limit) => unsteered(ledger, &arrivals, limit),
         Promise::AtOnce(limit) => too_many_at_once(ledger, arrivals, limit),
         Promise::Once { lock_seconds } => second_run(ledger, &arrivals, lock_seconds * SECOND),
         Promise::Open => None,
@@ -47,6 +48,19 @@ fn over_total(ledger: &Ledger, arrivals: &[Arrival], limit_of: impl Fn(&Arrival)
         let spent: u64 = under_it.map(|arrival| ledger.tickets[arrival.ticket].weight).sum();
         (spent > limit).then(|| format!("{spent} passed under a limit of {limit}"))
     })
+}
+
+fn unsteered(ledger: &Ledger, arrivals: &[Arrival], limit: u64) -> Option<String> {
+    let ticket = &ledger.tickets[arrivals.first()?.ticket];
+    let blocks = ledger.steerings(ticket, Steering::Block);
+    let blocked_at = blocks.filter(|it| matches!(it.outcome, Outcome::Answered { status: 200, .. }));
+    if let Some(blocked_at) = blocked_at.filter_map(|it| it.answered_at()).min()
+        && let Some(late) = arrivals.iter().find(|arrival| arrival.began > blocked_at)
+    {
+        return Some(format!("passed {} ms after its block", (late.began - blocked_at) / MILLISECOND));
+    }
+    let credit = ledger.steerings(ticket, Steering::Credit).count() as u64;
+    over_total(ledger, arrivals, |_| limit + credit)
 }
 
 /// Allowance: when its client leaves or its worker dies, a request's slot is free though the upstream works on.

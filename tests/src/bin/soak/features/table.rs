@@ -1,9 +1,5 @@
-use fastrand::Rng;
-use limit_id_tests::{Request, body, token};
-use serde_json::json;
-
+use super::requests::*;
 use super::{Feature, Promise};
-use crate::ledger::Ticket;
 
 const USUAL: Feature = Feature {
     name: "",
@@ -164,12 +160,54 @@ pub static FEATURES: &[Feature] = &[
     },
     Feature {
         name: "jwt",
-        http: "limit_id_jwt keys=keys;
+        http: "limit_id_jwt keys=keys issuer=file audience=api;
                limit_id_key $subject $limit_id_jwt_sub required;
                limit_id_zone $subject zone=jwt:1m quota=10/1h;",
         location: "limit_id zone=jwt; proxy_pass http://app;",
         promise: Promise::Total(10),
         request: with_some_token,
+        ..USUAL
+    },
+    Feature {
+        name: "fetched_keys",
+        http: "limit_id_jwt keys=%provider% issuer=url audience=api;
+               limit_id_zone $subject zone=fetched_keys:1m quota=10/1h;",
+        location: "limit_id zone=fetched_keys; proxy_pass http://app;",
+        promise: Promise::Total(10),
+        request: with_issued_token,
+        ..USUAL
+    },
+    Feature {
+        name: "model",
+        http: "limit_id_zone $who zone=model:1m quota=30/1h unit=output_tokens state=%dir%/model.state;",
+        location: "limit_id zone=model; proxy_pass http://app;",
+        promise: Promise::Total(30),
+        request: to_a_model,
+        ..USUAL
+    },
+    Feature {
+        name: "stored_model",
+        http: "limit_id_zone $who zone=stored_model:1m quota=30/1h unit=output_tokens store=strict;",
+        location: "limit_id zone=stored_model; proxy_pass http://app;",
+        promise: Promise::Total(30),
+        request: to_a_model,
+        ..USUAL
+    },
+    Feature {
+        name: "steered",
+        http: "limit_id_key $user_name $http_x_who;
+               limit_id_zone $user_name zone=steered:1m quota=10/1h report_size=1m state=%dir%/steered.state;",
+        location: "limit_id zone=steered; proxy_pass http://app;",
+        promise: Promise::Steered(10),
+        request: steered,
+        ..USUAL
+    },
+    Feature {
+        name: "stored_steered",
+        http: "limit_id_zone $user_name zone=stored_steered:1m quota=10/1h report_size=1m store=strict;",
+        location: "limit_id zone=stored_steered; proxy_pass http://app;",
+        promise: Promise::Steered(10),
+        request: steered,
         ..USUAL
     },
     Feature {
@@ -307,78 +345,3 @@ pub static FEATURES: &[Feature] = &[
         ..USUAL
     },
 ];
-
-fn plain(ticket: &mut Ticket, _: &mut Rng) -> Request {
-    Request::get(&ticket.path()).header("X-Who", &ticket.who())
-}
-
-fn slow(ticket: &mut Ticket, rng: &mut Rng) -> Request {
-    ticket.work_millis = rng.u64(10..150);
-    plain(ticket, rng)
-}
-
-fn on_some_plan(ticket: &mut Ticket, rng: &mut Rng) -> Request {
-    if rng.bool() {
-        return plain(ticket, rng);
-    }
-    ticket.limit = Some(16);
-    plain(ticket, rng).header("X-Plan", "paid")
-}
-
-fn failing_at_times(ticket: &mut Ticket, rng: &mut Rng) -> Request {
-    if rng.u8(..5) == 0 {
-        (ticket.status, ticket.weight) = (500, 0);
-    }
-    plain(ticket, rng)
-}
-
-/// A settlement may overdraw, so only what was both reserved and settled counts against the limit.
-fn costly(ticket: &mut Ticket, rng: &mut Rng) -> Request {
-    let (cost, settled) = (rng.u64(1..=5), rng.u64(1..=5));
-    (ticket.settled, ticket.weight) = (settled, cost.min(settled));
-    failing_at_times(ticket, rng).header("X-Cost", &cost.to_string())
-}
-
-fn to_one_mailbox(ticket: &mut Ticket, rng: &mut Rng) -> Request {
-    let (path, who) = (ticket.path(), ticket.who());
-    // Some bodies are large enough to go to a file.
-    let padding = "x".repeat(if rng.u8(..8) == 0 { 40_000 } else { 10 });
-    match rng.u8(..3) {
-        0 => body::json(&path, json!({ "note": padding, "email": format!("{who}+tag@example.com") }).to_string()),
-        1 => body::form(&path, format!("note={padding}&email={who}%40EXAMPLE.com")).chunked(1000),
-        _ => body::multipart(&path, &[("note", &padding), ("email", &format!("Name <{who}@example.com>"))]),
-    }
-}
-
-fn with_some_token(ticket: &mut Ticket, rng: &mut Rng) -> Request {
-    Request::get(&ticket.path()).bearer(&token::signed(&json!({ "sub": ticket.who(), "jti": rng.u8(..4) })))
-}
-
-/// Invented tokens share the next source's budget. The real one adds its own, once it is confirmed.
-fn real_or_invented(ticket: &mut Ticket, rng: &mut Rng) -> Request {
-    if rng.bool() {
-        ticket.status = 401;
-        return plain(ticket, rng).bearer(&format!("invented-{}", rng.u64(..)));
-    }
-    ticket.limit = Some(6 + 6);
-    plain(ticket, rng).bearer(&ticket.who())
-}
-
-fn scrape(ticket: &mut Ticket, rng: &mut Rng) -> Request {
-    match rng.u8(..4) {
-        0 => Request::get("/api/"),
-        1 => Request::get("/api/metrics"),
-        2 => Request::get("/api/zones"),
-        _ => Request::post("/api/zones/quota/lookup", ticket.who()),
-    }
-}
-
-/// Half are retries of one of the 100 orders before.
-fn order(ticket: &mut Ticket, rng: &mut Rng) -> Request {
-    if rng.bool() {
-        ticket.key -= rng.u64(..=ticket.key.min(100));
-    }
-    ticket.work_millis = rng.u64(..100);
-    let who = ticket.who();
-    Request::post(&ticket.path(), format!("order of {who}")).header("X-Who", &who).header("Idempotency-Key", &who)
-}
