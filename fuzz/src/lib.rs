@@ -1,5 +1,7 @@
 //! What the fuzz targets share.
 
+pub mod command;
+
 use limit_id_engine::claim::Claim;
 use limit_id_engine::clock::Clock;
 use limit_id_engine::decide::decide;

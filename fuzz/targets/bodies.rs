@@ -41,6 +41,9 @@ fn assert_charged(values: &Values, value: &str) {
 
 fn check_json(content_type: &[u8], body: &[u8]) {
     let (labelled, mislabelled) = (read(JSON, body), read(content_type, body));
+    if labelled.is_ok() && body.starts_with(b"{") {
+        serde_json::from_slice::<serde::de::IgnoredAny>(body).unwrap();
+    }
     let Ok(document @ Value::Object(_)) = serde_json::from_slice(body) else { return };
     assert!(matches!(labelled, Ok(_) | Err(Unreadable::ValuesTooLong)));
     assert_eq!(read(JSON, &[b"\xef\xbb\xbf", body, b"\r\n"].concat()), labelled);

@@ -2,6 +2,7 @@
 
 #![no_main]
 
+mod books;
 mod records;
 
 use limit_id_engine::clock::HOUR;
@@ -67,4 +68,5 @@ libfuzzer_sys::fuzz_target!(|input: (u64, u16, &[u8])| {
     check_loading(Rule::Rate(Bucket::new(Rate::parse("7r/s").unwrap(), 4, None).unwrap()), bytes, saved_at);
     check_loading(Rule::Quota(Quota { limit: 5, window: Window::FromFirstRequest(HOUR) }), bytes, saved_at);
     records::check(bytes);
+    books::check(bytes);
 });
