@@ -26,7 +26,8 @@ fn spelled(spelling: Spelling, text: &str) -> Option<BTreeSet<String>> {
 
 /// No text slips past `as=` uncounted, and neither case nor company hides a destination.
 fn check_destinations(text: &str) {
-    for spelling in [Spelling::Email, Spelling::Phone, Spelling::PhoneIn(Region::named("GB").unwrap()), Spelling::Lower] {
+    for spelling in [Spelling::Email, Spelling::Phone, Spelling::PhoneIn(Region::named("GB").unwrap()), Spelling::Lower]
+    {
         let destinations = spelled(spelling, text);
         assert!(destinations.as_ref().is_none_or(|all| !all.is_empty()) || !text.contains(char::is_alphanumeric));
         assert_eq!(spelled(spelling, &format!(" \t{}\r\n", text.to_ascii_uppercase())), destinations);

@@ -14,7 +14,7 @@ mod suggest;
 mod words;
 
 pub use arguments::Arguments;
-pub use words::harmless;
+pub use words::harmless_lines;
 
 use arguments::{Command, Input, Replaying};
 use clap::CommandFactory;
@@ -27,34 +27,36 @@ use site::Site;
 use std::collections::VecDeque;
 use std::io::Write;
 use std::process::ExitCode;
-use words::date;
+use words::{date, harmless};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 pub fn run(command: Command, output: &mut impl Write) -> Result<ExitCode> {
-    let mut text = Vec::new();
-    match command {
+    let text = match command {
         Command::Replay(arguments) => return replay(&arguments, output),
-        Command::Suggest(input) => text = suggest(&input)?.into(),
-        Command::Explain { conf, url: None } => text = explain::all(Site::read(&conf)?).into(),
-        Command::Explain { conf, url: Some(url) } => text = explain::of_url(Site::read(&conf)?, &url)?.into(),
+        Command::Suggest(input) => suggest(&input)?,
+        Command::Explain { conf, url: None } => harmless_lines(&explain::all(Site::read(&conf)?)),
+        Command::Explain { conf, url: Some(url) } => harmless_lines(&explain::of_url(Site::read(&conf)?, &url)?),
         Command::Completions { shell } => {
-            clap_complete::generate(shell, &mut Arguments::command(), "limit-id", &mut text)
+            let mut text = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "limit-id", &mut text);
+            String::from_utf8(text)?
         }
-        Command::Man => {
-            clap_mangen::Man::new(Arguments::command().disable_help_subcommand(true)).render(&mut text)?;
-            for command in Arguments::command().get_subcommands().filter(|it| it.get_arguments().count() > 1) {
-                let mut options = Vec::new();
-                clap_mangen::Man::new(command.clone()).render_options_section(&mut options)?;
-                text.extend(
-                    String::from_utf8(options)?
-                        .replace(".SH OPTIONS", &format!(".SH \"OPTIONS OF {}\"", command.get_name().to_uppercase()))
-                        .bytes(),
-                );
-            }
-        }
+        Command::Man => man_page()?,
+    };
+    Ok(output.write_all(text.as_bytes()).map(|()| ExitCode::SUCCESS)?)
+}
+
+/// One page, with the options of every subcommand.
+fn man_page() -> Result<String> {
+    let mut page = Vec::new();
+    clap_mangen::Man::new(Arguments::command().disable_help_subcommand(true)).render(&mut page)?;
+    for command in Arguments::command().get_subcommands().filter(|it| it.get_arguments().count() > 1) {
+        let (mut options, heading) = (Vec::new(), format!(".SH \"OPTIONS OF {}\"", command.get_name().to_uppercase()));
+        clap_mangen::Man::new(command.clone()).render_options_section(&mut options)?;
+        page.extend(String::from_utf8(options)?.replace(".SH OPTIONS", &heading).bytes());
     }
-    Ok(output.write_all(&text).map(|()| ExitCode::SUCCESS)?)
+    Ok(String::from_utf8(page)?)
 }
 
 fn suggest(input: &Input) -> Result<String> {
@@ -73,7 +75,7 @@ fn suggest(input: &Input) -> Result<String> {
             format!("{:#}\n", json!({"suggestions": suggest::to_json(&replay), "notes": report::notes_json(&notes)}))
         }
         false => {
-            suggest::to_text(&replay)
+            harmless_lines(&suggest::to_text(&replay))
                 + &report::notes_text(&notes)
                     .lines()
                     .map(|line| format!("# {line}").trim_end().to_owned() + "\n")
@@ -138,7 +140,7 @@ fn replay(
     match (each, input.json) {
         (true, _) => eprint!("{}", report::notes_text(&report::notes(&logs, &replays.iter().collect::<Vec<_>>()))),
         (_, true) => writeln!(output, "{:#}", report.to_json())?,
-        _ => write!(output, "{}", report.to_text())?,
+        _ => write!(output, "{}", harmless_lines(&report.to_text()))?,
     }
     let Some(most) = fail_above.filter(|most| 100.0 * refused as f64 > most * logs.requests as f64) else {
         return Ok(ExitCode::SUCCESS);

@@ -1,5 +1,5 @@
 use clap::Parser;
-use limit_id_cli::{Arguments, harmless, run};
+use limit_id_cli::{Arguments, harmless_lines, run};
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -11,10 +11,7 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!(
-                "limit-id: {}",
-                error.to_string().lines().map(|line| harmless(line.as_bytes())).collect::<Vec<_>>().join("\n")
-            );
+            eprintln!("limit-id: {}", harmless_lines(&error.to_string()));
             ExitCode::from(2)
         }
     }

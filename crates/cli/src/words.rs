@@ -12,6 +12,11 @@ pub fn harmless(text: &[u8]) -> String {
         .collect()
 }
 
+/// The same for a whole report, whose line ends stay.
+pub fn harmless_lines(text: &str) -> String {
+    text.split('\n').map(|line| harmless(line.as_bytes())).collect::<Vec<_>>().join("\n")
+}
+
 /// The start of a line whose fields are not known, without any word that might be a credential.
 pub fn shape_of(line: &[u8]) -> String {
     const USUAL: &str = "GET POST PUT HEAD HTTP Bearer Basic Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec";

@@ -78,3 +78,15 @@ fn it_has_help_completions_and_a_man_page() {
         assert!(Files::new("", "").text(arguments).replace('\\', "").contains("--fail-above"), "{arguments}");
     }
 }
+
+#[test]
+fn no_text_of_a_configuration_can_drive_the_terminal() {
+    let conf = "limit_id_zone $remote_addr\x1b[2J zone=z:1m quota=${plan}\x1b[2J;
+                limit_id_zone $remote_addr\x1b[2J zone=y:1m quota=1/1h;
+                server { server_name a\x1b[2J; location /\x1b[2J { } limit_id zone=z; limit_id zone=y; }";
+    let files = Files::new(conf, &combined("10.0.0.1", 0, "/"));
+    for arguments in ["replay conf log", "suggest conf log", "explain conf", "explain conf http://a/"] {
+        let text = files.text(arguments);
+        assert!(!text.contains('\x1b') && text.contains("\\u{1b}[2J"), "{arguments}: {text}");
+    }
+}
