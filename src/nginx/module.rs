@@ -34,6 +34,7 @@ mod exports {
 pub(super) struct LocConf<L> {
     /// [`Common::ctx_variable`] again, in bytes and where a request finds it sooner.
     pub ctx_offset: usize,
+    /// Whether a feature has asked for a handler here, in any phase.
     pub has_handlers: bool,
     pub catches_return: bool,
     pub features: L,

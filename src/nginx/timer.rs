@@ -9,7 +9,10 @@ use std::os::fd::{AsRawFd, OwnedFd};
 /// kernel's, because one more in nginx's tree costs each request that sets its own.
 pub fn every(milliseconds: u64, work: fn(Cycle<'_>)) {
     if let Err(error) = start_timer(milliseconds).and_then(|timer| wake::listen(timer, work)) {
-        log(Level::Alert, format_args!("limit_id: cannot start a timer, so this worker will do no upkeep: {error}"));
+        log(
+            Level::Alert,
+            format_args!("limit_id: cannot start a timer, without which this worker is not fit to serve: {error}"),
+        );
     }
 }
 

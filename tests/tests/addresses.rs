@@ -94,3 +94,22 @@ fn a_client_on_a_unix_socket_is_served() {
     );
     assert_eq!(nginx.status("/"), 200);
 }
+
+#[test]
+fn binary_remote_addr_is_one_key_whether_or_not_something_has_read_it_before() {
+    let nginx = Nginx::start(
+        "limit_id_zone $binary_remote_addr zone=z:64k quota=2/1h;
+         server {
+             %listen%;
+             set_real_ip_from 127.0.0.1;
+             real_ip_header X-Forwarded-For;
+             limit_id zone=z;
+             location /     { empty_gif; }
+             location /read { set $read $binary_remote_addr; empty_gif; }
+         }",
+    );
+    for address in ["203.0.113.7", "203.0.113.8", "2001:db8::1"] {
+        let status = |path| nginx.status(Request::get(path).header("X-Forwarded-For", address));
+        assert_eq!(["/", "/read", "/", "/read"].map(status), [200, 200, 429, 429]);
+    }
+}

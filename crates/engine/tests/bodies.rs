@@ -240,7 +240,7 @@ proptest! {
     }
 }
 
-const PIECES: &str = r#"{ } [ ] , : " "a" "email": {"a": "seven.." "a_longer_text" \ \" \n \u00e9 \u12 \x é # ! 0 7 - + . e E 1.5 true fals null"#;
+const PIECES: &str = r#"{ } [ ] , : " "a" "email": {"a": "seven.." "a_longer_text" \ \" \n \u00e9 "e\ud800": \u12 \x é # ! 0 7 - + . e E 1.5 true fals null"#;
 
 proptest! {
     #![proptest_config(ProptestConfig {

@@ -3,7 +3,8 @@
 mod fixture;
 
 use fixture::{WORKER, id, seeded};
-use limit_id_engine::book::{Book, Entry, Topic};
+use limit_id_engine::book::{Book, Entry, KeyUsage, Spell, Topic};
+use limit_id_engine::claim::Reading;
 use limit_id_engine::lock::Word;
 use proptest::prelude::*;
 use std::collections::BTreeMap;
@@ -46,4 +47,30 @@ proptest! {
         model.retain(|_, entry| entry.expiry > 2);
         prop_assert_eq!(all(book), model);
     }
+}
+
+#[test]
+fn a_larger_book_fetches_anew_what_a_full_copy_of_a_store_has_missed() {
+    for (entries, revision) in [(3, [7, 9]), (500, [0, 0])] {
+        let memories = [3000, 90_000].map(|words| (0..words).map(|_| Word::new(0)).collect::<Vec<_>>());
+        let [copy, larger] = memories.each_ref().map(|it| Book::new(it, 0).unwrap());
+        for key in 0..entries {
+            copy.open(WORKER).restore(&Entry { id: id(key), topic: Topic(1), expiry: 100, bytes: vec![0; 50] }, 0);
+        }
+        copy.open(WORKER).set_revision([7, 9]);
+        assert!(larger.copy_from(copy, 0, WORKER));
+        assert_eq!(larger.open(WORKER).revision(), revision);
+    }
+}
+
+#[test]
+fn a_request_that_outlasts_its_window_is_reported_in_that_window() {
+    let spell = |end, count| Spell { end, count, ..Spell::default() };
+    let usage = |latest, before| KeyUsage { latest, before, ..KeyUsage::default() };
+    // It was the fifth of the window that ended at 100, and ends at 110.
+    let (seen, now) = (usage(spell(100, 5), Spell::default()), 110);
+    let alone = usage(spell(100, 4), Spell::default()).noting(seen, Reading { spent: 0, window_end: 0, now });
+    assert_eq!(alone, seen);
+    let overtaken = usage(spell(200, 1), spell(100, 4)).noting(seen, Reading { spent: 1, window_end: 200, now });
+    assert_eq!(overtaken, usage(spell(200, 1), spell(100, 5)));
 }

@@ -62,10 +62,9 @@ pub fn read(pointers: &[Pointer], aspect: Aspect, body: &[u8], found: &mut Found
         };
         if !(Walk { text, at_end: &mut at_end }).follow(steps) {
             outcome?;
-            // These name the fault. All that they let pass is half of a surrogate pair in a name.
-            check_depth(text)?;
-            serde_json::from_str::<IgnoredAny>(text)?;
-            return Err(Unreadable::NotUtf8);
+            // serde_json names the place.
+            let fault = check_depth(text).and_then(|()| Ok(serde_json::from_str::<IgnoredAny>(text)?));
+            return Err(fault.err().unwrap_or(Unreadable::MalformedJson { line: 1, column: 1 }));
         }
     }
     Ok(())

@@ -16,18 +16,18 @@ impl Step {
         Self { folded: fold_case(&name).collect(), index: name.parse().ok(), name }
     }
 
-    /// Go and .NET match names in any case. `None` if the name holds half of a surrogate pair.
     #[inline]
-    fn is_named(&self, quoted: &[u8]) -> Option<bool> {
+    fn is_named(&self, quoted: &[u8]) -> bool {
         match (quoted, self.folded.as_bytes()) {
             // Tells most names apart.
-            ([_, first @ (..=b'[' | b']'..0x80), ..], [wanted, ..]) if first.to_ascii_lowercase() != *wanted => {
-                Some(false)
-            }
-            _ => serde_json::from_slice::<String>(quoted).ok().map(|name| self.matches(&name)),
+            ([_, first @ (..=b'[' | b']'..0x80), ..], [wanted, ..]) if first.to_ascii_lowercase() != *wanted => false,
+            ([_, name @ .., _], _) if !name.contains(&b'\\') => str::from_utf8(name).is_ok_and(|it| self.matches(it)),
+            // A name with half of a surrogate pair is no step's.
+            _ => serde_json::from_slice::<String>(quoted).is_ok_and(|name| self.matches(&name)),
         }
     }
 
+    /// Go and .NET match names in any case.
     fn matches(&self, name: &str) -> bool {
         if name.is_ascii() { name.eq_ignore_ascii_case(&self.folded) } else { fold_case(name).eq(self.folded.chars()) }
     }
@@ -75,7 +75,7 @@ impl<'w> Walk<'w> {
             let name = after_space(text);
             let rest = after_string(name.strip_prefix(b"\"")?)?;
             let inner = match path {
-                Some((step, further)) if step.is_named(&name[..name.len() - rest.len()])? => Some(further),
+                Some((step, further)) if step.is_named(&name[..name.len() - rest.len()]) => Some(further),
                 _ => None,
             };
             match after_space(self.value(after_space(rest).strip_prefix(b":")?, inner, depth)?) {
