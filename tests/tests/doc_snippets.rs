@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
@@ -127,7 +128,9 @@ impl Needs {
         match sample_file(role, path) {
             Some(content) => self.files.insert(inside.to_owned(), content),
             None if SYSTEM_DIRECTORIES.iter().any(|directory| path.starts_with(directory)) => {
-                self.files.insert(format!("{}/.keep", inside.rsplit_once('/').unwrap().0), "")
+                // nginx makes a state file's own directory, for the workers' user.
+                let directory = Path::new(inside).ancestors().nth(if role == "state" { 2 } else { 1 }).unwrap();
+                self.files.insert(format!("{}/.keep", directory.display()), "")
             }
             None => return word.to_owned(),
         };
