@@ -3,6 +3,8 @@
 //! An entry is a chain of blocks, and none is forgotten to make room.
 
 mod entry;
+#[cfg(all(test, feature = "loom"))]
+mod races;
 mod usage;
 
 pub use entry::{

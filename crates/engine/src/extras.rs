@@ -3,6 +3,9 @@
 //! A key's marks change only under the lock of its counter, and their table's lock is taken inside that. To forget the mark
 //! of a value only has it counted again, and a table of bans forgets nothing.
 
+#[cfg(all(test, feature = "loom"))]
+mod races;
+
 use crate::claim::{Claim, Outcome, Reading, Wait};
 use crate::clock::Clock;
 use crate::lock::Process;

@@ -25,7 +25,7 @@ impl Zone {
         Table::new(&self.0, self.1, OnFull::Evict).unwrap()
     }
 
-    fn count(&self, id: u64) -> u64 {
+    pub fn count(&self, id: u64) -> u64 {
         match self.table().get(id, NOW) {
             Some(Entry::Rate { pace, debt }) => debt / pace.ticks_per_request(),
             Some(Entry::Quota { count, .. } | Entry::InFlight(count)) => count,
@@ -38,11 +38,11 @@ pub(crate) fn worker(id: u32) -> Process {
     Process { id, peers: &Peers { is_alive: |id| id != DEAD, ..Peers::LIVING } }
 }
 
-fn quota(limit: u64) -> Rule<'static> {
+pub(crate) fn quota(limit: u64) -> Rule<'static> {
     Rule::Quota(Quota { limit, window: Window::FromFirstRequest(HOUR) })
 }
 
-fn passes(zones: &[&Zone], rule: Rule<'_>, id: u64, cost: u64, process: Process) -> bool {
+pub(crate) fn passes(zones: &[&Zone], rule: Rule<'_>, id: u64, cost: u64, process: Process) -> bool {
     let tables: Vec<_> = zones.iter().map(|zone| zone.table()).collect();
     let mut claims: Vec<_> = tables.iter().map(|table| Claim::new((), table, &rule, id, cost)).collect();
     !decide(&mut claims, NOW, process).refused
@@ -87,7 +87,7 @@ fn three_workers_share_a_limit_of_two() {
 }
 
 #[test]
-pub(crate) fn workers_with_different_plans_lose_no_charge() {
+fn workers_with_different_plans_lose_no_charge() {
     race(
         2,
         || Zone::new(Kind::Rate),
