@@ -138,10 +138,10 @@ impl Standing {
         let of_override =
             self.given.replacement.as_ref().and_then(book::Entry::read::<Override<'_>>).map(|it| it.label);
         let of_ban = self.ban.as_ref().and_then(book::Entry::read::<BanNote<'_>>).map(|it| it.label);
-        let kept = [Some(&*asked), of_override, self.usage().map(|it| it.label), of_ban];
+        let kept = [Some(&*asked), of_override, self.usage().map(|it| it.label), of_ban].map(Option::unwrap_or_default);
         let refused = zone.memory.with(|memory| memory.most_refused.read(0)).unwrap_or_default();
         let listed = refused.iter().filter(|key| key.id == id).map(|key| &*key.label);
-        let mut labels = kept.into_iter().flatten().chain(listed);
+        let mut labels = kept.into_iter().chain(listed);
         labels.find(|label| !label.is_empty() && !label.starts_with("hash:")).map_or_else(|| id_text(id), str::to_owned)
     }
 

@@ -180,14 +180,11 @@ fn told(response: &Response) -> String {
 
 fn assert_same_answers(url: &str, servers: &[Redis], lease: &str) {
     for scenario in SCENARIOS {
-        let timed = |nginx: Nginx| {
-            let start = Instant::now();
-            (scenario.play(&nginx), start.elapsed())
-        };
-        let (local, local_time) = timed(Nginx::start(scenario.http("", "")));
-        let (stored, stored_time) = timed(one_node(url, &scenario.http("store=fleet", lease)));
-        // A wait shrinks while its scenario plays, and is rounded to seconds.
-        let tolerance = local_time.max(stored_time).as_secs() + 1;
+        let (local_nginx, start) = (Nginx::start(scenario.http("", "")), Instant::now());
+        let local = scenario.play(&local_nginx);
+        let stored = scenario.play(&one_node(url, &scenario.http("store=fleet", lease)));
+        // A calendar window's wait shrinks from one play to the next, and is rounded to seconds.
+        let tolerance = start.elapsed().as_secs() + 1;
         for (step, (local, stored)) in local.iter().zip(&stored).enumerate() {
             assert_eq!(told(local), told(stored), "{}, step {step}", scenario.name);
             let waits =

@@ -26,7 +26,8 @@ fn one_that_waits_too_long_is_refused_as_it_would_have_been() {
     let nginx = start("concurrent=1", "limit_id zone=z queue=300ms; location /now { limit_id zone=z; empty_gif; }");
     let _held = nginx.begin_held("/");
     let (late, at_once) = (nginx.send("/"), nginx.send("/now"));
-    assert_eq!((late.status, late.text(), late.header("Status")), (429, at_once.text(), Some("REJECTED")));
+    let [late_text, text] = [&late, &at_once].map(|it| it.text().replace(it.json()["reset_at"].as_str().unwrap(), ""));
+    assert_eq!((late.status, late_text, late.header("Status")), (429, text, Some("REJECTED")));
     for name in ["Retry-After", "RateLimit", "RateLimit-Policy", "X-RateLimit-Name"] {
         assert_eq!(late.header(name), at_once.header(name));
     }
