@@ -48,11 +48,13 @@ impl Faults<'_> {
     pub fn while_redis_is_frozen(&mut self, fault: fn(&mut Self)) {
         self.pause(MAX_PAUSE_MILLIS);
         let (redis, length) = (self.redis, Duration::from_millis(self.rng.u64(100..MAX_FREEZE_MILLIS)));
+        let (ledger, start) = (self.ledger.clone(), now());
         redis.freeze();
         thread::scope(|scope| {
             scope.spawn(|| {
                 thread::sleep(length);
                 redis.thaw();
+                ledger.lock().freezes.push(start..now());
             });
             self.pause(MAX_FREEZE_MILLIS / 2);
             fault(self);

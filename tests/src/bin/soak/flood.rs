@@ -31,6 +31,8 @@ fn batch(number: u64, rng: &mut Rng) -> Vec<u8> {
         let key = match feature.promise {
             // A worker caches up to 28,000 verified tokens, so fresh ones would look like a leak.
             _ if feature.http.contains("limit_id_jwt") => 0,
+            // A save holds what has changed in memory, so a report that is still filling would look like one too.
+            Promise::Steered(_) => number % 100,
             // A delay would hold up the whole pipeline.
             Promise::Rate { burst: 0, .. } => number,
             _ => number * rng.u64(..=1),

@@ -1,11 +1,12 @@
 //! Whether one key's arrivals keep a promise, with each allowance that a fault earns.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use crate::features::Promise;
 use crate::ledger::{Arrival, Ledger, MILLISECOND, Outcome, SECOND, Steering, Time};
 
-/// Rates go by nginx's monotonic clock, which may lag the wall clock by a tick of the kernel.
+/// Limits go by nginx's monotonic clock, which may be so far from the wall clock.
 const CLOCK_TICK: Time = 10 * MILLISECOND;
 
 /// Allowance: what a draining worker still counts or holds after a resize is not carried over.
@@ -20,9 +21,15 @@ pub fn breach(ledger: &Ledger, promise: Promise, mut arrivals: Vec<Arrival>) -> 
         Promise::Rate { per_second, burst } => {
             over_a_span(&arrivals, |from, to| 1 + burst + per_second * (to + CLOCK_TICK - from) / SECOND)
         }
-        Promise::EachSecond(limit) => over_a_span(&arrivals, |from, to| limit * (1 + to / SECOND - from / SECOND)),
+        Promise::EachSecond(limit) => {
+            over_a_span(&arrivals, |from, to| limit * (1 + (to + CLOCK_TICK) / SECOND - (from - CLOCK_TICK) / SECOND))
+        }
         Promise::Total(limit) => over_total(ledger, &arrivals, |it| ledger.tickets[it.ticket].limit.unwrap_or(limit)),
         Promise::ReloadedTotal => over_total(ledger, &arrivals, |it| ledger.generations[it.generation].0.limit),
+        Promise::TotalAndAlone(limit) => {
+            let budgets = 1 + outages_met(ledger, &arrivals).max(1);
+            over_total(ledger, &arrivals, |_| limit * budgets)
+        }
         Promise::Steered(limit) => unsteered(ledger, &arrivals, limit),
         Promise::AtOnce(limit) => too_many_at_once(ledger, arrivals, limit),
         Promise::Once { lock_seconds } => second_run(ledger, &arrivals, lock_seconds * SECOND),
@@ -48,6 +55,13 @@ fn over_total(ledger: &Ledger, arrivals: &[Arrival], limit_of: impl Fn(&Arrival)
         let spent: u64 = under_it.map(|arrival| ledger.tickets[arrival.ticket].weight).sum();
         (spent > limit).then(|| format!("{spent} passed under a limit of {limit}"))
     })
+}
+
+/// Workers take up to a second to use a store again.
+fn outages_met(ledger: &Ledger, arrivals: &[Arrival]) -> u64 {
+    let is_met =
+        |freeze: &&Range<Time>| arrivals.iter().any(|it| (freeze.start..freeze.end + SECOND).contains(&it.arrived));
+    ledger.freezes.iter().filter(is_met).count() as u64
 }
 
 fn unsteered(ledger: &Ledger, arrivals: &[Arrival], limit: u64) -> Option<String> {
