@@ -80,7 +80,10 @@ fn check_flat(nginx: &Nginx, warm: &Sample, span: &str, report: &mut Report) {
 
 fn growth(role: &str, warm: &[u64], last: &[u64]) -> Vec<String> {
     let measures = MEASURES.iter().zip(warm.iter().zip(last));
-    let grown = measures.filter(|&((_, slack), (warm, last))| slack.is_some_and(|slack| *last > warm + slack));
+    // It holds what each save changes, which grows until the zones with state files have filled.
+    let saves = |name: &str| if (role, name) == ("cache manager", "private kB") { 512 } else { 0 };
+    let grown =
+        measures.filter(|&((name, slack), (warm, last))| slack.is_some_and(|slack| *last > warm + slack + saves(name)));
     grown.map(|((name, _), (warm, last))| format!("{role}: {name} grew from {warm} to {last}")).collect()
 }
 
