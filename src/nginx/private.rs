@@ -176,7 +176,7 @@ pub unsafe fn add_manager(cycle: *mut ngx_cycle_t, manager: ngx_path_manager_pt)
 ///
 /// # Safety
 /// The pool must last for `'p`.
-#[inline(always)]
+#[inline]
 pub unsafe fn take_from_block<'p, T>(pool: *mut ngx_pool_t, count: usize) -> Option<&'p mut [MaybeUninit<T>]> {
     let size = size_of::<T>() * usize::from(u8::try_from(count).ok()?);
     // SAFETY: the bytes from `last` to `end` are free, and stay the caller's once `last` has passed them.

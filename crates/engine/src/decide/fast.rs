@@ -114,14 +114,12 @@ impl<'a, T> FastClaim<'a, T> {
     }
 
     #[cold]
-    #[inline(never)]
     fn reserve_after_wait(&mut self, clock: impl Fn() -> Clock, process: Process) -> bool {
         let group = self.table.group(self.id);
         lock::acquire(group.lock(), process);
         self.reserve_any(self.table.find(self.id), group, clock, process.id)
     }
 
-    #[inline(never)]
     fn reserve_any(
         &mut self,
         found: Option<Slot<'a>>,
@@ -247,7 +245,7 @@ fn abandon<T>(claims: &mut [FastClaim<'_, T>]) {
 struct UnlockOnPanic<'s, 'a, T>(&'s mut [FastClaim<'a, T>], u32);
 
 impl<T> Drop for UnlockOnPanic<'_, '_, T> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         unlock_own(self.0, self.1);
     }

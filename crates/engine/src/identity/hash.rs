@@ -83,7 +83,6 @@ impl Hasher {
         self.sip.finish(0, last_word(class, word | (length as u64) << 52))
     }
 
-    #[inline(never)]
     fn hash_one_chunk(&self, class: Class, input: &[u8]) -> u64 {
         if !(BLOCK..=BLOCK * CHUNK_BLOCKS).contains(&input.len()) {
             return self.hash_any(class, input);
@@ -132,7 +131,7 @@ impl Hasher {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn absorb(sip: Sip, digest: u128) -> Sip {
     sip.absorb(digest as u64).absorb((digest >> 64) as u64)
 }

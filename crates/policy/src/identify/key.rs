@@ -76,14 +76,13 @@ fn is_preflight<'r>(request: impl View<'r>) -> bool {
 }
 
 /// All clients on Unix sockets count as one address.
-#[inline(always)]
+#[inline]
 pub(super) fn network<'r>(request: impl View<'r>, prefixes: Prefixes) -> Network {
     Network::of(request.client_address().unwrap_or(Ipv4Addr::UNSPECIFIED.into()), prefixes)
 }
 
 #[inline(always)]
 pub(super) fn address_id<'r>(request: impl View<'r>, prefixes: &Prefixes, hasher: &Hasher) -> u64 {
-    #[inline(never)]
     fn of_any<'r>(request: impl View<'r>, prefixes: &Prefixes, hasher: &Hasher) -> u64 {
         network(request, *prefixes).id(hasher)
     }

@@ -11,7 +11,7 @@ impl Sip {
         Self([first ^ constants[0], second ^ constants[1], first ^ constants[2], second ^ constants[3]]).start_round()
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn absorb(mut self, word: u64) -> Self {
         self.0[3] ^= word;
         self = self.end_round();
@@ -28,14 +28,14 @@ impl Sip {
         a ^ b ^ c ^ d
     }
 
-    #[inline(always)]
+    #[inline]
     fn start_round(self) -> Self {
         let [a, b, c, d] = self.0;
         let a = a.wrapping_add(b);
         Self([a.rotate_left(32), b.rotate_left(13) ^ a, c, d])
     }
 
-    #[inline(always)]
+    #[inline]
     fn end_round(self) -> Self {
         let [a, b, c, d] = self.0;
         let c = c.wrapping_add(d);
