@@ -74,8 +74,15 @@ pub struct Sentinel {
 }
 
 impl Sentinel {
+    /// Ready for a failover. A sentinel learns of the replica and of its peer through the master, so not once that is dead.
     pub fn start() -> Self {
-        Self::with("", "")
+        let group = Self::with("", "");
+        let knows_all = |sentinel: &Redis| {
+            sentinel.cli(&["SENTINEL", "REPLICAS", "main"]).contains("\nok\n")
+                && !sentinel.cli(&["SENTINEL", "SENTINELS", "main"]).is_empty()
+        };
+        wait_until("the sentinels to know the replica and each other", || group.sentinels.iter().all(knows_all));
+        group
     }
 
     /// With more lines of the servers' and of the sentinels' config.
@@ -89,8 +96,6 @@ impl Sentinel {
 
     /// Has the replica promoted, whether the master lives or not. Returns once both sentinels name it.
     pub fn fail_over(&self) {
-        let knows_its_peer = |sentinel: &Redis| !sentinel.cli(&["SENTINEL", "SENTINELS", "main"]).is_empty();
-        wait_until("the sentinels to meet", || self.sentinels.iter().all(knows_its_peer));
         wait_until("the failover", || self.sentinels[0].cli(&["SENTINEL", "FAILOVER", "main"]) == "OK");
         let port = self.servers[1].port().to_string();
         let names_it =

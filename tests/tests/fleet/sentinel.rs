@@ -26,8 +26,6 @@ fn assert_goes_on_with_the_new_master(nginx: &Nginx, group: &Sentinel) {
 fn counts_go_on_after_the_master_is_killed() {
     let mut group = Sentinel::start();
     let nginx = node_with_one_replicated_request(&group);
-    let knows_the_replica = || group.sentinels[0].cli(&["SENTINEL", "REPLICAS", "main"]).contains("\nok\n");
-    wait_until("the sentinel to know the replica", knows_the_replica);
     group.servers[0].kill();
     assert_eq!(nginx.status("/"), 503);
     group.fail_over();
