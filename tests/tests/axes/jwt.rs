@@ -207,6 +207,14 @@ fn a_bad_key_file_fails_the_config_test_without_showing_its_text() {
 }
 
 #[test]
+fn a_short_secret_is_taken_with_a_warning_that_does_not_show_it() {
+    let said = |digits: usize| config(&format!(r#"{{"kty":"oct","k":"{}"}}"#, "A".repeat(digits)), "").check().unwrap();
+    let (of_31_bytes, of_32_bytes) = (said(42), said(43));
+    assert!(of_31_bytes.contains("shared secret under 32 bytes") && !of_31_bytes.contains("AAAA"), "{of_31_bytes}");
+    assert!(!of_32_bytes.contains("shared secret"), "{of_32_bytes}");
+}
+
+#[test]
 fn a_claim_is_empty_when_it_could_break_a_header_and_no_log_shows_the_token() {
     let mut nginx = config(KEYS, "").start();
     assert_eq!(label(&nginx, &signed(&json!({ "sub": "a\r\nX-Admin: 1" }))), ADDRESS);

@@ -13,7 +13,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde_json::{Map, Value};
 
 use cache::{Cache, Verified};
-pub use keys::{KeyError, KeySet};
+pub use keys::{KeyError, KeySet, MIN_SECRET};
 
 type Object = Map<String, Value>;
 

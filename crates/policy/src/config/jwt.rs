@@ -3,7 +3,7 @@
 use super::params::{Param, Params, duplicate, read_file};
 use super::{Error, Host, Variable};
 use limit_id_engine::clock::HOUR;
-use limit_id_engine::identity::jwt::{Issuer, KeySet};
+use limit_id_engine::identity::jwt::{Issuer, KeySet, MIN_SECRET};
 use limit_id_engine::units::duration;
 use std::rc::Rc;
 use url::{Host as UrlHost, Url};
@@ -81,6 +81,10 @@ impl Line {
         if url.is_none() {
             let set = KeySet::parse(&read_file(host, keys.value)?, false).map_err(|why| keys.invalid(why))?;
             warnings.extend(set.faults.iter().map(|why| format!("\"{}\": a key is passed over: {why}", keys.word)));
+            if set.has_short_secret() {
+                let risk = "so anyone with a token may guess it and sign for other users";
+                warnings.push(format!("\"{}\" has a shared secret under {MIN_SECRET} bytes, {risk}", keys.word));
+            }
             issuer.keys = Some(Rc::new(set)).into();
         }
         if issuer.audiences.is_empty() {

@@ -10,6 +10,8 @@ use super::{Object, TokenError};
 use Algorithm::*;
 
 const MAX_DER: usize = 8 << 10;
+/// In bytes, as RFC 7518 asks for HS256.
+pub const MIN_SECRET: usize = 32;
 const HMAC: &[Algorithm] = &[HS256, HS384, HS512];
 const RSA: &[Algorithm] = &[RS256, RS384, RS512, PS256, PS384, PS512];
 
@@ -37,6 +39,7 @@ struct Key {
     id: Option<String>,
     algorithms: &'static [Algorithm],
     material: DecodingKey,
+    is_short_secret: bool,
 }
 
 pub struct KeySet {
@@ -71,6 +74,11 @@ impl KeySet {
 
     pub fn count(&self) -> usize {
         self.keys.len()
+    }
+
+    /// One token is enough to try guesses at such a secret.
+    pub fn has_short_secret(&self) -> bool {
+        self.keys.iter().any(|key| key.is_short_secret)
     }
 
     pub(super) fn check(&self, header: &Object, message: &str, signature: &str) -> Result<(), TokenError> {
@@ -143,7 +151,8 @@ fn from_jwk(jwk: &Value, number: usize) -> Read {
         ES384 => point(48)?,
         _ => DecodingKey::from_ed_der(&bytes("x", Some(32))?),
     };
-    Ok(Some(Key { id: jwk["kid"].as_str().map(str::to_owned), algorithms, material }))
+    let is_short_secret = of_type == HMAC && bytes("k", None)?.len() < MIN_SECRET;
+    Ok(Some(Key { id: jwk["kid"].as_str().map(str::to_owned), algorithms, material, is_short_secret }))
 }
 
 /// jsonwebtoken's own PEM reader takes private keys and other curves, which then verify nothing.
@@ -172,7 +181,7 @@ fn from_pem(block: &pem::Pem, number: usize) -> Read {
         (ED25519, 32) => (&[EdDSA], DecodingKey::from_ed_der(bits)),
         _ => return Ok(None),
     };
-    Ok(Some(Key { id: None, algorithms, material }))
+    Ok(Some(Key { id: None, algorithms, material, is_short_secret: false }))
 }
 
 /// The first SubjectPublicKeyInfo: the identifier of its curve or else its algorithm, and its key.
