@@ -23,6 +23,7 @@ fn site(redis: &Redis, (limit, line): (&str, &str), store: &str) -> Config {
          server {{
              %listen%;
              location /        {{ limit_id zone=z {line}; empty_gif; }}
+             location /hold    {{ limit_id zone=z {line}; proxy_pass http://%upstream%; }}
              location /limits/ {{ limit_id_api write=on; }}
          }}"
     );
@@ -106,6 +107,25 @@ fn a_node_goes_on_from_the_last_count_that_it_saw_and_adds_its_own_when_the_stor
         wait_until_spent(&other, "b", 5);
         assert_eq!(passed(&other, "b", 10), 5, "{limit:?}");
     }
+}
+
+#[test]
+fn only_requests_in_flight_are_lost_when_a_worker_dies_while_the_node_counts_alone() {
+    let mut redis = Redis::start();
+    let mut nginx = start(site(&redis, LIMITS[0], "store=fleet").workers(1));
+    redis.kill();
+    assert_eq!(passed(&nginx, "a", 2), 2);
+    let _in_flight = [(); 8].map(|()| nginx.begin_held("/hold?user=a"));
+    nginx.kill_worker(nginx.worker_pids()[0]);
+    assert_eq!(passed(&nginx, "a", 1), 0);
+
+    redis.restart();
+    wait_until_up(&nginx);
+    wait_until_spent(&nginx, "a", 2);
+    assert_eq!(passed(&nginx, "a", 1), 1);
+    // The node now goes by the store's count, also in the next failure.
+    redis.kill();
+    assert_eq!(passed(&nginx, "a", 10), 7);
 }
 
 #[test]
