@@ -144,7 +144,7 @@ fn tick(cycle: Cycle<'_>) {
 
 impl Place {
     /// With its id. It keeps its scheme, which a cached token need not have read.
-    #[inline(always)]
+    #[inline]
     fn token<'r>(&self, request: Request<'r>) -> Option<(u64, &'r [u8])> {
         let written =
             self.variable.map_or_else(|| request.main().authorization(), |it| Some(request.main().variable(it)))?;
@@ -152,13 +152,13 @@ impl Place {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn copy<'r>(request: Request<'r>, text: &str) -> Result<&'r [u8], OutOfMemory> {
     Ok(request.pool().copy(text.as_bytes())?)
 }
 
 /// Gives `use_token` the first token that verifies, and its `index`th wanted claim.
-#[inline(always)]
+#[inline]
 fn read<'r, R>(request: Request<'r>, index: usize, use_token: impl Fn(&'r [u8], Option<&str>) -> R) -> Option<R> {
     if request.ctx::<Tokens>().is_some_and(|error| error.get().is_some()) {
         return None;

@@ -62,7 +62,7 @@ impl<'r> View<'r> for Request<'r> {
         Request::peek(self, variable)
     }
 
-    #[inline(always)]
+    #[inline]
     fn evaluate(self, template: &Template) -> Result<&'r [u8], OutOfMemory> {
         Request::evaluate(self, template)
     }

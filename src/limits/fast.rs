@@ -82,8 +82,11 @@ impl Stages {
                 let limit = FastLimit::new(tag, rule, cost).filter(|_| !is_counted_by_queue)?;
                 Some(Line { limit, reader, memory, overrides, values })
             };
+            let Some(limits) = block.limits(stage).zip(readers).map(fast).collect() else {
+                return FastStage::default();
+            };
             FastStage {
-                limits: block.limits(stage).zip(readers).map(fast).collect::<Option<_>>().unwrap_or_default(),
+                limits,
                 needs_ctx: block.duties(stage) != Duties::default(),
                 books: match block.limits(stage).any(|limit| limit.zone.has_extras()) {
                     true => Some(Box::default()),
@@ -104,12 +107,10 @@ pub fn pass<'r>(request: Request<'r>, blank: Option<Blank<'r>>, location: &'r Lo
     let has_waiters = |line: &Line| line.limit.tag.queue.as_ref().is_some_and(|it| !it.is_idle(request.cycle()));
     match &fast.limits[..] {
         limits if stage.is_queued() && limits.iter().any(has_waiters) => Outcome::Undecided(&[]),
-        // A copy without loops.
-        [limit] if !fast.needs_extras(request) => {
-            pass_limits::<false>(request, std::slice::from_ref(limit), fast, blank, stage)
-        }
-        [] => Outcome::Undecided(&[]),
         _ if fast.needs_extras(request) => pass_with_extras(request, fast, blank, stage),
+        // A copy without loops.
+        [limit] => pass_limits::<false>(request, std::slice::from_ref(limit), fast, blank, stage),
+        [] => Outcome::Undecided(&[]),
         limits => pass_limits::<false>(request, limits, fast, blank, stage),
     }
 }

@@ -90,7 +90,7 @@ pub(super) unsafe extern "C" fn filter_header(r: *mut ngx_http_request_t) -> ngx
     }
 }
 
-#[inline(never)]
+#[cold]
 unsafe extern "C" fn filter_watched_header(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: the request is live, and filters do not free it.
     guarded(ERROR, || unsafe {
@@ -135,7 +135,7 @@ unsafe extern "C" fn filter_body(r: *mut ngx_http_request_t, chain: *mut ngx_cha
     unsafe { if WatchedBody::any() { filter_watched_body(r, chain) } else { next_body(r, chain) } }
 }
 
-#[inline(never)]
+#[cold]
 unsafe extern "C" fn filter_watched_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
     // SAFETY: as for `filter_body`.
     guarded(ERROR, || unsafe {

@@ -91,7 +91,7 @@ impl<'p> Pool<'p> {
         Ok(Text::new(self.put([0; 24])?).amount(count, unit).take())
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn room_for<T: Copy>(self, count: usize) -> Result<Room<'p, T>, OutOfMemory> {
         // SAFETY: the pool is live.
         let at_hand = unsafe { private::take_from_block(self.0, count) };

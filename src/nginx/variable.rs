@@ -225,7 +225,7 @@ impl<'r> Request<'r> {
         self.has_slot_for(variable) && unsafe { c::variable_is_set(self.raw().variables.add(variable.0)) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn evaluate(self, template: &Template) -> Result<&'r [u8], OutOfMemory> {
         match *template {
             Template::Single(variable) => Ok(self.variable(variable)),

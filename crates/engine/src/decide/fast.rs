@@ -107,12 +107,6 @@ impl<'a, T> FastClaim<'a, T> {
         self.reserve_any(found, group, clock, process.id)
     }
 
-    /// Apart from the loop that calls it, it keeps all its values in registers.
-    #[inline(never)]
-    fn reserve_among_others(&mut self, clock: impl Fn() -> Clock, process: Process) -> bool {
-        self.reserve(false, clock, process)
-    }
-
     #[cold]
     fn reserve_after_wait(&mut self, clock: impl Fn() -> Clock, process: Process) -> bool {
         let group = self.table.group(self.id);
@@ -208,28 +202,33 @@ impl<'a, T> FastClaim<'a, T> {
 #[inline(always)]
 pub fn pass<T>(claims: &mut [FastClaim<'_, T>], clock: impl Fn() -> Clock + Copy, process: Process) -> bool {
     let guard = UnlockOnPanic(claims, process.id);
-    let passed = 'all: {
-        if let [only] = guard.0 {
-            // It stays in registers from its check to its charge.
-            if !only.reserve(true, clock, process) {
-                break 'all false;
+    let passed = match guard.0 {
+        // It stays in registers from its check to its charge.
+        [only] => {
+            let fits = only.reserve(true, clock, process);
+            if fits {
+                only.commit(process);
             }
-            only.commit(process);
-            break 'all true;
+            fits
         }
-        for claim in &mut *guard.0 {
-            if !claim.reserve_among_others(clock, process) {
-                abandon(guard.0);
-                break 'all false;
-            }
-        }
-        for claim in &*guard.0 {
-            claim.commit(process);
-        }
-        true
+        _ => pass_several(guard.0, clock, process),
     };
     std::mem::forget(guard);
     passed
+}
+
+/// Apart from its caller, it has the registers to itself.
+fn pass_several<T>(claims: &mut [FastClaim<'_, T>], clock: impl Fn() -> Clock + Copy, process: Process) -> bool {
+    for claim in &mut *claims {
+        if !claim.reserve(false, clock, process) {
+            abandon(claims);
+            return false;
+        }
+    }
+    for claim in claims {
+        claim.commit(process);
+    }
+    true
 }
 
 #[cold]

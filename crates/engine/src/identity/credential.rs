@@ -37,7 +37,7 @@ impl<'t> Credential<'t> {
     }
 
     /// From an Authorization header. A value with no scheme is all credential.
-    #[inline(always)]
+    #[inline]
     pub fn from_authorization(value: &'t [u8]) -> Self {
         match value.strip_prefix(b"Bearer ") {
             Some(token) => Self::bare(token),

@@ -73,17 +73,18 @@ impl Hasher {
     pub fn hash(&self, class: Class, input: &[u8]) -> u64 {
         match input.try_into() {
             Ok(address) => self.hash_short(class, u32::from_le_bytes(address).into(), 4),
-            Err(_) => self.hash_one_chunk(class, input),
+            Err(_) => self.hash_text(class, input),
         }
     }
 
     /// The hash of the `length` low bytes of `word`, least significant first.
-    #[inline(always)]
+    #[inline]
     pub(super) fn hash_short(&self, class: Class, word: u64, length: usize) -> u64 {
         self.sip.finish(0, last_word(class, word | (length as u64) << 52))
     }
 
-    fn hash_one_chunk(&self, class: Class, input: &[u8]) -> u64 {
+    /// Nearly all text is one chunk, which needs no loop over chunks.
+    fn hash_text(&self, class: Class, input: &[u8]) -> u64 {
         if !(BLOCK..=BLOCK * CHUNK_BLOCKS).contains(&input.len()) {
             return self.hash_any(class, input);
         }
@@ -91,7 +92,7 @@ impl Hasher {
         absorb(self.sip, digest).finish(2, last_word(class, input.len() as u64))
     }
 
-    #[inline(never)]
+    #[cold]
     fn hash_any(&self, class: Class, input: &[u8]) -> u64 {
         if input.len() <= SHORT {
             let word = input.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));

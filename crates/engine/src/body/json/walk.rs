@@ -61,7 +61,6 @@ impl<'w> Walk<'w> {
         }
     }
 
-    #[inline(never)]
     fn report(&mut self, text: &'w [u8], depth: usize) -> Rest<'w> {
         let rest = self.value(text, None, depth)?;
         (self.at_end)(self.text.get(self.text.len() - text.len()..self.text.len() - rest.len())?).then_some(rest)
@@ -104,7 +103,7 @@ impl<'w> Walk<'w> {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn after_space(mut text: &[u8]) -> &[u8] {
     while let [first @ ..=b' ', rest @ ..] = text
         && matches!(first, b' ' | b'\n' | b'\r' | b'\t')
@@ -128,7 +127,7 @@ fn after_string(mut text: &[u8]) -> Rest<'_> {
 }
 
 /// From the first quote, backslash or control character on. It looks at eight bytes at a time.
-#[inline(always)]
+#[inline]
 fn after_plain(mut text: &[u8]) -> &[u8] {
     const EACH: u64 = u64::MAX / 255;
     while let Some((&bytes, rest)) = text.split_first_chunk() {
