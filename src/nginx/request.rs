@@ -190,7 +190,7 @@ impl<'r> Request<'r> {
     /// `None` unless the client has an IPv4 address.
     #[inline]
     pub(super) fn client_octets(self) -> Option<&'r [u8; 4]> {
-        // SAFETY: as for `client_address`. It is in the connection's pool, and realip replaces only the pointer.
+        // SAFETY: as for `client_address`. It is in the connection's pool or the request's, and realip replaces only the pointer.
         unsafe {
             let address = (*self.connection()).sockaddr;
             (i32::from((*address).sa_family) == libc::AF_INET)

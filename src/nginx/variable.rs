@@ -183,7 +183,7 @@ impl<'r> Request<'r> {
     pub fn variable(self, variable: Variable) -> &'r [u8] {
         // SAFETY: it has a slot, which has no text until the variable is read.
         let is_unread = || unsafe { (*self.raw().variables.add(variable.0)).data.is_null() };
-        // Stock's usual key. nginx takes three calls to find these four bytes.
+        // Stock's usual key. nginx takes three calls to find these four bytes. The variable stays unread.
         if variable.0 == self.cycle().common().address_variable.get()
             && is_unread()
             && let Some(octets) = self.client_octets()

@@ -5,6 +5,7 @@ use ngx::ffi::{ngx_connection_t, ngx_event_t};
 use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::ptr::null_mut;
@@ -67,8 +68,8 @@ pub fn wake_worker(id: u32) {
     }
 }
 
-/// The end that any thread may use.
-pub struct Bell(UnixStream);
+/// The end that any thread may use. It is never closed, or the other end would be readable for ever.
+pub struct Bell(ManuallyDrop<UnixStream>);
 
 impl Bell {
     /// Has `work` called on nginx's thread after each [`Bell::ring`].
@@ -76,12 +77,12 @@ impl Bell {
         let (socket, bell) = UnixStream::pair()?;
         socket.set_nonblocking(true)?;
         bell.set_nonblocking(true)?;
-        listen(socket.into(), work).map(|()| Self(bell))
+        listen(socket.into(), work).map(|()| Self(ManuallyDrop::new(bell)))
     }
 
     pub fn ring(&self) {
         // A socket that is full will wake the loop anyway.
-        let _ = (&self.0).write(&[0]);
+        let _ = (&*self.0).write(&[0]);
     }
 }
 

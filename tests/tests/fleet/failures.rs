@@ -76,6 +76,18 @@ fn nginx_starts_and_reloads_while_its_store_is_down() {
 }
 
 #[test]
+fn a_worker_that_cannot_start_its_thread_says_so_counts_alone_and_does_not_spin() {
+    let redis = Redis::start();
+    // No address space has room for such a stack.
+    let mut nginx = node(&redis.url(), QUOTA).main(&format!("env RUST_MIN_STACK={};", 1_u64 << 60)).start();
+    nginx.allow_fault("cannot use any store");
+    nginx.wait_for_log("cannot use any store");
+    assert_eq!(nginx.statuses("/?k=a", 3), [200, 200, 429]);
+    let status = format!("/proc/{}/status", nginx.worker_pids()[0]);
+    wait_until("the worker to sleep", || std::fs::read_to_string(&status).unwrap().contains("State:\tS"));
+}
+
+#[test]
 fn requests_stop_waiting_for_a_store_that_is_down() {
     let redis = Redis::start();
     let nginx = start(node(&format!("{} timeout=1s on_error=allow", redis.url()), QUOTA));
