@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
@@ -15,12 +15,8 @@ const SYSTEM_DIRECTORIES: [&str; 6] = ["/etc/", "/run/", "/srv/", "/tmp/", "/usr
 
 #[test]
 fn every_nginx_block_in_the_manual_passes_nginx_t() {
-    let pages = [repository_root().to_owned(), repository_root().join("docs")]
-        .into_iter()
-        .flat_map(|directory| directory.read_dir().unwrap().map(|entry| entry.unwrap().path()))
-        .filter(|path| path.extension().is_some_and(|extension| extension == "md"));
     let (mut checked, mut failures) = (0, String::new());
-    for page in pages {
+    for page in pages() {
         for (line, block) in nginx_blocks(&fs::read_to_string(&page).unwrap()) {
             checked += 1;
             if let Err(output) = check(&block) {
@@ -29,6 +25,23 @@ fn every_nginx_block_in_the_manual_passes_nginx_t() {
         }
     }
     assert!(checked > 0 && failures.is_empty(), "of {checked} blocks, these fail:\n{failures}");
+}
+
+/// nginx cannot move a port between one address and all on a reload, and `nginx -s reload` does not say so.
+#[test]
+fn one_example_can_replace_another_by_a_reload() {
+    let mut addresses = BTreeMap::new();
+    for page in pages() {
+        for (line, block) in nginx_blocks(&fs::read_to_string(&page).unwrap()) {
+            let words: Vec<_> = block.split([' ', '\n', ';']).filter(|word| !word.is_empty()).collect();
+            for address in words.windows(2).filter(|pair| pair[0] == "listen").map(|pair| pair[1]) {
+                let port = address.rsplit(':').next().unwrap();
+                let first = addresses.entry(port.to_owned()).or_insert_with(|| address.to_owned());
+                assert_eq!(address, first, "{}:{line}", page.display());
+            }
+        }
+    }
+    assert!(addresses.contains_key("8080"));
 }
 
 #[test]
@@ -45,6 +58,13 @@ fn a_block_gets_what_it_names_and_still_fails_on_a_mistake() {
     check(&format!("load_module modules/ngx_http_limit_id_module.so;\nhttp {{ {block} }}")).unwrap();
     assert!(check(&block.replace("1r/s", "1r/x")).unwrap_err().contains("1r/x"));
     assert_eq!(nginx_blocks("text\n  ```nginx\n  a;\n  ```\n```sh\nb\n```"), [(2, "  a;\n".to_owned())]);
+}
+
+fn pages() -> impl Iterator<Item = PathBuf> {
+    [repository_root().to_owned(), repository_root().join("docs")]
+        .into_iter()
+        .flat_map(|directory| directory.read_dir().unwrap().map(|entry| entry.unwrap().path()))
+        .filter(|path| path.extension().is_some_and(|extension| extension == "md"))
 }
 
 /// Each block, with the number of the line that opens it.
