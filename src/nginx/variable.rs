@@ -179,7 +179,7 @@ impl<'r> Request<'r> {
     }
 
     /// The variable's value; empty if it has none.
-#[inline]
+    #[inline]
     pub fn variable(self, variable: Variable) -> &'r [u8] {
         // SAFETY: it has a slot, which has no text until the variable is read.
         let is_unread = || unsafe { (*self.raw().variables.add(variable.0)).data.is_null() };
