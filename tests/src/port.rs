@@ -15,9 +15,11 @@ impl Port {
     pub fn reserve() -> Self {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
         socket.set_reuse_address(true).unwrap();
-        let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        // On every address, because the demo also listens on 127.0.0.2, from which other tests connect.
+        let any_port = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
         socket.bind(&any_port.into()).unwrap();
-        Self { address: socket.local_addr().unwrap().as_socket().unwrap(), _reservation: socket }
+        let number = socket.local_addr().unwrap().as_socket().unwrap().port();
+        Self { address: (Ipv4Addr::LOCALHOST, number).into(), _reservation: socket }
     }
 
     pub fn address(&self) -> SocketAddr {

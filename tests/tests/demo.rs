@@ -67,7 +67,6 @@ impl Run {
             .args(arguments)
             .process_group(0)
             .stdout(Stdio::piped())
-            .stderr(Stdio::null())
             .spawn()
             .unwrap();
         let curl_lines: Vec<_> = BufReader::new(script.stdout.take().unwrap())
