@@ -1,4 +1,5 @@
-//! Compiles the C accessors, and fails the build if Rust and C lay out a field of nginx differently.
+//! Compiles the C accessors, and fails the build if Rust and C lay out a field of nginx
+//! differently.
 
 #[path = "build/layout.rs"]
 mod layout;
@@ -25,23 +26,37 @@ fn main() -> Result<()> {
     // An exiting worker unloads its modules while the store's thread may still run.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
     // For `scripts/build`.
-    println!("cargo::rustc-env=LIMIT_ID_NGINX_BUILD_DIR={}", env::var("DEP_NGINX_BUILD_DIR")?);
+    println!(
+        "cargo::rustc-env=LIMIT_ID_NGINX_BUILD_DIR={}",
+        env::var("DEP_NGINX_BUILD_DIR")?
+    );
     warn_if_untested()?;
 
     let flags = nginx_flags()?;
     let mut compiler = cc::Build::new();
     compiler.flags(&flags).warnings(false);
     compiler.clone().file(PRIVATE).try_compile_intermediates()?;
-    compiler.clone().file(ACCESSORS).try_compile("limit_id_accessors")?;
+    compiler
+        .clone()
+        .file(ACCESSORS)
+        .try_compile("limit_id_accessors")?;
 
     let bindings = bindings(&flags)?;
-    let functions = bindings.items.iter().filter(|item| matches!(item, syn::Item::ForeignMod(_)));
+    let functions = bindings
+        .items
+        .iter()
+        .filter(|item| matches!(item, syn::Item::ForeignMod(_)));
     std::fs::write(
         out.join("accessors.rs"),
-        functions.map(|item| item.to_token_stream().to_string()).collect::<String>(),
+        functions
+            .map(|item| item.to_token_stream().to_string())
+            .collect::<String>(),
     )?;
     let facts = layout::facts(&bindings, &rust_source(Path::new(WRAPPERS))?);
-    std::fs::write(out.join("layout.rs"), probe::assertions(&facts, compiler, &out)?)?;
+    std::fs::write(
+        out.join("layout.rs"),
+        probe::assertions(&facts, compiler, &out)?,
+    )?;
     Ok(())
 }
 
@@ -63,10 +78,18 @@ fn nginx_flags() -> Result<Vec<String>> {
     let macros = env::var("DEP_NGINX_CFLAGS").or_else(|_| env::var("DEP_NGINX_METADATA"))?;
     let macros = macros.trim_start_matches("cflags=");
     let includes = env::split_paths(&includes).map(|path| format!("-I{}", path.display()));
-    Ok(includes.chain(macros.split(' ').filter(|word| word.starts_with("-D")).map(str::to_owned)).collect())
+    Ok(includes
+        .chain(
+            macros
+                .split(' ')
+                .filter(|word| word.starts_with("-D"))
+                .map(str::to_owned),
+        )
+        .collect())
 }
 
-/// The accessors, and nginx's types as `nginx-sys` declares them: Cargo gives both the same bindgen.
+/// The accessors, and nginx's types as `nginx-sys` declares them: Cargo gives both the same
+/// bindgen.
 fn bindings(flags: &[String]) -> Result<syn::File> {
     #[derive(Debug)]
     struct WithoutPrefix;
@@ -90,7 +113,14 @@ fn bindings(flags: &[String]) -> Result<syn::File> {
 
 fn rust_source(path: &Path) -> Result<String> {
     if path.is_dir() {
-        return path.read_dir()?.map(|entry| rust_source(&entry?.path())).collect();
+        return path
+            .read_dir()?
+            .map(|entry| rust_source(&entry?.path()))
+            .collect();
     }
-    Ok(if path.extension().is_some_and(|it| it == "rs") { std::fs::read_to_string(path)? } else { String::new() })
+    Ok(if path.extension().is_some_and(|it| it == "rs") {
+        std::fs::read_to_string(path)?
+    } else {
+        String::new()
+    })
 }

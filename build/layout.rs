@@ -30,7 +30,9 @@ pub fn facts(bindings: &syn::File, source: &str) -> Vec<Fact> {
         match item {
             Item::Struct(item) => _ = structs.insert(item.ident.to_string(), &item.fields),
             Item::Type(item) => _ = aliases.insert(item.ident.to_string(), text(&item.ty)),
-            Item::Impl(item) => accessors.extend(item.items.iter().map(|inner| (text(&item.self_ty), inner))),
+            Item::Impl(item) => {
+                accessors.extend(item.items.iter().map(|inner| (text(&item.self_ty), inner)))
+            }
             _ => {}
         }
     }
@@ -40,7 +42,10 @@ pub fn facts(bindings: &syn::File, source: &str) -> Vec<Fact> {
     let (mut reached, mut facts) = (BTreeSet::new(), Vec::new());
     while let Some(name) = pending.pop() {
         let of = aliases.get(&name).unwrap_or(&name);
-        let Some(fields) = structs.get(of).filter(|_| is_from_nginx(of) && reached.insert(of.clone())) else {
+        let Some(fields) = structs
+            .get(of)
+            .filter(|_| is_from_nginx(of) && reached.insert(of.clone()))
+        else {
             continue;
         };
         let before = facts.len();
@@ -48,7 +53,10 @@ pub fn facts(bindings: &syn::File, source: &str) -> Vec<Fact> {
             let name = text(&field.ident);
             if used.contains(name.as_str()) {
                 pending.extend(words(&text(&field.ty)).map(str::to_owned));
-                facts.push(Fact::Field { of: of.clone(), name });
+                facts.push(Fact::Field {
+                    of: of.clone(),
+                    name,
+                });
             }
         }
         // One without fields may only be declared.
@@ -57,8 +65,9 @@ pub fn facts(bindings: &syn::File, source: &str) -> Vec<Fact> {
         }
     }
 
-    let is_called =
-        |name: &str| source.contains(&format!(".{name}()")) || used.contains(format!("set_{name}").as_str());
+    let is_called = |name: &str| {
+        source.contains(&format!(".{name}()")) || used.contains(format!("set_{name}").as_str())
+    };
     let accessors = accessors.into_iter().filter(|(of, _)| reached.contains(of));
     facts.extend(accessors.filter_map(|(of, item)| bit_field(of, item, is_called)));
     facts
@@ -66,12 +75,23 @@ pub fn facts(bindings: &syn::File, source: &str) -> Vec<Fact> {
 
 /// A getter's body reads `self._bitfield_1.get(16usize, 8u8)`.
 fn bit_field(of: String, item: &ImplItem, is_called: impl Fn(&str) -> bool) -> Option<Fact> {
-    let ImplItem::Fn(getter) = item else { return None };
+    let ImplItem::Fn(getter) = item else {
+        return None;
+    };
     let (name, body) = (getter.sig.ident.to_string(), text(&getter.block));
     let mut rest = words(&body).skip_while(|word| !word.starts_with("_bitfield_"));
-    let (unit, _, bit) = (rest.next()?.to_owned(), rest.next().filter(|&call| call == "get")?, rest.next()?);
+    let (unit, _, bit) = (
+        rest.next()?.to_owned(),
+        rest.next().filter(|&call| call == "get")?,
+        rest.next()?,
+    );
     let bit = bit.strip_suffix("usize")?.parse().ok()?;
-    is_called(&name).then_some(Fact::BitField { of, name, unit, bit })
+    is_called(&name).then_some(Fact::BitField {
+        of,
+        name,
+        unit,
+        bit,
+    })
 }
 
 fn is_from_nginx(name: &str) -> bool {
@@ -83,5 +103,6 @@ fn text(tokens: &impl ToTokens) -> String {
 }
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|letter: char| !letter.is_alphanumeric() && letter != '_').filter(|word| !word.is_empty())
+    text.split(|letter: char| !letter.is_alphanumeric() && letter != '_')
+        .filter(|word| !word.is_empty())
 }

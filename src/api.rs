@@ -10,9 +10,11 @@ mod routes;
 mod upkeep;
 mod writes;
 
-use crate::books::Books;
-use crate::nginx::{Conf, Context, Cycle, Directive, Feature, OutOfMemory, ProcessEvent, Request, Step};
-use limit_id_engine::answer::{Text, problem};
+use crate::keyval::Keyvals;
+use crate::nginx::{
+    Conf, Context, Cycle, Directive, Feature, OutOfMemory, ProcessEvent, Request, Step,
+};
+use limit_id_policy::answer::{Text, problem};
 use limit_id_policy::config::params::{Params, duplicate};
 use limit_id_policy::config::{Error, Host, Place};
 use serde_json::Value;
@@ -38,7 +40,8 @@ impl Feature for Api {
     type Location = Option<Access>;
     type Ctx<'r> = job::Awaited<'r>;
 
-    const DIRECTIVES: &'static [Directive<Self>] = &[Directive(c"limit_id_api", Context::Location, read)];
+    const DIRECTIVES: &'static [Directive<Self>] =
+        &[Directive(c"limit_id_api", Context::Location, read)];
 
     fn merge(
         conf: &mut Conf<'_>,
@@ -72,7 +75,11 @@ fn read(
     words: &[&str],
 ) -> Result<(), Error> {
     let mut params = Params::new(words);
-    let mut is_on = |name| params.read(name, "on or off", |word| ["off", "on"].iter().position(|&known| known == word));
+    let mut is_on = |name| {
+        params.read(name, "on or off", |word| {
+            ["off", "on"].iter().position(|&known| known == word)
+        })
+    };
     let (may_write, is_remote) = (is_on("write")? == Some(1), is_on("remote")? == Some(1));
     params.finish("write= or remote=")?;
     let needs_prefix = "\"limit_id_api\" serves the paths below its location, so it needs a prefix such as /limits/";
@@ -83,9 +90,11 @@ fn read(
         place: conf.place(),
     };
     main.get_or_insert_default();
-    conf.main_conf_mut::<Books>().is_written |= may_write;
+    conf.main_conf_mut::<Keyvals>().is_written |= may_write;
     conf.need_upkeep();
-    location.replace(access).map_or(Ok(()), |_| Err(duplicate("limit_id_api")))
+    location
+        .replace(access)
+        .map_or(Ok(()), |_| Err(duplicate("limit_id_api")))
 }
 
 struct Reply {
@@ -98,7 +107,12 @@ struct Reply {
 
 impl Reply {
     fn new(content_type: &'static str, body: String) -> Self {
-        Self { content_type, body, headers: Vec::new(), log: None }
+        Self {
+            content_type,
+            body,
+            headers: Vec::new(),
+            log: None,
+        }
     }
 }
 
@@ -128,9 +142,16 @@ impl From<OutOfMemory> for Stop {
 
 fn serve(request: Request<'_>) -> Step {
     let sent = match job::go_on(request).unwrap_or_else(|| routes::route(request)) {
-        Ok(Reply { content_type, body, headers, .. }) => headers
+        Ok(Reply {
+            content_type,
+            body,
+            headers,
+            ..
+        }) => headers
             .iter()
-            .try_for_each(|(name, value)| request.add_header(name.as_bytes(), request.pool().copy(value.as_bytes())?))
+            .try_for_each(|(name, value)| {
+                request.add_header(name.as_bytes(), request.pool().copy(value.as_bytes())?)
+            })
             .and_then(|()| send(request, 200, content_type, body.as_bytes())),
         Err(Stop::Problem(status, detail)) => {
             let mut space = vec![0; problem::SPACE + problem::DETAIL_SPACE * detail.len()];
@@ -143,7 +164,12 @@ fn serve(request: Request<'_>) -> Step {
     sent.unwrap_or_else(Step::from)
 }
 
-fn send(request: Request<'_>, status: u16, content_type: &'static str, body: &[u8]) -> Result<Step, OutOfMemory> {
+fn send(
+    request: Request<'_>,
+    status: u16,
+    content_type: &'static str,
+    body: &[u8],
+) -> Result<Step, OutOfMemory> {
     request.add_header(b"Cache-Control", b"no-store")?;
     request.add_header(b"X-Content-Type-Options", b"nosniff")?;
     request.add_header(b"Content-Security-Policy", POLICY.as_bytes())?;

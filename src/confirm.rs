@@ -1,16 +1,17 @@
 //! `limit_id_confirm`: learning from the application's answers which credentials are real.
 
-use crate::books::{self, Shelf};
 use crate::identity::{self, Identity};
+use crate::keyval::KeyvalZone;
 use crate::nginx::{
-    self, Conf, Context, Directive, Feature, Flow, Interest, Level, Phase, Request, ResponseEvent, Source,
+    self, Conf, Context, Directive, Feature, Flow, Interest, Level, Phase, Request, ResponseEvent,
+    Source,
 };
 use crate::store::Stores;
 use crate::{log, task};
-use limit_id_engine::book::{self, Confirmation, Subject};
-use limit_id_engine::clock::{DAY, HOUR, SECOND};
-use limit_id_engine::identity::Hasher;
-use limit_id_engine::table::Entry;
+use limit_id_identity::Hasher;
+use limit_id_limiter::clock::{DAY, HOUR, SECOND};
+use limit_id_limiter::keyval::{self, Confirmation, Subject};
+use limit_id_limiter::table::Entry;
 use limit_id_policy::config::params::Params;
 use limit_id_policy::config::{Error, Host, Key, Place, Variable, variable_name};
 use limit_id_policy::identify::{Caller, Ids, is_true, sent_ids};
@@ -28,7 +29,7 @@ pub struct Main {
     /// Of the keys that some location confirms.
     names: Vec<String>,
     /// By the keys' indexes, for those with `store=`.
-    shelves: Vec<Option<Rc<Shelf>>>,
+    keyvals: Vec<Option<Rc<KeyvalZone>>>,
 }
 
 #[derive(Default)]
@@ -51,35 +52,76 @@ impl Feature for Confirm {
     /// The location with `limit_id_confirm` that the request entered last.
     type Ctx<'r> = Cell<Option<&'r Location>>;
 
-    const DIRECTIVES: &'static [Directive<Self>] = &[Directive(c"limit_id_confirm", Context::Location, read)];
+    const DIRECTIVES: &'static [Directive<Self>] =
+        &[Directive(c"limit_id_confirm", Context::Location, read)];
 
-    fn link(conf: &mut Conf<'_>, Main { names, shelves }: &mut Main) -> Result<(), Error> {
+    fn link(conf: &mut Conf<'_>, Main { names, keyvals }: &mut Main) -> Result<(), Error> {
         let identity = conf.main_conf::<Identity>();
-        let (keying, keys): (_, Vec<_>) = (identity.keying()?, identity.keys.iter().cloned().collect());
+        let (keying, keys): (_, Vec<_>) =
+            (identity.keying()?, identity.keys.iter().cloned().collect());
         for key in &keys {
             let table = conf.main_conf::<Identity>().confirmed(key).cloned();
-            let share =
-                |(name, table)| books::add_confirmed(conf, &keying, key, conf.main_conf::<Stores>().find(name)?, table);
-            shelves.push(key.store.as_deref().zip(table).map(share).transpose().map_err(|error| error.at(&key.place))?);
+            let share = |(name, table)| {
+                crate::keyval::add_confirmed(
+                    conf,
+                    &keying,
+                    key,
+                    conf.main_conf::<Stores>().find(name)?,
+                    table,
+                )
+            };
+            keyvals.push(
+                key.store
+                    .as_deref()
+                    .zip(table)
+                    .map(share)
+                    .transpose()
+                    .map_err(|error| error.at(&key.place))?,
+            );
         }
-        for key in keys.iter().filter(|key| key.confirmed.is_some() && !names.contains(&key.name)) {
-            let (name, place, fault) =
-                (&key.name, &key.place, "has confirm=, but no location has \"limit_id_confirm\" for it");
-            conf.log(Level::Warn, format_args!("\"${name}\" {fault}, so it ignores every credential in {place}"));
+        for key in keys
+            .iter()
+            .filter(|key| key.confirmed.is_some() && !names.contains(&key.name))
+        {
+            let (name, place, fault) = (
+                &key.name,
+                &key.place,
+                "has confirm=, but no location has \"limit_id_confirm\" for it",
+            );
+            conf.log(
+                Level::Warn,
+                format_args!("\"${name}\" {fault}, so it ignores every credential in {place}"),
+            );
         }
         Ok(())
     }
 
-    fn merge(conf: &mut Conf<'_>, _: &mut Main, outer: &Location, inner: &mut Location) -> Result<(), Error> {
+    fn merge(
+        conf: &mut Conf<'_>,
+        _: &mut Main,
+        outer: &Location,
+        inner: &mut Location,
+    ) -> Result<(), Error> {
         if conf.is_part_of_location() {
             inner.rules = outer.rules.clone();
         }
         let identity = conf.main_conf::<Identity>();
         for (name, condition, place) in &inner.lines {
-            let key = identity.keys.named(name).filter(|key| key.confirmed.is_some()).ok_or_else(|| {
-                Error::from(format!("\"{name}\" is not a \"limit_id_key\" with confirm=SIZE")).at(place)
-            })?;
-            inner.rules.push(Rule { key: Rc::clone(key), condition: *condition, hasher: identity.keying()?.hasher });
+            let key = identity
+                .keys
+                .named(name)
+                .filter(|key| key.confirmed.is_some())
+                .ok_or_else(|| {
+                    Error::from(format!(
+                        "\"{name}\" is not a \"limit_id_key\" with confirm=SIZE"
+                    ))
+                    .at(place)
+                })?;
+            inner.rules.push(Rule {
+                key: Rc::clone(key),
+                condition: *condition,
+                hasher: identity.keying()?.hasher,
+            });
         }
         if !inner.rules.is_empty() {
             conf.add_handler(Phase::Preaccess, enter);
@@ -91,10 +133,19 @@ impl Feature for Confirm {
     }
 
     fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
-        let ResponseEvent::Outcome(outcome) = event else { return };
+        let ResponseEvent::Outcome(outcome) = event else {
+            return;
+        };
         // A replay or a cached answer tells nothing of this credential as it is now.
-        let is_telling = request.source() == Source::Application && !outcome.is_cached && !request.is_options();
-        let Some(entered) = request.ctx::<Self>().and_then(Cell::get).filter(|_| is_telling) else { return };
+        let is_telling =
+            request.source() == Source::Application && !outcome.is_cached && !request.is_options();
+        let Some(entered) = request
+            .ctx::<Self>()
+            .and_then(Cell::get)
+            .filter(|_| is_telling)
+        else {
+            return;
+        };
         let (location, is_accepted) = match outcome.status {
             // Only where the answer was made: a fallback page says 200 to anyone.
             200..300 if !request.is_error_page() => (request.loc_conf::<Self>(), true),
@@ -107,13 +158,25 @@ impl Feature for Confirm {
     }
 }
 
-fn read(conf: &mut Conf<'_>, main: &mut Main, location: &mut Location, words: &[&str]) -> Result<(), Error> {
-    let (&key, words) = words.split_first().ok_or("\"limit_id_confirm\" needs a key's $name")?;
+fn read(
+    conf: &mut Conf<'_>,
+    main: &mut Main,
+    location: &mut Location,
+    words: &[&str],
+) -> Result<(), Error> {
+    let (&key, words) = words
+        .split_first()
+        .ok_or("\"limit_id_confirm\" needs a key's $name")?;
     let mut params = Params::new(words);
-    let condition = params.take("if")?.map(|param| param.variable(conf)).transpose()?;
+    let condition = params
+        .take("if")?
+        .map(|param| param.variable(conf))
+        .transpose()?;
     params.finish("if=$variable")?;
     main.names.extend(variable_name(key));
-    location.lines.push((key.to_owned(), condition, conf.place()));
+    location
+        .lines
+        .push((key.to_owned(), condition, conf.place()));
     Ok(())
 }
 
@@ -126,15 +189,29 @@ fn enter(request: Request<'_>) -> Flow {
     Ok(())
 }
 
-fn learn<'r>(request: Request<'r>, Rule { key, condition, hasher }: &'r Rule, is_accepted: bool) -> Option<()> {
+fn learn<'r>(
+    request: Request<'r>,
+    Rule {
+        key,
+        condition,
+        hasher,
+    }: &'r Rule,
+    is_accepted: bool,
+) -> Option<()> {
     let table = &identity::confirmed(request.cycle(), key)?.table;
-    let Ok(Ids::One(id)) = sent_ids(Caller { request, hasher }, key) else { return None };
+    let Ok(Ids::One(id)) = sent_ids(Caller { request, hasher }, key) else {
+        return None;
+    };
     let (clock, process) = (nginx::clock(), nginx::process());
     let end = clock.wall + CONFIRMED_FOR;
     match table.get(id, clock) {
         Some(_) if !is_accepted => {
             table.remove(id, process);
-            share(request, key, book::Entry::removal(id, Confirmation::TOPIC));
+            share(
+                request,
+                key,
+                keyval::Entry::removal(id, Confirmation::TOPIC),
+            );
         }
         None if !is_accepted => {}
         // A busy credential does not take a lock for each request.
@@ -143,12 +220,19 @@ fn learn<'r>(request: Request<'r>, Rule { key, condition, hasher }: &'r Rule, is
         known => {
             let forgotten = known.is_none().then(|| table.usage().forgotten);
             table.put(id, Entry::Quota { count: 1, end }, clock, process);
-            share(request, key, book::Entry::new(id, end + SHARED_LONGER, &Confirmation));
+            share(
+                request,
+                key,
+                keyval::Entry::new(id, end + SHARED_LONGER, &Confirmation),
+            );
             if forgotten.is_some_and(|before| table.usage().forgotten > before) {
                 log::fault(
                     request,
                     None,
-                    format_args!("\"${}\" forgot a confirmed credential; raise its confirm=", key.name),
+                    format_args!(
+                        "\"${}\" forgot a confirmed credential; raise its confirm=",
+                        key.name
+                    ),
                 );
             }
         }
@@ -157,8 +241,12 @@ fn learn<'r>(request: Request<'r>, Rule { key, condition, hasher }: &'r Rule, is
 }
 
 /// If this fails, the credential's next success tries again.
-fn share(request: Request<'_>, key: &Key, entry: book::Entry) {
-    if let Some(shelf) = request.main_conf::<Confirm>().shelves[key.index].clone() {
-        task::spawn(async move { _ = shelf.update(entry.id, entry.topic, |_| entry.clone()).await });
+fn share(request: Request<'_>, key: &Key, entry: keyval::Entry) {
+    if let Some(keyval_zone) = request.main_conf::<Confirm>().keyvals[key.index].clone() {
+        task::spawn(async move {
+            _ = keyval_zone
+                .update(entry.id, entry.topic, |_| entry.clone())
+                .await
+        });
     }
 }

@@ -6,11 +6,11 @@ mod view;
 use crate::memory::{self, Memory, SharedTable};
 use crate::nginx::{Conf, Context, Cycle, Directive, Feature};
 use crate::state;
-use limit_id_engine::identity::Secret;
-use limit_id_engine::report::{ConfirmedReport, Report};
+use limit_id_identity::Secret;
 use limit_id_policy::config::params::duplicate;
 use limit_id_policy::config::{self, Error, Key, Keying, Keys};
 use limit_id_policy::identify::{Notes, key_variable};
+use limit_id_policy::report::{ConfirmedReport, Report};
 use std::rc::Rc;
 
 pub struct Identity;
@@ -32,23 +32,41 @@ impl Feature for Identity {
     const DIRECTIVES: &'static [Directive<Self>] = &[
         Directive::<Self>(c"limit_id_key", Context::Http, |conf, main, (), words| {
             let key = main.keys.read(conf, words)?;
-            state::declare(conf, key.confirmed.as_ref().and_then(|memory| memory.state.as_deref()))
+            state::declare(
+                conf,
+                key.confirmed
+                    .as_ref()
+                    .and_then(|memory| memory.state.as_deref()),
+            )
         }),
-        Directive::<Self>(c"limit_id_secret", Context::Http, |conf, main, (), words| {
-            let earlier = main.fixed_secret.replace(config::secret::read(conf, words)?);
-            earlier.map_or(Ok(()), |_| Err(duplicate("limit_id_secret")))
-        }),
+        Directive::<Self>(
+            c"limit_id_secret",
+            Context::Http,
+            |conf, main, (), words| {
+                let earlier = main
+                    .fixed_secret
+                    .replace(config::secret::read(conf, words)?);
+                earlier.map_or(Ok(()), |_| Err(duplicate("limit_id_secret")))
+            },
+        ),
     ];
 
     fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
         // Not earlier, because `limit_id_secret` and state files may be named on any line.
-        let secret = main.fixed_secret.map_or_else(|| secret::of_this_node(conf), Ok)?;
-        let keying = main.keying.insert(Keying::new(secret, main.fixed_secret.is_none()));
+        let secret = main
+            .fixed_secret
+            .map_or_else(|| secret::of_this_node(conf), Ok)?;
+        let keying = main
+            .keying
+            .insert(Keying::new(secret, main.fixed_secret.is_none()));
         main.keys.check()?;
         for key in main.keys.iter() {
-            let table =
-                key.confirmed.as_ref().map(|wanted| memory::share(conf, keying, &format!("${}", key.name), wanted));
-            main.confirmed.push(table.transpose().map_err(|error| error.at(&key.place))?);
+            let table = key
+                .confirmed
+                .as_ref()
+                .map(|wanted| memory::share(conf, keying, &format!("${}", key.name), wanted));
+            main.confirmed
+                .push(table.transpose().map_err(|error| error.at(&key.place))?);
         }
         Ok(())
     }
@@ -58,7 +76,14 @@ impl Feature for Identity {
         for key in main.keys.iter() {
             let index = key.index;
             conf.define_variable(&key.name, move |request| {
-                let Main { keys, keying: Some(keying), .. } = request.main_conf::<Self>() else { return Ok(None) };
+                let Main {
+                    keys,
+                    keying: Some(keying),
+                    ..
+                } = request.main_conf::<Self>()
+                else {
+                    return Ok(None);
+                };
                 key_variable(request.main(), keys.at(index), &keying.hasher)
             })
             .map_err(|error| error.at(&key.place))?;
@@ -69,7 +94,10 @@ impl Feature for Identity {
     fn report(cycle: Cycle<'_>, report: &mut Report) {
         let main = cycle.main_conf::<Self>();
         let of_key = |key: &Rc<Key>| {
-            Some(ConfirmedReport { key: format!("${}", key.name), usage: confirmed(cycle, key)?.table.usage() })
+            Some(ConfirmedReport {
+                key: format!("${}", key.name),
+                usage: confirmed(cycle, key)?.table.usage(),
+            })
         };
         report.confirmed = main.keys.iter().filter_map(of_key).collect();
     }
@@ -82,7 +110,9 @@ impl Main {
 
     /// For later features, once the `http` block is read.
     pub fn keying(&self) -> Result<Keying, Error> {
-        self.keying.clone().ok_or_else(|| "limit_id: the secret is needed before it is known".into())
+        self.keying
+            .clone()
+            .ok_or_else(|| "limit_id: the secret is needed before it is known".into())
     }
 }
 

@@ -1,11 +1,11 @@
 //! An nginx module that limits requests by identity. `docs/architecture.md` is the map.
 
 mod api;
-mod books;
 mod confirm;
 mod fields;
 mod idempotency;
 mod identity;
+mod keyval;
 mod limits;
 mod llm;
 mod log;
@@ -24,7 +24,7 @@ features![
     identity::Identity,
     tokens::Tokens,
     store::Stores,
-    books::Books,
+    keyval::Keyvals,
     queue::Queues,
     llm::Llm,
     limits::Limits,

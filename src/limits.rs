@@ -1,7 +1,7 @@
 //! `limit_id_zone`, `limit_id` and their settings.
 //!
-//! nginx's [`phases`] each pick a [`stage`], which identifies the caller, decides, and may [`answer`]
-//! with a refusal. The response then [`settle`]s the cost.
+//! nginx's [`phases`] each pick a [`stage`], which identifies the caller, decides, and may
+//! [`answer`] with a refusal. The response then [`settle`]s the cost.
 
 mod answer;
 mod calls;
@@ -27,19 +27,22 @@ pub use zone::Zone;
 use crate::identity::Identity;
 use crate::llm::Llm;
 use crate::nginx::{
-    Conf, Context, Cycle, Directive, Feature, Filtered, OutOfMemory, ProcessEvent, Request, ResponseEvent,
+    Conf, Context, Cycle, Directive, Feature, Filtered, OutOfMemory, ProcessEvent, Request,
+    ResponseEvent,
 };
 use crate::{nginx, state};
-use limit_id_engine::report::Report;
-use limit_id_engine::rule::Unit;
-use limit_id_policy::config::{Block, Error, Lines, Linked, Stage, Surroundings, needs_prices};
+use limit_id_limiter::rule::Unit;
+use limit_id_policy::config::{
+    Block, Directives, Error, Linked, Stage, Surroundings, needs_prices,
+};
+use limit_id_policy::report::Report;
 use std::rc::Rc;
 
 pub struct Limits;
 
 #[derive(Default)]
 pub struct Main {
-    lines: Lines,
+    lines: Directives,
     linked: Linked,
     /// By their indexes.
     pub zones: Vec<Rc<Zone>>,
@@ -65,7 +68,10 @@ impl Feature for Limits {
 
     const DIRECTIVES: &'static [Directive<Self>] = &[
         Directive::<Self>(c"limit_id_zone", Context::Http, |conf, main, _, words| {
-            main.lines.read_zone(conf, words)?.iter().try_for_each(|file| state::declare(conf, Some(file)))
+            main.lines
+                .read_zone(conf, words)?
+                .iter()
+                .try_for_each(|file| state::declare(conf, Some(file)))
         }),
         Directive::<Self>(c"limit_id", Context::Anywhere, |conf, main, it, words| {
             main.lines.read_limit(conf, &mut it.block, words)
@@ -76,12 +82,16 @@ impl Feature for Limits {
         Directive::<Self>(c"limit_id_dry_run", Context::Anywhere, |_, _, it, words| {
             it.block.settings.read_dry_run(words)
         }),
-        Directive::<Self>(c"limit_id_stock_rules", Context::Anywhere, |_, _, it, words| {
-            it.block.settings.read_stock_rules(words)
-        }),
-        Directive::<Self>(c"limit_id_log_level", Context::Anywhere, |_, _, it, words| {
-            it.block.settings.read_log_level(words)
-        }),
+        Directive::<Self>(
+            c"limit_id_stock_rules",
+            Context::Anywhere,
+            |_, _, it, words| it.block.settings.read_stock_rules(words),
+        ),
+        Directive::<Self>(
+            c"limit_id_log_level",
+            Context::Anywhere,
+            |_, _, it, words| it.block.settings.read_log_level(words),
+        ),
         Directive::<Self>(c"limit_id_headers", Context::Anywhere, |_, _, it, words| {
             it.block.settings.read_headers(words)
         }),
@@ -92,7 +102,10 @@ impl Feature for Limits {
     }
 
     fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
-        let (identity, lines) = (conf.main_conf::<Identity>(), std::mem::take(&mut main.lines));
+        let (identity, lines) = (
+            conf.main_conf::<Identity>(),
+            std::mem::take(&mut main.lines),
+        );
         let keying = identity.keying()?;
         main.linked = lines.link(conf, &identity.keys, &keying)?;
         for zone in &main.linked.zones {
@@ -100,14 +113,22 @@ impl Feature for Limits {
                 return Err(needs_prices(&zone.name).at(&zone.place));
             }
             let queue = main.linked.queue_terms(conf, zone);
-            let linked = queue.and_then(|queue| Zone::link(conf, &keying, zone, queue, &main.zones));
-            main.zones.push(Rc::new(linked.map_err(|error| error.at(&zone.place))?));
+            let linked =
+                queue.and_then(|queue| Zone::link(conf, &keying, zone, queue, &main.zones));
+            main.zones
+                .push(Rc::new(linked.map_err(|error| error.at(&zone.place))?));
         }
-        main.latest_refusals.resize_with(main.linked.positions(), Default::default);
+        main.latest_refusals
+            .resize_with(main.linked.positions(), Default::default);
         Ok(())
     }
 
-    fn merge(conf: &mut Conf<'_>, main: &mut Main, outer: &Location, inner: &mut Location) -> Result<(), Error> {
+    fn merge(
+        conf: &mut Conf<'_>,
+        main: &mut Main,
+        outer: &Location,
+        inner: &mut Location,
+    ) -> Result<(), Error> {
         let around = Surroundings {
             is_location: conf.is_location(),
             is_part_of_location: conf.is_part_of_location(),
@@ -125,14 +146,26 @@ impl Feature for Limits {
     }
 
     fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
-        variables::define_for_zones(conf, &main.defined_zones().map(Rc::as_ref).collect::<Vec<_>>())
+        variables::define_for_zones(
+            conf,
+            &main.defined_zones().map(Rc::as_ref).collect::<Vec<_>>(),
+        )
     }
 
     fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
         if matches!(event, ProcessEvent::WorkerTick | ProcessEvent::WorkerStop) {
-            cycle.main_conf::<Self>().zones.iter().for_each(usage::send_waiting);
+            cycle
+                .main_conf::<Self>()
+                .zones
+                .iter()
+                .for_each(usage::send_waiting);
         }
-        for memory in cycle.main_conf::<Self>().zones.iter().flat_map(|zone| zone.memories(cycle)) {
+        for memory in cycle
+            .main_conf::<Self>()
+            .zones
+            .iter()
+            .flat_map(|zone| zone.memories(cycle))
+        {
             match event {
                 ProcessEvent::WorkerStart => memory.table.join(nginx::process()),
                 ProcessEvent::WorkerTick => memory.table.reclaim(nginx::process()),
@@ -150,14 +183,20 @@ impl Feature for Limits {
     }
 
     fn report(cycle: Cycle<'_>, report: &mut Report) {
-        report.zones = cycle.main_conf::<Self>().defined_zones().map(|zone| zone.report(cycle)).collect();
+        report.zones = cycle
+            .main_conf::<Self>()
+            .defined_zones()
+            .map(|zone| zone.report(cycle))
+            .collect();
     }
 }
 
 impl Main {
     /// Those that a line defines.
     pub fn defined_zones(&self) -> impl Iterator<Item = &Rc<Zone>> {
-        self.zones.iter().filter(|zone| zone.config.reserves_for.is_none())
+        self.zones
+            .iter()
+            .filter(|zone| zone.config.reserves_for.is_none())
     }
 
     pub fn zone(&self, name: &str) -> Option<&Rc<Zone>> {

@@ -1,13 +1,15 @@
 //! `limit_id_llm`: reading what a call to a model has used, from its response as that passes.
 //!
-//! The limits find the call and reserve for it. This feature [`prepare`]s the request, and hands them each [`Bill`].
+//! The limits find the call and reserve for it. This feature [`prepare`]s the request, and hands
+//! them each [`Bill`].
 
 mod variables;
 
 use crate::nginx::{
-    Conf, Contact, Context, Directive, Feature, Interest, OutOfMemory, Passing, Request, ResponseEvent, Source,
+    Conf, Contact, Context, Directive, Feature, Interest, OutOfMemory, Passing, Request,
+    ResponseEvent, Source,
 };
-use limit_id_engine::llm::{Edit, Meter, Splice, Usage, is_signed, needs_identity};
+use limit_id_llm::{Edit, Meter, Splice, Usage, is_signed, needs_identity};
 use limit_id_policy::View;
 use limit_id_policy::config::{self, Error};
 use limit_id_policy::identify::Call;
@@ -18,7 +20,8 @@ const ACCEPT_ENCODING: &str = "Accept-Encoding";
 
 pub struct Llm;
 
-/// Is called before the client has the bytes that a bill comes of. A later usage replaces an earlier one.
+/// Is called before the client has the bytes that a bill comes of. A later usage replaces an
+/// earlier one.
 pub type OnBill = fn(Request<'_>, &Call<'_>, Bill);
 
 pub struct Metering<'r> {
@@ -35,16 +38,26 @@ impl Feature for Llm {
     type Location = config::Llm;
     type Ctx<'r> = Cell<Option<&'r Metering<'r>>>;
 
-    const DIRECTIVES: &'static [Directive<Self>] =
-        &[Directive::<Self>(c"limit_id_llm", Context::Anywhere, |conf, has_prices, settings, words| {
-            settings.read(conf, words).map(|()| *has_prices |= settings.prices.is_some())
-        })];
+    const DIRECTIVES: &'static [Directive<Self>] = &[Directive::<Self>(
+        c"limit_id_llm",
+        Context::Anywhere,
+        |conf, has_prices, settings, words| {
+            settings
+                .read(conf, words)
+                .map(|()| *has_prices |= settings.prices.is_some())
+        },
+    )];
 
     fn preconfigure(conf: &mut Conf<'_>) -> Result<(), Error> {
         variables::define(conf)
     }
 
-    fn merge(_: &mut Conf<'_>, _: &mut bool, outer: &config::Llm, inner: &mut config::Llm) -> Result<(), Error> {
+    fn merge(
+        _: &mut Conf<'_>,
+        _: &mut bool,
+        outer: &config::Llm,
+        inner: &mut config::Llm,
+    ) -> Result<(), Error> {
         inner.inherit(outer);
         Ok(())
     }
@@ -77,7 +90,8 @@ fn call_of(request: Request<'_>) -> Option<&Call<'_>> {
     request.notes()?.call()
 }
 
-/// Before anything is reserved, so that it is sure to be settled. Does nothing for a request that is no call.
+/// Before anything is reserved, so that it is sure to be settled. Does nothing for a request that
+/// is no call.
 pub fn watch(request: Request<'_>, on_bill: OnBill) -> Result<(), OutOfMemory> {
     if call_of(request).is_none() || Metering::of(request).is_some() {
         return Ok(());
@@ -85,19 +99,23 @@ pub fn watch(request: Request<'_>, on_bill: OnBill) -> Result<(), OutOfMemory> {
     request.observe::<Llm>(Interest::Head)?;
     request.observe::<Llm>(Interest::End)?;
     let (is_prepared, hides_usage, meter, bill) = Default::default();
-    request.ctx_or_new::<Llm>()?.set(Some(request.pool().put(Metering {
-        on_bill,
-        is_prepared,
-        hides_usage,
-        meter,
-        bill,
-    })?));
+    request
+        .ctx_or_new::<Llm>()?
+        .set(Some(request.pool().put(Metering {
+            on_bill,
+            is_prepared,
+            hides_usage,
+            meter,
+            bill,
+        })?));
     Ok(())
 }
 
 /// For a call that has passed its limits: asks for a response whose usage can be read.
 pub fn prepare(request: Request<'_>) -> Result<(), OutOfMemory> {
-    let Some((metering, call)) = Metering::of(request).zip(call_of(request)) else { return Ok(()) };
+    let Some((metering, call)) = Metering::of(request).zip(call_of(request)) else {
+        return Ok(());
+    };
     if metering.is_prepared.replace(true) {
         return Ok(());
     }
@@ -105,7 +123,11 @@ pub fn prepare(request: Request<'_>) -> Result<(), OutOfMemory> {
     if !is_signed || request.headers_named(ACCEPT_ENCODING).any(needs_identity) {
         request.replace_header(ACCEPT_ENCODING, c"identity")?;
     }
-    if let Some(Splice { start, end, text }) = call.ask.splice.filter(|_| call.settings.asks_usage() && !is_signed) {
+    if let Some(Splice { start, end, text }) = call
+        .ask
+        .splice
+        .filter(|_| call.settings.asks_usage() && !is_signed)
+    {
         request.splice_body(start as u64..end as u64, text.as_bytes())?;
         metering.hides_usage.set(true);
     }
@@ -118,7 +140,10 @@ pub fn bill(request: Request<'_>) -> Option<Bill> {
 }
 
 fn may_have_run(request: Request<'_>) -> bool {
-    matches!(request.last_contact(), Contact::Unanswered | Contact::Answered(..400)) || request.has_had_timeout()
+    matches!(
+        request.last_contact(),
+        Contact::Unanswered | Contact::Answered(..400)
+    ) || request.has_had_timeout()
 }
 
 impl<'r> Metering<'r> {
@@ -129,7 +154,10 @@ impl<'r> Metering<'r> {
 
     fn on_head(&self, request: Request<'r>) {
         // The usage in a cached answer was paid for by an earlier call.
-        if request.status() >= 400 || request.is_cached() || request.has_had_upstream() && !may_have_run(request) {
+        if request.status() >= 400
+            || request.is_cached()
+            || request.has_had_upstream() && !may_have_run(request)
+        {
             self.conclude(request);
         }
         if request.status() < 400 {
@@ -139,18 +167,28 @@ impl<'r> Metering<'r> {
     }
 
     fn start_meter(&self, request: Request<'r>) -> Result<(), OutOfMemory> {
-        let coding = request.response_headers().find(|(name, _)| name.eq_ignore_ascii_case(b"Content-Encoding"));
-        let meter = Meter::new(coding.map(|(_, coding)| coding).unwrap_or_default(), self.hides_usage.get());
+        let coding = request
+            .response_headers()
+            .find(|(name, _)| name.eq_ignore_ascii_case(b"Content-Encoding"));
+        let meter = Meter::new(
+            coding.map(|(_, coding)| coding).unwrap_or_default(),
+            self.hides_usage.get(),
+        );
         let meter = meter.for_choices(call_of(request).map_or(1, |call| call.ask.choices));
-        self.meter.set(Some(request.pool().keep(RefCell::new(meter))?));
+        self.meter
+            .set(Some(request.pool().keep(RefCell::new(meter))?));
         request.filter_body::<Llm>(self.hides_usage.get())
     }
 
     /// Goes by what there is of the response.
     #[cold]
     fn conclude(&self, request: Request<'r>) {
-        let Some(call) = call_of(request).filter(|_| request.source() != Source::Refusal) else { return };
-        let repriced = request.has_fallen_back().then(|| call.reprice(request, request.loc_conf::<Llm>()));
+        let Some(call) = call_of(request).filter(|_| request.source() != Source::Refusal) else {
+            return;
+        };
+        let repriced = request
+            .has_fallen_back()
+            .then(|| call.reprice(request, request.loc_conf::<Llm>()));
         let call = repriced.flatten().unwrap_or(call);
         let (usage, seen) = self.meter.get().map_or((None, Usage::default()), |meter| {
             let meter = meter.borrow();

@@ -1,7 +1,7 @@
 //! The error log, with never more lines than a flood should cost.
 
 use crate::nginx::{self, Cycle, Feature, Level, ProcessEvent, Request};
-use limit_id_engine::clock::SECOND;
+use limit_id_limiter::clock::SECOND;
 use limit_id_policy::config::Zone;
 use std::cell::Cell;
 use std::fmt::Arguments;
@@ -36,27 +36,41 @@ impl Feature for Log {
     type Ctx<'r> = ();
 
     fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
-        let Throttles { of_zones, without_zone } = cycle.main_conf::<Self>();
+        let Throttles {
+            of_zones,
+            without_zone,
+        } = cycle.main_conf::<Self>();
         let is_due = |throttle: &&Throttle| match event {
             ProcessEvent::WorkerTick => nginx::clock().steady >= throttle.second_ends.get(),
             _ => event == ProcessEvent::WorkerStop,
         };
-        of_zones.iter().chain([without_zone]).filter(is_due).for_each(Throttle::count_suppressed);
+        of_zones
+            .iter()
+            .chain([without_zone])
+            .filter(is_due)
+            .for_each(Throttle::count_suppressed);
     }
 }
 
 impl Throttles {
     /// For each zone in turn.
     pub fn add_zone(&mut self, zone: &Zone) {
-        self.of_zones.push(Throttle { about: format!("zone \"{}\": ", zone.name), ..Throttle::default() });
+        self.of_zones.push(Throttle {
+            about: format!("zone \"{}\": ", zone.name),
+            ..Throttle::default()
+        });
     }
 }
 
 impl Throttle {
     #[inline]
     fn of<'r>(request: Request<'r>, zone: Option<&Zone>) -> &'r Self {
-        let Throttles { of_zones, without_zone } = request.main_conf::<Log>();
-        zone.and_then(|zone| of_zones.get(zone.index)).unwrap_or(without_zone)
+        let Throttles {
+            of_zones,
+            without_zone,
+        } = request.main_conf::<Log>();
+        zone.and_then(|zone| of_zones.get(zone.index))
+            .unwrap_or(without_zone)
     }
 
     #[inline]
@@ -80,7 +94,14 @@ impl Throttle {
     #[cold]
     fn count_suppressed(&self) {
         if let Some(level) = self.suppressed_level.take() {
-            nginx::log(level, format_args!("limit_id: {}suppressed {} more lines", self.about, self.suppressed.take()));
+            nginx::log(
+                level,
+                format_args!(
+                    "limit_id: {}suppressed {} more lines",
+                    self.about,
+                    self.suppressed.take()
+                ),
+            );
         }
     }
 }
@@ -98,6 +119,10 @@ pub fn fault(request: Request<'_>, zone: Option<&Zone>, message: Arguments<'_>) 
 /// A line that fail2ban's filters pass over.
 pub fn note(request: Request<'_>, level: Level, zone: Option<&Zone>, message: Arguments<'_>) {
     if request.logs(level) && Throttle::of(request, zone).admits(level, true) {
-        request.log(level, format_args!("limit_id: {}{message}", Throttle::of(request, zone).about), None);
+        request.log(
+            level,
+            format_args!("limit_id: {}{message}", Throttle::of(request, zone).about),
+            None,
+        );
     }
 }

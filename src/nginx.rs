@@ -1,7 +1,8 @@
 //! Safe wrappers over nginx's C API: the module's only unsafe code.
 //!
-//! `'r` is a request and its pool, and `'c` is a time in which a configuration cannot end. Nothing is
-//! lent out for longer. Everything here runs on nginx's own thread, and knows no feature by name.
+//! `'r` is a request and its pool, and `'c` is a time in which a configuration cannot end. Nothing
+//! is lent out for longer. Everything here runs on nginx's own thread, and knows no feature by
+//! name.
 #![allow(unsafe_code)]
 
 mod amend;
@@ -73,7 +74,8 @@ struct Global<T>(Cell<T>);
 // SAFETY: the statics of this type are private to code that runs on nginx's thread.
 unsafe impl<T> Sync for Global<T> {}
 
-/// Every function that nginx calls runs in this. A panic would abort the worker; here it fails only the call.
+/// Every function that nginx calls runs in this. A panic would abort the worker; here it fails only
+/// the call.
 #[inline]
 fn guarded<T>(on_panic: T, call: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| {
@@ -84,7 +86,10 @@ fn guarded<T>(on_panic: T, call: impl FnOnce() -> T) -> T {
 
 #[cold]
 fn report(_panic: Box<dyn Any + Send>) {
-    log(Level::Alert, format_args!("limit_id: internal error, please report it"));
+    log(
+        Level::Alert,
+        format_args!("limit_id: internal error, please report it"),
+    );
 }
 
 /// # Safety
@@ -101,7 +106,10 @@ unsafe fn bytes<'a>(string: ngx_str_t) -> &'a [u8] {
 /// For strings that nginx only reads.
 #[inline]
 const fn string(bytes: &[u8]) -> ngx_str_t {
-    ngx_str_t { len: bytes.len(), data: bytes.as_ptr().cast_mut() }
+    ngx_str_t {
+        len: bytes.len(),
+        data: bytes.as_ptr().cast_mut(),
+    }
 }
 
 /// # Safety

@@ -1,14 +1,15 @@
-//! The queue of each zone that has one: handing freed slots on, and waking the workers whose requests get them.
+//! The queue of each zone that has one: handing freed slots on, and waking the workers whose
+//! requests get them.
 //!
-//! A sweep does both again, for what nobody could announce: a slot that another node, an older configuration or a
-//! killed worker has freed.
+//! A sweep does both again, for what nobody could announce: a slot that another node, an older
+//! configuration or a killed worker has freed.
 
 use crate::memory::{self, SharedTable};
 use crate::nginx::{self, Conf, Cycle, Feature, Layout, Level, ProcessEvent, Shared, Waker, wake};
 use crate::store::StoredZone;
-use limit_id_engine::queue::{self, Ending, Locked, Place};
-use limit_id_engine::report::QueueReport;
-use limit_id_engine::table::Entry;
+use limit_id_limiter::queue::QueueReport;
+use limit_id_limiter::queue::{self, Ending, Locked, Place};
+use limit_id_limiter::table::Entry;
 use limit_id_policy::config::{self, Error, Keying, QueueTerms};
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
@@ -56,12 +57,22 @@ impl Feature for Queues {
             WAKE_SELF.with(|it| _ = it.set(Box::new(nginx::at_end_of_turn(wake_waiters))));
             nginx::every(SWEEP_MILLISECONDS, sweep);
             if let Err(error) = wake::listen_to_workers(wake_waiters) {
-                cycle.log(Level::Alert, format_args!("limit_id: waiters will learn late of free slots: {error}"));
+                cycle.log(
+                    Level::Alert,
+                    format_args!("limit_id: waiters will learn late of free slots: {error}"),
+                );
             }
         }
-        for (queue, shared) in queues.iter().filter_map(|queue| Some((queue, queue.shared.get(cycle)?))) {
+        for (queue, shared) in queues
+            .iter()
+            .filter_map(|queue| Some((queue, queue.shared.get(cycle)?)))
+        {
             match event {
-                ProcessEvent::MasterStart => queue.terms.limit.into_iter().for_each(|limit| shared.set_limit(limit)),
+                ProcessEvent::MasterStart => queue
+                    .terms
+                    .limit
+                    .into_iter()
+                    .for_each(|limit| shared.set_limit(limit)),
                 ProcessEvent::WorkerStart => wake_all(shared.drop_the_dead(nginx::process(), true)),
                 ProcessEvent::WorkerTick => wake_all(shared.drop_the_dead(nginx::process(), false)),
                 _ => {}
@@ -77,9 +88,19 @@ pub fn add_zone(
     (table, stored): (SharedTable, Option<Rc<StoredZone>>),
 ) -> Result<Rc<Queue>, Error> {
     let name = memory::name_for(&zone.name, "queue", keying);
-    let shared = conf.share::<QueueLayout>(&name, zone.memory.size, |memory| queue::Queue::new(memory.words))?;
+    let shared = conf.share::<QueueLayout>(&name, zone.memory.size, |memory| {
+        queue::Queue::new(memory.words)
+    })?;
     let (wakers, asked, next_key) = Default::default();
-    let queue = Rc::new(Queue { terms, shared, table, stored, wakers, asked, next_key });
+    let queue = Rc::new(Queue {
+        terms,
+        shared,
+        table,
+        stored,
+        wakers,
+        asked,
+        next_key,
+    });
     conf.main_conf_mut::<Queues>().push(Rc::clone(&queue));
     Ok(queue)
 }
@@ -94,20 +115,35 @@ fn wake_all(workers: Vec<u32>) {
 }
 
 fn wake_waiters(cycle: Cycle<'_>) {
-    for queue in cycle.main_conf::<Queues>().iter().filter(|queue| !queue.wakers.borrow().is_empty()) {
-        let news = queue.with(cycle, |locked| locked.take_news()).unwrap_or_default();
-        news.iter().filter_map(|place| queue.wakers.borrow().get(place).cloned()).for_each(|waker| waker.wake());
+    for queue in cycle
+        .main_conf::<Queues>()
+        .iter()
+        .filter(|queue| !queue.wakers.borrow().is_empty())
+    {
+        let news = queue
+            .with(cycle, |locked| locked.take_news())
+            .unwrap_or_default();
+        news.iter()
+            .filter_map(|place| queue.wakers.borrow().get(place).cloned())
+            .for_each(|waker| waker.wake());
     }
 }
 
 fn sweep(cycle: Cycle<'_>) {
     let is_due = |queue: &&Rc<Queue>| {
         let shared = queue.shared.get(cycle).filter(|shared| shared.depth() > 0);
-        shared.is_some_and(|shared| shared.take_sweep(nginx::clock().steady, SWEEP_MILLISECONDS / 2))
+        shared
+            .is_some_and(|shared| shared.take_sweep(nginx::clock().steady, SWEEP_MILLISECONDS / 2))
     };
     for queue in cycle.main_conf::<Queues>().iter().filter(is_due) {
-        for _ in 0..if queue.stored.is_some() { STORED_KEYS_A_SWEEP } else { KEYS_A_SWEEP } {
-            let key = queue.with(cycle, |locked| locked.next_line(queue.next_key.get())).flatten();
+        for _ in 0..if queue.stored.is_some() {
+            STORED_KEYS_A_SWEEP
+        } else {
+            KEYS_A_SWEEP
+        } {
+            let key = queue
+                .with(cycle, |locked| locked.next_line(queue.next_key.get()))
+                .flatten();
             queue.next_key.set(key.map_or(0, |key| key.wrapping_add(1)));
             let Some(key) = key else { break };
             queue.hand_on(cycle, key, None);
@@ -127,7 +163,11 @@ impl Queue {
         Some(self.shared.get(cycle)?.limit())
     }
 
-    pub fn with<R>(&self, cycle: Cycle<'_>, work: impl FnOnce(&mut Locked<'_, '_>) -> R) -> Option<R> {
+    pub fn with<R>(
+        &self,
+        cycle: Cycle<'_>,
+        work: impl FnOnce(&mut Locked<'_, '_>) -> R,
+    ) -> Option<R> {
         let (result, workers) = self.shared.get(cycle)?.with(nginx::process(), work);
         wake_all(workers);
         Some(result)
@@ -140,7 +180,11 @@ impl Queue {
 
     /// Takes a `place` out of the queue, and calls waiters to the key's free slots.
     pub fn hand_on(self: &Rc<Self>, cycle: Cycle<'_>, key: u64, place: Option<Place>) {
-        self.change(cycle, key, |locked| place.into_iter().for_each(|place| self.forget(locked, place)));
+        self.change(cycle, key, |locked| {
+            place
+                .into_iter()
+                .for_each(|place| self.forget(locked, place))
+        });
     }
 
     pub fn forget(&self, locked: &mut Locked<'_, '_>, place: Place) {
@@ -148,7 +192,8 @@ impl Queue {
         locked.leave(place);
     }
 
-    /// Calls waiters to the key's free slots after `work`: at once in a local zone, and else when the store has answered.
+    /// Calls waiters to the key's free slots after `work`: at once in a local zone, and else when
+    /// the store has answered.
     pub fn change<R>(
         self: &Rc<Self>,
         cycle: Cycle<'_>,
@@ -169,21 +214,28 @@ impl Queue {
     }
 
     fn in_flight_here(&self, cycle: Cycle<'_>, key: u64) -> u64 {
-        self.table.get(cycle).map_or(0, |memory| memory.table.in_flight(key, nginx::process()))
+        self.table
+            .get(cycle)
+            .map_or(0, |memory| memory.table.in_flight(key, nginx::process()))
     }
 
     fn ask_store(self: &Rc<Self>, cycle: Cycle<'_>, key: u64) {
         let is_asked = self.asked.borrow().contains_key(&key);
         self.asked.borrow_mut().insert(key, is_asked);
-        let Some(stored) = self.stored.as_ref().filter(|_| !is_asked) else { return };
+        let Some(stored) = self.stored.as_ref().filter(|_| !is_asked) else {
+            return;
+        };
         let queue = Rc::clone(self);
-        let on_reply = move |reply: Result<_, _>| _ = nginx::with_cycle(|cycle| queue.on_reply(cycle, key, reply.ok()));
+        let on_reply = move |reply: Result<_, _>| {
+            _ = nginx::with_cycle(|cycle| queue.on_reply(cycle, key, reply.ok()))
+        };
         if stored.look_up(cycle, key, on_reply).is_err() {
             self.on_reply(cycle, key, None);
         }
     }
 
-    /// Without a reply the node's own count decides, and those who are called then meet `on_error=`.
+    /// Without a reply the node's own count decides, and those who are called then meet
+    /// `on_error=`.
     fn on_reply(self: &Rc<Self>, cycle: Cycle<'_>, key: u64, reply: Option<Option<Entry>>) {
         self.with(cycle, |locked| match reply {
             Some(Some(Entry::InFlight(count))) => locked.call(key, count),
@@ -197,10 +249,14 @@ impl Queue {
     }
 
     pub fn note(&self, cycle: Cycle<'_>, ending: Ending, milliseconds: u64) {
-        self.shared.get(cycle).inspect(|shared| shared.waits.note(ending, milliseconds));
+        self.shared
+            .get(cycle)
+            .inspect(|shared| shared.waits.note(ending, milliseconds));
     }
 
     pub fn report(&self, cycle: Cycle<'_>) -> Option<QueueReport> {
-        self.shared.get(cycle).map(|shared| shared.waits.report(shared.depth()))
+        self.shared
+            .get(cycle)
+            .map(|shared| shared.waits.report(shared.depth()))
     }
 }

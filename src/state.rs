@@ -1,16 +1,16 @@
-//! `state=`: the master loads each file, the cache manager saves it every few seconds, and the master
-//! saves it once more as it exits. No worker touches the disk.
+//! `state=`: the master loads each file, the cache manager saves it every few seconds, and the
+//! master saves it once more as it exits. No worker touches the disk.
 
 mod keeper;
 
 use crate::nginx::{self, Conf, Cycle, Feature, Level, ProcessEvent};
 use keeper::{Keeper, Kept};
-use limit_id_engine::identity::Secret;
-use limit_id_engine::lock::Word;
-use limit_id_engine::report::Report;
-use limit_id_engine::state::{self, Ownership, Persistent, StateFile};
+use limit_id_identity::Secret;
+use limit_id_limiter::lock::Word;
+use limit_id_limiter::state::{Ownership, Persistent, StateFile};
 use limit_id_policy::config::params::invalid;
 use limit_id_policy::config::{Error, Host, Keying, Place};
+use limit_id_policy::report::Report;
 use std::cell::RefCell;
 use std::fs::DirBuilder;
 use std::io;
@@ -65,31 +65,52 @@ impl Feature for State {
 
 /// The value of `state=` on the line that is being read, if it has one.
 pub fn declare(conf: &mut Conf<'_>, written: Option<&str>) -> Result<(), Error> {
-    let Some(written) = written else { return Ok(()) };
+    let Some(written) = written else {
+        return Ok(());
+    };
     let invalid = |why: &str| invalid(&format!("state={written}"), why);
     let is_name = !written.is_empty() && !written.contains('$') && !written.ends_with('/');
     let path = conf.data_path(written).ok().filter(|_| is_name);
-    let disk = StateFile::new(path.ok_or_else(|| invalid("expected a file's path, without variables"))?);
-    if let Some(ending) = StateFile::RESERVED_ENDINGS.iter().find(|&ending| written.ends_with(ending)) {
-        return Err(invalid(&format!("names that end in {ending} are used beside each state file")));
+    let disk =
+        StateFile::new(path.ok_or_else(|| invalid("expected a file's path, without variables"))?);
+    if let Some(ending) = StateFile::RESERVED_ENDINGS
+        .iter()
+        .find(|&ending| written.ends_with(ending))
+    {
+        return Err(invalid(&format!(
+            "names that end in {ending} are used beside each state file"
+        )));
     }
     let real_path = real_path(&disk);
     let is_same = |other: &&File| other.real_path.as_os_str() == real_path;
     if let Some(first) = conf.main_conf::<State>().files.iter().find(is_same) {
-        return Err(invalid(&format!("that file is already used at {},", first.place)));
+        return Err(invalid(&format!(
+            "that file is already used at {},",
+            first.place
+        )));
     }
-    let file = File { written: written.to_owned(), real_path, disk, place: conf.place(), kept: None };
+    let file = File {
+        written: written.to_owned(),
+        real_path,
+        disk,
+        place: conf.place(),
+        kept: None,
+    };
     conf.main_conf_mut::<State>().files.push(file);
     conf.need_upkeep();
     Ok(())
 }
 
 fn real_path(file: &StateFile) -> PathBuf {
-    let directory = file.directory().canonicalize().unwrap_or_else(|_| file.directory().into());
+    let directory = file
+        .directory()
+        .canonicalize()
+        .unwrap_or_else(|_| file.directory().into());
     directory.join(file.path().file_name().unwrap_or_default())
 }
 
-/// Has a file that was declared keep `contents`. The names are the zone's, for metrics, and that of its shared memory.
+/// Has a file that was declared keep `contents`. The names are the zone's, for metrics, and that of
+/// its shared memory.
 pub fn keep(
     conf: &mut Conf<'_>,
     written: Option<&str>,
@@ -98,25 +119,38 @@ pub fn keep(
     contents: impl Contents,
 ) -> Result<(), Error> {
     let files = &conf.main_conf::<State>().files;
-    let Some(index) = files.iter().position(|file| Some(&*file.written) == written) else { return Ok(()) };
+    let Some(index) = files
+        .iter()
+        .position(|file| Some(&*file.written) == written)
+    else {
+        return Ok(());
+    };
     // So named, the status starts afresh whenever the contents or the file do.
     let status_name = format!("{memory_name}:{}", files[index].disk.path().display());
     let status = conf.share::<[Word]>(&status_name, conf.min_zone_size(), move |memory| {
         // Not earlier, because `user` may follow the `http` block.
-        memory.cycle.main_conf::<State>().files[index].check(memory.cycle).ok().map(|()| memory.words)
+        memory.cycle.main_conf::<State>().files[index]
+            .check(memory.cycle)
+            .ok()
+            .map(|()| memory.words)
     })?;
-    let (file, keying) =
-        (&mut conf.main_conf_mut::<State>().files[index], state::Keying::of(&keying.secret, keying.is_random));
+    let (file, keying) = (
+        &mut conf.main_conf_mut::<State>().files[index],
+        keying.for_state_file(),
+    );
     file.kept = Some(Kept::new(name, keying, Box::new(contents), status));
     Ok(())
 }
 
 impl File {
     fn check(&self, cycle: Cycle<'_>) -> io::Result<()> {
-        let checked = make_directory(cycle, self.disk.directory()).and_then(|()| cycle.as_worker(|| self.disk.check()));
+        let checked = make_directory(cycle, self.disk.directory())
+            .and_then(|()| cycle.as_worker(|| self.disk.check()));
         checked.inspect_err(|error| {
             let (path, place) = (self.disk.path().display(), &self.place);
-            let message = format!("the workers' user cannot write the state file \"{path}\": {error} in {place}");
+            let message = format!(
+                "the workers' user cannot write the state file \"{path}\": {error} in {place}"
+            );
             cycle.log(Level::Emergency, format_args!("{message}"));
         })
     }
@@ -130,22 +164,34 @@ fn make_directory(cycle: Cycle<'_>, path: &Path) -> io::Result<()> {
     }
 }
 
-/// The random secret of the latest file. Asked when there is neither `limit_id_secret` nor a running configuration.
+/// The random secret of the latest file. Asked when there is neither `limit_id_secret` nor a
+/// running configuration.
 pub fn saved_secret(conf: &Conf<'_>) -> Option<Secret> {
-    let headers = conf.main_conf::<State>().files.iter().filter_map(|file| file.disk.header().ok());
-    let secrets = headers.filter_map(|header| Some((header.saved_at, header.keying.random_secret?)));
-    secrets.max_by_key(|&(saved_at, _)| saved_at).map(|(_, secret)| secret)
+    let headers = conf
+        .main_conf::<State>()
+        .files
+        .iter()
+        .filter_map(|file| file.disk.header().ok());
+    let secrets =
+        headers.filter_map(|header| Some((header.saved_at, Secret(header.secret.random_secret?))));
+    secrets
+        .max_by_key(|&(saved_at, _)| saved_at)
+        .map(|(_, secret)| secret)
 }
 
 fn keepers(cycle: Cycle<'_>) -> impl Iterator<Item = Keeper<'_>> {
     let Main { files, ownership } = cycle.main_conf::<State>();
-    files.iter().filter_map(move |file| Keeper::of(cycle, &file.disk, file.kept.as_ref()?, ownership))
+    files
+        .iter()
+        .filter_map(move |file| Keeper::of(cycle, &file.disk, file.kept.as_ref()?, ownership))
 }
 
 fn save_what_is_due(cycle: Cycle<'_>) {
     let ownership = &cycle.main_conf::<State>().ownership;
     let is_asked = ownership.borrow().is_asked_for_save();
-    keepers(cycle).filter(|keeper| is_asked || keeper.is_due()).for_each(|keeper| keeper.save());
+    keepers(cycle)
+        .filter(|keeper| is_asked || keeper.is_due())
+        .for_each(|keeper| keeper.save());
     if is_asked {
         ownership.borrow().answer();
     }
@@ -159,7 +205,10 @@ fn load(cycle: Cycle<'_>) {
         std::thread::sleep(HANDOVER_POLL);
     }
     keepers(cycle).for_each(|keeper| keeper.seize());
-    // An upgrade can only find a random secret in a file. The others are made off the master's time.
-    keepers(cycle).take(1).for_each(|keeper| keeper.save_if_missing());
+    // An upgrade can only find a random secret in a file. The others are made off the master's
+    // time.
+    keepers(cycle)
+        .take(1)
+        .for_each(|keeper| keeper.save_if_missing());
     nginx::refresh_clock();
 }

@@ -8,16 +8,19 @@ mod zone;
 pub use zone::{StoredZone, add_zone};
 
 use crate::nginx::wake::{Bell, without_signals};
-use crate::nginx::{self, Conf, Context, Cycle, Directive, Feature, Level, ProcessEvent, with_cycle};
+use crate::nginx::{
+    self, Conf, Context, Cycle, Directive, Feature, Level, ProcessEvent, with_cycle,
+};
 use health::Health;
-use limit_id_engine::report::Report;
 use limit_id_policy::config::{Error, Place};
+use limit_id_policy::report::Report;
 use limit_id_store::{Call, Endpoint, Failure, Limits, Link, TICK, Value};
 use once_cell::unsync::OnceCell;
 use std::rc::Rc;
 use std::time::Duration;
 
-/// How long an exiting worker waits for calls under way, and then for its leases and slots to return.
+/// How long an exiting worker waits for calls under way, and then for its leases and slots to
+/// return.
 const EXIT_PATIENCE: Duration = Duration::from_millis(250);
 
 pub struct Stores;
@@ -56,7 +59,8 @@ impl Feature for Stores {
     type Location = ();
     type Ctx<'r> = ();
 
-    const DIRECTIVES: &'static [Directive<Self>] = &[Directive(c"limit_id_store", Context::Http, config::read)];
+    const DIRECTIVES: &'static [Directive<Self>] =
+        &[Directive(c"limit_id_store", Context::Http, config::read)];
 
     fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
         config::require_secret(conf, main)
@@ -67,13 +71,20 @@ impl Feature for Stores {
         match event {
             ProcessEvent::WorkerStart if !main.stores.is_empty() => {
                 if let Err(error) = main.limits.get_or_try_init(|| connect(main)) {
-                    nginx::log(Level::Alert, format_args!("limit_id: this worker cannot use any store: {error}"));
+                    nginx::log(
+                        Level::Alert,
+                        format_args!("limit_id: this worker cannot use any store: {error}"),
+                    );
                 }
-                nginx::every(TICK, |cycle| limits().iter().for_each(|limits| tick(cycle, limits)));
+                nginx::every(TICK, |cycle| {
+                    limits().iter().for_each(|limits| tick(cycle, limits))
+                });
             }
             ProcessEvent::WorkerStop => limits().iter().for_each(|limits| {
                 limits.stop(EXIT_PATIENCE);
-                limits.uncarried().for_each(|(zone, taken)| main.zones[zone].put_back(cycle, taken));
+                limits
+                    .uncarried()
+                    .for_each(|(zone, taken)| main.zones[zone].put_back(cycle, taken));
             }),
             ProcessEvent::MasterStart => main.moves.iter().for_each(|zone| zone.make(cycle)),
             _ => {}
@@ -95,12 +106,18 @@ impl Feature for Stores {
 
 /// This worker's limits in all stores.
 pub fn limits() -> Result<Rc<Limits>, Failure> {
-    with_cycle(|cycle| cycle.main_conf::<Stores>().limits.get().cloned()).flatten().ok_or(Failure::Down)
+    with_cycle(|cycle| cycle.main_conf::<Stores>().limits.get().cloned())
+        .flatten()
+        .ok_or(Failure::Down)
 }
 
 fn tick(cycle: Cycle<'_>, limits: &Rc<Limits>) {
     limits.tick();
-    cycle.main_conf::<Stores>().zones.iter().for_each(|zone| zone.carry_some(cycle, limits));
+    cycle
+        .main_conf::<Stores>()
+        .zones
+        .iter()
+        .for_each(|zone| zone.carry_some(cycle, limits));
 }
 
 fn connect(main: &Main) -> std::io::Result<Rc<Limits>> {
@@ -115,13 +132,22 @@ fn connect(main: &Main) -> std::io::Result<Rc<Limits>> {
         )
     })?;
     let flush_soon = nginx::at_end_of_turn(|_| limits().iter().for_each(Limits::flush));
-    Limits::new(link, main.zones.iter().map(|zone| zone.config.clone()).collect(), nginx::clock, flush_soon)
+    Limits::new(
+        link,
+        main.zones.iter().map(|zone| zone.config.clone()).collect(),
+        nginx::clock,
+        flush_soon,
+    )
 }
 
 impl Store {
     /// Runs a script. Unless this fails, `on_reply` is called once, from the event loop and within
     /// the store's timeout. Its request may have ended by then.
-    pub fn run(&self, call: Call, on_reply: impl FnOnce(Result<Value, Failure>) + 'static) -> Result<(), Failure> {
+    pub fn run(
+        &self,
+        call: Call,
+        on_reply: impl FnOnce(Result<Value, Failure>) + 'static,
+    ) -> Result<(), Failure> {
         limits()?.link().run(self.index, call, on_reply)
     }
 

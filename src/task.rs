@@ -18,9 +18,16 @@ pub struct Task {
 }
 
 impl Task {
-    pub fn new(future: impl Future<Output = ()> + 'static, on_pause: impl Fn() + 'static) -> Rc<Self> {
+    pub fn new(
+        future: impl Future<Output = ()> + 'static,
+        on_pause: impl Fn() + 'static,
+    ) -> Rc<Self> {
         let future = RefCell::new(Some(Box::pin(future) as _));
-        Rc::new(Self { future, awaits_reply: Cell::new(false), on_pause: Box::new(on_pause) })
+        Rc::new(Self {
+            future,
+            awaits_reply: Cell::new(false),
+            on_pause: Box::new(on_pause),
+        })
     }
 
     /// Runs it as far as it gets, and says whether it then waits for a store.
@@ -28,7 +35,12 @@ impl Task {
         // It is borrowed if a reply comes as it is asked for.
         if let Ok(mut future) = self.future.try_borrow_mut() {
             let outer = RUNNING.replace(Some(Rc::clone(self)));
-            future.take_if(|future| future.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready());
+            future.take_if(|future| {
+                future
+                    .as_mut()
+                    .poll(&mut Context::from_waker(Waker::noop()))
+                    .is_ready()
+            });
             RUNNING.set(outer);
         }
         self.awaits_reply.get()
@@ -44,7 +56,10 @@ pub fn spawn(future: impl Future<Output = ()> + 'static) {
 pub async fn reply<T: 'static>(
     ask: impl FnOnce(Box<dyn FnOnce(Result<T, Failure>)>) -> Result<(), Failure>,
 ) -> Result<T, Failure> {
-    let (task, place) = (RUNNING.with_borrow(Clone::clone).ok_or(Failure::Down)?, Rc::new(Cell::new(None)));
+    let (task, place) = (
+        RUNNING.with_borrow(Clone::clone).ok_or(Failure::Down)?,
+        Rc::new(Cell::new(None)),
+    );
     let (filled, owner) = (Rc::clone(&place), Rc::downgrade(&task));
     ask(Box::new(move |reply| {
         filled.set(Some(reply));
@@ -55,7 +70,9 @@ pub async fn reply<T: 'static>(
     }))?;
     poll_fn(|_| {
         let reply = place.take();
-        owner.upgrade().inspect(|task| task.awaits_reply.set(reply.is_none()));
+        owner
+            .upgrade()
+            .inspect(|task| task.awaits_reply.set(reply.is_none()));
         reply.map_or(Poll::Pending, Poll::Ready)
     })
     .await
@@ -64,5 +81,12 @@ pub async fn reply<T: 'static>(
 /// Lets other requests run. The task's owner must run it again.
 pub async fn next_turn() {
     let mut has_paused = false;
-    poll_fn(|_| if std::mem::replace(&mut has_paused, true) { Poll::Ready(()) } else { Poll::Pending }).await;
+    poll_fn(|_| {
+        if std::mem::replace(&mut has_paused, true) {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
+    })
+    .await;
 }

@@ -5,14 +5,17 @@ mod remote;
 
 use crate::identity::Identity;
 use crate::log;
-use crate::nginx::{self, Conf, Context, Cycle, Directive, Feature, Level, OutOfMemory, ProcessEvent, Request, Shared};
-use limit_id_engine::clock::MINUTE;
-use limit_id_engine::identity::jwt::{Issuer, Rejection, TokenError, Verifier};
-use limit_id_engine::identity::{Class, Hasher};
-use limit_id_engine::lock::Word;
-use limit_id_engine::report::{Report, TokenReport};
-use limit_id_policy::config::jwt::Line;
+use crate::nginx::{
+    self, Conf, Context, Cycle, Directive, Feature, Level, OutOfMemory, ProcessEvent, Request,
+    Shared,
+};
+use limit_id_identity::jwt::{Issuer, Rejection, TokenError, Verifier};
+use limit_id_identity::{Class, Hasher};
+use limit_id_limiter::clock::MINUTE;
+use limit_id_limiter::lock::Word;
+use limit_id_policy::config::jwt::JwtDirective;
 use limit_id_policy::config::{Error, Host, Variable};
+use limit_id_policy::report::{Report, TokenReport};
 use remote::Remote;
 use std::cell::Cell;
 use std::rc::Rc;
@@ -25,7 +28,7 @@ pub struct Tokens;
 
 #[derive(Default)]
 pub struct Main {
-    lines: Vec<Line>,
+    lines: Vec<JwtDirective>,
     remotes: Vec<Remote>,
     issuers: Rc<[Issuer]>,
     /// In the order of their first lines.
@@ -49,43 +52,59 @@ impl Feature for Tokens {
     /// Once a request's token has failed, it stays so.
     type Ctx<'r> = Cell<Option<TokenError>>;
 
-    const DIRECTIVES: &'static [Directive<Self>] =
-        &[Directive::<Self>(c"limit_id_jwt", Context::Http, |conf, main, (), words| {
-            let line = Line::read(conf, words, main.lines.first())?;
-            line.warnings
-                .iter()
-                .for_each(|warning| conf.log(Level::Warn, format_args!("{warning} in {}", conf.place())));
+    const DIRECTIVES: &'static [Directive<Self>] = &[Directive::<Self>(
+        c"limit_id_jwt",
+        Context::Http,
+        |conf, main, (), words| {
+            let line = JwtDirective::read(conf, words, main.lines.first())?;
+            line.warnings.iter().for_each(|warning| {
+                conf.log(Level::Warn, format_args!("{warning} in {}", conf.place()))
+            });
             remote::add(conf, &mut main.remotes, &line, main.lines.len())?;
             main.lines.push(line);
             Ok(())
-        })];
+        },
+    )];
 
     /// Some modules name their variables only while they merge, so these are defined last.
     fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
         conf.define_variable("limit_id_token_error", |request| {
             Ok(error_of(request).map(|error| error.name().as_bytes()))
         })?;
-        let mut names: Vec<String> =
-            conf.used_variables().into_iter().filter(|name| name.starts_with(PREFIX)).collect();
+        let mut names: Vec<String> = conf
+            .used_variables()
+            .into_iter()
+            .filter(|name| name.starts_with(PREFIX))
+            .collect();
         if main.lines.is_empty() {
-            return names
-                .first()
-                .map_or(Ok(()), |first| Err(format!("\"${first}\" needs a \"limit_id_jwt\" directive").into()));
+            return names.first().map_or(Ok(()), |first| {
+                Err(format!("\"${first}\" needs a \"limit_id_jwt\" directive").into())
+            });
         }
         let subject = format!("{PREFIX}sub");
         names.retain(|name| *name != subject);
         names.insert(0, subject);
         for (index, name) in names.iter().enumerate() {
             conf.define_unlisted_variable(name, move |request| {
-                read(request, index, |_, claim| claim.map(|text| copy(request, text))).flatten().transpose()
+                read(request, index, |_, claim| {
+                    claim.map(|text| copy(request, text))
+                })
+                .flatten()
+                .transpose()
             })?;
         }
         conf.define_variables_with_prefix(PREFIX, unnamed_claim)?;
-        main.errors =
-            Some(conf.share::<[Word]>("limit_id:token-errors:v1", conf.min_zone_size(), |memory| Some(memory.words))?);
+        main.errors = Some(conf.share::<[Word]>(
+            "limit_id:token-errors:v1",
+            conf.min_zone_size(),
+            |memory| Some(memory.words),
+        )?);
         main.link(
             conf.main_conf::<Identity>().keying()?.hasher,
-            names.iter().map(|name| name[PREFIX.len()..].to_owned()).collect(),
+            names
+                .iter()
+                .map(|name| name[PREFIX.len()..].to_owned())
+                .collect(),
         );
         Ok(())
     }
@@ -93,22 +112,38 @@ impl Feature for Tokens {
     fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
         let main = cycle.main_conf::<Self>();
         match event {
-            ProcessEvent::MasterStart => main.remotes.iter().for_each(|remote| remote.make_due(cycle)),
+            ProcessEvent::MasterStart => main
+                .remotes
+                .iter()
+                .for_each(|remote| remote.make_due(cycle)),
             ProcessEvent::WorkerStart if !main.remotes.is_empty() => {
                 tick(cycle);
                 nginx::every(TICK_MILLISECONDS, tick);
             }
-            ProcessEvent::WorkerStop => main.remotes.iter().for_each(|remote| remote.give_up(cycle)),
+            ProcessEvent::WorkerStop => {
+                main.remotes.iter().for_each(|remote| remote.give_up(cycle))
+            }
             _ => {}
         }
     }
 
     fn report(cycle: Cycle<'_>, report: &mut Report) {
         let main = cycle.main_conf::<Self>();
-        report.tokens = main.errors.as_ref().and_then(|errors| errors.get(cycle)).map(|counts| TokenReport {
-            errors: TokenError::NAMES.into_iter().zip(counts.iter().map(|count| count.load(Relaxed))).collect(),
-            key_sets: main.remotes.iter().filter_map(|remote| remote.report(cycle)).collect(),
-        });
+        report.tokens = main
+            .errors
+            .as_ref()
+            .and_then(|errors| errors.get(cycle))
+            .map(|counts| TokenReport {
+                errors: TokenError::NAMES
+                    .into_iter()
+                    .zip(counts.iter().map(|count| count.load(Relaxed)))
+                    .collect(),
+                key_sets: main
+                    .remotes
+                    .iter()
+                    .filter_map(|remote| remote.report(cycle))
+                    .collect(),
+            });
     }
 }
 
@@ -123,21 +158,33 @@ impl Main {
         self.issuers = self.lines.drain(..).map(|line| line.issuer).collect();
         for &variable in &variables {
             if self.places.iter().all(|place| place.variable != variable) {
-                let own = (0..variables.len()).filter(|&index| variables[index] == variable).collect();
+                let own = (0..variables.len())
+                    .filter(|&index| variables[index] == variable)
+                    .collect();
                 let verifier = Verifier::new(Rc::clone(&self.issuers), own, Rc::clone(&wanted));
-                self.places.push(Place { variable, verifier, hasher: Rc::clone(&hasher) });
+                self.places.push(Place {
+                    variable,
+                    verifier,
+                    hasher: Rc::clone(&hasher),
+                });
             }
         }
     }
 }
 
-/// Keys change only here. nginx reads a variable twice, for its length and its bytes, and they must agree.
+/// Keys change only here. nginx reads a variable twice, for its length and its bytes, and they must
+/// agree.
 fn tick(cycle: Cycle<'_>) {
     let main = cycle.main_conf::<Tokens>();
     for remote in &main.remotes {
         if let Some(keys) = remote.tend(cycle) {
-            remote.lines.iter().for_each(|&line| _ = main.issuers[line].keys.replace(Some(Rc::clone(&keys))));
-            main.places.iter().for_each(|place| place.verifier.forget_tokens());
+            remote
+                .lines
+                .iter()
+                .for_each(|&line| _ = main.issuers[line].keys.replace(Some(Rc::clone(&keys))));
+            main.places
+                .iter()
+                .for_each(|place| place.verifier.forget_tokens());
         }
     }
 }
@@ -146,8 +193,10 @@ impl Place {
     /// With its id. It keeps its scheme, which a cached token need not have read.
     #[inline]
     fn token<'r>(&self, request: Request<'r>) -> Option<(u64, &'r [u8])> {
-        let written =
-            self.variable.map_or_else(|| request.main().authorization(), |it| Some(request.main().variable(it)))?;
+        let written = self.variable.map_or_else(
+            || request.main().authorization(),
+            |it| Some(request.main().variable(it)),
+        )?;
         (!written.is_empty()).then(|| (self.hasher.hash(Class::Sent, written), written))
     }
 }
@@ -159,14 +208,27 @@ fn copy<'r>(request: Request<'r>, text: &str) -> Result<&'r [u8], OutOfMemory> {
 
 /// Gives `use_token` the first token that verifies, and its `index`th wanted claim.
 #[inline]
-fn read<'r, R>(request: Request<'r>, index: usize, use_token: impl Fn(&'r [u8], Option<&str>) -> R) -> Option<R> {
-    if request.ctx::<Tokens>().is_some_and(|error| error.get().is_some()) {
+fn read<'r, R>(
+    request: Request<'r>,
+    index: usize,
+    use_token: impl Fn(&'r [u8], Option<&str>) -> R,
+) -> Option<R> {
+    if request
+        .ctx::<Tokens>()
+        .is_some_and(|error| error.get().is_some())
+    {
         return None;
     }
     let mut closest = None;
     for place in &request.main_conf::<Tokens>().places {
-        let Some(token) = place.token(request) else { continue };
-        match place.verifier.claim(token, index, nginx::clock().wall, |claim| use_token(token.1, claim)) {
+        let Some(token) = place.token(request) else {
+            continue;
+        };
+        match place
+            .verifier
+            .claim(token, index, nginx::clock().wall, |claim| {
+                use_token(token.1, claim)
+            }) {
             Ok(result) => return Some(result),
             Err(rejection) => closest = closest.max(meant_as_token(request, place, rejection)),
         }
@@ -178,8 +240,13 @@ fn read<'r, R>(request: Request<'r>, index: usize, use_token: impl Fn(&'r [u8], 
 /// A password or a signature is no broken token.
 #[cold]
 fn meant_as_token(request: Request<'_>, place: &Place, rejection: Rejection) -> Option<Rejection> {
-    let is_bearer = |header: &[u8]| header.get(..6).is_some_and(|scheme| scheme.eq_ignore_ascii_case(b"bearer"));
-    let is_meant = place.variable.is_some() || request.main().authorization().is_some_and(is_bearer);
+    let is_bearer = |header: &[u8]| {
+        header
+            .get(..6)
+            .is_some_and(|scheme| scheme.eq_ignore_ascii_case(b"bearer"))
+    };
+    let is_meant =
+        place.variable.is_some() || request.main().authorization().is_some_and(is_bearer);
     (is_meant || rejection.0 != TokenError::Malformed).then_some(rejection)
 }
 
@@ -187,14 +254,33 @@ fn meant_as_token(request: Request<'_>, place: &Place, rejection: Rejection) -> 
 fn note(request: Request<'_>, (error, line): Rejection) -> Option<()> {
     let (main, now) = (request.main_conf::<Tokens>(), nginx::clock().steady);
     request.ctx_or_new::<Tokens>().ok()?.set(Some(error));
-    main.errors.as_ref()?.get(request.cycle())?.get(error as usize)?.fetch_add(1, Relaxed);
+    main.errors
+        .as_ref()?
+        .get(request.cycle())?
+        .get(error as usize)?
+        .fetch_add(1, Relaxed);
     if error == TokenError::UnknownKey {
-        let is_its = |remote: &&Remote| remote.lines.iter().any(|&it| main.issuers[it].name == main.issuers[line].name);
-        main.remotes.iter().filter(is_its).for_each(|remote| remote.look_for_new_keys(request.cycle()));
+        let is_its = |remote: &&Remote| {
+            remote
+                .lines
+                .iter()
+                .any(|&it| main.issuers[it].name == main.issuers[line].name)
+        };
+        main.remotes
+            .iter()
+            .filter(is_its)
+            .for_each(|remote| remote.look_for_new_keys(request.cycle()));
     }
     if now >= main.quiet_until[error as usize].get() {
         main.quiet_until[error as usize].set(now + MINUTE);
-        log::fault(request, None, format_args!("a token did not verify: {}; logged once a minute", error.name()));
+        log::fault(
+            request,
+            None,
+            format_args!(
+                "a token did not verify: {}; logged once a minute",
+                error.name()
+            ),
+        );
     }
     Some(())
 }
@@ -203,9 +289,16 @@ fn note(request: Request<'_>, (error, line): Rejection) -> Option<()> {
 fn unnamed_claim<'r>(request: Request<'r>, name: &[u8]) -> Result<Option<&'r [u8]>, OutOfMemory> {
     let name = String::from_utf8_lossy(name.get(PREFIX.len()..).unwrap_or_default());
     let claim = |token, subject: Option<&str>| {
-        if name == "sub" { subject.map(str::to_owned) } else { Verifier::unwanted_claim(token, &name) }
+        if name == "sub" {
+            subject.map(str::to_owned)
+        } else {
+            Verifier::unwanted_claim(token, &name)
+        }
     };
-    read(request, 0, claim).flatten().map(|text| copy(request, &text)).transpose()
+    read(request, 0, claim)
+        .flatten()
+        .map(|text| copy(request, &text))
+        .transpose()
 }
 
 fn error_of(request: Request<'_>) -> Option<TokenError> {
@@ -220,8 +313,14 @@ pub fn lacks_keys(request: Request<'_>) -> bool {
 
 /// Whether the request has a token that is still to be verified, while this worker meets bad ones.
 pub fn has_suspect_token(request: Request<'_>) -> bool {
-    request.main_conf::<Tokens>().places.iter().any(|place @ Place { verifier, .. }| {
-        verifier.has_just_met_bad_token(nginx::clock().wall)
-            && place.token(request).is_some_and(|(id, _)| !verifier.is_known(id))
-    })
+    request
+        .main_conf::<Tokens>()
+        .places
+        .iter()
+        .any(|place @ Place { verifier, .. }| {
+            verifier.has_just_met_bad_token(nginx::clock().wall)
+                && place
+                    .token(request)
+                    .is_some_and(|(id, _)| !verifier.is_known(id))
+        })
 }

@@ -35,7 +35,11 @@ pub struct Load {
 impl Load {
     /// The same requests, for a location that has no limit.
     pub fn unlimited(self) -> Self {
-        Self { keys: self.keys.min(MEASURED_REQUESTS), outcome: Outcome::Passed, ..self }
+        Self {
+            keys: self.keys.min(MEASURED_REQUESTS),
+            outcome: Outcome::Passed,
+            ..self
+        }
     }
 }
 
@@ -51,7 +55,12 @@ impl<'a> Callgrind<'a> {
         let mut valgrind = Command::new("valgrind");
         valgrind.args(VALGRIND_OPTIONS);
         let server = Server::start_under(valgrind, config)?;
-        Ok(Self { pid: server.pid(), server, options, dumps: 0 })
+        Ok(Self {
+            pid: server.pid(),
+            server,
+            options,
+            dumps: 0,
+        })
     }
 
     /// Profiles the config's `limiter`th limiter. `name` names the file that `--profile` keeps.
@@ -66,7 +75,11 @@ impl<'a> Callgrind<'a> {
                 connection.send(&(load.request)(key))?;
                 let outcome = connection.receive()?;
                 if outcome != load.outcome {
-                    return Err(format!("{name}: a request was {outcome:?}, not {:?}", load.outcome).into());
+                    return Err(format!(
+                        "{name}: a request was {outcome:?}, not {:?}",
+                        load.outcome
+                    )
+                    .into());
                 }
             }
             Ok(())
@@ -80,7 +93,11 @@ impl<'a> Callgrind<'a> {
     }
 
     /// Profiles one of the things that `send` does so many of.
-    pub fn profile(&mut self, name: &str, mut send: impl FnMut(usize) -> Result<()>) -> Result<Profile> {
+    pub fn profile(
+        &mut self,
+        name: &str,
+        mut send: impl FnMut(usize) -> Result<()>,
+    ) -> Result<Profile> {
         self.command("instrumentation on")?;
         // Lets callgrind rebuild its call stack, which it lost while it was off.
         send(10)?;
@@ -99,7 +116,11 @@ impl<'a> Callgrind<'a> {
     fn dump(&mut self) -> Result<String> {
         self.command("dump")?;
         self.dumps += 1;
-        Ok(fs::read_to_string(self.server.directory().join(format!("callgrind.out.{}", self.dumps)))?)
+        Ok(fs::read_to_string(
+            self.server
+                .directory()
+                .join(format!("callgrind.out.{}", self.dumps)),
+        )?)
     }
 
     fn command(&self, command: &str) -> Result<()> {
@@ -109,7 +130,11 @@ impl<'a> Callgrind<'a> {
             .output()
             .map_err(|error| format!("cannot run vgdb: {error}"))?;
         if !output.status.success() {
-            return Err(format!("vgdb {command}: {}", String::from_utf8_lossy(&output.stderr)).into());
+            return Err(format!(
+                "vgdb {command}: {}",
+                String::from_utf8_lossy(&output.stderr)
+            )
+            .into());
         }
         Ok(())
     }

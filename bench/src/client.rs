@@ -36,7 +36,9 @@ impl Connection {
         let stream = TcpStream::connect(address)?;
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(PATIENCE))?;
-        Ok(Self { stream: BufReader::with_capacity(BUFFER_SIZE, stream) })
+        Ok(Self {
+            stream: BufReader::with_capacity(BUFFER_SIZE, stream),
+        })
     }
 
     pub fn send(&mut self, requests: &str) -> Result<()> {

@@ -13,15 +13,25 @@ pub struct Figures {
 
 impl Figures {
     pub fn compared(ours: f64, stock: f64) -> Self {
-        Self { ours, stock: Some(stock), details: String::new() }
+        Self {
+            ours,
+            stock: Some(stock),
+            details: String::new(),
+        }
     }
 
     pub fn alone(ours: f64) -> Self {
-        Self { ours, stock: None, details: String::new() }
+        Self {
+            ours,
+            stock: None,
+            details: String::new(),
+        }
     }
 
     fn ratio(&self) -> Option<f64> {
-        self.stock.filter(|&stock| stock > 0.0).map(|stock| self.ours / stock)
+        self.stock
+            .filter(|&stock| stock > 0.0)
+            .map(|stock| self.ours / stock)
     }
 }
 
@@ -51,14 +61,17 @@ pub enum Verdict {
 }
 
 impl Target {
-    pub const ZERO: Self = Self::AtMost { must: 0.0, goal: 0.0 };
+    pub const ZERO: Self = Self::AtMost {
+        must: 0.0,
+        goal: 0.0,
+    };
 
     pub fn judge(&self, figures: &Figures) -> Option<Verdict> {
         let (must_met, goal_met) = match *self {
             Self::None => return None,
-            Self::RatioAtMost { must, goal } => {
-                figures.ratio().map_or((false, false), |ratio| (ratio <= must, ratio <= goal))
-            }
+            Self::RatioAtMost { must, goal } => figures
+                .ratio()
+                .map_or((false, false), |ratio| (ratio <= must, ratio <= goal)),
             Self::AtMost { must, goal } => (figures.ours <= must, figures.ours <= goal),
             Self::AtLeast { must, goal } => (figures.ours >= must, figures.ours >= goal),
         };
@@ -80,13 +93,17 @@ impl Target {
 }
 
 pub fn print_heading() {
-    print_line(["row", "unit", "stock", "ours", "ratio", "must", "goal", "result"]);
+    print_line([
+        "row", "unit", "stock", "ours", "ratio", "must", "goal", "result",
+    ]);
 }
 
 pub fn print_row(row: &Row, figures: &Figures) {
     let stock = figures.stock.map_or("-".into(), |stock| stock.to_string());
     let ours = figures.ours.to_string();
-    let ratio = figures.ratio().map_or("-".into(), |ratio| format!("{ratio:.3}"));
+    let ratio = figures
+        .ratio()
+        .map_or("-".into(), |ratio| format!("{ratio:.3}"));
     let [must, goal] = row.target.columns();
     let result = match row.target.judge(figures) {
         None => "-",
@@ -94,10 +111,14 @@ pub fn print_row(row: &Row, figures: &Figures) {
         Some(Verdict::MustMet) => "must met, goal missed",
         Some(Verdict::GoalMet) => "goal met",
     };
-    print_line([row.name, row.unit, &stock, &ours, &ratio, &must, &goal, result]);
+    print_line([
+        row.name, row.unit, &stock, &ours, &ratio, &must, &goal, result,
+    ]);
     print!("{}", figures.details);
 }
 
 fn print_line([name, unit, stock, ours, ratio, must, goal, result]: [&str; 8]) {
-    println!("{name:<15} {unit:<12} {stock:>8} {ours:>8} {ratio:>7} {must:>10} {goal:>10}  {result}");
+    println!(
+        "{name:<15} {unit:<12} {stock:>8} {ours:>8} {ratio:>7} {must:>10} {goal:>10}  {result}"
+    );
 }

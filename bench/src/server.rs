@@ -1,6 +1,7 @@
 //! An nginx that serves `empty_gif` behind each of some limiters.
 //!
-//! The tests' nginx does not fit here: it logs every request, and fails on the alerts of a full stock zone.
+//! The tests' nginx does not fit here: it logs every request, and fails on the alerts of a full
+//! stock zone.
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
@@ -22,11 +23,15 @@ pub struct Limiter<'a> {
 }
 
 impl Limiter<'_> {
-    pub const NONE: Self = Self { http: "", location: "" };
+    pub const NONE: Self = Self {
+        http: "",
+        location: "",
+    };
 }
 
 pub struct Config<'a> {
-    /// Each gets a server and a port of its own, so that finding the location costs the same for all.
+    /// Each gets a server and a port of its own, so that finding the location costs the same for
+    /// all.
     pub limiters: Vec<Limiter<'a>>,
     pub load_module: bool,
     /// With one worker, nginx runs as a single process.
@@ -38,40 +43,61 @@ pub struct Config<'a> {
 
 impl<'a> Config<'a> {
     pub fn new(limiters: &[Limiter<'a>]) -> Self {
-        Self { limiters: limiters.to_vec(), load_module: true, workers: 1, has_api: false, connections: 512 }
+        Self {
+            limiters: limiters.to_vec(),
+            load_module: true,
+            workers: 1,
+            has_api: false,
+            connections: 512,
+        }
     }
 
     pub fn with_api(limiters: &[Limiter<'a>]) -> Self {
-        Self { has_api: true, ..Self::new(limiters) }
+        Self {
+            has_api: true,
+            ..Self::new(limiters)
+        }
     }
 
     pub fn without_module() -> Self {
-        Self { load_module: false, ..Self::new(&[Limiter::NONE]) }
+        Self {
+            load_module: false,
+            ..Self::new(&[Limiter::NONE])
+        }
     }
 
     fn nginx_conf(&self, ports: &[Port], api: Option<&Port>) -> String {
-        let load_module =
-            if self.load_module { format!("load_module {:?};", Installation::get().module) } else { String::new() };
+        let load_module = if self.load_module {
+            format!("load_module {:?};", Installation::get().module)
+        } else {
+            String::new()
+        };
         let processes = match self.workers {
             // The worker's user must be able to write state files and profiles here.
             1 if self.has_api && geteuid().is_root() => "user root;".into(),
             1 if !self.has_api => "master_process off;".into(),
             workers => format!("worker_processes {workers};"),
         };
-        // Off lets pipelined answers share packets, which halves a flood's time, but would stall a race.
+        // Off lets pipelined answers share packets, which halves a flood's time, but would stall a
+        // race.
         let tcp_nodelay = if self.workers == 1 { "off" } else { "on" };
-        let servers = self.limiters.iter().zip(ports).map(|(Limiter { http, location }, port)| {
-            let address = port.address();
-            format!(
-                "{http}
+        let servers = self
+            .limiters
+            .iter()
+            .zip(ports)
+            .map(|(Limiter { http, location }, port)| {
+                let address = port.address();
+                format!(
+                    "{http}
                  server {{
                      listen {address} reuseport backlog=4096;
                      location / {{ {location} empty_gif; }}
                  }}"
-            )
-        });
+                )
+            });
         let api = api.map(|port| {
-            let locations = "location / { limit_id_api write=on; } location = /pid { return 200 $pid; }";
+            let locations =
+                "location / { limit_id_api write=on; } location = /pid { return 200 $pid; }";
             format!("server {{ listen {}; {locations} }}", port.address())
         });
         let connections = self.connections;
@@ -121,7 +147,10 @@ impl Server {
         let directory = TempDir::with_prefix("limit-id-bench-")?;
         let ports: Vec<_> = config.limiters.iter().map(|_| Port::reserve()).collect();
         let api = config.has_api.then(Port::reserve);
-        fs::write(directory.path().join("nginx.conf"), config.nginx_conf(&ports, api.as_ref()))?;
+        fs::write(
+            directory.path().join("nginx.conf"),
+            config.nginx_conf(&ports, api.as_ref()),
+        )?;
         let stderr = directory.path().join("stderr");
         let process = command
             .args(["-p", ".", "-c", "nginx.conf", "-e", "stderr"])
@@ -130,10 +159,19 @@ impl Server {
             .spawn()
             .map_err(|error| format!("cannot run {:?}: {error}", command.get_program()))?;
 
-        let mut server = Self { process, ports, api, directory };
+        let mut server = Self {
+            process,
+            ports,
+            api,
+            directory,
+        };
         // nginx writes its pid once it listens.
         let started = wait_for("nginx to start", || match server.process.try_wait() {
-            Ok(None) => server.directory().join("nginx.pid").exists().then_some(true),
+            Ok(None) => server
+                .directory()
+                .join("nginx.pid")
+                .exists()
+                .then_some(true),
             _ => Some(false),
         });
         if !started {
@@ -161,7 +199,10 @@ impl Server {
 
     /// Of the process that serves requests, if there is one worker.
     pub fn pid(&self) -> u32 {
-        self.api.as_ref().and_then(|_| self.ask_api("/pid").text().parse().ok()).unwrap_or(self.process.id())
+        self.api
+            .as_ref()
+            .and_then(|_| self.ask_api("/pid").text().parse().ok())
+            .unwrap_or(self.process.id())
     }
 
     pub fn master_pid(&self) -> u32 {

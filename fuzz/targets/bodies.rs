@@ -2,8 +2,8 @@
 
 #![no_main]
 
-use limit_id_engine::body::{Aspect, Fields, Unreadable, check_headers};
 use limit_id_fuzz::two_texts;
+use limit_id_identity::body::{Aspect, Fields, Unreadable, check_headers};
 use serde_json::Value;
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -16,7 +16,9 @@ const POINTERS: [&str; 2] = ["/to", "/a/0/to"];
 
 static FIELDS: LazyLock<Fields> = LazyLock::new(|| {
     let mut fields = Fields::default();
-    POINTERS.iter().for_each(|pointer| fields.add_json(pointer).unwrap());
+    POINTERS
+        .iter()
+        .for_each(|pointer| fields.add_json(pointer).unwrap());
     fields.add_form("to");
     fields
 });
@@ -36,7 +38,12 @@ fn read(content_type: &[u8], body: &[u8]) -> Values {
 
 fn assert_charged(values: &Values, value: &str) {
     let value = value.trim_ascii().as_bytes();
-    assert!(value.is_empty() || values.as_ref().map_or(true, |values| values.contains(value)));
+    assert!(
+        value.is_empty()
+            || values
+                .as_ref()
+                .map_or(true, |values| values.contains(value))
+    );
 }
 
 fn check_json(content_type: &[u8], body: &[u8]) {
@@ -44,11 +51,25 @@ fn check_json(content_type: &[u8], body: &[u8]) {
     if labelled.is_ok() && body.starts_with(b"{") {
         serde_json::from_slice::<serde::de::IgnoredAny>(body).unwrap();
     }
-    let Ok(document @ Value::Object(_)) = serde_json::from_slice(body) else { return };
+    let Ok(document @ Value::Object(_)) = serde_json::from_slice(body) else {
+        return;
+    };
     assert!(matches!(labelled, Ok(_) | Err(Unreadable::ValuesTooLong)));
-    assert_eq!(read(JSON, &[b"\xef\xbb\xbf", body, b"\r\n"].concat()), labelled);
-    for value in POINTERS.iter().filter_map(|pointer| document.pointer(pointer)) {
-        for text in value.as_array().into_iter().flatten().chain([value]).filter_map(Value::as_str) {
+    assert_eq!(
+        read(JSON, &[b"\xef\xbb\xbf", body, b"\r\n"].concat()),
+        labelled
+    );
+    for value in POINTERS
+        .iter()
+        .filter_map(|pointer| document.pointer(pointer))
+    {
+        for text in value
+            .as_array()
+            .into_iter()
+            .flatten()
+            .chain([value])
+            .filter_map(Value::as_str)
+        {
             assert_charged(&labelled, text);
             assert_charged(&mislabelled, text);
         }
@@ -63,7 +84,14 @@ fn check_length(body: &[u8]) {
         Ok(())
     });
     if let (Ok(()), Ok(document)) = (read, serde_json::from_slice::<Value>(body)) {
-        assert_eq!(lengths, [document.as_array().map_or(1, Vec::len).to_string().into_bytes()]);
+        assert_eq!(
+            lengths,
+            [document
+                .as_array()
+                .map_or(1, Vec::len)
+                .to_string()
+                .into_bytes()]
+        );
     }
 }
 
@@ -84,5 +112,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (before, after) = body.split_at(line.len().min(body.len()));
     let with_part = [before, PART, after, b"--\r\n"].concat();
     assert_charged(&read(MULTIPART, &with_part), "victim");
-    assert_charged(&read(&[MULTIPART, b";", line].concat(), &[PART, b"--\r\n"].concat()), "victim");
+    assert_charged(
+        &read(
+            &[MULTIPART, b";", line].concat(),
+            &[PART, b"--\r\n"].concat(),
+        ),
+        "victim",
+    );
 });

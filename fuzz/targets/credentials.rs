@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use limit_id_engine::identity::credential::Credential;
+use limit_id_identity::credential::Credential;
 
 fn canonical(credential: Credential<'_>) -> Vec<u8> {
     let rewritten = credential.rewrite(&mut credential.text().to_vec()).to_vec();
@@ -31,7 +31,12 @@ libfuzzer_sys::fuzz_target!(|value: &[u8]| {
     // A backslash is an escape only between quotes.
     if !value.contains(&b'\\') {
         assert_eq!(bare(&[b"\"", value, b"\""]), expected);
-        assert_eq!(bare(&[form_urlencoded::byte_serialize(value).collect::<String>().as_bytes()]), expected);
+        assert_eq!(
+            bare(&[form_urlencoded::byte_serialize(value)
+                .collect::<String>()
+                .as_bytes()]),
+            expected
+        );
     }
     if !value.contains(&b'%') {
         let (head, tail) = value.split_at(value.len() / 2);

@@ -2,11 +2,13 @@
 
 #![no_main]
 
-use limit_id_engine::claim::Wait;
-use limit_id_engine::rule::{Bucket, Calendar, Pace, Quota, Rate, Rule, parse_at_once, parse_cost};
-use limit_id_engine::table::{OnFull, Table};
-use limit_id_engine::units::{duration, size};
 use limit_id_fuzz::{NOW, memory, request};
+use limit_id_limiter::claim::Wait;
+use limit_id_limiter::rule::{
+    Bucket, Calendar, Pace, Quota, Rate, Rule, parse_at_once, parse_cost,
+};
+use limit_id_limiter::table::{OnFull, Table};
+use limit_id_limiter::units::{duration, size};
 
 fn spend(rule: Rule<'_>, allowed: u64, cost: u64) {
     let memory = memory();
@@ -26,7 +28,10 @@ fn spend(rule: Rule<'_>, allowed: u64, cost: u64) {
 libfuzzer_sys::fuzz_target!(|input: &str| {
     let mut values = input.split('\n');
     let [limit, burst, cost] = [(); 3].map(|()| values.next().unwrap_or_default());
-    let (burst, cost) = (parse_at_once(burst).unwrap_or(0), parse_cost(cost).unwrap_or(1).max(1));
+    let (burst, cost) = (
+        parse_at_once(burst).unwrap_or(0),
+        parse_cost(cost).unwrap_or(1).max(1),
+    );
 
     if let Some(time) = duration(limit) {
         assert_eq!(duration(&format!("{time}ms")), Some(time));
@@ -37,13 +42,19 @@ libfuzzer_sys::fuzz_target!(|input: &str| {
     if let Ok(quota) = Quota::parse(limit, &Calendar::utc()) {
         spend(Rule::Quota(quota), quota.limit, cost);
     }
-    if let Ok(bucket @ Bucket { rate, pace, .. }) = Rate::parse(limit).and_then(|rate| Bucket::new(rate, burst, None)) {
+    if let Ok(bucket @ Bucket { rate, pace, .. }) =
+        Rate::parse(limit).and_then(|rate| Bucket::new(rate, burst, None))
+    {
         assert_eq!(Pace::from_bits(pace.to_bits()), Some(pace));
         let kept = u128::from(pace.ticks_per_ms()) * u128::from(rate.period);
         let written = u128::from(pace.ticks_per_request()) * u128::from(rate.requests);
         assert!(kept <= written && written - kept <= written / 8000);
         // A slot's clock covers 34 years of uptime.
         let is_reachable = pace.time_to_drain(bucket.capacity) < 1 << 39;
-        spend(Rule::Rate(bucket), burst + 1, if is_reachable { cost } else { burst + 2 });
+        spend(
+            Rule::Rate(bucket),
+            burst + 1,
+            if is_reachable { cost } else { burst + 2 },
+        );
     }
 });

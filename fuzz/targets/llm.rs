@@ -1,14 +1,19 @@
-//! A response gives the same usage and passes on the same bytes however it is split. A call reads as a plain parser
-//! reads it, also once it has been made to ask for its usage.
+//! A response gives the same usage and passes on the same bytes however it is split. A call reads
+//! as a plain parser reads it, also once it has been made to ask for its usage.
 
 #![no_main]
 
-use limit_id_engine::body::Unreadable;
-use limit_id_engine::llm::{Ask, Format, Meter, Prices, Route, Splice, Tier, Usage};
+use limit_id_identity::body::Unreadable;
+use limit_id_llm::{Ask, Format, Meter, Prices, Route, Splice, Tier, Usage};
 use serde_json::Value;
 
 /// What goes on to the client, and the usage.
-fn meter(coding: &[u8], hides_usage: bool, body: &[u8], part_size: usize) -> (Vec<u8>, Option<Usage>) {
+fn meter(
+    coding: &[u8],
+    hides_usage: bool,
+    body: &[u8],
+    part_size: usize,
+) -> (Vec<u8>, Option<Usage>) {
     let (mut meter, mut passed) = (Meter::new(coding, hides_usage), Vec::new());
     for part in body.chunks(part_size) {
         match meter.read(part) {
@@ -29,10 +34,15 @@ fn check_response(body: &[u8], part_size: usize) {
     let (passed, _) = meter(b"", true, body, part_size);
     let mut rest = body.iter();
     assert!(passed.iter().all(|byte| rest.any(|other| other == byte)));
-    let Ok(document @ Value::Object(_)) = serde_json::from_slice(body) else { return };
+    let Ok(document @ Value::Object(_)) = serde_json::from_slice(body) else {
+        return;
+    };
     let event = format!("data: {document}\n\n");
     let twice = event.repeat(2);
-    assert_eq!(meter(b"", true, twice.as_bytes(), twice.len()), meter(b"", true, twice.as_bytes(), 1));
+    assert_eq!(
+        meter(b"", true, twice.as_bytes(), twice.len()),
+        meter(b"", true, twice.as_bytes(), 1)
+    );
     let whole = meter(b"", true, event.as_bytes(), event.len());
     assert_eq!(meter(b"", true, event.as_bytes(), part_size), whole);
     assert!(whole.0 == event.as_bytes() || whole.0.is_empty() && whole.1.is_some());
@@ -47,21 +57,42 @@ fn check_call(format: Format, body: &[u8]) {
         model = name.to_owned();
         Ok("")
     });
-    let (Ok(ask), Ok(mut call)) = (read, serde_json::from_slice::<Value>(body)) else { return };
+    let (Ok(ask), Ok(mut call)) = (read, serde_json::from_slice::<Value>(body)) else {
+        return;
+    };
     assert_eq!(model, call["model"].as_str().unwrap_or_default());
     if let Some(Splice { start, end, text }) = ask.splice {
         call["stream_options"]["include_usage"] = true.into();
-        assert_eq!(serde_json::from_slice(&[&body[..start], text.as_bytes(), &body[end..]].concat()).ok(), Some(call));
+        assert_eq!(
+            serde_json::from_slice(&[&body[..start], text.as_bytes(), &body[end..]].concat()).ok(),
+            Some(call)
+        );
     }
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let Some((&part_size, body)) = input.split_first() else { return };
+    let Some((&part_size, body)) = input.split_first() else {
+        return;
+    };
     check_response(body, usize::from(part_size) + 1);
-    for format in [Format::Completions, Format::Gemini, Format::Ollama, Format::Bedrock] {
+    for format in [
+        Format::Completions,
+        Format::Gemini,
+        Format::Ollama,
+        Format::Bedrock,
+    ] {
         check_call(format, body);
     }
     Route::of(b"POST", body, std::iter::empty());
-    let most = Usage { input: u64::MAX / 4, output: u64::MAX / 4, ..Usage::default() };
-    Prices::parse(body).map(|it| it.find("a", Format::Completions, None).map(|it| it.of(&most, Tier::default()))).ok();
+    let most = Usage {
+        input: u64::MAX / 4,
+        output: u64::MAX / 4,
+        ..Usage::default()
+    };
+    Prices::parse(body)
+        .map(|it| {
+            it.find("a", Format::Completions, None)
+                .map(|it| it.of(&most, Tier::default()))
+        })
+        .ok();
 });

@@ -23,10 +23,18 @@ libfuzzer_sys::fuzz_target!(|log: &[u8]| {
     check_reports(CONF.as_bytes(), log);
     // Few mutations would find the second format by themselves.
     let as_json = |(line, number): (&[u8], u64)| {
-        let mut parts = line.split(|&byte| byte == b' ').map(String::from_utf8_lossy);
+        let mut parts = line
+            .split(|&byte| byte == b' ')
+            .map(String::from_utf8_lossy);
         let [d, r, k, c] = [(); 4].map(|()| parts.next().unwrap_or_default());
-        format!(r#"{{"t":1800000000.{number},"d":{d},"a":"::1","r":"GET /{r} HTTP/1.1","k":"{k}","c":"{c}"}}"#) + "\n"
+        format!(
+            r#"{{"t":1800000000.{number},"d":{d},"a":"::1","r":"GET /{r} HTTP/1.1","k":"{k}","c":"{c}"}}"#
+        ) + "\n"
     };
-    let log: String = log.split(|&byte| byte == b'\n').zip(0..).map(as_json).collect();
+    let log: String = log
+        .split(|&byte| byte == b'\n')
+        .zip(0..)
+        .map(as_json)
+        .collect();
     check_reports(CONF.as_bytes(), log.as_bytes());
 });

@@ -3,8 +3,8 @@
 use super::{Api, Reply, Stop};
 use crate::nginx::{self, Level, Request, Step};
 use crate::task::Task;
-use limit_id_engine::answer::Escaped;
-use limit_id_engine::clock::MINUTE;
+use limit_id_identity::Escaped;
+use limit_id_limiter::clock::MINUTE;
 use std::cell::Cell;
 use std::rc::Rc;
 
@@ -18,8 +18,15 @@ struct Outcome(Cell<Option<Result<Reply, Stop>>>);
 /// A write goes on when its client leaves, and is logged all the same.
 impl Drop for Outcome {
     fn drop(&mut self) {
-        if let Some(Ok(Reply { log: Some((deed, label)), .. })) = self.0.take() {
-            nginx::log(Level::Notice, format_args!("limit_id: {deed}, key: \"{}\"", Escaped(label.as_bytes())));
+        if let Some(Ok(Reply {
+            log: Some((deed, label)),
+            ..
+        })) = self.0.take()
+        {
+            nginx::log(
+                Level::Notice,
+                format_args!("limit_id: {deed}, key: \"{}\"", Escaped(label.as_bytes())),
+            );
         }
     }
 }
@@ -30,7 +37,9 @@ pub(super) fn start(
 ) -> Result<Reply, Stop> {
     let (outcome, waker) = (Rc::<Outcome>::default(), request.waker()?);
     let place = Rc::clone(&outcome);
-    let task = Task::new(async move { place.0.set(Some(work.await)) }, move || waker.wake());
+    let task = Task::new(async move { place.0.set(Some(work.await)) }, move || {
+        waker.wake()
+    });
     let job = &*request.pool().keep(Job(task, outcome))?;
     request.ctx_or_new::<Api>()?.set(Some(job));
     job.run(request)
@@ -45,11 +54,23 @@ impl Job {
     fn run(&self, request: Request<'_>) -> Result<Reply, Stop> {
         let awaits_store = self.0.run();
         let Some(outcome) = self.1.0.take() else {
-            return Err(Stop::Step(Step::wait(if awaits_store { MINUTE } else { 0 })));
+            return Err(Stop::Step(Step::wait(if awaits_store {
+                MINUTE
+            } else {
+                0
+            })));
         };
         request.ctx::<Api>().inspect(|awaited| awaited.set(None));
-        if let Ok(Reply { log: Some((deed, label)), .. }) = &outcome {
-            request.log(Level::Notice, format_args!("limit_id: {deed}"), Some(label.as_bytes()));
+        if let Ok(Reply {
+            log: Some((deed, label)),
+            ..
+        }) = &outcome
+        {
+            request.log(
+                Level::Notice,
+                format_args!("limit_id: {deed}"),
+                Some(label.as_bytes()),
+            );
         }
         outcome
     }

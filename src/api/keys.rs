@@ -2,18 +2,20 @@
 
 use super::naming::{self, Candidate};
 use super::{Reply, Stop};
-use crate::books::{self, Shelf};
+use crate::keyval::{KeyvalZone, overrides};
 use crate::limits::Zone;
 use crate::nginx::{self, with_cycle};
 use crate::{identity, task};
-use limit_id_engine::book::{self, BanNote, KeyUsage, NEVER, Override, Replacement, Subject, Topic};
-use limit_id_engine::clock::SECOND;
-use limit_id_engine::extras::banned_until;
-use limit_id_engine::identity::Class;
-use limit_id_engine::report::{Spending, date, id_text};
-use limit_id_engine::rule::{Quota, Unit};
-use limit_id_engine::table::Entry;
-use limit_id_policy::config::{self, Counted, Side};
+use limit_id_identity::Class;
+use limit_id_limiter::abuse::banned_until;
+use limit_id_limiter::clock::SECOND;
+use limit_id_limiter::keyval::{
+    self, BanNote, KeyUsage, NEVER, Override, Replacement, Subject, Topic,
+};
+use limit_id_limiter::rule::{Quota, Unit};
+use limit_id_limiter::table::Entry;
+use limit_id_policy::config::{self, AbuseTable, Counted};
+use limit_id_policy::report::{self, Spending, date, id_text};
 use limit_id_policy::steer::Given;
 use limit_id_store::Failure;
 use serde_json::{Value, json};
@@ -23,23 +25,34 @@ pub struct Standing {
     pub candidate: Candidate,
     pub counter: Option<Entry>,
     pub given: Given,
-    pub ban: Option<book::Entry>,
-    usage: Option<book::Entry>,
+    pub ban: Option<keyval::Entry>,
+    usage: Option<keyval::Entry>,
 }
 
 pub(super) fn is_down(zone: &Zone) -> Stop {
-    Stop::problem(503, format!("The store \"{}\" does not answer.", zone.config.store.as_deref().unwrap_or_default()))
+    Stop::problem(
+        503,
+        format!(
+            "The store \"{}\" does not answer.",
+            zone.config.store.as_deref().unwrap_or_default()
+        ),
+    )
 }
 
 pub(super) async fn look_up(zone: Rc<Zone>, candidates: Vec<Candidate>) -> Result<Reply, Stop> {
-    let standings = likeliest(&zone, candidates).await.map_err(|_| is_down(&zone))?;
+    let standings = likeliest(&zone, candidates)
+        .await
+        .map_err(|_| is_down(&zone))?;
     Ok(standings[0].to_json(&zone).into())
 }
 
 /// Leaves out a zone with a constant KEY, which counts no value.
 pub(super) async fn look_up_everywhere(zones: Vec<Rc<Zone>>, text: Vec<u8>) -> Result<Reply, Stop> {
     let (mut found, mut unreachable) = (Vec::new(), Vec::new());
-    for zone in zones.iter().filter(|zone| !matches!(zone.config.counted, Counted::Constant(_))) {
+    for zone in zones
+        .iter()
+        .filter(|zone| !matches!(zone.config.counted, Counted::Constant(_)))
+    {
         match likeliest(zone, naming::of_text(&zone.config, &text)).await {
             Ok(standings) => found.push((zone, standings)),
             Err(_) => unreachable.push(&zone.config.name),
@@ -47,17 +60,39 @@ pub(super) async fn look_up_everywhere(zones: Vec<Rc<Zone>>, text: Vec<u8>) -> R
         task::next_turn().await;
     }
     // What one zone knows says how to read the text in the others.
-    let known: Vec<_> =
-        found.iter().flat_map(|(_, all)| all).filter(|it| it.is_known()).map(|it| it.candidate.id).collect();
-    let is_user =
-        found.iter().flat_map(|(_, all)| all).any(|it| it.is_known() && it.candidate.class == Some(Class::User));
+    let known: Vec<_> = found
+        .iter()
+        .flat_map(|(_, all)| all)
+        .filter(|it| it.is_known())
+        .map(|it| it.candidate.id)
+        .collect();
+    let is_user = found
+        .iter()
+        .flat_map(|(_, all)| all)
+        .any(|it| it.is_known() && it.candidate.class == Some(Class::User));
     let mut keys = Vec::new();
     for (zone, standings) in &mut found {
-        standings.retain(|it| !is_user || it.candidate.class != Some(Class::Sent) || known.contains(&it.candidate.id));
-        standings.iter_mut().for_each(|it| it.candidate.is_guess &= !known.contains(&it.candidate.id));
-        let surest = standings.iter().position(|it| known.contains(&it.candidate.id));
-        let surest = surest.or_else(|| standings.first().is_some_and(|it| it.candidate.is_sure).then_some(0));
-        keys.extend(surest.map_or(&standings[..], |it| &standings[it..=it]).iter().map(|it| it.to_json(zone)));
+        standings.retain(|it| {
+            !is_user || it.candidate.class != Some(Class::Sent) || known.contains(&it.candidate.id)
+        });
+        standings
+            .iter_mut()
+            .for_each(|it| it.candidate.is_guess &= !known.contains(&it.candidate.id));
+        let surest = standings
+            .iter()
+            .position(|it| known.contains(&it.candidate.id));
+        let surest = surest.or_else(|| {
+            standings
+                .first()
+                .is_some_and(|it| it.candidate.is_sure)
+                .then_some(0)
+        });
+        keys.extend(
+            surest
+                .map_or(&standings[..], |it| &standings[it..=it])
+                .iter()
+                .map(|it| it.to_json(zone)),
+        );
     }
     Ok(json!({"keys": keys, "unreachable": unreachable}).into())
 }
@@ -68,38 +103,66 @@ pub async fn likeliest(zone: &Zone, candidates: Vec<Candidate>) -> Result<Vec<St
     for candidate in candidates {
         all.push(Standing::of(zone, candidate).await?);
     }
-    let counted = all.iter().position(Standing::is_counted).map(|index| all.remove(index));
+    let counted = all
+        .iter()
+        .position(Standing::is_counted)
+        .map(|index| all.remove(index));
     if counted.is_some() || all.iter().any(Standing::is_known) {
         all.retain(|it| it.given.replacement.is_some());
     }
     Ok(counted.into_iter().chain(all).collect())
 }
 
-async fn entry_in(shelf: Option<&Rc<Shelf>>, id: u64, topic: Topic) -> Result<Option<book::Entry>, Failure> {
-    if let Some(shelf) = shelf { shelf.get(id, topic).await } else { Ok(None) }
+async fn entry_in(
+    keyval_zone: Option<&Rc<KeyvalZone>>,
+    id: u64,
+    topic: Topic,
+) -> Result<Option<keyval::Entry>, Failure> {
+    if let Some(keyval_zone) = keyval_zone {
+        keyval_zone.get(id, topic).await
+    } else {
+        Ok(None)
+    }
 }
 
 pub fn given(zone: &Zone, id: u64) -> Given {
-    with_cycle(|cycle| books::overrides(cycle, zone.overrides.as_ref())?.of(id)).flatten().unwrap_or_default()
+    with_cycle(|cycle| overrides(cycle, zone.overrides.as_ref())?.of(id))
+        .flatten()
+        .unwrap_or_default()
 }
 
 /// The quota that an override gives.
 pub fn quota_of(zone: &config::Zone, replacement: Replacement<'_>) -> Option<Quota<'static>> {
-    zone.allowance.replaced_by(replacement.limit, zone.unit()).ok()?.fixed_quota()
+    zone.allowance
+        .replaced_by(replacement.limit, zone.unit())
+        .ok()?
+        .fixed_quota()
 }
 
 pub fn date_of(milliseconds: u64) -> Option<String> {
     (milliseconds != NEVER).then(|| date(milliseconds.div_ceil(SECOND)))
 }
 
-pub fn override_json(entry: &book::Entry, unit: Unit) -> Option<Value> {
-    let Override { terms: Replacement { limit, burst }, set_at, note, .. } = entry.read()?;
-    let (burst, ends_at) = (burst.map(|it| unit.to_json(it)), date_of(entry.expiry));
-    Some(json!({"limit": limit, "burst": burst, "note": note, "set_at": date(set_at), "ends_at": ends_at}))
+pub fn override_json(entry: &keyval::Entry, unit: Unit) -> Option<Value> {
+    let Override {
+        terms: Replacement { limit, burst },
+        set_at,
+        note,
+        ..
+    } = entry.read()?;
+    let (burst, ends_at) = (
+        burst.map(|it| report::amount(it, unit)),
+        date_of(entry.expiry),
+    );
+    Some(
+        json!({"limit": limit, "burst": burst, "note": note, "set_at": date(set_at), "ends_at": ends_at}),
+    )
 }
 
-pub fn ban_json(entry: &book::Entry) -> Option<Value> {
-    Some(json!({"ends_at": date_of(entry.expiry), "dry_run": entry.read::<BanNote<'_>>()?.is_dry_run}))
+pub fn ban_json(entry: &keyval::Entry) -> Option<Value> {
+    Some(
+        json!({"ends_at": date_of(entry.expiry), "dry_run": entry.read::<BanNote<'_>>()?.is_dry_run}),
+    )
 }
 
 impl Standing {
@@ -107,17 +170,49 @@ impl Standing {
         let id = candidate.id;
         let counter = match &zone.stored {
             Some(stored) => {
-                task::reply(|done| with_cycle(|it| stored.look_up(it, id, done)).unwrap_or(Err(Failure::Down))).await?
+                task::reply(|done| {
+                    with_cycle(|it| stored.look_up(it, id, done)).unwrap_or(Err(Failure::Down))
+                })
+                .await?
             }
-            None => zone.memory.with(|memory| memory.table.get(id, nginx::clock())).flatten(),
+            None => zone
+                .memory
+                .with(|memory| memory.table.get(id, nginx::clock()))
+                .flatten(),
         };
         let unlisted_ban = || {
-            let until = with_cycle(|it| banned_until(&zone.side(it, Side::Bans)?.table, id, nginx::clock().wall))??;
-            Some(book::Entry::new(id, until, &BanNote { label: "", is_dry_run: false }))
+            let until = with_cycle(|it| {
+                banned_until(
+                    &zone.abuse_table(it, AbuseTable::Bans)?.table,
+                    id,
+                    nginx::clock().wall,
+                )
+            })??;
+            Some(keyval::Entry::new(
+                id,
+                until,
+                &BanNote {
+                    label: "",
+                    is_dry_run: false,
+                },
+            ))
         };
-        let ban = entry_in(zone.bans.as_ref(), id, BanNote::TOPIC).await?.or_else(unlisted_ban);
-        let usage = entry_in(zone.reporter.as_ref().map(|it| &it.shelf), id, KeyUsage::TOPIC).await?;
-        Ok(Self { candidate, counter, given: given(zone, id), ban, usage })
+        let ban = entry_in(zone.bans.as_ref(), id, BanNote::TOPIC)
+            .await?
+            .or_else(unlisted_ban);
+        let usage = entry_in(
+            zone.reporter.as_ref().map(|it| &it.keyval_zone),
+            id,
+            KeyUsage::TOPIC,
+        )
+        .await?;
+        Ok(Self {
+            candidate,
+            counter,
+            given: given(zone, id),
+            ban,
+            usage,
+        })
     }
 
     fn is_counted(&self) -> bool {
@@ -135,20 +230,50 @@ impl Standing {
     /// The best that is known for it, also where it was asked for by its hash.
     pub fn label(&self, zone: &Zone) -> String {
         let (asked, id) = (self.candidate.label(self.is_known()), self.candidate.id);
-        let of_override =
-            self.given.replacement.as_ref().and_then(book::Entry::read::<Override<'_>>).map(|it| it.label);
-        let of_ban = self.ban.as_ref().and_then(book::Entry::read::<BanNote<'_>>).map(|it| it.label);
-        let kept = [Some(&*asked), of_override, self.usage().map(|it| it.label), of_ban].map(Option::unwrap_or_default);
-        let refused = zone.memory.with(|memory| memory.most_refused.read(0)).unwrap_or_default();
-        let listed = refused.iter().filter(|key| key.id == id).map(|key| &*key.label);
+        let of_override = self
+            .given
+            .replacement
+            .as_ref()
+            .and_then(keyval::Entry::read::<Override<'_>>)
+            .map(|it| it.label);
+        let of_ban = self
+            .ban
+            .as_ref()
+            .and_then(keyval::Entry::read::<BanNote<'_>>)
+            .map(|it| it.label);
+        let kept = [
+            Some(&*asked),
+            of_override,
+            self.usage().map(|it| it.label),
+            of_ban,
+        ]
+        .map(Option::unwrap_or_default);
+        let refused = zone
+            .memory
+            .with(|memory| memory.most_refused.read(0))
+            .unwrap_or_default();
+        let listed = refused
+            .iter()
+            .filter(|key| key.id == id)
+            .filter_map(|key| key.label.as_deref());
         let mut labels = kept.into_iter().chain(listed);
-        labels.find(|label| !label.is_empty() && !label.starts_with("hash:")).map_or_else(|| id_text(id), str::to_owned)
+        labels
+            .find(|label| !label.is_empty() && !label.starts_with("hash:"))
+            .map_or_else(|| id_text(id), str::to_owned)
     }
 
     /// Its plan as the report has seen it, with `None` for `off`.
     fn plan(&self, zone: &config::Zone) -> Option<Option<Quota<'static>>> {
-        let latest = self.usage().filter(|it| !it.is_overridden && zone.memory.has_plans)?.latest;
-        Some(latest.limit.zip(zone.allowance.calendar()).map(|(_, calendar)| latest.quota(calendar)))
+        let latest = self
+            .usage()
+            .filter(|it| !it.is_overridden && zone.memory.has_plans)?
+            .latest;
+        Some(
+            latest
+                .limit
+                .zip(zone.allowance.calendar())
+                .map(|(_, calendar)| latest.quota(calendar)),
+        )
     }
 
     /// Without its credit, where it is known.
@@ -162,17 +287,27 @@ impl Standing {
     fn limit(&self, zone: &config::Zone) -> Option<String> {
         match (self.given.replacement(), self.plan(zone), self.counter) {
             (Some(replacement), ..) => Some(replacement.limit.to_owned()),
-            (_, Some(plan), _) => Some(plan.map_or("off".to_owned(), |quota| quota.written(zone.unit()))),
-            (.., Some(Entry::Rate { pace, .. })) if zone.memory.has_plans => pace.written(zone.unit()),
+            (_, Some(plan), _) => {
+                Some(plan.map_or("off".to_owned(), |quota| quota.written(zone.unit())))
+            }
+            (.., Some(Entry::Rate { pace, .. })) if zone.memory.has_plans => {
+                pace.written(zone.unit())
+            }
             _ => None,
         }
     }
 
     /// For a credential of a key with `confirm=`.
     fn is_confirmed(&self, zone: &config::Zone) -> Option<bool> {
-        let Counted::Key(key) = &zone.counted else { return None };
-        let is_there =
-            |memory: &crate::memory::Memory<'_>| memory.table.get(self.candidate.id, nginx::clock()).is_some();
+        let Counted::Key(key) = &zone.counted else {
+            return None;
+        };
+        let is_there = |memory: &crate::memory::Memory<'_>| {
+            memory
+                .table
+                .get(self.candidate.id, nginx::clock())
+                .is_some()
+        };
         with_cycle(|cycle| identity::confirmed(cycle, key).map(is_there))?
             .filter(|_| self.candidate.class == Some(Class::Sent))
     }
@@ -180,8 +315,9 @@ impl Standing {
     pub fn to_json(&self, zone: &Zone) -> Value {
         let (config, clock, unit) = (&*zone.config, nginx::clock(), zone.config.unit());
         let spending = Spending::of(self.counter, clock);
-        let remaining =
-            self.quota(config).map(|quota| (quota.limit + self.given.credit).saturating_sub(spending.spent));
+        let remaining = self
+            .quota(config)
+            .map(|quota| (quota.limit + self.given.credit).saturating_sub(spending.spent));
         let mut json = spending.to_json(unit, clock);
         let more = json!({
             "zone": config.name,
@@ -191,8 +327,8 @@ impl Standing {
             "id": id_text(self.candidate.id),
             "read_as": self.candidate.reading(),
             "limit": self.limit(config).unwrap_or_else(|| config.written_limit.clone()),
-            "remaining": remaining.map(|it| unit.to_json(it)),
-            "credit": unit.to_json(self.given.credit),
+            "remaining": remaining.map(|it| report::amount(it, unit)),
+            "credit": report::amount(self.given.credit, unit),
             "override": self.given.replacement.as_ref().and_then(|entry| override_json(entry, unit)),
             "ban": self.ban.as_ref().and_then(ban_json),
             "confirmed": self.is_confirmed(config),

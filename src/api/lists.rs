@@ -3,20 +3,36 @@
 use super::keys::{ban_json, date_of, given, override_json, quota_of};
 use super::paging::{List, Query, page};
 use super::{Reply, Stop};
-use crate::books::Shelf;
+use crate::keyval::KeyvalZone;
 use crate::limits::Zone;
 use crate::nginx;
-use limit_id_engine::book::{BanNote, Entry, KeyUsage, Override, Spell};
-use limit_id_engine::report::Spending;
+use limit_id_limiter::keyval::{BanNote, Entry, KeyUsage, Override, Spell};
+use limit_id_policy::report::{self, Spending};
 use limit_id_policy::steer::{BLOCKED, OFF};
 use serde_json::{Value, json};
 use std::rc::Rc;
 
 pub(super) async fn keys(query: Query, zone: Rc<Zone>) -> Result<Reply, Stop> {
-    match (&zone.reporter, zone.config.memory.slides && query.is_previous) {
-        (None, _) => Err(Stop::problem(409, "Only a quota zone with report_size= lists its keys.")),
+    match (
+        &zone.reporter,
+        zone.config.memory.slides && query.is_previous,
+    ) {
+        (None, _) => Err(Stop::problem(
+            409,
+            "Only a quota zone with report_size= lists its keys.",
+        )),
         (_, true) => Err(Stop::problem(409, "A sliding window has no previous one.")),
-        _ => page(Keys { min: query.min, is_previous: query.is_previous }, vec![zone], query).await,
+        _ => {
+            page(
+                Keys {
+                    min: query.min,
+                    is_previous: query.is_previous,
+                },
+                vec![zone],
+                query,
+            )
+            .await
+        }
     }
 }
 
@@ -34,11 +50,15 @@ struct Keys {
 }
 
 impl Keys {
-    /// The current one is under what the key has been given since its last request, and says whether that is a block.
+    /// The current one is under what the key has been given since its last request, and says
+    /// whether that is a block.
     fn window(&self, zone: &Zone, entry: &Entry) -> Option<(Spell, bool)> {
         let (usage, clock) = (entry.read::<KeyUsage<'_>>()?, nginx::clock());
         if self.is_previous {
-            return Some((usage.previous(zone.config.allowance.calendar()?, clock.wall)?, false));
+            return Some((
+                usage.previous(zone.config.allowance.calendar()?, clock.wall)?,
+                false,
+            ));
         }
         let (mut spell, given) = (usage.current(clock.wall)?, given(zone, entry.id));
         let quota = match given.replacement() {
@@ -47,25 +67,48 @@ impl Keys {
             None => zone.config.allowance.fixed_quota().map(Some),
         };
         if let Some(quota) = quota {
-            (spell.limit, spell.period) = (quota.map(|it| it.limit), quota.map_or(spell.period, |it| it.period()));
+            (spell.limit, spell.period) = (
+                quota.map(|it| it.limit),
+                quota.map_or(spell.period, |it| it.period()),
+            );
         }
         if zone.config.memory.slides && zone.stored.is_none() {
-            spell.count = Spending::of(zone.memory.with(|memory| memory.table.get(entry.id, clock))?, clock).spent;
+            spell.count = Spending::of(
+                zone.memory
+                    .with(|memory| memory.table.get(entry.id, clock))?,
+                clock,
+            )
+            .spent;
         }
-        Some((Spell { credit: given.credit, ..spell }, given.blocked_until().is_some()))
+        Some((
+            Spell {
+                credit: given.credit,
+                ..spell
+            },
+            given.blocked_until().is_some(),
+        ))
     }
 }
 
 fn share(spell: Spell) -> Option<f64> {
-    spell.limit.map(|limit| spell.count as f64 / (limit + spell.credit).max(1) as f64)
+    spell
+        .limit
+        .map(|limit| spell.count as f64 / (limit + spell.credit).max(1) as f64)
 }
 
 impl List for Keys {
     const NAME: &str = "keys";
-    const COLUMNS: &[&str] = &["spent", "unit", "limit", "credit", "share", "window_ends_at"];
+    const COLUMNS: &[&str] = &[
+        "spent",
+        "unit",
+        "limit",
+        "credit",
+        "share",
+        "window_ends_at",
+    ];
 
-    fn shelf(zone: &Zone) -> Option<&Rc<Shelf>> {
-        zone.reporter.as_ref().map(|reporter| &reporter.shelf)
+    fn keyval_zone(zone: &Zone) -> Option<&Rc<KeyvalZone>> {
+        zone.reporter.as_ref().map(|reporter| &reporter.keyval_zone)
     }
 
     fn rank(&self, zone: &Zone, entry: &Entry) -> Option<u64> {
@@ -81,10 +124,10 @@ impl List for Keys {
             None => OFF.to_owned(),
         };
         let row = json!({
-            "spent": unit.to_json(count),
+            "spent": report::amount(count, unit),
             "unit": unit.name(),
             "limit": limit,
-            "credit": unit.to_json(spell.credit),
+            "credit": report::amount(spell.credit, unit),
             "share": share(Spell { count, ..spell }).map(|share| (share * 1e4).floor() / 1e4),
             "window_ends_at": date_of(spell.end),
         });
@@ -99,7 +142,7 @@ impl List for Overrides {
     const NAME: &str = "overrides";
     const COLUMNS: &[&str] = &["limit", "burst", "set_at", "ends_at", "note"];
 
-    fn shelf(zone: &Zone) -> Option<&Rc<Shelf>> {
+    fn keyval_zone(zone: &Zone) -> Option<&Rc<KeyvalZone>> {
         zone.overrides.as_ref()
     }
 
@@ -108,7 +151,10 @@ impl List for Overrides {
     }
 
     fn row<'e>(&self, zone: &Zone, entry: &'e Entry, _: u64) -> Option<(&'e str, Value)> {
-        Some((entry.read::<Override<'_>>()?.label, override_json(entry, zone.config.unit())?))
+        Some((
+            entry.read::<Override<'_>>()?.label,
+            override_json(entry, zone.config.unit())?,
+        ))
     }
 }
 
@@ -119,7 +165,7 @@ impl List for Bans {
     const NAME: &str = "bans";
     const COLUMNS: &[&str] = &["ends_at", "dry_run"];
 
-    fn shelf(zone: &Zone) -> Option<&Rc<Shelf>> {
+    fn keyval_zone(zone: &Zone) -> Option<&Rc<KeyvalZone>> {
         zone.bans.as_ref()
     }
 

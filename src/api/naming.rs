@@ -1,11 +1,11 @@
 //! From what an operator typed to the keys that it may stand for, read as the zone reads a request.
 
-use limit_id_engine::answer::Scope;
-use limit_id_engine::identity::credential::Credential;
-use limit_id_engine::identity::spelling::Spelling;
-use limit_id_engine::identity::{Class, Network, id_of_label};
-use limit_id_engine::report::id_text;
+use limit_id_identity::credential::Credential;
+use limit_id_identity::spelling::Spelling;
+use limit_id_identity::{Class, Network, id_of_label};
+use limit_id_policy::answer::Scope;
 use limit_id_policy::config::{Counted, Key, Source, Zone};
+use limit_id_policy::report::id_text;
 use std::net::IpAddr;
 
 pub struct Candidate {
@@ -21,7 +21,13 @@ pub struct Candidate {
 
 impl Candidate {
     fn hashed(id: u64, class: Option<Class>) -> Self {
-        Self { id, label: None, is_guess: false, is_sure: false, class }
+        Self {
+            id,
+            label: None,
+            is_guess: false,
+            is_sure: false,
+            class,
+        }
     }
 
     fn of(zone: &Zone, class: Class, text: &[u8]) -> Self {
@@ -29,7 +35,10 @@ impl Candidate {
     }
 
     fn shown(self, zone: &Zone, label: String) -> Self {
-        Self { label: (zone.scope != Scope::Destination).then_some(label), ..self }
+        Self {
+            label: (zone.scope != Scope::Destination).then_some(label),
+            ..self
+        }
     }
 
     pub fn reading(&self) -> &'static str {
@@ -44,7 +53,10 @@ impl Candidate {
 
     /// A guess is confirmed by having spent something under that name.
     pub fn label(&self, has_spent: bool) -> String {
-        self.label.clone().filter(|_| has_spent || !self.is_guess).unwrap_or_else(|| id_text(self.id))
+        self.label
+            .clone()
+            .filter(|_| has_spent || !self.is_guess)
+            .unwrap_or_else(|| id_text(self.id))
     }
 }
 
@@ -55,7 +67,10 @@ pub fn of_label(zone: &Zone, label: &[u8]) -> Vec<Candidate> {
     } else if let Some(name) = label.strip_prefix(b"user:") {
         of_user(zone, name)
     } else {
-        id_of_label(label, &zone.hasher).map(|id| Candidate::hashed(id, None)).into_iter().collect()
+        id_of_label(label, &zone.hasher)
+            .map(|id| Candidate::hashed(id, None))
+            .into_iter()
+            .collect()
     }
 }
 
@@ -63,21 +78,26 @@ pub fn of_label(zone: &Zone, label: &[u8]) -> Vec<Candidate> {
 pub fn of_text(zone: &Zone, text: &[u8]) -> Vec<Candidate> {
     let mut found = of_label(zone, text);
     found.extend(of_address(zone, text));
-    found.iter_mut().for_each(|candidate| candidate.is_sure = true);
+    found
+        .iter_mut()
+        .for_each(|candidate| candidate.is_sure = true);
     match zone.counted {
         Counted::Constant(id) => found.push(Candidate::hashed(id, None)),
         Counted::Text(..) => found.push(Candidate::of(zone, Class::Text, text)),
         Counted::Key(ref key) => {
             if key.has_sent_source() {
-                found.iter_mut().for_each(|labelled| labelled.is_guess = text.starts_with(b"user:"));
+                found
+                    .iter_mut()
+                    .for_each(|labelled| labelled.is_guess = text.starts_with(b"user:"));
             }
             for source in &key.sources {
                 match source {
-                    Source::User(_) => found.extend(
-                        of_user(zone, text)
-                            .into_iter()
-                            .map(|user| Candidate { is_guess: key.has_sent_source(), ..user }),
-                    ),
+                    Source::User(_) => {
+                        found.extend(of_user(zone, text).into_iter().map(|user| Candidate {
+                            is_guess: key.has_sent_source(),
+                            ..user
+                        }))
+                    }
                     Source::Sent => found.extend(of_sent(zone, key, text)),
                     Source::Address(_) => {}
                 }
@@ -91,18 +111,25 @@ pub fn of_text(zone: &Zone, text: &[u8]) -> Vec<Candidate> {
 
 fn of_address(zone: &Zone, text: &[u8]) -> Vec<Candidate> {
     let text = String::from_utf8_lossy(text);
-    let address = text.parse::<IpAddr>().ok().map(|address| address.to_canonical());
+    let address = text
+        .parse::<IpAddr>()
+        .ok()
+        .map(|address| address.to_canonical());
     match (&zone.counted, address) {
         (Counted::Key(key), _) => {
-            let Some(&Source::Address(prefixes)) = key.sources.last() else { return Vec::new() };
-            // A network counts as its first address, so that a wrong prefix length still finds the key.
+            let Some(&Source::Address(prefixes)) = key.sources.last() else {
+                return Vec::new();
+            };
+            // A network counts as its first address, so that a wrong prefix length still finds the
+            // key.
             let address = Network::parse(&text).map(|network| match network {
                 Network::V4(address, _) => IpAddr::from(address),
                 Network::V6(address, _) => IpAddr::from(address),
             });
             let network = address.map(|address| Network::of(address, prefixes));
             let candidate = |it: Network| {
-                Candidate::hashed(it.id(&zone.hasher), Some(Class::Address)).shown(zone, format!("ip:{it}"))
+                Candidate::hashed(it.id(&zone.hasher), Some(Class::Address))
+                    .shown(zone, format!("ip:{it}"))
             };
             network.map(candidate).into_iter().collect()
         }
@@ -113,14 +140,18 @@ fn of_address(zone: &Zone, text: &[u8]) -> Vec<Candidate> {
                 IpAddr::V6(address) => address.octets().to_vec(),
             };
             let spellings = [binary, address.to_string().into_bytes()];
-            spellings.map(|text| Candidate::of(zone, Class::Text, &text)).into()
+            spellings
+                .map(|text| Candidate::of(zone, Class::Text, &text))
+                .into()
         }
         _ => Vec::new(),
     }
 }
 
 fn of_user(zone: &Zone, name: &[u8]) -> Vec<Candidate> {
-    let Counted::Key(key) = &zone.counted else { return Vec::new() };
+    let Counted::Key(key) = &zone.counted else {
+        return Vec::new();
+    };
     if key.variables().next().is_none() {
         return Vec::new();
     }
@@ -136,13 +167,21 @@ fn of_user(zone: &Zone, name: &[u8]) -> Vec<Candidate> {
 }
 
 fn of_sent(zone: &Zone, key: &Key, text: &[u8]) -> Vec<Candidate> {
-    let with_scheme = key.sent.authorization.then(|| Credential::from_authorization(text));
+    let with_scheme = key
+        .sent
+        .authorization
+        .then(|| Credential::from_authorization(text));
     let credentials = with_scheme.into_iter().chain([Credential::bare(text)]);
     let values = match key.spelling {
         Some(spelling) => spelled(spelling, text),
-        None => credentials.map(|credential| credential.rewrite(&mut credential.text().to_vec()).to_vec()).collect(),
+        None => credentials
+            .map(|credential| credential.rewrite(&mut credential.text().to_vec()).to_vec())
+            .collect(),
     };
-    values.iter().map(|value| Candidate::of(zone, Class::Sent, value)).collect()
+    values
+        .iter()
+        .map(|value| Candidate::of(zone, Class::Sent, value))
+        .collect()
 }
 
 /// Empty for a list of more values than a request may carry.
@@ -150,8 +189,8 @@ fn spelled(spelling: Spelling, text: &[u8]) -> Vec<Vec<u8>> {
     let mut values = Vec::new();
     let read = spelling.each(text, &mut |value| {
         values.push(value.to_vec());
-        if values.len() > limit_id_engine::identity::MAX_VALUES {
-            return Err(limit_id_engine::body::Unreadable::TooManyValues);
+        if values.len() > limit_id_identity::MAX_VALUES {
+            return Err(limit_id_identity::body::Unreadable::TooManyValues);
         }
         Ok(())
     });

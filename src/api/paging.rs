@@ -1,12 +1,13 @@
-//! One page of a list, as JSON or CSV. It walks whole books, a step in each turn of the event loop.
+//! One page of a list, as JSON or CSV. It walks whole keyvals, a step in each turn of the event
+//! loop.
 
 use super::keys::is_down;
 use super::{Reply, Stop};
-use crate::books::Shelf;
+use crate::keyval::KeyvalZone;
 use crate::limits::Zone;
 use crate::{nginx, task};
-use limit_id_engine::book::Entry;
-use limit_id_engine::report::id_text;
+use limit_id_limiter::keyval::Entry;
+use limit_id_policy::report::id_text;
 use serde_json::{Value, json};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -36,7 +37,7 @@ pub trait List {
     /// Those after `zone`, `label` and `id`.
     const COLUMNS: &[&str];
 
-    fn shelf(zone: &Zone) -> Option<&Rc<Shelf>>;
+    fn keyval_zone(zone: &Zone) -> Option<&Rc<KeyvalZone>>;
     /// The highest comes first. `None` leaves the entry out.
     fn rank(&self, zone: &Zone, entry: &Entry) -> Option<u64>;
     /// With its kept label.
@@ -46,39 +47,76 @@ pub trait List {
 impl Query {
     /// `own` are the parameters that not every list has.
     pub(super) fn read(text: &[u8], own: &[&str]) -> Result<Self, Stop> {
-        let (mut query, mut kept) = (Self::default(), form_urlencoded::Serializer::new(String::new()));
+        let (mut query, mut kept) = (
+            Self::default(),
+            form_urlencoded::Serializer::new(String::new()),
+        );
         let known = [own, &["format", "limit", "cursor"]].concat();
         for (name, value) in form_urlencoded::parse(text) {
-            let choice = |words: [&str; 2]| words.iter().position(|&word| word == value).map(|it| it == 1);
+            let choice = |words: [&str; 2]| {
+                words
+                    .iter()
+                    .position(|&word| word == value)
+                    .map(|it| it == 1)
+            };
             let (read, expected) = match &*name {
                 name if !known.contains(&name) => {
-                    return Err(Stop::problem(400, format!("The parameters of this list are {}.", known.join(", "))));
+                    return Err(Stop::problem(
+                        400,
+                        format!("The parameters of this list are {}.", known.join(", ")),
+                    ));
                 }
                 "min" => (
-                    value.parse().ok().filter(|min| (0.0..=10.0).contains(min)).map(|min| query.min = min),
+                    value
+                        .parse()
+                        .ok()
+                        .filter(|min| (0.0..=10.0).contains(min))
+                        .map(|min| query.min = min),
                     "a share of the limit, such as 0.8",
                 ),
-                "window" => (choice(["current", "previous"]).map(|it| query.is_previous = it), "current or previous"),
-                "format" => (choice(["json", "csv"]).map(|it| query.is_csv = it), "json or csv"),
+                "window" => (
+                    choice(["current", "previous"]).map(|it| query.is_previous = it),
+                    "current or previous",
+                ),
+                "format" => (
+                    choice(["json", "csv"]).map(|it| query.is_csv = it),
+                    "json or csv",
+                ),
                 "limit" => (
-                    value.parse().ok().filter(|&it| it > 0).map(|it: usize| query.limit = Some(it.min(MAX_ROWS))),
+                    value
+                        .parse()
+                        .ok()
+                        .filter(|&it| it > 0)
+                        .map(|it: usize| query.limit = Some(it.min(MAX_ROWS))),
                     "a number above 0",
                 ),
-                _ => (read_cursor(&value).map(|it| query.after = Some(it)), "the next_cursor of a page"),
+                _ => (
+                    read_cursor(&value).map(|it| query.after = Some(it)),
+                    "the next_cursor of a page",
+                ),
             };
             read.ok_or_else(|| {
-                Stop::problem(400, format!("The parameter \"{name}\" is invalid: expected {expected}."))
+                Stop::problem(
+                    400,
+                    format!("The parameter \"{name}\" is invalid: expected {expected}."),
+                )
             })?;
             if name != "cursor" {
                 kept.append_pair(&name, &value);
             }
         }
-        Ok(Self { kept: kept.append_pair("cursor", "").finish(), ..query })
+        Ok(Self {
+            kept: kept.append_pair("cursor", "").finish(),
+            ..query
+        })
     }
 }
 
 fn read_cursor(text: &str) -> Option<Place> {
-    let numbers: Vec<_> = text.split('-').map(|it| u64::from_str_radix(it, 16).ok()).collect::<Option<_>>()?;
+    let numbers: Vec<_> = text
+        .split('-')
+        .map(|it| u64::from_str_radix(it, 16).ok())
+        .collect::<Option<_>>()?;
     let [rank, zone, id] = numbers.try_into().ok()?;
     Some((Reverse(rank), zone as usize, id))
 }
@@ -90,36 +128,78 @@ pub fn extend(object: &mut Value, more: Value) {
     }
 }
 
-pub(super) async fn page<L: List>(list: L, zones: Vec<Rc<Zone>>, query: Query) -> Result<Reply, Stop> {
-    let limit = query.limit.unwrap_or(if query.is_csv { MAX_ROWS } else { USUAL_ROWS });
+pub(super) async fn page<L: List>(
+    list: L,
+    zones: Vec<Rc<Zone>>,
+    query: Query,
+) -> Result<Reply, Stop> {
+    let limit = query
+        .limit
+        .unwrap_or(if query.is_csv { MAX_ROWS } else { USUAL_ROWS });
     let (mut first, is_incomplete) = first_entries(&list, &zones, query.after, limit + 1).await?;
-    let last = (first.len() > limit).then(|| first.pop_last().and(first.last_key_value())).flatten();
+    let last = (first.len() > limit)
+        .then(|| first.pop_last().and(first.last_key_value()))
+        .flatten();
     let cursor = last.map(|((Reverse(rank), zone, id), _)| format!("{rank:x}-{zone:x}-{id:x}"));
     let columns = [&["zone", "label", "id"], L::COLUMNS].concat();
-    let mut rows = if query.is_csv { columns.join(",") + "\r\n" } else { String::new() };
+    let mut rows = if query.is_csv {
+        columns.join(",") + "\r\n"
+    } else {
+        String::new()
+    };
     for (count, ((Reverse(rank), zone, id), entry)) in first.into_iter().enumerate() {
-        let Some((label, mut row)) = list.row(&zones[zone], &entry, rank) else { continue };
-        let label = if label.is_empty() { id_text(id) } else { label.to_owned() };
-        extend(&mut row, json!({"zone": zones[zone].config.name, "label": label, "id": id_text(id)}));
+        let Some((label, mut row)) = list.row(&zones[zone], &entry, rank) else {
+            continue;
+        };
+        let label = if label.is_empty() {
+            id_text(id)
+        } else {
+            label.to_owned()
+        };
+        extend(
+            &mut row,
+            json!({"zone": zones[zone].config.name, "label": label, "id": id_text(id)}),
+        );
         rows += &match query.is_csv {
-            true => columns.iter().map(|&name| cell(&row[name])).collect::<Vec<_>>().join(",") + "\r\n",
+            true => {
+                columns
+                    .iter()
+                    .map(|&name| cell(&row[name]))
+                    .collect::<Vec<_>>()
+                    .join(",")
+                    + "\r\n"
+            }
             false => format!("{}{row}", if rows.is_empty() { "" } else { "," }),
         };
         if count % ROWS_A_TURN == 0 {
             task::next_turn().await;
         }
     }
-    let next = cursor.as_ref().map(|cursor| ("Link", format!("<?{}{cursor}>; rel=\"next\"", query.kept)));
-    let headers = next.into_iter().chain(is_incomplete.then(|| ("X-Incomplete", "true".to_owned()))).collect();
+    let next = cursor
+        .as_ref()
+        .map(|cursor| ("Link", format!("<?{}{cursor}>; rel=\"next\"", query.kept)));
+    let headers = next
+        .into_iter()
+        .chain(is_incomplete.then(|| ("X-Incomplete", "true".to_owned())))
+        .collect();
     if query.is_csv {
-        return Ok(Reply { headers, ..Reply::new("text/csv; charset=utf-8", rows) });
+        return Ok(Reply {
+            headers,
+            ..Reply::new("text/csv; charset=utf-8", rows)
+        });
     }
-    let json =
-        format!("{{\"{}\":[{rows}],\"next_cursor\":{},\"incomplete\":{is_incomplete}}}\n", L::NAME, json!(cursor));
-    Ok(Reply { headers, ..Reply::new("application/json", json) })
+    let json = format!(
+        "{{\"{}\":[{rows}],\"next_cursor\":{},\"incomplete\":{is_incomplete}}}\n",
+        L::NAME,
+        json!(cursor)
+    );
+    Ok(Reply {
+        headers,
+        ..Reply::new("application/json", json)
+    })
 }
 
-/// Also says whether a book lacks some entry.
+/// Also says whether a keyval lacks some entry.
 async fn first_entries<L: List>(
     list: &L,
     zones: &[Rc<Zone>],
@@ -129,21 +209,32 @@ async fn first_entries<L: List>(
     let (mut first, mut is_incomplete) = (BTreeMap::new(), false);
     for (index, zone) in zones.iter().enumerate() {
         let mut cursor = Some(0);
-        while let Some((shelf, start)) = L::shelf(zone).zip(cursor) {
-            let ((entries, next, lacks_some), now) =
-                (shelf.scan(start).await.map_err(|_| is_down(zone))?, nginx::clock().wall);
+        while let Some((keyval_zone, start)) = L::keyval_zone(zone).zip(cursor) {
+            let ((entries, next, lacks_some), now) = (
+                keyval_zone.scan(start).await.map_err(|_| is_down(zone))?,
+                nginx::clock().wall,
+            );
             for entry in entries.into_iter().filter(|entry| entry.expiry > now) {
-                let Some(place) = list.rank(zone, &entry).map(|rank| (Reverse(rank), index, entry.id)) else {
+                let Some(place) = list
+                    .rank(zone, &entry)
+                    .map(|rank| (Reverse(rank), index, entry.id))
+                else {
                     continue;
                 };
                 if Some(place) > after
-                    && (first.len() < count || first.last_key_value().is_some_and(|(last, _)| place < *last))
+                    && (first.len() < count
+                        || first
+                            .last_key_value()
+                            .is_some_and(|(last, _)| place < *last))
                 {
                     first.insert(place, entry);
                     (first.len() > count).then(|| first.pop_last());
                 }
             }
-            (cursor, is_incomplete) = (Some(next).filter(|&next| next != 0), is_incomplete || lacks_some);
+            (cursor, is_incomplete) = (
+                Some(next).filter(|&next| next != 0),
+                is_incomplete || lacks_some,
+            );
             task::next_turn().await;
         }
     }
@@ -155,13 +246,21 @@ fn cell(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::String(text) => {
-            let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) || text.starts_with(['\t', '\r']) {
+            let guard = if text.trim_start().starts_with(['=', '+', '-', '@'])
+                || text.starts_with(['\t', '\r'])
+            {
                 "'"
             } else {
                 ""
             };
-            let is_plain = text.chars().all(|it| it.is_ascii_alphanumeric() || ":/._-".contains(it));
-            if is_plain { format!("{guard}{text}") } else { format!("\"{guard}{}\"", text.replace('"', "\"\"")) }
+            let is_plain = text
+                .chars()
+                .all(|it| it.is_ascii_alphanumeric() || ":/._-".contains(it));
+            if is_plain {
+                format!("{guard}{text}")
+            } else {
+                format!("\"{guard}{}\"", text.replace('"', "\"\""))
+            }
         }
         other => other.to_string(),
     }

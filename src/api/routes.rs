@@ -34,17 +34,33 @@ pub(super) fn route(request: Request<'_>) -> Result<Reply, Stop> {
     let not_found = || Stop::problem(404, format!("The routes below this location are {ROUTES}."));
     let access = request.loc_conf::<Api>().as_ref().ok_or_else(not_found)?;
     admission::check(request, access.is_remote).map_err(|why| Stop::problem(403, why))?;
-    let below = request.current_path().strip_prefix(access.prefix.strip_suffix(b"/").unwrap_or(&access.prefix));
-    let parts: Vec<_> = below.ok_or_else(not_found)?.splitn(5, |&byte| byte == b'/').collect();
+    let below = request
+        .current_path()
+        .strip_prefix(access.prefix.strip_suffix(b"/").unwrap_or(&access.prefix));
+    let parts: Vec<_> = below
+        .ok_or_else(not_found)?
+        .splitn(5, |&byte| byte == b'/')
+        .collect();
     let (cycle, reading) = (request.cycle(), || allow(request, "GET, HEAD"));
-    let zones = || request.main_conf::<Limits>().defined_zones().cloned().collect();
+    let zones = || {
+        request
+            .main_conf::<Limits>()
+            .defined_zones()
+            .cloned()
+            .collect()
+    };
     let query = |own: &[&str]| reading().and_then(|()| Query::read(request.query(), own));
     let value = || allow(request, "POST").and_then(|()| read_value(request));
     match parts[..] {
-        [b""] | [b"", b""] => reading().map(|()| Reply::new("text/html; charset=utf-8", PAGE.into())),
-        [b"", b"metrics"] => {
-            reading().map(|()| Reply::new("text/plain; version=0.0.4; charset=utf-8", cycle.report().to_prometheus()))
+        [b""] | [b"", b""] => {
+            reading().map(|()| Reply::new("text/html; charset=utf-8", PAGE.into()))
         }
+        [b"", b"metrics"] => reading().map(|()| {
+            Reply::new(
+                "text/plain; version=0.0.4; charset=utf-8",
+                cycle.report().to_prometheus(),
+            )
+        }),
         [b"", b"lookup"] => job::start(request, keys::look_up_everywhere(zones(), value()?)),
         [b"", b"overrides"] => job::start(request, lists::overrides(zones(), query(&[])?)),
         [b"", b"bans"] => job::start(request, lists::bans(zones(), query(&[])?)),
@@ -54,25 +70,45 @@ pub(super) fn route(request: Request<'_>) -> Result<Reply, Stop> {
             json["write"] = access.may_write.into();
             Ok(json.into())
         }
-        [b"", b"zones", name] => reading().and_then(|()| Ok(zone(request, name)?.report(cycle).to_json().into())),
+        [b"", b"zones", name] => {
+            reading().and_then(|()| Ok(zone(request, name)?.report(cycle).to_json().into()))
+        }
         [b"", b"zones", name, b"lookup"] => {
-            let (zone, text) = (allow(request, "POST").and_then(|()| zone(request, name))?, value()?);
-            let candidates = Some(naming::of_text(&zone.config, &text)).filter(|found| !found.is_empty());
-            let not_counted =
-                || Stop::problem(400, "The body is not an address or other value that this zone's key counts.");
-            job::start(request, keys::look_up(zone, candidates.ok_or_else(not_counted)?))
+            let (zone, text) = (
+                allow(request, "POST").and_then(|()| zone(request, name))?,
+                value()?,
+            );
+            let candidates =
+                Some(naming::of_text(&zone.config, &text)).filter(|found| !found.is_empty());
+            let not_counted = || {
+                Stop::problem(
+                    400,
+                    "The body is not an address or other value that this zone's key counts.",
+                )
+            };
+            job::start(
+                request,
+                keys::look_up(zone, candidates.ok_or_else(not_counted)?),
+            )
         }
-        [b"", b"zones", name, b"keys"] | [b"", b"zones", name, b"keys", b""] => {
-            job::start(request, lists::keys(query(&["min", "window"])?, zone(request, name)?))
-        }
+        [b"", b"zones", name, b"keys"] | [b"", b"zones", name, b"keys", b""] => job::start(
+            request,
+            lists::keys(query(&["min", "window"])?, zone(request, name)?),
+        ),
         [b"", b"zones", name, b"keys", rest] => route_key(request, access, name, rest),
         _ => Err(not_found()),
     }
 }
 
-fn route_key(request: Request<'_>, access: &Access, name: &[u8], rest: &[u8]) -> Result<Reply, Stop> {
+fn route_key(
+    request: Request<'_>,
+    access: &Access,
+    name: &[u8],
+    rest: &[u8],
+) -> Result<Reply, Stop> {
     // An escaped slash belongs to the label.
-    let (rest, path) = exact_rest(request, name)?.map_or((rest, rest), |rest| (rest, request.original_path()));
+    let (rest, path) =
+        exact_rest(request, name)?.map_or((rest, rest), |rest| (rest, request.original_path()));
     let action = [&b"/override"[..], b"/credit"]
         .into_iter()
         .find(|it| path.ends_with(it) && rest.ends_with(it))
@@ -89,7 +125,10 @@ fn route_key(request: Request<'_>, access: &Access, name: &[u8], rest: &[u8]) ->
     let candidates = naming::of_label(&zone.config, &rest[..rest.len() - action.len()]);
     let (method, invalid) = (request.method_name(), |why| Stop::problem(400, why));
     if !access.may_write && !matches!(method, b"GET" | b"HEAD") {
-        return Err(Stop::problem(403, "Forgiving or changing a key needs write=on in \"limit_id_api\"."));
+        return Err(Stop::problem(
+            403,
+            "Forgiving or changing a key needs write=on in \"limit_id_api\".",
+        ));
     }
     if candidates.is_empty() {
         return Err(invalid(
@@ -97,18 +136,29 @@ fn route_key(request: Request<'_>, access: &Access, name: &[u8], rest: &[u8]) ->
         ));
     }
     let write = match (method, action) {
-        (b"PUT", _) => writes::Write::Override(NewOverride::read(&read_text(request)?, &zone.config).map_err(invalid)?),
-        (b"POST", _) => writes::Write::Credit(NewCredit::read(&read_text(request)?, &zone.config).map_err(invalid)?),
+        (b"PUT", _) => writes::Write::Override(
+            NewOverride::read(&read_text(request)?, &zone.config).map_err(invalid)?,
+        ),
+        (b"POST", _) => writes::Write::Credit(
+            NewCredit::read(&read_text(request)?, &zone.config).map_err(invalid)?,
+        ),
         // This route has always passed over a body.
-        (b"DELETE", b"") => writes::Write::Forgive(note_in(&read_text(request)?).unwrap_or_default()),
-        (b"DELETE", _) => writes::Write::EndOverride(note_in(&read_text(request)?).map_err(invalid)?),
+        (b"DELETE", b"") => {
+            writes::Write::Forgive(note_in(&read_text(request)?).unwrap_or_default())
+        }
+        (b"DELETE", _) => {
+            writes::Write::EndOverride(note_in(&read_text(request)?).map_err(invalid)?)
+        }
         _ => return job::start(request, keys::look_up(zone, candidates)),
     };
     job::start(request, writes::apply(zone, candidates, write))
 }
 
 fn allow(request: Request<'_>, methods: &'static str) -> Result<(), Stop> {
-    if methods.split(", ").any(|method| method.as_bytes() == request.method_name()) {
+    if methods
+        .split(", ")
+        .any(|method| method.as_bytes() == request.method_name())
+    {
         return Ok(());
     }
     request.add_header(b"Allow", methods.as_bytes())?;
@@ -116,25 +166,41 @@ fn allow(request: Request<'_>, methods: &'static str) -> Result<(), Stop> {
 }
 
 fn zone(request: Request<'_>, name: &[u8]) -> Result<Rc<Zone>, Stop> {
-    let zone = str::from_utf8(name).ok().and_then(|name| request.main_conf::<Limits>().zone(name));
-    zone.cloned().ok_or_else(|| Stop::problem(404, "There is no zone of that name. /zones lists them."))
+    let zone = str::from_utf8(name)
+        .ok()
+        .and_then(|name| request.main_conf::<Limits>().zone(name));
+    zone.cloned()
+        .ok_or_else(|| Stop::problem(404, "There is no zone of that name. /zones lists them."))
 }
 
 /// nginx merges slashes even if they were escaped, and a user's name may be a URL.
 fn exact_rest<'r>(request: Request<'r>, zone: &[u8]) -> Result<Option<&'r [u8]>, OutOfMemory> {
-    let (path, before) = (request.decoded_original_path()?, [b"/zones/", zone, b"/keys/"].concat());
+    let (path, before) = (
+        request.decoded_original_path()?,
+        [b"/zones/", zone, b"/keys/"].concat(),
+    );
     Ok(memchr::memmem::find(path, &before).map(|start| &path[start + before.len()..]))
 }
 
 fn read_value(request: Request<'_>) -> Result<Vec<u8>, Stop> {
-    let is_empty = || Stop::problem(400, "The body is empty. Send a credential, an address or a label in it.");
-    Some(read_text(request)?).filter(|text| !text.is_empty()).ok_or_else(is_empty)
+    let is_empty = || {
+        Stop::problem(
+            400,
+            "The body is empty. Send a credential, an address or a label in it.",
+        )
+    };
+    Some(read_text(request)?)
+        .filter(|text| !text.is_empty())
+        .ok_or_else(is_empty)
 }
 
 /// Without a byte-order mark, or white space around it.
 fn read_text(request: Request<'_>) -> Result<Vec<u8>, Stop> {
     if request.announced_length().max(request.body_length()) > MAX_BODY as u64 {
-        return Err(Stop::problem(413, format!("The body is over {MAX_BODY} bytes.")));
+        return Err(Stop::problem(
+            413,
+            format!("The body is over {MAX_BODY} bytes."),
+        ));
     }
     if request.has_body() && request.is_body_untouched() {
         return Err(Stop::Step(Step::Park(Until::BodyIsRead)));
@@ -145,5 +211,9 @@ fn read_text(request: Request<'_>) -> Result<Vec<u8>, Stop> {
     if body.starts_with(b"\xff\xfe") || body.starts_with(b"\xfe\xff") {
         return Err(Stop::problem(400, "The body is UTF-16. Send it as UTF-8."));
     }
-    Ok(body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&body).trim_ascii().to_vec())
+    Ok(body
+        .strip_prefix(b"\xef\xbb\xbf")
+        .unwrap_or(&body)
+        .trim_ascii()
+        .to_vec())
 }

@@ -3,9 +3,9 @@
 use crate::identity::{self, Identity};
 use crate::limits::Limits;
 use crate::nginx::{self, Cycle};
-use limit_id_engine::clock::MINUTE;
-use limit_id_engine::rule::Kind;
-use limit_id_engine::table::Table;
+use limit_id_limiter::clock::MINUTE;
+use limit_id_limiter::rule::Kind;
+use limit_id_limiter::table::Table;
 use std::cell::Cell;
 
 /// A table is swept in so many turns, unless it is very large.
@@ -21,10 +21,21 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn run(&self, cycle: Cycle<'_>) {
-        let zones = cycle.main_conf::<Limits>().zones.iter().flat_map(|zone| zone.memories(cycle));
-        let confirmed = cycle.main_conf::<Identity>().keys.iter().filter_map(|key| identity::confirmed(cycle, key));
+        let zones = cycle
+            .main_conf::<Limits>()
+            .zones
+            .iter()
+            .flat_map(|zone| zone.memories(cycle));
+        let confirmed = cycle
+            .main_conf::<Identity>()
+            .keys
+            .iter()
+            .filter_map(|key| identity::confirmed(cycle, key));
         let turn = self.turn.replace(self.turn.get().wrapping_add(1));
-        zones.clone().chain(confirmed).for_each(|memory| sweep(&memory.table, turn));
+        zones
+            .clone()
+            .chain(confirmed)
+            .for_each(|memory| sweep(&memory.table, turn));
 
         let (now, due) = (nginx::clock().steady, self.next_fade.get());
         if due.is_none_or(|due| now >= due) {
@@ -38,7 +49,10 @@ impl Schedule {
 
 fn sweep(table: &Table<'_>, turn: usize) {
     if table.kind() != Kind::Concurrency && table.usage().live > 0 {
-        let step = table.bucket_count().div_ceil(SWEEP_TURNS).min(MAX_SWEEP_BUCKETS);
+        let step = table
+            .bucket_count()
+            .div_ceil(SWEEP_TURNS)
+            .min(MAX_SWEEP_BUCKETS);
         let start = turn % table.bucket_count().div_ceil(step) * step;
         table.sweep(start..start + step, nginx::clock(), nginx::process());
     }

@@ -1,21 +1,25 @@
-//! Forgiving, overriding and crediting a key. All that the answer needs is read first, so that no failure follows a change.
+//! Forgiving, overriding and crediting a key. All that the answer needs is read first, so that no
+//! failure follows a change.
 
 use super::keys::{Standing, is_down, likeliest};
 use super::naming::Candidate;
 use super::{Reply, Stop};
-use crate::books::{Shelf, Unwritten};
+use crate::keyval::{KeyvalZone, Unwritten};
 use crate::limits::Zone;
 use crate::nginx::{self, with_cycle};
 use crate::task;
-use limit_id_engine::answer::Escaped;
-use limit_id_engine::book::{BanNote, Credit, Entry, MAX_LABEL, NEVER, Override, Replacement, Subject};
-use limit_id_engine::clock::SECOND;
-use limit_id_engine::rule::{Kind, MAX_COUNT, Quota, Window};
-use limit_id_engine::table;
+use limit_id_identity::Escaped;
+use limit_id_limiter::clock::SECOND;
+use limit_id_limiter::keyval::{
+    BanNote, Credit, Entry, MAX_LABEL, NEVER, Override, Replacement, Subject,
+};
+use limit_id_limiter::rule::{Kind, MAX_COUNT, Quota, Window};
+use limit_id_limiter::table;
 use limit_id_policy::steer::{BLOCKED, NewCredit, NewOverride, OFF, credit_in};
 use std::rc::Rc;
 
-const NOT_KEPT: &str = "A restart of nginx will end this, because the zone has neither state= nor store=.";
+const NOT_KEPT: &str =
+    "A restart of nginx will end this, because the zone has neither state= nor store=.";
 const ENDS_SOONER: &str =
     "This limit's window ends sooner than the key's own, and what the key has spent ends with it.";
 const STILL_BANNED: &str = "The key's ban stands until it ends or is forgiven.";
@@ -28,7 +32,11 @@ pub enum Write {
     Credit(NewCredit),
 }
 
-pub(super) async fn apply(zone: Rc<Zone>, candidates: Vec<Candidate>, write: Write) -> Result<Reply, Stop> {
+pub(super) async fn apply(
+    zone: Rc<Zone>,
+    candidates: Vec<Candidate>,
+    write: Write,
+) -> Result<Reply, Stop> {
     let (config, kind) = (&*zone.config, zone.config.allowance.kind());
     let (deed, note) = match &write {
         Write::Forgive(_) if kind == Kind::Concurrency => {
@@ -38,14 +46,25 @@ pub(super) async fn apply(zone: Rc<Zone>, candidates: Vec<Candidate>, write: Wri
             ));
         }
         Write::Credit(_) if kind != Kind::Quota => {
-            return Err(Stop::problem(409, format!("Only a quota takes credit, and this is a {} zone.", kind.name())));
+            return Err(Stop::problem(
+                409,
+                format!(
+                    "Only a quota takes credit, and this is a {} zone.",
+                    kind.name()
+                ),
+            ));
         }
         Write::Forgive(note) => ("forgave a key".to_owned(), note),
         Write::Override(new) => (format!("set a key's limit to \"{}\"", new.limit), &new.note),
         Write::EndOverride(note) => ("ended a key's override".to_owned(), note),
-        Write::Credit(new) => (format!("gave a key {} in credit", config.unit().written(new.amount)), &new.note),
+        Write::Credit(new) => (
+            format!("gave a key {} in credit", config.unit().written(new.amount)),
+            &new.note,
+        ),
     };
-    let mut standings = likeliest(&zone, candidates).await.map_err(|_| is_down(&zone))?;
+    let mut standings = likeliest(&zone, candidates)
+        .await
+        .map_err(|_| is_down(&zone))?;
     let label = standings[0].label(&zone);
     for standing in &mut standings {
         standing.candidate.is_guess = false;
@@ -53,7 +72,9 @@ pub(super) async fn apply(zone: Rc<Zone>, candidates: Vec<Candidate>, write: Wri
             Write::Forgive(_) => forgive(&zone, standing).await,
             Write::Override(new) => set_override(&zone, standing, Some((new, &label))).await,
             Write::EndOverride(_) => set_override(&zone, standing, None).await,
-            Write::Credit(new) => credit(&zone, standing, new.amount, end_of_window(&zone, standing)?).await,
+            Write::Credit(new) => {
+                credit(&zone, standing, new.amount, end_of_window(&zone, standing)?).await
+            }
         }
         .map_err(|why| problem(&zone, why))?;
     }
@@ -62,30 +83,56 @@ pub(super) async fn apply(zone: Rc<Zone>, candidates: Vec<Candidate>, write: Wri
     if matches!(write, Write::Override(_) | Write::Credit(_)) {
         let is_kept = config.store.is_some() || config.memory.state.is_some();
         let Standing { ban, counter, .. } = &standings[0];
-        let new_end = standings[0].quota(config).map(|quota| quota.window_at(nginx::clock().wall).1);
-        let ends_sooner =
-            matches!((counter, new_end), (Some(table::Entry::Quota { end, .. }), Some(new)) if new < *end);
-        let warnings =
-            [(!is_kept, NOT_KEPT), (ends_sooner && !config.memory.slides, ENDS_SOONER), (ban.is_some(), STILL_BANNED)];
-        let warning = warnings.iter().filter_map(|&(holds, text)| holds.then_some(text)).collect::<Vec<_>>().join(" ");
-        (json["survives_restart"], json["warning"]) =
-            (is_kept.into(), Some(warning).filter(|it| !it.is_empty()).into());
+        let new_end = standings[0]
+            .quota(config)
+            .map(|quota| quota.window_at(nginx::clock().wall).1);
+        let ends_sooner = matches!((counter, new_end), (Some(table::Entry::Quota { end, .. }), Some(new)) if new < *end);
+        let warnings = [
+            (!is_kept, NOT_KEPT),
+            (ends_sooner && !config.memory.slides, ENDS_SOONER),
+            (ban.is_some(), STILL_BANNED),
+        ];
+        let warning = warnings
+            .iter()
+            .filter_map(|&(holds, text)| holds.then_some(text))
+            .collect::<Vec<_>>()
+            .join(" ");
+        (json["survives_restart"], json["warning"]) = (
+            is_kept.into(),
+            Some(warning).filter(|it| !it.is_empty()).into(),
+        );
     }
     // `Escaped` cuts a long text short.
-    let note: String = note.as_bytes().chunks(100).map(|part| Escaped(part).to_string()).collect();
-    let note = if note.is_empty() { note } else { format!(", note: \"{note:.1200}\"") };
-    Ok(Reply { log: Some((format!("{deed} in the zone \"{}\"{note}", config.name), label)), ..json.into() })
+    let note: String = note
+        .as_bytes()
+        .chunks(100)
+        .map(|part| Escaped(part).to_string())
+        .collect();
+    let note = if note.is_empty() {
+        note
+    } else {
+        format!(", note: \"{note:.1200}\"")
+    };
+    Ok(Reply {
+        log: Some((
+            format!("{deed} in the zone \"{}\"{note}", config.name),
+            label,
+        )),
+        ..json.into()
+    })
 }
 
 fn problem(zone: &Zone, why: Unwritten) -> Stop {
     match why {
         Unwritten::NoStore => is_down(zone),
-        Unwritten::NoRoom => {
-            Stop::problem(507, "The zone has no room for another override. End some, or give it more memory.")
-        }
-        Unwritten::Unknown => {
-            Stop::problem(504, "The store was lost as it got the change. Look the key up to see whether it was made.")
-        }
+        Unwritten::NoRoom => Stop::problem(
+            507,
+            "The zone has no room for another override. End some, or give it more memory.",
+        ),
+        Unwritten::Unknown => Stop::problem(
+            504,
+            "The store was lost as it got the change. Look the key up to see whether it was made.",
+        ),
     }
 }
 
@@ -104,7 +151,9 @@ async fn forgive(zone: &Zone, standing: &mut Standing) -> Result<(), Unwritten> 
     standing.counter = None;
     if let Some(bans) = zone.bans.as_ref().filter(|_| standing.ban.take().is_some()) {
         // The ban is lifted, whether or not the list learns of it.
-        let _ = bans.update(id, BanNote::TOPIC, |_| Entry::removal(id, BanNote::TOPIC)).await;
+        let _ = bans
+            .update(id, BanNote::TOPIC, |_| Entry::removal(id, BanNote::TOPIC))
+            .await;
     }
     if let Some(reporter) = &zone.reporter {
         reporter.clear(id).await;
@@ -112,7 +161,7 @@ async fn forgive(zone: &Zone, standing: &mut Standing) -> Result<(), Unwritten> 
     Ok(())
 }
 
-fn shelf(zone: &Zone) -> Result<&Rc<Shelf>, Unwritten> {
+fn keyval_zone(zone: &Zone) -> Result<&Rc<KeyvalZone>, Unwritten> {
     zone.overrides.as_ref().ok_or(Unwritten::NoRoom)
 }
 
@@ -122,32 +171,77 @@ async fn set_override(
     new: Option<(&NewOverride, &str)>,
 ) -> Result<(), Unwritten> {
     let (id, now) = (standing.candidate.id, nginx::clock().wall);
-    let entry = new.map_or(Entry::removal(id, Override::TOPIC), |(NewOverride { limit, burst, ttl, note }, label)| {
-        let label = if label.len() > MAX_LABEL || label.starts_with("hash:") { "" } else { label };
-        let replacement = Override { terms: Replacement { limit, burst: *burst }, set_at: now / SECOND, label, note };
-        Entry::new(id, ttl.map_or(NEVER, |ttl| now + ttl), &replacement)
-    });
-    let entry = shelf(zone)?.update(id, Override::TOPIC, |_| entry.clone()).await?;
+    let entry = new.map_or(
+        Entry::removal(id, Override::TOPIC),
+        |(
+            NewOverride {
+                limit,
+                burst,
+                ttl,
+                note,
+            },
+            label,
+        )| {
+            let label = if label.len() > MAX_LABEL || label.starts_with("hash:") {
+                ""
+            } else {
+                label
+            };
+            let replacement = Override {
+                terms: Replacement {
+                    limit,
+                    burst: *burst,
+                },
+                set_at: now / SECOND,
+                label,
+                note,
+            };
+            Entry::new(id, ttl.map_or(NEVER, |ttl| now + ttl), &replacement)
+        },
+    );
+    let entry = keyval_zone(zone)?
+        .update(id, Override::TOPIC, |_| entry.clone())
+        .await?;
     standing.given.replacement = new.map(|_| entry);
     Ok(())
 }
 
-async fn credit(zone: &Zone, standing: &mut Standing, amount: u64, end: u64) -> Result<(), Unwritten> {
+async fn credit(
+    zone: &Zone,
+    standing: &mut Standing,
+    amount: u64,
+    end: u64,
+) -> Result<(), Unwritten> {
     let id = standing.candidate.id;
-    let add = |old: Option<&Entry>| Entry::new(id, end, &Credit((credit_in(old) + amount).min(MAX_COUNT)));
-    standing.given.credit = credit_in(Some(&shelf(zone)?.update(id, Credit::TOPIC, add).await?));
+    let add = |old: Option<&Entry>| {
+        Entry::new(id, end, &Credit((credit_in(old) + amount).min(MAX_COUNT)))
+    };
+    standing.given.credit = credit_in(Some(
+        &keyval_zone(zone)?.update(id, Credit::TOPIC, add).await?,
+    ));
     Ok(())
 }
 
 /// Of the window that a request would now fall in.
 fn end_of_window(zone: &Zone, standing: &Standing) -> Result<u64, Stop> {
     let (quota, slides) = (standing.quota(&zone.config), zone.config.memory.slides);
-    let end_of = |quota: Quota<'_>| if slides { quota.sliding() } else { quota }.window_at(nginx::clock().wall).1;
-    match (standing.given.replacement().map(|it| it.limit), quota, standing.counter) {
-        (Some(limit @ (OFF | BLOCKED)), ..) => {
-            Err(Stop::problem(409, format!("The key's limit is {limit}, so credit would do nothing.")))
+    let end_of = |quota: Quota<'_>| {
+        if slides { quota.sliding() } else { quota }
+            .window_at(nginx::clock().wall)
+            .1
+    };
+    match (
+        standing.given.replacement().map(|it| it.limit),
+        quota,
+        standing.counter,
+    ) {
+        (Some(limit @ (OFF | BLOCKED)), ..) => Err(Stop::problem(
+            409,
+            format!("The key's limit is {limit}, so credit would do nothing."),
+        )),
+        (_, Some(quota), _) if slides || matches!(quota.window, Window::Calendar(..)) => {
+            Ok(end_of(quota))
         }
-        (_, Some(quota), _) if slides || matches!(quota.window, Window::Calendar(..)) => Ok(end_of(quota)),
         (.., Some(table::Entry::Quota { end, .. })) => Ok(end),
         (_, Some(quota), _) => Ok(end_of(quota)),
         _ => Err(Stop::problem(

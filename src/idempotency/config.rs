@@ -6,9 +6,10 @@ use crate::limits::Limits;
 use crate::nginx::Conf;
 use crate::state;
 use crate::store::Stores;
-use limit_id_engine::clock::{DAY, MINUTE, SECOND};
-use limit_id_engine::records::{Keyring, MAX_BODY_BYTES, Policy};
-use limit_id_engine::units;
+use limit_id_identity::record::Keyring;
+use limit_id_limiter::clock::{DAY, MINUTE, SECOND};
+use limit_id_limiter::records::{MAX_BODY_BYTES, Policy};
+use limit_id_limiter::units;
 use limit_id_policy::config::params::{Param, Params, duplicate};
 use limit_id_policy::config::{Counted, Error, Host, Place, Source};
 use std::rc::Rc;
@@ -54,41 +55,83 @@ impl Location {
         } else if !self.is_turned_off && self.zone_name.is_none() {
             (self.zone_name, self.is_required) = (outer.zone_name.clone(), outer.is_required);
         }
-        self.zone = main.zones.iter().find(|zone| Some(&zone.name) == self.zone_name.as_ref()).cloned();
+        self.zone = main
+            .zones
+            .iter()
+            .find(|zone| Some(&zone.name) == self.zone_name.as_ref())
+            .cloned();
     }
 }
 
-pub fn read_zone(conf: &mut Conf<'_>, main: &mut Main, _: &mut Location, words: &[&str]) -> Result<(), Error> {
+pub fn read_zone(
+    conf: &mut Conf<'_>,
+    main: &mut Main,
+    _: &mut Location,
+    words: &[&str],
+) -> Result<(), Error> {
     let usage = || "\"limit_id_idempotency_zone\" needs a KEY, then zone=NAME:SIZE".to_owned();
-    let (&key, words) =
-        words.split_first().filter(|(key, _)| !key.is_empty() && !key.starts_with("zone=")).ok_or_else(usage)?;
+    let (&key, words) = words
+        .split_first()
+        .filter(|(key, _)| !key.is_empty() && !key.starts_with("zone="))
+        .ok_or_else(usage)?;
     let mut params = Params::new(words);
     let (name, size) = params.zone_and_size(conf, "limit_id_idempotency_zone")?;
     let time = |text| units::duration(text).filter(|time| (SECOND..=LONGEST_TIME).contains(time));
     let policy = Policy {
-        ttl: params.read("ttl", "a time from 1s to 1y, such as 24h", time)?.unwrap_or(DAY),
-        lock_timeout: params.read("lock_timeout", "a time from 1s to 1y, such as 60s", time)?.unwrap_or(MINUTE),
+        ttl: params
+            .read("ttl", "a time from 1s to 1y, such as 24h", time)?
+            .unwrap_or(DAY),
+        lock_timeout: params
+            .read("lock_timeout", "a time from 1s to 1y, such as 60s", time)?
+            .unwrap_or(MINUTE),
         per_key: params.read("per_key", "a count of at least 1", |text| {
-            u32::try_from(units::whole_number(text)?).ok().filter(|&count| count > 0)
+            u32::try_from(units::whole_number(text)?)
+                .ok()
+                .filter(|&count| count > 0)
         })?,
     };
-    let max_response = params.read("max_response", &format!("a size up to {}m", MAX_BODY_BYTES >> 20), |text| {
-        units::size(text).filter(|&size| size <= MAX_BODY_BYTES)
-    })?;
+    let max_response = params.read(
+        "max_response",
+        &format!("a size up to {}m", MAX_BODY_BYTES >> 20),
+        |text| units::size(text).filter(|&size| size <= MAX_BODY_BYTES),
+    )?;
     let (state, store) = (params.take("state")?, params.take("store")?);
     params.finish("ttl=, lock_timeout=, max_response=, per_key=, state= or store=")?;
 
     if let Some(first) = main.lines.iter().find(|other| other.name == name) {
-        return Err(format!("duplicate zone \"{name}\", first defined at {},", first.place).into());
+        return Err(format!(
+            "duplicate zone \"{name}\", first defined at {},",
+            first.place
+        )
+        .into());
     }
-    let [state, store] = [state, store].map(|param| param.map(|param: Param<'_>| param.value.to_owned()));
+    let [state, store] =
+        [state, store].map(|param| param.map(|param: Param<'_>| param.value.to_owned()));
     state::declare(conf, state.as_deref())?;
-    let (key, name, max_response) = (key.to_owned(), name.to_owned(), max_response.unwrap_or(DEFAULT_MAX_RESPONSE));
-    main.lines.push(ZoneLine { place: conf.place(), key, name, size, policy, max_response, state, store });
+    let (key, name, max_response) = (
+        key.to_owned(),
+        name.to_owned(),
+        max_response.unwrap_or(DEFAULT_MAX_RESPONSE),
+    );
+    main.lines.push(ZoneLine {
+        place: conf.place(),
+        key,
+        name,
+        size,
+        policy,
+        max_response,
+        state,
+        store,
+    });
     Ok(())
 }
 
-pub fn read_use(conf: &mut Conf<'_>, main: &mut Main, location: &mut Location, words: &[&str]) -> Result<(), Error> {
+pub fn read_use(
+    conf: &mut Conf<'_>,
+    main: &mut Main,
+    location: &mut Location,
+    words: &[&str],
+) -> Result<(), Error> {
     const ALLOWED: &str = "zone=NAME, with or without required, or off alone";
     if location.zone_name.is_some() || location.is_turned_off {
         return Err(duplicate(USE));
@@ -100,7 +143,9 @@ pub fn read_use(conf: &mut Conf<'_>, main: &mut Main, location: &mut Location, w
     let mut params = Params::new(words);
     let (zone, is_required) = (params.take("zone")?, params.flag("required")?.is_some());
     params.finish(ALLOWED)?;
-    let name = zone.ok_or_else(|| format!("\"{USE}\" needs {ALLOWED}"))?.value;
+    let name = zone
+        .ok_or_else(|| format!("\"{USE}\" needs {ALLOWED}"))?
+        .value;
     main.uses.push((name.to_owned(), conf.place()));
     (location.zone_name, location.is_required) = (Some(name.to_owned()), is_required);
     Ok(())
@@ -109,11 +154,18 @@ pub fn read_use(conf: &mut Conf<'_>, main: &mut Main, location: &mut Location, w
 impl Main {
     pub(super) fn link(&mut self, conf: &mut Conf<'_>) -> Result<(), Error> {
         for line in self.lines.drain(..) {
-            self.zones.push(Rc::new(line.link(conf).map_err(|error| error.at(&line.place))?));
+            self.zones.push(Rc::new(
+                line.link(conf).map_err(|error| error.at(&line.place))?,
+            ));
         }
-        let unknown = self.uses.iter().find(|(name, _)| self.zones.iter().all(|zone| zone.name != *name));
+        let unknown = self
+            .uses
+            .iter()
+            .find(|(name, _)| self.zones.iter().all(|zone| zone.name != *name));
         unknown.map_or(Ok(()), |(name, place)| {
-            let message = format!("unknown zone \"{name}\": expected the NAME of a \"limit_id_idempotency_zone\"");
+            let message = format!(
+                "unknown zone \"{name}\": expected the NAME of a \"limit_id_idempotency_zone\""
+            );
             Err(Error::from(message).at(place))
         })
     }
@@ -121,16 +173,35 @@ impl Main {
 
 impl ZoneLine {
     fn link(&self, conf: &mut Conf<'_>) -> Result<Zone, Error> {
-        let Self { ref name, size, policy, max_response, .. } = *self;
+        let Self {
+            ref name,
+            size,
+            policy,
+            max_response,
+            ..
+        } = *self;
         // Metrics tell zones apart by name alone.
         if conf.main_conf::<Limits>().zone(name).is_some() {
-            return Err(format!("duplicate zone \"{name}\": a \"limit_id_zone\" has that name").into());
+            return Err(
+                format!("duplicate zone \"{name}\": a \"limit_id_zone\" has that name").into(),
+            );
         }
-        let (identity, keying) = (conf.main_conf::<Identity>(), conf.main_conf::<Identity>().keying()?);
+        let (identity, keying) = (
+            conf.main_conf::<Identity>(),
+            conf.main_conf::<Identity>().keying()?,
+        );
         let owner = Counted::link(conf, &self.key, &identity.keys, &keying.hasher)?;
-        if let Some(key) = owner.keys().iter().find(|key| matches!(key.sources[..], [Source::Address(_)])) {
+        if let Some(key) = owner
+            .keys()
+            .iter()
+            .find(|key| matches!(key.sources[..], [Source::Address(_)]))
+        {
             let advice = "callers share addresses, so give it a credential or a user id";
-            return Err(format!("\"${}\" has only the source ip, which is never an owner: {advice}", key.name).into());
+            return Err(format!(
+                "\"${}\" has only the source ip, which is never an owner: {advice}",
+                key.name
+            )
+            .into());
         }
         if let Some(key) = owner.keys().iter().find(|key| key.sent.auth_name) {
             return Err(format!(
@@ -146,7 +217,11 @@ impl ZoneLine {
             policy,
             max_response,
             keyring: Keyring::new(&keying.secret),
-            store: self.store.as_deref().map(|store| conf.main_conf::<Stores>().find(store)).transpose()?,
+            store: self
+                .store
+                .as_deref()
+                .map(|store| conf.main_conf::<Stores>().find(store))
+                .transpose()?,
             memory: zone::share(conf, &keying, name, size, self.state.as_deref())?,
             hasher: keying.hasher,
             moving: Default::default(),

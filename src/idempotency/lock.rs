@@ -5,7 +5,8 @@ use super::zone::Zone;
 use crate::nginx;
 use crate::nginx::exchange::Hold;
 use crate::store::Store;
-use limit_id_engine::records::{Attempt, Finish, RecordKey, Records, Response};
+use limit_id_identity::record::{RecordKey, Response};
+use limit_id_limiter::records::{Attempt, Finish, Records};
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -33,8 +34,19 @@ impl Lock {
     pub fn new(zone: Rc<Zone>, key: RecordKey, is_unconfirmed: bool, fingerprint: u64) -> Self {
         let token = LAST_TOKEN.get().wrapping_add(1);
         LAST_TOKEN.set(token);
-        let attempt = Attempt { name: key.name, owner: key.owner, is_unconfirmed, fingerprint, token };
-        Self { store: zone.store.clone(), zone, key, attempt }
+        let attempt = Attempt {
+            name: key.name,
+            owner: key.owner,
+            is_unconfirmed,
+            fingerprint,
+            token,
+        };
+        Self {
+            store: zone.store.clone(),
+            zone,
+            key,
+            attempt,
+        }
     }
 
     pub fn with_records<R>(&self, work: impl FnOnce(Records<'_>) -> R) -> Option<R> {
@@ -43,10 +55,13 @@ impl Lock {
 
     /// Keeps the key until the lock is finished, freed or abandoned.
     pub fn keep(&self) {
-        RUNNING.with_borrow_mut(|running| running.insert(self.attempt.token, (self.clone(), nginx::clock().steady)));
+        RUNNING.with_borrow_mut(|running| {
+            running.insert(self.attempt.token, (self.clone(), nginx::clock().steady))
+        });
     }
 
-    /// Records the fullest form of the response that there is room for. A store's reply ends the `hold`.
+    /// Records the fullest form of the response that there is room for. A store's reply ends the
+    /// `hold`.
     pub fn finish(self, response: Response<'_>, hold: impl FnOnce() -> Hold) {
         self.stop_renewing();
         let sealed = response.forms().filter_map(|form| self.key.seal(&form));
@@ -60,9 +75,14 @@ impl Lock {
     pub fn finish_on_this_node(&self, forms: impl IntoIterator<Item = Vec<u8>>) {
         let (now, process) = (nginx::clock().wall, nginx::process());
         self.with_records(|records| {
-            let mut results =
-                forms.into_iter().map(|form| records.finish(&self.attempt, &form, &self.zone.policy, now, process));
-            self.zone.check_finish(results.find(|&result| result != Finish::NoRoom).unwrap_or(Finish::NoRoom));
+            let mut results = forms
+                .into_iter()
+                .map(|form| records.finish(&self.attempt, &form, &self.zone.policy, now, process));
+            self.zone.check_finish(
+                results
+                    .find(|&result| result != Finish::NoRoom)
+                    .unwrap_or(Finish::NoRoom),
+            );
         });
     }
 
@@ -88,10 +108,13 @@ impl Lock {
     /// False if it could not even be tried.
     fn renew(&self) -> bool {
         if let Some(store) = &self.store {
-            return store.run(self.zone.stored().renew(&self.attempt), drop).is_ok();
+            return store
+                .run(self.zone.stored().renew(&self.attempt), drop)
+                .is_ok();
         }
         let (now, process) = (nginx::clock().wall, nginx::process());
-        self.with_records(|records| records.renew(&self.attempt, &self.zone.policy, now, process)).is_some()
+        self.with_records(|records| records.renew(&self.attempt, &self.zone.policy, now, process))
+            .is_some()
     }
 }
 

@@ -8,8 +8,9 @@ use super::{Ctx, HEADER, Idempotency};
 use crate::limits;
 use crate::nginx::{self, Interest, Level, Request, Source, Step, Until};
 use crate::store::{OnError, Store};
-use limit_id_engine::clock::SECOND;
-use limit_id_engine::records::{Fingerprint, Limit, Lookup, RecordKey, parse_key};
+use limit_id_identity::record::{Fingerprint, RecordKey, parse_key};
+use limit_id_limiter::clock::SECOND;
+use limit_id_limiter::records::{Limit, Lookup};
 use limit_id_policy::identify::{Caller, Failure};
 use limit_id_store::Failure as StoreFailure;
 use std::cell::Cell;
@@ -32,7 +33,8 @@ pub enum Progress {
     Arrived,
     Hashing(Box<Hashing>),
     Asking(Lock, Rc<Store>, Reply),
-    /// With the sealed response, and the redirects that were left where the caller was last admitted.
+    /// With the sealed response, and the redirects that were left where the caller was last
+    /// admitted.
     Replaying(RecordKey, Vec<u8>, u32),
     Running(Lock),
     Recording(Lock, Recording),
@@ -47,7 +49,8 @@ pub struct Hashing {
     offset: u64,
 }
 
-/// After the rate limits and before all others. It is called again after every wait and internal redirect.
+/// After the rate limits and before all others. It is called again after every wait and internal
+/// redirect.
 pub fn look_up(request: Request<'_>) -> Result<Route, Step> {
     let slot = request.ctx_or_new::<Idempotency>()?;
     let ctx = match (slot.get(), &request.loc_conf::<Idempotency>().zone) {
@@ -55,7 +58,11 @@ pub fn look_up(request: Request<'_>) -> Result<Route, Step> {
         // An error page may stand for an access check that failed.
         (None, Some(zone)) if !request.is_error_page() && request.source() != Source::Refusal => {
             let (zone, progress) = (Rc::clone(zone), Cell::new(Progress::Arrived));
-            request.pool().keep(Ctx { zone, outcome: Cell::new(None), progress })?
+            request.pool().keep(Ctx {
+                zone,
+                outcome: Cell::new(None),
+                progress,
+            })?
         }
         (None, _) => return Ok(Route::ToUpstream),
     };
@@ -68,7 +75,9 @@ pub fn look_up(request: Request<'_>) -> Result<Route, Step> {
             Progress::Arrived => search.identify()?,
             Progress::Hashing(hashing) => search.hash(hashing)?,
             Progress::Asking(lock, store, reply) => search.hear(lock, store, reply)?,
-            Progress::Replaying(key, sealed, redirects_left) => return search.replay(key, sealed, redirects_left),
+            Progress::Replaying(key, sealed, redirects_left) => {
+                return search.replay(key, sealed, redirects_left);
+            }
             Progress::Running(lock) => return Ok(search.proceed(lock)),
             Progress::Recording(..) | Progress::Over => {
                 ctx.progress.set(progress);
@@ -86,9 +95,13 @@ struct Search<'r> {
 
 impl Search<'_> {
     fn identify(self) -> Result<Progress, Step> {
-        let Self { request, ctx: Ctx { zone, .. } } = self;
+        let Self {
+            request,
+            ctx: Ctx { zone, .. },
+        } = self;
         let invalid = |detail: &str| self.refuse(Outcome::Invalid, 400, detail, None);
-        let key = parse_key(request.headers_named(HEADER)).map_err(|why| invalid(&why.to_string()))?;
+        let key =
+            parse_key(request.headers_named(HEADER)).map_err(|why| invalid(&why.to_string()))?;
         let key = key.ok_or_else(|| {
             invalid("The request needs an Idempotency-Key header. Send a unique value, such as a UUID, and the same one with each retry.")
         })?;
@@ -106,8 +119,14 @@ impl Search<'_> {
         };
         let key = zone.keyring.record_key(owner.class, &owner.values, &key);
         let method = if request.is_post() { "POST" } else { "PATCH" };
-        let fingerprint = key.fingerprint(method.as_bytes(), request.host(), request.original_uri());
-        Ok(Progress::Hashing(Box::new(Hashing { key, is_unconfirmed: owner.is_unconfirmed, fingerprint, offset: 0 })))
+        let fingerprint =
+            key.fingerprint(method.as_bytes(), request.host(), request.original_uri());
+        Ok(Progress::Hashing(Box::new(Hashing {
+            key,
+            is_unconfirmed: owner.is_unconfirmed,
+            fingerprint,
+            offset: 0,
+        })))
     }
 
     fn hash(self, mut hashing: Box<Hashing>) -> Result<Progress, Step> {
@@ -123,16 +142,30 @@ impl Search<'_> {
         if part.len() == HASH_STEP {
             return Err(self.pause(Progress::Hashing(hashing), Step::wait(0)));
         }
-        let Hashing { key, is_unconfirmed, fingerprint, .. } = *hashing;
-        let lock = Lock::new(Rc::clone(&self.ctx.zone), key, is_unconfirmed, fingerprint.finish());
+        let Hashing {
+            key,
+            is_unconfirmed,
+            fingerprint,
+            ..
+        } = *hashing;
+        let lock = Lock::new(
+            Rc::clone(&self.ctx.zone),
+            key,
+            is_unconfirmed,
+            fingerprint.finish(),
+        );
         // Before the key is locked, so that the end of the request is sure to deal with it.
         request.open_exchange()?;
         request.observe::<Idempotency>(Interest::Head)?;
         request.observe::<Idempotency>(Interest::End)?;
-        let Some(store) = lock.store.clone() else { return self.begin_locally(lock) };
+        let Some(store) = lock.store.clone() else {
+            return self.begin_locally(lock);
+        };
         // This node may have a record that the store is still to be told of.
         match lock
-            .with_records(|records| records.look_up(&lock.attempt, nginx::clock().wall, nginx::process()))
+            .with_records(|records| {
+                records.look_up(&lock.attempt, nginx::clock().wall, nginx::process())
+            })
             .flatten()
         {
             Some(found) => self.act_on(found, lock),
@@ -142,19 +175,32 @@ impl Search<'_> {
 
     fn begin_locally(self, lock: Lock) -> Result<Progress, Step> {
         let (now, process) = (nginx::clock().wall, nginx::process());
-        let lookup = lock.with_records(|records| records.begin(&lock.attempt, &lock.zone.policy, now, process));
+        let lookup = lock
+            .with_records(|records| records.begin(&lock.attempt, &lock.zone.policy, now, process));
         self.act_on(lookup.ok_or_else(|| self.fail("it has no memory"))?, lock)
     }
 
     fn ask(self, lock: Lock, store: Rc<Store>) -> Result<Progress, Step> {
-        let (reply, waker, zone) = (Reply::default(), self.request.waker()?, Rc::clone(&lock.zone));
+        let (reply, waker, zone) = (
+            Reply::default(),
+            self.request.waker()?,
+            Rc::clone(&lock.zone),
+        );
         let slot = Rc::clone(&reply);
         let sent = store.run(lock.zone.stored().begin(&lock.attempt), move |reply| {
             let lookup = reply.and_then(|reply| zone.stored().lookup(reply));
-            slot.set(Some(lookup.inspect(|&(_, usage)| zone.note_stored(usage)).map(|(lookup, _)| lookup)));
+            slot.set(Some(
+                lookup
+                    .inspect(|&(_, usage)| zone.note_stored(usage))
+                    .map(|(lookup, _)| lookup),
+            ));
             waker.wake();
         });
-        if sent.is_ok() { Ok(Progress::Asking(lock, store, reply)) } else { self.do_without(lock, &store) }
+        if sent.is_ok() {
+            Ok(Progress::Asking(lock, store, reply))
+        } else {
+            self.do_without(lock, &store)
+        }
     }
 
     fn hear(self, lock: Lock, store: Rc<Store>, reply: Reply) -> Result<Progress, Step> {
@@ -176,7 +222,10 @@ impl Search<'_> {
 
     fn do_without(self, lock: Lock, store: &Store) -> Result<Progress, Step> {
         match store.on_error {
-            Some(OnError::Local) => self.begin_locally(Lock { store: None, ..lock }),
+            Some(OnError::Local) => self.begin_locally(Lock {
+                store: None,
+                ..lock
+            }),
             Some(OnError::Allow) => {
                 self.ctx.conclude(Outcome::Bypassed);
                 Ok(Progress::Over)
@@ -196,7 +245,11 @@ impl Search<'_> {
                 return Ok(Progress::Running(lock));
             }
             Lookup::Recorded(sealed) => {
-                return Ok(Progress::Replaying(lock.key, sealed, self.request.redirects_left()));
+                return Ok(Progress::Replaying(
+                    lock.key,
+                    sealed,
+                    self.request.redirects_left(),
+                ));
             }
             Lookup::Running => {
                 let detail = "A request with this Idempotency-Key may still be running. Retry it with the same key.";
@@ -209,16 +262,27 @@ impl Search<'_> {
             Lookup::Full { limit, wait } => {
                 let (status, why) = match limit {
                     Limit::Owner => (429, "You hold as many Idempotency-Keys as one caller may."),
-                    Limit::Unconfirmed => {
-                        (429, "Callers whose credential was not yet accepted hold too many Idempotency-Keys.")
-                    }
+                    Limit::Unconfirmed => (
+                        429,
+                        "Callers whose credential was not yet accepted hold too many Idempotency-Keys.",
+                    ),
                     Limit::Zone => {
-                        self.note(Level::Error, "it is full and refuses a new key; give it more memory");
+                        self.note(
+                            Level::Error,
+                            "it is full and refuses a new key; give it more memory",
+                        );
                         (503, "The server has no room for another Idempotency-Key.")
                     }
                 };
-                let detail = format!("{why} The request was not run. Retry it once an older key has expired.");
-                self.refuse(Outcome::Full, status, &detail, Some(wait.div_ceil(SECOND).max(1)))
+                let detail = format!(
+                    "{why} The request was not run. Retry it once an older key has expired."
+                );
+                self.refuse(
+                    Outcome::Full,
+                    status,
+                    &detail,
+                    Some(wait.div_ceil(SECOND).max(1)),
+                )
             }
         })
     }
@@ -230,15 +294,17 @@ impl Search<'_> {
         }
         // The error came from a location in between, perhaps from its access rules.
         if request.is_error_page() && redirects_left > request.redirects_left() + 1 {
-            let detail =
-                "A request with this Idempotency-Key has already run, and you are not admitted to its response.";
+            let detail = "A request with this Idempotency-Key has already run, and you are not admitted to its response.";
             return Err(self.refuse(Outcome::Invalid, 403, detail, None));
         }
         if !request.has_content_handler() {
-            ctx.progress.set(Progress::Replaying(key, sealed, request.redirects_left()));
+            ctx.progress
+                .set(Progress::Replaying(key, sealed, request.redirects_left()));
             return Ok(Route::ToReplay);
         }
-        let response = key.open(request.pool().keep(sealed)?).ok_or_else(|| self.fail("a record is damaged"))?;
+        let response = key
+            .open(request.pool().keep(sealed)?)
+            .ok_or_else(|| self.fail("a record is damaged"))?;
         request.add_header(b"Idempotent-Replayed", b"true")?;
         if response.body.is_none() {
             request.add_header(b"Idempotent-Body-Omitted", b"true")?;
@@ -250,7 +316,10 @@ impl Search<'_> {
 
     fn proceed(self, lock: Lock) -> Route {
         match self.request.exchange() {
-            Some(exchange) if exchange.has_started() || !self.request.loc_conf::<Idempotency>().is_turned_off => {
+            Some(exchange)
+                if exchange.has_started()
+                    || !self.request.loc_conf::<Idempotency>().is_turned_off =>
+            {
                 exchange.enter_location(self.request);
                 self.ctx.progress.set(Progress::Running(lock));
             }
@@ -275,8 +344,7 @@ impl Search<'_> {
 
     fn fail(self, why: &str) -> Step {
         self.note(Level::Error, why);
-        let detail =
-            "The server could not check the Idempotency-Key, so the request was not run. Its error log says why.";
+        let detail = "The server could not check the Idempotency-Key, so the request was not run. Its error log says why.";
         self.refuse(Outcome::Unavailable, 500, detail, None)
     }
 

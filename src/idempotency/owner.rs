@@ -2,7 +2,7 @@
 
 use crate::identity::Identity;
 use crate::nginx::Request;
-use limit_id_engine::identity::{Class, Network, hash_label};
+use limit_id_identity::{Class, Network, hash_label};
 use limit_id_policy::View;
 use limit_id_policy::config::{Counted, Key, Source, Template};
 use limit_id_policy::identify::{self, Failure, each_sent, sent_ids};
@@ -18,7 +18,11 @@ pub struct Owner {
 
 impl Owner {
     pub fn of<'r>(caller: Caller<'r>, counted: &'r Counted) -> Result<Option<Self>, Failure<'r>> {
-        let of_text = |text: &[u8]| Self { class: Class::Text, values: vec![text.to_vec()], is_unconfirmed: false };
+        let of_text = |text: &[u8]| Self {
+            class: Class::Text,
+            values: vec![text.to_vec()],
+            is_unconfirmed: false,
+        };
         match counted {
             Counted::Constant(id) => Ok(Some(of_text(&id.to_le_bytes()))),
             Counted::Key(key) => Self::of_key(caller, key),
@@ -50,36 +54,58 @@ impl Owner {
                 Source::Sent => {
                     let ids = sent_ids(caller, key)?;
                     each_sent(caller.request, key, &mut keep)?;
-                    let is_unknown = |&id| key.confirmed.is_some() && !caller.request.is_confirmed(key, id);
+                    let is_unknown =
+                        |&id| key.confirmed.is_some() && !caller.request.is_confirmed(key, id);
                     (Class::Sent, ids.as_slice().iter().any(is_unknown))
                 }
             };
             if !values.is_empty() {
-                return Ok(Some(Self { class, values, is_unconfirmed }));
+                return Ok(Some(Self {
+                    class,
+                    values,
+                    is_unconfirmed,
+                }));
             }
         }
         Ok(None)
     }
 
-    /// The text itself will not do: a key's label in it is the address until the credential is confirmed.
-    fn of_parts<'r>(caller: Caller<'r>, template: &Template, keys: &'r [Rc<Key>]) -> Result<Option<Self>, Failure<'r>> {
-        let mut whole = Self { class: Class::Text, values: Vec::new(), is_unconfirmed: false };
+    /// The text itself will not do: a key's label in it is the address until the credential is
+    /// confirmed.
+    fn of_parts<'r>(
+        caller: Caller<'r>,
+        template: &Template,
+        keys: &'r [Rc<Key>],
+    ) -> Result<Option<Self>, Failure<'r>> {
+        let mut whole = Self {
+            class: Class::Text,
+            values: Vec::new(),
+            is_unconfirmed: false,
+        };
         for (place, &variable) in template.variables().iter().enumerate() {
-            let marked =
-                |class: Class, value: &[u8]| [&(place as u32).to_le_bytes()[..], &[class as u8], value].concat();
+            let marked = |class: Class, value: &[u8]| {
+                [&(place as u32).to_le_bytes()[..], &[class as u8], value].concat()
+            };
             let Some(key) = keys.iter().find(|key| key.variable == variable) else {
-                whole.values.push(marked(Class::Text, caller.request.variable(variable)));
+                whole
+                    .values
+                    .push(marked(Class::Text, caller.request.variable(variable)));
                 continue;
             };
-            let Some(part) = Self::of_key(caller, key)? else { return Ok(None) };
-            whole.values.extend(part.values.iter().map(|value| marked(part.class, value)));
+            let Some(part) = Self::of_key(caller, key)? else {
+                return Ok(None);
+            };
+            whole
+                .values
+                .extend(part.values.iter().map(|value| marked(part.class, value)));
             whole.is_unconfirmed |= part.is_unconfirmed;
         }
         Ok(Some(whole))
     }
 }
 
-/// Whether a `map` has passed on what a key made of this client's address, or of a name that it claims.
+/// Whether a `map` has passed on what a key made of this client's address, or of a name that it
+/// claims.
 fn has_unfit_label(caller: Caller<'_>, text: &[u8]) -> bool {
     let has = |label: &[u8]| memchr::memmem::find(text, label).is_some();
     caller.request.main_conf::<Identity>().keys.iter().any(|key| {

@@ -6,7 +6,7 @@ use super::zone::Outcome;
 use super::{Ctx, Idempotency};
 use crate::nginx::exchange::Exchange;
 use crate::nginx::{Contact, Ending, Level, Request, ResponseEvent, Source};
-use limit_id_engine::records::Response;
+use limit_id_identity::record::Response;
 use std::rc::Rc;
 
 /// Statuses by which an application says that it did nothing.
@@ -23,23 +23,33 @@ enum Effect {
 /// `status` is that of the response, if there is one.
 fn effect(request: Request<'_>, exchange: &Exchange, status: Option<u16>) -> Effect {
     // A content handler without an upstream, such as a script, is the application itself.
-    let itself = exchange.has_started().then(|| status.map_or(Contact::Unanswered, Contact::Answered));
-    let contacts = exchange.contacts(request).unwrap_or_else(|| itself.into_iter().collect());
-    contacts.into_iter().fold(Effect::None, |so_far, contact| match contact {
-        Contact::Unreached => so_far,
-        Contact::Answered(status) if NOTHING_DONE.contains(&status) => so_far,
-        Contact::Answered(200..) => Effect::Answered,
-        Contact::Answered(_) | Contact::Unanswered => Effect::Unknown,
-    })
+    let itself = exchange
+        .has_started()
+        .then(|| status.map_or(Contact::Unanswered, Contact::Answered));
+    let contacts = exchange
+        .contacts(request)
+        .unwrap_or_else(|| itself.into_iter().collect());
+    contacts
+        .into_iter()
+        .fold(Effect::None, |so_far, contact| match contact {
+            Contact::Unreached => so_far,
+            Contact::Answered(status) if NOTHING_DONE.contains(&status) => so_far,
+            Contact::Answered(200..) => Effect::Answered,
+            Contact::Answered(_) | Contact::Unanswered => Effect::Unknown,
+        })
 }
 
 /// gRPC says so in a header or a trailer of a 200.
 fn is_refused_call(request: Request<'_>) -> bool {
-    request.grpc_status().is_some_and(|status| NOTHING_DONE.contains(&status))
+    request
+        .grpc_status()
+        .is_some_and(|status| NOTHING_DONE.contains(&status))
 }
 
 pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
-    let Some((ctx, exchange)) = Ctx::of(request).zip(request.exchange()) else { return };
+    let Some((ctx, exchange)) = Ctx::of(request).zip(request.exchange()) else {
+        return;
+    };
     match (event, ctx.progress.take()) {
         (ResponseEvent::Head, Progress::Running(lock)) => on_head(request, ctx, exchange, lock),
         (ResponseEvent::Part(part), Progress::Recording(lock, mut recording)) => {
@@ -50,18 +60,34 @@ pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
             lock.free(|| Some(exchange.hold()));
             ctx.conclude(Outcome::Released);
         }
-        (ResponseEvent::BodyEnd(ending), Progress::Recording(lock, recording)) if ending != Ending::CutShort => {
-            let (trailers, body) =
-                (request.response_trailers(), (ending == Ending::Whole).then_some(&recording.body[..]));
-            lock.finish(Response { trailers, body, ..recording.head() }, || exchange.hold());
+        (ResponseEvent::BodyEnd(ending), Progress::Recording(lock, recording))
+            if ending != Ending::CutShort =>
+        {
+            let (trailers, body) = (
+                request.response_trailers(),
+                (ending == Ending::Whole).then_some(&recording.body[..]),
+            );
+            lock.finish(
+                Response {
+                    trailers,
+                    body,
+                    ..recording.head()
+                },
+                || exchange.hold(),
+            );
             ctx.conclude(Outcome::Recorded);
         }
         (ResponseEvent::End, Progress::Asking(lock, ..)) => lock.free(|| None),
-        (ResponseEvent::End, Progress::Running(lock)) if effect(request, exchange, None) == Effect::None => {
+        (ResponseEvent::End, Progress::Running(lock))
+            if effect(request, exchange, None) == Effect::None =>
+        {
             lock.free(|| None);
             ctx.conclude(Outcome::Released);
         }
-        (ResponseEvent::BodyEnd(_) | ResponseEvent::End, Progress::Running(lock) | Progress::Recording(lock, _)) => {
+        (
+            ResponseEvent::BodyEnd(_) | ResponseEvent::End,
+            Progress::Running(lock) | Progress::Recording(lock, _),
+        ) => {
             abandon(request, ctx, lock);
         }
         (_, progress) => ctx.progress.set(progress),
@@ -72,9 +98,15 @@ fn on_head(request: Request<'_>, ctx: &Ctx, exchange: &Rc<Exchange>, lock: Lock)
     let is_refusal = request.source() == Source::Refusal;
     match effect(request, exchange, Some(request.status())) {
         Effect::Answered
-            if !is_refusal && request.observe_body::<Idempotency>(ctx.zone.max_response as u64).is_ok() =>
+            if !is_refusal
+                && request
+                    .observe_body::<Idempotency>(ctx.zone.max_response as u64)
+                    .is_ok() =>
         {
-            ctx.progress.set(Progress::Recording(lock, Recording::of(&request.response_head())));
+            ctx.progress.set(Progress::Recording(
+                lock,
+                Recording::of(&request.response_head()),
+            ));
         }
         Effect::None => {
             lock.free(|| (!is_refusal).then(|| exchange.hold()));
@@ -87,7 +119,11 @@ fn on_head(request: Request<'_>, ctx: &Ctx, exchange: &Rc<Exchange>, lock: Lock)
 fn abandon(request: Request<'_>, ctx: &Ctx, lock: Lock) {
     lock.abandon();
     ctx.conclude(Outcome::Unknown);
-    ctx.note(request, Level::Warn, "the request's outcome is unknown, so its key stays taken for lock_timeout");
+    ctx.note(
+        request,
+        Level::Warn,
+        "the request's outcome is unknown, so its key stays taken for lock_timeout",
+    );
 }
 
 /// A response, kept until its body is whole.
@@ -105,7 +141,11 @@ impl Recording {
             status: response.status,
             status_line: response.status_line.to_vec(),
             completes_location: response.completes_location,
-            headers: response.headers.iter().map(|(name, value)| (name.to_vec(), value.to_vec())).collect(),
+            headers: response
+                .headers
+                .iter()
+                .map(|(name, value)| (name.to_vec(), value.to_vec()))
+                .collect(),
             body: Vec::new(),
         }
     }
@@ -115,7 +155,11 @@ impl Recording {
             status: self.status,
             status_line: &self.status_line,
             completes_location: self.completes_location,
-            headers: self.headers.iter().map(|(name, value)| (&name[..], &value[..])).collect(),
+            headers: self
+                .headers
+                .iter()
+                .map(|(name, value)| (&name[..], &value[..]))
+                .collect(),
             ..Response::default()
         }
     }

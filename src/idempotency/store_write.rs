@@ -5,7 +5,7 @@ use super::zone::Zone;
 use crate::nginx::exchange::Hold;
 use crate::nginx::{self, Level};
 use crate::store::Store;
-use limit_id_engine::records::Finish;
+use limit_id_limiter::records::Finish;
 use limit_id_store::{Failure, Value};
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -14,7 +14,8 @@ use std::rc::Rc;
 /// What a worker keeps for stores that are down.
 const MAX_BACKLOG_BYTES: usize = 64 << 20;
 const TRIES_A_TICK: usize = 1024;
-/// A call that fails so often at a store that is up, perhaps for its size, gives way to a smaller one.
+/// A call that fails so often at a store that is up, perhaps for its size, gives way to a smaller
+/// one.
 const MAX_FAILURES: u8 = 3;
 
 thread_local! {
@@ -38,17 +39,38 @@ impl StoreWrite {
             return lock.zone.report_loss("it could not be encrypted");
         }
         let deadline = nginx::clock().steady + lock.zone.policy.ttl;
-        Self { lock, store, forms, failures: 0, deadline }.run(Some(hold));
+        Self {
+            lock,
+            store,
+            forms,
+            failures: 0,
+            deadline,
+        }
+        .run(Some(hold));
     }
 
     pub fn free(lock: Lock, store: Rc<Store>, hold: Option<Hold>) {
         let deadline = nginx::clock().steady + lock.zone.policy.lock_timeout;
-        Self { lock, store, forms: VecDeque::new(), failures: 0, deadline }.run(hold);
+        Self {
+            lock,
+            store,
+            forms: VecDeque::new(),
+            failures: 0,
+            deadline,
+        }
+        .run(hold);
     }
 
     fn run(self, hold: Option<Hold>) {
-        let (store, records, attempt) = (Rc::clone(&self.store), self.lock.zone.stored(), &self.lock.attempt);
-        let call = self.forms.front().map_or_else(|| records.free(attempt), |form| records.finish(attempt, form));
+        let (store, records, attempt) = (
+            Rc::clone(&self.store),
+            self.lock.zone.stored(),
+            &self.lock.attempt,
+        );
+        let call = self.forms.front().map_or_else(
+            || records.free(attempt),
+            |form| records.finish(attempt, form),
+        );
         let unsent = Rc::new(Cell::new(Some(self)));
         let sent = Rc::clone(&unsent);
         let on_reply = move |reply| {
@@ -77,10 +99,18 @@ impl StoreWrite {
                 zone.check_finish(finish);
             }
             Err(failure) if !failure.may_have_run() => self.put_off(),
-            Err(_) if self.failures + 1 < MAX_FAILURES => Self { failures: self.failures + 1, ..self }.put_off(),
+            Err(_) if self.failures + 1 < MAX_FAILURES => Self {
+                failures: self.failures + 1,
+                ..self
+            }
+            .put_off(),
             Err(_) if self.forms.len() > 1 => {
                 self.forms.pop_front();
-                Self { failures: 0, ..self }.put_off();
+                Self {
+                    failures: 0,
+                    ..self
+                }
+                .put_off();
             }
             Err(failure) => self.give_up(&format!("its store failed: {failure}")),
         }
@@ -108,13 +138,20 @@ impl StoreWrite {
 
 pub fn try_again() {
     for _ in 0..BACKLOG.with_borrow(VecDeque::len).min(TRIES_A_TICK) {
-        let Some(write) = BACKLOG.with_borrow_mut(VecDeque::pop_front) else { return };
+        let Some(write) = BACKLOG.with_borrow_mut(VecDeque::pop_front) else {
+            return;
+        };
         BACKLOG_BYTES.set(BACKLOG_BYTES.get() - write.size());
-        if write.store.is_down() { write.put_off() } else { write.run(None) }
+        if write.store.is_down() {
+            write.put_off()
+        } else {
+            write.run(None)
+        }
     }
 }
 
-/// For a worker that exits: leaves its responses in the node's memory, from which another worker moves them.
+/// For a worker that exits: leaves its responses in the node's memory, from which another worker
+/// moves them.
 pub fn hand_over() {
     for write in BACKLOG.take() {
         if !write.forms.is_empty() {
@@ -123,7 +160,10 @@ pub fn hand_over() {
                 &write.lock.zone.name,
                 "a response stays on this node until its store is back, unless the zone was resized",
             );
-            nginx::log(Level::Warn, format_args!("limit_id: zone \"{zone}\": {kept}"));
+            nginx::log(
+                Level::Warn,
+                format_args!("limit_id: zone \"{zone}\": {kept}"),
+            );
         }
         // This may be the last worker.
         if !write.store.is_down() {
@@ -134,8 +174,18 @@ pub fn hand_over() {
 
 /// Moves some records from the node's memory to the zone's store.
 pub fn move_to_store(zone: &Rc<Zone>) {
-    let Some(store) = zone.store.as_ref().filter(|store| !store.is_down() && zone.moving.get() == 0) else { return };
-    let finished = zone.memory.with(|memory| memory.records.some_finished(nginx::clock().wall, nginx::process()));
+    let Some(store) = zone
+        .store
+        .as_ref()
+        .filter(|store| !store.is_down() && zone.moving.get() == 0)
+    else {
+        return;
+    };
+    let finished = zone.memory.with(|memory| {
+        memory
+            .records
+            .some_finished(nginx::clock().wall, nginx::process())
+    });
     for (attempt, response) in finished.unwrap_or_default() {
         let owner = Rc::clone(zone);
         let sent = store.run(zone.stored().finish(&attempt, &response), move |reply| {
@@ -145,9 +195,12 @@ pub fn move_to_store(zone: &Rc<Zone>) {
                 reply.and_then(|it| owner.stored().finished(it))
             {
                 owner.check_finish(finish);
-                owner.memory.with(|memory| memory.records.forget(&attempt, nginx::process()));
+                owner
+                    .memory
+                    .with(|memory| memory.records.forget(&attempt, nginx::process()));
             }
         });
-        zone.moving.update(|calls| calls + usize::from(sent.is_ok()));
+        zone.moving
+            .update(|calls| calls + usize::from(sent.is_ok()));
     }
 }

@@ -3,12 +3,13 @@
 use crate::nginx::{self, Conf, Cycle, Layout, Level, NewMemory, Shared};
 use crate::store::Store;
 use crate::{memory, state};
-use limit_id_engine::identity::Hasher;
-use limit_id_engine::lock::Word;
-use limit_id_engine::records::{Finish, Keyring, Policy, Records, Usage};
-use limit_id_engine::report::IdempotencyReport;
-use limit_id_engine::state::Persistent;
+use limit_id_identity::Hasher;
+use limit_id_identity::record::Keyring;
+use limit_id_limiter::lock::Word;
+use limit_id_limiter::records::{Finish, Policy, Records, Usage};
+use limit_id_limiter::state::Persistent;
 use limit_id_policy::config::{Counted, Error, Keying};
+use limit_id_policy::report::IdempotencyReport;
 use limit_id_store::StoredRecords;
 use std::cell::Cell;
 use std::rc::Rc;
@@ -91,7 +92,11 @@ impl state::Contents for Shared<RecordsLayout> {
 
 impl Zone {
     pub fn stored(&self) -> StoredRecords<'_> {
-        StoredRecords { zone: &self.name, size: self.size, policy: self.policy }
+        StoredRecords {
+            zone: &self.name,
+            size: self.size,
+            policy: self.policy,
+        }
     }
 
     pub fn check_finish(&self, finish: Finish) {
@@ -103,25 +108,45 @@ impl Zone {
     }
 
     pub fn report_loss(&self, why: &str) {
-        nginx::log(Level::Error, format_args!("limit_id: zone \"{}\": a response was not recorded: {why}", self.name));
+        nginx::log(
+            Level::Error,
+            format_args!(
+                "limit_id: zone \"{}\": a response was not recorded: {why}",
+                self.name
+            ),
+        );
     }
 
     pub fn count(&self, outcome: Outcome) {
-        self.memory.with(|memory| memory.outcomes[outcome as usize].fetch_add(1, Relaxed));
+        self.memory
+            .with(|memory| memory.outcomes[outcome as usize].fetch_add(1, Relaxed));
     }
 
     pub fn note_stored(&self, usage: Usage) {
-        self.memory.with(|Memory { in_store: [records, bytes], .. }| {
-            records.store(usage.records, Relaxed);
-            bytes.store(usage.used_bytes, Relaxed);
-        });
+        self.memory.with(
+            |Memory {
+                 in_store: [records, bytes],
+                 ..
+             }| {
+                records.store(usage.records, Relaxed);
+                bytes.store(usage.used_bytes, Relaxed);
+            },
+        );
     }
 
     pub fn report(&self, cycle: Cycle<'_>) -> Option<IdempotencyReport> {
         let memory = self.memory.get(cycle)?;
         let [records, used_bytes] = memory.in_store.each_ref().map(|word| word.load(Relaxed));
-        let stored = self.store.as_ref().map(|_| Usage { records, used_bytes, capacity_bytes: self.size as u64 });
-        let Usage { records, used_bytes, capacity_bytes } = stored.unwrap_or_else(|| memory.records.usage());
+        let stored = self.store.as_ref().map(|_| Usage {
+            records,
+            used_bytes,
+            capacity_bytes: self.size as u64,
+        });
+        let Usage {
+            records,
+            used_bytes,
+            capacity_bytes,
+        } = stored.unwrap_or_else(|| memory.records.usage());
         Some(IdempotencyReport {
             name: self.name.to_owned(),
             store: self.store.as_ref().map(|store| store.name.to_owned()),
@@ -145,20 +170,36 @@ pub fn share(
     file: Option<&str>,
 ) -> Result<Shared<RecordsLayout>, Error> {
     let (memory_name, zone) = (memory::name_for(name, "records", keying), name.to_owned());
-    let shared = conf.share::<RecordsLayout>(&memory_name, size, move |NewMemory { cycle, words, replaced }| {
-        let (memory, old) = (Memory::over(words)?, replaced.and_then(Memory::over));
-        if old.as_ref().is_some_and(|old| !old.records.is_available(nginx::process())) {
-            cycle.log(Level::Emergency, format_args!("limit_id: zone \"{zone}\" cannot be resized while it is locked"));
-            return None;
-        }
-        if let Some(lost @ 1..) = old.map(|old| memory.copy_from(&old)) {
-            nginx::log(
-                Level::Error,
-                format_args!("limit_id: zone \"{zone}\": {lost} records did not fit its new size"),
-            );
-        }
-        Some(memory)
-    })?;
+    let shared = conf.share::<RecordsLayout>(
+        &memory_name,
+        size,
+        move |NewMemory {
+                  cycle,
+                  words,
+                  replaced,
+              }| {
+            let (memory, old) = (Memory::over(words)?, replaced.and_then(Memory::over));
+            if old
+                .as_ref()
+                .is_some_and(|old| !old.records.is_available(nginx::process()))
+            {
+                cycle.log(
+                    Level::Emergency,
+                    format_args!("limit_id: zone \"{zone}\" cannot be resized while it is locked"),
+                );
+                return None;
+            }
+            if let Some(lost @ 1..) = old.map(|old| memory.copy_from(&old)) {
+                nginx::log(
+                    Level::Error,
+                    format_args!(
+                        "limit_id: zone \"{zone}\": {lost} records did not fit its new size"
+                    ),
+                );
+            }
+            Some(memory)
+        },
+    )?;
     state::keep(conf, file, keying, (name, &memory_name), shared.clone())?;
     Ok(shared)
 }
@@ -167,14 +208,23 @@ impl<'m> Memory<'m> {
     fn over(words: &'m [Word]) -> Option<Self> {
         let (outcomes, words) = words.split_first_chunk()?;
         let (in_store, words) = words.split_first_chunk()?;
-        Some(Self { records: Records::new(words)?, outcomes, in_store })
+        Some(Self {
+            records: Records::new(words)?,
+            outcomes,
+            in_store,
+        })
     }
 
     /// Gives the number of records that found no room.
     fn copy_from(&self, old: &Memory<'_>) -> usize {
-        let pairs = self.outcomes.iter().zip(old.outcomes).chain(self.in_store.iter().zip(old.in_store));
+        let pairs = self
+            .outcomes
+            .iter()
+            .zip(old.outcomes)
+            .chain(self.in_store.iter().zip(old.in_store));
         pairs.for_each(|(new, old)| new.store(old.load(Relaxed), Relaxed));
-        self.records.copy_from(old.records, nginx::clock().wall, nginx::process())
+        self.records
+            .copy_from(old.records, nginx::clock().wall, nginx::process())
     }
 
     pub fn sweep(&self) {

@@ -2,21 +2,30 @@
 
 use crate::nginx::Conf;
 use crate::state;
-use limit_id_engine::identity::Secret;
-use limit_id_engine::lock::Word;
+use limit_id_identity::Secret;
+use limit_id_limiter::lock::Word;
 use limit_id_policy::config::{Error, Host};
 use std::sync::atomic::Ordering::Relaxed;
 
 const MEMORY_NAME: &str = "limit_id:secret:v1";
 
-/// It lasts as long as the counters do: over a reload in shared memory, and over a restart in the state files.
+/// It lasts as long as the counters do: over a reload in shared memory, and over a restart in the
+/// state files.
 pub fn of_this_node(conf: &Conf<'_>) -> Result<Secret, Error> {
-    let running = conf
-        .previous_memory(MEMORY_NAME)
-        .map(|words| Secret(std::array::from_fn(|index| words.get(index).map_or(0, |word| word.load(Relaxed) as u8))));
-    let secret = running.or_else(|| state::saved_secret(conf)).map_or_else(random, Ok)?;
+    let running = conf.previous_memory(MEMORY_NAME).map(|words| {
+        Secret(std::array::from_fn(|index| {
+            words.get(index).map_or(0, |word| word.load(Relaxed) as u8)
+        }))
+    });
+    let secret = running
+        .or_else(|| state::saved_secret(conf))
+        .map_or_else(random, Ok)?;
     conf.share::<[Word]>(MEMORY_NAME, conf.min_zone_size(), move |memory| {
-        memory.words.iter().zip(secret.0).for_each(|(word, byte)| word.store(byte.into(), Relaxed));
+        memory
+            .words
+            .iter()
+            .zip(secret.0)
+            .for_each(|(word, byte)| word.store(byte.into(), Relaxed));
         Some(memory.words)
     })?;
     Ok(secret)

@@ -45,13 +45,21 @@ impl<'r> View<'r> for Request<'r> {
 
     fn body(&self, max_length: usize) -> Body<'_> {
         let is_read = self.is_body_read();
-        if (if is_read { self.body_length() } else { self.announced_length() }) > max_length as u64 {
+        if (if is_read {
+            self.body_length()
+        } else {
+            self.announced_length()
+        }) > max_length as u64
+        {
             return Body::TooLarge;
         }
         if self.is_body_untouched() {
             return Body::Unread;
         }
-        self.body_part(0, max_length).ok().filter(|_| is_read).map_or(Body::Gone, Body::Whole)
+        self.body_part(0, max_length)
+            .ok()
+            .filter(|_| is_read)
+            .map_or(Body::Gone, Body::Whole)
     }
 
     fn variable(self, variable: Variable) -> &'r [u8] {
@@ -68,7 +76,8 @@ impl<'r> View<'r> for Request<'r> {
     }
 
     fn is_confirmed(self, key: &Key, id: u64) -> bool {
-        confirmed(self.cycle(), key).is_some_and(|memory| memory.table.get(id, nginx::clock()).is_some())
+        confirmed(self.cycle(), key)
+            .is_some_and(|memory| memory.table.get(id, nginx::clock()).is_some())
     }
 
     fn notes(self) -> Option<&'r Notes<'r>> {

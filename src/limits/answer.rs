@@ -1,7 +1,8 @@
 //! Turning a refusal into a response.
 //!
-//! A refusal leaves through nginx's own error handling, so that `error_page` and `add_header` apply.
-//! The header filter then adds the headers, and swaps nginx's built-in page for a problem document.
+//! A refusal leaves through nginx's own error handling, so that `error_page` and `add_header`
+//! apply. The header filter then adds the headers, and swaps nginx's built-in page for a problem
+//! document.
 
 mod document;
 mod grpc;
@@ -13,11 +14,11 @@ use super::ctx::Ctx;
 use super::{Limits, settle, stats, zone};
 use crate::log;
 use crate::nginx::{self, Filtered, Interest, Level, OutOfMemory, Request, Source, Step, Until};
-use limit_id_engine::body::Unreadable;
-use limit_id_engine::book::NEVER;
-use limit_id_engine::claim::{Outcome, Wait};
-use limit_id_engine::clock::SECOND;
-use limit_id_engine::stats::{Cause, Status};
+use limit_id_identity::body::Unreadable;
+use limit_id_limiter::claim::{Outcome, Wait};
+use limit_id_limiter::clock::SECOND;
+use limit_id_limiter::keyval::NEVER;
+use limit_id_limiter::stats::{Cause, Status};
 use limit_id_policy::claim::{Claim, retry_after};
 use limit_id_policy::config::Zone;
 use limit_id_policy::identify::Failure;
@@ -61,21 +62,47 @@ pub fn refusal<'r>(request: Request<'r>, ctx: &'r Ctx<'r>, named: usize) -> Step
     settle::cancel(request, ctx, Occasion::Refused);
     let (zone, is_full, wait) = ctx.with_claims(|claims| {
         let claim = &claims[named];
-        (&*claim.tag.limit.zone, claim.outcome == Outcome::Full, retry_after(claims, claim))
+        (
+            &*claim.tag.limit.zone,
+            claim.outcome == Outcome::Full,
+            retry_after(claims, claim),
+        )
     });
     ctx.raise_status(Status::Rejected, Some(zone), wait.seconds());
-    let status = if is_full { 503 } else { request.loc_conf::<Limits>().block.settings.status() };
-    give(request, ctx, Answer { status, wait: Some(wait), reason: Reason::Limit(named) }).unwrap_or_else(Step::from)
+    let status = if is_full {
+        503
+    } else {
+        request.loc_conf::<Limits>().block.settings.status()
+    };
+    give(
+        request,
+        ctx,
+        Answer {
+            status,
+            wait: Some(wait),
+            reason: Reason::Limit(named),
+        },
+    )
+    .unwrap_or_else(Step::from)
 }
 
 #[cold]
 pub fn blocked<'r>(request: Request<'r>, zone: &'r Zone, id: u64, until: u64) -> Step {
-    let wait = (until != NEVER).then(|| Wait::Milliseconds(until.saturating_sub(nginx::clock().wall)));
+    let wait =
+        (until != NEVER).then(|| Wait::Milliseconds(until.saturating_sub(nginx::clock().wall)));
     stats::blocked(request, zone, id);
     let given = Ctx::of(request).and_then(|ctx| {
         settle::cancel(request, ctx, Occasion::Refused);
         ctx.raise_status(Status::Rejected, Some(zone), wait.and_then(Wait::seconds));
-        give(request, ctx, Answer { status: 403, wait, reason: Reason::Blocked(zone) })
+        give(
+            request,
+            ctx,
+            Answer {
+                status: 403,
+                wait,
+                reason: Reason::Blocked(zone),
+            },
+        )
     });
     given.unwrap_or_else(Step::from)
 }
@@ -86,25 +113,47 @@ pub fn problem(request: Request<'_>, status: u16, detail: &str, retry_after: Opt
     let given = Ctx::of(request).and_then(|ctx| {
         settle::cancel(request, ctx, Occasion::Refused);
         let detail = str::from_utf8(request.pool().copy(detail.as_bytes())?).unwrap_or_default();
-        give(request, ctx, Answer { status, wait, reason: Reason::Problem(detail) })
+        give(
+            request,
+            ctx,
+            Answer {
+                status,
+                wait,
+                reason: Reason::Problem(detail),
+            },
+        )
     });
     given.unwrap_or_else(Step::from)
 }
 
 /// For a header filter: makes a problem document of a response that was to be something else.
-pub fn replace_with_problem<'r>(request: Request<'r>, status: u16, detail: &str) -> Result<Filtered<'r>, OutOfMemory> {
+pub fn replace_with_problem<'r>(
+    request: Request<'r>,
+    status: u16,
+    detail: &str,
+) -> Result<Filtered<'r>, OutOfMemory> {
     request.set_status(status);
     request.clear_location();
-    REPLACED.iter().chain(&["Content-Encoding"]).for_each(|name| request.remove_header(name.as_bytes()));
+    REPLACED
+        .iter()
+        .chain(&["Content-Encoding"])
+        .for_each(|name| request.remove_header(name.as_bytes()));
     request.set_content_type(PROBLEM);
     document::error_body(request, status, detail).map(Filtered::Body)
 }
 
 /// Ends a request that cannot be held against a limit.
 pub fn failure<'r>(request: Request<'r>, zone: Option<&'r Zone>, failure: Failure<'r>) -> Step {
-    let Ok(ctx) = Ctx::of(request) else { return OutOfMemory.into() };
+    let Ok(ctx) = Ctx::of(request) else {
+        return OutOfMemory.into();
+    };
     let (status, detail) = failure.describe();
-    log::note(request, Level::Info, zone, format_args!("answering {status}: {detail}"));
+    log::note(
+        request,
+        Level::Info,
+        zone,
+        format_args!("answering {status}: {detail}"),
+    );
     zone.inspect(|zone| zone::count(request, zone, Status::Rejected));
     ctx.raise_status(Status::Rejected, zone, None);
     problem(request, status, &detail, (status == 503).then_some(1))
@@ -124,12 +173,19 @@ pub fn store_is_down<'r>(request: Request<'r>, ctx: &'r Ctx<'r>, zone: &'r Zone)
     zone::count(request, zone, Status::Rejected);
     zone::memory(request, zone).inspect(|memory| memory.count_cause(Cause::NoStore));
     ctx.raise_status(Status::Rejected, Some(zone), Some(1));
-    let detail = format!("The limit \"{}\" cannot be checked right now. Try again in 1 second.", zone.name);
+    let detail = format!(
+        "The limit \"{}\" cannot be checked right now. Try again in 1 second.",
+        zone.name
+    );
     problem(request, 503, &detail, Some(1))
 }
 
 #[inline]
-fn give<'r>(request: Request<'r>, ctx: &'r Ctx<'r>, answer: Answer<'r>) -> Result<Step, OutOfMemory> {
+fn give<'r>(
+    request: Request<'r>,
+    ctx: &'r Ctx<'r>,
+    answer: Answer<'r>,
+) -> Result<Step, OutOfMemory> {
     let answer = request.pool().put(answer)?;
     ctx.answer.set(Some(answer));
     request.set_source(Source::Refusal)?;
@@ -143,15 +199,28 @@ fn give<'r>(request: Request<'r>, ctx: &'r Ctx<'r>, answer: Answer<'r>) -> Resul
 
 #[inline]
 pub fn filter_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory> {
-    let Some(ctx) = request.ctx::<Limits>() else { return Ok(Filtered::Unchanged) };
-    let wanted = ctx.settings.get().unwrap_or_else(|| &request.loc_conf::<Limits>().block.settings).headers();
+    let Some(ctx) = request.ctx::<Limits>() else {
+        return Ok(Filtered::Unchanged);
+    };
+    let wanted = ctx
+        .settings
+        .get()
+        .unwrap_or_else(|| &request.loc_conf::<Limits>().block.settings)
+        .headers();
     let filtered = ctx.with_claims(|claims| {
         let Some(answer) = ctx.answer.get() else {
-            wanted.on_pass.then(|| headers::add(request, claims, None, wanted.legacy)).transpose()?;
+            wanted
+                .on_pass
+                .then(|| headers::add(request, claims, None, wanted.legacy))
+                .transpose()?;
             return Ok(Filtered::Unchanged);
         };
         let wording = document::word(request, answer, claims)?;
-        if if matches!(answer.reason, Reason::Limit(_)) { wanted.on_refusal } else { wanted.on_pass } {
+        if if matches!(answer.reason, Reason::Limit(_)) {
+            wanted.on_refusal
+        } else {
+            wanted.on_pass
+        } {
             headers::add(request, claims, wording.fields, wanted.legacy)?;
         }
         answer.render(request, claims, wording.body)
@@ -164,17 +233,26 @@ impl<'r> Answer<'r> {
     /// The zone that refuses, and the refusal's type.
     pub fn culprit(&self, claims: &[Claim<'r>]) -> Option<(&'r Zone, &'static str)> {
         match self.reason {
-            Reason::Limit(named) => claims.get(named).map(|claim| (&*claim.tag.limit.zone, claim.type_name())),
+            Reason::Limit(named) => claims
+                .get(named)
+                .map(|claim| (&*claim.tag.limit.zone, claim.type_name())),
             Reason::Blocked(zone) => Some((zone, "blocked")),
             Reason::Problem(_) => None,
         }
     }
 
-    fn render(&self, request: Request<'r>, claims: &[Claim<'r>], body: &'r [u8]) -> Result<Filtered<'r>, OutOfMemory> {
+    fn render(
+        &self,
+        request: Request<'r>,
+        claims: &[Claim<'r>],
+        body: &'r [u8],
+    ) -> Result<Filtered<'r>, OutOfMemory> {
         // An `error_page` wipes the mark, unless it is a redirect.
         let is_built_in_page = request.is_marked() && request.status() >= 400;
         if !is_built_in_page {
-            REPLACED.iter().for_each(|name| request.remove_header(name.as_bytes()));
+            REPLACED
+                .iter()
+                .for_each(|name| request.remove_header(name.as_bytes()));
         }
         self.add_headers(request, claims)?;
         if !is_built_in_page {
@@ -189,15 +267,22 @@ impl<'r> Answer<'r> {
 
     fn add_headers(&self, request: Request<'r>, claims: &[Claim<'r>]) -> Result<(), OutOfMemory> {
         if let Some(seconds) = self.wait.and_then(Wait::seconds) {
-            request.add_header(b"Retry-After", request.pool().number(seconds.min(MAX_RETRY_AFTER))?)?;
+            request.add_header(
+                b"Retry-After",
+                request.pool().number(seconds.min(MAX_RETRY_AFTER))?,
+            )?;
         }
         if let Some((zone, type_name)) = self.culprit(claims) {
             request.add_header(b"X-RateLimit-Name", zone.name.as_bytes())?;
             request.add_header(b"X-RateLimit-Type", type_name.as_bytes())?;
             request.add_header(b"X-RateLimit-Scope", zone.scope.name().as_bytes())?;
             if let (true, Some(Wait::Milliseconds(wait))) = (zone.unit().is_metered(), self.wait) {
-                request
-                    .add_header(b"retry-after-ms", request.pool().number(wait.clamp(1, MAX_RETRY_AFTER * SECOND))?)?;
+                request.add_header(
+                    b"retry-after-ms",
+                    request
+                        .pool()
+                        .number(wait.clamp(1, MAX_RETRY_AFTER * SECOND))?,
+                )?;
             }
         }
         if self.wait > Some(MAX_PATIENCE) {

@@ -3,8 +3,8 @@
 use super::fast::{FastClaim, full_claims};
 use super::{Limits, answer, stored, waiting};
 use crate::nginx::{OutOfMemory, Pool, Request, Room};
-use limit_id_engine::decide::Verdict;
-use limit_id_engine::stats::Status;
+use limit_id_limiter::decide::Verdict;
+use limit_id_limiter::stats::Status;
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{Settings, Zone};
 use std::cell::Cell;
@@ -42,7 +42,8 @@ pub struct Ctx<'r> {
     pub(super) is_deferred: Cell<bool>,
     /// Whether this node has decided a claim in its store's place.
     pub(super) is_counted_alone: Cell<bool>,
-    /// The zones that passed the request though they could not count it, so that none notes that twice.
+    /// The zones that passed the request though they could not count it, so that none notes that
+    /// twice.
     left_out: Cell<Option<&'r LeftOut<'r>>>,
 }
 
@@ -89,9 +90,17 @@ impl<'r> Ctx<'r> {
 
     /// Adds a stage's claims, and gives the index of the first.
     #[inline]
-    pub(super) fn add_claims(&self, pool: Pool<'r>, new: &'r mut [Claim<'r>]) -> Result<usize, OutOfMemory> {
+    pub(super) fn add_claims(
+        &self,
+        pool: Pool<'r>,
+        new: &'r mut [Claim<'r>],
+    ) -> Result<usize, OutOfMemory> {
         let start = self.claim_count();
-        self.claims.set(Some(if start == 0 { new } else { self.with_claims(|earlier| joined(pool, earlier, new))? }));
+        self.claims.set(Some(if start == 0 {
+            new
+        } else {
+            self.with_claims(|earlier| joined(pool, earlier, new))?
+        }));
         Ok(start)
     }
 
@@ -100,14 +109,22 @@ impl<'r> Ctx<'r> {
     }
 
     pub(super) fn leave_out(&self, pool: Pool<'r>, zone: &Zone) {
-        if let Ok(latest) = pool.put(LeftOut { zone: zone.index, next: self.left_out.get() }) {
+        if let Ok(latest) = pool.put(LeftOut {
+            zone: zone.index,
+            next: self.left_out.get(),
+        }) {
             self.left_out.set(Some(latest));
         }
     }
 
     /// Keeps the most severe status of all stages.
     #[inline]
-    pub(super) fn raise_status(&self, status: Status, named: Option<&'r Zone>, retry_after: Option<u64>) {
+    pub(super) fn raise_status(
+        &self,
+        status: Status,
+        named: Option<&'r Zone>,
+        retry_after: Option<u64>,
+    ) {
         if self.status.get() <= Some(status) {
             self.status.set(Some(status));
             self.named.set(named);
@@ -117,7 +134,11 @@ impl<'r> Ctx<'r> {
 }
 
 #[cold]
-fn joined<'r>(pool: Pool<'r>, earlier: &[Claim<'r>], new: &[Claim<'r>]) -> Result<&'r mut [Claim<'r>], OutOfMemory> {
+fn joined<'r>(
+    pool: Pool<'r>,
+    earlier: &[Claim<'r>],
+    new: &[Claim<'r>],
+) -> Result<&'r mut [Claim<'r>], OutOfMemory> {
     let mut all = pool.room_for(earlier.len() + new.len())?;
     earlier.iter().chain(new).for_each(|&claim| all.push(claim));
     Ok(all.into_slice())

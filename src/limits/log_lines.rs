@@ -3,8 +3,8 @@
 use super::Limits;
 use crate::log::{self, fault};
 use crate::nginx::{Level, Request};
-use limit_id_engine::claim::Outcome;
-use limit_id_engine::rule::Rule;
+use limit_id_limiter::claim::Outcome;
+use limit_id_limiter::rule::Rule;
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::Zone;
 use limit_id_policy::identify::label_of;
@@ -12,10 +12,17 @@ use std::fmt::{self, Arguments};
 
 #[inline]
 pub fn refusal(request: Request<'_>, claim: &Claim<'_>) {
-    let (zone, level) = (&*claim.tag.limit.zone, request.loc_conf::<Limits>().block.settings.log_level());
+    let (zone, level) = (
+        &*claim.tag.limit.zone,
+        request.loc_conf::<Limits>().block.settings.log_level(),
+    );
     if claim.outcome == Outcome::Full {
         let dry_run = if claim.dry_run { " (dry run)" } else { "" };
-        fault(request, Some(zone), format_args!("it is full and refuses a new key{dry_run}; give it more memory"));
+        fault(
+            request,
+            Some(zone),
+            format_args!("it is full and refuses a new key{dry_run}; give it more memory"),
+        );
     } else if log::admits(request, level, Some(zone)) {
         write_refusal(request, level, claim);
     }
@@ -26,17 +33,38 @@ fn write_refusal(request: Request<'_>, level: Level, claim: &Claim<'_>) {
     let name = &claim.tag.limit.zone.name;
     if let Rule::Concurrency(_) = claim.rule {
         let dry_run = if claim.dry_run { ", dry run," } else { "" };
-        write(request, level, claim, format_args!("limiting connections{dry_run} by zone \"{name}\""));
+        write(
+            request,
+            level,
+            claim,
+            format_args!("limiting connections{dry_run} by zone \"{name}\""),
+        );
     } else {
-        write(request, level, claim, format_args!("limiting requests{} by zone \"{name}\"", Excess(claim)));
+        write(
+            request,
+            level,
+            claim,
+            format_args!("limiting requests{} by zone \"{name}\"", Excess(claim)),
+        );
     }
 }
 
 /// Never suppressed, so that fail2ban sees each one.
 pub fn ban(request: Request<'_>, claim: &Claim<'_>, milliseconds: u64) {
-    let (level, name) = (request.loc_conf::<Limits>().block.settings.log_level(), &claim.tag.limit.zone.name);
-    let (dry_run, seconds) = (if claim.dry_run { ", dry run," } else { "" }, milliseconds.div_ceil(1000));
-    write(request, level, claim, format_args!("banning for {seconds}s{dry_run} by zone \"{name}\""));
+    let (level, name) = (
+        request.loc_conf::<Limits>().block.settings.log_level(),
+        &claim.tag.limit.zone.name,
+    );
+    let (dry_run, seconds) = (
+        if claim.dry_run { ", dry run," } else { "" },
+        milliseconds.div_ceil(1000),
+    );
+    write(
+        request,
+        level,
+        claim,
+        format_args!("banning for {seconds}s{dry_run} by zone \"{name}\""),
+    );
 }
 
 pub fn blocked<'r>(request: Request<'r>, zone: &Zone, id: u64) {
@@ -57,18 +85,31 @@ pub fn delay(request: Request<'_>, claim: &Claim<'_>) {
         _ => Level::Info,
     };
     let zone = &claim.tag.limit.zone;
-    match (log::admits(request, level, Some(zone)), claim.tag.has_waited) {
+    match (
+        log::admits(request, level, Some(zone)),
+        claim.tag.has_waited,
+    ) {
         (false, _) => {}
-        (true, false) => {
-            write(request, level, claim, format_args!("delaying request{}, by zone \"{}\"", Excess(claim), zone.name))
-        }
+        (true, false) => write(
+            request,
+            level,
+            claim,
+            format_args!(
+                "delaying request{}, by zone \"{}\"",
+                Excess(claim),
+                zone.name
+            ),
+        ),
         (true, true) => {
             let dry_run = if claim.dry_run { ", dry run" } else { "" };
             write(
                 request,
                 level,
                 claim,
-                format_args!("delaying request{dry_run}, in the queue of zone \"{}\"", zone.name),
+                format_args!(
+                    "delaying request{dry_run}, in the queue of zone \"{}\"",
+                    zone.name
+                ),
             );
         }
     }
@@ -76,11 +117,19 @@ pub fn delay(request: Request<'_>, claim: &Claim<'_>) {
 
 #[cold]
 pub fn eviction(request: Request<'_>, zone: &Zone) {
-    fault(request, Some(zone), format_args!("it is full and forgot a live key; give it more memory"));
+    fault(
+        request,
+        Some(zone),
+        format_args!("it is full and forgot a live key; give it more memory"),
+    );
 }
 
 fn write(request: Request<'_>, level: Level, claim: &Claim<'_>, message: Arguments<'_>) {
-    request.log(level, message, label_of(request, &claim.tag.limit.zone, claim.id).ok());
+    request.log(
+        level,
+        message,
+        label_of(request, &claim.tag.limit.zone, claim.id).ok(),
+    );
 }
 
 /// `, dry run, excess: 5.300`
@@ -88,8 +137,16 @@ struct Excess<'c, 'r>(&'c Claim<'r>);
 
 impl fmt::Display for Excess<'_, '_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (dry_run, excess) = (if self.0.dry_run { ", dry run" } else { "" }, self.0.excess());
+        let (dry_run, excess) = (
+            if self.0.dry_run { ", dry run" } else { "" },
+            self.0.excess(),
+        );
         let excess = excess / self.0.tag.limit.zone.unit().scale();
-        write!(formatter, "{dry_run}, excess: {}.{:03}", excess / 1000, excess % 1000)
+        write!(
+            formatter,
+            "{dry_run}, excess: {}.{:03}",
+            excess / 1000,
+            excess % 1000
+        )
     }
 }

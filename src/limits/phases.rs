@@ -11,7 +11,9 @@ use std::rc::Rc;
 /// Only the phases that some location needs get a handler.
 pub fn add_handlers(conf: &mut Conf<'_>, location: &mut Location) {
     let block = &location.block;
-    let needs_body = |limit: &Rc<Limit>| limit.body_keys().count() > 0 || limit.may_be_late() || limit.is_metered();
+    let needs_body = |limit: &Rc<Limit>| {
+        limit.body_keys().count() > 0 || limit.may_be_late() || limit.is_metered()
+    };
     location.reads_body_for_return =
         of_return(block).any(needs_body) && conf.has_return() && !conf.has_content_handler();
     location.is_plain = block.has(Stage::Early)
@@ -33,26 +35,38 @@ pub fn add_handlers(conf: &mut Conf<'_>, location: &mut Location) {
     {
         conf.add_handler(Phase::Precontent, precontent);
     }
-    if block.duties(Stage::All).acts_at_end || block.limits(Stage::All).any(|limit| limit.zone.store.is_some()) {
+    if block.duties(Stage::All).acts_at_end
+        || block
+            .limits(Stage::All)
+            .any(|limit| limit.zone.store.is_some())
+    {
         conf.need_log_phase();
     }
 }
 
 fn of_return(block: &Block) -> impl Iterator<Item = &Rc<Limit>> {
-    block.limits(Stage::Return).chain(block.limits(Stage::QueuedForReturn))
+    block
+        .limits(Stage::Return)
+        .chain(block.limits(Stage::QueuedForReturn))
 }
 
 /// For a request that may turn out to be a replay. It meets only [`Stage::EarlyForReplay`], and the
 /// caller has it [`check`]ed against the later stages.
 #[inline]
 pub fn defer(request: Request<'_>, is_deferred: bool) -> Result<(), OutOfMemory> {
-    let ctx = if is_deferred { Some(request.ctx_or_new::<Limits>()?) } else { request.ctx::<Limits>() };
+    let ctx = if is_deferred {
+        Some(request.ctx_or_new::<Limits>()?)
+    } else {
+        request.ctx::<Limits>()
+    };
     ctx.inspect(|ctx| ctx.is_deferred.set(is_deferred));
     Ok(())
 }
 
 fn is_deferred(request: Request<'_>) -> bool {
-    request.ctx::<Limits>().is_some_and(|ctx| ctx.is_deferred.get())
+    request
+        .ctx::<Limits>()
+        .is_some_and(|ctx| ctx.is_deferred.get())
 }
 
 #[inline(always)]
@@ -72,7 +86,14 @@ fn preaccess(request: Request<'_>) -> Flow {
 #[cold]
 fn preaccess_with_care<'r>(request: Request<'r>, location: &'r Location) -> Flow {
     location.screen.check(request, &location.block)?;
-    let touched = || location.block.auth_variables.iter().filter(|&&variable| request.has_touched(variable)).count();
+    let touched = || {
+        location
+            .block
+            .auth_variables
+            .iter()
+            .filter(|&&variable| request.has_touched(variable))
+            .count()
+    };
     let touched_before = touched();
     let flow = match is_deferred(request) {
         true => check(request, Stage::EarlyForReplay),
@@ -93,7 +114,8 @@ fn precontent(request: Request<'_>) -> Flow {
     if let Some(ctx) = request.ctx::<Limits>() {
         settle::settle_so_far(request, ctx);
         // A waiter whose client has left comes to its `post_action` before it ends.
-        let is_here = |settings: &_| std::ptr::eq(settings, &request.loc_conf::<Limits>().block.settings);
+        let is_here =
+            |settings: &_| std::ptr::eq(settings, &request.loc_conf::<Limits>().block.settings);
         if ctx.waiting.get().is_some() && !ctx.settings.get().is_some_and(is_here) {
             waiting::abandon(request, ctx);
         }
@@ -114,10 +136,14 @@ fn on_return(request: Request<'_>) -> Flow {
 
 fn read_body_for_return(request: Request<'_>) -> Flow {
     let location = request.loc_conf::<Limits>();
-    if !location.reads_body_for_return || request.is_error_page() || request.source() == Source::Refusal {
+    if !location.reads_body_for_return
+        || request.is_error_page()
+        || request.source() == Source::Refusal
+    {
         return Ok(());
     }
     of_return(&location.block).try_for_each(|limit| {
-        read_body_for(request, &location.block, limit).or_else(|failure| on_failure(request, limit, failure, true))
+        read_body_for(request, &location.block, limit)
+            .or_else(|failure| on_failure(request, limit, failure, true))
     })
 }

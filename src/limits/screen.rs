@@ -4,7 +4,7 @@ use super::ctx::{Ctx, OpenStage};
 use super::{Zone, answer, stats};
 use crate::nginx::{self, Conf, Flow, PoolVec, Request};
 use crate::tokens::{self, Tokens};
-use limit_id_engine::decide::decide;
+use limit_id_limiter::decide::decide;
 use limit_id_policy::config::{Block, Error, Host, Limit, Stage};
 use limit_id_policy::identify::Identifier;
 use std::rc::Rc;
@@ -18,14 +18,33 @@ impl Screen {
         if !conf.main_conf::<Tokens>().is_used() || block.limits(Stage::Early).count() < 2 {
             return Ok(Self::default());
         }
-        let addresses = [conf.variable("binary_remote_addr")?, conf.variable("remote_addr")?];
-        let needs_no_token = |limit: &&Rc<Limit>| limit.variables().iter().all(|variable| addresses.contains(variable));
-        if block.limits(Stage::Early).all(|limit| needs_no_token(&limit)) {
+        let addresses = [
+            conf.variable("binary_remote_addr")?,
+            conf.variable("remote_addr")?,
+        ];
+        let needs_no_token = |limit: &&Rc<Limit>| {
+            limit
+                .variables()
+                .iter()
+                .all(|variable| addresses.contains(variable))
+        };
+        if block
+            .limits(Stage::Early)
+            .all(|limit| needs_no_token(&limit))
+        {
             return Ok(Self::default());
         }
-        let is_quick =
-            |limit: &&Rc<Limit>| limit.plain_terms().is_some() && !limit.zone.has_extras() && !block.is_dry_run(limit);
-        Ok(Self(block.limits(Stage::Early).filter(needs_no_token).filter(is_quick).cloned().collect()))
+        let is_quick = |limit: &&Rc<Limit>| {
+            limit.plain_terms().is_some() && !limit.zone.checks_abuse() && !block.is_dry_run(limit)
+        };
+        Ok(Self(
+            block
+                .limits(Stage::Early)
+                .filter(needs_no_token)
+                .filter(is_quick)
+                .cloned()
+                .collect(),
+        ))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -42,10 +61,18 @@ impl Screen {
         {
             return Ok(());
         }
-        let (pool, mut claims, mut identifier) = (request.pool(), PoolVec::default(), Identifier::default());
+        let (pool, mut claims, mut identifier) =
+            (request.pool(), PoolVec::default(), Identifier::default());
         for limit in &self.0 {
-            let Some(tables) = Zone::of(request, &limit.zone).tables(request.cycle()) else { return Ok(()) };
-            if identifier.claims(request, (block, limit), tables, |claim| claims.push(pool, claim)).is_err() {
+            let Some(tables) = Zone::of(request, &limit.zone).tables(request.cycle()) else {
+                return Ok(());
+            };
+            if identifier
+                .claims(request, (block, limit), tables, |claim| {
+                    claims.push(pool, claim)
+                })
+                .is_err()
+            {
                 return Ok(());
             }
         }
@@ -57,6 +84,10 @@ impl Screen {
         claims.iter_mut().for_each(|claim| claim.cost = claim.needs);
         let ctx = Ctx::of(request)?;
         let start = ctx.add_claims(pool, claims.into_slice())?;
-        Err(answer::refusal(request, ctx, stats::refused(request, ctx, OpenStage { start, verdict })))
+        Err(answer::refusal(
+            request,
+            ctx,
+            stats::refused(request, ctx, OpenStage { start, verdict }),
+        ))
     }
 }

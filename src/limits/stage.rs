@@ -7,8 +7,8 @@ use super::ctx::{Ctx, OpenStage};
 use super::fast::{self, FastClaim};
 use super::{Limits, Location, Zone, answer, calls, settle, stats, stored, waiting};
 use crate::nginx::{self, Blank, Flow, PoolVec, Request, Step};
-use crate::{books, llm, tokens};
-use limit_id_engine::decide::{self, Verdict};
+use crate::{keyval, llm, tokens};
+use limit_id_limiter::decide::{self, Verdict};
 use limit_id_policy::claim::{Claim, note_reservations};
 use limit_id_policy::config::{Block, Limit, Stage};
 use limit_id_policy::identify::{Failure, Identifier};
@@ -17,17 +17,27 @@ pub fn check(request: Request<'_>, stage: Stage) -> Flow {
     if stage == Stage::ForReplay {
         refuse_blocked(request, &request.loc_conf::<Limits>().block)?;
     }
-    check_in(request, request.blank(), request.loc_conf::<Limits>(), stage)
+    check_in(
+        request,
+        request.blank(),
+        request.loc_conf::<Limits>(),
+        stage,
+    )
 }
 
 /// A replay is free of most limits, and must not be of a block in their zones.
 #[cold]
 fn refuse_blocked<'r>(request: Request<'r>, block: &'r Block) -> Flow {
-    for limit in block.limits(Stage::All).filter(|limit| !block.is_dry_run(limit)) {
+    for limit in block
+        .limits(Stage::All)
+        .filter(|limit| !block.is_dry_run(limit))
+    {
         wait_for_overrides(request, limit)?;
-        if let Some(overrides) = books::overrides(request.cycle(), Zone::of(request, &limit.zone).overrides.as_ref())
-            && let Err(blocked @ Failure::Blocked { .. }) =
-                Identifier::default().check_blocks(request, limit, overrides)
+        if let Some(overrides) = keyval::overrides(
+            request.cycle(),
+            Zone::of(request, &limit.zone).overrides.as_ref(),
+        ) && let Err(blocked @ Failure::Blocked { .. }) =
+            Identifier::default().check_blocks(request, limit, overrides)
         {
             on_failure(request, limit, blocked, false)?;
         }
@@ -37,8 +47,12 @@ fn refuse_blocked<'r>(request: Request<'r>, block: &'r Block) -> Flow {
 
 #[inline]
 fn wait_for_overrides(request: Request<'_>, limit: &Limit) -> Flow {
-    let is_loading = limit.zone.store.is_some() && books::is_loading(request.cycle());
-    if is_loading { Err(Step::wait(1)) } else { Ok(()) }
+    let is_loading = limit.zone.store.is_some() && keyval::is_loading(request.cycle());
+    if is_loading {
+        Err(Step::wait(1))
+    } else {
+        Ok(())
+    }
 }
 
 #[inline(always)]
@@ -48,7 +62,9 @@ pub(super) fn check_in<'r>(
     location: &'r Location,
     stage: Stage,
 ) -> Flow {
-    if !location.block.has(stage) || request.is_error_page() && !applies_to_error_page(request, location) {
+    if !location.block.has(stage)
+        || request.is_error_page() && !applies_to_error_page(request, location)
+    {
         return Ok(());
     }
     go_through(request, blank, location, stage)
@@ -64,8 +80,12 @@ pub(super) fn go_through<'r>(
 ) -> Flow {
     match fast::pass(request, blank, location, stage) {
         fast::Outcome::Passed => Ok(()),
-        fast::Outcome::Undecided(identified) => check_in_full(request, &location.block, stage, identified),
-        fast::Outcome::Failed(limit, failure) => check_after_failure(request, stage, limit, failure),
+        fast::Outcome::Undecided(identified) => {
+            check_in_full(request, &location.block, stage, identified)
+        }
+        fast::Outcome::Failed(limit, failure) => {
+            check_after_failure(request, stage, limit, failure)
+        }
     }
 }
 
@@ -79,13 +99,23 @@ fn applies_to_error_page(request: Request<'_>, location: &Location) -> bool {
 }
 
 #[cold]
-fn check_after_failure<'r>(request: Request<'r>, stage: Stage, limit: &'r Limit, failure: &Failure<'r>) -> Flow {
+fn check_after_failure<'r>(
+    request: Request<'r>,
+    stage: Stage,
+    limit: &'r Limit,
+    failure: &Failure<'r>,
+) -> Flow {
     on_failure(request, limit, *failure, stage.may_read_body())?;
     check_in_full(request, &request.loc_conf::<Limits>().block, stage, &[])
 }
 
 /// The path of a request.
-fn check_in_full<'r>(request: Request<'r>, block: &'r Block, stage: Stage, identified: &[FastClaim<'r>]) -> Flow {
+fn check_in_full<'r>(
+    request: Request<'r>,
+    block: &'r Block,
+    stage: Stage,
+    identified: &[FastClaim<'r>],
+) -> Flow {
     let ctx = Ctx::of(request)?;
     let open = match ctx.waiting.get() {
         _ if ctx.answer.get().is_some() => return Ok(()),
@@ -99,7 +129,10 @@ fn check_in_full<'r>(request: Request<'r>, block: &'r Block, stage: Stage, ident
                 let start = ctx.add_claims(request.pool(), claims)?;
                 match identified {
                     _ if stage.is_queued() => waiting::begin(request, ctx, start)?,
-                    [only] if only.is_exceeded() => OpenStage { start, verdict: Verdict::REFUSED },
+                    [only] if only.is_exceeded() => OpenStage {
+                        start,
+                        verdict: Verdict::REFUSED,
+                    },
                     _ => decide(request, ctx, start)?,
                 }
             }
@@ -107,15 +140,22 @@ fn check_in_full<'r>(request: Request<'r>, block: &'r Block, stage: Stage, ident
     };
     if block.duties(stage).meters {
         ctx.with_claims(|claims| note_reservations(claims, nginx::clock()));
-        (!open.verdict.refused).then(|| llm::prepare(request)).transpose()?;
+        (!open.verdict.refused)
+            .then(|| llm::prepare(request))
+            .transpose()?;
     }
     if open.verdict.refused {
-        return Err(answer::refusal(request, ctx, stats::refused(request, ctx, open)));
+        return Err(answer::refusal(
+            request,
+            ctx,
+            stats::refused(request, ctx, open),
+        ));
     }
     match stats::passed(request, ctx, open, stage != Stage::Return) {
         0 => Ok(()),
         delay => {
-            // The delay counts from the zone's time, which another worker or a store may have moved past ours.
+            // The delay counts from the zone's time, which another worker or a store may have moved
+            // past ours.
             nginx::refresh_clock();
             Err(Step::wait(delay))
         }
@@ -132,18 +172,29 @@ fn identify<'r>(
 ) -> Result<&'r mut [Claim<'r>], Step> {
     let pool = request.pool();
     if !identified.is_empty() {
-        return Ok(fast::full_claims(identified, pool.room_for(identified.len())?));
+        return Ok(fast::full_claims(
+            identified,
+            pool.room_for(identified.len())?,
+        ));
     }
     let (mut claims, mut identifier) = (PoolVec::default(), Identifier::default());
     for limit in block.limits(stage) {
         let dry_run = block.is_dry_run(limit);
-        if ctx.with_claims(|earlier| block.excuses(earlier, limit)) || dry_run && ctx.has_left_out(&limit.zone) {
+        if ctx.with_claims(|earlier| block.excuses(earlier, limit))
+            || dry_run && ctx.has_left_out(&limit.zone)
+        {
             continue;
         }
         wait_for_overrides(request, limit)?;
-        let tables = Zone::of(request, &limit.zone).tables(request.cycle()).ok_or(Failure::Misconfigured);
+        let tables = Zone::of(request, &limit.zone)
+            .tables(request.cycle())
+            .ok_or(Failure::Misconfigured);
         tables
-            .and_then(|tables| identifier.claims(request, (block, limit), tables, |claim| claims.push(pool, claim)))
+            .and_then(|tables| {
+                identifier.claims(request, (block, limit), tables, |claim| {
+                    claims.push(pool, claim)
+                })
+            })
             .or_else(|failure| on_failure(request, limit, failure, stage.may_read_body()))?;
     }
     Ok(claims.into_slice())
@@ -151,14 +202,25 @@ fn identify<'r>(
 
 /// Reserves the local claims first, so that a local refusal makes no round trip.
 #[inline]
-pub(super) fn decide<'r>(request: Request<'r>, ctx: &'r Ctx<'r>, start: usize) -> Result<OpenStage, Step> {
+pub(super) fn decide<'r>(
+    request: Request<'r>,
+    ctx: &'r Ctx<'r>,
+    start: usize,
+) -> Result<OpenStage, Step> {
     let (verdict, has_stored) = ctx.with_claims(|claims| {
         let claims = &mut claims[start..];
         let local = stored::first_of(claims);
-        (decide::decide(&mut claims[..local], nginx::clock(), nginx::process()), local < claims.len())
+        (
+            decide::decide(&mut claims[..local], nginx::clock(), nginx::process()),
+            local < claims.len(),
+        )
     });
     let open = OpenStage { start, verdict };
-    if has_stored && !verdict.refused { stored::decide(request, ctx, open) } else { Ok(open) }
+    if has_stored && !verdict.refused {
+        stored::decide(request, ctx, open)
+    } else {
+        Ok(open)
+    }
 }
 
 /// `Ok` leaves the limit out of its stage.
@@ -174,8 +236,13 @@ pub(super) fn on_failure<'r>(
         Failure::NeedsBody(_) if !may_read_body => Ok(()),
         // The limit itself meets the same failure.
         _ if limit.is_for_reservations() => Ok(()),
-        Failure::NeedsBody(reader) => Err(answer::read_body(request, Some(reader.max_body).filter(|_| !dry_run))),
-        Failure::Missing(key) if key.variables().next().is_some() && tokens::lacks_keys(request) => {
+        Failure::NeedsBody(reader) => Err(answer::read_body(
+            request,
+            Some(reader.max_body).filter(|_| !dry_run),
+        )),
+        Failure::Missing(key)
+            if key.variables().next().is_some() && tokens::lacks_keys(request) =>
+        {
             on_failure(request, limit, Failure::NoKeys, may_read_body)
         }
         Failure::Unmetered => calls::on_other(request, limit, dry_run),

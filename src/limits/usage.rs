@@ -1,21 +1,22 @@
-//! `report_size=`: as a request ends, its key's count is copied into the zone's book of usage.
+//! `report_size=`: as a request ends, its key's count is copied into the zone's keyval of usage.
 //!
-//! For a stored zone that takes three calls, so a worker gathers keys while one round of them is under way.
+//! For a stored zone that takes three calls, so a worker gathers keys while one round of them is
+//! under way.
 
 use super::Zone;
 use super::ctx::Ctx;
-use crate::books::Shelf;
+use crate::keyval::KeyvalZone;
 use crate::nginx::{self, Request};
 use crate::store::{self, StoredZone};
 use crate::task;
-use limit_id_engine::book::{Entry, KeyUsage, Spell, Subject};
-use limit_id_engine::claim::{self, Outcome, Reading};
-use limit_id_engine::clock::SECOND;
-use limit_id_engine::decide::{Verdict, decide};
-use limit_id_engine::rule::{Calendar, Rule};
+use limit_id_limiter::claim::{self, Outcome, Reading};
+use limit_id_limiter::clock::SECOND;
+use limit_id_limiter::decide::{Verdict, decide};
+use limit_id_limiter::keyval::{Entry, KeyUsage, Spell, Subject};
+use limit_id_limiter::rule::{Calendar, Rule};
 use limit_id_policy::claim::Claim;
 use limit_id_policy::identify::kept_label;
-use limit_id_store::book::{Swap, Swapped};
+use limit_id_store::keyval::{Swap, Swapped};
 use limit_id_store::{Failure, StoredClaim};
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -29,7 +30,7 @@ const ROUNDS_A_TICK: u32 = 100;
 const LEASES_RETURN: u64 = 2 * SECOND;
 
 pub struct Reporter {
-    pub shelf: Rc<Shelf>,
+    pub keyval_zone: Rc<KeyvalZone>,
     calendar: &'static Calendar,
     /// Each entry holds a key's usage as its latest request left it.
     waiting: RefCell<BTreeMap<u64, Entry>>,
@@ -46,8 +47,10 @@ pub fn note<'r>(request: Request<'r>, ctx: &Ctx<'r>) {
         let claim = ctx.with_claims(|claims| claims[index]);
         let zone = Zone::of(request, &claim.tag.limit.zone);
         // A flood of refusals must not reach the store.
-        let is_of_interest = claim.reading.now != 0 && (zone.stored.is_none() || ctx.answer.get().is_none());
-        if let (Some(reporter), Rule::Quota(_), true) = (&zone.reporter, claim.rule, is_of_interest) {
+        let is_of_interest =
+            claim.reading.now != 0 && (zone.stored.is_none() || ctx.answer.get().is_none());
+        if let (Some(reporter), Rule::Quota(_), true) = (&zone.reporter, claim.rule, is_of_interest)
+        {
             reporter.note(zone, &claim, kept_label(request, &zone.config, claim.id));
         }
     }
@@ -55,7 +58,9 @@ pub fn note<'r>(request: Request<'r>, ctx: &Ctx<'r>) {
 
 /// Twice a second, and as the worker exits.
 pub fn send_waiting(zone: &Rc<Zone>) {
-    let Some(reporter) = zone.reporter.as_ref().filter(|_| zone.stored.is_some()) else { return };
+    let Some(reporter) = zone.reporter.as_ref().filter(|_| zone.stored.is_some()) else {
+        return;
+    };
     reporter.rounds.set(0);
     reporter.leased.borrow_mut().retain(|_, (due, seen)| {
         let is_due = *due <= nginx::clock().steady;
@@ -66,47 +71,89 @@ pub fn send_waiting(zone: &Rc<Zone>) {
 }
 
 impl Reporter {
-    pub fn new(shelf: Rc<Shelf>, calendar: &'static Calendar) -> Self {
+    pub fn new(keyval_zone: Rc<KeyvalZone>, calendar: &'static Calendar) -> Self {
         let (waiting, leased, rounds, is_sending) = Default::default();
-        Self { shelf, calendar, waiting, leased, rounds, is_sending }
+        Self {
+            keyval_zone,
+            calendar,
+            waiting,
+            leased,
+            rounds,
+            is_sending,
+        }
     }
 
     fn note(&self, zone: &Rc<Zone>, claim: &Claim<'_>, label: &str) -> Option<()> {
-        let (Rule::Quota(quota), steered) = (claim.rule, claim.tag.steered.copied().unwrap_or_default()) else {
+        let (Rule::Quota(quota), steered) =
+            (claim.rule, claim.tag.steered.copied().unwrap_or_default())
+        else {
             return None;
         };
-        // Once the window has ended, what a request cost beyond its first charge goes to the next one.
-        let cost =
-            if claim.reading.window_end <= nginx::clock().wall { claim.cost.min(claim.needs) } else { claim.cost };
+        // Once the window has ended, what a request cost beyond its first charge goes to the next
+        // one.
+        let cost = if claim.reading.window_end <= nginx::clock().wall {
+            claim.cost.min(claim.needs)
+        } else {
+            claim.cost
+        };
         let latest = Spell {
             end: claim.reading.window_end,
-            count: if claim.outcome == Outcome::Charged { claim.reading.spent + cost } else { 0 },
+            count: if claim.outcome == Outcome::Charged {
+                claim.reading.spent + cost
+            } else {
+                0
+            },
             limit: (!steered.is_off).then(|| quota.limit - steered.credit),
             credit: steered.credit,
             period: quota.period(),
         };
-        let seen = KeyUsage { label, is_overridden: steered.is_overridden, latest, before: Spell::default() };
+        let seen = KeyUsage {
+            label,
+            is_overridden: steered.is_overridden,
+            latest,
+            before: Spell::default(),
+        };
         if zone.stored.is_none() {
-            return self.shelf.local.with(|book| {
-                let (book, mut probe) =
-                    (book.open(nginx::process()), [claim::Claim::new((), claim.table, claim.rule, claim.id, 0)]);
+            return self.keyval_zone.local.with(|keyval| {
+                let (keyval, mut probe) = (
+                    keyval.open(nginx::process()),
+                    [claim::Claim::new((), claim.table, claim.rule, claim.id, 0)],
+                );
                 decide(&mut probe, nginx::clock(), nginx::process());
-                let new = self.merged(claim.id, book.get(claim.id, KeyUsage::TOPIC).as_ref(), seen, probe[0].reading);
-                new.filter(|new| !book.put(new, nginx::clock().wall)).inspect(|new| self.shelf.note_miss(new));
+                let new = self.merged(
+                    claim.id,
+                    keyval.get(claim.id, KeyUsage::TOPIC).as_ref(),
+                    seen,
+                    probe[0].reading,
+                );
+                new.filter(|new| !keyval.put(new, nginx::clock().wall))
+                    .inspect(|new| self.keyval_zone.note_miss(new));
             });
         }
         let seen = seen.to_entry(claim.id, self.calendar);
         if zone.config.leases && self.leased.borrow().len() < MAX_WAITING {
-            self.leased.borrow_mut().insert(claim.id, (nginx::clock().steady + LEASES_RETURN, seen.clone()));
+            self.leased.borrow_mut().insert(
+                claim.id,
+                (nginx::clock().steady + LEASES_RETURN, seen.clone()),
+            );
         }
         let earlier = self.waiting.borrow_mut().remove(&claim.id);
-        [seen].into_iter().chain(earlier).for_each(|it| self.keep(it));
+        [seen]
+            .into_iter()
+            .chain(earlier)
+            .for_each(|it| self.keep(it));
         self.send(zone);
         Some(())
     }
 
     /// `None` if there is nothing new.
-    fn merged(&self, id: u64, old: Option<&Entry>, seen: KeyUsage<'_>, reading: Reading) -> Option<Entry> {
+    fn merged(
+        &self,
+        id: u64,
+        old: Option<&Entry>,
+        seen: KeyUsage<'_>,
+        reading: Reading,
+    ) -> Option<Entry> {
         let known: KeyUsage<'_> = old.and_then(Entry::read).unwrap_or_default();
         let usage = known.noting(seen, reading);
         (usage != known && usage.latest.period != 0).then(|| usage.to_entry(id, self.calendar))
@@ -116,15 +163,18 @@ impl Reporter {
     fn keep(&self, seen: Entry) {
         let mut waiting = self.waiting.borrow_mut();
         if let Some(later) = waiting.get_mut(&seen.id) {
-            let [usage, earlier] = [&*later, &seen].map(|it| it.read::<KeyUsage<'_>>().unwrap_or_default());
-            let before = [earlier.latest, earlier.before].into_iter().find(|it| it.end < usage.latest.end);
+            let [usage, earlier] =
+                [&*later, &seen].map(|it| it.read::<KeyUsage<'_>>().unwrap_or_default());
+            let before = [earlier.latest, earlier.before]
+                .into_iter()
+                .find(|it| it.end < usage.latest.end);
             if let Some(before) = before.filter(|it| it.end > usage.before.end) {
                 *later = KeyUsage { before, ..usage }.to_entry(seen.id, self.calendar);
             }
         } else if waiting.len() < MAX_WAITING {
             waiting.insert(seen.id, seen);
         } else {
-            self.shelf.note_miss(&seen);
+            self.keyval_zone.note_miss(&seen);
         }
     }
 
@@ -134,13 +184,25 @@ impl Reporter {
         }
         let zone = Rc::clone(zone);
         task::spawn(async move {
-            let Some((reporter, stored)) = zone.reporter.as_ref().zip(zone.stored.as_ref()) else { return };
+            let Some((reporter, stored)) = zone.reporter.as_ref().zip(zone.stored.as_ref()) else {
+                return;
+            };
             while reporter.waiting.borrow().len()
-                >= if reporter.rounds.get() < ROUNDS_A_TICK { 1 } else { KEYS_A_ROUND }
+                >= if reporter.rounds.get() < ROUNDS_A_TICK {
+                    1
+                } else {
+                    KEYS_A_ROUND
+                }
                 && !stored.store.is_down()
             {
                 reporter.rounds.update(|rounds| rounds + 1);
-                let take = |_| reporter.waiting.borrow_mut().pop_first().map(|(_, seen)| seen);
+                let take = |_| {
+                    reporter
+                        .waiting
+                        .borrow_mut()
+                        .pop_first()
+                        .map(|(_, seen)| seen)
+                };
                 let round: Vec<_> = (0..KEYS_A_ROUND).map_while(take).collect();
                 let again = reporter.send_round(&zone, stored, &round).await;
                 let has_failed = again.is_err();
@@ -156,22 +218,49 @@ impl Reporter {
         });
     }
 
-    /// Gives the keys to try again. The entries are read before the counters, so that no swap puts an older count over a newer.
-    async fn send_round(&self, zone: &Zone, stored: &StoredZone, round: &[Entry]) -> Result<Vec<u64>, Failure> {
-        let (known, _) =
-            self.shelf.read(&round.iter().map(|seen| seen.id).collect::<Vec<_>>(), KeyUsage::TOPIC).await?;
-        let (limits, usage) = (store::limits()?, |seen| Entry::read::<KeyUsage<'_>>(seen).unwrap_or_default());
+    /// Gives the keys to try again. The entries are read before the counters, so that no swap puts
+    /// an older count over a newer.
+    async fn send_round(
+        &self,
+        zone: &Zone,
+        stored: &StoredZone,
+        round: &[Entry],
+    ) -> Result<Vec<u64>, Failure> {
+        let (known, _) = self
+            .keyval_zone
+            .read(
+                &round.iter().map(|seen| seen.id).collect::<Vec<_>>(),
+                KeyUsage::TOPIC,
+            )
+            .await?;
+        let (limits, usage) = (store::limits()?, |seen| {
+            Entry::read::<KeyUsage<'_>>(seen).unwrap_or_default()
+        });
         let probe = |seen| {
             let quota = usage(seen).latest.quota(self.calendar);
-            let rule = Rule::Quota(if zone.config.memory.slides { quota.sliding() } else { quota });
+            let rule = Rule::Quota(if zone.config.memory.slides {
+                quota.sliding()
+            } else {
+                quota
+            });
             let mut probe = zone.memory.with(|memory| {
-                StoredClaim::new(stored.index, &claim::Claim::new((), &memory.table, &rule, seen.id, 0), nginx::clock())
+                StoredClaim::new(
+                    stored.index,
+                    &claim::Claim::new((), &memory.table, &rule, seen.id, 0),
+                    nginx::clock(),
+                )
             })?;
             probe.must_ask = true;
             Some(probe)
         };
-        let decision =
-            limits.decide(round.iter().map(probe).collect::<Option<_>>().ok_or(Failure::Down)?, Verdict::default());
+        let decision = limits.decide(
+            round
+                .iter()
+                .map(probe)
+                .collect::<Option<_>>()
+                .ok_or(Failure::Down)?,
+            Verdict::default(),
+        );
         limits.flush();
         let answers = match decision.take() {
             Some(answers) => answers,
@@ -180,19 +269,32 @@ impl Reporter {
                     decision.when_done(move || done(Ok(())));
                     Ok(())
                 };
-                task::reply(wait).await.map(|()| decision.take().unwrap_or_default())?
+                task::reply(wait)
+                    .await
+                    .map(|()| decision.take().unwrap_or_default())?
             }
         };
         let mut swaps = Vec::new();
         for ((seen, old), answer) in round.iter().zip(known).zip(answers) {
             if answer.failed {
                 return Err(Failure::Down);
-            } else if let Some(new) = self.merged(seen.id, old.as_ref(), usage(seen), answer.reading) {
+            } else if let Some(new) =
+                self.merged(seen.id, old.as_ref(), usage(seen), answer.reading)
+            {
                 swaps.push(Swap { old, new });
             }
         }
-        let results = if swaps.is_empty() { Vec::new() } else { self.shelf.swap(&swaps, u64::MAX).await? };
-        Ok(swaps.iter().zip(results).filter(|(_, it)| *it == Swapped::Changed).map(|(swap, _)| swap.new.id).collect())
+        let results = if swaps.is_empty() {
+            Vec::new()
+        } else {
+            self.keyval_zone.swap(&swaps, u64::MAX).await?
+        };
+        Ok(swaps
+            .iter()
+            .zip(results)
+            .filter(|(_, it)| *it == Swapped::Changed)
+            .map(|(swap, _)| swap.new.id)
+            .collect())
     }
 
     /// For a key that was forgiven.
@@ -205,6 +307,6 @@ impl Reporter {
             _ => old.cloned().unwrap_or(Entry::removal(id, KeyUsage::TOPIC)),
         };
         // The key's next request puts it right, if this fails.
-        let _ = self.shelf.update(id, KeyUsage::TOPIC, cleared).await;
+        let _ = self.keyval_zone.update(id, KeyUsage::TOPIC, cleared).await;
     }
 }

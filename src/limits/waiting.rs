@@ -7,11 +7,11 @@ use super::{Limits, Zone, settle, stage, stored};
 use crate::log;
 use crate::nginx::{self, Interest, Request, Step};
 use crate::queue::Queue;
-use limit_id_engine::claim::{Outcome, Reading};
-use limit_id_engine::decide::Verdict;
-use limit_id_engine::queue::{Ending, Locked, State, Waiter};
-use limit_id_engine::rule::Rule;
-use limit_id_engine::stats::Status;
+use limit_id_limiter::claim::{Outcome, Reading};
+use limit_id_limiter::decide::Verdict;
+use limit_id_limiter::queue::{Ending, Locked, State, Waiter};
+use limit_id_limiter::rule::Rule;
+use limit_id_limiter::stats::Status;
 use limit_id_policy::claim::{Claim, is_hopeless, note_dry_waits, renew_for_turn};
 use limit_id_policy::config::{Counted, Queueing};
 use limit_id_policy::settle::Occasion;
@@ -19,8 +19,8 @@ use std::cell::Cell;
 use std::num::NonZero;
 use std::rc::Rc;
 
-/// A request that needs two busy zones could go back and forth between them for ever. After so many moves it keeps its
-/// turn in one while it waits in the other.
+/// A request that needs two busy zones could go back and forth between them for ever. After so many
+/// moves it keeps its turn in one while it waits in the other.
 const MAX_MOVES: u8 = 2;
 
 /// A queued stage that is not decided yet.
@@ -46,19 +46,35 @@ impl Line<'_> {
 
 fn line_of<'r>(request: Request<'r>, claim: &Claim<'r>) -> Option<Line<'r>> {
     let limit = claim.tag.limit;
-    Zone::of(request, &limit.zone).queue.as_ref().zip(limit.queue.as_ref()).map(|(queue, it)| Line(queue, it))
+    Zone::of(request, &limit.zone)
+        .queue
+        .as_ref()
+        .zip(limit.queue.as_ref())
+        .map(|(queue, it)| Line(queue, it))
 }
 
 pub fn begin<'r>(request: Request<'r>, ctx: &'r Ctx<'r>, start: usize) -> Result<OpenStage, Step> {
-    let waiting =
-        Waiting { start: Cell::new(start), since: nginx::clock().steady, ticket: Cell::new(0), moves: Cell::new(0) };
+    let waiting = Waiting {
+        start: Cell::new(start),
+        since: nginx::clock().steady,
+        ticket: Cell::new(0),
+        moves: Cell::new(0),
+    };
     let waiting = &*request.pool().put(waiting)?;
     ctx.waiting.set(Some(waiting));
     go_on(request, ctx, waiting)
 }
 
-pub fn go_on<'r>(request: Request<'r>, ctx: &'r Ctx<'r>, waiting: &'r Waiting) -> Result<OpenStage, Step> {
-    let attempt = Attempt { request, ctx, waiting };
+pub fn go_on<'r>(
+    request: Request<'r>,
+    ctx: &'r Ctx<'r>,
+    waiting: &'r Waiting,
+) -> Result<OpenStage, Step> {
+    let attempt = Attempt {
+        request,
+        ctx,
+        waiting,
+    };
     attempt.run().inspect_err(|step| {
         if !matches!(step, Step::Park(_)) {
             attempt.end(Ending::Left);
@@ -71,7 +87,12 @@ pub fn go_on<'r>(request: Request<'r>, ctx: &'r Ctx<'r>, waiting: &'r Waiting) -
 pub fn abandon<'r>(request: Request<'r>, ctx: &'r Ctx<'r>) {
     if let Some(waiting) = ctx.waiting.get() {
         ctx.pending.take();
-        Attempt { request, ctx, waiting }.end(Ending::Left);
+        Attempt {
+            request,
+            ctx,
+            waiting,
+        }
+        .end(Ending::Left);
         settle::cancel(request, ctx, Occasion::Refused);
     }
 }
@@ -95,22 +116,40 @@ struct Attempt<'r> {
 
 impl<'r> Attempt<'r> {
     fn run(self) -> Result<OpenStage, Step> {
-        let Self { request, ctx, waiting } = self;
+        let Self {
+            request,
+            ctx,
+            waiting,
+        } = self;
         let open = match ctx.pending.take() {
             Some(pending) => stored::resume(request, ctx, pending)?,
             None => match self.first_without_turn() {
                 Some(index) => return self.wait_for(index),
-                None => self.renew_claims().and_then(|()| stage::decide(request, ctx, waiting.start.get()))?,
+                None => self
+                    .renew_claims()
+                    .and_then(|()| stage::decide(request, ctx, waiting.start.get()))?,
             },
         };
-        if !open.verdict.refused || self.find_map(|_, claim, _| is_hopeless(claim).then_some(())).is_some() {
-            self.end(if open.verdict.refused { Ending::Left } else { Ending::Served });
+        if !open.verdict.refused
+            || self
+                .find_map(|_, claim, _| is_hopeless(claim).then_some(()))
+                .is_some()
+        {
+            self.end(if open.verdict.refused {
+                Ending::Left
+            } else {
+                Ending::Served
+            });
             return Ok(open);
         }
         let awaited = self.find_map(|index, claim, line| {
             claim.is_refused().then_some(())?;
             match claim.tag.place {
-                Some(place) => _ = line.0.change(request.cycle(), claim.id, |locked| locked.put_back(place)),
+                Some(place) => {
+                    _ = line
+                        .0
+                        .change(request.cycle(), claim.id, |locked| locked.put_back(place))
+                }
                 None => self.join(claim, line),
             }
             Some(index)
@@ -119,12 +158,17 @@ impl<'r> Attempt<'r> {
     }
 
     /// Runs `work` on the stage's claims that may have to wait, until it gives a value.
-    fn find_map<R>(self, mut work: impl FnMut(usize, &mut Claim<'r>, Line<'r>) -> Option<R>) -> Option<R> {
+    fn find_map<R>(
+        self,
+        mut work: impl FnMut(usize, &mut Claim<'r>, Line<'r>) -> Option<R>,
+    ) -> Option<R> {
         self.ctx.with_claims(|claims| {
             let of_stage = claims.iter_mut().enumerate().skip(self.waiting.start.get());
             of_stage
                 .filter(|(_, claim)| !claim.dry_run)
-                .find_map(|(index, claim)| line_of(self.request, claim).and_then(|line| work(index, claim, line)))
+                .find_map(|(index, claim)| {
+                    line_of(self.request, claim).and_then(|line| work(index, claim, line))
+                })
         })
     }
 
@@ -136,19 +180,26 @@ impl<'r> Attempt<'r> {
     }
 
     fn state(self, claim: &Claim<'r>, line: Line<'r>) -> State {
-        let state = claim.tag.place.and_then(|place| line.0.with(self.request.cycle(), |locked| locked.state(place)));
+        let state = claim.tag.place.and_then(|place| {
+            line.0
+                .with(self.request.cycle(), |locked| locked.state(place))
+        });
         state.unwrap_or(State::Displaced)
     }
 
     /// Joins each queue where others wait for the same slots, so that it overtakes nobody.
     fn first_without_turn(self) -> Option<usize> {
-        let (cycle, lacks_turn) =
-            (self.request.cycle(), |claim: &Claim<'r>, line| self.state(claim, line) != State::Called);
-        let awaited =
-            self.find_map(|index, claim, line| (claim.tag.place.is_some() && lacks_turn(claim, line)).then_some(index));
+        let (cycle, lacks_turn) = (self.request.cycle(), |claim: &Claim<'r>, line| {
+            self.state(claim, line) != State::Called
+        });
+        let awaited = self.find_map(|index, claim, line| {
+            (claim.tag.place.is_some() && lacks_turn(claim, line)).then_some(index)
+        });
         awaited.or_else(|| {
             self.find_map(|index, claim, line| {
-                let may_go_first = claim.tag.place.is_some() || claim.rule.capacity() == 0 || line.0.is_idle(cycle);
+                let may_go_first = claim.tag.place.is_some()
+                    || claim.rule.capacity() == 0
+                    || line.0.is_idle(cycle);
                 (!may_go_first && line.0.with(cycle, |locked| locked.has_line(claim.id))?)
                     .then(|| self.join(claim, line))?;
                 lacks_turn(claim, line).then_some(index)
@@ -156,17 +207,27 @@ impl<'r> Attempt<'r> {
         })
     }
 
-    /// Turns are kept in one order, so that no two requests wait for each other. A caller's own zone comes first, where a
-    /// slot that idles costs nobody else.
+    /// Turns are kept in one order, so that no two requests wait for each other. A caller's own
+    /// zone comes first, where a slot that idles costs nobody else.
     fn give_up_turns(self, awaited: usize) {
         let rank = |claim: &Claim<'r>| {
             let zone = &*claim.tag.limit.zone;
-            (matches!(zone.counted, Counted::Constant(_)), zone.lock_order(), claim.id)
+            (
+                matches!(zone.counted, Counted::Constant(_)),
+                zone.lock_order(),
+                claim.id,
+            )
         };
-        let (moves, of_awaited) = (self.waiting.moves.get(), self.ctx.with_claims(|claims| rank(&claims[awaited])));
+        let (moves, of_awaited) = (
+            self.waiting.moves.get(),
+            self.ctx.with_claims(|claims| rank(&claims[awaited])),
+        );
         self.each(|index, claim, _| {
             claim.outcome = Outcome::Uncharged;
-            if index != awaited && claim.tag.place.is_some() && (moves < MAX_MOVES || rank(claim) > of_awaited) {
+            if index != awaited
+                && claim.tag.place.is_some()
+                && (moves < MAX_MOVES || rank(claim) > of_awaited)
+            {
                 self.waiting.moves.set(moves.saturating_add(1));
                 hand_on(self.request, claim);
             }
@@ -179,7 +240,13 @@ impl<'r> Attempt<'r> {
         }
         let (identity, weight) = claim.tag.fair.copied().unwrap_or((0, 1));
         let limit = NonZero::new(claim.rule.capacity()).filter(|_| !line.follows_zone(claim));
-        Waiter { key: claim.id, limit, identity, weight, ticket: self.waiting.ticket.get() }
+        Waiter {
+            key: claim.id,
+            limit,
+            identity,
+            weight,
+            ticket: self.waiting.ticket.get(),
+        }
     }
 
     fn join(self, claim: &mut Claim<'r>, line: Line<'r>) {
@@ -190,7 +257,10 @@ impl<'r> Attempt<'r> {
             locked.join(waiter)
         };
         claim.tag.place = line.0.change(cycle, claim.id, join).flatten();
-        claim.tag.place.and_then(|place| line.0.with(cycle, |locked| locked.trim(place, line.1.max_queue)));
+        claim.tag.place.and_then(|place| {
+            line.0
+                .with(cycle, |locked| locked.trim(place, line.1.max_queue))
+        });
     }
 
     /// Undecided again, and under the limit that the zone has now.
@@ -212,21 +282,34 @@ impl<'r> Attempt<'r> {
 
     /// Parks the request for this claim's turn, or refuses it.
     fn wait_for(self, awaited: usize) -> Result<OpenStage, Step> {
-        let Self { request, waiting, .. } = self;
+        let Self {
+            request, waiting, ..
+        } = self;
         self.give_up_turns(awaited);
         let (waker, now) = (request.waker()?, nginx::clock());
         let time_left = self.find_map(|index, claim, line| {
             (index == awaited).then_some(())?;
             claim.tag.has_waited = true;
-            let ending = match (self.state(claim, line), (waiting.since + line.1.time).saturating_sub(now.steady)) {
+            let ending = match (
+                self.state(claim, line),
+                (waiting.since + line.1.time).saturating_sub(now.steady),
+            ) {
                 (State::Displaced, _) => Ending::Displaced,
                 (_, 0) => Ending::TimedOut,
                 (_, time_left) => {
-                    return claim.tag.place.map(|place| line.0.watch(place, waker.clone())).map(|()| Ok(time_left));
+                    return claim
+                        .tag
+                        .place
+                        .map(|place| line.0.watch(place, waker.clone()))
+                        .map(|()| Ok(time_left));
                 }
             };
             claim.outcome = Outcome::Exceeded;
-            claim.reading = Reading { spent: claim.rule.capacity(), window_end: 0, now: now.wall };
+            claim.reading = Reading {
+                spent: claim.rule.capacity(),
+                window_end: 0,
+                now: now.wall,
+            };
             Some(Err(ending))
         });
         match time_left.unwrap_or(Err(Ending::Left)) {
@@ -236,14 +319,19 @@ impl<'r> Attempt<'r> {
             }
             Err(ending) => {
                 self.end(ending);
-                Ok(OpenStage { start: waiting.start.get(), verdict: Verdict::REFUSED })
+                Ok(OpenStage {
+                    start: waiting.start.get(),
+                    verdict: Verdict::REFUSED,
+                })
             }
         }
     }
 
     /// Those of queued zones in an earlier location join this stage, and are taken again with it.
     fn give_up_earlier_slots(self) {
-        let is_held = |claim: &Claim<'_>| claim.tag.limit.queue.is_some() && claim.outcome == Outcome::Charged;
+        let is_held = |claim: &Claim<'_>| {
+            claim.tag.limit.queue.is_some() && claim.outcome == Outcome::Charged
+        };
         let (start, ctx) = (&self.waiting.start, self.ctx);
         let kept = ctx.with_claims(|claims| {
             claims[..start.get()].sort_by_key(is_held);
@@ -251,17 +339,29 @@ impl<'r> Attempt<'r> {
         });
         if start.replace(kept) != kept {
             settle::cancel_from(self.request, ctx, kept, |_| true);
-            ctx.with_claims(|claims| claims[kept..].sort_by_key(|claim| (claim.tag.limit.zone.lock_order(), claim.id)));
+            ctx.with_claims(|claims| {
+                claims[kept..].sort_by_key(|claim| (claim.tag.limit.zone.lock_order(), claim.id))
+            });
         }
     }
 
     fn end(self, ending: Ending) {
-        let Self { request, ctx, waiting } = self;
-        let (cycle, waited) = (request.cycle(), nginx::clock().steady.saturating_sub(waiting.since));
+        let Self {
+            request,
+            ctx,
+            waiting,
+        } = self;
+        let (cycle, waited) = (
+            request.cycle(),
+            nginx::clock().steady.saturating_sub(waiting.since),
+        );
         ctx.waiting.set(None);
         ctx.with_claims(|claims| {
             note_dry_waits(&mut claims[waiting.start.get()..]);
-            if claims[waiting.start.get()..].iter().any(|claim| claim.tag.has_waited && !claim.dry_run) {
+            if claims[waiting.start.get()..]
+                .iter()
+                .any(|claim| claim.tag.has_waited && !claim.dry_run)
+            {
                 ctx.waited.update(|earlier| earlier + waited);
             }
         });

@@ -3,18 +3,18 @@
 use super::Limits;
 use super::calls::Calls;
 use super::usage::Reporter;
-use crate::books::{self, Purpose, Shelf};
+use crate::keyval::{self, KeyvalZone, Purpose};
 use crate::log::Log;
 use crate::memory::{self, Memory, SharedTable};
 use crate::nginx::{self, Conf, Cycle, Request};
 use crate::queue::{self, Queue};
 use crate::store::{self, StoredZone};
-use limit_id_engine::extras;
-use limit_id_engine::report::ZoneReport;
-use limit_id_engine::stats::{Cause, Status};
-use limit_id_engine::table::Table;
-use limit_id_policy::config::{self, Counted, Error, Keying, QueueTerms, Side};
+use limit_id_limiter::abuse;
+use limit_id_limiter::stats::{Cause, Status};
+use limit_id_limiter::table::Table;
+use limit_id_policy::config::{self, AbuseTable, Counted, Error, Keying, QueueTerms};
 use limit_id_policy::identify::Tables;
+use limit_id_policy::report::ZoneReport;
 use std::cell::Cell;
 use std::rc::Rc;
 
@@ -22,12 +22,12 @@ pub struct Zone {
     pub config: Rc<config::Zone>,
     pub memory: SharedTable,
     pub stored: Option<Rc<StoredZone>>,
-    /// By [`Side`].
-    sides: [Option<SharedTable>; 2],
+    /// By [`AbuseTable`].
+    abuse_tables: [Option<SharedTable>; 2],
     /// With credit. The zone of another's reservations has that one's.
-    pub overrides: Option<Rc<Shelf>>,
-    /// Only for the API to list. The table of [`Side::Bans`] decides.
-    pub bans: Option<Rc<Shelf>>,
+    pub overrides: Option<Rc<KeyvalZone>>,
+    /// Only for the API to list. The table of [`AbuseTable::Bans`] decides.
+    pub bans: Option<Rc<KeyvalZone>>,
     pub reporter: Option<Reporter>,
     pub(super) queue: Option<Rc<Queue>>,
     pub(super) calls: Option<Calls>,
@@ -48,27 +48,55 @@ impl Zone {
         conf.main_conf_mut::<Log>().add_zone(config);
         let memory = memory::share(conf, keying, &config.name, &config.memory)?;
         let stored = store::add_zone(conf, keying, config, &memory)?;
-        let mut share = |side: Side| {
-            memory::share(conf, keying, &format!("{}/{}", config.name, side.name()), &side.memory(conf, &config.memory))
+        let mut share = |which: AbuseTable| {
+            memory::share(
+                conf,
+                keying,
+                &format!("{}/{}", config.name, which.name()),
+                &which.memory(conf, &config.memory),
+            )
         };
-        let bans = config.ban.map(|_| share(Side::Bans)).transpose()?;
-        let sides = [bans, config.distinct.as_ref().map(|_| share(Side::Values)).transpose()?];
+        let bans = config.ban.map(|_| share(AbuseTable::Bans)).transpose()?;
+        let abuse_tables = [
+            bans,
+            config
+                .distinct
+                .as_ref()
+                .map(|_| share(AbuseTable::Values))
+                .transpose()?,
+        ];
         let counts = (memory.clone(), stored.clone());
-        let queue = queue.map(|terms| queue::add_zone(conf, (keying, config), terms, counts)).transpose()?;
-        let calls = config.unit().is_metered().then(|| Calls::share(conf, config)).transpose()?;
-        let mut shelf =
-            |purpose| books::add_shelf(conf, (keying, config), purpose, stored.as_ref().map(|it| &it.store));
-        let overrides =
-            config.reserves_for.map_or_else(|| shelf(Purpose::Overrides), |it| Ok(earlier[it].overrides.clone()))?;
-        let (bans, report) = (shelf(Purpose::Bans)?, shelf(Purpose::Report)?);
+        let queue = queue
+            .map(|terms| queue::add_zone(conf, (keying, config), terms, counts))
+            .transpose()?;
+        let calls = config
+            .unit()
+            .is_metered()
+            .then(|| Calls::share(conf, config))
+            .transpose()?;
+        let mut keyval_zone = |purpose| {
+            keyval::add_zone(
+                conf,
+                (keying, config),
+                purpose,
+                stored.as_ref().map(|it| &it.store),
+            )
+        };
+        let overrides = config.reserves_for.map_or_else(
+            || keyval_zone(Purpose::Overrides),
+            |it| Ok(earlier[it].overrides.clone()),
+        )?;
+        let (bans, report) = (keyval_zone(Purpose::Bans)?, keyval_zone(Purpose::Report)?);
         Ok(Self {
             overrides,
             bans,
-            reporter: report.zip(config.allowance.calendar()).map(|(shelf, calendar)| Reporter::new(shelf, calendar)),
+            reporter: report
+                .zip(config.allowance.calendar())
+                .map(|(keyval_zone, calendar)| Reporter::new(keyval_zone, calendar)),
             config: Rc::clone(config),
             memory,
             stored,
-            sides,
+            abuse_tables,
             queue,
             calls,
             is_enforced: Cell::new(false),
@@ -77,7 +105,12 @@ impl Zone {
     }
 
     pub(super) fn note_use(&self, is_dry_run: bool) {
-        if is_dry_run { &self.is_dry_run } else { &self.is_enforced }.set(true);
+        if is_dry_run {
+            &self.is_dry_run
+        } else {
+            &self.is_enforced
+        }
+        .set(true);
     }
 
     #[inline]
@@ -85,33 +118,64 @@ impl Zone {
         &request.main_conf::<Limits>().zones[config.index]
     }
 
-    pub fn side<'c>(&'c self, cycle: Cycle<'c>, side: Side) -> Option<&'c Memory<'c>> {
-        self.sides[side as usize].as_ref()?.get(cycle)
+    pub fn abuse_table<'c>(
+        &'c self,
+        cycle: Cycle<'c>,
+        which: AbuseTable,
+    ) -> Option<&'c Memory<'c>> {
+        self.abuse_tables[which as usize].as_ref()?.get(cycle)
     }
 
     #[inline]
-    pub(super) fn tables<'c>(&'c self, cycle: Cycle<'c>) -> Option<Tables<'c, impl Fn(Side) -> Option<&'c Table<'c>>>> {
-        let (counts, sides) = (&self.memory.get(cycle)?.table, move |side| Some(&self.side(cycle, side)?.table));
-        Some(Tables { counts, sides, overrides: books::overrides(cycle, self.overrides.as_ref()) })
+    pub(super) fn tables<'c>(
+        &'c self,
+        cycle: Cycle<'c>,
+    ) -> Option<Tables<'c, impl Fn(AbuseTable) -> Option<&'c Table<'c>>>> {
+        let (counts, abuse_tables) = (&self.memory.get(cycle)?.table, move |which| {
+            Some(&self.abuse_table(cycle, which)?.table)
+        });
+        Some(Tables {
+            counts,
+            abuse_tables,
+            overrides: keyval::overrides(cycle, self.overrides.as_ref()),
+        })
     }
 
-    pub fn memories<'c>(&'c self, cycle: Cycle<'c>) -> impl Iterator<Item = &'c Memory<'c>> + Clone {
-        self.sides.iter().flatten().chain([&self.memory]).filter_map(move |memory| memory.get(cycle))
+    pub fn memories<'c>(
+        &'c self,
+        cycle: Cycle<'c>,
+    ) -> impl Iterator<Item = &'c Memory<'c>> + Clone {
+        self.abuse_tables
+            .iter()
+            .flatten()
+            .chain([&self.memory])
+            .filter_map(move |memory| memory.get(cycle))
     }
 
     /// Clears a key on this node, with its ban and its values. A store is the caller's to tell.
     pub fn forgive(&self, cycle: Cycle<'_>, id: u64) {
         let (clock, process) = (nginx::clock(), nginx::process());
-        let seen = self.stored.as_ref().and_then(|stored| stored.tables(cycle)).map(|(seen, _)| seen);
-        let tables = self.memory.get(cycle).map(|memory| &memory.table).into_iter().chain(seen);
-        let sides = [Side::Bans, Side::Values].map(|side| Some(&self.side(cycle, side)?.table));
-        extras::forgive(tables, sides, id, clock, process);
+        let seen = self
+            .stored
+            .as_ref()
+            .and_then(|stored| stored.tables(cycle))
+            .map(|(seen, _)| seen);
+        let tables = self
+            .memory
+            .get(cycle)
+            .map(|memory| &memory.table)
+            .into_iter()
+            .chain(seen);
+        let abuse_tables = [AbuseTable::Bans, AbuseTable::Values]
+            .map(|which| Some(&self.abuse_table(cycle, which)?.table));
+        abuse::forgive(tables, abuse_tables, id, clock, process);
     }
 
     /// It reads only totals, so it takes the same time for any size of zone.
     pub fn report(&self, cycle: Cycle<'_>) -> ZoneReport {
         let (config, memory) = (&self.config, self.memory.get(cycle));
-        let fill = |shelf: &Rc<Shelf>| shelf.local.get(cycle).map(|book| book.fill());
+        let fill =
+            |keyval_zone: &Rc<KeyvalZone>| keyval_zone.local.get(cycle).map(|keyval| keyval.fill());
         ZoneReport {
             name: config.name.clone(),
             kind: config.allowance.kind(),
@@ -120,23 +184,47 @@ impl Zone {
             is_dry_run: self.is_dry_run.get(),
             is_enforced: self.is_enforced.get(),
             causes: Cause::ALL
-                .map(|cause| (cause.name(), memory.map_or(0, |memory| memory.rejected_for(cause))))
+                .map(|cause| {
+                    (
+                        cause.name(),
+                        memory.map_or(0, |memory| memory.rejected_for(cause)),
+                    )
+                })
                 .into(),
-            shared_id: if let Counted::Constant(id) = config.counted { Some(id) } else { None },
+            shared_id: if let Counted::Constant(id) = config.counted {
+                Some(id)
+            } else {
+                None
+            },
             slides: config.memory.slides,
             on_full: memory.map_or(config.memory.on_full, |memory| memory.table.on_full()),
             overrides: self.overrides.as_ref().and_then(fill),
-            report: self.reporter.as_ref().and_then(|reporter| fill(&reporter.shelf)),
+            report: self
+                .reporter
+                .as_ref()
+                .and_then(|reporter| fill(&reporter.keyval_zone)),
             store: config.store.clone(),
             requests: Status::ALL.map(|status| memory.map_or(0, |memory| memory.requests(status))),
-            usage: memory.map(|memory| memory.table.usage()).unwrap_or_default(),
-            most_refused: memory.map(|memory| memory.most_refused.read(nginx::clock().steady)).unwrap_or_default(),
+            usage: memory
+                .map(|memory| memory.table.usage())
+                .unwrap_or_default(),
+            most_refused: memory
+                .map(|memory| memory.most_refused.read(nginx::clock().steady))
+                .unwrap_or_default(),
             queue: self.queue.as_ref().and_then(|queue| queue.report(cycle)),
-            bans: self.side(cycle, Side::Bans).map(|bans| {
-                vec![("started", bans.requests(Status::Rejected)), ("no_room", bans.table.usage().forgotten)]
+            bans: self.abuse_table(cycle, AbuseTable::Bans).map(|bans| {
+                vec![
+                    ("started", bans.requests(Status::Rejected)),
+                    ("no_room", bans.table.usage().forgotten),
+                ]
             }),
-            values: self.side(cycle, Side::Values).map(|values| values.table.usage()),
-            metered: self.calls.as_ref().map(|calls| calls.report(cycle, config.unit())),
+            values: self
+                .abuse_table(cycle, AbuseTable::Values)
+                .map(|values| values.table.usage()),
+            metered: self
+                .calls
+                .as_ref()
+                .map(|calls| calls.report(cycle, config.unit())),
         }
     }
 }

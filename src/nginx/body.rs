@@ -25,22 +25,31 @@ pub(super) unsafe fn buffers<'a>(chain: *mut ngx_chain_t) -> impl Iterator<Item 
 /// # Safety
 /// The links must stay valid and unchanged while the iterator is used.
 #[inline]
-pub(super) unsafe fn raw_buffers(mut chain: *mut ngx_chain_t) -> impl Iterator<Item = *mut ngx_buf_t> {
-    // SAFETY: the caller's promise.
-    std::iter::from_fn(move || unsafe { chain.as_ref() }.inspect(|link| chain = link.next).map(|link| link.buf))
+pub(super) unsafe fn raw_buffers(
+    mut chain: *mut ngx_chain_t,
+) -> impl Iterator<Item = *mut ngx_buf_t> {
+    std::iter::from_fn(move || {
+        // SAFETY: the caller's promise.
+        unsafe { chain.as_ref() }
+            .inspect(|link| chain = link.next)
+            .map(|link| link.buf)
+    })
 }
 
 /// The buffer's bytes, if it has them in memory.
 pub(super) fn in_memory(buffer: &ngx_buf_t) -> Option<&[u8]> {
     // SAFETY: in such a buffer, `pos` to `last` is readable.
     unsafe {
-        (c::buffer_is_in_memory(buffer) && !buffer.pos.is_null())
-            .then(|| std::slice::from_raw_parts(buffer.pos, buffer.last.offset_from_unsigned(buffer.pos)))
+        (c::buffer_is_in_memory(buffer) && !buffer.pos.is_null()).then(|| {
+            std::slice::from_raw_parts(buffer.pos, buffer.last.offset_from_unsigned(buffer.pos))
+        })
     }
 }
 
 pub(super) fn size_of_buffer(buffer: &ngx_buf_t) -> u64 {
-    in_memory(buffer).map_or((buffer.file_last - buffer.file_pos) as u64, |bytes| bytes.len() as u64)
+    in_memory(buffer).map_or((buffer.file_last - buffer.file_pos) as u64, |bytes| {
+        bytes.len() as u64
+    })
 }
 
 /// Lets its owner use it again.
@@ -57,7 +66,10 @@ impl<'r> Request<'r> {
     pub fn has_body(self) -> bool {
         let headers = &self.raw().headers_in;
         // SAFETY: the request is live.
-        unsafe { (headers.content_length_n > 0 || c::headers_chunked(headers)) && !c::request_discard_body(self.0) }
+        unsafe {
+            (headers.content_length_n > 0 || c::headers_chunked(headers))
+                && !c::request_discard_body(self.0)
+        }
     }
 
     /// Whether the client announced a body that nginx has thrown away, as it does for `return`.
@@ -71,11 +83,15 @@ impl<'r> Request<'r> {
         self.raw().headers_in.content_length_n.max(0) as u64
     }
 
-    /// Whether all of the body is there. [`Until::BodyIsRead`](super::Until::BodyIsRead) fetches it.
+    /// Whether all of the body is there. [`Until::BodyIsRead`](super::Until::BodyIsRead) fetches
+    /// it.
     pub fn is_body_read(self) -> bool {
         // SAFETY: it is null or this request's body.
         unsafe {
-            self.raw().request_body.as_ref().is_some_and(|body| body.rest <= 0)
+            self.raw()
+                .request_body
+                .as_ref()
+                .is_some_and(|body| body.rest <= 0)
                 && !c::request_request_body_no_buffering(self.0)
         }
     }
@@ -85,7 +101,8 @@ impl<'r> Request<'r> {
         self.raw().request_body.is_null()
     }
 
-    /// Whether [`Until::BodyIsRead`](super::Until::BodyIsRead) has work to do. Even an empty body may end late.
+    /// Whether [`Until::BodyIsRead`](super::Until::BodyIsRead) has work to do. Even an empty body
+    /// may end late.
     pub fn awaits_body(self) -> bool {
         // SAFETY: the request is live.
         self.is_body_untouched() && !unsafe { c::request_discard_body(self.0) }
@@ -93,16 +110,26 @@ impl<'r> Request<'r> {
 
     /// Cuts a body of unknown length short as it is read. `None` lifts that.
     pub fn cap_body(self, cap: Option<(usize, OnExcess)>) -> Result<(), OutOfMemory> {
-        let cap = cap
-            .map(|(max_length, on_excess)| self.pool().put(BodyCap { max_length, arrived: Cell::new(0), on_excess }));
-        self.common_ctx_or_new()?.body_cap.set(cap.transpose()?.map(|cap| &*cap));
+        let cap = cap.map(|(max_length, on_excess)| {
+            self.pool().put(BodyCap {
+                max_length,
+                arrived: Cell::new(0),
+                on_excess,
+            })
+        });
+        self.common_ctx_or_new()?
+            .body_cap
+            .set(cap.transpose()?.map(|cap| &*cap));
         Ok(())
     }
 
     /// `length` gives the bytes that have just arrived.
     #[inline]
     pub(super) fn check_body_cap(self, length: impl FnOnce() -> u64) -> Flow {
-        let Some((ctx, cap)) = self.common_ctx().and_then(|ctx| Some((ctx, ctx.body_cap.get()?))) else {
+        let Some((ctx, cap)) = self
+            .common_ctx()
+            .and_then(|ctx| Some((ctx, ctx.body_cap.get()?)))
+        else {
             return Ok(());
         };
         cap.arrived.set(cap.arrived.get() + length());
@@ -115,7 +142,14 @@ impl<'r> Request<'r> {
 
     fn body_buffers(&self) -> impl Iterator<Item = &ngx_buf_t> {
         // SAFETY: the buffers last as long as the request, and sending them upstream uses copies.
-        unsafe { buffers(self.raw().request_body.as_ref().map_or(std::ptr::null_mut(), |body| body.bufs)) }
+        unsafe {
+            buffers(
+                self.raw()
+                    .request_body
+                    .as_ref()
+                    .map_or(std::ptr::null_mut(), |body| body.bufs),
+            )
+        }
     }
 
     pub fn body_length(self) -> u64 {
@@ -127,11 +161,17 @@ impl<'r> Request<'r> {
         let mut part = Cow::Borrowed(&[][..]);
         for buffer in self.body_buffers() {
             let size = size_of_buffer(buffer);
-            let wanted = size.saturating_sub(offset).min((length - part.len()) as u64) as usize;
+            let wanted = size
+                .saturating_sub(offset)
+                .min((length - part.len()) as u64) as usize;
             match in_memory(buffer) {
                 _ if wanted == 0 => {}
-                Some(bytes) if part.is_empty() => part = Cow::Borrowed(&bytes[offset as usize..][..wanted]),
-                Some(bytes) => part.to_mut().extend_from_slice(&bytes[offset as usize..][..wanted]),
+                Some(bytes) if part.is_empty() => {
+                    part = Cow::Borrowed(&bytes[offset as usize..][..wanted])
+                }
+                Some(bytes) => part
+                    .to_mut()
+                    .extend_from_slice(&bytes[offset as usize..][..wanted]),
                 None => append_from_file(part.to_mut(), buffer, offset, wanted)?,
             }
             offset = offset.saturating_sub(size);
@@ -140,7 +180,12 @@ impl<'r> Request<'r> {
     }
 }
 
-fn append_from_file(part: &mut Vec<u8>, buffer: &ngx_buf_t, offset: u64, length: usize) -> io::Result<()> {
+fn append_from_file(
+    part: &mut Vec<u8>,
+    buffer: &ngx_buf_t,
+    offset: u64,
+    length: usize,
+) -> io::Result<()> {
     // SAFETY: a buffer with content that is not in memory has a file. nginx moves the file's offset
     // as it reads, so it gets a copy.
     let mut file = unsafe { *buffer.file };
@@ -154,5 +199,9 @@ fn append_from_file(part: &mut Vec<u8>, buffer: &ngx_buf_t, offset: u64, length:
     let position = buffer.file_pos + offset as libc::off_t;
     // SAFETY: the file is open, and `part` has room.
     let read = unsafe { ngx_read_file(&mut file, part[start..].as_mut_ptr(), length, position) };
-    if read == length as isize { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+    if read == length as isize {
+        Ok(())
+    } else {
+        Err(io::ErrorKind::UnexpectedEof.into())
+    }
 }

@@ -25,7 +25,11 @@ impl Conf<'_> {
     /// # Safety
     /// `raw` must be in use for the `http` block while the result lives, and by no other `Conf`.
     pub(super) unsafe fn from_raw(raw: *mut ngx_conf_t) -> Self {
-        Self { raw, feature: 0, call: PhantomData }
+        Self {
+            raw,
+            feature: 0,
+            call: PhantomData,
+        }
     }
 
     fn raw(&self) -> &ngx_conf_t {
@@ -64,7 +68,8 @@ impl Conf<'_> {
     }
 
     pub(super) fn common(&self) -> &Common {
-        // SAFETY: `create_main` made it. While it is read, every borrow of it goes through this `Conf`.
+        // SAFETY: `create_main` made it. While it is read, every borrow of it goes through this
+        // `Conf`.
         unsafe { &*self.raw_main_conf() }
     }
 
@@ -109,7 +114,10 @@ impl Conf<'_> {
     pub(super) fn string(&self, text: &str) -> Result<ngx_str_t, OutOfMemory> {
         let copy = self.pool().zeroed(text.len() + 1)?;
         copy[..text.len()].copy_from_slice(text.as_bytes());
-        Ok(ngx_str_t { len: text.len(), data: copy.as_mut_ptr() })
+        Ok(ngx_str_t {
+            len: text.len(),
+            data: copy.as_mut_ptr(),
+        })
     }
 
     /// The directive that is being read and its arguments.
@@ -117,9 +125,13 @@ impl Conf<'_> {
         // SAFETY: `args` holds strings.
         let words = unsafe { (*self.raw().args).as_slice::<ngx_str_t>() };
         let text = |word: &ngx_str_t| {
-            word.to_str()
-                .map(str::to_owned)
-                .map_err(|_| format!("\"{}\" is not UTF-8", String::from_utf8_lossy(word.as_bytes())).into())
+            word.to_str().map(str::to_owned).map_err(|_| {
+                format!(
+                    "\"{}\" is not UTF-8",
+                    String::from_utf8_lossy(word.as_bytes())
+                )
+                .into()
+            })
         };
         words.iter().map(text).collect()
     }
@@ -141,7 +153,8 @@ impl Conf<'_> {
         std::path::absolute(Path::new(OsStr::from_bytes(self.cycle().prefix.as_bytes())).join(path))
     }
 
-    /// Has nginx run its cache manager process, for [`ProcessEvent::Upkeep`](super::ProcessEvent::Upkeep).
+    /// Has nginx run its cache manager process, for
+    /// [`ProcessEvent::Upkeep`](super::ProcessEvent::Upkeep).
     pub fn need_upkeep(&mut self) {
         self.common_mut().needs_upkeep = true;
     }
@@ -161,14 +174,18 @@ impl Conf<'_> {
         // SAFETY: the cycle lists `modules_n` modules, each with a name.
         unsafe {
             let modules = std::slice::from_raw_parts(self.cycle().modules, self.cycle().modules_n);
-            modules.iter().map(|&module| &*module).find(|module| CStr::from_ptr(module.name) == name)
+            modules
+                .iter()
+                .map(|&module| &*module)
+                .find(|module| CStr::from_ptr(module.name) == name)
         }
     }
 
     /// The location configuration of another module, for the block that is being merged.
     pub(super) fn location_of(&self, name: &CStr) -> Option<*mut std::ffi::c_void> {
         // SAFETY: every HTTP module has an entry.
-        self.module(name).map(|module| unsafe { *self.http().loc_conf.add(module.ctx_index) })
+        self.module(name)
+            .map(|module| unsafe { *self.http().loc_conf.add(module.ctx_index) })
     }
 
     /// Whether the block has `proxy_pass` or the like.
@@ -181,7 +198,12 @@ impl Conf<'_> {
 impl Host for Conf<'_> {
     fn place(&self) -> Place {
         // SAFETY: a file is being read, or the command line, which has an empty name.
-        let (name, line) = unsafe { (bytes((*self.raw().conf_file).file.name), (*self.raw().conf_file).line) };
+        let (name, line) = unsafe {
+            (
+                bytes((*self.raw().conf_file).file.name),
+                (*self.raw().conf_file).line,
+            )
+        };
         Place(format!("{}:{line}", String::from_utf8_lossy(name)))
     }
 

@@ -27,19 +27,32 @@ impl Conf<'_> {
 
     /// `None` unless the block is a location that matches by prefix.
     pub fn location_prefix(&self) -> Option<&[u8]> {
-        // SAFETY: it is live while the configuration is read, and its name is in the configuration's pool.
-        let (is_prefix, name) =
-            unsafe { (c::location_is_prefix(self.core_location()), bytes((*self.core_location()).name)) };
+        // SAFETY: it is live while the configuration is read, and its name is in the
+        // configuration's pool.
+        let (is_prefix, name) = unsafe {
+            (
+                c::location_is_prefix(self.core_location()),
+                bytes((*self.core_location()).name),
+            )
+        };
         (is_prefix && name.starts_with(b"/")).then_some(name)
     }
 }
 
-unsafe extern "C" fn serve<H: Fn(Request<'_>) -> Step + Copy>(r: *mut ngx_http_request_t) -> ngx_int_t {
+unsafe extern "C" fn serve<H: Fn(Request<'_>) -> Step + Copy>(
+    r: *mut ngx_http_request_t,
+) -> ngx_int_t {
     // SAFETY: nginx passes a live request, and drops one reference to it when this returns `DONE`.
     // `serve_location` had a value of the type.
     unsafe {
         let (request, handler) = (Request::from_raw(r), function::<H>());
-        let step = guarded(Step::Fail(500), || if request.is_main() { handler(request) } else { Step::Fail(403) });
+        let step = guarded(Step::Fail(500), || {
+            if request.is_main() {
+                handler(request)
+            } else {
+                Step::Fail(403)
+            }
+        });
         if let Step::Answered(result) = step {
             return result as ngx_int_t;
         }
@@ -79,7 +92,8 @@ impl<'r> Request<'r> {
     }
 
     pub fn peer(self) -> Peer {
-        // SAFETY: the connection is live. The stream only borrows its descriptor, and is never dropped.
+        // SAFETY: the connection is live. The stream only borrows its descriptor, and is never
+        // dropped.
         unsafe {
             let connection = &*self.connection();
             if !connection.proxy_protocol.is_null() {
@@ -89,13 +103,16 @@ impl<'r> Request<'r> {
                 return Peer::UnixSocket;
             }
             let socket = std::mem::ManuallyDrop::new(TcpStream::from_raw_fd(connection.fd));
-            socket.peer_addr().map_or(Peer::Unknown, |address| Peer::Address(address.ip().to_canonical()))
+            socket.peer_addr().map_or(Peer::Unknown, |address| {
+                Peer::Address(address.ip().to_canonical())
+            })
         }
     }
 
     /// Whether a `server_name` matched, as opposed to the request falling to the default server.
     pub fn is_for_named_server(self) -> bool {
-        // SAFETY: a request has the configuration of its address, and the core module's of its server.
+        // SAFETY: a request has the configuration of its address, and the core module's of its
+        // server.
         let is_default = unsafe {
             let server = *self.raw().srv_conf.add(ngx_http_core_module.ctx_index);
             (*(*self.raw().http_connection).addr_conf).default_server == server.cast()
@@ -104,12 +121,21 @@ impl<'r> Request<'r> {
     }
 
     /// Sends a whole response, with the headers that were added.
-    pub fn send_content(self, status: u16, content_type: &'static str, body: &[u8]) -> Result<Step, OutOfMemory> {
+    pub fn send_content(
+        self,
+        status: u16,
+        content_type: &'static str,
+        body: &[u8],
+    ) -> Result<Step, OutOfMemory> {
         let body = self.pool().copy(body)?.as_mut_ptr_range();
         // SAFETY: zeros are an empty buffer.
-        let buffer = self.pool().put::<ngx_buf_t>(unsafe { std::mem::zeroed() })?;
-        (buffer.start, buffer.pos, buffer.last, buffer.end) = (body.start, body.start, body.end, body.end);
-        // SAFETY: the request is live, the buffer is in its pool, and filters copy the chain's link.
+        let buffer = self
+            .pool()
+            .put::<ngx_buf_t>(unsafe { std::mem::zeroed() })?;
+        (buffer.start, buffer.pos, buffer.last, buffer.end) =
+            (body.start, body.start, body.end, body.end);
+        // SAFETY: the request is live, the buffer is in its pool, and filters copy the chain's
+        // link.
         let result = unsafe {
             c::buffer_set_temporary(buffer, !body.is_empty());
             c::buffer_end_response(buffer);
@@ -121,10 +147,17 @@ impl<'r> Request<'r> {
             (*self.0).headers_out.content_length_n = body.end.offset_from(body.start) as _;
             self.set_content_type(content_type.as_bytes());
             // nginx compares types without their parameters.
-            (*self.0).headers_out.content_type_len = content_type.find(';').unwrap_or(content_type.len());
+            (*self.0).headers_out.content_type_len =
+                content_type.find(';').unwrap_or(content_type.len());
             match ngx_http_send_header(self.0) {
                 sent if sent == ERROR || sent > OK || c::request_header_only(self.0) => sent,
-                _ => ngx_http_output_filter(self.0, &mut ngx_chain_t { buf: buffer, next: std::ptr::null_mut() }),
+                _ => ngx_http_output_filter(
+                    self.0,
+                    &mut ngx_chain_t {
+                        buf: buffer,
+                        next: std::ptr::null_mut(),
+                    },
+                ),
             }
         };
         Ok(Step::Answered(result as i32))

@@ -14,13 +14,14 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::rc::Rc;
 
-/// A feature that can keep a list with a request without the cost of a whole context. One feature at a time can.
+/// A feature that can keep a list with a request without the cost of a whole context. One feature
+/// at a time can.
 pub trait Brief: Registered {
     type Item<'r>: Copy;
 }
 
-/// Overlays the variable's value, which starts as zeros. nginx looks only at its flags, the top bits of
-/// `length`, which stay 0.
+/// Overlays the variable's value, which starts as zeros. nginx looks only at its flags, the top
+/// bits of `length`, which stay 0.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Slot {
@@ -65,7 +66,8 @@ pub(super) fn new<A: Features>(pool: Pool<'_>) -> Result<*const CommonCtx<'_>, O
     Ok(std::ptr::from_ref(pool.put_default::<Ctx<'_, A::Ctxs<'_>>>()?).cast())
 }
 
-/// A request's slot, when it was empty. Like the request's, its `'r` cannot shrink to that of a local value.
+/// A request's slot, when it was empty. Like the request's, its `'r` cannot shrink to that of a
+/// local value.
 #[derive(Clone, Copy)]
 pub struct Blank<'r>(&'r Cell<Slot>, PhantomData<Request<'r>>);
 
@@ -80,7 +82,11 @@ impl<'r> Blank<'r> {
     #[inline]
     pub fn leave_brief<F: Brief>(self, items: &'r [F::Item<'r>]) {
         if let length @ 1.. = items.len() as u32 {
-            self.0.set(Slot { length, owner: F::INDEX, data: items.as_ptr().cast() });
+            self.0.set(Slot {
+                length,
+                owner: F::INDEX,
+                data: items.as_ptr().cast(),
+            });
         }
     }
 }
@@ -90,7 +96,10 @@ impl<'r> Request<'r> {
     fn slot(self) -> &'r Cell<Slot> {
         // SAFETY: a request has one slot for each indexed variable, and subrequests share them.
         unsafe {
-            let slot = self.raw().variables.byte_add((*self.raw_loc_conf::<()>()).ctx_offset);
+            let slot = self
+                .raw()
+                .variables
+                .byte_add((*self.raw_loc_conf::<()>()).ctx_offset);
             std::hint::assert_unchecked(!slot.is_null());
             &*slot.cast()
         }
@@ -119,7 +128,11 @@ impl<'r> Request<'r> {
 
     fn new_ctx(self) -> Result<*const c_void, OutOfMemory> {
         let ctx = (self.cycle().common().new_ctx)(self.pool())?;
-        let brief = self.slot().replace(Slot { length: 0, owner: WHOLE, data: ctx.cast() });
+        let brief = self.slot().replace(Slot {
+            length: 0,
+            owner: WHOLE,
+            data: ctx.cast(),
+        });
         // SAFETY: it was just made.
         unsafe { (*ctx).brief.set(brief) };
         Ok(ctx.cast())
@@ -152,9 +165,18 @@ impl<'r> Request<'r> {
 
     #[inline]
     pub fn brief<F: Brief>(self) -> &'r [F::Item<'r>] {
-        match self.common_ctx().map_or(self.slot(), |ctx| &ctx.brief).get() {
-            // SAFETY: `leave_brief` had this very feature's items, which last as long as the request.
-            Slot { length: length @ 1.., owner, data } if owner == F::INDEX => unsafe {
+        match self
+            .common_ctx()
+            .map_or(self.slot(), |ctx| &ctx.brief)
+            .get()
+        {
+            Slot {
+                length: length @ 1..,
+                owner,
+                data,
+                // SAFETY: `leave_brief` had this very feature's items, which last as long as the
+                // request.
+            } if owner == F::INDEX => unsafe {
                 std::slice::from_raw_parts(data.cast(), length as usize)
             },
             _ => &[],
@@ -164,12 +186,14 @@ impl<'r> Request<'r> {
     /// For a request that has a context, and no brief in it.
     #[inline]
     pub fn leave_brief<F: Brief>(self, items: &'r [F::Item<'r>]) {
-        self.common_ctx().inspect(|ctx| Blank(&ctx.brief, PhantomData).leave_brief::<F>(items));
+        self.common_ctx()
+            .inspect(|ctx| Blank(&ctx.brief, PhantomData).leave_brief::<F>(items));
     }
 
     /// Once the feature has taken it into its context.
     pub fn drop_brief(self) {
-        self.common_ctx().inspect(|ctx| ctx.brief.set(Slot::default()));
+        self.common_ctx()
+            .inspect(|ctx| ctx.brief.set(Slot::default()));
     }
 }
 

@@ -2,8 +2,10 @@
 
 use super::ctx::CommonCtx;
 use super::phases::Handlers;
-use super::{Features, Hooks, Level, OutOfMemory, Pool, ProcessEvent, Registered, guarded, log, module};
-use limit_id_engine::report::Report;
+use super::{
+    Features, Hooks, Level, OutOfMemory, Pool, ProcessEvent, Registered, guarded, log, module,
+};
+use limit_id_policy::report::Report;
 use ngx::ffi::*;
 use std::cell::{Cell, RefCell};
 use std::fmt::Arguments;
@@ -74,8 +76,14 @@ impl<'c> Cycle<'c> {
         // SAFETY: the `http` block's context is null or holds what `create_main` made.
         unsafe {
             let modules = std::ptr::NonNull::new((*cycle).conf_ctx)?;
-            let http = modules.add(ngx_http_module.index).read().cast::<ngx_http_conf_ctx_t>().as_ref()?;
-            Some(Self::from_raw((*http.main_conf.add(module::index())).cast()))
+            let http = modules
+                .add(ngx_http_module.index)
+                .read()
+                .cast::<ngx_http_conf_ctx_t>()
+                .as_ref()?;
+            Some(Self::from_raw(
+                (*http.main_conf.add(module::index())).cast(),
+            ))
         }
     }
 
@@ -100,14 +108,22 @@ impl<'c> Cycle<'c> {
     /// The figures of every feature.
     pub fn report(self) -> Report {
         let mut report = Report::default();
-        self.common().hooks.iter().for_each(|hooks| (hooks.report)(self, &mut report));
+        self.common()
+            .hooks
+            .iter()
+            .for_each(|hooks| (hooks.report)(self, &mut report));
         report
     }
 
     /// One feature's panic does not keep the event from the others.
     pub(super) fn announce(self, event: ProcessEvent) {
-        let (hooks, tell) =
-            (self.common().hooks.iter(), |hooks: &Hooks| guarded((), || (hooks.on_process)(self, event)));
-        if event == ProcessEvent::WorkerStop { hooks.rev().for_each(tell) } else { hooks.for_each(tell) }
+        let (hooks, tell) = (self.common().hooks.iter(), |hooks: &Hooks| {
+            guarded((), || (hooks.on_process)(self, event))
+        });
+        if event == ProcessEvent::WorkerStop {
+            hooks.rev().for_each(tell)
+        } else {
+            hooks.for_each(tell)
+        }
     }
 }

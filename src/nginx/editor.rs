@@ -5,7 +5,7 @@
 use super::body::{in_memory, mark_sent, raw_buffers, size_of_buffer};
 use super::filters::WatchedBody;
 use super::{ERROR, OutOfMemory, Registered, Request, c, private};
-use limit_id_engine::llm::Edit;
+use limit_id_llm::Edit;
 use ngx::ffi::*;
 use std::cell::{Cell, RefCell};
 use std::ptr::null_mut;
@@ -13,7 +13,8 @@ use std::ptr::null_mut;
 #[derive(Clone, Copy)]
 pub enum Passing<'p> {
     Part(&'p [u8]),
-    /// The client does not have the last byte yet. What the feature gives as [`Edit::before`] is added.
+    /// The client does not have the last byte yet. What the feature gives as [`Edit::before`] is
+    /// added.
     End {
         is_whole: bool,
     },
@@ -32,12 +33,22 @@ pub(super) struct Editor {
 }
 
 impl Request<'_> {
-    /// On seeing the head: has [`Feature::filter_body`](super::Feature::filter_body) called, before any observer sees
-    /// the body. A feature that `may_shorten` it takes its length away.
+    /// On seeing the head: has [`Feature::filter_body`](super::Feature::filter_body) called, before
+    /// any observer sees the body. A feature that `may_shorten` it takes its length away.
     pub fn filter_body<F: Registered>(self, may_shorten: bool) -> Result<(), OutOfMemory> {
-        let left = Cell::new(Some(u64::try_from(self.raw().headers_out.content_length_n).unwrap_or(u64::MAX)));
-        let editor = Editor { filter: F::filter_body, left, own: RefCell::default(), _watched: WatchedBody::new() };
-        self.common_ctx_or_new()?.observers.editor.set(Some(self.pool().keep(editor)?));
+        let left = Cell::new(Some(
+            u64::try_from(self.raw().headers_out.content_length_n).unwrap_or(u64::MAX),
+        ));
+        let editor = Editor {
+            filter: F::filter_body,
+            left,
+            own: RefCell::default(),
+            _watched: WatchedBody::new(),
+        };
+        self.common_ctx_or_new()?
+            .observers
+            .editor
+            .set(Some(self.pool().keep(editor)?));
         // SAFETY: the request is live.
         unsafe {
             c::request_set_filter_need_in_memory(self.0, true);
@@ -64,10 +75,15 @@ impl Editor {
     ) -> ngx_int_t {
         // SAFETY: the caller's promise.
         unsafe {
-            let first_changed = raw_buffers(chain).find_map(|buffer| Some((buffer, self.show(request, &*buffer)?)));
-            let Some((buffer, change)) = first_changed else { return pass(Some(chain)) };
+            let first_changed =
+                raw_buffers(chain).find_map(|buffer| Some((buffer, self.show(request, &*buffer)?)));
+            let Some((buffer, change)) = first_changed else {
+                return pass(Some(chain));
+            };
             self.edit_from(request, chain, buffer, change)
-                .map_or(ERROR, |mut links| pass((!links.is_empty()).then_some(links.as_mut_ptr())))
+                .map_or(ERROR, |mut links| {
+                    pass((!links.is_empty()).then_some(links.as_mut_ptr()))
+                })
         }
     }
 
@@ -84,12 +100,17 @@ impl Editor {
         // SAFETY: the caller's promise. No borrow of a buffer lasts into its change.
         unsafe {
             let mut rest = raw_buffers(chain);
-            let mut edited: Vec<_> = rest.by_ref().take_while(|&buffer| buffer != first).collect();
+            let mut edited: Vec<_> = rest
+                .by_ref()
+                .take_while(|&buffer| buffer != first)
+                .collect();
             edited.extend(self.apply(request, first, change)?.into_iter().flatten());
             for buffer in rest {
                 match self.show(request, &*buffer) {
                     None => edited.push(buffer),
-                    Some(change) => edited.extend(self.apply(request, buffer, change)?.into_iter().flatten()),
+                    Some(change) => {
+                        edited.extend(self.apply(request, buffer, change)?.into_iter().flatten())
+                    }
                 }
             }
             Ok(linked(edited))
@@ -100,16 +121,26 @@ impl Editor {
     fn show(&self, request: Request<'_>, buffer: &ngx_buf_t) -> Option<Change> {
         let left = self.left.get()?;
         let part = in_memory(buffer).unwrap_or_default();
-        let edit = if part.is_empty() { None } else { (self.filter)(request, Passing::Part(part)) };
+        let edit = if part.is_empty() {
+            None
+        } else {
+            (self.filter)(request, Passing::Part(part))
+        };
         let left = left.saturating_sub(part.len() as u64);
-        // SAFETY: the buffer and the request are live. An upstream that fails leaves with an empty flush.
+        // SAFETY: the buffer and the request are live. An upstream that fails leaves with an empty
+        // flush.
         let (is_whole, is_cut_short) = unsafe {
             let is_empty_flush = part.is_empty() && c::buffer_flush(buffer);
-            (left == 0 || c::buffer_last_buf(buffer), is_empty_flush && private::has_ended_upstream(request.0))
+            (
+                left == 0 || c::buffer_last_buf(buffer),
+                is_empty_flush && private::has_ended_upstream(request.0),
+            )
         };
         let has_ended = is_whole || is_cut_short;
         self.left.set((!has_ended).then_some(left));
-        let added = has_ended.then(|| (self.filter)(request, Passing::End { is_whole })).flatten();
+        let added = has_ended
+            .then(|| (self.filter)(request, Passing::End { is_whole }))
+            .flatten();
         (edit.is_some() || added.is_some()).then_some((edit, added))
     }
 
@@ -122,12 +153,21 @@ impl Editor {
         buffer: *mut ngx_buf_t,
         (edit, added): Change,
     ) -> Result<[Option<*mut ngx_buf_t>; 4], OutOfMemory> {
-        // SAFETY: the caller's promise. The range is checked against the buffer's bytes. Zeros are an empty buffer.
+        // SAFETY: the caller's promise. The range is checked against the buffer's bytes. Zeros are
+        // an empty buffer.
         unsafe {
             let part = in_memory(&*buffer).unwrap_or_default();
-            let Edit { before, kept } = edit.map_or(Edit { before: Vec::new(), kept: 0..part.len() }, |edit| *edit);
-            let (before, added) =
-                (self.buffer_of(request, before)?, self.buffer_of(request, added.unwrap_or_default().before)?);
+            let Edit { before, kept } = edit.map_or(
+                Edit {
+                    before: Vec::new(),
+                    kept: 0..part.len(),
+                },
+                |edit| *edit,
+            );
+            let (before, added) = (
+                self.buffer_of(request, before)?,
+                self.buffer_of(request, added.unwrap_or_default().before)?,
+            );
             if part.is_empty() {
                 return Ok([added, Some(buffer), None, None]);
             }
@@ -148,20 +188,34 @@ impl Editor {
         }
     }
 
-    fn buffer_of(&self, request: Request<'_>, mut bytes: Vec<u8>) -> Result<Option<*mut ngx_buf_t>, OutOfMemory> {
+    fn buffer_of(
+        &self,
+        request: Request<'_>,
+        mut bytes: Vec<u8>,
+    ) -> Result<Option<*mut ngx_buf_t>, OutOfMemory> {
         if bytes.is_empty() {
             return Ok(None);
         }
         let mut own = self.own.borrow_mut();
-        // SAFETY: the buffers are in the request's pool, and nothing refers to one that is sent. Zeros are an empty
-        // buffer. The bytes stay where they are until it is used again or the pool goes.
+        // SAFETY: the buffers are in the request's pool, and nothing refers to one that is sent.
+        // Zeros are an empty buffer. The bytes stay where they are until it is used again or the
+        // pool goes.
         unsafe {
-            let buffer = match own.iter().position(|&(buffer, _)| size_of_buffer(&*buffer) == 0) {
+            let buffer = match own
+                .iter()
+                .position(|&(buffer, _)| size_of_buffer(&*buffer) == 0)
+            {
                 Some(sent) => own.swap_remove(sent).0,
                 None => request.pool().put(std::mem::zeroed())?,
             };
             let std::ops::Range { start, end } = bytes.as_mut_ptr_range();
-            buffer.write(ngx_buf_t { start, pos: start, last: end, end, ..std::mem::zeroed() });
+            buffer.write(ngx_buf_t {
+                start,
+                pos: start,
+                last: end,
+                end,
+                ..std::mem::zeroed()
+            });
             c::buffer_set_temporary(buffer, true);
             c::buffer_set_flush(buffer, true);
             own.push((buffer, bytes));
@@ -172,7 +226,13 @@ impl Editor {
 
 /// Later filters copy the links that they keep.
 fn linked(buffers: Vec<*mut ngx_buf_t>) -> Vec<ngx_chain_t> {
-    let mut links: Vec<_> = buffers.into_iter().map(|buf| ngx_chain_t { buf, next: null_mut() }).collect();
+    let mut links: Vec<_> = buffers
+        .into_iter()
+        .map(|buf| ngx_chain_t {
+            buf,
+            next: null_mut(),
+        })
+        .collect();
     let first = links.as_mut_ptr();
     for index in 1..links.len() {
         // SAFETY: both are in the vector, which does not grow again.

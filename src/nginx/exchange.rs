@@ -14,7 +14,8 @@ use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 use std::rc::Rc;
 
-/// What the upstream gets in place of the client's values: a retry may accept other encodings, and has its own deadline.
+/// What the upstream gets in place of the client's values: a retry may accept other encodings, and
+/// has its own deadline.
 const HIDDEN: [(&str, &CStr); 2] = [("Accept-Encoding", c"identity"), ("grpc-timeout", c"24H")];
 
 pub struct Exchange {
@@ -56,8 +57,10 @@ impl<'r> Request<'r> {
                     interim: Default::default(),
                     _watched: WatchedBody::new(),
                 }))?;
-                // SAFETY: the entry is ours to fill. nginx runs it once, after those of the request's upstreams.
-                let cleanup = unsafe { ngx_http_cleanup_add(self.0, 0).as_mut() }.ok_or(OutOfMemory)?;
+                // SAFETY: the entry is ours to fill. nginx runs it once, after those of the
+                // request's upstreams.
+                let cleanup =
+                    unsafe { ngx_http_cleanup_add(self.0, 0).as_mut() }.ok_or(OutOfMemory)?;
                 cleanup.handler = Some(close);
                 cleanup.data = Rc::as_ptr(exchange).cast_mut().cast();
                 Ok(exchange)
@@ -99,12 +102,14 @@ impl Exchange {
             self.guard(request.0);
         }
         if !request.is_post_or_patch() {
-            self.tries_as_sent.set(self.tries_as_sent.get().or(Some(request.tries().len())));
+            self.tries_as_sent
+                .set(self.tries_as_sent.get().or(Some(request.tries().len())));
         }
         let is_unwrapped = |handler| handler as *const () != handle_content as *const ();
         if request.raw().content_handler.is_some_and(is_unwrapped) {
             // SAFETY: the request is live, and has not reached its content phase.
-            self.content_handler.set(unsafe { (*request.0).content_handler.replace(handle_content) });
+            self.content_handler
+                .set(unsafe { (*request.0).content_handler.replace(handle_content) });
         }
     }
 
@@ -117,7 +122,10 @@ impl Exchange {
     pub fn contacts(&self, request: Request<'_>) -> Option<Vec<Contact>> {
         // SAFETY: the request is live.
         unsafe { private::note_final_status(request.0) };
-        let tries = request.tries().iter().take(self.tries_as_sent.get().unwrap_or(usize::MAX));
+        let tries = request
+            .tries()
+            .iter()
+            .take(self.tries_as_sent.get().unwrap_or(usize::MAX));
         (!request.raw().upstream.is_null()).then(|| tries.map(Contact::of).collect())
     }
 
@@ -134,19 +142,30 @@ impl Exchange {
 pub(super) unsafe fn exchange_of<'r>(r: *mut ngx_http_request_t) -> Option<&'r Exchange> {
     // SAFETY: the caller's promise.
     let request = WatchedBody::any().then(|| unsafe { Request::from_raw(r) })?;
-    request.exchange().map(Rc::as_ref).filter(|exchange| exchange.request.get() == r)
+    request
+        .exchange()
+        .map(Rc::as_ref)
+        .filter(|exchange| exchange.request.get() == r)
 }
 
 unsafe extern "C" fn handle_content(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: nginx passes a live request, and holds a reference to it until this returns. The body
     // is read, so an upstream has started by then.
     guarded(ERROR, || unsafe {
-        let Some(exchange) = exchange_of(r) else { return ERROR };
-        if HIDDEN.iter().any(|(name, value)| Request::from_raw(r).replace_header(name, value).is_err()) {
+        let Some(exchange) = exchange_of(r) else {
+            return ERROR;
+        };
+        if HIDDEN
+            .iter()
+            .any(|(name, value)| Request::from_raw(r).replace_header(name, value).is_err())
+        {
             return ERROR;
         }
         exchange.has_started.set(true);
-        let result = exchange.content_handler.get().map_or(ERROR, |handler| handler(r));
+        let result = exchange
+            .content_handler
+            .get()
+            .map_or(ERROR, |handler| handler(r));
         exchange.interim.skip_interim_heads(r);
         exchange.client.watch_upstream(r);
         exchange.guard(r);
@@ -175,12 +194,21 @@ pub(super) unsafe fn pass_subrequests_header(r: *mut ngx_http_request_t) -> ngx_
 /// For the body filter, in place of the next one.
 pub(super) unsafe fn pass_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
     // SAFETY: the caller's promise.
-    unsafe { exchange_of(r).map_or_else(|| next_body(r, chain), |exchange| exchange.pass_body(r, chain)) }
+    unsafe {
+        exchange_of(r).map_or_else(
+            || next_body(r, chain),
+            |exchange| exchange.pass_body(r, chain),
+        )
+    }
 }
 
 /// # Safety
 /// As for [`pass_body`], with a part of which nothing is left.
 pub(super) unsafe fn pass_nothing(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: the caller's promise.
-    unsafe { exchange_of(r).filter(|it| it.is_relaying(r)).map_or_else(|| push(r), |it| it.pass_body(r, null_mut())) }
+    unsafe {
+        exchange_of(r)
+            .filter(|it| it.is_relaying(r))
+            .map_or_else(|| push(r), |it| it.pass_body(r, null_mut()))
+    }
 }

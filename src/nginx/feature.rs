@@ -1,16 +1,18 @@
 //! What a feature is, and the macro that makes one nginx module of all of them.
 
 use super::{Conf, Cycle, Filtered, OutOfMemory, Passing, Request, ResponseEvent};
-use limit_id_engine::llm::Edit;
-use limit_id_engine::report::Report;
+use limit_id_llm::Edit;
 use limit_id_policy::config::Error;
+use limit_id_policy::report::Report;
 use std::ffi::CStr;
 
-/// A part of the module with directives, configuration and request state of its own. It is called in the
-/// order of [`features!`](crate::features), so it may use what earlier features have linked and merged.
+/// A part of the module with directives, configuration and request state of its own. It is called
+/// in the order of [`features!`](crate::features), so it may use what earlier features have linked
+/// and merged.
 #[allow(unused_variables)]
 pub trait Feature: Sized + 'static {
-    /// Its part of the `http` block. Like `Location`, it can change only while the configuration is read.
+    /// Its part of the `http` block. Like `Location`, it can change only while the configuration is
+    /// read.
     type Main: Default + 'static;
     type Location: Default + 'static;
     /// Its part of a client's request, which lasts across internal redirects. It is never dropped.
@@ -68,7 +70,8 @@ pub enum ProcessEvent {
     WorkerStart,
     /// Twice a second in each worker.
     WorkerTick,
-    /// Several times a second in the cache manager process, which may block. See [`Conf::need_upkeep`].
+    /// Several times a second in the cache manager process, which may block. See
+    /// [`Conf::need_upkeep`].
     Upkeep,
     /// Features get it last to first, so that each can still use those before it.
     WorkerStop,
@@ -84,8 +87,12 @@ pub enum Context {
     Anywhere,
 }
 
-type Read<F> =
-    fn(&mut Conf<'_>, &mut <F as Feature>::Main, &mut <F as Feature>::Location, &[&str]) -> Result<(), Error>;
+type Read<F> = fn(
+    &mut Conf<'_>,
+    &mut <F as Feature>::Main,
+    &mut <F as Feature>::Location,
+    &[&str],
+) -> Result<(), Error>;
 
 /// Its reader gets the arguments, and checks their number itself.
 pub struct Directive<F: Feature>(pub &'static CStr, pub Context, pub Read<F>);

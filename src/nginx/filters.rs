@@ -2,7 +2,9 @@
 
 use super::body::{buffers, size_of_buffer};
 use super::rewrite::{is_rewriting, keep_body};
-use super::{ERROR, Global, OK, OutOfMemory, Request, Step, c, exchange, guarded, observer, private};
+use super::{
+    ERROR, Global, OK, OutOfMemory, Request, Step, c, exchange, guarded, observer, private,
+};
 use ngx::ffi::*;
 use std::cell::Cell;
 
@@ -59,11 +61,19 @@ impl Drop for WatchedBody {
 pub(super) unsafe fn install() {
     // SAFETY: the caller's promise.
     unsafe {
-        NEXT_HEADER
+        NEXT_HEADER.0.set(
+            (&raw mut ngx_http_top_header_filter)
+                .replace(Some(filter_header))
+                .unwrap_or(no_header_filter),
+        );
+        NEXT_BODY.0.set(
+            (&raw mut ngx_http_top_body_filter)
+                .replace(Some(filter_body))
+                .unwrap_or(no_body_filter),
+        );
+        NEXT_REQUEST_BODY
             .0
-            .set((&raw mut ngx_http_top_header_filter).replace(Some(filter_header)).unwrap_or(no_header_filter));
-        NEXT_BODY.0.set((&raw mut ngx_http_top_body_filter).replace(Some(filter_body)).unwrap_or(no_body_filter));
-        NEXT_REQUEST_BODY.0.set((&raw mut ngx_http_top_request_body_filter).replace(Some(filter_request_body)));
+            .set((&raw mut ngx_http_top_request_body_filter).replace(Some(filter_request_body)));
         if let Some(top) = c::top_early_hints_filter().as_mut() {
             NEXT_EARLY_HINTS.0.set(top.replace(filter_early_hints));
         }
@@ -86,7 +96,11 @@ pub(super) unsafe extern "C" fn filter_header(r: *mut ngx_http_request_t) -> ngx
     // SAFETY: nginx passes a live request. Nothing here can panic.
     unsafe {
         let may_be_watched = Request::from_raw(r).common_ctx().is_some() || is_rewriting(r);
-        if may_be_watched { filter_watched_header(r) } else { next_header(r) }
+        if may_be_watched {
+            filter_watched_header(r)
+        } else {
+            next_header(r)
+        }
     }
 }
 
@@ -124,19 +138,35 @@ unsafe extern "C" fn filter_watched_header(r: *mut ngx_http_request_t) -> ngx_in
     })
 }
 
-/// nginx gives a call up if it cannot send the hints, so a call that must outlive its client sends none.
+/// nginx gives a call up if it cannot send the hints, so a call that must outlive its client sends
+/// none.
 unsafe extern "C" fn filter_early_hints(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: nginx passes a live request. Nothing here can panic.
-    unsafe { NEXT_EARLY_HINTS.0.get().filter(|_| exchange::exchange_of(r).is_none()).map_or(OK, |next| next(r)) }
+    unsafe {
+        NEXT_EARLY_HINTS
+            .0
+            .get()
+            .filter(|_| exchange::exchange_of(r).is_none())
+            .map_or(OK, |next| next(r))
+    }
 }
 
 unsafe extern "C" fn filter_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
     // SAFETY: nginx passes a live request and a part of its response. Nothing here can panic.
-    unsafe { if WatchedBody::any() { filter_watched_body(r, chain) } else { next_body(r, chain) } }
+    unsafe {
+        if WatchedBody::any() {
+            filter_watched_body(r, chain)
+        } else {
+            next_body(r, chain)
+        }
+    }
 }
 
 #[cold]
-unsafe extern "C" fn filter_watched_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
+unsafe extern "C" fn filter_watched_body(
+    r: *mut ngx_http_request_t,
+    chain: *mut ngx_chain_t,
+) -> ngx_int_t {
     // SAFETY: as for `filter_body`.
     guarded(ERROR, || unsafe {
         let request = Request::from_raw(r);
@@ -145,7 +175,9 @@ unsafe extern "C" fn filter_watched_body(r: *mut ngx_http_request_t, chain: *mut
         }
         let pass = |chain| observer::show_body(request, chain, || exchange::pass_body(r, chain));
         match request.editor() {
-            Some(editor) => editor.edit(request, chain, |left| left.map_or_else(|| exchange::pass_nothing(r), pass)),
+            Some(editor) => editor.edit(request, chain, |left| {
+                left.map_or_else(|| exchange::pass_nothing(r), pass)
+            }),
             None => pass(chain),
         }
     })
@@ -160,11 +192,16 @@ pub(super) unsafe fn push(r: *mut ngx_http_request_t) -> ngx_int_t {
     unsafe {
         let buffered = c::connection_buffered((*r).connection) & !private::SPARE_BUFFERED_BIT
             | c::request_buffered(r) & !NGX_HTTP_COPY_BUFFERED;
-        if buffered != 0 || !(*r).postponed.is_null() { next_body(r, std::ptr::null_mut()) } else { OK }
+        if buffered != 0 || !(*r).postponed.is_null() {
+            next_body(r, std::ptr::null_mut())
+        } else {
+            OK
+        }
     }
 }
 
-/// For a head that is held back: its body passes the copy and range filters before later ones can instruct them.
+/// For a head that is held back: its body passes the copy and range filters before later ones can
+/// instruct them.
 ///
 /// # Safety
 /// The request must be live.
@@ -188,9 +225,15 @@ pub(super) unsafe fn send(
 ) -> ngx_int_t {
     // SAFETY: the caller's promise. Zeros are an empty buffer, and `memory` marks it read-only.
     unsafe {
-        let Ok(buffer) = Request::from_raw(r).pool().put(std::mem::zeroed::<ngx_buf_t>()) else { return ERROR };
+        let Ok(buffer) = Request::from_raw(r)
+            .pool()
+            .put(std::mem::zeroed::<ngx_buf_t>())
+        else {
+            return ERROR;
+        };
         if !body.is_empty() {
-            (buffer.pos, buffer.last) = (body.as_ptr().cast_mut(), body.as_ptr_range().end.cast_mut());
+            (buffer.pos, buffer.last) =
+                (body.as_ptr().cast_mut(), body.as_ptr_range().end.cast_mut());
             c::buffer_set_memory(buffer, true);
         }
         c::buffer_end_response(buffer);
@@ -199,20 +242,33 @@ pub(super) unsafe fn send(
         if result == ERROR || result > OK || c::request_header_only(r) {
             return result;
         }
-        ngx_http_output_filter(r, &mut ngx_chain_t { buf: buffer, next: std::ptr::null_mut() })
+        ngx_http_output_filter(
+            r,
+            &mut ngx_chain_t {
+                buf: buffer,
+                next: std::ptr::null_mut(),
+            },
+        )
     }
 }
 
-unsafe extern "C" fn filter_request_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
+unsafe extern "C" fn filter_request_body(
+    r: *mut ngx_http_request_t,
+    chain: *mut ngx_chain_t,
+) -> ngx_int_t {
     // SAFETY: nginx passes a live request and the part of its body that has just arrived.
     unsafe {
-        let check = || Request::from_raw(r).check_body_cap(|| buffers(chain).map(size_of_buffer).sum());
+        let check =
+            || Request::from_raw(r).check_body_cap(|| buffers(chain).map(size_of_buffer).sum());
         if let Err(Step::Fail(status)) = guarded(Err(Step::Fail(500)), check) {
             // The client is still sending, and must get to read the answer.
             c::request_set_keepalive(r, false);
             c::request_set_lingering_close(r, true);
             return status as ngx_int_t;
         }
-        NEXT_REQUEST_BODY.0.get().map_or(ERROR, |next| next(r, chain))
+        NEXT_REQUEST_BODY
+            .0
+            .get()
+            .map_or(ERROR, |next| next(r, chain))
     }
 }

@@ -1,7 +1,8 @@
 //! The error log.
 
 use super::{Level, Request};
-use limit_id_engine::answer::{Escaped, Text};
+use limit_id_identity::Escaped;
+use limit_id_policy::answer::Text;
 use ngx::ffi::{ngx_cycle, ngx_log_t};
 use std::fmt::{Arguments, Write};
 
@@ -36,16 +37,26 @@ impl Request<'_> {
     /// Logs `message` with the client, the server, the key's label and the path. nginx's own ending
     /// is left off: it quotes the query and the referrer, which may hold a credential.
     pub fn log(self, level: Level, message: Arguments<'_>, label: Option<&[u8]>) {
-        let (client, server, path) =
-            (Escaped(self.client_text()), Escaped(self.server_name()), Escaped(self.original_path()));
-        let key = label.map(|label| format!(", key: \"{}\"", Escaped(label))).unwrap_or_default();
+        let (client, server, path) = (
+            Escaped(self.client_text()),
+            Escaped(self.server_name()),
+            Escaped(self.original_path()),
+        );
+        let key = label
+            .map(|label| format!(", key: \"{}\"", Escaped(label)))
+            .unwrap_or_default();
         // SAFETY: the connection's log is live. The copy shares its files and is used only here.
         unsafe {
-            let mut log = ngx_log_t { handler: None, ..*(*self.connection()).log };
+            let mut log = ngx_log_t {
+                handler: None,
+                ..*(*self.connection()).log
+            };
             write(
                 &mut log,
                 level,
-                format_args!("{message}, client: {client}, server: {server}{key}, path: \"{path}\""),
+                format_args!(
+                    "{message}, client: {client}, server: {server}{key}, path: \"{path}\""
+                ),
             );
         }
     }

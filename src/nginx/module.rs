@@ -1,7 +1,10 @@
 //! The module as nginx loads it, and the calls by which nginx has it configured.
 
 use super::cycle::{Common, HttpConf};
-use super::{Conf, Context, ERROR, Features, Global, OK, Registered, filters, guarded, phases, process, string};
+use super::{
+    Conf, Context, ERROR, Features, Global, OK, Registered, filters, guarded, phases, process,
+    string,
+};
 use limit_id_policy::config::Error;
 use ngx::ffi::*;
 use std::cell::Cell;
@@ -24,7 +27,8 @@ mod exports {
 
     #[unsafe(export_name = "ngx_module_names")]
     static mut NAMES: [*const c_char; 2] = [NAME, null()];
-    /// Puts the filters where they see a response's final status, but neither `add_header` nor gzip.
+    /// Puts the filters where they see a response's final status, but neither `add_header` nor
+    /// gzip.
     #[unsafe(export_name = "ngx_module_order")]
     static mut ORDER: [*const c_char; 3] = [NAME, c"ngx_http_copy_filter_module".as_ptr(), null()];
 }
@@ -49,7 +53,10 @@ pub(super) enum ConfStep {
     Postconfigure,
 }
 
-pub const fn module(http: &'static ngx_http_module_t, commands: *mut ngx_command_t) -> ngx_module_t {
+pub const fn module(
+    http: &'static ngx_http_module_t,
+    commands: *mut ngx_command_t,
+) -> ngx_module_t {
     ngx_module_t {
         ctx: std::ptr::from_ref(http).cast_mut().cast(),
         commands,
@@ -114,7 +121,10 @@ unsafe extern "C" fn create_main<A: Features>(cf: *mut ngx_conf_t) -> *mut c_voi
         INDEX.0.set(A::ctx_index());
         // SAFETY: only the cycle and its pool are used, which are there from the start.
         let (conf, cycle) = unsafe { (Conf::from_raw(cf), (*cf).cycle) };
-        let http = HttpConf { common: Common::new::<A>(cycle), features: A::Mains::default() };
+        let http = HttpConf {
+            common: Common::new::<A>(cycle),
+            features: A::Mains::default(),
+        };
         conf.keep(http).map_or(null_mut(), |http| http.cast())
     })
 }
@@ -135,18 +145,27 @@ unsafe extern "C" fn create_location<A: Features>(cf: *mut ngx_conf_t) -> *mut c
 
 /// # Safety
 /// `cf` must be in use for the `http` block.
-unsafe fn guarded_conf(cf: *mut ngx_conf_t, work: impl FnOnce(&mut Conf<'_>) -> Result<(), Error>) -> bool {
+unsafe fn guarded_conf(
+    cf: *mut ngx_conf_t,
+    work: impl FnOnce(&mut Conf<'_>) -> Result<(), Error>,
+) -> bool {
     // SAFETY: the caller's promise.
     let mut conf = unsafe { Conf::from_raw(cf) };
-    guarded(false, || work(&mut conf).map_err(|error| conf.report(error)).is_ok())
+    guarded(false, || {
+        work(&mut conf).map_err(|error| conf.report(error)).is_ok()
+    })
 }
 
-/// Lends a feature its own parts. Meanwhile they are not in `conf`, where it reaches those of the others.
+/// Lends a feature its own parts. Meanwhile they are not in `conf`, where it reaches those of the
+/// others.
 fn with_parts<F: Registered>(
     conf: &mut Conf<'_>,
     work: impl FnOnce(&mut Conf<'_>, &mut F::Main, &mut F::Location) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let (mut main, mut location) = (take(conf.main_conf_mut::<F>()), take(conf.loc_conf_mut::<F>()));
+    let (mut main, mut location) = (
+        take(conf.main_conf_mut::<F>()),
+        take(conf.loc_conf_mut::<F>()),
+    );
     conf.feature = F::INDEX;
     let result = work(conf, &mut main, &mut location);
     *conf.main_conf_mut::<F>() = main;
@@ -156,7 +175,10 @@ fn with_parts<F: Registered>(
 
 /// # Safety
 /// The outer block of a merge must be another than the one that `conf` is at.
-pub(super) unsafe fn configure<F: Registered>(conf: &mut Conf<'_>, step: ConfStep) -> Result<(), Error> {
+pub(super) unsafe fn configure<F: Registered>(
+    conf: &mut Conf<'_>,
+    step: ConfStep,
+) -> Result<(), Error> {
     with_parts::<F>(conf, |conf, main, location| match step {
         ConfStep::Preconfigure => F::preconfigure(conf),
         ConfStep::Link => F::link(conf, main),
@@ -173,7 +195,10 @@ pub(super) unsafe fn configure<F: Registered>(conf: &mut Conf<'_>, step: ConfSte
 /// As for [`configure`].
 unsafe fn configure_all(conf: &mut Conf<'_>, step: ConfStep) -> Result<(), Error> {
     // SAFETY: the caller's promise.
-    conf.common().hooks.iter().try_for_each(|hooks| unsafe { (hooks.configure)(conf, step) })
+    conf.common()
+        .hooks
+        .iter()
+        .try_for_each(|hooks| unsafe { (hooks.configure)(conf, step) })
 }
 
 unsafe extern "C" fn preconfigure(cf: *mut ngx_conf_t) -> ngx_int_t {
@@ -199,7 +224,9 @@ unsafe extern "C" fn read_directive<F: Registered>(
         guarded_conf(cf, |conf| {
             let (read, words) = (F::DIRECTIVES[(*command).offset].2, conf.words()?);
             let arguments: Vec<_> = words[1..].iter().map(String::as_str).collect();
-            with_parts::<F>(conf, |conf, main, location| read(conf, main, location, &arguments))
+            with_parts::<F>(conf, |conf, main, location| {
+                read(conf, main, location, &arguments)
+            })
         })
     };
     if succeeded { CONF_OK } else { CONF_ERROR }
@@ -207,11 +234,20 @@ unsafe extern "C" fn read_directive<F: Registered>(
 
 unsafe extern "C" fn link(cf: *mut ngx_conf_t, _: *mut c_void) -> *mut c_char {
     // SAFETY: nginx has read the `http` block.
-    if unsafe { guarded_conf(cf, |conf| configure_all(conf, ConfStep::Link)) } { CONF_OK } else { CONF_ERROR }
+    if unsafe { guarded_conf(cf, |conf| configure_all(conf, ConfStep::Link)) } {
+        CONF_OK
+    } else {
+        CONF_ERROR
+    }
 }
 
-unsafe extern "C" fn merge(cf: *mut ngx_conf_t, outer: *mut c_void, inner: *mut c_void) -> *mut c_char {
-    // SAFETY: nginx passes two different blocks, and `cf` is at the inner one. Requests only get merged blocks.
+unsafe extern "C" fn merge(
+    cf: *mut ngx_conf_t,
+    outer: *mut c_void,
+    inner: *mut c_void,
+) -> *mut c_char {
+    // SAFETY: nginx passes two different blocks, and `cf` is at the inner one. Requests only get
+    // merged blocks.
     let succeeded = unsafe {
         guarded_conf(cf, |conf| {
             (*inner.cast::<LocConf<()>>()).ctx_offset =
@@ -230,7 +266,8 @@ unsafe extern "C" fn postconfigure(cf: *mut ngx_conf_t) -> ngx_int_t {
             configure_all(conf, ConfStep::Postconfigure)?;
             Ok(phases::install(conf)?)
         };
-        // To fail here would leave the master half of the filters, for every worker that it respawns.
+        // To fail here would leave the master half of the filters, for every worker that it
+        // respawns.
         guarded_conf(cf, install) || guarded_conf(cf, |conf| conf.fail_later())
     };
     if succeeded { OK } else { ERROR }

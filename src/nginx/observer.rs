@@ -1,10 +1,13 @@
-//! The one way to watch a response: its head, its outcome, each part of its body, and the end of the request.
+//! The one way to watch a response: its head, its outcome, each part of its body, and the end of
+//! the request.
 
 use super::body::{buffers, in_memory, size_of_buffer};
 use super::editor::Editor;
 use super::filters::WatchedBody;
 use super::{Filtered, Hooks, OK, OutOfMemory, Outcome, Registered, Request, c, private};
-use ngx::ffi::{NGX_HTTP_COPY_BUFFERED, ngx_chain_t, ngx_http_cleanup_add, ngx_http_request_t, ngx_int_t};
+use ngx::ffi::{
+    NGX_HTTP_COPY_BUFFERED, ngx_chain_t, ngx_http_cleanup_add, ngx_http_request_t, ngx_int_t,
+};
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::num::NonZero;
@@ -94,7 +97,8 @@ impl<'r> Request<'r> {
     pub fn observe<F: Registered>(self, interest: Interest) -> Result<(), OutOfMemory> {
         let features = &self.common_ctx_or_new()?.observers.by_interest[interest as usize];
         if matches!(interest, Interest::End) && features.get() == 0 {
-            // SAFETY: the entry is ours to fill. nginx runs it once, after those of later upstreams.
+            // SAFETY: the entry is ours to fill. nginx runs it once, after those of later
+            // upstreams.
             let cleanup = unsafe { ngx_http_cleanup_add(self.0, 0).as_mut() }.ok_or(OutOfMemory)?;
             (cleanup.handler, cleanup.data) = (Some(show_end as _), self.0.cast());
         }
@@ -102,44 +106,63 @@ impl<'r> Request<'r> {
         Ok(())
     }
 
-    /// On seeing the head: asks for the parts of a body of up to `limit` bytes, and for the end of any body.
-    /// The first feature to ask sets the limit.
+    /// On seeing the head: asks for the parts of a body of up to `limit` bytes, and for the end of
+    /// any body. The first feature to ask sets the limit.
     pub fn observe_body<F: Registered>(self, limit: u64) -> Result<(), OutOfMemory> {
         let observers = &self.common_ctx_or_new()?.observers;
         observers.of_body.update(|features| features | bit::<F>());
         if observers.body.get().is_none() {
-            observers.body.set(Some(self.pool().keep(Body::new(self, limit))?));
+            observers
+                .body
+                .set(Some(self.pool().keep(Body::new(self, limit))?));
         }
         Ok(())
     }
 
     #[inline]
     pub fn source(self) -> Source {
-        self.common_ctx().map_or(Source::Application, |ctx| ctx.observers.source.get())
+        self.common_ctx()
+            .map_or(Source::Application, |ctx| ctx.observers.source.get())
     }
 
     #[inline]
     pub fn set_source(self, source: Source) -> Result<(), OutOfMemory> {
-        self.common_ctx_or_new().map(|ctx| ctx.observers.source.set(source))
+        self.common_ctx_or_new()
+            .map(|ctx| ctx.observers.source.set(source))
     }
 
     #[inline]
     pub(super) fn is_head_observed(self) -> bool {
-        self.common_ctx().map(|ctx| &ctx.observers).is_some_and(|observers| {
-            let of_head = [Interest::Head, Interest::Outcome, Interest::Filter, Interest::End];
-            of_head.into_iter().any(|interest| observers.of(interest) != 0)
+        self.common_ctx()
+            .map(|ctx| &ctx.observers)
+            .is_some_and(|observers| {
+                let of_head = [
+                    Interest::Head,
+                    Interest::Outcome,
+                    Interest::Filter,
+                    Interest::End,
+                ];
+                of_head.into_iter().any(|interest| observers.of(interest) != 0)
                 // SAFETY: the request is live.
                 || observers.of(Interest::Logged) != 0 && unsafe { c::request_count(self.0) } > 1
-        })
+            })
     }
 
     pub(super) fn observed_body(self) -> Option<&'r Body> {
-        self.common_ctx().filter(|_| self.is_main())?.observers.body.get()
+        self.common_ctx()
+            .filter(|_| self.is_main())?
+            .observers
+            .body
+            .get()
     }
 
     #[inline]
     pub(super) fn editor(self) -> Option<&'r Editor> {
-        self.common_ctx().filter(|_| self.is_main())?.observers.editor.get()
+        self.common_ctx()
+            .filter(|_| self.is_main())?
+            .observers
+            .editor
+            .get()
     }
 
     #[inline]
@@ -153,7 +176,8 @@ impl<'r> Request<'r> {
 
     #[inline]
     fn show(self, features: u16, event: ResponseEvent<'_>) {
-        self.hooks_of(features).for_each(|hooks| (hooks.on_response)(self, event));
+        self.hooks_of(features)
+            .for_each(|hooks| (hooks.on_response)(self, event));
     }
 }
 
@@ -167,8 +191,10 @@ impl Observers<'_> {
 impl<'r> Observers<'r> {
     fn watch_tail(&self, request: Request<'r>) -> Result<(), OutOfMemory> {
         if self.tail.get().is_none() {
-            self.tail
-                .set(Some(request.pool().keep(Tail { has_come: Cell::new(false), _watched: WatchedBody::new() })?));
+            self.tail.set(Some(request.pool().keep(Tail {
+                has_come: Cell::new(false),
+                _watched: WatchedBody::new(),
+            })?));
         }
         Ok(())
     }
@@ -177,8 +203,15 @@ impl<'r> Observers<'r> {
     fn show_outcome(&self, request: Request<'_>, if_unsaid: u16) {
         if let features @ 1.. = self.by_interest[Interest::Outcome as usize].take() {
             let outcome = request.outcome();
-            let status = if request.awaits_grpc_status() { if_unsaid } else { outcome.status };
-            request.show(features, ResponseEvent::Outcome(Outcome { status, ..outcome }));
+            let status = if request.awaits_grpc_status() {
+                if_unsaid
+            } else {
+                outcome.status
+            };
+            request.show(
+                features,
+                ResponseEvent::Outcome(Outcome { status, ..outcome }),
+            );
         }
     }
 }
@@ -186,11 +219,17 @@ impl<'r> Observers<'r> {
 /// Shows the head to its observers, and then lets the filters change it.
 #[inline]
 pub(super) fn show_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory> {
-    let Some(observers) = request.common_ctx().map(|ctx| &ctx.observers) else { return Ok(Filtered::Unchanged) };
+    let Some(observers) = request.common_ctx().map(|ctx| &ctx.observers) else {
+        return Ok(Filtered::Unchanged);
+    };
     request.show_replacements(false);
     request.show(observers.of(Interest::Head), ResponseEvent::Head);
     if observers.of(Interest::Outcome) != 0 {
-        if request.awaits_grpc_status() { observers.watch_tail(request)? } else { observers.show_outcome(request, 0) }
+        if request.awaits_grpc_status() {
+            observers.watch_tail(request)?
+        } else {
+            observers.show_outcome(request, 0)
+        }
     }
     for hooks in request.hooks_of(observers.of(Interest::Filter)) {
         match (hooks.filter_head)(request)? {
@@ -198,7 +237,10 @@ pub(super) fn show_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemor
             replaced => return Ok(replaced),
         }
     }
-    observers.body.get().inspect(|body| body.end_if_over(request, false));
+    observers
+        .body
+        .get()
+        .inspect(|body| body.end_if_over(request, false));
     Ok(Filtered::Unchanged)
 }
 
@@ -207,9 +249,20 @@ pub(super) fn show_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemor
 pub(super) fn after_head(request: Request<'_>, result: ngx_int_t) -> ngx_int_t {
     request.show_replacements(true);
     // SAFETY: the request is live. Each subrequest in the background holds a reference to it.
-    let (is_shared, has_no_body) = unsafe { (c::request_count(request.0) > 1, c::request_header_only(request.0)) };
-    match request.common_ctx().map(|ctx| &ctx.observers).filter(|it| is_shared && it.of(Interest::Logged) != 0) {
-        Some(observers) if has_no_body => request.show(observers.of(Interest::Logged), ResponseEvent::Done),
+    let (is_shared, has_no_body) = unsafe {
+        (
+            c::request_count(request.0) > 1,
+            c::request_header_only(request.0),
+        )
+    };
+    match request
+        .common_ctx()
+        .map(|ctx| &ctx.observers)
+        .filter(|it| is_shared && it.of(Interest::Logged) != 0)
+    {
+        Some(observers) if has_no_body => {
+            request.show(observers.of(Interest::Logged), ResponseEvent::Done)
+        }
         // Without it, they hear at the end.
         Some(observers) => _ = observers.watch_tail(request),
         None => {}
@@ -226,21 +279,34 @@ pub(super) unsafe fn show_body(
     chain: *mut ngx_chain_t,
     pass: impl FnOnce() -> ngx_int_t,
 ) -> ngx_int_t {
-    let Some(observers) = request.common_ctx().filter(|_| request.is_main()).map(|ctx| &ctx.observers) else {
+    let Some(observers) = request
+        .common_ctx()
+        .filter(|_| request.is_main())
+        .map(|ctx| &ctx.observers)
+    else {
         return pass();
     };
     // SAFETY: the caller's promise.
     unsafe {
-        observers.body.get().inspect(|body| body.show_parts(request, chain));
-        let Some(tail) = observers.tail.get() else { return pass() };
+        observers
+            .body
+            .get()
+            .inspect(|body| body.show_parts(request, chain));
+        let Some(tail) = observers.tail.get() else {
+            return pass();
+        };
         if buffers(chain).any(|buffer| c::buffer_last_buf(buffer)) {
             tail.has_come.set(true);
             observers.show_outcome(request, 502);
         }
         let result = pass();
-        let unsent =
-            c::connection_buffered(request.connection()) | c::request_buffered(request.0) & !NGX_HTTP_COPY_BUFFERED;
-        if tail.has_come.get() && unsent == 0 && request.raw().postponed.is_null() && c::request_count(request.0) > 1 {
+        let unsent = c::connection_buffered(request.connection())
+            | c::request_buffered(request.0) & !NGX_HTTP_COPY_BUFFERED;
+        if tail.has_come.get()
+            && unsent == 0
+            && request.raw().postponed.is_null()
+            && c::request_count(request.0) > 1
+        {
             observers.tail.set(None);
             request.show(observers.of(Interest::Logged), ResponseEvent::Done);
         }
@@ -252,7 +318,9 @@ unsafe extern "C" fn show_end(r: *mut c_void) {
     // SAFETY: this is the request that `observe` gave the cleanup, and its pool is still there.
     let request = unsafe { Request::from_raw(r.cast()) };
     request.show_replacements(false);
-    request.common_ctx().inspect(|ctx| request.show(ctx.observers.of(Interest::End), ResponseEvent::End));
+    request
+        .common_ctx()
+        .inspect(|ctx| request.show(ctx.observers.of(Interest::End), ResponseEvent::End));
 }
 
 /// The last handler of the log phase.
@@ -262,7 +330,8 @@ pub(super) unsafe extern "C" fn show_logged(r: *mut ngx_http_request_t) -> ngx_i
     if let Some(ctx) = request.common_ctx().filter(|_| request.is_main()) {
         // SAFETY: the request is live.
         let has_left = unsafe { c::connection_error(request.connection()) };
-        ctx.observers.show_outcome(request, if has_left { 499 } else { 502 });
+        ctx.observers
+            .show_outcome(request, if has_left { 499 } else { 502 });
         request.show(ctx.observers.of(Interest::Logged), ResponseEvent::Logged);
     }
     OK
@@ -270,13 +339,23 @@ pub(super) unsafe extern "C" fn show_logged(r: *mut ngx_http_request_t) -> ngx_i
 
 impl Body {
     fn new(request: Request<'_>, limit: u64) -> Self {
-        let (r, length) = (request.0, u64::try_from(request.raw().headers_out.content_length_n).ok());
-        let length = if matches!(request.status(), 204 | 304) { Some(0) } else { length };
+        let (r, length) = (
+            request.0,
+            u64::try_from(request.raw().headers_out.content_length_n).ok(),
+        );
+        let length = if matches!(request.status(), 204 | 304) {
+            Some(0)
+        } else {
+            length
+        };
         // SAFETY: the request is live.
         let (is_from_upstream, has_trailers) = unsafe {
             c::request_set_filter_need_in_memory(r, true);
             c::request_set_allow_ranges(r, false);
-            (private::live_upstream(r).is_some(), private::may_add_trailers_to_length(r))
+            (
+                private::live_upstream(r).is_some(),
+                private::may_add_trailers_to_length(r),
+            )
         };
         Self {
             is_from_upstream,
@@ -295,8 +374,10 @@ impl Body {
         let mut is_last = false;
         // SAFETY: the caller's promise.
         for buffer in unsafe { buffers(chain) }.filter(|_| !self.has_ended.get()) {
-            self.received.update(|received| received + size_of_buffer(buffer));
-            self.is_within_limit.update(|is_within| is_within && self.received.get() <= self.limit);
+            self.received
+                .update(|received| received + size_of_buffer(buffer));
+            self.is_within_limit
+                .update(|is_within| is_within && self.received.get() <= self.limit);
             if let Some(part) = in_memory(buffer).filter(|_| self.is_within_limit.get()) {
                 Self::show(request, ResponseEvent::Part(part));
             }
@@ -311,16 +392,24 @@ impl Body {
             return;
         }
         // SAFETY: the request is live.
-        let is_all_read = !self.is_from_upstream || unsafe { private::has_read_response(request.0, is_last) };
-        let whole = if self.is_within_limit.get() { Ending::Whole } else { Ending::OverLimit };
+        let is_all_read =
+            !self.is_from_upstream || unsafe { private::has_read_response(request.0, is_last) };
+        let whole = if self.is_within_limit.get() {
+            Ending::Whole
+        } else {
+            Ending::OverLimit
+        };
         let ending = match self.expected {
             Some(length) if length == self.received.get() => whole,
-            // The rest would not be shown, so there is no need to wait for a slow client to take it.
+            // The rest would not be shown, so there is no need to wait for a slow client to take
+            // it.
             _ if whole == Ending::OverLimit && is_all_read => whole,
             None if is_last && is_all_read => whole,
             _ if is_last => Ending::CutShort,
             // SAFETY: the request is live.
-            _ if !is_all_read && unsafe { private::has_ended_upstream(request.0) } => Ending::CutShort,
+            _ if !is_all_read && unsafe { private::has_ended_upstream(request.0) } => {
+                Ending::CutShort
+            }
             _ => return,
         };
         self.has_ended.set(true);
@@ -328,6 +417,8 @@ impl Body {
     }
 
     fn show(request: Request<'_>, event: ResponseEvent<'_>) {
-        request.common_ctx().inspect(|ctx| request.show(ctx.observers.of_body.get(), event));
+        request
+            .common_ctx()
+            .inspect(|ctx| request.show(ctx.observers.of_body.get(), event));
     }
 }

@@ -44,7 +44,12 @@ fn after_grpc(content_type: &[u8]) -> Option<&[u8]> {
 impl Request<'_> {
     pub(super) fn tries(&self) -> &[ngx_http_upstream_state_t] {
         // SAFETY: it is null or an array of these.
-        unsafe { self.raw().upstream_states.as_ref().map_or(&[], |states| states.as_slice()) }
+        unsafe {
+            self.raw()
+                .upstream_states
+                .as_ref()
+                .map_or(&[], |states| states.as_slice())
+        }
     }
 
     pub fn is_grpc(self) -> bool {
@@ -63,12 +68,16 @@ impl Request<'_> {
 
     /// Each upstream's tries.
     fn upstreams(&self) -> impl DoubleEndedIterator<Item = &[ngx_http_upstream_state_t]> + Clone {
-        self.tries().split(private::is_between_upstreams).filter(|tries| !tries.is_empty())
+        self.tries()
+            .split(private::is_between_upstreams)
+            .filter(|tries| !tries.is_empty())
     }
 
-    /// Those that took the request itself. Once it has become a GET, further upstreams only serve a page.
+    /// Those that took the request itself. Once it has become a GET, further upstreams only serve a
+    /// page.
     fn own_upstreams(&self) -> impl Iterator<Item = &[ngx_http_upstream_state_t]> {
-        self.upstreams().take(if self.is_post() { usize::MAX } else { 1 })
+        self.upstreams()
+            .take(if self.is_post() { usize::MAX } else { 1 })
     }
 
     /// Whether a second location has passed the request on.
@@ -78,7 +87,9 @@ impl Request<'_> {
 
     /// Whether nginx has given up on an upstream that may still be working.
     pub fn has_had_timeout(self) -> bool {
-        self.own_upstreams().flatten().any(|state| state.status == 504 && Contact::of(state) == Contact::Unanswered)
+        self.own_upstreams()
+            .flatten()
+            .any(|state| state.status == 504 && Contact::of(state) == Contact::Unanswered)
     }
 
     /// The last try that took the request to an upstream.
@@ -86,13 +97,19 @@ impl Request<'_> {
         // SAFETY: the request is live.
         unsafe { private::note_final_status(self.0) };
         let contacts = self.own_upstreams().flatten().map(Contact::of);
-        contacts.filter(|&contact| contact != Contact::Unreached).last().unwrap_or(Contact::Unreached)
+        contacts
+            .filter(|&contact| contact != Contact::Unreached)
+            .last()
+            .unwrap_or(Contact::Unreached)
     }
 
-    /// The status with which `auth_request` or `auth_basic` has turned the request away, in the application's place.
+    /// The status with which `auth_request` or `auth_basic` has turned the request away, in the
+    /// application's place.
     fn denial(self) -> Option<u16> {
         let of_subrequest = self.common_ctx().and_then(|ctx| ctx.denial.get());
-        of_subrequest.map(NonZero::get).or((!self.raw().headers_out.www_authenticate.is_null()).then_some(401))
+        of_subrequest
+            .map(NonZero::get)
+            .or((!self.raw().headers_out.www_authenticate.is_null()).then_some(401))
     }
 
     /// For a subrequest's head.
@@ -113,11 +130,20 @@ impl Request<'_> {
             // That one only serves the page.
             upstreams.next_back();
         }
-        let denial = self.denial().filter(|_| self.is_error_page() && upstreams.clone().next().is_none());
+        let denial = self
+            .denial()
+            .filter(|_| self.is_error_page() && upstreams.clone().next().is_none());
         let statuses = upstreams.map(|tries| tries.last().and_then(private::status_of_try));
-        let status = status_of_upstreams(statuses.filter(|&status| !is_cached || status != Some(304)));
+        let status =
+            status_of_upstreams(statuses.filter(|&status| !is_cached || status != Some(304)));
         let status = status.or(denial).unwrap_or(self.status());
-        Outcome { status: self.grpc_status().filter(|_| status == 200).unwrap_or(status), is_cached }
+        Outcome {
+            status: self
+                .grpc_status()
+                .filter(|_| status == 200)
+                .unwrap_or(status),
+            is_cached,
+        }
     }
 
     /// The HTTP status that the response's `grpc-status` stands for, from its headers or trailers.
@@ -133,7 +159,13 @@ impl Request<'_> {
     /// Whether this is a gRPC call whose status is still to come.
     pub(super) fn awaits_grpc_status(self) -> bool {
         // gRPC-Web has its trailers in the body.
-        let has_trailers = self.content_type().and_then(after_grpc).is_some_and(|rest| !rest.starts_with(b"-"));
-        has_trailers && self.has_had_upstream() && self.status() == 200 && self.grpc_status().is_none()
+        let has_trailers = self
+            .content_type()
+            .and_then(after_grpc)
+            .is_some_and(|rest| !rest.starts_with(b"-"));
+        has_trailers
+            && self.has_had_upstream()
+            && self.status() == 200
+            && self.grpc_status().is_none()
     }
 }

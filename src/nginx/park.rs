@@ -20,7 +20,9 @@ pub enum Until {
 impl Step {
     /// Parks the request for so long, or for as long as nginx's timers can count.
     pub fn wait(milliseconds: u64) -> Self {
-        Self::Park(Until::Milliseconds(milliseconds.min(LONGEST_WAIT.into()) as u32))
+        Self::Park(Until::Milliseconds(
+            milliseconds.min(LONGEST_WAIT.into()) as u32
+        ))
     }
 }
 
@@ -39,19 +41,26 @@ impl Drop for Disarm {
 
 impl Request<'_> {
     pub fn waker(self) -> Result<Waker, OutOfMemory> {
-        Ok(self.pool().keep(Disarm(Waker(Rc::new(Cell::new(self.0)))))?.0.clone())
+        Ok(self
+            .pool()
+            .keep(Disarm(Waker(Rc::new(Cell::new(self.0)))))?
+            .0
+            .clone())
     }
 }
 
 impl Waker {
-    /// Has the handler called later in this turn of the event loop. Does nothing unless the request waits.
+    /// Has the handler called later in this turn of the event loop. Does nothing unless the request
+    /// waits.
     pub fn wake(&self) {
         let r = self.0.get();
         // SAFETY: the pointer is null once the request's pool is gone. `park` owns the write event
         // for as long as its handler is in place.
         unsafe {
             if r.is_null()
-                || (*r).write_event_handler.is_none_or(|handler| handler as *const () != on_write_event as *const ())
+                || (*r)
+                    .write_event_handler
+                    .is_none_or(|handler| handler as *const () != on_write_event as *const ())
             {
                 return;
             }
@@ -125,8 +134,8 @@ unsafe fn start_timer(r: *mut ngx_http_request_t, milliseconds: u32) -> ngx_int_
 }
 
 unsafe extern "C" fn on_write_event(r: *mut ngx_http_request_t) {
-    // SAFETY: nginx passes the live request that `park` parked. It clears `delayed` when the timer fires.
-    // Nothing here can panic.
+    // SAFETY: nginx passes the live request that `park` parked. It clears `delayed` when the timer
+    // fires. Nothing here can panic.
     unsafe {
         let (read, write) = ((*(*r).connection).read, (*(*r).connection).write);
         if private::is_cancelled_stream(r) {
@@ -134,7 +143,11 @@ unsafe extern "C" fn on_write_event(r: *mut ngx_http_request_t) {
             return ngx_http_finalize_request(r, CLIENT_CLOSED_REQUEST);
         }
         let is_early = c::event_delayed(write);
-        let watched = if is_early { ngx_handle_write_event(write, 0) } else { ngx_handle_read_event(read, 0) };
+        let watched = if is_early {
+            ngx_handle_write_event(write, 0)
+        } else {
+            ngx_handle_read_event(read, 0)
+        };
         if watched != OK {
             ngx_http_finalize_request(r, INTERNAL_SERVER_ERROR);
         } else if !is_early {

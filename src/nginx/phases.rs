@@ -1,15 +1,18 @@
 //! The features' handlers in nginx's request phases.
 
 use super::park::{Until, park};
-use super::{Conf, Cycle, DECLINED, DONE, Level, OK, OutOfMemory, Request, guarded, log, observer, private, rewrite};
+use super::{
+    Conf, Cycle, DECLINED, DONE, Level, OK, OutOfMemory, Request, guarded, log, observer, private,
+    rewrite,
+};
 use ngx::ffi::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     /// Before the rewrite module, in a block that has asked for [`Self::Return`].
     Rewrite,
-    /// `return` is about to answer, in a block that has asked for this. [`Step::Fail`] replaces that
-    /// answer. The body can no longer be waited for.
+    /// `return` is about to answer, in a block that has asked for this. [`Step::Fail`] replaces
+    /// that answer. The body can no longer be waited for.
     Return,
     /// After realip.
     Preaccess,
@@ -52,10 +55,14 @@ pub(super) struct Handlers {
 }
 
 impl Conf<'_> {
-    /// Has a function called for a client's requests in this block. It may be called in others too, and is
-    /// for every request that has a context. As in nginx, handlers run last to first. A feature has one
-    /// handler in each phase, however often it asks.
-    pub fn add_handler<H: Fn(Request<'_>) -> Flow + Copy + 'static>(&mut self, phase: Phase, _handler: H) {
+    /// Has a function called for a client's requests in this block. It may be called in others too,
+    /// and is for every request that has a context. As in nginx, handlers run last to first. A
+    /// feature has one handler in each phase, however often it asks.
+    pub fn add_handler<H: Fn(Request<'_>) -> Flow + Copy + 'static>(
+        &mut self,
+        phase: Phase,
+        _handler: H,
+    ) {
         let feature = self.feature;
         // SAFETY: `create_location` made it, and nothing else borrows these fields.
         unsafe {
@@ -64,10 +71,18 @@ impl Conf<'_> {
             (*location).catches_return |= phase == Phase::Return;
         }
         let list = &mut self.common_mut().handlers.list;
-        if !list.iter().any(|known| (known.phase, known.feature) == (phase, feature)) {
+        if !list
+            .iter()
+            .any(|known| (known.phase, known.feature) == (phase, feature))
+        {
             // SAFETY: `_handler` is one.
             let for_rust = |request: Request<'_>| unsafe { function::<H>() }(request);
-            list.push(Handler { phase, feature, for_rust, for_nginx: check::<H> });
+            list.push(Handler {
+                phase,
+                feature,
+                for_rust,
+                for_nginx: check::<H>,
+            });
             list.sort_by_key(|handler| handler.feature);
         }
     }
@@ -82,7 +97,12 @@ impl Conf<'_> {
 /// A value of the type must have existed.
 #[inline]
 pub(super) unsafe fn function<H: Copy>() -> H {
-    const { assert!(size_of::<H>() == 0, "nginx has no place for what a closure captures") };
+    const {
+        assert!(
+            size_of::<H>() == 0,
+            "nginx has no place for what a closure captures"
+        )
+    };
     // SAFETY: a type without a size has one value, and this one may be copied.
     unsafe { std::mem::zeroed() }
 }
@@ -90,35 +110,61 @@ pub(super) unsafe fn function<H: Copy>() -> H {
 /// # Safety
 /// Only during postconfiguration, when the phases are arrays of handlers that modules may change.
 pub(super) unsafe fn install(conf: &Conf<'_>) -> Result<(), OutOfMemory> {
-    let Handlers { list, needs_log_phase } = &conf.common().handlers;
+    let Handlers {
+        list,
+        needs_log_phase,
+    } = &conf.common().handlers;
     let add = |phase: ngx_http_phases, handler, is_at_front| {
         // SAFETY: the caller's promise.
         unsafe {
             let array = &mut (*conf.core_main()).phases[phase as usize].handlers;
-            *ngx_array_push(array).cast::<ngx_http_handler_pt>().as_mut().ok_or(OutOfMemory)? = Some(handler);
-            array.as_slice_mut::<ngx_http_handler_pt>().rotate_right(usize::from(is_at_front));
+            *ngx_array_push(array)
+                .cast::<ngx_http_handler_pt>()
+                .as_mut()
+                .ok_or(OutOfMemory)? = Some(handler);
+            array
+                .as_slice_mut::<ngx_http_handler_pt>()
+                .rotate_right(usize::from(is_at_front));
         }
         Ok(())
     };
     let of = |phase| list.iter().filter(move |handler| handler.phase == phase);
     // nginx runs these two arrays last to first, and that of the log phase first to last.
-    of(Phase::Preaccess).try_for_each(|_| add(ngx_http_phases_NGX_HTTP_PREACCESS_PHASE, PLACEHOLDER, true))?;
-    of(Phase::Precontent).try_for_each(|_| add(ngx_http_phases_NGX_HTTP_PRECONTENT_PHASE, PLACEHOLDER, false))?;
+    of(Phase::Preaccess)
+        .try_for_each(|_| add(ngx_http_phases_NGX_HTTP_PREACCESS_PHASE, PLACEHOLDER, true))?;
+    of(Phase::Precontent).try_for_each(|_| {
+        add(
+            ngx_http_phases_NGX_HTTP_PRECONTENT_PHASE,
+            PLACEHOLDER,
+            false,
+        )
+    })?;
     if *needs_log_phase {
-        add(ngx_http_phases_NGX_HTTP_LOG_PHASE, observer::show_logged, false)?;
+        add(
+            ngx_http_phases_NGX_HTTP_LOG_PHASE,
+            observer::show_logged,
+            false,
+        )?;
     }
-    // SAFETY: the caller's promise.
-    if let Some(slot) = of(Phase::Return).next().and_then(|_| unsafe { private::rewrite_handler(conf).as_mut() }) {
+    if let Some(slot) = of(Phase::Return)
+        .next()
+        // SAFETY: the caller's promise.
+        .and_then(|_| unsafe { private::rewrite_handler(conf).as_mut() })
+    {
         rewrite::wrap(slot);
     }
     Ok(())
 }
 
-/// Holds a handler's place among nginx's until [`take_places`]. A static, so that it has one address.
+/// Holds a handler's place among nginx's until [`take_places`]. A static, so that it has one
+/// address.
 static PLACEHOLDER: private::Handler = refuse_all;
 
 extern "C" fn refuse_all(_: *mut ngx_http_request_t) -> ngx_int_t {
-    log(Level::Alert, format_args!("limit_id: another module has changed nginx's phases, so no limit can apply"));
+    log(
+        Level::Alert,
+        format_args!("limit_id: another module has changed nginx's phases, so no limit can apply"),
+    );
     NGX_HTTP_INTERNAL_SERVER_ERROR as ngx_int_t
 }
 
@@ -127,8 +173,18 @@ extern "C" fn refuse_all(_: *mut ngx_http_request_t) -> ngx_int_t {
 /// # Safety
 /// Before the cycle serves a request.
 pub(super) unsafe fn take_places(cycle: Cycle<'_>) {
-    let of = |phase| cycle.common().handlers.list.iter().rev().filter(move |handler| handler.phase == phase);
-    let checkers = of(Phase::Preaccess).chain(of(Phase::Precontent)).map(|handler| handler.for_nginx);
+    let of = |phase| {
+        cycle
+            .common()
+            .handlers
+            .list
+            .iter()
+            .rev()
+            .filter(move |handler| handler.phase == phase)
+    };
+    let checkers = of(Phase::Preaccess)
+        .chain(of(Phase::Precontent))
+        .map(|handler| handler.for_nginx);
     // SAFETY: the caller's promise.
     unsafe { private::replace_checkers(cycle, PLACEHOLDER, checkers) }
 }
@@ -136,7 +192,9 @@ pub(super) unsafe fn take_places(cycle: Cycle<'_>) {
 /// For the phases that nginx does not have.
 pub(super) fn run_all(request: Request<'_>, phase: Phase) -> Flow {
     let handlers = request.cycle().common().handlers.list.iter().rev();
-    handlers.filter(|handler| handler.phase == phase).try_for_each(|handler| (handler.for_rust)(request))
+    handlers
+        .filter(|handler| handler.phase == phase)
+        .try_for_each(|handler| (handler.for_rust)(request))
 }
 
 /// Does for one handler what nginx's own checker of these phases does.
@@ -147,14 +205,21 @@ unsafe extern "C" fn check<H: Fn(Request<'_>) -> Flow + Copy>(
     // SAFETY: nginx passes a live request.
     unsafe {
         let request = Request::from_raw(r);
-        let is_wanted = (*request.raw_loc_conf::<()>()).has_handlers || request.common_ctx().is_some();
-        if is_wanted { handle::<H>(r) } else { private::next_handler(r) }
+        let is_wanted =
+            (*request.raw_loc_conf::<()>()).has_handlers || request.common_ctx().is_some();
+        if is_wanted {
+            handle::<H>(r)
+        } else {
+            private::next_handler(r)
+        }
     }
 }
 
 /// Apart from [`check`], which then saves no registers.
 #[inline(never)]
-unsafe extern "C" fn handle<H: Fn(Request<'_>) -> Flow + Copy>(r: *mut ngx_http_request_t) -> ngx_int_t {
+unsafe extern "C" fn handle<H: Fn(Request<'_>) -> Flow + Copy>(
+    r: *mut ngx_http_request_t,
+) -> ngx_int_t {
     // SAFETY: the request is live, and `add_handler` had a value of the type.
     unsafe {
         match guarded_handler(r, function::<H>()) {

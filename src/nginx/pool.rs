@@ -1,8 +1,8 @@
 //! Memory that lasts as long as an nginx pool.
 
 use super::{OutOfMemory, guarded, private};
-use limit_id_engine::answer::Text;
-use limit_id_engine::rule::Unit;
+use limit_id_limiter::rule::Unit;
+use limit_id_policy::answer::Text;
 use ngx::ffi::{NGX_ALIGNMENT, ngx_palloc, ngx_pool_cleanup_add, ngx_pool_t};
 use std::ffi::c_void;
 use std::marker::PhantomData;
@@ -24,11 +24,18 @@ impl<'p> Pool<'p> {
     #[inline]
     fn reserve<T>(self, count: usize) -> Result<&'p mut [MaybeUninit<T>], OutOfMemory> {
         const { assert!(align_of::<T>() <= NGX_ALIGNMENT) };
-        let size = size_of::<T>().checked_mul(count).filter(|&size| size <= isize::MAX as usize).ok_or(OutOfMemory)?;
-        // SAFETY: the pool is live, and returns null or `size` aligned bytes that nothing else uses.
+        let size = size_of::<T>()
+            .checked_mul(count)
+            .filter(|&size| size <= isize::MAX as usize)
+            .ok_or(OutOfMemory)?;
+        // SAFETY: the pool is live, and returns null or `size` aligned bytes that nothing else
+        // uses.
         unsafe {
             let memory = NonNull::new(ngx_palloc(self.0, size)).ok_or(OutOfMemory)?;
-            Ok(std::slice::from_raw_parts_mut(memory.as_ptr().cast(), count))
+            Ok(std::slice::from_raw_parts_mut(
+                memory.as_ptr().cast(),
+                count,
+            ))
         }
     }
 
@@ -55,7 +62,8 @@ impl<'p> Pool<'p> {
         let value = Box::into_raw(Box::new(value));
         // SAFETY: the box is ours until the cleanup takes it, or is taken back if there is none.
         unsafe {
-            self.on_destroy(drop_value::<T>, value.cast()).inspect_err(|_| drop(Box::from_raw(value)))?;
+            self.on_destroy(drop_value::<T>, value.cast())
+                .inspect_err(|_| drop(Box::from_raw(value)))?;
             Ok(&mut *value)
         }
     }
@@ -95,7 +103,10 @@ impl<'p> Pool<'p> {
     pub fn room_for<T: Copy>(self, count: usize) -> Result<Room<'p, T>, OutOfMemory> {
         // SAFETY: the pool is live.
         let at_hand = unsafe { private::take_from_block(self.0, count) };
-        Ok(Room { memory: at_hand.map_or_else(|| self.reserve(count), Ok)?, length: 0 })
+        Ok(Room {
+            memory: at_hand.map_or_else(|| self.reserve(count), Ok)?,
+            length: 0,
+        })
     }
 
     pub fn copy<T: Copy>(self, values: &[T]) -> Result<&'p mut [T], OutOfMemory> {
@@ -134,7 +145,10 @@ pub struct PoolVec<'p, T: Copy>(Room<'p, T>);
 impl<T: Copy> Default for PoolVec<'_, T> {
     #[inline]
     fn default() -> Self {
-        Self(Room { memory: &mut [], length: 0 })
+        Self(Room {
+            memory: &mut [],
+            length: 0,
+        })
     }
 }
 
@@ -154,7 +168,10 @@ impl<'p, T: Copy> PoolVec<'p, T> {
     }
 
     #[cold]
-    fn grown(pool: Pool<'p>, old: &[MaybeUninit<T>]) -> Result<&'p mut [MaybeUninit<T>], OutOfMemory> {
+    fn grown(
+        pool: Pool<'p>,
+        old: &[MaybeUninit<T>],
+    ) -> Result<&'p mut [MaybeUninit<T>], OutOfMemory> {
         let memory = pool.reserve(old.len() * 2 + 2)?;
         memory[..old.len()].copy_from_slice(old);
         Ok(memory)

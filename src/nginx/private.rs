@@ -2,7 +2,7 @@
 //! `build/private.c` checks the layouts here that no header declares.
 
 use super::{AGAIN, Conf, Cycle, OK, Request, bytes, c};
-use limit_id_engine::lock::Word;
+use limit_id_limiter::lock::Word;
 use limit_id_policy::config::Variable;
 use ngx::ffi::*;
 use std::mem::MaybeUninit;
@@ -14,8 +14,8 @@ pub const SPARE_BUFFERED_BIT: u32 = 0x80;
 /// As a request's `http_version`. Older headers do not name it.
 pub const HTTP_3: ngx_uint_t = 3000;
 
-/// The start of the auth_request module's location configuration. Each element of `variables` starts
-/// with the variable's index.
+/// The start of the auth_request module's location configuration. Each element of `variables`
+/// starts with the variable's index.
 #[repr(C)]
 struct AuthRequestConf {
     uri: ngx_str_t,
@@ -41,18 +41,32 @@ struct AddedHeader {
 impl<'r> Request<'r> {
     /// The names of the `chosen` headers that `add_header` is about to put on the response.
     #[inline]
-    pub fn headers_to_be_added(self, chosen: impl Fn(&[u8]) -> bool) -> impl Iterator<Item = &'r [u8]> {
-        // SAFETY: see `HeadersConf`. A merged block has null or an array there, which outlasts the request.
+    pub fn headers_to_be_added(
+        self,
+        chosen: impl Fn(&[u8]) -> bool,
+    ) -> impl Iterator<Item = &'r [u8]> {
+        // SAFETY: see `HeadersConf`. A merged block has null or an array there, which outlasts the
+        // request.
         let lines: &[AddedHeader] = unsafe {
-            let conf = *self.raw().loc_conf.add(ngx_http_headers_filter_module.ctx_index);
-            (*conf.cast::<HeadersConf>()).added.as_ref().map_or(&[], |added| added.as_slice())
+            let conf = *self
+                .raw()
+                .loc_conf
+                .add(ngx_http_headers_filter_module.ctx_index);
+            (*conf.cast::<HeadersConf>())
+                .added
+                .as_ref()
+                .map_or(&[], |added| added.as_slice())
         };
         // SAFETY: the name is in the configuration's pool, and nginx only reads the compiled value.
         lines.iter().filter_map(move |line| unsafe {
             let (name, mut value) = (bytes(line.name), ngx_str_t::empty());
-            let applies = line.always != 0 || matches!(self.status(), 200 | 201 | 204 | 206 | 301..=304 | 307 | 308);
+            let applies = line.always != 0
+                || matches!(self.status(), 200 | 201 | 204 | 206 | 301..=304 | 307 | 308);
             let script = (&raw const line.value).cast_mut();
-            (applies && chosen(name) && ngx_http_complex_value(self.0, script, &mut value) == OK && value.len > 0)
+            (applies
+                && chosen(name)
+                && ngx_http_complex_value(self.0, script, &mut value) == OK
+                && value.len > 0)
                 .then_some(name)
         })
     }
@@ -64,7 +78,8 @@ unsafe extern "C" {
     static mut ngx_http_copy_filter_module: ngx_module_t;
 }
 
-/// Has the copy filter take the next body for the request's first, and ask anew what later filters need.
+/// Has the copy filter take the next body for the request's first, and ask anew what later filters
+/// need.
 ///
 /// # Safety
 /// The request must be live, and all that the filter has passed on must be marked as sent.
@@ -76,31 +91,50 @@ pub unsafe fn reset_copy_filter(r: *mut ngx_http_request_t) {
 impl Conf<'_> {
     /// The variables that `auth_request_set` fills in the block that is being merged.
     pub fn auth_request_variables(&self) -> Vec<Variable> {
-        let Some(conf) = self.location_of(c"ngx_http_auth_request_module") else { return Vec::new() };
+        let Some(conf) = self.location_of(c"ngx_http_auth_request_module") else {
+            return Vec::new();
+        };
         // SAFETY: see `AuthRequestConf`. That module merges before this one, which leaves
         // `variables` null or an array.
         unsafe {
             let conf = &*conf.cast::<AuthRequestConf>();
-            if conf.uri.len == 0 || conf.variables.is_null() || conf.variables.addr() == usize::MAX {
+            if conf.uri.len == 0 || conf.variables.is_null() || conf.variables.addr() == usize::MAX
+            {
                 return Vec::new();
             }
             let array = &*conf.variables;
-            let index = |place: usize| array.elts.byte_add(place * array.size).cast::<usize>().read();
-            (0..array.nelts).map(|place| self.hand_out(index(place))).collect()
+            let index = |place: usize| {
+                array
+                    .elts
+                    .byte_add(place * array.size)
+                    .cast::<usize>()
+                    .read()
+            };
+            (0..array.nelts)
+                .map(|place| self.hand_out(index(place)))
+                .collect()
         }
     }
 
     /// What the rewrite module's directives compile to in the block that is being merged.
     fn rewrite_script(&self) -> Option<&ngx_array_t> {
-        // SAFETY: that module's configuration starts with its script, which is null or an array of bytes.
-        unsafe { (*self.location_of(c"ngx_http_rewrite_module")?.cast::<*const ngx_array_t>()).as_ref() }
+        // SAFETY: that module's configuration starts with its script, which is null or an array of
+        // bytes.
+        unsafe {
+            (*self
+                .location_of(c"ngx_http_rewrite_module")?
+                .cast::<*const ngx_array_t>())
+            .as_ref()
+        }
     }
 
-    /// Whether the rewrite module may answer in this block, by `return` or by a `rewrite` that redirects.
+    /// Whether the rewrite module may answer in this block, by `return` or by a `rewrite` that
+    /// redirects.
     pub fn may_return(&self) -> bool {
         // SAFETY: it only gives the address of a function, or null.
         let end_of_rewrite = unsafe { c::end_of_rewrite() };
-        self.has_return() || end_of_rewrite.is_some_and(|function| self.has_instruction(function as *const ()))
+        self.has_return()
+            || end_of_rewrite.is_some_and(|function| self.has_instruction(function as *const ()))
     }
 
     /// Whether the block has a `return`, also one inside an `if`.
@@ -109,11 +143,17 @@ impl Conf<'_> {
     }
 
     fn has_instruction(&self, function: *const ()) -> bool {
-        let Some(script) = self.rewrite_script() else { return false };
-        // SAFETY: each instruction is aligned, and starts with its function. Instructions have padding,
-        // which is why libc does the comparing.
+        let Some(script) = self.rewrite_script() else {
+            return false;
+        };
+        // SAFETY: each instruction is aligned, and starts with its function. Instructions have
+        // padding, which is why libc does the comparing.
         let is_at = |offset| unsafe {
-            libc::memcmp(script.elts.byte_add(offset), (&raw const function).cast(), size_of::<usize>()) == 0
+            libc::memcmp(
+                script.elts.byte_add(offset),
+                (&raw const function).cast(),
+                size_of::<usize>(),
+            ) == 0
         };
         (0..script.nelts / size_of::<usize>()).any(|word| is_at(word * size_of::<usize>()))
     }
@@ -125,26 +165,47 @@ impl Conf<'_> {
 /// Only during postconfiguration.
 pub unsafe fn rewrite_handler(conf: &Conf<'_>) -> *mut ngx_http_handler_pt {
     // SAFETY: the caller's promise.
-    let handlers = unsafe { &(*conf.core_main()).phases[ngx_http_phases_NGX_HTTP_REWRITE_PHASE as usize].handlers };
+    let handlers = unsafe {
+        &(*conf.core_main()).phases[ngx_http_phases_NGX_HTTP_REWRITE_PHASE as usize].handlers
+    };
     let is_there = handlers.nelts > 0 && conf.location_of(c"ngx_http_rewrite_module").is_some();
-    if is_there { handlers.elts.cast() } else { null_mut() }
+    if is_there {
+        handlers.elts.cast()
+    } else {
+        null_mut()
+    }
 }
 
 pub type Handler = unsafe extern "C" fn(*mut ngx_http_request_t) -> ngx_int_t;
-/// What nginx calls at each place of its phases. It goes on with the request unless this gives `OK`.
-pub type Checker = unsafe extern "C" fn(*mut ngx_http_request_t, *mut ngx_http_phase_handler_t) -> ngx_int_t;
+/// What nginx calls at each place of its phases. It goes on with the request unless this gives
+/// `OK`.
+pub type Checker =
+    unsafe extern "C" fn(*mut ngx_http_request_t, *mut ngx_http_phase_handler_t) -> ngx_int_t;
 
-/// Gives the places that have this handler the `checkers`, in the order in which a request meets them.
+/// Gives the places that have this handler the `checkers`, in the order in which a request meets
+/// them.
 ///
 /// # Safety
 /// No request of the cycle may be under way.
-pub unsafe fn replace_checkers(cycle: Cycle<'_>, handler: Handler, checkers: impl Iterator<Item = Checker>) {
-    // SAFETY: nginx lays the places out at the end of the `http` block, and ends them with a null checker.
+pub unsafe fn replace_checkers(
+    cycle: Cycle<'_>,
+    handler: Handler,
+    checkers: impl Iterator<Item = Checker>,
+) {
+    // SAFETY: nginx lays the places out at the end of the `http` block, and ends them with a null
+    // checker.
     unsafe {
         let first = (*cycle.common().core).phase_engine.handlers;
-        let places = (0..).map(|index| first.add(index)).take_while(|&place| (*place).checker.is_some());
-        let ours = places.filter(|&place| (*place).handler.is_some_and(|it| std::ptr::fn_addr_eq(it, handler)));
-        ours.zip(checkers).for_each(|(place, checker)| (*place).checker = Some(checker));
+        let places = (0..)
+            .map(|index| first.add(index))
+            .take_while(|&place| (*place).checker.is_some());
+        let ours = places.filter(|&place| {
+            (*place)
+                .handler
+                .is_some_and(|it| std::ptr::fn_addr_eq(it, handler))
+        });
+        ours.zip(checkers)
+            .for_each(|(place, checker)| (*place).checker = Some(checker));
     }
 }
 
@@ -157,32 +218,43 @@ pub unsafe fn next_handler(r: *mut ngx_http_request_t) -> ngx_int_t {
     AGAIN
 }
 
-/// Has nginx start its cache manager process, which it does if a path has a manager. It has made the
-/// paths' directories by now, so this one needs no name.
+/// Has nginx start its cache manager process, which it does if a path has a manager. It has made
+/// the paths' directories by now, so this one needs no name.
 ///
 /// # Safety
 /// For `init_module`, with its cycle.
 pub unsafe fn add_manager(cycle: *mut ngx_cycle_t, manager: ngx_path_manager_pt) -> Option<()> {
     // SAFETY: zeros are an empty path, and `paths` holds pointers to paths in the cycle's pool.
     unsafe {
-        let path = ngx_pcalloc((*cycle).pool, size_of::<ngx_path_t>()).cast::<ngx_path_t>().as_mut()?;
+        let path = ngx_pcalloc((*cycle).pool, size_of::<ngx_path_t>())
+            .cast::<ngx_path_t>()
+            .as_mut()?;
         path.manager = manager;
-        *ngx_array_push(&raw mut (*cycle).paths).cast::<*mut ngx_path_t>().as_mut()? = path;
+        *ngx_array_push(&raw mut (*cycle).paths)
+            .cast::<*mut ngx_path_t>()
+            .as_mut()? = path;
     }
     Some(())
 }
 
-/// What `ngx_palloc` nearly always does, without the call. `None` if the pool's block has too little left.
+/// What `ngx_palloc` nearly always does, without the call. `None` if the pool's block has too
+/// little left.
 ///
 /// # Safety
 /// The pool must last for `'p`.
 #[inline]
-pub unsafe fn take_from_block<'p, T>(pool: *mut ngx_pool_t, count: usize) -> Option<&'p mut [MaybeUninit<T>]> {
+pub unsafe fn take_from_block<'p, T>(
+    pool: *mut ngx_pool_t,
+    count: usize,
+) -> Option<&'p mut [MaybeUninit<T>]> {
     let size = size_of::<T>() * usize::from(u8::try_from(count).ok()?);
-    // SAFETY: the bytes from `last` to `end` are free, and stay the caller's once `last` has passed them.
+    // SAFETY: the bytes from `last` to `end` are free, and stay the caller's once `last` has passed
+    // them.
     unsafe {
         let block = &mut (*(*pool).current).d;
-        let start = block.last.map_addr(|address| (address + align_of::<T>() - 1) & !(align_of::<T>() - 1));
+        let start = block
+            .last
+            .map_addr(|address| (address + align_of::<T>() - 1) & !(align_of::<T>() - 1));
         (start.addr() + size <= block.end.addr()).then(|| {
             block.last = start.add(size);
             std::slice::from_raw_parts_mut(start.cast(), count)
@@ -216,7 +288,10 @@ pub unsafe fn words<'a>(pool: *mut ngx_slab_pool_t) -> Option<&'a [Word]> {
             return None;
         }
         let size = (*pool).last.offset_from_unsigned((*pool).pages) * ngx_pagesize;
-        Some(std::slice::from_raw_parts((*pool).data.cast(), size / size_of::<Word>()))
+        Some(std::slice::from_raw_parts(
+            (*pool).data.cast(),
+            size / size_of::<Word>(),
+        ))
     }
 }
 
@@ -239,7 +314,8 @@ pub fn is_between_upstreams(state: &ngx_http_upstream_state_t) -> bool {
     state.peer.is_null() && state.connect_time == 0
 }
 
-/// After early hints, nginx leaves 103 as the status of the try. This puts the final one in its place.
+/// After early hints, nginx leaves 103 as the status of the try. This puts the final one in its
+/// place.
 ///
 /// # Safety
 /// The request must be live.
@@ -247,7 +323,10 @@ pub unsafe fn note_final_status(r: *mut ngx_http_request_t) {
     // SAFETY: the caller's promise. `state` is null or the latest of the request's tries.
     unsafe {
         if let Some(upstream) = (*r).upstream.as_ref()
-            && let Some(state) = upstream.state.as_mut().filter(|state| status_of_try(state) == Some(103))
+            && let Some(state) = upstream
+                .state
+                .as_mut()
+                .filter(|state| status_of_try(state) == Some(103))
         {
             state.status = upstream.headers_in.status_n;
         }
@@ -262,7 +341,8 @@ pub unsafe fn may_add_trailers_to_length(r: *mut ngx_http_request_t) -> bool {
     // SAFETY: the caller's promise.
     unsafe {
         live_upstream(r).is_some_and(|upstream| {
-            c::upstream_conf_preserve_output(upstream.conf) && c::upstream_conf_pass_trailers(upstream.conf)
+            c::upstream_conf_preserve_output(upstream.conf)
+                && c::upstream_conf_pass_trailers(upstream.conf)
         })
     }
 }
@@ -274,14 +354,23 @@ pub unsafe fn may_add_trailers_to_length(r: *mut ngx_http_request_t) -> bool {
 pub unsafe fn has_read_response(r: *mut ngx_http_request_t, is_last: bool) -> bool {
     // SAFETY: the caller's promise.
     unsafe {
-        let Some(upstream) = (*r).upstream.as_ref().filter(|&upstream| c::upstream_header_sent(upstream)) else {
+        let Some(upstream) = (*r)
+            .upstream
+            .as_ref()
+            .filter(|&upstream| c::upstream_header_sent(upstream))
+        else {
             return false;
         };
         // FastCGI marks its end, though nginx also takes a closed connection for one.
         let may_just_close = bytes(upstream.schema) != b"fastcgi://";
-        match upstream.pipe.as_ref().filter(|_| c::upstream_buffering(upstream)) {
+        match upstream
+            .pipe
+            .as_ref()
+            .filter(|_| c::upstream_buffering(upstream))
+        {
             Some(pipe) => {
-                c::pipe_upstream_done(pipe) || may_just_close && c::pipe_upstream_eof(pipe) && pipe.length == -1
+                c::pipe_upstream_done(pipe)
+                    || may_just_close && c::pipe_upstream_eof(pipe) && pipe.length == -1
             }
             None => is_last && (may_just_close || upstream.length == 0),
         }
@@ -294,7 +383,12 @@ pub unsafe fn has_read_response(r: *mut ngx_http_request_t, is_last: bool) -> bo
 /// The request must be live.
 pub unsafe fn has_ended_upstream(r: *mut ngx_http_request_t) -> bool {
     // SAFETY: the caller's promise.
-    unsafe { (*r).upstream.as_ref().is_some_and(|it| c::upstream_header_sent(it)) && live_upstream(r).is_none() }
+    unsafe {
+        (*r).upstream
+            .as_ref()
+            .is_some_and(|it| c::upstream_header_sent(it))
+            && live_upstream(r).is_none()
+    }
 }
 
 /// Whether the client has cancelled its HTTP/3 stream, which shows on the write event alone.
@@ -314,14 +408,19 @@ pub unsafe fn has_client_left(r: *mut ngx_http_request_t) -> bool {
     // SAFETY: the caller's promise.
     unsafe {
         let (connection, write) = ((*r).connection, (*(*r).connection).write);
-        // A QUIC connection that closes orders its streams to end their requests at once, and then waits for
-        // them. `worker_shutdown_timeout` gives the same order without the event's error.
-        let is_quic_closed =
-            (*r).http_version == HTTP_3 && c::event_error((*connection).read) && c::connection_close(connection);
+        // A QUIC connection that closes orders its streams to end their requests at once, and then
+        // waits for them. `worker_shutdown_timeout` gives the same order without the event's error.
+        let is_quic_closed = (*r).http_version == HTTP_3
+            && c::event_error((*connection).read)
+            && c::connection_close(connection);
         if (*r).http_version == HTTP_3 {
-            // A stream's reset sets it too, and must not make a later shutdown look like the connection's close.
+            // A stream's reset sets it too, and must not make a later shutdown look like the
+            // connection's close.
             c::event_set_error((*connection).read, false);
-            c::connection_set_close(connection, c::connection_close(connection) && !is_quic_closed);
+            c::connection_set_close(
+                connection,
+                c::connection_close(connection) && !is_quic_closed,
+            );
         }
         let has_timed_out = c::event_timedout(write) && !c::event_delayed(write);
         is_quic_closed || has_timed_out || c::connection_error(connection) || is_cancelled_stream(r)
@@ -364,10 +463,12 @@ pub unsafe fn has_queued_frames(connection: *mut ngx_connection_t) -> bool {
     unsafe { c::connection_buffered(connection) & NGX_HTTP_V2_BUFFERED != 0 }
 }
 
-/// Makes an HTTP upstream that has just read an interim head, such as a 103, ready for the next head.
+/// Makes an HTTP upstream that has just read an interim head, such as a 103, ready for the next
+/// head.
 ///
 /// # Safety
-/// The request must be live, with such an upstream. `reinit` is or calls that upstream's own function.
+/// The request must be live, with such an upstream. `reinit` is or calls that upstream's own
+/// function.
 pub unsafe fn expect_another_head(r: *mut ngx_http_request_t, reinit: ngx_http_handler_pt) -> bool {
     // SAFETY: the caller's promise. This is what nginx does before it tries another server.
     unsafe {
@@ -376,7 +477,11 @@ pub unsafe fn expect_another_head(r: *mut ngx_http_request_t, reinit: ngx_http_h
         head.write_bytes(0, 1);
         c::upstream_set_keepalive(upstream, false);
         ((*head).content_length_n, (*head).last_modified_time) = (-1, -1);
-        (*upstream).state.as_mut().into_iter().for_each(|state| state.status = 0);
+        (*upstream)
+            .state
+            .as_mut()
+            .into_iter()
+            .for_each(|state| state.status = 0);
         let init = |list| ngx_list_init(list, (*r).pool, 8, size_of::<ngx_table_elt_t>()) == OK;
         init(&raw mut (*head).headers)
             && init(&raw mut (*head).trailers)
@@ -384,14 +489,18 @@ pub unsafe fn expect_another_head(r: *mut ngx_http_request_t, reinit: ngx_http_h
     }
 }
 
-/// What a slow client left in the temporary file may be a gigabyte, which nginx would read back in one go.
+/// What a slow client left in the temporary file may be a gigabyte, which nginx would read back in
+/// one go.
 ///
 /// # Safety
 /// The request must be live.
 pub unsafe fn skip_temporary_file(r: *mut ngx_http_request_t) {
-    // SAFETY: no thread is reading into the buffers. nginx refuses an empty buffer, so each keeps a byte.
+    // SAFETY: no thread is reading into the buffers. nginx refuses an empty buffer, so each keeps a
+    // byte.
     unsafe {
-        let pipe = live_upstream(r).filter(|_| !c::request_aio(r)).and_then(|upstream| upstream.pipe.as_ref());
+        let pipe = live_upstream(r)
+            .filter(|_| !c::request_aio(r))
+            .and_then(|upstream| upstream.pipe.as_ref());
         for mut link in pipe.into_iter().flat_map(|pipe| [pipe.busy, pipe.out]) {
             while let Some(&ngx_chain_t { buf, next }) = link.as_ref() {
                 if super::body::in_memory(&*buf).is_none() {
@@ -404,16 +513,39 @@ pub unsafe fn skip_temporary_file(r: *mut ngx_http_request_t) {
 }
 
 /// The upstream module's way to put a header into the fields where later filters look for it, which
-/// differ between versions. `None` for a header that has no such field, or whose handler needs an upstream.
-pub fn header_copier<'r>(r: &'r ngx_http_request_t, name: &[u8]) -> Option<&'r ngx_http_upstream_header_t> {
+/// differ between versions. `None` for a header that has no such field, or whose handler needs an
+/// upstream.
+pub fn header_copier<'r>(
+    r: &'r ngx_http_request_t,
+    name: &[u8],
+) -> Option<&'r ngx_http_upstream_header_t> {
     use ngx::http::{HttpModuleMainConf, NgxHttpUpstreamModule};
-    const INDEXED: [&str; 6] = ["cache-control", "content-encoding", "content-type", "etag", "expires", "server"];
-    let known =
-        super::string(INDEXED.into_iter().find(|known| name.eq_ignore_ascii_case(known.as_bytes()))?.as_bytes());
+    const INDEXED: [&str; 6] = [
+        "cache-control",
+        "content-encoding",
+        "content-type",
+        "etag",
+        "expires",
+        "server",
+    ];
+    let known = super::string(
+        INDEXED
+            .into_iter()
+            .find(|known| name.eq_ignore_ascii_case(known.as_bytes()))?
+            .as_bytes(),
+    );
     let copiers = (&raw const NgxHttpUpstreamModule::main_conf(r)?.headers_in_hash).cast_mut();
     // SAFETY: nginx only reads the hash and the name, and the hash holds these.
     unsafe {
-        let found = ngx_hash_find(copiers, ngx_hash_key(known.data, known.len), known.data, known.len);
-        found.cast_const().cast::<ngx_http_upstream_header_t>().as_ref()
+        let found = ngx_hash_find(
+            copiers,
+            ngx_hash_key(known.data, known.len),
+            known.data,
+            known.len,
+        );
+        found
+            .cast_const()
+            .cast::<ngx_http_upstream_header_t>()
+            .as_ref()
     }
 }

@@ -1,7 +1,7 @@
 //! This process: its start and end, its id, and the others that it may wait for.
 
 use super::{Cycle, Level, OK, ProcessEvent, every, guarded, log, phases, private, with_cycle};
-use limit_id_engine::lock::{Peers, Process};
+use limit_id_limiter::lock::{Peers, Process};
 use ngx::ffi::*;
 
 /// Often enough for a killed worker's slots to return within two seconds.
@@ -10,30 +10,46 @@ const UPKEEP_MILLISECONDS: ngx_msec_t = 200;
 
 #[inline]
 pub fn process() -> Process {
-    // SAFETY: nginx writes it only as a process starts.
-    Process { id: unsafe { ngx_pid } as u32, peers: &Peers { is_alive, on_stall } }
+    Process {
+        // SAFETY: nginx writes it only as a process starts.
+        id: unsafe { ngx_pid } as u32,
+        peers: &Peers { is_alive, on_stall },
+    }
 }
 
 fn is_alive(id: u32) -> bool {
-    let Ok(id @ 1..) = libc::pid_t::try_from(id) else { return false };
+    let Ok(id @ 1..) = libc::pid_t::try_from(id) else {
+        return false;
+    };
     // SAFETY: signal 0 is never delivered; the call only looks the process up.
     let found = unsafe { libc::kill(id, 0) } == 0;
-    if found { !is_unreaped_child(id) } else { std::io::Error::last_os_error().raw_os_error() != Some(libc::ESRCH) }
+    if found {
+        !is_unreaped_child(id)
+    } else {
+        std::io::Error::last_os_error().raw_os_error() != Some(libc::ESRCH)
+    }
 }
 
 /// The master cannot reap a worker while it waits for that worker's lock.
 fn is_unreaped_child(id: libc::pid_t) -> bool {
     // SAFETY: zeros are a valid result. `WNOWAIT` leaves the child for nginx to reap.
     unsafe {
-        let (mut found, options) =
-            (std::mem::zeroed::<libc::siginfo_t>(), libc::WEXITED | libc::WNOHANG | libc::WNOWAIT);
-        !is_worker() && libc::waitid(libc::P_PID, id as libc::id_t, &mut found, options) == 0 && found.si_pid() == id
+        let (mut found, options) = (
+            std::mem::zeroed::<libc::siginfo_t>(),
+            libc::WEXITED | libc::WNOHANG | libc::WNOWAIT,
+        );
+        !is_worker()
+            && libc::waitid(libc::P_PID, id as libc::id_t, &mut found, options) == 0
+            && found.si_pid() == id
     }
 }
 
 fn on_stall(holder: u32) {
     let advice = "if it is frozen, resume it or kill it";
-    log(Level::Alert, format_args!("limit_id: waiting for a lock that the process {holder} holds; {advice}"));
+    log(
+        Level::Alert,
+        format_args!("limit_id: waiting for a lock that the process {holder} holds; {advice}"),
+    );
 }
 
 fn kind() -> u32 {
@@ -50,11 +66,16 @@ fn is_worker() -> bool {
 pub(super) unsafe extern "C" fn init_module(raw: *mut ngx_cycle_t) -> ngx_int_t {
     // SAFETY: nginx passes the cycle that it has just read.
     guarded((), || unsafe {
-        let Some(cycle) = Cycle::of(raw).filter(|_| ngx_test_config == 0) else { return };
+        let Some(cycle) = Cycle::of(raw).filter(|_| ngx_test_config == 0) else {
+            return;
+        };
         phases::take_places(cycle);
         cycle.announce(ProcessEvent::MasterStart);
         if cycle.common().needs_upkeep && private::add_manager(raw, Some(manage)).is_none() {
-            cycle.log(Level::Alert, format_args!("limit_id: no memory to start the cache manager"));
+            cycle.log(
+                Level::Alert,
+                format_args!("limit_id: no memory to start the cache manager"),
+            );
         }
     });
     OK
@@ -63,7 +84,8 @@ pub(super) unsafe extern "C" fn init_module(raw: *mut ngx_cycle_t) -> ngx_int_t 
 pub(super) extern "C" fn init_process(_: *mut ngx_cycle_t) -> ngx_int_t {
     if is_worker() {
         guarded(None, || {
-            with_cycle(|cycle| cycle.announce(ProcessEvent::WorkerStart)).map(|()| every(TICK_MILLISECONDS, tick))
+            with_cycle(|cycle| cycle.announce(ProcessEvent::WorkerStart))
+                .map(|()| every(TICK_MILLISECONDS, tick))
         });
     }
     OK
@@ -79,17 +101,23 @@ fn tick(cycle: Cycle<'_>) {
 }
 
 extern "C" fn manage(_: *mut std::ffi::c_void) -> ngx_msec_t {
-    guarded(None, || with_cycle(|cycle| cycle.announce(ProcessEvent::Upkeep)));
+    guarded(None, || {
+        with_cycle(|cycle| cycle.announce(ProcessEvent::Upkeep))
+    });
     UPKEEP_MILLISECONDS
 }
 
 pub(super) extern "C" fn exit_process(_: *mut ngx_cycle_t) {
     if is_worker() {
-        guarded(None, || with_cycle(|cycle| cycle.announce(ProcessEvent::WorkerStop)));
+        guarded(None, || {
+            with_cycle(|cycle| cycle.announce(ProcessEvent::WorkerStop))
+        });
     }
 }
 
 pub(super) unsafe extern "C" fn exit_master(raw: *mut ngx_cycle_t) {
-    // SAFETY: nginx passes the running cycle.
-    guarded(None, || unsafe { Cycle::of(raw) }.map(|cycle| cycle.announce(ProcessEvent::MasterStop)));
+    guarded(None, || {
+        // SAFETY: nginx passes the running cycle.
+        unsafe { Cycle::of(raw) }.map(|cycle| cycle.announce(ProcessEvent::MasterStop))
+    });
 }

@@ -2,7 +2,7 @@
 
 use super::filters::send;
 use super::{OK, OutOfMemory, Request, Step, bytes, c, elements, private, string};
-use limit_id_engine::records::{Field, Response};
+use limit_id_identity::record::{Field, Response};
 use ngx::ffi::*;
 
 /// # Safety
@@ -21,12 +21,16 @@ impl<'r> Request<'r> {
         // SAFETY: the request is live, and the text lasts as long as it does.
         unsafe {
             let head = &(*self.0).headers_out;
-            let content_type = Some((&b"Content-Type"[..], bytes(head.content_type))).filter(|(_, it)| !it.is_empty());
+            let content_type = Some((&b"Content-Type"[..], bytes(head.content_type)))
+                .filter(|(_, it)| !it.is_empty());
             Response {
                 status: self.status(),
                 status_line: bytes(head.status_line),
                 completes_location: !head.location.is_null(),
-                headers: content_type.into_iter().chain(self.response_headers()).collect(),
+                headers: content_type
+                    .into_iter()
+                    .chain(self.response_headers())
+                    .collect(),
                 ..Response::default()
             }
         }
@@ -49,7 +53,10 @@ impl<'r> Request<'r> {
         unsafe {
             let append = |list: *mut ngx_list_t, (name, value): Field<'r>| {
                 let entry = ngx_list_push(list).cast::<ngx_table_elt_t>();
-                (!entry.is_null()).then(|| entry.write(self::entry(name, value))).map(|()| entry).ok_or(OutOfMemory)
+                (!entry.is_null())
+                    .then(|| entry.write(self::entry(name, value)))
+                    .map(|()| entry)
+                    .ok_or(OutOfMemory)
             };
             for &(name, value) in &response.headers {
                 if self.add_indexed(name, value)? {
@@ -68,13 +75,18 @@ impl<'r> Request<'r> {
             (*r).headers_out.status_line = string(response.status_line);
             c::request_set_disable_not_modified(r, true);
             let body = response.body.unwrap_or_default();
-            Ok(Step::Answered(send(r, body, |r| ngx_http_send_header(r)) as i32))
+            Ok(Step::Answered(
+                send(r, body, |r| ngx_http_send_header(r)) as i32
+            ))
         }
     }
 
     fn add_indexed(self, name: &'r [u8], value: &'r [u8]) -> Result<bool, OutOfMemory> {
-        let Some(&ngx_http_upstream_header_t { copy_handler: Some(add), conf, .. }) =
-            private::header_copier(self.raw(), name)
+        let Some(&ngx_http_upstream_header_t {
+            copy_handler: Some(add),
+            conf,
+            ..
+        }) = private::header_copier(self.raw(), name)
         else {
             return Ok(false);
         };
@@ -83,11 +95,20 @@ impl<'r> Request<'r> {
         copy[..value.len()].copy_from_slice(value);
         // SAFETY: the request is live, and the handler copies the entry.
         let added = unsafe { add(self.0, &mut entry(name, &copy[..value.len()]), conf) };
-        if added == OK { Ok(true) } else { Err(OutOfMemory) }
+        if added == OK {
+            Ok(true)
+        } else {
+            Err(OutOfMemory)
+        }
     }
 }
 
 fn entry(name: &[u8], value: &[u8]) -> ngx_table_elt_t {
     // SAFETY: zeros are valid for the other fields, some of which only some nginx versions have.
-    ngx_table_elt_t { hash: 1, key: string(name), value: string(value), ..unsafe { std::mem::zeroed() } }
+    ngx_table_elt_t {
+        hash: 1,
+        key: string(name),
+        value: string(value),
+        ..unsafe { std::mem::zeroed() }
+    }
 }

@@ -2,7 +2,9 @@
 
 use super::module::{self, LocConf};
 use super::{Cycle, Features, Pool, Registered, bytes, c, elements};
-use ngx::ffi::{NGX_HTTP_OPTIONS, NGX_HTTP_POST, ngx_connection_t, ngx_http_request_t, ngx_table_elt_t};
+use ngx::ffi::{
+    NGX_HTTP_OPTIONS, NGX_HTTP_POST, ngx_connection_t, ngx_http_request_t, ngx_table_elt_t,
+};
 use ngx::http::{HttpModuleServerConf, NgxHttpCoreModule};
 use std::marker::PhantomData;
 use std::net::IpAddr;
@@ -57,7 +59,8 @@ impl<'r> Request<'r> {
 
     #[inline]
     pub fn cycle(self) -> Cycle<'r> {
-        // SAFETY: this module's entry is what `create_main` made, and nginx keeps it until its last request ends.
+        // SAFETY: this module's entry is what `create_main` made, and nginx keeps it until its last
+        // request ends.
         unsafe { Cycle::from_raw((*self.raw().main_conf.add(module::index())).cast()) }
     }
 
@@ -110,7 +113,9 @@ impl<'r> Request<'r> {
 
     #[inline]
     pub fn headers_named(self, wanted: &str) -> impl Iterator<Item = &'r [u8]> {
-        self.headers().filter(move |(name, _)| name.eq_ignore_ascii_case(wanted.as_bytes())).map(|(_, value)| value)
+        self.headers()
+            .filter(move |(name, _)| name.eq_ignore_ascii_case(wanted.as_bytes()))
+            .map(|(_, value)| value)
     }
 
     /// Quicker than [`Self::headers_named`] when there is none.
@@ -122,7 +127,9 @@ impl<'r> Request<'r> {
             unsafe {
                 let mut header = headers.elts.cast::<ngx_table_elt_t>();
                 for _ in 0..headers.nelts {
-                    if (*header).key.len == wanted.len() && *(*header).key.data | 0x20 == wanted.as_bytes()[0] | 0x20 {
+                    if (*header).key.len == wanted.len()
+                        && *(*header).key.data | 0x20 == wanted.as_bytes()[0] | 0x20
+                    {
                         return self.surely_has_header(wanted);
                     }
                     header = header.add(1);
@@ -168,11 +175,17 @@ impl<'r> Request<'r> {
     }
 
     pub fn original_path(self) -> &'r [u8] {
-        self.original_uri().split(|byte| b"?#".contains(byte)).next().unwrap_or_default()
+        self.original_uri()
+            .split(|byte| b"?#".contains(byte))
+            .next()
+            .unwrap_or_default()
     }
 
     pub fn original_query(self) -> &'r [u8] {
-        self.original_uri().splitn(2, |&byte| byte == b'?').nth(1).unwrap_or_default()
+        self.original_uri()
+            .splitn(2, |&byte| byte == b'?')
+            .nth(1)
+            .unwrap_or_default()
     }
 
     /// As the realip module left it. `None` on a Unix socket.
@@ -181,16 +194,23 @@ impl<'r> Request<'r> {
         // SAFETY: a connection always has an address, as large as its family says.
         let of_v6 = || unsafe {
             let address = (*self.connection()).sockaddr;
-            (i32::from((*address).sa_family) == libc::AF_INET6)
-                .then(|| (*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into())
+            (i32::from((*address).sa_family) == libc::AF_INET6).then(|| {
+                (*address.cast::<libc::sockaddr_in6>())
+                    .sin6_addr
+                    .s6_addr
+                    .into()
+            })
         };
-        self.client_octets().map(|&octets| octets.into()).or_else(of_v6)
+        self.client_octets()
+            .map(|&octets| octets.into())
+            .or_else(of_v6)
     }
 
     /// `None` unless the client has an IPv4 address.
     #[inline]
     pub(super) fn client_octets(self) -> Option<&'r [u8; 4]> {
-        // SAFETY: as for `client_address`. It is in the connection's pool or the request's, and realip replaces only the pointer.
+        // SAFETY: as for `client_address`. It is in the connection's pool or the request's, and
+        // realip replaces only the pointer.
         unsafe {
             let address = (*self.connection()).sockaddr;
             (i32::from((*address).sa_family) == libc::AF_INET)
@@ -204,6 +224,7 @@ impl<'r> Request<'r> {
     }
 
     pub(super) fn server_name(self) -> &'r [u8] {
-        NgxHttpCoreModule::server_conf(self.raw()).map_or(&[], |server| server.server_name.as_bytes())
+        NgxHttpCoreModule::server_conf(self.raw())
+            .map_or(&[], |server| server.server_name.as_bytes())
     }
 }

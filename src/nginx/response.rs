@@ -31,11 +31,17 @@ impl<'r> Request<'r> {
         // SAFETY: the list holds headers, and the new one is written whole: zeros are valid for the
         // fields that only some nginx versions have.
         unsafe {
-            let header = ngx_list_push(&raw mut (*self.0).headers_out.headers).cast::<ngx_table_elt_t>();
+            let header =
+                ngx_list_push(&raw mut (*self.0).headers_out.headers).cast::<ngx_table_elt_t>();
             if header.is_null() {
                 return Err(OutOfMemory);
             }
-            header.write(ngx_table_elt_t { hash: 1, key: string(name), value: string(value), ..std::mem::zeroed() });
+            header.write(ngx_table_elt_t {
+                hash: 1,
+                key: string(name),
+                value: string(value),
+                ..std::mem::zeroed()
+            });
         }
         Ok(())
     }
@@ -64,7 +70,10 @@ impl<'r> Request<'r> {
         // SAFETY: it is null or a header of this response; a hash of 0 hides a header.
         unsafe {
             (*self.0).headers_out.content_length_n = -1;
-            std::mem::take(&mut (*self.0).headers_out.content_length).as_mut().into_iter().for_each(|it| it.hash = 0);
+            std::mem::take(&mut (*self.0).headers_out.content_length)
+                .as_mut()
+                .into_iter()
+                .for_each(|it| it.hash = 0);
         }
     }
 

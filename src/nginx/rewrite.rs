@@ -31,16 +31,24 @@ pub(super) fn wrap(handler: &mut ngx_http_handler_pt) {
 }
 
 unsafe extern "C" fn rewrite(r: *mut ngx_http_request_t) -> ngx_int_t {
-    let Some(handler) = REWRITE_HANDLER.0.get() else { return DECLINED };
+    let Some(handler) = REWRITE_HANDLER.0.get() else {
+        return DECLINED;
+    };
     // SAFETY: nginx passes a live request, which the rewrite module's handler never finalizes.
     unsafe {
         let request = Request::from_raw(r);
-        let parked = request.common_ctx().filter(|_| request.is_main()).and_then(|ctx| ctx.returned.take());
+        let parked = request
+            .common_ctx()
+            .filter(|_| request.is_main())
+            .and_then(|ctx| ctx.returned.take());
         // A client that leaves meanwhile brings the request to a `post_action`.
         if let Some(returned) = parked.filter(|_| !request.is_error_page()) {
             return conclude(r, returned);
         }
-        if !(*request.raw_loc_conf::<()>()).catches_return || !request.is_main() || request.is_error_page() {
+        if !(*request.raw_loc_conf::<()>()).catches_return
+            || !request.is_main()
+            || request.is_error_page()
+        {
             return handler(r);
         }
         let before = guarded_handler(r, |request| run_all(request, Phase::Rewrite));
@@ -65,13 +73,18 @@ unsafe extern "C" fn rewrite(r: *mut ngx_http_request_t) -> ngx_int_t {
 /// # Safety
 /// For the phase handler, with its request. The request may be gone when this returns.
 unsafe fn conclude<'r>(r: *mut ngx_http_request_t, returned: Returned<'r>) -> ngx_int_t {
-    // SAFETY: the caller's promise. No handler of this phase sends an answer or waits for the body, which
-    // could end the request here.
+    // SAFETY: the caller's promise. No handler of this phase sends an answer or waits for the body,
+    // which could end the request here.
     unsafe {
         let request = Request::<'r>::from_raw(r);
-        match (guarded_handler(r, |request| run_all(request, Phase::Return)), returned) {
+        match (
+            guarded_handler(r, |request| run_all(request, Phase::Return)),
+            returned,
+        ) {
             (DECLINED, Returned::Status(status)) => status,
-            (DECLINED, Returned::Body(body)) => filters::send(r, body, |r| filters::filter_header(r)),
+            (DECLINED, Returned::Body(body)) => {
+                filters::send(r, body, |r| filters::filter_header(r))
+            }
             (DONE, _) => request.common_ctx().map_or(ERROR, |ctx| {
                 ctx.returned.set(Some(returned));
                 DONE
@@ -94,8 +107,13 @@ pub(super) fn is_rewriting(r: *mut ngx_http_request_t) -> bool {
 pub(super) unsafe fn keep_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
     // SAFETY: the caller's promise. The copy filter may reuse a buffer once it is marked as sent.
     guarded(ERROR, || unsafe {
-        let mut body = SENT.0.get().map_or(Vec::new(), |earlier| (*earlier).to_vec());
-        buffers(chain).filter_map(in_memory).for_each(|part| body.extend_from_slice(part));
+        let mut body = SENT
+            .0
+            .get()
+            .map_or(Vec::new(), |earlier| (*earlier).to_vec());
+        buffers(chain)
+            .filter_map(in_memory)
+            .for_each(|part| body.extend_from_slice(part));
         ngx_chain_update_sent(chain, off_t::MAX);
         let kept: Result<_, OutOfMemory> = Request::from_raw(r).pool().copy(&body);
         kept.map_or(ERROR, |kept| {

@@ -3,7 +3,7 @@
 use super::cycle::Common;
 use super::private::{take_all_pages, words};
 use super::{Conf, Cycle, ERROR, OK, bytes, elements, guarded, module};
-use limit_id_engine::lock::Word;
+use limit_id_limiter::lock::Word;
 use limit_id_policy::config::{Error, Host};
 use ngx::ffi::*;
 use std::cell::UnsafeCell;
@@ -35,7 +35,8 @@ pub struct NewMemory<'m, 'o> {
 }
 
 /// A zone. It is there from when its configuration has been read until that ends. The `'static`
-/// never leaves this file. Under `master_process off`, a reload unmaps a replaced zone early, as it does stock's.
+/// never leaves this file. Under `master_process off`, a reload unmaps a replaced zone early, as it
+/// does stock's.
 pub struct Shared<L: Layout + ?Sized>(Rc<UnsafeCell<Option<L::Over<'static>>>>);
 
 impl<L: Layout + ?Sized> Clone for Shared<L> {
@@ -48,7 +49,8 @@ impl<L: Layout + ?Sized> Shared<L> {
     /// The cycle bounds the borrow by one call from nginx, or by a request.
     #[inline]
     pub fn get<'c>(&'c self, _: Cycle<'c>) -> Option<&'c L::Over<'c>> {
-        // SAFETY: only `init` and the end of the cycle write it, and no such borrow lasts into either.
+        // SAFETY: only `init` and the end of the cycle write it, and no such borrow lasts into
+        // either.
         unsafe { &*self.0.get() }.as_ref().map(L::shorten)
     }
 
@@ -77,8 +79,9 @@ struct Zone {
 }
 
 impl Conf<'_> {
-    /// Asks for shared memory, which `lay_out` gets after the whole configuration is read. `None` from it
-    /// refuses the configuration. A reload keeps the memory if the name and size are the same.
+    /// Asks for shared memory, which `lay_out` gets after the whole configuration is read. `None`
+    /// from it refuses the configuration. A reload keeps the memory if the name and size are the
+    /// same.
     pub fn share<L: Layout + ?Sized>(
         &self,
         name: &str,
@@ -90,13 +93,20 @@ impl Conf<'_> {
         let on_ready: OnReady = Box::new(move |memory| {
             let owner = &owner;
             // SAFETY: see `Shared::get`.
-            lay_out(memory).map(|over| unsafe { *owner.0.0.get() = Some(over) }).is_some()
+            lay_out(memory)
+                .map(|over| unsafe { *owner.0.0.get() = Some(over) })
+                .is_some()
         });
-        let zone = self.keep(Zone { http: self.raw_main_conf(), previous: self.previous_pool(name), on_ready })?;
+        let zone = self.keep(Zone {
+            http: self.raw_main_conf(),
+            previous: self.previous_pool(name),
+            on_ready,
+        })?;
         let mut name = self.string(name)?;
         // SAFETY: the name is in the configuration's pool, and the entry is ours to fill.
         let entry =
-            unsafe { ngx_shared_memory_add(self.raw, &mut name, size, module::tag()).as_mut() }.ok_or(Error::Logged)?;
+            unsafe { ngx_shared_memory_add(self.raw, &mut name, size, module::tag()).as_mut() }
+                .ok_or(Error::Logged)?;
         entry.init = Some(init);
         entry.data = zone.cast();
         Ok(shared)
@@ -104,7 +114,8 @@ impl Conf<'_> {
 
     /// Has nginx refuse the configuration after it has read all of it. Logs nothing.
     pub(super) fn fail_later(&self) -> Result<(), Error> {
-        self.share::<[Word]>("limit_id:refusal", self.min_zone_size(), |_| None).map(drop)
+        self.share::<[Word]>("limit_id:refusal", self.min_zone_size(), |_| None)
+            .map(drop)
     }
 
     /// On a reload, the running configuration's memory of this name.
@@ -116,7 +127,9 @@ impl Conf<'_> {
     fn previous_pool(&self, name: &str) -> *mut ngx_slab_pool_t {
         // SAFETY: the old cycle outlasts the reading of the new one. At start its list is zeros.
         unsafe {
-            let Some(old) = self.cycle().old_cycle.as_ref() else { return std::ptr::null_mut() };
+            let Some(old) = self.cycle().old_cycle.as_ref() else {
+                return std::ptr::null_mut();
+            };
             let mut zones = elements::<ngx_shm_zone_t>(&old.shared_memory);
             zones
                 .find(|&zone| bytes((*zone).shm.name) == name.as_bytes())
@@ -126,15 +139,31 @@ impl Conf<'_> {
 }
 
 unsafe extern "C" fn init(entry: *mut ngx_shm_zone_t, _: *mut c_void) -> ngx_int_t {
-    // SAFETY: nginx passes an entry that `share` filled, with a slab pool at its address. It has read
-    // the whole configuration by now.
+    // SAFETY: nginx passes an entry that `share` filled, with a slab pool at its address. It has
+    // read the whole configuration by now.
     guarded(ERROR, || unsafe {
-        let (zone, pool) = (&*(*entry).data.cast::<Zone>(), (*entry).shm.addr.cast::<ngx_slab_pool_t>());
+        let (zone, pool) = (
+            &*(*entry).data.cast::<Zone>(),
+            (*entry).shm.addr.cast::<ngx_slab_pool_t>(),
+        );
         let is_new = (*pool).data.is_null();
         if is_new {
             take_all_pages(pool);
         }
-        let (cycle, replaced) = (Cycle::from_raw(zone.http), words(zone.previous).filter(|_| is_new));
-        if words(pool).is_some_and(|words| (zone.on_ready)(NewMemory { cycle, words, replaced })) { OK } else { ERROR }
+        let (cycle, replaced) = (
+            Cycle::from_raw(zone.http),
+            words(zone.previous).filter(|_| is_new),
+        );
+        if words(pool).is_some_and(|words| {
+            (zone.on_ready)(NewMemory {
+                cycle,
+                words,
+                replaced,
+            })
+        }) {
+            OK
+        } else {
+            ERROR
+        }
     })
 }

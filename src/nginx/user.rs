@@ -17,9 +17,12 @@ impl Cycle<'_> {
         Some(self.core().user).filter(|&user| is_root && user != 0 && self.core().master != 0)
     }
 
-    /// Runs `work` with the workers' rights. As root, it could be led astray by links that they make.
+    /// Runs `work` with the workers' rights. As root, it could be led astray by links that they
+    /// make.
     pub fn as_worker<T>(self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let Some(user) = self.workers_user() else { return work() };
+        let Some(user) = self.workers_user() else {
+            return work();
+        };
         let _root = Root::remember();
         // SAFETY: under root, nginx has set the user's name. The master has no other threads.
         let is_switched = unsafe {
@@ -27,7 +30,11 @@ impl Cycle<'_> {
             libc::initgroups(self.core().username, self.core().group as _);
             libc::setegid(self.core().group) == 0 && libc::seteuid(user) == 0
         };
-        if is_switched { work() } else { Err(io::Error::last_os_error()) }
+        if is_switched {
+            work()
+        } else {
+            Err(io::Error::last_os_error())
+        }
     }
 }
 
@@ -58,7 +65,8 @@ impl Root {
 
 impl Drop for Root {
     fn drop(&mut self) {
-        // SAFETY: `setgroups` gets the list's own length. The saved user is still root, so this is allowed.
+        // SAFETY: `setgroups` gets the list's own length. The saved user is still root, so this is
+        // allowed.
         unsafe {
             libc::seteuid(0);
             libc::setegid(self.group);

@@ -7,14 +7,22 @@ use ngx::ffi::*;
 
 type Getter = Box<dyn for<'r> Fn(Request<'r>) -> Result<Option<&'r [u8]>, OutOfMemory>>;
 
-pub trait NameGetter: for<'r> Fn(Request<'r>, &[u8]) -> Result<Option<&'r [u8]>, OutOfMemory> + Copy {}
+pub trait NameGetter:
+    for<'r> Fn(Request<'r>, &[u8]) -> Result<Option<&'r [u8]>, OutOfMemory> + Copy
+{
+}
 
-impl<G: for<'r> Fn(Request<'r>, &[u8]) -> Result<Option<&'r [u8]>, OutOfMemory> + Copy> NameGetter for G {}
+impl<G: for<'r> Fn(Request<'r>, &[u8]) -> Result<Option<&'r [u8]>, OutOfMemory> + Copy> NameGetter
+    for G
+{
+}
 
 impl Conf<'_> {
     /// Notes that a feature has the variable of this index, which nginx gave.
     pub(super) fn hand_out(&self, index: usize) -> Variable {
-        self.common().variable_count.update(|count| count.max(index + 1));
+        self.common()
+            .variable_count
+            .update(|count| count.max(index + 1));
         Variable(index)
     }
 
@@ -30,7 +38,8 @@ impl Conf<'_> {
 
     pub(super) fn compile(&self, text: &str) -> Result<Template, Error> {
         // SAFETY: zeros are how nginx's own callers start both structures, and the text and the
-        // script are in the configuration's pool. `flushes` is null, or lists variables and ends in -1.
+        // script are in the configuration's pool. `flushes` is null, or lists variables and ends in
+        // -1.
         unsafe {
             let script: *mut ngx_http_complex_value_t = self.pool().put(std::mem::zeroed())?;
             let mut text = self.string(text)?;
@@ -45,7 +54,10 @@ impl Conf<'_> {
             }
             let indexes = (*script).flushes;
             let listed = (0..).map_while(|place| (!indexes.is_null()).then(|| *indexes.add(place)));
-            let variables = listed.take_while(|&index| index != usize::MAX).map(|index| self.hand_out(index)).collect();
+            let variables = listed
+                .take_while(|&index| index != usize::MAX)
+                .map(|index| self.hand_out(index))
+                .collect();
             let mut scripts = self.common().scripts.borrow_mut();
             scripts.push(script);
             Ok(Template::Script(scripts.len() - 1, variables))
@@ -57,9 +69,12 @@ impl Conf<'_> {
         // SAFETY: the array holds the indexed variables, or is still zeros.
         unsafe {
             let variables = &(*self.core_main()).variables;
-            let names = (0..variables.nelts)
-                .map(|index| bytes((*variables.elts.cast::<ngx_http_variable_t>().add(index)).name));
-            names.map(|name| String::from_utf8_lossy(name).into_owned()).collect()
+            let names = (0..variables.nelts).map(|index| {
+                bytes((*variables.elts.cast::<ngx_http_variable_t>().add(index)).name)
+            });
+            names
+                .map(|name| String::from_utf8_lossy(name).into_owned())
+                .collect()
         }
     }
 
@@ -67,8 +82,12 @@ impl Conf<'_> {
     fn definition(&self, name: &[u8]) -> Option<&ngx_http_variable_t> {
         // SAFETY: the array holds a key for each, whose value is the variable.
         unsafe {
-            let keys = (*(*self.core_main()).variables_keys).keys.as_slice::<ngx_hash_key_t>();
-            keys.iter().find(|key| bytes(key.key).eq_ignore_ascii_case(name)).map(|key| &*key.value.cast())
+            let keys = (*(*self.core_main()).variables_keys)
+                .keys
+                .as_slice::<ngx_hash_key_t>();
+            keys.iter()
+                .find(|key| bytes(key.key).eq_ignore_ascii_case(name))
+                .map(|key| &*key.value.cast())
         }
     }
 
@@ -78,33 +97,58 @@ impl Conf<'_> {
 
     /// As those of `map`, `geo` and `set` are, and few of nginx's own.
     pub(super) fn is_changeable(&self, variable: Variable) -> bool {
-        let definition = self.used_variables().get(variable.0).and_then(|name| self.definition(name.as_bytes()));
-        definition.is_some_and(|definition| definition.flags & NGX_HTTP_VAR_CHANGEABLE as usize != 0)
+        let definition = self
+            .used_variables()
+            .get(variable.0)
+            .and_then(|name| self.definition(name.as_bytes()));
+        definition
+            .is_some_and(|definition| definition.flags & NGX_HTTP_VAR_CHANGEABLE as usize != 0)
     }
 
     /// Defines a variable whose value is worked out each time it is read. nginx may read it once
-    /// for its length and again for its bytes, so it must not depend on what another process can change.
+    /// for its length and again for its bytes, so it must not depend on what another process can
+    /// change.
     pub fn define_variable(
         &self,
         name: &str,
         getter: impl for<'r> Fn(Request<'r>) -> Result<Option<&'r [u8]>, OutOfMemory> + 'static,
     ) -> Result<(), Error> {
-        self.add_variable(name, NGX_HTTP_VAR_NOCACHEABLE, get, self.keep::<Getter>(Box::new(getter))? as usize)
+        self.add_variable(
+            name,
+            NGX_HTTP_VAR_NOCACHEABLE,
+            get,
+            self.keep::<Getter>(Box::new(getter))? as usize,
+        )
     }
 
-    /// The same for one that only the configuration can name, and that takes no room in `variables_hash`.
+    /// The same for one that only the configuration can name, and that takes no room in
+    /// `variables_hash`.
     pub fn define_unlisted_variable(
         &self,
         name: &str,
         getter: impl for<'r> Fn(Request<'r>) -> Result<Option<&'r [u8]>, OutOfMemory> + 'static,
     ) -> Result<(), Error> {
         let flags = NGX_HTTP_VAR_NOCACHEABLE | NGX_HTTP_VAR_NOHASH;
-        self.add_variable(name, flags, get, self.keep::<Getter>(Box::new(getter))? as usize)
+        self.add_variable(
+            name,
+            flags,
+            get,
+            self.keep::<Getter>(Box::new(getter))? as usize,
+        )
     }
 
     /// For every name with this start that nothing else defines. The function gets the whole name.
-    pub fn define_variables_with_prefix<G: NameGetter>(&self, prefix: &str, _getter: G) -> Result<(), Error> {
-        self.add_variable(prefix, NGX_HTTP_VAR_NOCACHEABLE | NGX_HTTP_VAR_PREFIX, get_by_name::<G>, 0)
+    pub fn define_variables_with_prefix<G: NameGetter>(
+        &self,
+        prefix: &str,
+        _getter: G,
+    ) -> Result<(), Error> {
+        self.add_variable(
+            prefix,
+            NGX_HTTP_VAR_NOCACHEABLE | NGX_HTTP_VAR_PREFIX,
+            get_by_name::<G>,
+            0,
+        )
     }
 
     /// Reserves a slot in every request. The space in the name keeps configurations from using it.
@@ -125,13 +169,18 @@ impl Conf<'_> {
         &self,
         name: &str,
         flags: u32,
-        handler: unsafe extern "C" fn(*mut ngx_http_request_t, *mut ngx_http_variable_value_t, usize) -> ngx_int_t,
+        handler: unsafe extern "C" fn(
+            *mut ngx_http_request_t,
+            *mut ngx_http_variable_value_t,
+            usize,
+        ) -> ngx_int_t,
         data: usize,
     ) -> Result<(), Error> {
         let mut raw_name = self.string(name)?;
         // SAFETY: the configuration is being read, and the entry is ours to fill.
         let variable =
-            unsafe { ngx_http_add_variable(self.raw, &mut raw_name, flags as usize).as_mut() }.ok_or(Error::Logged)?;
+            unsafe { ngx_http_add_variable(self.raw, &mut raw_name, flags as usize).as_mut() }
+                .ok_or(Error::Logged)?;
         if variable.get_handler.is_some() {
             return Err(format!("the variable \"${name}\" is already defined").into());
         }
@@ -145,7 +194,8 @@ unsafe extern "C" fn get(
     value: *mut ngx_http_variable_value_t,
     getter: usize,
 ) -> ngx_int_t {
-    // SAFETY: nginx passes a live request, a value to fill and the getter that `define_variable` kept.
+    // SAFETY: nginx passes a live request, a value to fill and the getter that `define_variable`
+    // kept.
     unsafe { fill(value, || (*(getter as *const Getter))(Request::from_raw(r))) }
 }
 
@@ -154,8 +204,13 @@ unsafe extern "C" fn get_by_name<G: NameGetter>(
     value: *mut ngx_http_variable_value_t,
     name: usize,
 ) -> ngx_int_t {
-    // SAFETY: for a prefix, nginx passes the variable's name in the getter's place. `define_variables_with_prefix` had a value of the type.
-    unsafe { fill(value, || function::<G>()(Request::from_raw(r), bytes(*(name as *const ngx_str_t)))) }
+    // SAFETY: for a prefix, nginx passes the variable's name in the getter's place.
+    // `define_variables_with_prefix` had a value of the type.
+    unsafe {
+        fill(value, || {
+            function::<G>()(Request::from_raw(r), bytes(*(name as *const ngx_str_t)))
+        })
+    }
 }
 
 /// # Safety
@@ -165,7 +220,9 @@ unsafe fn fill<'r>(
     value: *mut ngx_http_variable_value_t,
     read: impl FnOnce() -> Result<Option<&'r [u8]>, OutOfMemory>,
 ) -> ngx_int_t {
-    let Ok(text) = guarded(Err(OutOfMemory), read) else { return ERROR };
+    let Ok(text) = guarded(Err(OutOfMemory), read) else {
+        return ERROR;
+    };
     // SAFETY: the caller's promise.
     unsafe { c::variable_set(value, text.is_some(), string(text.unwrap_or_default())) };
     OK
@@ -183,7 +240,8 @@ impl<'r> Request<'r> {
     pub fn variable(self, variable: Variable) -> &'r [u8] {
         // SAFETY: it has a slot, which has no text until the variable is read.
         let is_unread = || unsafe { (*self.raw().variables.add(variable.0)).data.is_null() };
-        // Stock's usual key. nginx takes three calls to find these four bytes. The variable stays unread.
+        // Stock's usual key. nginx takes three calls to find these four bytes. The variable stays
+        // unread.
         if variable.0 == self.cycle().common().address_variable.get()
             && is_unread()
             && let Some(octets) = self.client_octets()
@@ -194,7 +252,11 @@ impl<'r> Request<'r> {
             return &[];
         }
         // SAFETY: it has a slot, and a value that was found lasts as long as the request.
-        unsafe { bytes(c::variable_text(ngx_http_get_flushed_variable(self.0, variable.0))) }
+        unsafe {
+            bytes(c::variable_text(ngx_http_get_flushed_variable(
+                self.0, variable.0,
+            )))
+        }
     }
 
     /// The same, but nothing keeps what reading it finds.
@@ -209,10 +271,15 @@ impl<'r> Request<'r> {
 
     /// Has nginx work those with such a name out again, as what they show has changed.
     pub(super) fn forget_variables(self, is_outdated: impl Fn(&[u8]) -> bool) {
-        // SAFETY: a request has a slot for each indexed variable. Zeros are a value that has not been read.
+        // SAFETY: a request has a slot for each indexed variable. Zeros are a value that has not
+        // been read.
         unsafe {
             let core = self.cycle().common().core;
-            let variables = (*core).variables.as_slice::<ngx_http_variable_t>().iter().enumerate();
+            let variables = (*core)
+                .variables
+                .as_slice::<ngx_http_variable_t>()
+                .iter()
+                .enumerate();
             for (index, _) in variables.filter(|(_, variable)| is_outdated(bytes(variable.name))) {
                 self.raw().variables.add(index).write(std::mem::zeroed());
             }
@@ -222,7 +289,8 @@ impl<'r> Request<'r> {
     /// Whether anything has read or set the variable yet.
     pub fn has_touched(self, variable: Variable) -> bool {
         // SAFETY: it has a slot.
-        self.has_slot_for(variable) && unsafe { c::variable_is_set(self.raw().variables.add(variable.0)) }
+        self.has_slot_for(variable)
+            && unsafe { c::variable_is_set(self.raw().variables.add(variable.0)) }
     }
 
     #[inline]
@@ -235,10 +303,18 @@ impl<'r> Request<'r> {
 
     #[cold]
     fn run_script(self, index: usize) -> Result<&'r [u8], OutOfMemory> {
-        let (script, mut value) = (self.cycle().common().scripts.borrow()[index], ngx_str_t::empty());
-        // SAFETY: the script is compiled, and its result is in the request's pool or the configuration's.
+        let (script, mut value) = (
+            self.cycle().common().scripts.borrow()[index],
+            ngx_str_t::empty(),
+        );
+        // SAFETY: the script is compiled, and its result is in the request's pool or the
+        // configuration's.
         unsafe {
-            if ngx_http_complex_value(self.0, script, &mut value) == OK { Ok(bytes(value)) } else { Err(OutOfMemory) }
+            if ngx_http_complex_value(self.0, script, &mut value) == OK {
+                Ok(bytes(value))
+            } else {
+                Err(OutOfMemory)
+            }
         }
     }
 }

@@ -21,20 +21,32 @@ static LISTENERS: Global<Option<&'static Listener>> = Global(Cell::new(None));
 /// nginx has no use for it, and a process that does not expect it ignores it.
 const SIGNAL: libc::c_int = libc::SIGURG;
 
-/// Has `work` called whenever `source` has something to read. That takes one of the worker's connections.
+/// Has `work` called whenever `source` has something to read. That takes one of the worker's
+/// connections.
 pub(super) fn listen(source: OwnedFd, work: fn(Cycle<'_>)) -> io::Result<()> {
-    let listener = Box::leak(Box::new(Listener { source: source.into(), work, next: LISTENERS.0.get() }));
+    let listener = Box::leak(Box::new(Listener {
+        source: source.into(),
+        work,
+        next: LISTENERS.0.get(),
+    }));
     LISTENERS.0.set(Some(listener));
     // SAFETY: the event module has started, and the descriptor is never closed.
     let added = unsafe { c::watch_descriptor(listener.source.as_raw_fd(), Some(on_readable)) };
-    if added == OK { Ok(()) } else { Err(io::Error::other("nginx has no connection to spare")) }
+    if added == OK {
+        Ok(())
+    } else {
+        Err(io::Error::other("nginx has no connection to spare"))
+    }
 }
 
 unsafe extern "C" fn on_readable(event: *mut ngx_event_t) {
     // SAFETY: the event is that of the connection that `listen` took, which is never closed.
     let descriptor = unsafe { (*(*event).data.cast::<ngx_connection_t>()).fd };
     let mut listeners = std::iter::successors(LISTENERS.0.get(), |listener| listener.next);
-    let Some(listener) = listeners.find(|listener| listener.source.as_raw_fd() == descriptor) else { return };
+    let Some(listener) = listeners.find(|listener| listener.source.as_raw_fd() == descriptor)
+    else {
+        return;
+    };
     // The event is level-triggered, so what is left unread fires it again.
     let _ = (&listener.source).read(&mut [0; size_of::<libc::signalfd_siginfo>()]);
     guarded(None, || with_cycle(listener.work));
@@ -43,19 +55,28 @@ unsafe extern "C" fn on_readable(event: *mut ngx_event_t) {
 /// # Safety
 /// `descriptor` must be the result of a system call that has just made one, or failed to.
 pub(super) unsafe fn owned(descriptor: libc::c_int) -> io::Result<OwnedFd> {
-    // SAFETY: the caller's promise.
-    if descriptor < 0 { Err(io::Error::last_os_error()) } else { Ok(unsafe { OwnedFd::from_raw_fd(descriptor) }) }
+    if descriptor < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+    }
 }
 
-/// Has `work` called after each [`wake_worker`]. A signal reaches the workers of every configuration, where a
-/// descriptor would have to be older than all of them.
+/// Has `work` called after each [`wake_worker`]. A signal reaches the workers of every
+/// configuration, where a descriptor would have to be older than all of them.
 pub fn listen_to_workers(work: fn(Cycle<'_>)) -> io::Result<()> {
-    // SAFETY: zeros are a valid set, which outlives the calls. A descriptor that `signalfd` gives is new.
+    // SAFETY: zeros are a valid set, which outlives the calls. A descriptor that `signalfd` gives
+    // is new.
     let source = unsafe {
         let mut signals = std::mem::zeroed();
         libc::sigaddset(&mut signals, SIGNAL);
         libc::pthread_sigmask(libc::SIG_BLOCK, &signals, null_mut());
-        owned(libc::signalfd(-1, &signals, libc::SFD_NONBLOCK | libc::SFD_CLOEXEC))?
+        owned(libc::signalfd(
+            -1,
+            &signals,
+            libc::SFD_NONBLOCK | libc::SFD_CLOEXEC,
+        ))?
     };
     listen(source, work)
 }
@@ -68,7 +89,8 @@ pub fn wake_worker(id: u32) {
     }
 }
 
-/// The end that any thread may use. It is never closed, or the other end would be readable for ever.
+/// The end that any thread may use. It is never closed, or the other end would be readable for
+/// ever.
 pub struct Bell(ManuallyDrop<UnixStream>);
 
 impl Bell {

@@ -2,11 +2,13 @@
 
 use super::Contents;
 use crate::nginx::{self, Cycle, Level, Shared};
-use limit_id_engine::clock::{Clock, MINUTE, SECOND};
-use limit_id_engine::lock::Word;
-use limit_id_engine::report::StateReport;
-use limit_id_engine::state::format::FormatError;
-use limit_id_engine::state::{Edition, Keying, LoadError, Ownership, Persistent, Saved, StateFile};
+use limit_id_limiter::clock::{Clock, MINUTE, SECOND};
+use limit_id_limiter::lock::Word;
+use limit_id_limiter::state::format::FormatError;
+use limit_id_limiter::state::{
+    Edition, LoadError, Ownership, Persistent, Saved, SecretRecord, StateFile,
+};
+use limit_id_policy::report::StateReport;
 use std::cell::{Cell, RefCell};
 use std::fmt::Arguments;
 use std::io;
@@ -30,7 +32,7 @@ struct Status<'c> {
 /// What one process knows of the file.
 pub struct Kept {
     name: String,
-    keying: Keying,
+    secret: SecretRecord,
     contents: Box<dyn Contents>,
     status: Shared<[Word]>,
     /// [`Ownership::tenure`], as it was last seen.
@@ -42,9 +44,23 @@ pub struct Kept {
 }
 
 impl Kept {
-    pub fn new(name: &str, keying: Keying, contents: Box<dyn Contents>, status: Shared<[Word]>) -> Self {
+    pub fn new(
+        name: &str,
+        secret: SecretRecord,
+        contents: Box<dyn Contents>,
+        status: Shared<[Word]>,
+    ) -> Self {
         let (tenure, saved, next_save, next_complaint) = Default::default();
-        Self { name: name.to_owned(), keying, contents, status, tenure, saved, next_save, next_complaint }
+        Self {
+            name: name.to_owned(),
+            secret,
+            contents,
+            status,
+            tenure,
+            saved,
+            next_save,
+            next_complaint,
+        }
     }
 }
 
@@ -64,10 +80,26 @@ impl<'c> Keeper<'c> {
         kept: &'c Kept,
         ownership: &'c RefCell<Ownership>,
     ) -> Option<Self> {
-        let [edition, is_saving, up_to_date_at, failures, summary @ ..] = kept.status.get(cycle)?.first_chunk::<6>()?;
-        let (contents, status) =
-            (kept.contents.get(cycle)?, Status { edition, is_saving, up_to_date_at, failures, summary });
-        Some(Self { cycle, file, kept, ownership, contents, status })
+        let [edition, is_saving, up_to_date_at, failures, summary @ ..] =
+            kept.status.get(cycle)?.first_chunk::<6>()?;
+        let (contents, status) = (
+            kept.contents.get(cycle)?,
+            Status {
+                edition,
+                is_saving,
+                up_to_date_at,
+                failures,
+                summary,
+            },
+        );
+        Some(Self {
+            cycle,
+            file,
+            kept,
+            ownership,
+            contents,
+            status,
+        })
     }
 
     /// Unless the contents came over a reload, another master may hold newer ones than the file.
@@ -81,7 +113,9 @@ impl<'c> Keeper<'c> {
     }
 
     pub fn awaits_handover(&self) -> bool {
-        self.cycle.as_worker(|| Ok(Ownership::awaits_save(self.file))).unwrap_or(false)
+        self.cycle
+            .as_worker(|| Ok(Ownership::awaits_save(self.file)))
+            .unwrap_or(false)
     }
 
     /// Takes the file from any older configuration, and loads it.
@@ -116,7 +150,11 @@ impl<'c> Keeper<'c> {
     }
 
     pub fn report(&self) -> StateReport {
-        let Status { up_to_date_at, failures, .. } = self.status;
+        let Status {
+            up_to_date_at,
+            failures,
+            ..
+        } = self.status;
         StateReport {
             name: self.kept.name.clone(),
             saved_at: up_to_date_at.load(Relaxed),
@@ -136,19 +174,33 @@ impl<'c> Keeper<'c> {
         let tenure = self.tenure();
         if self.kept.tenure.replace(tenure) != tenure && tenure.is_some() {
             self.load_if_unknown()?;
-            self.log(Level::Notice, "took over", format_args!("no other nginx writes it"));
+            self.log(
+                Level::Notice,
+                "took over",
+                format_args!("no other nginx writes it"),
+            );
         }
         Ok(tenure.is_some())
     }
 
     fn load_if_unknown(&self) -> io::Result<()> {
         // Loading what came from the contents would bring back a key that has been forgiven since.
-        let (is_saving, edition, clock) = (self.status.is_saving.load(SeqCst) == 1, self.file.edition(), now());
+        let (is_saving, edition, clock) = (
+            self.status.is_saving.load(SeqCst) == 1,
+            self.file.edition(),
+            now(),
+        );
         if is_saving || edition == Some(Edition(self.status.edition.load(Relaxed))) {
             return Ok(());
         }
-        match self.file.load(self.contents, self.kept.keying, clock, nginx::process()) {
-            Ok(()) => self.status.edition.store(edition.map_or(0, |edition| edition.0), Relaxed),
+        match self
+            .file
+            .load(self.contents, self.kept.secret, clock, nginx::process())
+        {
+            Ok(()) => self
+                .status
+                .edition
+                .store(edition.map_or(0, |edition| edition.0), Relaxed),
             Err(LoadError::Missing) => {}
             Err(why @ (LoadError::OtherContent | LoadError::OtherSecret)) => {
                 self.log(Level::Warn, "starts afresh without", format_args!("{why}"));
@@ -158,7 +210,11 @@ impl<'c> Keeper<'c> {
             }
             Err(why) => {
                 let aside = self.file.set_aside(clock)?;
-                self.log(Level::Error, "cannot load", format_args!("{why}, and is now \"{}\"", aside.display()));
+                self.log(
+                    Level::Error,
+                    "cannot load",
+                    format_args!("{why}, and is now \"{}\"", aside.display()),
+                );
             }
         }
         Ok(())
@@ -172,10 +228,19 @@ impl<'c> Keeper<'c> {
     }
 
     fn write_and_note(&self) -> io::Result<()> {
-        let (clock, source, [summary, its_edition]) = (now(), (self.contents, self.kept.keying), self.status.summary);
-        let by_another = || Saved::from_summary(Edition(its_edition.load(Relaxed)), summary.load(Relaxed));
+        let (clock, source, [summary, its_edition]) = (
+            now(),
+            (self.contents, self.kept.secret),
+            self.status.summary,
+        );
+        let by_another =
+            || Saved::from_summary(Edition(its_edition.load(Relaxed)), summary.load(Relaxed));
         let last = self.kept.saved.take().unwrap_or_else(by_another);
-        let Some(saved) = self.file.save(source, Some(last), clock, nginx::process(), || self.tenure().is_some())?
+        let Some(saved) = self
+            .file
+            .save(source, Some(last), clock, nginx::process(), || {
+                self.tenure().is_some()
+            })?
         else {
             return Ok(());
         };
@@ -193,10 +258,17 @@ impl<'c> Keeper<'c> {
     }
 
     fn attempt(&self, work: impl FnOnce() -> io::Result<()>) {
-        let Err(error) = self.cycle.as_worker(work) else { return };
+        let Err(error) = self.cycle.as_worker(work) else {
+            return;
+        };
         self.status.failures.fetch_add(1, Relaxed);
         let time = nginx::clock().steady;
-        if self.kept.next_complaint.get().is_none_or(|next| time >= next) {
+        if self
+            .kept
+            .next_complaint
+            .get()
+            .is_none_or(|next| time >= next)
+        {
             self.kept.next_complaint.set(Some(time + MINUTE));
             self.log(Level::Error, "cannot save", format_args!("{error}"));
         }
@@ -204,7 +276,10 @@ impl<'c> Keeper<'c> {
 
     fn log(&self, level: Level, did: &str, why: Arguments<'_>) {
         let (name, path) = (&self.kept.name, self.file.path().display());
-        self.cycle.log(level, format_args!("limit_id: \"{name}\" {did} the state file \"{path}\": {why}"));
+        self.cycle.log(
+            level,
+            format_args!("limit_id: \"{name}\" {did} the state file \"{path}\": {why}"),
+        );
     }
 }
 

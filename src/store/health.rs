@@ -1,11 +1,11 @@
 //! What a node's workers know of a store: whether it answers, how its calls ended, and pardons.
 
 use crate::nginx::{self, Conf, Cycle, Level, Shared, with_cycle};
-use limit_id_engine::clock::SECOND;
-use limit_id_engine::lock::Word;
-use limit_id_engine::report::StoreReport;
-use limit_id_engine::stats::Counters;
+use limit_id_limiter::clock::SECOND;
+use limit_id_limiter::lock::Word;
+use limit_id_limiter::stats::Counters;
 use limit_id_policy::config::{Error, Host};
+use limit_id_policy::report::StoreReport;
 use limit_id_store::{Event, Failure};
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
@@ -30,24 +30,39 @@ pub struct Health {
 impl Health {
     pub fn share(conf: &Conf<'_>, name: &str) -> Result<Self, Error> {
         let name = format!("limit_id:{name}:store:v{LAYOUT_VERSION}");
-        let words = conf.share::<[Word]>(&name, conf.min_zone_size(), |memory| Some(memory.words))?;
-        Ok(Self { words, is_up: Cell::new(false), pardons_seen: Cell::new(0), quiet_until: Cell::new(0) })
+        let words =
+            conf.share::<[Word]>(&name, conf.min_zone_size(), |memory| Some(memory.words))?;
+        Ok(Self {
+            words,
+            is_up: Cell::new(false),
+            pardons_seen: Cell::new(0),
+            quiet_until: Cell::new(0),
+        })
     }
 
     fn memory<'c>(&'c self, cycle: Cycle<'c>) -> Option<Memory<'c>> {
         let (calls, rest) = Counters::split_from(self.words.get(cycle)?)?;
-        Some(Memory { calls, pardons: rest.first()? })
+        Some(Memory {
+            calls,
+            pardons: rest.first()?,
+        })
     }
 
     pub fn note(&self, name: &str, event: Event<'_>) {
         match event {
             Event::Up => {
                 self.is_up.set(true);
-                nginx::log(Level::Notice, format_args!("limit_id: store \"{name}\" is up"));
+                nginx::log(
+                    Level::Notice,
+                    format_args!("limit_id: store \"{name}\" is up"),
+                );
             }
             Event::Down(why) => {
                 self.is_up.set(false);
-                nginx::log(Level::Error, format_args!("limit_id: store \"{name}\" is down: {why}"));
+                nginx::log(
+                    Level::Error,
+                    format_args!("limit_id: store \"{name}\" is down: {why}"),
+                );
             }
             Event::Answered => self.count("answered"),
             Event::Failed(Failure::Down) => self.count("skipped"),
@@ -63,28 +78,51 @@ impl Health {
         let now = nginx::clock().steady;
         if now >= self.quiet_until.get() {
             self.quiet_until.set(now + SECOND);
-            nginx::log(Level::Error, format_args!("limit_id: store \"{name}\": a call failed: {why}"));
+            nginx::log(
+                Level::Error,
+                format_args!("limit_id: store \"{name}\": a call failed: {why}"),
+            );
         }
     }
 
     fn count(&self, result: &str) {
         if let Some(index) = RESULTS.iter().position(|&known| known == result) {
-            with_cycle(|cycle| self.memory(cycle).map(|memory| memory.calls.add(index, 1, nginx::process().id)));
+            with_cycle(|cycle| {
+                self.memory(cycle)
+                    .map(|memory| memory.calls.add(index, 1, nginx::process().id))
+            });
         }
     }
 
     pub fn announce_pardon(&self) {
-        with_cycle(|cycle| self.memory(cycle).map(|memory| memory.pardons.fetch_add(1, Relaxed)));
+        with_cycle(|cycle| {
+            self.memory(cycle)
+                .map(|memory| memory.pardons.fetch_add(1, Relaxed))
+        });
     }
 
     pub fn has_new_pardon(&self, cycle: Cycle<'_>) -> bool {
-        let pardons = self.memory(cycle).map_or(0, |memory| memory.pardons.load(Relaxed));
+        let pardons = self
+            .memory(cycle)
+            .map_or(0, |memory| memory.pardons.load(Relaxed));
         self.pardons_seen.replace(pardons) != pardons
     }
 
     pub fn report(&self, cycle: Cycle<'_>, name: &str, on_error: &'static str) -> StoreReport {
-        let total = |index| self.memory(cycle).map_or(0, |memory| memory.calls.total(index));
-        let calls = RESULTS.into_iter().enumerate().map(|(index, result)| (result, total(index))).collect();
-        StoreReport { name: name.to_owned(), is_up: self.is_up.get(), on_error, calls }
+        let total = |index| {
+            self.memory(cycle)
+                .map_or(0, |memory| memory.calls.total(index))
+        };
+        let calls = RESULTS
+            .into_iter()
+            .enumerate()
+            .map(|(index, result)| (result, total(index)))
+            .collect();
+        StoreReport {
+            name: name.to_owned(),
+            is_up: self.is_up.get(),
+            on_error,
+            calls,
+        }
     }
 }

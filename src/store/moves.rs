@@ -2,7 +2,7 @@
 
 use crate::memory::SharedTable;
 use crate::nginx::{self, Cycle};
-use limit_id_engine::table::Table;
+use limit_id_limiter::table::Table;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// The zone's own table holds what the store has not been told.
@@ -20,8 +20,14 @@ pub(super) struct Move {
 impl Move {
     /// Not before the configuration is accepted, because the running one shares the tables.
     pub fn make(&self, cycle: Cycle<'_>) {
-        let (Some(own), Some(seen)) = (self.own.get(cycle), self.seen.get(cycle)) else { return };
-        match (own.standing.swap(if self.has_store { STORED } else { LEFT }, Relaxed), self.has_store) {
+        let (Some(own), Some(seen)) = (self.own.get(cycle), self.seen.get(cycle)) else {
+            return;
+        };
+        match (
+            own.standing
+                .swap(if self.has_store { STORED } else { LEFT }, Relaxed),
+            self.has_store,
+        ) {
             (STORED, false) => {
                 merge(&own.table, &seen.table, u64::saturating_sub);
                 merge(&seen.table, &own.table, u64::saturating_add);
@@ -34,5 +40,6 @@ impl Move {
 
 fn merge(from: &Table<'_>, into: &Table<'_>, combine: fn(u64, u64) -> u64) {
     let (clock, process) = (nginx::clock(), nginx::process());
-    from.entries(clock).for_each(|(id, entry)| into.merge(id, entry, combine, clock, process));
+    from.entries(clock)
+        .for_each(|(id, entry)| into.merge(id, entry, combine, clock, process));
 }

@@ -4,8 +4,8 @@ use super::moves::{Move, STORED};
 use super::{Store, Stores, limits};
 use crate::memory::{self, SharedTable};
 use crate::nginx::{self, Conf, Cycle};
-use limit_id_engine::rule::Kind;
-use limit_id_engine::table::{Entry, OnFull, Table, Taken};
+use limit_id_limiter::rule::Kind;
+use limit_id_limiter::table::{Entry, OnFull, Table, Taken};
 use limit_id_policy::config::{self, Error, Keying};
 use limit_id_store::{Failure, Limits};
 use std::cell::Cell;
@@ -36,12 +36,26 @@ pub fn add_zone(
     own: &SharedTable,
 ) -> Result<Option<Rc<StoredZone>>, Error> {
     let name = format!("{}/seen", zone.name);
-    let wanted = config::Memory { on_full: OnFull::Evict, state: None, ..zone.memory };
-    let store = zone.store.as_deref().map(|name| conf.main_conf::<Stores>().find(name)).transpose()?;
-    let has_seen =
-        wanted.kind != Kind::Concurrency && (store.is_some() || memory::is_in_use(conf, keying, &name, &wanted));
-    let seen = has_seen.then(|| memory::share(conf, keying, &name, &wanted)).transpose()?;
-    let moved = seen.clone().map(|seen| Move { own: own.clone(), seen, has_store: store.is_some() });
+    let wanted = config::Memory {
+        on_full: OnFull::Evict,
+        state: None,
+        ..zone.memory
+    };
+    let store = zone
+        .store
+        .as_deref()
+        .map(|name| conf.main_conf::<Stores>().find(name))
+        .transpose()?;
+    let has_seen = wanted.kind != Kind::Concurrency
+        && (store.is_some() || memory::is_in_use(conf, keying, &name, &wanted));
+    let seen = has_seen
+        .then(|| memory::share(conf, keying, &name, &wanted))
+        .transpose()?;
+    let moved = seen.clone().map(|seen| Move {
+        own: own.clone(),
+        seen,
+        has_store: store.is_some(),
+    });
     conf.main_conf_mut::<Stores>().moves.extend(moved);
     let Some(store) = store else { return Ok(None) };
     let config = limit_id_store::Zone {
@@ -54,19 +68,32 @@ pub fn add_zone(
     };
     let zones = &mut conf.main_conf_mut::<Stores>().zones;
     let (index, unsent, next_bucket) = (zones.len(), own.clone(), Cell::new(0));
-    zones.push(Rc::new(StoredZone { store, index, config, unsent, seen, next_bucket }));
+    zones.push(Rc::new(StoredZone {
+        store,
+        index,
+        config,
+        unsent,
+        seen,
+        next_bucket,
+    }));
     Ok(zones.last().cloned())
 }
 
 impl StoredZone {
     /// The tables of what was seen, and of what is unsent.
     pub fn tables<'c>(&'c self, cycle: Cycle<'c>) -> Option<(&'c Table<'c>, &'c Table<'c>)> {
-        Some((&self.seen.as_ref()?.get(cycle)?.table, &self.unsent.get(cycle)?.table))
+        Some((
+            &self.seen.as_ref()?.get(cycle)?.table,
+            &self.unsent.get(cycle)?.table,
+        ))
     }
 
     /// What is unsent, while there is room to send it and no reload has taken the store away.
     fn to_carry<'c>(&'c self, cycle: Cycle<'c>, limits: &Limits) -> Option<&'c Table<'c>> {
-        let memory = self.unsent.get(cycle).filter(|memory| memory.standing.load(Relaxed) == STORED)?;
+        let memory = self
+            .unsent
+            .get(cycle)
+            .filter(|memory| memory.standing.load(Relaxed) == STORED)?;
         (limits.room_to_carry(self.index) > 0).then_some(&memory.table)
     }
 
@@ -82,11 +109,22 @@ impl StoredZone {
 
     /// For the keys that do not come again by themselves.
     pub(super) fn carry_some(&self, cycle: Cycle<'_>, limits: &Rc<Limits>) {
-        let Some(unsent) = self.to_carry(cycle, limits).filter(|unsent| unsent.usage().live > 0) else { return };
-        let steps = BUCKETS_A_TICK.min(unsent.bucket_count()).div_ceil(BUCKETS_A_STEP);
+        let Some(unsent) = self
+            .to_carry(cycle, limits)
+            .filter(|unsent| unsent.usage().live > 0)
+        else {
+            return;
+        };
+        let steps = BUCKETS_A_TICK
+            .min(unsent.bucket_count())
+            .div_ceil(BUCKETS_A_STEP);
         for _ in (0..steps).take_while(|_| limits.room_to_carry(self.index) > 0) {
-            let (start, end) = (self.next_bucket.get(), self.next_bucket.get() + BUCKETS_A_STEP);
-            self.next_bucket.set(if end < unsent.bucket_count() { end } else { 0 });
+            let (start, end) = (
+                self.next_bucket.get(),
+                self.next_bucket.get() + BUCKETS_A_STEP,
+            );
+            self.next_bucket
+                .set(if end < unsent.bucket_count() { end } else { 0 });
             unsent
                 .take_from(start..end, nginx::clock(), nginx::process())
                 .for_each(|taken| self.send(cycle, limits, taken));
@@ -102,7 +140,13 @@ impl StoredZone {
 
     pub(super) fn put_back(&self, cycle: Cycle<'_>, taken: Taken) {
         if let Some((_, unsent)) = self.tables(cycle) {
-            unsent.merge(taken.id, taken.entry, u64::saturating_add, nginx::clock(), nginx::process());
+            unsent.merge(
+                taken.id,
+                taken.entry,
+                u64::saturating_add,
+                nginx::clock(),
+                nginx::process(),
+            );
         }
     }
 
@@ -118,7 +162,8 @@ impl StoredZone {
         limits.look_up(self.index, id, on_reply)
     }
 
-    /// Forgets what a key has spent in the store, unless that gets the call after the `deadline`. Answers with the store's time.
+    /// Forgets what a key has spent in the store, unless that gets the call after the `deadline`.
+    /// Answers with the store's time.
     pub fn forgive(
         &self,
         id: u64,

@@ -1,8 +1,8 @@
 //! Fetching a provider's keys. It blocks, so it runs on a thread of its own.
 
-use limit_id_engine::answer::Escaped;
-use limit_id_engine::clock::{DAY, MINUTE, SECOND};
-use limit_id_engine::identity::jwt::{KeyError, KeySet};
+use limit_id_identity::Escaped;
+use limit_id_identity::jwt::{KeyError, KeySet};
+use limit_id_limiter::clock::{DAY, MINUTE, SECOND};
 use limit_id_policy::config::jwt::is_loopback;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -35,16 +35,31 @@ pub struct Fetched {
 impl Source {
     /// `None` if the PEM holds no certificate.
     pub fn new(url: &Url, pem: Option<&[u8]>) -> Option<Self> {
-        let certificate = |item| if let Ok(PemItem::Certificate(it)) = item { Some(it) } else { None };
+        let certificate = |item| {
+            if let Ok(PemItem::Certificate(it)) = item {
+                Some(it)
+            } else {
+                None
+            }
+        };
         let read = |pem: &[u8]| {
-            parse_pem(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)).map_while(certificate).collect()
+            parse_pem(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem))
+                .map_while(certificate)
+                .collect()
         };
         let authorities: Option<Vec<_>> = pem.map(read);
-        authorities.as_ref().is_none_or(|it| !it.is_empty()).then(|| Self { url: url.clone(), authorities })
+        authorities
+            .as_ref()
+            .is_none_or(|it| !it.is_empty())
+            .then(|| Self {
+                url: url.clone(),
+                authorities,
+            })
     }
 
     pub fn trusts_the_same(&self, other: &Self) -> bool {
-        let [ours, theirs] = [self, other].map(|source| source.authorities.iter().flatten().map(Certificate::der));
+        let [ours, theirs] =
+            [self, other].map(|source| source.authorities.iter().flatten().map(Certificate::der));
         ours.eq(theirs)
     }
 
@@ -53,19 +68,38 @@ impl Source {
         let (agent, deadline) = (self.agent(), Instant::now() + TIMEOUT);
         let (mut text, mut lifetime) = get(&agent, self.url.clone(), deadline)?;
         let document = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
-        if let Some(named) =
-            serde_json::from_slice::<serde_json::Value>(document).unwrap_or_default()["jwks_uri"].as_str()
+        if let Some(named) = serde_json::from_slice::<serde_json::Value>(document)
+            .unwrap_or_default()["jwks_uri"]
+            .as_str()
         {
             // A provider elsewhere may not point this machine at itself.
-            let is_safe = |url: &Url| if is_loopback(url) { is_loopback(&self.url) } else { url.scheme() == "https" };
-            let url = self.url.join(named).ok().filter(is_safe).ok_or("its jwks_uri is not a public https:// URL")?;
-            (text, lifetime) = get(&agent, url, deadline).map_err(|why| format!("its jwks_uri: {why}"))?;
+            let is_safe = |url: &Url| {
+                if is_loopback(url) {
+                    is_loopback(&self.url)
+                } else {
+                    url.scheme() == "https"
+                }
+            };
+            let url = self
+                .url
+                .join(named)
+                .ok()
+                .filter(is_safe)
+                .ok_or("its jwks_uri is not a public https:// URL")?;
+            (text, lifetime) =
+                get(&agent, url, deadline).map_err(|why| format!("its jwks_uri: {why}"))?;
         }
         let keys = KeySet::parse(&text, true).map_err(|why| match why {
-            KeyError::UnknownFormat => "the answer is neither keys nor a discovery document".to_owned(),
+            KeyError::UnknownFormat => {
+                "the answer is neither keys nor a discovery document".to_owned()
+            }
             why => why.to_string(),
         })?;
-        Ok(Fetched { text, lifetime, faults: keys.faults })
+        Ok(Fetched {
+            text,
+            lifetime,
+            faults: keys.faults,
+        })
     }
 
     fn agent(&self) -> Agent {
@@ -76,13 +110,23 @@ impl Source {
                 .map(|it| Certificate::from_der(it).to_owned())
                 .collect()
         };
-        #[expect(deprecated, reason = "it lacks only post-quantum key exchange, and the keys that we fetch are public")]
+        #[expect(
+            deprecated,
+            reason = "it lacks only post-quantum key exchange, and the keys that we fetch are public"
+        )]
         let tls = TlsConfig::builder()
             .root_certs(self.authorities.clone().unwrap_or_else(of_system).into())
             .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-        let config =
-            Agent::config_builder().tls_config(tls.build()).proxy(None).max_redirects(0).http_status_as_error(false);
-        config.user_agent(concat!("limit_id/", env!("CARGO_PKG_VERSION"))).accept("application/json").build().into()
+        let config = Agent::config_builder()
+            .tls_config(tls.build())
+            .proxy(None)
+            .max_redirects(0)
+            .http_status_as_error(false);
+        config
+            .user_agent(concat!("limit_id/", env!("CARGO_PKG_VERSION")))
+            .accept("application/json")
+            .build()
+            .into()
     }
 }
 
@@ -93,15 +137,32 @@ fn get(agent: &Agent, mut url: Url, deadline: Instant) -> Result<(Vec<u8>, u64),
         error => Escaped(error.to_string().as_bytes()).to_string(),
     };
     for _ in 0..=MAX_REDIRECTS {
-        let time_left = deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1));
-        let mut response =
-            agent.get(url.as_str()).config().timeout_global(Some(time_left)).build().call().map_err(explain)?;
-        let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
+        let time_left = deadline
+            .saturating_duration_since(Instant::now())
+            .max(Duration::from_millis(1));
+        let mut response = agent
+            .get(url.as_str())
+            .config()
+            .timeout_global(Some(time_left))
+            .build()
+            .call()
+            .map_err(explain)?;
+        let header = |name| {
+            response
+                .headers()
+                .get(name)
+                .and_then(|value| value.to_str().ok())
+        };
         match (response.status().as_u16(), header(LOCATION)) {
             (200, _) => {
                 let lifetime = lifetime(header(CACHE_CONTROL).unwrap_or_default());
                 return Ok((
-                    response.body_mut().with_config().limit(MAX_BYTES as u64).read_to_vec().map_err(explain)?,
+                    response
+                        .body_mut()
+                        .with_config()
+                        .limit(MAX_BYTES as u64)
+                        .read_to_vec()
+                        .map_err(explain)?,
                     lifetime,
                 ));
             }
@@ -121,8 +182,14 @@ fn get(agent: &Agent, mut url: Url, deadline: Instant) -> Result<(Vec<u8>, u64),
 fn lifetime(cache_control: &str) -> u64 {
     let seconds = |directive: &str| match directive.trim().to_ascii_lowercase().as_str() {
         "no-cache" | "no-store" => Some(0),
-        directive => directive.strip_prefix("max-age=")?.trim_matches('"').parse::<u64>().ok(),
+        directive => directive
+            .strip_prefix("max-age=")?
+            .trim_matches('"')
+            .parse::<u64>()
+            .ok(),
     };
     let shortest = cache_control.split(',').filter_map(seconds).min();
-    shortest.map_or(USUAL_LIFETIME, |seconds| seconds.saturating_mul(SECOND).clamp(MINUTE, DAY))
+    shortest.map_or(USUAL_LIFETIME, |seconds| {
+        seconds.saturating_mul(SECOND).clamp(MINUTE, DAY)
+    })
 }

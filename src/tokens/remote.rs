@@ -1,13 +1,14 @@
-//! Keys from a URL. One worker fetches them on a thread, and puts their text into shared memory for all.
+//! Keys from a URL. One worker fetches them on a thread, and puts their text into shared memory for
+//! all.
 
 use super::fetch::{self, Fetched, MAX_BYTES, Source};
 use crate::nginx::{self, Conf, Cycle, Level, Shared, wake};
-use limit_id_engine::clock::{MINUTE, SECOND};
-use limit_id_engine::identity::jwt::KeySet;
-use limit_id_engine::lock::{Word, lock, take_turn};
-use limit_id_engine::report::KeySetReport;
-use limit_id_policy::config::jwt::{Line, shown};
+use limit_id_identity::jwt::KeySet;
+use limit_id_limiter::clock::{MINUTE, SECOND};
+use limit_id_limiter::lock::{Word, lock, take_turn};
+use limit_id_policy::config::jwt::{JwtDirective, shown};
 use limit_id_policy::config::{Error, Host};
+use limit_id_policy::report::KeySetReport;
 use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
@@ -47,10 +48,15 @@ struct Memory<'m> {
 }
 
 /// Lines that name one URL share its keys.
-pub fn add(conf: &Conf<'_>, remotes: &mut Vec<Remote>, line: &Line, index: usize) -> Result<(), Error> {
+pub fn add(
+    conf: &Conf<'_>,
+    remotes: &mut Vec<Remote>,
+    line: &JwtDirective,
+    index: usize,
+) -> Result<(), Error> {
     let Some(url) = &line.url else { return Ok(()) };
-    let source =
-        Source::new(url, line.authorities.as_deref()).ok_or("invalid ca_file=: expected certificates in PEM format")?;
+    let source = Source::new(url, line.authorities.as_deref())
+        .ok_or("invalid ca_file=: expected certificates in PEM format")?;
     if let Some(known) = remotes.iter_mut().find(|remote| remote.source.url == *url) {
         if !known.source.trusts_the_same(&source) {
             return Err("lines that name one URL need the same ca_file=".into());
@@ -58,17 +64,33 @@ pub fn add(conf: &Conf<'_>, remotes: &mut Vec<Remote>, line: &Line, index: usize
         known.lines.push(index);
         return Ok(());
     }
-    let name = format!("limit_id:keys:v1:{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(url.as_str()));
-    let words = conf.share::<[Word]>(&name, MAX_BYTES + 2 * conf.min_zone_size(), |memory| Some(memory.words))?;
+    let name = format!(
+        "limit_id:keys:v1:{:016x}",
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(url.as_str())
+    );
+    let words = conf.share::<[Word]>(&name, MAX_BYTES + 2 * conf.min_zone_size(), |memory| {
+        Some(memory.words)
+    })?;
     let (fetching, edition, key_count) = Default::default();
-    remotes.push(Remote { source, lines: vec![index], words, fetching, edition, key_count });
+    remotes.push(Remote {
+        source,
+        lines: vec![index],
+        words,
+        fetching,
+        edition,
+        key_count,
+    });
     Ok(())
 }
 
 impl Memory<'_> {
     fn read(&self) -> Vec<u8> {
         let length = self.length.load(Relaxed) as usize;
-        self.text.iter().flat_map(|word| word.load(Relaxed).to_le_bytes()).take(length).collect()
+        self.text
+            .iter()
+            .flat_map(|word| word.load(Relaxed).to_le_bytes())
+            .take(length)
+            .collect()
     }
 
     /// A death half-way leaves no text, and never a torn one.
@@ -77,7 +99,12 @@ impl Memory<'_> {
         if self.read() != text {
             self.length.store(0, Release);
             for (word, part) in self.text.iter().zip(text.chunks(8)) {
-                word.store(part.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)), Release);
+                word.store(
+                    part.iter()
+                        .rev()
+                        .fold(0, |word, &byte| word << 8 | u64::from(byte)),
+                    Release,
+                );
             }
             self.edition.fetch_add(1, Release);
             self.length.store(text.len() as u64, Release);
@@ -119,12 +146,16 @@ impl Remote {
     }
 
     pub fn make_due(&self, cycle: Cycle<'_>) {
-        self.memory(cycle).inspect(|memory| memory.due_at.store(0, Relaxed));
+        self.memory(cycle)
+            .inspect(|memory| memory.due_at.store(0, Relaxed));
     }
 
     pub fn look_for_new_keys(&self, cycle: Cycle<'_>) {
         let now = nginx::clock().steady;
-        if let Some(memory) = self.memory(cycle).filter(|memory| take_turn(memory.next_look, now, PAUSE)) {
+        if let Some(memory) = self
+            .memory(cycle)
+            .filter(|memory| take_turn(memory.next_look, now, PAUSE))
+        {
             memory.due_at.store(0, Relaxed);
             self.start_if_due(&memory);
         }
@@ -132,7 +163,10 @@ impl Remote {
 
     /// Leaves a fetch that is under way to another worker.
     pub fn give_up(&self, cycle: Cycle<'_>) {
-        if let Some(memory) = self.memory(cycle).filter(|_| self.fetching.take().is_some()) {
+        if let Some(memory) = self
+            .memory(cycle)
+            .filter(|_| self.fetching.take().is_some())
+        {
             memory.busy_until.store(0, Relaxed);
         }
     }
@@ -140,9 +174,17 @@ impl Remote {
     /// Gives the keys if they have changed.
     pub fn tend(&self, cycle: Cycle<'_>) -> Option<Rc<KeySet>> {
         let memory = self.memory(cycle)?;
-        let finished = self.fetching.borrow_mut().take_if(|thread| thread.is_finished());
+        let finished = self
+            .fetching
+            .borrow_mut()
+            .take_if(|thread| thread.is_finished());
         match finished {
-            Some(thread) => self.finish(&memory, thread.join().unwrap_or_else(|_| Err("internal error".to_owned()))),
+            Some(thread) => self.finish(
+                &memory,
+                thread
+                    .join()
+                    .unwrap_or_else(|_| Err("internal error".to_owned())),
+            ),
             None => self.start_if_due(&memory),
         }
         (memory.edition.load(Relaxed) != self.edition.get()).then_some(())?;
@@ -150,13 +192,19 @@ impl Remote {
         self.edition.set(memory.edition.load(Relaxed));
         let text = memory.read();
         drop(guard);
-        KeySet::parse(&text, true).ok().inspect(|keys| self.key_count.set(keys.count() as u64)).map(Rc::new)
+        KeySet::parse(&text, true)
+            .ok()
+            .inspect(|keys| self.key_count.set(keys.count() as u64))
+            .map(Rc::new)
     }
 
     fn start_if_due(&self, memory: &Memory<'_>) {
         let now = nginx::clock().steady;
         let is_due = || memory.due_at.load(Relaxed) <= now;
-        if self.fetching.borrow().is_some() || !is_due() || !take_turn(memory.busy_until, now, LONGEST_FETCH) {
+        if self.fetching.borrow().is_some()
+            || !is_due()
+            || !take_turn(memory.busy_until, now, LONGEST_FETCH)
+        {
             return;
         }
         // Another worker may have just finished.
@@ -164,21 +212,41 @@ impl Remote {
             return memory.busy_until.store(0, Relaxed);
         }
         let source = self.source.clone();
-        match wake::without_signals(|| thread::Builder::new().stack_size(8 << 20).spawn(move || source.fetch())) {
+        match wake::without_signals(|| {
+            thread::Builder::new()
+                .stack_size(8 << 20)
+                .spawn(move || source.fetch())
+        }) {
             Ok(thread) => _ = self.fetching.replace(Some(thread)),
             Err(error) => self.finish(memory, Err(format!("no thread: {error}"))),
         }
     }
 
     fn finish(&self, memory: &Memory<'_>, result: Result<Fetched, String>) {
-        let (url, clock, edition) = (shown(&self.source.url), nginx::clock(), memory.edition.load(Relaxed));
+        let (url, clock, edition) = (
+            shown(&self.source.url),
+            nginx::clock(),
+            memory.edition.load(Relaxed),
+        );
         let pause = match result {
-            Ok(Fetched { text, lifetime, faults }) => {
+            Ok(Fetched {
+                text,
+                lifetime,
+                faults,
+            }) => {
                 memory.write(&text);
-                if memory.failures_in_a_row.swap(0, Relaxed) > 0 || memory.edition.load(Relaxed) != edition {
-                    nginx::log(Level::Notice, format_args!("limit_id: fetched keys from {url}"));
+                if memory.failures_in_a_row.swap(0, Relaxed) > 0
+                    || memory.edition.load(Relaxed) != edition
+                {
+                    nginx::log(
+                        Level::Notice,
+                        format_args!("limit_id: fetched keys from {url}"),
+                    );
                     faults.iter().take(5).for_each(|why| {
-                        nginx::log(Level::Warn, format_args!("limit_id: {url}: a key is passed over: {why}"))
+                        nginx::log(
+                            Level::Warn,
+                            format_args!("limit_id: {url}: a key is passed over: {why}"),
+                        )
                     });
                 }
                 memory.fetches.fetch_add(1, Relaxed);
@@ -186,11 +254,22 @@ impl Remote {
                 lifetime
             }
             Err(why) => {
-                let outcome = if edition == 0 { "no token verifies yet" } else { "the last ones stay" };
-                nginx::log(Level::Error, format_args!("limit_id: cannot fetch keys from {url}, so {outcome}: {why}"));
+                let outcome = if edition == 0 {
+                    "no token verifies yet"
+                } else {
+                    "the last ones stay"
+                };
+                nginx::log(
+                    Level::Error,
+                    format_args!("limit_id: cannot fetch keys from {url}, so {outcome}: {why}"),
+                );
                 memory.failures.fetch_add(1, Relaxed);
                 let earlier = memory.failures_in_a_row.fetch_add(1, Relaxed);
-                if edition == 0 { (SECOND << earlier.min(4)).min(PAUSE) } else { MINUTE }
+                if edition == 0 {
+                    (SECOND << earlier.min(4)).min(PAUSE)
+                } else {
+                    MINUTE
+                }
             }
         };
         memory.due_at.store(clock.steady + pause, Relaxed);
@@ -198,13 +277,22 @@ impl Remote {
     }
 
     pub fn report(&self, cycle: Cycle<'_>) -> Option<KeySetReport> {
-        let Memory { fetched_at, fetches, failures, failures_in_a_row, .. } = self.memory(cycle)?;
+        let Memory {
+            fetched_at,
+            fetches,
+            failures,
+            failures_in_a_row,
+            ..
+        } = self.memory(cycle)?;
         Some(KeySetReport {
             url: shown(&self.source.url),
             keys: self.key_count.get(),
             fetched_at: fetched_at.load(Relaxed),
             is_failing: failures_in_a_row.load(Relaxed) > 0,
-            fetches: vec![("fetched", fetches.load(Relaxed)), ("failed", failures.load(Relaxed))],
+            fetches: vec![
+                ("fetched", fetches.load(Relaxed)),
+                ("failed", failures.load(Relaxed)),
+            ],
         })
     }
 }

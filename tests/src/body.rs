@@ -23,5 +23,9 @@ pub fn multipart(path: &str, fields: &[(&str, &str)]) -> Request {
     let part = |(name, value): &(&str, &str)| {
         format!("--B0\r\nContent-Disposition: form-data; name=\"{name}\"\r\n\r\n{value}\r\n")
     };
-    Request::post(path, fields.iter().map(part).collect::<String>() + "--B0--\r\n").header("Content-Type", MULTIPART)
+    Request::post(
+        path,
+        fields.iter().map(part).collect::<String>() + "--B0--\r\n",
+    )
+    .header("Content-Type", MULTIPART)
 }

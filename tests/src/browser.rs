@@ -1,4 +1,5 @@
-//! Headless Chromium through `chromedriver`, and headless Firefox through its own Marionette protocol.
+//! Headless Chromium through `chromedriver`, and headless Firefox through its own Marionette
+//! protocol.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -34,12 +35,29 @@ pub struct Browser {
 
 impl Browser {
     fn launch(command: impl FnOnce(&Port, &TempDir) -> Command) -> Self {
-        let (port, home) = (Port::reserve(), TempDir::with_prefix("limit-id-browser-").unwrap());
+        let (port, home) = (
+            Port::reserve(),
+            TempDir::with_prefix("limit-id-browser-").unwrap(),
+        );
         let mut command = command(&port, &home);
-        command.envs([("HOME", home.path()), ("TMPDIR", home.path())]).stdout(Stdio::null()).stderr(Stdio::null());
-        let driver = command.process_group(0).spawn().expect("a browser is missing: scripts/test installs it");
-        let browser = Self { driver, port, session: String::new(), marionette: None, home };
-        wait_until("the browser to listen", || TcpStream::connect(browser.port.address()).is_ok());
+        command
+            .envs([("HOME", home.path()), ("TMPDIR", home.path())])
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        let driver = command
+            .process_group(0)
+            .spawn()
+            .expect("a browser is missing: scripts/test installs it");
+        let browser = Self {
+            driver,
+            port,
+            session: String::new(),
+            marionette: None,
+            home,
+        };
+        wait_until("the browser to listen", || {
+            TcpStream::connect(browser.port.address()).is_ok()
+        });
         browser
     }
 
@@ -50,7 +68,10 @@ impl Browser {
             command
         });
         let mut flags = FLAGS.map(String::from).to_vec();
-        flags.push(format!("--user-data-dir={}/profile", browser.home.path().display()));
+        flags.push(format!(
+            "--user-data-dir={}/profile",
+            browser.home.path().display()
+        ));
         if geteuid().is_root() {
             flags.push("--no-sandbox".into());
         }
@@ -62,16 +83,23 @@ impl Browser {
 
     pub fn firefox() -> Self {
         let mut browser = Self::launch(|port, home| {
-            let settings = [("marionette.port", json!(port.number())), ("network.dns.disabled", json!(true))];
+            let settings = [
+                ("marionette.port", json!(port.number())),
+                ("network.dns.disabled", json!(true)),
+            ];
             let lines = settings.map(|(name, value)| format!("user_pref({name:?}, {value});\n"));
             std::fs::write(home.path().join("user.js"), lines.concat()).unwrap();
             let mut command = Command::new("firefox-esr");
-            command.args(["--headless", "--marionette", "--no-remote", "--profile"]).arg(home.path());
+            command
+                .args(["--headless", "--marionette", "--no-remote", "--profile"])
+                .arg(home.path());
             command
         });
         // It greets one client at a time, and the probe of its port may still count as one.
         browser.marionette = Some(wait_for("Firefox to greet", || {
-            TcpStream::connect(browser.port.address()).ok().filter(|stream| read_message(stream).is_some())
+            TcpStream::connect(browser.port.address())
+                .ok()
+                .filter(|stream| read_message(stream).is_some())
         }));
         browser.command(("", "NewSession"), json!({}));
         browser
@@ -83,7 +111,10 @@ impl Browser {
 
     /// Runs the body of a function in the page, and awaits what it returns.
     pub fn run(&self, script: &str) -> Value {
-        self.command(("/execute/sync", "ExecuteScript"), json!({"script": script, "args": []}))
+        self.command(
+            ("/execute/sync", "ExecuteScript"),
+            json!({"script": script, "args": []}),
+        )
     }
 
     /// The visible text of the first element that matches, once it contains `wanted`.
@@ -93,7 +124,10 @@ impl Browser {
             "const found = document.querySelector({selector:?}); return found?.checkVisibility() && found.innerText"
         );
         wait_for(&format!("{wanted:?} in {selector}"), || {
-            self.run(&script).as_str().filter(|text| text.contains(wanted)).map(String::from)
+            self.run(&script)
+                .as_str()
+                .filter(|text| text.contains(wanted))
+                .map(String::from)
         })
     }
 
@@ -109,18 +143,40 @@ impl Browser {
 
     /// Focuses an element and types. `\u{e007}` is Enter.
     pub fn press(&self, selector: &str, keys: &str) {
-        self.act_on(selector, ("value", "ElementSendKeys"), json!({"text": keys}));
+        self.act_on(
+            selector,
+            ("value", "ElementSendKeys"),
+            json!({"text": keys}),
+        );
     }
 
-    /// Chromium's warnings and errors since the last call, which include whatever the page's policy blocked.
+    /// Chromium's warnings and errors since the last call, which include whatever the page's policy
+    /// blocked.
     pub fn console(&self) -> Vec<String> {
-        let entries = self.marionette.is_none().then(|| self.command(("/se/log", ""), json!({"type": "browser"})));
-        entries.iter().flat_map(|all| all.as_array().unwrap()).map(|entry| entry["message"].to_string()).collect()
+        let entries = self
+            .marionette
+            .is_none()
+            .then(|| self.command(("/se/log", ""), json!({"type": "browser"})));
+        entries
+            .iter()
+            .flat_map(|all| all.as_array().unwrap())
+            .map(|entry| entry["message"].to_string())
+            .collect()
     }
 
     fn act_on(&self, selector: &str, (path, name): (&str, &str), mut parameters: Value) {
-        let found = self.command(("/element", "FindElement"), json!({"using": "css selector", "value": selector}));
-        let id = found.as_object().unwrap().values().next().unwrap().as_str().unwrap();
+        let found = self.command(
+            ("/element", "FindElement"),
+            json!({"using": "css selector", "value": selector}),
+        );
+        let id = found
+            .as_object()
+            .unwrap()
+            .values()
+            .next()
+            .unwrap()
+            .as_str()
+            .unwrap();
         parameters["id"] = id.into();
         self.command((&format!("/element/{id}/{path}"), name), parameters);
     }
@@ -128,13 +184,18 @@ impl Browser {
     /// By its path in WebDriver and its name in Marionette.
     fn command(&self, (path, name): (&str, &str), parameters: Value) -> Value {
         let Some(mut stream) = self.marionette.as_ref() else {
-            let request = Request::post(&format!("/session{}{path}", self.session), parameters.to_string());
+            let request = Request::post(
+                &format!("/session{}{path}", self.session),
+                parameters.to_string(),
+            );
             let response = Connection::open(self.port.address()).send(request);
             assert_eq!(response.status, 200, "{path}: {}", response.text());
             return response.json()["value"].take();
         };
         let message = json!([0, 1, format!("WebDriver:{name}"), parameters]).to_string();
-        stream.write_all(format!("{}:{message}", message.len()).as_bytes()).unwrap();
+        stream
+            .write_all(format!("{}:{message}", message.len()).as_bytes())
+            .unwrap();
         let mut reply = read_message(stream).expect("Firefox has gone");
         assert!(reply[2].is_null(), "{name}: {}", reply[2]);
         reply[3]["value"].take()
@@ -145,7 +206,16 @@ impl Browser {
 fn read_message(stream: &TcpStream) -> Option<Value> {
     let (mut reader, mut length) = (BufReader::new(stream), Vec::new());
     reader.read_until(b':', &mut length).ok()?;
-    serde_json::from_reader(reader.take(str::from_utf8(&length).ok()?.trim_end_matches(':').parse().ok()?)).ok()
+    serde_json::from_reader(
+        reader.take(
+            str::from_utf8(&length)
+                .ok()?
+                .trim_end_matches(':')
+                .parse()
+                .ok()?,
+        ),
+    )
+    .ok()
 }
 
 impl Drop for Browser {

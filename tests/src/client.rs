@@ -27,7 +27,10 @@ impl Connection {
         stream.set_nodelay(true).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         stream.set_write_timeout(Some(PATIENCE)).unwrap();
-        Self { stream: BufReader::new(stream), sent_head_request: false }
+        Self {
+            stream: BufReader::new(stream),
+            sent_head_request: false,
+        }
     }
 
     pub fn send(&mut self, request: impl Into<Request>) -> Response {
@@ -40,7 +43,11 @@ impl Connection {
     }
 
     /// Sends the requests one after another, and counts those answered with `status`.
-    pub fn count_status<R: Into<Request>>(&mut self, status: u16, requests: impl IntoIterator<Item = R>) -> usize {
+    pub fn count_status<R: Into<Request>>(
+        &mut self,
+        status: u16,
+        requests: impl IntoIterator<Item = R>,
+    ) -> usize {
         let statuses = requests.into_iter().map(|r| self.send(r).status);
         statuses.filter(|&answer| answer == status).count()
     }
@@ -77,7 +84,11 @@ impl Connection {
             self.stream.read_to_end(&mut until_close)?;
             until_close
         };
-        Ok(Response { status, headers, body })
+        Ok(Response {
+            status,
+            headers,
+            body,
+        })
     }
 
     pub fn write(&mut self, bytes: &[u8]) {

@@ -1,7 +1,8 @@
 use crate::Nginx;
 use crate::site::{LOAD_MODULE, Site};
 
-/// A distribution's nginx has absolute defaults for these and the pid file, which all tests would share.
+/// A distribution's nginx has absolute defaults for these and the pid file, which all tests would
+/// share.
 const OWN_PATHS: &str = "access_log access.log; client_body_temp_path body_temp; proxy_temp_path proxy_temp;
                          fastcgi_temp_path fastcgi_temp; uwsgi_temp_path uwsgi_temp; scgi_temp_path scgi_temp;";
 
@@ -43,9 +44,13 @@ impl Config {
         }
     }
 
-    /// A whole `nginx.conf`. It must leave out `daemon`, `pid` and temp paths, and agree with [`Config::workers`].
+    /// A whole `nginx.conf`. It must leave out `daemon`, `pid` and temp paths, and agree with
+    /// [`Config::workers`].
     pub fn whole_file(text: impl Into<String>) -> Self {
-        Self { is_whole_file: true, ..Self::new(text) }
+        Self {
+            is_whole_file: true,
+            ..Self::new(text)
+        }
     }
 
     /// Each worker has a listening socket of its own, so connections spread over all of them.
@@ -102,7 +107,8 @@ impl Config {
         }
     }
 
-    /// Asserts that `nginx -t` refuses the config, with an `[emerg]` line that holds all of `words`.
+    /// Asserts that `nginx -t` refuses the config, with an `[emerg]` line that holds all of
+    /// `words`.
     #[track_caller]
     pub fn assert_refused(&self, words: &[&str]) {
         let Err(output) = self.check() else {
@@ -114,7 +120,12 @@ impl Config {
     }
 
     pub(crate) fn nginx_conf(&self) -> String {
-        let Self { text, main, workers, .. } = self;
+        let Self {
+            text,
+            main,
+            workers,
+            ..
+        } = self;
         if self.is_whole_file {
             let text = text.replacen("http {", &format!("http {{ {OWN_PATHS}"), 1);
             return format!("{text}\npid nginx.pid;\n{main}");

@@ -4,7 +4,14 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 
 /// Marks of a fault: nginx's worst levels, a Rust panic, and reports from sanitizers and valgrind.
-const FAULT_MARKS: [&str; 6] = ["[alert]", "[crit]", "[emerg]", "panicked at", "Sanitizer", "==    at 0x"];
+const FAULT_MARKS: [&str; 6] = [
+    "[alert]",
+    "[crit]",
+    "[emerg]",
+    "panicked at",
+    "Sanitizer",
+    "==    at 0x",
+];
 
 /// nginx's error log, at level `info`, as it was when it was read.
 pub struct ErrorLog(String);
@@ -31,8 +38,16 @@ impl ErrorLog {
         let (mut file, mut bytes) = (File::open(path).unwrap(), Vec::new());
         file.seek(SeekFrom::Start(offset)).unwrap();
         file.read_to_end(&mut bytes).unwrap();
-        bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1));
-        (Self(String::from_utf8_lossy(&bytes).into_owned()), offset + bytes.len() as u64)
+        bytes.truncate(
+            bytes
+                .iter()
+                .rposition(|&byte| byte == b'\n')
+                .map_or(0, |last| last + 1),
+        );
+        (
+            Self(String::from_utf8_lossy(&bytes).into_owned()),
+            offset + bytes.len() as u64,
+        )
     }
 
     pub(crate) fn faults(&self) -> impl Iterator<Item = &str> {

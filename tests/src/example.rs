@@ -18,7 +18,8 @@ impl Example {
         Self::start_edited(name, &[("server %upstream%;", "server %stand_in%;")])
     }
 
-    /// With its stand-in and its rates, and on every version of HTTP. Only addresses and paths change.
+    /// With its stand-in and its rates, and on every version of HTTP. Only addresses and paths
+    /// change.
     pub fn start_with_http3(name: &str) -> Self {
         let stand_in_port = Port::reserve();
         let text = Self::file(name)
@@ -26,8 +27,14 @@ impl Example {
             .replace("worker_processes auto;", "")
             .replace("listen 127.0.0.1:8080;", "%listen%;")
             .replace("127.0.0.1:8081", &stand_in_port.address().to_string());
-        let config = Config::whole_file(text).main("worker_processes 2;").workers(2).http3();
-        Self { nginx: config.start(), _stand_in_port: stand_in_port }
+        let config = Config::whole_file(text)
+            .main("worker_processes 2;")
+            .workers(2)
+            .http3();
+        Self {
+            nginx: config.start(),
+            _stand_in_port: stand_in_port,
+        }
     }
 
     pub fn start_edited(name: &str, edits: &[(&str, &str)]) -> Self {
@@ -47,8 +54,13 @@ impl Example {
         }
         let text = text.replace("%stand_in%", &stand_in_port.address().to_string());
         let with_file = |config: Config, name| config.file(name, Self::file(name));
-        let config = ["jwks.json", "prices.json"].into_iter().fold(Config::whole_file(text).workers(2), with_file);
-        Self { nginx: config.start(), _stand_in_port: stand_in_port }
+        let config = ["jwks.json", "prices.json"]
+            .into_iter()
+            .fold(Config::whole_file(text).workers(2), with_file);
+        Self {
+            nginx: config.start(),
+            _stand_in_port: stand_in_port,
+        }
     }
 
     /// The text of a file in `nginx-conf/`.
@@ -56,7 +68,8 @@ impl Example {
         fs::read_to_string(repository_root().join("nginx-conf").join(name)).unwrap()
     }
 
-    /// Sends `request(0)`, `request(1)` and so on. Gives how many passed, and the zone that then refused.
+    /// Sends `request(0)`, `request(1)` and so on. Gives how many passed, and the zone that then
+    /// refused.
     pub fn run_into_limit(&self, request: impl Fn(usize) -> Request) -> (usize, String) {
         for passed in 0..1000 {
             if let Some(zone) = self.nginx.send(request(passed)).refused_by() {

@@ -42,19 +42,25 @@ impl Http2 {
 
     pub fn try_begin(&self, request: impl Into<Request>) -> Result<Stream, h2::Error> {
         let request = request.into();
-        let mut head =
-            http::Request::builder().method(request.method.as_str()).uri(format!("http://localhost{}", request.path));
+        let mut head = http::Request::builder()
+            .method(request.method.as_str())
+            .uri(format!("http://localhost{}", request.path));
         for (name, value) in &request.headers.0 {
             head = head.header(name, value);
         }
         let runtime = self.runtime.handle().clone();
         let mut sender = finish(&runtime, self.sender.clone().ready())?;
-        let (answer, mut upload) = sender.send_request(head.body(()).unwrap(), request.body.is_none())?;
+        let (answer, mut upload) =
+            sender.send_request(head.body(()).unwrap(), request.body.is_none())?;
         if let Some(body) = request.body {
             // The server may have answered and closed the stream already.
             let _ = upload.send_data(body.into(), true);
         }
-        Ok(Stream { answer, upload, runtime })
+        Ok(Stream {
+            answer,
+            upload,
+            runtime,
+        })
     }
 }
 
@@ -104,7 +110,9 @@ impl Stream {
             let fields = head.headers.iter();
             let response = Response {
                 status: head.status.as_u16(),
-                headers: Headers::from_fields(fields.map(|(name, value)| (name.as_str(), value.as_bytes()))),
+                headers: Headers::from_fields(
+                    fields.map(|(name, value)| (name.as_str(), value.as_bytes())),
+                ),
                 body,
             };
             Ok((response, more_frames))
@@ -113,5 +121,7 @@ impl Stream {
 }
 
 fn finish<T>(runtime: &Handle, work: impl Future<Output = T>) -> T {
-    runtime.block_on(async { tokio::time::timeout(PATIENCE, work).await }).expect("gave up waiting for HTTP/2")
+    runtime
+        .block_on(async { tokio::time::timeout(PATIENCE, work).await })
+        .expect("gave up waiting for HTTP/2")
 }

@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 
 use crate::{Headers, PATIENCE, Request, Response, repository_root};
 
-/// An HTTP/3 connection, which aioquic makes in `tests/clients/http3.py`. Dropping it closes the connection.
+/// An HTTP/3 connection, which aioquic makes in `tests/clients/http3.py`. Dropping it closes the
+/// connection.
 pub struct Http3 {
     client: Child,
     answers: Receiver<Value>,
@@ -26,17 +27,31 @@ impl Http3 {
     pub fn open(source: Ipv4Addr, server: SocketAddr, authority: &Path) -> Self {
         let mut client = Command::new(repository_root().join("target/python/bin/python"))
             .arg(repository_root().join("tests/clients/http3.py"))
-            .args([source.to_string(), server.ip().to_string(), server.port().to_string()])
+            .args([
+                source.to_string(),
+                server.ip().to_string(),
+                server.port().to_string(),
+            ])
             .arg(authority)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
             .expect("target/python is missing: scripts/test installs it");
-        let (lines, (sender, answers)) = (BufReader::new(client.stdout.take().unwrap()).lines(), channel());
+        let (lines, (sender, answers)) = (
+            BufReader::new(client.stdout.take().unwrap()).lines(),
+            channel(),
+        );
         thread::spawn(move || {
-            lines.map(|line| serde_json::from_str(&line.unwrap()).unwrap()).try_for_each(|answer| sender.send(answer))
+            lines
+                .map(|line| serde_json::from_str(&line.unwrap()).unwrap())
+                .try_for_each(|answer| sender.send(answer))
         });
-        let connection = Self { client, answers, unclaimed: RefCell::default(), streams: Cell::new(0) };
+        let connection = Self {
+            client,
+            answers,
+            unclaimed: RefCell::default(),
+            streams: Cell::new(0),
+        };
         assert_eq!(connection.next_answer()["protocol"], "h3");
         connection
     }
@@ -52,17 +67,22 @@ impl Http3 {
         (0..count).map(|_| self.send(&request).status).collect()
     }
 
-    /// Opens a stream without waiting for the answer. A chunked body goes in several frames, with no `Content-Length`.
+    /// Opens a stream without waiting for the answer. A chunked body goes in several frames, with
+    /// no `Content-Length`.
     pub fn begin(&self, request: impl Into<Request>) -> Http3Stream<'_> {
         let mut request = request.into();
         let Some(body) = request.body.take() else {
             return self.open_stream(&request, true);
         };
         if request.chunk_size.is_none() {
-            request.headers.push("Content-Length", &body.len().to_string());
+            request
+                .headers
+                .push("Content-Length", &body.len().to_string());
         }
         let stream = self.open_stream(&request, false);
-        let mut parts: Vec<_> = body.chunks(request.chunk_size.unwrap_or(usize::MAX)).collect();
+        let mut parts: Vec<_> = body
+            .chunks(request.chunk_size.unwrap_or(usize::MAX))
+            .collect();
         let last = parts.pop().unwrap_or_default();
         parts.into_iter().for_each(|part| stream.upload(part));
         stream.finish_upload(last);
@@ -81,15 +101,26 @@ impl Http3 {
             (":authority", "localhost"),
             (":path", request.path.as_str()),
         ];
-        headers.extend(request.headers.0.iter().map(|(name, value)| (name.as_str(), value.as_str())));
-        let stream = Http3Stream { connection: self, number: self.streams.replace(self.streams.get() + 1) };
+        headers.extend(
+            request
+                .headers
+                .0
+                .iter()
+                .map(|(name, value)| (name.as_str(), value.as_str())),
+        );
+        let stream = Http3Stream {
+            connection: self,
+            number: self.streams.replace(self.streams.get() + 1),
+        };
         stream.command(json!({"headers": headers, "end": is_whole}));
         stream
     }
 
     #[track_caller]
     fn next_answer(&self) -> Value {
-        self.answers.recv_timeout(PATIENCE).expect("no answer came over HTTP/3")
+        self.answers
+            .recv_timeout(PATIENCE)
+            .expect("no answer came over HTTP/3")
     }
 }
 
@@ -128,16 +159,28 @@ impl Http3Stream<'_> {
             unclaimed.insert(answer["stream"].as_u64().unwrap(), answer);
         }
         let mut answer = unclaimed.remove(&self.number).unwrap();
-        assert!(answer["error"].is_null(), "no whole response came: {}", answer["error"]);
+        assert!(
+            answer["error"].is_null(),
+            "no whole response came: {}",
+            answer["error"]
+        );
         let mut headers = Headers(serde_json::from_value(answer["headers"].take()).unwrap());
         let status = headers.get(":status").unwrap().parse().unwrap();
         headers.0.retain(|(name, _)| name != ":status");
-        Response { status, headers, body: BASE64_STANDARD.decode(answer["body"].as_str().unwrap()).unwrap() }
+        Response {
+            status,
+            headers,
+            body: BASE64_STANDARD
+                .decode(answer["body"].as_str().unwrap())
+                .unwrap(),
+        }
     }
 
     fn command(&self, mut command: Value) {
         command["stream"] = self.number.into();
         let mut input = self.connection.client.stdin.as_ref().unwrap();
-        input.write_all(format!("{command}\n").as_bytes()).expect("the HTTP/3 client has ended");
+        input
+            .write_all(format!("{command}\n").as_bytes())
+            .expect("the HTTP/3 client has ended");
     }
 }

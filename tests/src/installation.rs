@@ -76,8 +76,17 @@ fn locate(variable: &str, built_name: &str) -> PathBuf {
 
 fn version_of(nginx: &Path) -> Vec<u32> {
     let mut command = wrapped(nginx);
-    let output = command.arg("-v").output().unwrap_or_else(|error| panic!("{command:?}: {error}; run scripts/build"));
+    let output = command
+        .arg("-v")
+        .output()
+        .unwrap_or_else(|error| panic!("{command:?}: {error}; run scripts/build"));
     let text = String::from_utf8_lossy(&output.stderr);
-    let (_, version) = text.split_once("nginx version: ").unwrap_or_else(|| panic!("{command:?}: {text}"));
-    version.split(|c: char| !c.is_ascii_digit()).filter_map(|number| number.parse().ok()).take(3).collect()
+    let (_, version) = text
+        .split_once("nginx version: ")
+        .unwrap_or_else(|| panic!("{command:?}: {text}"));
+    version
+        .split(|c: char| !c.is_ascii_digit())
+        .filter_map(|number| number.parse().ok())
+        .take(3)
+        .collect()
 }

@@ -21,7 +21,11 @@ pub(crate) struct Master {
 impl Master {
     pub fn new(log_path: PathBuf) -> Self {
         File::create(&log_path).unwrap();
-        Self { process: None, log_path, roster: Mutex::new(Roster::starting_at(0)) }
+        Self {
+            process: None,
+            log_path,
+            roster: Mutex::new(Roster::starting_at(0)),
+        }
     }
 
     pub fn spawn(&mut self, mut command: Command) {
@@ -46,7 +50,12 @@ impl Master {
     pub fn children(&self, is_chosen: impl Fn(&roster::Child) -> bool) -> Vec<u32> {
         let mut roster = self.roster.lock().unwrap();
         roster.catch_up(&self.log_path);
-        roster.children.iter().filter(|child| is_chosen(child)).map(|child| child.pid).collect()
+        roster
+            .children
+            .iter()
+            .filter(|child| is_chosen(child))
+            .map(|child| child.pid)
+            .collect()
     }
 
     pub fn has_exited(&mut self) -> bool {

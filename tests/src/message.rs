@@ -18,7 +18,11 @@ impl Headers {
     }
 
     pub fn all(&self, name: &str) -> Vec<&str> {
-        self.0.iter().filter(|(field, _)| field.eq_ignore_ascii_case(name)).map(|(_, value)| value.as_str()).collect()
+        self.0
+            .iter()
+            .filter(|(field, _)| field.eq_ignore_ascii_case(name))
+            .map(|(_, value)| value.as_str())
+            .collect()
     }
 
     pub(crate) fn push(&mut self, name: &str, value: &str) {
@@ -39,7 +43,12 @@ impl Headers {
 }
 
 /// A whole message: with `Content-Length`, or in chunks of `chunk_size` bytes.
-pub(crate) fn encode(start_line: &str, headers: &Headers, body: Option<&[u8]>, chunk_size: Option<usize>) -> Vec<u8> {
+pub(crate) fn encode(
+    start_line: &str,
+    headers: &Headers,
+    body: Option<&[u8]>,
+    chunk_size: Option<usize>,
+) -> Vec<u8> {
     let mut bytes = format!("{start_line}\r\n").into_bytes();
     for (name, value) in &headers.0 {
         bytes.extend(format!("{name}: {value}\r\n").bytes());
@@ -75,17 +84,25 @@ pub(crate) fn read_head(reader: &mut impl BufRead) -> io::Result<Vec<u8>> {
 }
 
 /// Reads the body that the headers announce, or gives `None` when they announce none.
-pub(crate) fn read_body(reader: &mut impl BufRead, headers: &Headers) -> io::Result<Option<Vec<u8>>> {
+pub(crate) fn read_body(
+    reader: &mut impl BufRead,
+    headers: &Headers,
+) -> io::Result<Option<Vec<u8>>> {
     if headers.get("Transfer-Encoding") == Some("chunked") {
         return read_chunks(reader).map(Some);
     }
-    headers.get("Content-Length").map(|length| read_exactly(reader, length.parse().unwrap())).transpose()
+    headers
+        .get("Content-Length")
+        .map(|length| read_exactly(reader, length.parse().unwrap()))
+        .transpose()
 }
 
 fn read_chunks(reader: &mut impl BufRead) -> io::Result<Vec<u8>> {
     let mut body = Vec::new();
     loop {
-        let (_, size) = httparse::parse_chunk_size(&read_line(reader)?).unwrap().unwrap();
+        let (_, size) = httparse::parse_chunk_size(&read_line(reader)?)
+            .unwrap()
+            .unwrap();
         if size == 0 {
             read_head(reader)?;
             return Ok(body);
@@ -98,7 +115,11 @@ fn read_chunks(reader: &mut impl BufRead) -> io::Result<Vec<u8>> {
 fn read_line(reader: &mut impl BufRead) -> io::Result<Vec<u8>> {
     let mut line = Vec::new();
     reader.read_until(b'\n', &mut line)?;
-    if line.ends_with(b"\n") { Ok(line) } else { Err(ErrorKind::UnexpectedEof.into()) }
+    if line.ends_with(b"\n") {
+        Ok(line)
+    } else {
+        Err(ErrorKind::UnexpectedEof.into())
+    }
 }
 
 fn read_exactly(reader: &mut impl BufRead, length: usize) -> io::Result<Vec<u8>> {

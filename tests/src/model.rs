@@ -1,7 +1,8 @@
 //! Stands in for OpenAI, Anthropic and Gemini.
 //!
-//! A call uses 12 tokens of input and 5 of output, unless its header `Uses: INPUT OUTPUT` says otherwise. With
-//! `Hold: all` its answer waits for [`Upstream::release`](crate::Upstream::release), and with `Hold: rest` all after its first word.
+//! A call uses 12 tokens of input and 5 of output, unless its header `Uses: INPUT OUTPUT` says
+//! otherwise. With `Hold: all` its answer waits for
+//! [`Upstream::release`](crate::Upstream::release), and with `Hold: rest` all after its first word.
 
 use serde_json::{Value, json};
 
@@ -15,13 +16,24 @@ const ARGUMENTS: [&str; 2] = ["{\"city\":", "\"Oslo\"}"];
 /// A chat with these further members. Its input is estimated at 4 tokens.
 pub fn chat(mut members: Value) -> Request {
     members["messages"] = json!([{"role": "user", "content": "Hi"}]);
-    members.as_object_mut().unwrap().entry("model").or_insert("small".into());
+    members
+        .as_object_mut()
+        .unwrap()
+        .entry("model")
+        .or_insert("small".into());
     body::json(CHAT, members.to_string())
 }
 
 pub fn reply(request: &Received) -> Reply {
-    let Ok(call) = serde_json::from_slice::<Value>(&request.body) else { return Reply::status(400) };
-    let uses = request.headers.get("Uses").unwrap_or("12 5").split_once(' ').unwrap();
+    let Ok(call) = serde_json::from_slice::<Value>(&request.body) else {
+        return Reply::status(400);
+    };
+    let uses = request
+        .headers
+        .get("Uses")
+        .unwrap_or("12 5")
+        .split_once(' ')
+        .unwrap();
     let uses = [uses.0, uses.1].map(|count| count.parse::<u64>().unwrap());
     let is_stream = call["stream"] == true || request.path.contains(":stream");
     let body = match &request.path {
@@ -30,7 +42,10 @@ pub fn reply(request: &Received) -> Reply {
         _ => openai(&call, uses),
     };
     let reply = match is_stream {
-        true => Reply::ok().header("Content-Type", "text/event-stream").body(body).chunked(4000),
+        true => Reply::ok()
+            .header("Content-Type", "text/event-stream")
+            .body(body)
+            .chunked(4000),
         false => Reply::ok().header("Content-Type", body::JSON).body(body),
     };
     match request.headers.get("Hold") {
@@ -41,26 +56,45 @@ pub fn reply(request: &Received) -> Reply {
 }
 
 fn events(events: impl IntoIterator<Item = Value>) -> String {
-    let named = |event: &Value| event["type"].as_str().map(|name| format!("event: {name}\n")).unwrap_or_default();
-    events.into_iter().map(|event| format!("{}data: {event}\n\n", named(&event))).collect()
+    let named = |event: &Value| {
+        event["type"]
+            .as_str()
+            .map(|name| format!("event: {name}\n"))
+            .unwrap_or_default()
+    };
+    events
+        .into_iter()
+        .map(|event| format!("{}data: {event}\n\n", named(&event)))
+        .collect()
 }
 
 fn openai(call: &Value, [input, output]: [u64; 2]) -> String {
     let usage = json!({"prompt_tokens": input, "completion_tokens": output, "total_tokens": input + output});
-    let with =
-        |choices, usage| json!({"id": "c1", "created": 1, "model": call["model"], "choices": choices, "usage": usage});
+    let with = |choices, usage| json!({"id": "c1", "created": 1, "model": call["model"], "choices": choices, "usage": usage});
     if call["stream"] != true {
         let message = json!({"role": "assistant", "content": WORDS.concat()});
-        return with(json!([{"index": 0, "message": message, "finish_reason": "stop"}]), usage).to_string();
+        return with(
+            json!([{"index": 0, "message": message, "finish_reason": "stop"}]),
+            usage,
+        )
+        .to_string();
     }
     let delta = |piece: usize| match call["tools"] {
         Value::Null => json!({"content": WORDS[piece]}),
         _ => json!({"tool_calls": [{"index": 0, "function": {"arguments": ARGUMENTS[piece]}}]}),
     };
-    let chunk =
-        |delta, end: Option<&str>| with(json!([{"index": 0, "delta": delta, "finish_reason": end}]), Value::Null);
+    let chunk = |delta, end: Option<&str>| {
+        with(
+            json!([{"index": 0, "delta": delta, "finish_reason": end}]),
+            Value::Null,
+        )
+    };
     let last = (call["stream_options"]["include_usage"] == true).then(|| with(json!([]), usage));
-    let chunks = [chunk(delta(0), None), chunk(delta(1), None), chunk(json!({}), Some("stop"))];
+    let chunks = [
+        chunk(delta(0), None),
+        chunk(delta(1), None),
+        chunk(json!({}), Some("stop")),
+    ];
     events(chunks.into_iter().chain(last)) + "data: [DONE]\n\n"
 }
 
@@ -73,13 +107,17 @@ fn anthropic(call: &Value, [input, output]: [u64; 2]) -> String {
         return message(json!([{"type": "text", "text": WORDS.concat()}]), output).to_string();
     }
     let (block, deltas) = match call["tools"] {
-        Value::Null => (json!({"type": "text", "text": ""}), WORDS.map(|it| json!({"type": "text_delta", "text": it}))),
+        Value::Null => (
+            json!({"type": "text", "text": ""}),
+            WORDS.map(|it| json!({"type": "text_delta", "text": it})),
+        ),
         _ => (
             json!({"type": "tool_use", "id": "t1", "name": "weather", "input": {}}),
             ARGUMENTS.map(|it| json!({"type": "input_json_delta", "partial_json": it})),
         ),
     };
-    let [first, second] = deltas.map(|delta| json!({"type": "content_block_delta", "index": 0, "delta": delta}));
+    let [first, second] =
+        deltas.map(|delta| json!({"type": "content_block_delta", "index": 0, "delta": delta}));
     events([
         json!({"type": "message_start", "message": message(json!([]), 1)}),
         json!({"type": "content_block_start", "index": 0, "content_block": block}),
@@ -99,7 +137,12 @@ fn gemini(call: &Value, [input, output]: [u64; 2], is_stream: bool) -> String {
     let last = |part| with(part, Some("STOP"), output);
     match (is_stream, &call["tools"]) {
         (false, _) => last(json!({"text": WORDS.concat()})).to_string(),
-        (true, Value::Null) => events([with(json!({"text": WORDS[0]}), None, 1), last(json!({"text": WORDS[1]}))]),
-        (true, _) => events([last(json!({"functionCall": {"name": "weather", "args": {"city": "Oslo"}}}))]),
+        (true, Value::Null) => events([
+            with(json!({"text": WORDS[0]}), None, 1),
+            last(json!({"text": WORDS[1]})),
+        ]),
+        (true, _) => events([last(
+            json!({"functionCall": {"name": "weather", "args": {"city": "Oslo"}}}),
+        )]),
     }
 }

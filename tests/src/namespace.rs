@@ -21,11 +21,20 @@ impl Nginx {
         if !geteuid().is_root() {
             command.args(["--map-current-user", "--keep-caps"]);
         }
-        command.args(namespaces).args(["--fork", "sh", "-c", &whole, "sh"]);
+        command
+            .args(namespaces)
+            .args(["--fork", "sh", "-c", &whole, "sh"]);
         let nginx = Installation::get().command();
         command.arg(nginx.get_program()).args(nginx.get_args());
-        let output = command.current_dir(self.dir()).output().expect("unshare is missing: install util-linux");
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let output = command
+            .current_dir(self.dir())
+            .output()
+            .expect("unshare is missing: install util-linux");
+        assert!(
+            output.status.success(),
+            "{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         String::from_utf8(output.stdout).unwrap()
     }
 }
@@ -35,7 +44,21 @@ impl Nginx {
 /// There `scripts/test` reports as skipped each test whose name starts with `in_a_namespace_`.
 #[track_caller]
 pub fn require_namespaces() {
-    let options = ["--map-root-user", "--mount", "--net", "--time", "--fork", "true"];
-    let output = Command::new("unshare").args(options).output().expect("unshare is missing: install util-linux");
-    assert!(output.status.success(), "this test needs namespaces: {}", String::from_utf8_lossy(&output.stderr));
+    let options = [
+        "--map-root-user",
+        "--mount",
+        "--net",
+        "--time",
+        "--fork",
+        "true",
+    ];
+    let output = Command::new("unshare")
+        .args(options)
+        .output()
+        .expect("unshare is missing: install util-linux");
+    assert!(
+        output.status.success(),
+        "this test needs namespaces: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
 }

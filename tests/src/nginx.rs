@@ -8,7 +8,8 @@ use rustix::process::Signal;
 use crate::master::{Master, send_signal};
 use crate::site::Site;
 use crate::{
-    Config, Connection, ErrorLog, Http2, Http3, Request, Response, Upstream, in_parallel, wait_for, wait_until,
+    Config, Connection, ErrorLog, Http2, Http3, Request, Response, Upstream, in_parallel, wait_for,
+    wait_until,
 };
 
 /// A running nginx. Dropping it stops nginx gracefully, and fails the test if a request never
@@ -25,8 +26,12 @@ pub struct Nginx {
 impl Nginx {
     pub fn start(config: impl Into<Config>) -> Self {
         let (site, config) = (Site::new(), config.into());
-        let mut nginx =
-            Self { master: Master::new(site.error_log()), site, config: config.clone(), allowed_faults: Vec::new() };
+        let mut nginx = Self {
+            master: Master::new(site.error_log()),
+            site,
+            config: config.clone(),
+            allowed_faults: Vec::new(),
+        };
         nginx.restart_with(config);
         nginx
     }
@@ -117,7 +122,8 @@ impl Nginx {
 
     /// The workers that accept connections: no draining worker, and no cache manager.
     pub fn worker_pids(&self) -> Vec<u32> {
-        self.master.children(|child| child.kind == "worker" && !child.is_draining)
+        self.master
+            .children(|child| child.kind == "worker" && !child.is_draining)
     }
 
     /// Every process below the master, oldest first.
@@ -127,7 +133,9 @@ impl Nginx {
 
     /// The newest one.
     pub fn cache_manager_pid(&self) -> Option<u32> {
-        self.master.children(|child| child.kind == "cache manager").pop()
+        self.master
+            .children(|child| child.kind == "cache manager")
+            .pop()
     }
 }
 
@@ -149,7 +157,9 @@ impl Nginx {
     /// The first line of the error log that contains `text`, once there is one.
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) -> String {
-        wait_for(&format!("a log line with {text:?}"), || Some(self.error_log().lines_with(text).first()?.to_string()))
+        wait_for(&format!("a log line with {text:?}"), || {
+            Some(self.error_log().lines_with(text).first()?.to_string())
+        })
     }
 
     /// The lines of a file below [`Nginx::dir`], once it has `count` of them.
@@ -169,7 +179,11 @@ impl Nginx {
     /// The lines of the error log that show a fault which was not announced.
     pub fn faults(&self) -> Vec<String> {
         let is_allowed = |line: &str| self.allowed_faults.iter().any(|text| line.contains(text));
-        self.error_log().faults().filter(|line| !is_allowed(line)).map(String::from).collect()
+        self.error_log()
+            .faults()
+            .filter(|line| !is_allowed(line))
+            .map(String::from)
+            .collect()
     }
 }
 
@@ -201,7 +215,8 @@ impl Nginx {
         crate::wait_for("a connection to that worker", || {
             // Several at once keep the first worker from taking them all.
             let mut connections = [(); 8].map(|()| self.connect()).into_iter();
-            connections.find_map(|mut it| (it.send("/worker").text() == worker.to_string()).then_some(it))
+            connections
+                .find_map(|mut it| (it.send("/worker").text() == worker.to_string()).then_some(it))
         })
     }
 
@@ -215,7 +230,11 @@ impl Nginx {
     }
 
     pub fn connect_http3_from(&self, address: &str) -> Http3 {
-        Http3::open(address.parse().unwrap(), self.site.http3(), &self.site.authority().path("ca.pem"))
+        Http3::open(
+            address.parse().unwrap(),
+            self.site.http3(),
+            &self.site.authority().path("ca.pem"),
+        )
     }
 
     /// Sends a request on a new connection, without waiting for the answer.
@@ -253,7 +272,9 @@ impl Nginx {
     #[track_caller]
     pub fn exhaust(&self, request: impl Into<Request>) -> Response {
         let request = request.into();
-        wait_for("a refusal", || Some(self.send(&request)).filter(|response| response.status == 429))
+        wait_for("a refusal", || {
+            Some(self.send(&request)).filter(|response| response.status == 429)
+        })
     }
 
     /// Sends the request `count` times at once, each on its own connection.
@@ -266,7 +287,9 @@ impl Nginx {
     #[track_caller]
     pub fn wait_for_status(&self, request: impl Into<Request>, status: u16) {
         let request = request.into();
-        wait_until(&format!("status {status}"), || self.status(&request) == status);
+        wait_until(&format!("status {status}"), || {
+            self.status(&request) == status
+        });
     }
 }
 

@@ -15,11 +15,15 @@ impl Port {
     pub fn reserve() -> Self {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
         socket.set_reuse_address(true).unwrap();
-        // On every address, because the demo also listens on 127.0.0.2, from which other tests connect.
+        // On every address, because the demo also listens on 127.0.0.2, from which other tests
+        // connect.
         let any_port = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
         socket.bind(&any_port.into()).unwrap();
         let number = socket.local_addr().unwrap().as_socket().unwrap().port();
-        Self { address: (Ipv4Addr::LOCALHOST, number).into(), _reservation: socket }
+        Self {
+            address: (Ipv4Addr::LOCALHOST, number).into(),
+            _reservation: socket,
+        }
     }
 
     pub fn address(&self) -> SocketAddr {

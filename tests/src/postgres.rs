@@ -24,8 +24,14 @@ const END_OF_ANSWER: &str = "-- end of answer --";
 static NEW_CLUSTER: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let dir = server_directory();
     let run = |command: &mut Command| {
-        let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}; scripts/test installs it"));
-        assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+        let output = command
+            .output()
+            .unwrap_or_else(|error| panic!("{command:?}: {error}; scripts/test installs it"));
+        assert!(
+            output.status.success(),
+            "{command:?}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         output.stdout
     };
     run(server_command(program("initdb"), dir.path()).args([
@@ -47,22 +53,36 @@ pub struct Postgres {
 impl Postgres {
     pub fn start() -> Self {
         let dir = server_directory();
-        let mut tar = server_command("tar", dir.path()).arg("-x").stdin(Stdio::piped()).spawn().unwrap();
+        let mut tar = server_command("tar", dir.path())
+            .arg("-x")
+            .stdin(Stdio::piped())
+            .spawn()
+            .unwrap();
         tar.stdin.take().unwrap().write_all(&NEW_CLUSTER).unwrap();
         assert!(tar.wait().unwrap().success());
 
         let log = dir.path().join("server.log");
         let server = server_command(program("postgres"), dir.path())
-            .args(["--listen_addresses=", "--fsync=off", "--shared_buffers=16MB"])
+            .args([
+                "--listen_addresses=",
+                "--fsync=off",
+                "--shared_buffers=16MB",
+            ])
             .arg(format!("--statement_timeout={}", PATIENCE.as_millis()))
-            .arg(format!("--unix_socket_directories={}", dir.path().display()))
+            .arg(format!(
+                "--unix_socket_directories={}",
+                dir.path().display()
+            ))
             .stderr(File::create(&log).unwrap())
             .spawn()
             .unwrap();
         let mut postgres = Self { server, dir };
         wait_until("PostgreSQL to start", || {
             let log = fs::read_to_string(&log).unwrap();
-            assert!(postgres.server.try_wait().unwrap().is_none(), "PostgreSQL did not start: {log}");
+            assert!(
+                postgres.server.try_wait().unwrap().is_none(),
+                "PostgreSQL did not start: {log}"
+            );
             log.contains("ready to accept connections")
         });
         note_beginning();
@@ -73,7 +93,14 @@ impl Postgres {
     pub fn session(&self) -> Session {
         let (output, writer) = std::io::pipe().unwrap();
         let psql = Command::new(program("psql"))
-            .args(["--no-psqlrc", "--quiet", "--no-align", "--tuples-only", "--username=postgres", "--port=5432"])
+            .args([
+                "--no-psqlrc",
+                "--quiet",
+                "--no-align",
+                "--tuples-only",
+                "--username=postgres",
+                "--port=5432",
+            ])
             .args(["--dbname=postgres", "--host"])
             .arg(self.dir.path())
             .stdin(Stdio::piped())
@@ -81,7 +108,10 @@ impl Postgres {
             .stderr(writer)
             .spawn()
             .unwrap();
-        Session { psql, output: BufReader::new(output) }
+        Session {
+            psql,
+            output: BufReader::new(output),
+        }
     }
 
     /// Returns once so many sessions wait for a lock.
@@ -111,7 +141,8 @@ impl Session {
     #[track_caller]
     pub fn run(&mut self, sql: &str) -> String {
         self.send(sql);
-        self.answer().unwrap_or_else(|error| panic!("{sql}\n{error}"))
+        self.answer()
+            .unwrap_or_else(|error| panic!("{sql}\n{error}"))
     }
 
     /// Runs SQL that must fail, and gives the error.
@@ -123,16 +154,27 @@ impl Session {
 
     /// Starts SQL without waiting for its [`Session::answer`].
     pub fn send(&mut self, sql: &str) {
-        writeln!(self.psql.stdin.as_ref().unwrap(), "{sql}\n;\n\\echo '{END_OF_ANSWER}'").unwrap();
+        writeln!(
+            self.psql.stdin.as_ref().unwrap(),
+            "{sql}\n;\n\\echo '{END_OF_ANSWER}'"
+        )
+        .unwrap();
     }
 
     pub fn answer(&mut self) -> Result<String, String> {
         let mut text = String::new();
         loop {
-            assert!(self.output.read_line(&mut text).unwrap() > 0, "psql ended: {text}");
+            assert!(
+                self.output.read_line(&mut text).unwrap() > 0,
+                "psql ended: {text}"
+            );
             if let Some(answer) = text.trim_end().strip_suffix(END_OF_ANSWER) {
                 let answer = answer.trim().to_owned();
-                return if answer.contains("ERROR:") { Err(answer) } else { Ok(answer) };
+                return if answer.contains("ERROR:") {
+                    Err(answer)
+                } else {
+                    Ok(answer)
+                };
             }
         }
     }
@@ -155,7 +197,11 @@ fn server_directory() -> TempDir {
 
 fn server_command(program: impl AsRef<OsStr>, dir: &Path) -> Command {
     let mut command = Command::new(program);
-    command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("PGDATA", dir.join("data")).current_dir(dir);
+    command
+        .env_clear()
+        .env("PATH", std::env::var_os("PATH").unwrap())
+        .env("PGDATA", dir.join("data"))
+        .current_dir(dir);
     if geteuid().is_root() {
         command.uid(NOBODY).gid(NOBODY);
     }
@@ -164,7 +210,13 @@ fn server_command(program: impl AsRef<OsStr>, dir: &Path) -> Command {
 
 /// Debian keeps the server's programs off the `PATH`, in a directory for each version.
 fn program(name: &str) -> PathBuf {
-    let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
-    let newest = versions.map(|version| version.path().join("bin")).filter(|bin| bin.join("initdb").exists()).max();
+    let versions = fs::read_dir("/usr/lib/postgresql")
+        .into_iter()
+        .flatten()
+        .flatten();
+    let newest = versions
+        .map(|version| version.path().join("bin"))
+        .filter(|bin| bin.join("initdb").exists())
+        .max();
     newest.unwrap_or_default().join(name)
 }

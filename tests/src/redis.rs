@@ -24,8 +24,10 @@ use crate::{Config, Port, wait_until};
 /// The config of one node of a fleet: `http`, after the secret that nodes share and a store named
 /// `fleet`. `store` is that store's URL and parameters.
 pub fn node(store: &str, http: &str) -> Config {
-    Config::new(format!("limit_id_secret %dir%/secret; limit_id_store fleet {store}; {http}"))
-        .file("secret", "the secret of one fleet\n")
+    Config::new(format!(
+        "limit_id_secret %dir%/secret; limit_id_store fleet {store}; {http}"
+    ))
+    .file("secret", "the secret of one fleet\n")
 }
 
 /// One server. Dropping it kills it.
@@ -55,18 +57,37 @@ impl Redis {
 
     fn launch(settings: &str, is_sentinel: bool) -> Self {
         let (port, dir) = (Port::reserve(), TempDir::new().unwrap());
-        let config = format!("bind 127.0.0.1\nport %port%\ndir {}\n{settings}\n", dir.path().display());
-        let config = if is_sentinel { config } else { format!("save \"\"\nrepl-diskless-sync-delay 0\n{config}") };
-        fs::write(dir.path().join("redis.conf"), config.replace("%port%", &port.number().to_string())).unwrap();
-        let cli_options = settings.lines().flat_map(|line| match line.trim().split_once(' ') {
-            Some(("requirepass", password)) => vec!["--no-auth-warning", "-a", password],
-            Some(("tls-ca-cert-file", file)) => vec!["--tls", "--cacert", file],
-            Some(("tls-cert-file", file)) => vec!["--cert", file],
-            Some(("tls-key-file", file)) => vec!["--key", file],
-            _ => Vec::new(),
-        });
+        let config = format!(
+            "bind 127.0.0.1\nport %port%\ndir {}\n{settings}\n",
+            dir.path().display()
+        );
+        let config = if is_sentinel {
+            config
+        } else {
+            format!("save \"\"\nrepl-diskless-sync-delay 0\n{config}")
+        };
+        fs::write(
+            dir.path().join("redis.conf"),
+            config.replace("%port%", &port.number().to_string()),
+        )
+        .unwrap();
+        let cli_options = settings
+            .lines()
+            .flat_map(|line| match line.trim().split_once(' ') {
+                Some(("requirepass", password)) => vec!["--no-auth-warning", "-a", password],
+                Some(("tls-ca-cert-file", file)) => vec!["--tls", "--cacert", file],
+                Some(("tls-cert-file", file)) => vec!["--cert", file],
+                Some(("tls-key-file", file)) => vec!["--key", file],
+                _ => Vec::new(),
+            });
         let cli_options = cli_options.map(String::from).collect();
-        let mut redis = Self { process: None, port, dir, is_sentinel, cli_options };
+        let mut redis = Self {
+            process: None,
+            port,
+            dir,
+            is_sentinel,
+            cli_options,
+        };
         redis.restart();
         redis
     }
@@ -75,13 +96,23 @@ impl Redis {
     pub fn restart(&mut self) {
         self.kill();
         let log = self.dir.path().join("log");
-        let program = std::env::var_os("REDIS_SERVER").map_or(PathBuf::from("redis-server"), PathBuf::from);
+        let program =
+            std::env::var_os("REDIS_SERVER").map_or(PathBuf::from("redis-server"), PathBuf::from);
         let mut command = Command::new(program);
-        command.arg(self.dir.path().join("redis.conf")).args(self.is_sentinel.then_some("--sentinel"));
-        let process = command.stdout(File::create(&log).unwrap()).spawn().expect("redis-server is not installed");
+        command
+            .arg(self.dir.path().join("redis.conf"))
+            .args(self.is_sentinel.then_some("--sentinel"));
+        let process = command
+            .stdout(File::create(&log).unwrap())
+            .spawn()
+            .expect("redis-server is not installed");
         let process = self.process.insert(process);
         wait_until("Redis to start", || {
-            assert!(process.try_wait().unwrap().is_none(), "Redis ended: {}", fs::read_to_string(&log).unwrap());
+            assert!(
+                process.try_wait().unwrap().is_none(),
+                "Redis ended: {}",
+                fs::read_to_string(&log).unwrap()
+            );
             TcpStream::connect(self.port.address()).is_ok()
         });
     }
@@ -122,19 +153,31 @@ impl Redis {
     /// Runs one command, and gives the reply as lines of text.
     pub fn cli(&self, command: &[&str]) -> String {
         let mut cli = Command::new("redis-cli");
-        let output = cli.args(["-p", &self.port().to_string()]).args(&self.cli_options).args(command).output().unwrap();
+        let output = cli
+            .args(["-p", &self.port().to_string()])
+            .args(&self.cli_options)
+            .args(command)
+            .output()
+            .unwrap();
         String::from_utf8_lossy(&output.stdout).trim().to_owned()
     }
 
     /// The keys of limits and records.
     pub fn keys(&self) -> Vec<String> {
-        self.cli(&["KEYS", "*{*"]).lines().map(String::from).collect()
+        self.cli(&["KEYS", "*{*"])
+            .lines()
+            .map(String::from)
+            .collect()
     }
 
     /// How many script calls it has had, leaving out the second try of one that met `NOSCRIPT`.
     pub fn script_calls(&self) -> u64 {
         let statistics = self.cli(&["INFO", "commandstats"]);
-        let calls = statistics.lines().find_map(|line| line.strip_prefix("cmdstat_evalsha:calls=")?.split(',').next());
+        let calls = statistics.lines().find_map(|line| {
+            line.strip_prefix("cmdstat_evalsha:calls=")?
+                .split(',')
+                .next()
+        });
         calls.map_or(0, |calls| calls.parse().unwrap())
     }
 }

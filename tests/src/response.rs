@@ -45,9 +45,10 @@ impl Response {
         let field = self.header(header).unwrap_or_default();
         let list: List = Parser::new(field).parse().expect(field);
         let to_policy = |entry| match entry {
-            ListEntry::Item(item) => {
-                Policy { name: item.bare_item.as_string().expect(field).to_string(), parameters: item.params }
-            }
+            ListEntry::Item(item) => Policy {
+                name: item.bare_item.as_string().expect(field).to_string(),
+                parameters: item.params,
+            },
             ListEntry::InnerList(_) => panic!("an inner list in {header}: {field}"),
         };
         list.into_iter().map(to_policy).collect()

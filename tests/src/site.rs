@@ -61,16 +61,21 @@ impl Site {
         let module = self.dir().join(MODULE);
         if config.loads_module && !Installation::get().is_static && !module.exists() {
             let built = &Installation::get().module;
-            fs::copy(built, module).unwrap_or_else(|error| panic!("{}: {error}; run scripts/build", built.display()));
+            fs::copy(built, module)
+                .unwrap_or_else(|error| panic!("{}: {error}; run scripts/build", built.display()));
         }
         for (path, content) in &config.files {
             self.write_file(path, content);
         }
         let mut text = config.nginx_conf();
         if config.has_http3 {
-            let [certificate, key] = ["server.pem", "server.key"].map(|file| self.authority().path(file));
+            let [certificate, key] =
+                ["server.pem", "server.key"].map(|file| self.authority().path(file));
             let tls = format!("ssl_certificate {certificate:?}; ssl_certificate_key {key:?}");
-            text = text.replace("%listen%", &format!("%listen%; listen {} quic reuseport; {tls}", self.http3()));
+            text = text.replace(
+                "%listen%",
+                &format!("%listen%; listen {} quic reuseport; {tls}", self.http3()),
+            );
         }
         self.write_file("nginx.conf", &text);
     }
@@ -95,9 +100,17 @@ impl Site {
 
     fn fill_placeholders(&self, text: &str) -> String {
         let (http1, http2) = (self.http1.address(), self.http2.address());
-        let enable_http2 = if Installation::get().has_http2_directive() { "; http2 on" } else { " http2" };
+        let enable_http2 = if Installation::get().has_http2_directive() {
+            "; http2 on"
+        } else {
+            " http2"
+        };
         let listen = format!("listen {http1} reuseport; listen {http2} reuseport{enable_http2}");
-        let load_module = if Installation::get().is_static { "" } else { LOAD_MODULE };
+        let load_module = if Installation::get().is_static {
+            ""
+        } else {
+            LOAD_MODULE
+        };
         text.replace(LOAD_MODULE, load_module)
             .replace("%listen%", &listen)
             .replace("%address%", &http1.to_string())

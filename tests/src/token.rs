@@ -6,7 +6,8 @@ use serde_json::Value;
 const SECRET: &[u8] = b"a secret that only the tests know";
 
 /// The key file that verifies [`signed`] tokens.
-pub const KEYS: &str = r#"{"keys":[{"kty":"oct","k":"YSBzZWNyZXQgdGhhdCBvbmx5IHRoZSB0ZXN0cyBrbm93"}]}"#;
+pub const KEYS: &str =
+    r#"{"keys":[{"kty":"oct","k":"YSBzZWNyZXQgdGhhdCBvbmx5IHRoZSB0ZXN0cyBrbm93"}]}"#;
 
 pub fn signed(claims: &Value) -> String {
     signed_with(SECRET, claims)
@@ -18,7 +19,12 @@ pub const PUBLIC_KEYS: &str =
 
 pub fn issued(claims: &Value) -> String {
     let pkcs8 = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20a seed that only the tests know.";
-    jsonwebtoken::encode(&Header::new(Algorithm::EdDSA), claims, &EncodingKey::from_ed_der(pkcs8)).unwrap()
+    jsonwebtoken::encode(
+        &Header::new(Algorithm::EdDSA),
+        claims,
+        &EncodingKey::from_ed_der(pkcs8),
+    )
+    .unwrap()
 }
 
 pub fn forged(claims: &Value) -> String {
@@ -26,5 +32,10 @@ pub fn forged(claims: &Value) -> String {
 }
 
 fn signed_with(secret: &[u8], claims: &Value) -> String {
-    jsonwebtoken::encode(&Header::default(), claims, &EncodingKey::from_secret(secret)).unwrap()
+    jsonwebtoken::encode(
+        &Header::default(),
+        claims,
+        &EncodingKey::from_secret(secret),
+    )
+    .unwrap()
 }

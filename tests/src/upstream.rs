@@ -30,7 +30,14 @@ pub struct Reply {
 
 impl Reply {
     pub fn status(status: u16) -> Self {
-        Self { status, headers: Headers::default(), body: Vec::new(), chunk_size: None, raw: None, held_before: None }
+        Self {
+            status,
+            headers: Headers::default(),
+            body: Vec::new(),
+            chunk_size: None,
+            raw: None,
+            held_before: None,
+        }
     }
 
     pub fn ok() -> Self {
@@ -39,12 +46,17 @@ impl Reply {
 
     /// Accepts a WebSocket upgrade, then echoes bytes until the other side closes.
     pub fn websocket() -> Self {
-        Self::status(101).header("Connection", "Upgrade").header("Upgrade", "websocket")
+        Self::status(101)
+            .header("Connection", "Upgrade")
+            .header("Upgrade", "websocket")
     }
 
     /// Writes exactly these bytes and closes: a response cut short, or none at all.
     pub fn raw(bytes: impl Into<Vec<u8>>) -> Self {
-        Self { raw: Some(bytes.into()), ..Self::ok() }
+        Self {
+            raw: Some(bytes.into()),
+            ..Self::ok()
+        }
     }
 
     pub fn header(mut self, name: &str, value: &str) -> Self {
@@ -126,7 +138,10 @@ struct State {
 impl Upstream {
     pub fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let upstream = Self { address: listener.local_addr().unwrap(), shared: Arc::default() };
+        let upstream = Self {
+            address: listener.local_addr().unwrap(),
+            shared: Arc::default(),
+        };
         let shared = Arc::clone(&upstream.shared);
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
@@ -164,7 +179,9 @@ impl Upstream {
 
     #[track_caller]
     pub fn wait_until_holding(&self, count: usize) {
-        wait_until(&format!("the upstream to hold {count} requests"), || self.held() >= count);
+        wait_until(&format!("the upstream to hold {count} requests"), || {
+            self.held() >= count
+        });
     }
 
     /// Answers every request that is held now.
@@ -199,8 +216,11 @@ impl Shared {
             (state.script.clone(), state.releases)
         };
         let reply = script.map_or_else(|| Reply::usual(&request), |script| script(&request));
-        let (is_upgrade, held_before, bytes) = (reply.status == 101, reply.held_before, reply.into_bytes());
-        let pause = held_before.and_then(|text| (0..=bytes.len()).find(|&at| bytes[at..].starts_with(text.as_bytes())));
+        let (is_upgrade, held_before, bytes) =
+            (reply.status == 101, reply.held_before, reply.into_bytes());
+        let pause = held_before.and_then(|text| {
+            (0..=bytes.len()).find(|&at| bytes[at..].starts_with(text.as_bytes()))
+        });
         if let Some(pause) = pause {
             stream.write_all(&bytes[..pause])?;
             self.wait_for_release(releases);

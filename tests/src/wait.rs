@@ -37,13 +37,20 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 /// Polls until `condition` holds, which the manual promises within so many seconds from now.
 #[track_caller]
 pub fn wait_within(seconds: u64, what: &str, mut condition: impl FnMut() -> bool) {
-    let grace = if Installation::is_wrapped() { WRAPPED_GRACE } else { GRACE };
+    let grace = if Installation::is_wrapped() {
+        WRAPPED_GRACE
+    } else {
+        GRACE
+    };
     let deadline = Instant::now() + Duration::from_secs(seconds) + grace;
     wait_until(what, || {
         // Read first, so that a slow probe is not held against the server.
         let is_late = Instant::now() > deadline;
         let holds = condition();
-        assert!(holds || !is_late, "waited over {seconds} seconds, and {grace:?} more, for {what}");
+        assert!(
+            holds || !is_late,
+            "waited over {seconds} seconds, and {grace:?} more, for {what}"
+        );
         holds
     });
 }
@@ -60,7 +67,10 @@ pub fn in_parallel<T: Send>(count: usize, job: impl Fn(usize) -> T + Sync) -> Ve
                 })
             })
             .collect();
-        threads.into_iter().map(|thread| thread.join().expect("a parallel job failed")).collect()
+        threads
+            .into_iter()
+            .map(|thread| thread.join().expect("a parallel job failed"))
+            .collect()
     })
 }
 
@@ -77,8 +87,15 @@ pub(crate) fn note_beginning() {
 /// It may have shrunk by the time that the test has taken, and by a second of rounding.
 #[track_caller]
 pub fn assert_counts_down_from(start: i64, seconds: i64) {
-    let beginning = BEGINNING.with(|beginning| beginning.get().copied()).expect("this thread has started no server");
-    let passed = (beginning.elapsed() + Duration::from_secs(1)).min(PATIENCE).as_secs();
+    let beginning = BEGINNING
+        .with(|beginning| beginning.get().copied())
+        .expect("this thread has started no server");
+    let passed = (beginning.elapsed() + Duration::from_secs(1))
+        .min(PATIENCE)
+        .as_secs();
     let least = (start - passed as i64).max(1);
-    assert!((least..=start).contains(&seconds), "{seconds} is not what remains of {start} seconds after {passed}");
+    assert!(
+        (least..=start).contains(&seconds),
+        "{seconds} is not what remains of {start} seconds after {passed}"
+    );
 }

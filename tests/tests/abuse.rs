@@ -10,7 +10,8 @@ mod statuses;
 use limit_id_tests::redis::{Redis, node};
 use limit_id_tests::{Config, Nginx, Reply, Request, body};
 
-/// The zone `z` is `KEY … LIMIT`, and the server has these `lines`. The upstream answers with the header `Answer`.
+/// The zone `z` is `KEY … LIMIT`, and the server has these `lines`. The upstream answers with the
+/// header `Answer`.
 fn http(zone: &str, lines: &str) -> String {
     format!(
         "limit_id_key $caller $arg_u ip;
@@ -29,8 +30,17 @@ fn http(zone: &str, lines: &str) -> String {
 fn start_with(config: Config) -> Nginx {
     let nginx = config.start();
     nginx.upstream().reply_with(|request| {
-        let reply = Reply::status(request.headers.get("Answer").map_or(200, |status| status.parse().unwrap()));
-        if request.path.starts_with("/hold") { reply.held() } else { reply }
+        let reply = Reply::status(
+            request
+                .headers
+                .get("Answer")
+                .map_or(200, |status| status.parse().unwrap()),
+        );
+        if request.path.starts_with("/hold") {
+            reply.held()
+        } else {
+            reply
+        }
     });
     nginx
 }
@@ -40,7 +50,10 @@ fn start(zone: &str, lines: &str) -> Nginx {
 }
 
 fn start_stored(redis: &Redis, workers: usize, zone: &str, lines: &str) -> Nginx {
-    let config = node(&format!("{} timeout=30s", redis.url()), &http(&format!("{zone} store=fleet"), lines));
+    let config = node(
+        &format!("{} timeout=30s", redis.url()),
+        &http(&format!("{zone} store=fleet"), lines),
+    );
     let nginx = start_with(config.workers(workers));
     crate::fleet::wait_until_up(&nginx);
     nginx
@@ -59,7 +72,10 @@ fn login(account: impl std::fmt::Display, answer: u16) -> Request {
 }
 
 fn forgive(nginx: &Nginx) {
-    assert_eq!(nginx.status(Request::new("DELETE", "/limits/zones/z/keys/ip:127.0.0.1")), 200);
+    assert_eq!(
+        nginx.status(Request::new("DELETE", "/limits/zones/z/keys/ip:127.0.0.1")),
+        200
+    );
 }
 
 fn passed(nginx: &Nginx, count: usize, request: impl Fn(usize) -> Request) -> usize {

@@ -110,6 +110,9 @@ fn binary_remote_addr_is_one_key_whether_or_not_something_has_read_it_before() {
     );
     for address in ["203.0.113.7", "203.0.113.8", "2001:db8::1"] {
         let status = |path| nginx.status(Request::get(path).header("X-Forwarded-For", address));
-        assert_eq!(["/", "/read", "/", "/read"].map(status), [200, 200, 429, 429]);
+        assert_eq!(
+            ["/", "/read", "/", "/read"].map(status),
+            [200, 200, 429, 429]
+        );
     }
 }

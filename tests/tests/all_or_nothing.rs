@@ -93,7 +93,8 @@ fn racing_workers_keep_three_limits_exact_in_either_order() {
 
     let passes = in_parallel(CLIENTS, |client| {
         let mut connection = nginx.connect();
-        let passes = |key: &usize| connection.send(format!("/{}?k={key}", client % 2)).status == 200;
+        let passes =
+            |key: &usize| connection.send(format!("/{}?k={key}", client % 2)).status == 200;
         (0..KEYS).filter(passes).collect::<Vec<_>>()
     });
 
@@ -119,7 +120,9 @@ fn racing_requests_with_overlapping_values_never_deadlock_or_overshoot() {
     .workers(4)
     .start();
     let orders = ["/?k=a&k=b&k=c", "/?k=c&k=b&k=a", "/?k=b&k=c&k=a"];
-    let passed = in_parallel(CLIENTS, |client| nginx.connect().count_status(200, [orders[client % 3]; 150]));
+    let passed = in_parallel(CLIENTS, |client| {
+        nginx.connect().count_status(200, [orders[client % 3]; 150])
+    });
     assert_eq!(passed.iter().sum::<usize>(), 1000);
 }
 

@@ -15,7 +15,11 @@ fn command() -> Command {
 
 #[track_caller]
 fn text_of(output: Output) -> String {
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     String::from_utf8(output.stdout).unwrap()
 }
 
@@ -24,7 +28,9 @@ struct Files(TempDir);
 
 impl Files {
     fn new(conf: &str, log: &str) -> Self {
-        Self(TempDir::new().unwrap()).with("conf", conf).with("log", log)
+        Self(TempDir::new().unwrap())
+            .with("conf", conf)
+            .with("log", log)
     }
 
     fn with(self, name: &str, content: impl AsRef<[u8]>) -> Self {
@@ -33,7 +39,11 @@ impl Files {
     }
 
     fn run(&self, arguments: &str) -> Output {
-        command().args(arguments.split(' ')).current_dir(&self.0).output().unwrap()
+        command()
+            .args(arguments.split(' '))
+            .current_dir(&self.0)
+            .output()
+            .unwrap()
     }
 
     #[track_caller]
@@ -55,7 +65,10 @@ impl Files {
 
     #[track_caller]
     fn statuses(&self) -> Vec<String> {
-        self.text("replay conf log --each").lines().map(|line| line.split(' ').nth(2).unwrap().to_owned()).collect()
+        self.text("replay conf log --each")
+            .lines()
+            .map(|line| line.split(' ').nth(2).unwrap().to_owned())
+            .collect()
     }
 }
 
@@ -64,5 +77,4 @@ fn combined(address: &str, second: u32, path: &str) -> String {
     format!("{address} - - [{time}] \"GET {path} HTTP/1.1\" 200 5 \"-\" \"curl \\x22x\\x22\"\n")
 }
 
-const TWO_AN_HOUR: &str =
-    "limit_id_key $caller ip; limit_id_zone $caller zone=z:1m quota=2/1h; server { limit_id zone=z; }";
+const TWO_AN_HOUR: &str = "limit_id_key $caller ip; limit_id_zone $caller zone=z:1m quota=2/1h; server { limit_id zone=z; }";

@@ -155,7 +155,10 @@ fn a_bad_zone_option_is_refused() {
 
 #[test]
 fn a_zone_is_defined_once() {
-    assert_refused(|second| format!("{ZONES} {second};"), &[("limit_id_zone all zone=pace:64k rate=1r/s", "pace", "")]);
+    assert_refused(
+        |second| format!("{ZONES} {second};"),
+        &[("limit_id_zone all zone=pace:64k rate=1r/s", "pace", "")],
+    );
 }
 
 #[test]
@@ -182,9 +185,17 @@ fn a_bad_limit_parameter_is_refused() {
             ("limit_id zone=pace quickly", "quickly", "burst"),
             ("limit_id zone=pace burst=lots", "burst=lots", ""),
             ("limit_id zone=pace burst=-1", "burst=-1", ""),
-            ("limit_id zone=pace burst=99999999999", "burst=99999999999", ""),
+            (
+                "limit_id zone=pace burst=99999999999",
+                "burst=99999999999",
+                "",
+            ),
             ("limit_id zone=pace delay=soon", "delay=soon", ""),
-            ("limit_id zone=pace burst=5 nodelay delay=2", "delay=2", "nodelay"),
+            (
+                "limit_id zone=pace burst=5 nodelay delay=2",
+                "delay=2",
+                "nodelay",
+            ),
             ("limit_id zone=slots concurrent=0", "concurrent=0", ""),
             ("limit_id zone=pace off burst=5", "off", ""),
         ],
@@ -242,8 +253,16 @@ fn keys_zones_and_the_secret_belong_in_http() {
         in_location,
         &[
             ("limit_id_key $k ip", "limit_id_key", "not allowed here"),
-            ("limit_id_zone all zone=z:1m rate=1r/s", "limit_id_zone", "not allowed here"),
-            ("limit_id_secret secret", "limit_id_secret", "not allowed here"),
+            (
+                "limit_id_zone all zone=z:1m rate=1r/s",
+                "limit_id_zone",
+                "not allowed here",
+            ),
+            (
+                "limit_id_secret secret",
+                "limit_id_secret",
+                "not allowed here",
+            ),
         ],
     );
 }
@@ -251,11 +270,17 @@ fn keys_zones_and_the_secret_belong_in_http() {
 #[test]
 fn a_missing_or_empty_secret_file_is_refused() {
     Config::new("limit_id_secret absent.key;").assert_refused(&["absent.key\"", "No such file"]);
-    Config::new("limit_id_secret empty.key;").file("empty.key", "").assert_refused(&["empty.key\""]);
-    let utf_16: Vec<u8> = "\u{FEFF}0123456789abcdef\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    Config::new("limit_id_secret empty.key;")
+        .file("empty.key", "")
+        .assert_refused(&["empty.key\""]);
+    let utf_16: Vec<u8> = "\u{FEFF}0123456789abcdef\r\n"
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     let wide = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&wide, utf_16).unwrap();
-    Config::new(format!("limit_id_secret {};", wide.path().display())).assert_refused(&["is UTF-16"]);
+    Config::new(format!("limit_id_secret {};", wide.path().display()))
+        .assert_refused(&["is UTF-16"]);
 }
 
 #[test]
@@ -270,16 +295,22 @@ fn a_constant_that_was_meant_as_a_key_is_refused() {
             ("header=X-API-Key", "header=X-API-Key", "limit_id_key"),
         ],
     );
-    Config::new("limit_id_zone header zone=z:64k rate=1r/s;").check().unwrap();
+    Config::new("limit_id_zone header zone=z:64k rate=1r/s;")
+        .check()
+        .unwrap();
 }
 
 #[test]
 fn a_key_that_no_location_confirms_gets_a_warning() {
     let key = "limit_id_key $caller authorization ip confirm=1m;";
     let output = Config::new(key).check().unwrap();
-    assert!(output.contains(r#""$caller" has confirm=, but no location has "limit_id_confirm""#), "{output}");
+    assert!(
+        output.contains(r#""$caller" has confirm=, but no location has "limit_id_confirm""#),
+        "{output}"
+    );
 
-    let confirmed = format!("server {{ %listen%; location / {{ limit_id_confirm $caller; }} }} {key}");
+    let confirmed =
+        format!("server {{ %listen%; location / {{ limit_id_confirm $caller; }} }} {key}");
     let output = Config::new(confirmed).check().unwrap();
     assert!(!output.contains("[warn]"), "{output}");
 }

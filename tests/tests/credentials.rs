@@ -68,7 +68,11 @@ fn percent_encoding_does_not_matter() {
 fn a_base64_token_is_the_same_in_a_header_and_escaped_in_the_query() {
     assert_one_identity(
         with("Authorization", "Bearer a+b/cd=="),
-        &[Request::get("/?key=a%2Bb%2Fcd%3D%3D"), with("Cookie", "session=a+b/cd=="), with("X-API-Key", "a+b/cd==")],
+        &[
+            Request::get("/?key=a%2Bb%2Fcd%3D%3D"),
+            with("Cookie", "session=a+b/cd=="),
+            with("X-API-Key", "a+b/cd=="),
+        ],
     );
 }
 
@@ -89,7 +93,10 @@ fn cookie_quotes_and_spacing_do_not_matter() {
 fn base64_padding_in_basic_does_not_matter() {
     assert_one_identity(
         with("Authorization", "Basic YWw6cA=="),
-        &[with("Authorization", "Basic YWw6cA"), with("Authorization", "basic YWw6cA=")],
+        &[
+            with("Authorization", "Basic YWw6cA"),
+            with("Authorization", "basic YWw6cA="),
+        ],
     );
 }
 
@@ -147,7 +154,8 @@ fn a_refusal_charges_none_of_the_values() {
 #[test]
 fn more_than_64_values_give_400() {
     let nginx = Nginx::start(ONE_REQUEST_EACH);
-    let with_values = |count| (0..count).fold("/?".to_owned(), |path, n| path + &format!("key=v{n}&"));
+    let with_values =
+        |count| (0..count).fold("/?".to_owned(), |path, n| path + &format!("key=v{n}&"));
 
     let too_many = nginx.send(with_values(65));
     assert_eq!(too_many.status, 400);

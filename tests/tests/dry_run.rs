@@ -99,7 +99,10 @@ fn a_dry_run_sends_no_headers() {
         let response = nginx.send(path);
         let headers = format!("{:?}", response.headers).to_lowercase();
         assert_eq!(response.status, 200);
-        assert!(!headers.contains("ratelimit") && !headers.contains("retry"), "{path}: {headers}");
+        assert!(
+            !headers.contains("ratelimit") && !headers.contains("retry"),
+            "{path}: {headers}"
+        );
     }
 }
 
@@ -132,5 +135,11 @@ fn a_dry_runs_failure_is_counted_once_however_often_the_request_waits() {
          server { %listen%; location / { limit_id zone=trial dry_run; limit_id zone=pace burst=5; empty_gif; } }",
     );
     assert_eq!(nginx.statuses("/", 3), [200; 3]);
-    assert_eq!(nginx.error_log().lines_with("dry run, would answer 400").len(), 3);
+    assert_eq!(
+        nginx
+            .error_log()
+            .lines_with("dry run, would answer 400")
+            .len(),
+        3
+    );
 }

@@ -17,8 +17,15 @@ fn forwarded_for(addresses: &str) -> Request {
 #[test]
 fn api_limits_a_callers_burst_whichever_header_names_it() {
     let api = Example::start("api.conf");
-    assert_eq!(api.run_into_limit(|_| orders("alice")), (21, "burst".into()));
-    assert_eq!(api.nginx.status(Request::get("/api/orders").header("X-API-Key", "alice")), 429);
+    assert_eq!(
+        api.run_into_limit(|_| orders("alice")),
+        (21, "burst".into())
+    );
+    assert_eq!(
+        api.nginx
+            .status(Request::get("/api/orders").header("X-API-Key", "alice")),
+        429
+    );
     assert_eq!(api.nginx.status(orders("bob")), 200);
 }
 
@@ -39,9 +46,15 @@ fn api_limits_a_callers_requests_in_flight() {
 #[test]
 fn api_holds_invented_tokens_to_their_address() {
     let api = Example::start("api.conf");
-    assert_eq!(api.run_into_limit(|n| orders(&format!("invented-{n}"))), (201, "address".into()));
+    assert_eq!(
+        api.run_into_limit(|n| orders(&format!("invented-{n}"))),
+        (201, "address".into())
+    );
     assert_eq!(api.nginx.status("/health"), 200);
-    assert_eq!(api.nginx.status(orders("bob").from_address("127.0.0.2")), 200);
+    assert_eq!(
+        api.nginx.status(orders("bob").from_address("127.0.0.2")),
+        200
+    );
 }
 
 #[test]
@@ -57,7 +70,10 @@ fn api_logs_a_label_in_place_of_the_credential() {
     assert_eq!(nginx.status(orders("s3cret")), 200);
     nginx.stop();
     let log = nginx.read_file("logs/access.log");
-    assert!(log.contains("caller=hash:") && !log.contains("s3cret"), "{log}");
+    assert!(
+        log.contains("caller=hash:") && !log.contains("s3cret"),
+        "{log}"
+    );
 }
 
 #[test]
@@ -68,7 +84,10 @@ fn site_refuses_the_sixth_login_in_words_and_still_shows_pages() {
     let refusal = nginx.send(Request::post("/password-reset", "email=a@example.com"));
     let wait = refusal.number("Retry-After");
     assert_eq!(refusal.status, 429);
-    assert_eq!(refusal.text(), format!("Too many attempts. Try again in {wait} seconds.\n"));
+    assert_eq!(
+        refusal.text(),
+        format!("Too many attempts. Try again in {wait} seconds.\n")
+    );
     assert_eq!([nginx.status("/login"), nginx.status("/")], [200, 200]);
 }
 
@@ -77,7 +96,10 @@ fn site_counts_static_files_apart_from_pages() {
     // A delay would last hours at the slowed rate.
     let site = Example::start_edited("site.conf", &[("delay=20", "nodelay")]);
     assert_eq!(site.nginx.statuses("/static/app.css", 100), [200; 100]);
-    assert_eq!(site.run_into_limit(|_| Request::get("/")), (41, "pages".into()));
+    assert_eq!(
+        site.run_into_limit(|_| Request::get("/")),
+        (41, "pages".into())
+    );
     assert_eq!(site.nginx.status("/static/app.css"), 200);
 }
 
@@ -85,13 +107,19 @@ fn site_counts_static_files_apart_from_pages() {
 fn site_shuts_a_scanner_out() {
     let site = Example::start_edited("site.conf", &[("delay=20", "nodelay")]);
     site.nginx.upstream().reply_with(|_| Reply::status(404));
-    assert_eq!(site.run_into_limit(|n| Request::get(&format!("/{n}.php"))), (20, "scanning".into()));
+    assert_eq!(
+        site.run_into_limit(|n| Request::get(&format!("/{n}.php"))),
+        (20, "scanning".into())
+    );
 }
 
 #[test]
 fn site_never_refuses_the_allow_list() {
     let site = Example::start("site.conf");
-    assert_eq!(site.nginx.statuses(login().from_address("127.0.0.2"), 60), [200; 60]);
+    assert_eq!(
+        site.nginx.statuses(login().from_address("127.0.0.2"), 60),
+        [200; 60]
+    );
 }
 
 #[test]
@@ -122,7 +150,10 @@ fn behind_a_proxy_a_large_body_is_refused() {
 
 #[test]
 fn behind_a_proxy_a_stalled_application_times_out_and_frees_the_slot() {
-    let edits = [("proxy_read_timeout    30s", "proxy_read_timeout 1s"), ("concurrent=10", "concurrent=1")];
+    let edits = [
+        ("proxy_read_timeout    30s", "proxy_read_timeout 1s"),
+        ("concurrent=10", "concurrent=1"),
+    ];
     let Example { nginx, .. } = &Example::start_edited("behind-proxy.conf", &edits);
     assert_eq!(nginx.status("/hold"), 504);
     nginx.wait_for_status("/", 200);

@@ -113,7 +113,11 @@ fn a_full_concurrent_zone_answers_503_until_slots_come_back() {
          server { %listen%; location / { limit_id zone=slots; proxy_pass http://%upstream%; } }",
     );
     nginx.upstream().reply_with(|_| Reply::ok().held());
-    let path = |request: usize| (0..VALUES).fold("/?".to_owned(), |path, n| path + &format!("k={request}-{n}&"));
+    let path = |request: usize| {
+        (0..VALUES).fold("/?".to_owned(), |path, n| {
+            path + &format!("k={request}-{n}&")
+        })
+    };
     let requests = 2 * CAPACITY / VALUES;
     let mut clients: Vec<_> = (0..requests).map(|n| nginx.begin(path(n))).collect();
     let mut last = clients.pop().unwrap();
@@ -140,7 +144,12 @@ fn newcomers_to_a_full_zone_are_still_limited() {
         ));
         let mut client = nginx.connect();
         client.count_status(200, (0..4 * CAPACITY).map(|n| format!("/old?k=old{n}")));
-        let passed: usize = (0..20).map(|_| client.count_status(200, keys("new", 100))).sum();
-        assert!((1000..=1100).contains(&passed), "{quota}, {spent}: {passed}");
+        let passed: usize = (0..20)
+            .map(|_| client.count_status(200, keys("new", 100)))
+            .sum();
+        assert!(
+            (1000..=1100).contains(&passed),
+            "{quota}, {spent}: {passed}"
+        );
     }
 }

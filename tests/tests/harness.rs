@@ -28,7 +28,10 @@ fn a_whole_file_shares_no_path_with_other_tests() {
     let text = "events {} http { server { %listen%; location / { empty_gif; } } }";
     let nginx = Config::whole_file(text).without_module().start();
     assert_eq!(nginx.status("/"), 200);
-    assert_eq!(nginx.read_file("nginx.pid").trim(), nginx.master_pid().to_string());
+    assert_eq!(
+        nginx.read_file("nginx.pid").trim(),
+        nginx.master_pid().to_string()
+    );
     assert!(nginx.wait_for_lines("access.log", 1)[0].contains("GET / "));
     assert!(nginx.dir().join("proxy_temp").is_dir());
 }
@@ -80,10 +83,15 @@ fn every_file_of_tests_is_part_of_the_suite() {
     let mut parents = vec![(root.join("suite.rs"), root)];
     while let Some((parent, directory)) = parents.pop() {
         let text = std::fs::read_to_string(&parent).unwrap();
-        for path in directory.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+        for path in directory
+            .read_dir()
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+        {
             if path.is_dir() {
                 parents.push((path.with_extension("rs"), path));
-            } else if path != parent && path.extension().is_some_and(|extension| extension == "rs") {
+            } else if path != parent && path.extension().is_some_and(|extension| extension == "rs")
+            {
                 let line = format!("mod {};", path.file_stem().unwrap().display());
                 assert!(text.contains(&line), "{} lacks `{line}`", parent.display());
             }

@@ -34,7 +34,8 @@ pub fn gateway(zone: &str, location: &str) -> String {
     )
 }
 
-/// Starts nginx before an application that creates a numbered order for each call, and holds calls to `/hold`.
+/// Starts nginx before an application that creates a numbered order for each call, and holds calls
+/// to `/hold`.
 pub fn shop(config: impl Into<Config>) -> Nginx {
     let (nginx, orders) = (Nginx::start(config), AtomicUsize::new(1));
     nginx.upstream().reply_with(move |request| {
@@ -43,13 +44,19 @@ pub fn shop(config: impl Into<Config>) -> Nginx {
             .header("Content-Type", "application/json")
             .header("Location", &format!("/orders/{number}"))
             .body(format!("{{\"order\":{number}}}"));
-        if request.path.starts_with("/hold") { reply.held() } else { reply }
+        if request.path.starts_with("/hold") {
+            reply.held()
+        } else {
+            reply
+        }
     });
     nginx
 }
 
 fn order_by(owner: &str, path: &str, key: &str) -> Request {
-    Request::post(path, r#"{"title":"a book"}"#).bearer(owner).header("Idempotency-Key", key)
+    Request::post(path, r#"{"title":"a book"}"#)
+        .bearer(owner)
+        .header("Idempotency-Key", key)
 }
 
 pub fn order_at(path: &str, key: &str) -> Request {
@@ -66,22 +73,36 @@ pub fn is_replay(response: &Response) -> bool {
 
 /// Retries as a client would, while the answer is 409.
 pub fn retry(nginx: &Nginx, request: &Request) -> Response {
-    wait_for("the first request to end", || Some(nginx.send(request)).filter(|response| response.status != 409))
+    wait_for("the first request to end", || {
+        Some(nginx.send(request)).filter(|response| response.status != 409)
+    })
 }
 
 /// The same, for a key that `lock_timeout` frees within so many seconds.
 #[track_caller]
 fn retry_within(seconds: u64, nginx: &Nginx, request: &Request) -> Response {
     let mut answer = None;
-    wait_within(seconds, "lock_timeout", || answer.insert(nginx.send(request)).status != 409);
+    wait_within(seconds, "lock_timeout", || {
+        answer.insert(nginx.send(request)).status != 409
+    });
     answer.unwrap()
 }
 
 #[track_caller]
 pub fn assert_replays(replay: &Response, first: &Response) {
-    assert!(!is_replay(first) && is_replay(replay), "{:?} after {:?}", replay.headers, first.headers);
+    assert!(
+        !is_replay(first) && is_replay(replay),
+        "{:?} after {:?}",
+        replay.headers,
+        first.headers
+    );
     assert_eq!(replay.status, first.status);
-    assert!(replay.body == first.body, "{} bytes after {}", replay.body.len(), first.body.len());
+    assert!(
+        replay.body == first.body,
+        "{} bytes after {}",
+        replay.body.len(),
+        first.body.len()
+    );
     for name in ["Location", "Content-Type", "Idempotent-Body-Omitted"] {
         assert_eq!(replay.header(name), first.header(name), "{name}");
     }
@@ -89,9 +110,16 @@ pub fn assert_replays(replay: &Response, first: &Response) {
 
 #[track_caller]
 pub fn assert_problem(response: &Response, status: u16, words: &str) {
-    assert_eq!((response.status, response.header("Content-Type")), (status, Some("application/problem+json")));
+    assert_eq!(
+        (response.status, response.header("Content-Type")),
+        (status, Some("application/problem+json"))
+    );
     assert_eq!(response.json()["status"], status);
-    assert!(response.json()["detail"].as_str().unwrap().contains(words), "{}", response.text());
+    assert!(
+        response.json()["detail"].as_str().unwrap().contains(words),
+        "{}",
+        response.text()
+    );
 }
 
 /// Bytes that show a part that is lost, repeated or out of place.

@@ -28,24 +28,44 @@ fn site(lines: &str) -> Config {
 }
 
 fn who(nginx: &Nginx, token: &str) -> String {
-    nginx.send(Request::get("/who").bearer(token)).text().trim_end().replace("ip:127.0.0.1 ", "")
+    nginx
+        .send(Request::get("/who").bearer(token))
+        .text()
+        .trim_end()
+        .replace("ip:127.0.0.1 ", "")
 }
 
 fn wait_for_every_worker(nginx: &Nginx, token: &str, expected: &str) {
     let request = Request::get("/who").bearer(token);
-    let agrees = |worker| nginx.connect_to(worker).send(&request).text().contains(expected);
+    let agrees = |worker| {
+        nginx
+            .connect_to(worker)
+            .send(&request)
+            .text()
+            .contains(expected)
+    };
     wait_until(expected, || nginx.worker_pids().into_iter().all(agrees));
 }
 
 fn output_of(program: &str, arguments: &[&str]) -> String {
-    let output = Command::new(program).args(arguments).current_dir(repository_root()).output().expect(program);
+    let output = Command::new(program)
+        .args(arguments)
+        .current_dir(repository_root())
+        .output()
+        .expect(program);
     assert!(output.status.success(), "{output:?}");
     String::from_utf8(output.stdout).unwrap()
 }
 
 /// A JWKS, and alice's token for each algorithm. Each key's id is its algorithm.
 fn minted(algorithms: &[&str]) -> (String, Vec<String>) {
-    let made: serde_json::Value =
-        serde_json::from_str(&output_of("node", &[&["tests/node/tokens.js"], algorithms].concat())).unwrap();
-    (serde_json::json!({"keys": made["keys"]}).to_string(), serde_json::from_value(made["tokens"].clone()).unwrap())
+    let made: serde_json::Value = serde_json::from_str(&output_of(
+        "node",
+        &[&["tests/node/tokens.js"], algorithms].concat(),
+    ))
+    .unwrap();
+    (
+        serde_json::json!({"keys": made["keys"]}).to_string(),
+        serde_json::from_value(made["tokens"].clone()).unwrap(),
+    )
 }

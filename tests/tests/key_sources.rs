@@ -10,7 +10,10 @@ fn label(nginx: &Nginx, request: impl Into<Request>) -> String {
 fn assert_is_hash_label(label: &str) {
     let digits = label.strip_prefix("hash:").expect(label);
     let is_digit = |c| matches!(c, '0'..='9' | 'a'..='f');
-    assert!(digits.len() == 16 && digits.chars().all(is_digit), "{label}");
+    assert!(
+        digits.len() == 16 && digits.chars().all(is_digit),
+        "{label}"
+    );
 }
 
 #[test]
@@ -137,10 +140,16 @@ fn a_missing_required_key_gives_400_that_names_it_and_charges_nothing() {
     let missing = nginx.send("/");
     assert_eq!(missing.status, 400);
     let detail = missing.json()["detail"].to_string().to_lowercase();
-    assert!(detail.contains("x-api-key") && detail.contains("session"), "{detail}");
+    assert!(
+        detail.contains("x-api-key") && detail.contains("session"),
+        "{detail}"
+    );
     assert_eq!(missing.header("Retry-After"), None);
     assert_eq!(nginx.status("/open"), 200);
-    assert_eq!(nginx.status(Request::get("/").header("X-API-Key", "k")), 200);
+    assert_eq!(
+        nginx.status(Request::get("/").header("X-API-Key", "k")),
+        200
+    );
 }
 
 #[test]
@@ -179,8 +188,9 @@ fn the_hash_key_is_random_unless_a_secret_fixes_it() {
                 limit_id_zone $caller zone=z:64k quota=1/1h;
                 server { %listen%; return 200 $caller; }";
     let label_under = |config: Config| label(&config.start(), Request::get("/").bearer("t"));
-    let with_secret =
-        |secret: &str| Config::new(format!("limit_id_secret secret; {site}")).file("secret", secret.repeat(32));
+    let with_secret = |secret: &str| {
+        Config::new(format!("limit_id_secret secret; {site}")).file("secret", secret.repeat(32))
+    };
 
     assert_ne!(label_under(site.into()), label_under(site.into()));
     assert_eq!(label_under(with_secret("a")), label_under(with_secret("a")));

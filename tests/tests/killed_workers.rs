@@ -45,7 +45,9 @@ fn the_slots_of_a_living_worker_stay_held() {
     nginx.kill_worker(workers[0]);
     // Another worker could still hold the slot of this request when the next one comes.
     let mut probe = nginx.connect_to(workers[1]);
-    wait_within(2, "the dead worker's slot", || probe.send("/").status == 200);
+    wait_within(2, "the dead worker's slot", || {
+        probe.send("/").status == 200
+    });
 
     let _next = hold_through(&nginx, workers[1]);
     assert_eq!(nginx.status("/"), 429);
@@ -103,6 +105,11 @@ fn killing_busy_workers_blocks_nobody_and_loses_no_charge() {
 
     let charged = (QUOTA - nginx.send("/").remaining("total") - 1) as usize;
     let (passed, broken) = (passed.load(Relaxed), broken.load(Relaxed));
-    assert!((passed..=passed + broken).contains(&charged), "{charged} charged, {passed} passed, {broken} broken");
-    wait_within(2, "every slot to come back", || nginx.send("/").remaining("slots") == 99);
+    assert!(
+        (passed..=passed + broken).contains(&charged),
+        "{charged} charged, {passed} passed, {broken} broken"
+    );
+    wait_within(2, "every slot to come back", || {
+        nginx.send("/").remaining("slots") == 99
+    });
 }

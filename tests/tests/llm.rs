@@ -49,15 +49,23 @@ fn start(limit: &str, lines: &str) -> Nginx {
 
 /// 10,000 tokens an hour, with further lines.
 fn tokens(lines: &str) -> Nginx {
-    start("quota=10000/1h unit=tokens", &format!("limit_id zone=z; {lines}"))
+    start(
+        "quota=10000/1h unit=tokens",
+        &format!("limit_id zone=z; {lines}"),
+    )
 }
 
 /// In the zone's unit.
 fn spent(nginx: &Nginx) -> serde_json::Value {
-    nginx.send(Request::get("/limits/zones/z/keys/ip:127.0.0.1")).json()["spent"].clone()
+    nginx
+        .send(Request::get("/limits/zones/z/keys/ip:127.0.0.1"))
+        .json()["spent"]
+        .clone()
 }
 
 /// The line of the `count`th call, once that has ended.
 fn logged(nginx: &Nginx, count: usize) -> String {
-    nginx.wait_for_lines("calls.log", count).swap_remove(count - 1)
+    nginx
+        .wait_for_lines("calls.log", count)
+        .swap_remove(count - 1)
 }

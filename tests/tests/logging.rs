@@ -39,10 +39,26 @@ fn lines_keep_the_wording_of_stock_and_add_the_key_and_path() {
 
     let context = r#"client: 127.0.0.1, server: shop.test, key: "ip:127.0.0.1""#;
     for (path, level, start) in [
-        ("/rate", "[error]", r#"limiting requests, excess: N by zone "rate""#),
-        ("/quota", "[error]", r#"limiting requests, excess: N by zone "quota""#),
-        ("/delay", "[warn]", r#"delaying request, excess: N, by zone "rate""#),
-        ("/hold", "[error]", r#"limiting connections by zone "slots""#),
+        (
+            "/rate",
+            "[error]",
+            r#"limiting requests, excess: N by zone "rate""#,
+        ),
+        (
+            "/quota",
+            "[error]",
+            r#"limiting requests, excess: N by zone "quota""#,
+        ),
+        (
+            "/delay",
+            "[warn]",
+            r#"delaying request, excess: N, by zone "rate""#,
+        ),
+        (
+            "/hold",
+            "[error]",
+            r#"limiting connections by zone "slots""#,
+        ),
     ] {
         let line = nginx.wait_for_log(&format!(r#"path: "{path}""#));
         let expected = format!(r#"{start}, {context}, path: "{path}""#);
@@ -56,7 +72,12 @@ fn lines_keep_the_wording_of_stock_and_add_the_key_and_path() {
 
 #[test]
 fn the_level_is_configurable_and_delays_are_one_level_lower() {
-    for (level, of_delays) in [("error", "warn"), ("warn", "notice"), ("notice", "info"), ("info", "")] {
+    for (level, of_delays) in [
+        ("error", "warn"),
+        ("warn", "notice"),
+        ("notice", "info"),
+        ("info", ""),
+    ] {
         let nginx = Nginx::start(format!(
             "limit_id_zone all zone=z:64k rate=1r/h;
              limit_id_log_level {level};

@@ -1,4 +1,5 @@
-//! Refunds and records beside each of nginx's features, over each version of HTTP, with a client that stays or leaves.
+//! Refunds and records beside each of nginx's features, over each version of HTTP, with a client
+//! that stays or leaves.
 
 use std::io::Write;
 
@@ -15,13 +16,25 @@ const FEATURES: [(&str, &str); 14] = [
         "",
     ),
     ("proxy_pass http://app; mirror /hold;", ""),
-    ("proxy_pass http://app; mirror /hold; proxy_buffering off;", ""),
+    (
+        "proxy_pass http://app; mirror /hold; proxy_buffering off;",
+        "",
+    ),
     ("proxy_pass http://app; mirror /down;", ""),
-    ("proxy_pass http://app; proxy_intercept_errors on; error_page 402 = /checked;", ""),
+    (
+        "proxy_pass http://app; proxy_intercept_errors on; error_page 402 = /checked;",
+        "",
+    ),
     ("proxy_pass http://app; ssi on; ssi_types *;", ""),
-    ("proxy_pass http://app; ssi on; ssi_types *; proxy_buffering off;", ""),
+    (
+        "proxy_pass http://app; ssi on; ssi_types *; proxy_buffering off;",
+        "",
+    ),
     ("proxy_pass http://app; gzip on; gzip_types *;", ""),
-    ("proxy_pass http://app; proxy_intercept_errors on; error_page 402 = /page;", ""),
+    (
+        "proxy_pass http://app; proxy_intercept_errors on; error_page 402 = /page;",
+        "",
+    ),
     ("proxy_pass http://app;", "X-Accel-Redirect: /page\r\n"),
     ("proxy_pass http://app;", "X-Accel-Redirect: /file\r\n"),
     ("proxy_pass http://second_try;", ""),
@@ -66,9 +79,14 @@ impl Scene {
              }}
              server {{ listen {inner} http2; location / {{ proxy_buffering off; proxy_pass http://app; }} }}"
         );
-        let config = Config::new(http.replace("%inner%", &inner.to_string())).file("file", "from a file");
+        let config =
+            Config::new(http.replace("%inner%", &inner.to_string())).file("file", "from a file");
         let nginx = if has_http3 { config.http3() } else { config }.start();
-        Self { nginx, application, _ports: ports }
+        Self {
+            nginx,
+            application,
+            _ports: ports,
+        }
     }
 
     /// Has the client make the request, and do as it does once `meanwhile` has run.
@@ -120,11 +138,20 @@ impl Scene {
         None
     }
 
-    /// The application answers 402 in three parts, of which it has sent some when the client does as it does.
+    /// The application answers 402 in three parts, of which it has sent some when the client does
+    /// as it does.
     fn try_with(&self, client: Client, head: &str, is_midway: bool) {
-        let Self { nginx, application, .. } = self;
+        let Self {
+            nginx, application, ..
+        } = self;
         let request = order(&format!("{client:?} {is_midway}")).header("Accept-Encoding", "gzip");
-        nginx.upstream().reply_with(|request| if request.path == "/hold" { Reply::ok().held() } else { Reply::ok() });
+        nginx.upstream().reply_with(|request| {
+            if request.path == "/hold" {
+                Reply::ok().held()
+            } else {
+                Reply::ok()
+            }
+        });
         let start = format!(
             "HTTP/1.1 402 No\r\n{head}Connection: close\r\nContent-Type: text/plain\r\nContent-Length: {}\r\n\r\n{FIRST_PART}",
             FIRST_PART.len() + 9001
@@ -143,13 +170,21 @@ impl Scene {
             write(b"");
             write(b"c");
         };
-        let first = self.visit(client, &request, || write(if is_midway { start.as_bytes() } else { b"" }), finish);
+        let first = self.visit(
+            client,
+            &request,
+            || write(if is_midway { start.as_bytes() } else { b"" }),
+            finish,
+        );
         let replay = retry(nginx, &request);
         assert!(is_replay(&replay), "{client:?}, midway: {is_midway}");
-        assert!(
-            first.is_none_or(|first| first.status == replay.status && first.body.is_empty() == replay.body.is_empty())
+        assert!(first.is_none_or(|first| first.status == replay.status
+            && first.body.is_empty() == replay.body.is_empty()));
+        assert_eq!(
+            nginx.send("/left").remaining("paid"),
+            999,
+            "{client:?}, midway: {is_midway}"
         );
-        assert_eq!(nginx.send("/left").remaining("paid"), 999, "{client:?}, midway: {is_midway}");
     }
 }
 
@@ -158,7 +193,9 @@ fn try_all(clients: &[Client], has_http3: bool) {
         println!("{feature} {head}");
         let scene = Scene::new(feature, has_http3);
         for &client in clients {
-            [false, true].into_iter().for_each(|is_midway| scene.try_with(client, head, is_midway));
+            [false, true]
+                .into_iter()
+                .for_each(|is_midway| scene.try_with(client, head, is_midway));
         }
     }
 }
@@ -170,11 +207,17 @@ fn over_http_1_a_request_runs_once_and_the_applications_status_decides() {
 
 #[test]
 fn over_http_2_a_request_runs_once_and_the_applications_status_decides() {
-    try_all(&[Client::Stays(2), Client::Leaves(2), Client::Cancels(2)], false);
+    try_all(
+        &[Client::Stays(2), Client::Leaves(2), Client::Cancels(2)],
+        false,
+    );
 }
 
 #[test]
 #[ignore = "needs an nginx with HTTP/3"]
 fn over_http_3_a_request_runs_once_and_the_applications_status_decides() {
-    try_all(&[Client::Stays(3), Client::Leaves(3), Client::Cancels(3)], true);
+    try_all(
+        &[Client::Stays(3), Client::Leaves(3), Client::Cancels(3)],
+        true,
+    );
 }

@@ -1,16 +1,21 @@
-//! The application's outcome decides, and the client's response ends the request. `matrix` has more.
+//! The application's outcome decides, and the client's response ends the request. `matrix` has
+//! more.
 
 use limit_id_tests::{Nginx, Port, Reply, Request, wait_until};
 
 /// Answers with the status in the path, such as `/401`.
 fn start(http: &str) -> Nginx {
     let nginx = Nginx::start(http);
-    nginx.upstream().reply_with(|request| match request.path.split('?').next().unwrap() {
-        "/hold" => Reply::ok().held(),
-        "/accel" => Reply::ok().header("Cost", "100").header("X-Accel-Redirect", "/second/x"),
-        "/costly" => Reply::ok().header("Cost", "100"),
-        path => Reply::status(path[1..].parse().unwrap_or(200)).body(path),
-    });
+    nginx
+        .upstream()
+        .reply_with(|request| match request.path.split('?').next().unwrap() {
+            "/hold" => Reply::ok().held(),
+            "/accel" => Reply::ok()
+                .header("Cost", "100")
+                .header("X-Accel-Redirect", "/second/x"),
+            "/costly" => Reply::ok().header("Cost", "100"),
+            path => Reply::status(path[1..].parse().unwrap_or(200)).body(path),
+        });
     nginx
 }
 
@@ -29,7 +34,10 @@ fn nginxs_status_stands_where_the_application_gave_none() {
          }}",
         closed.address()
     ));
-    assert_eq!(["/down", "/denied", "/down", "/", "/"].map(|path| nginx.status(path)), [502, 403, 502, 200, 429]);
+    assert_eq!(
+        ["/down", "/denied", "/down", "/", "/"].map(|path| nginx.status(path)),
+        [502, 403, 502, 200, 429]
+    );
 }
 
 #[test]
@@ -49,7 +57,8 @@ fn a_cached_answer_confirms_no_credential() {
     assert_eq!(nginx.status(Request::get("/").bearer("real")), 200);
 }
 
-/// The application answers with the `grpc-status` in the path: in a trailer, or with `?head` in its headers.
+/// The application answers with the `grpc-status` in the path: in a trailer, or with `?head` in its
+/// headers.
 fn grpc_gateway(http: &str, location: &str) -> (Nginx, Port) {
     let port = Port::reserve();
     let nginx = start(&format!(
@@ -76,11 +85,22 @@ fn call(path: &str) -> Request {
 #[test]
 fn a_grpc_failure_is_no_success_for_refunds_credentials_or_records() {
     for place in ["", "?head"] {
-        let (nginx, _port) =
-            grpc_gateway("limit_id_zone all zone=z:64k quota=2/1h;", "limit_id zone=z refund=2xx,503;");
+        let (nginx, _port) = grpc_gateway(
+            "limit_id_zone all zone=z:64k quota=2/1h;",
+            "limit_id zone=z refund=2xx,503;",
+        );
         let client = nginx.connect_http2();
-        let is_refused = |code| client.send(call(&format!("/{code}{place}"))).refused_by().is_some();
-        assert_eq!([0, 14, 0, 16, 7, 0].map(is_refused), [false, false, false, false, false, true], "{place}");
+        let is_refused = |code| {
+            client
+                .send(call(&format!("/{code}{place}")))
+                .refused_by()
+                .is_some()
+        };
+        assert_eq!(
+            [0, 14, 0, 16, 7, 0].map(is_refused),
+            [false, false, false, false, false, true],
+            "{place}"
+        );
 
         let (nginx, _port) = grpc_gateway(
             "limit_id_key $caller authorization ip confirm=64k;",
@@ -88,17 +108,33 @@ fn a_grpc_failure_is_no_success_for_refunds_credentials_or_records() {
         );
         let client = nginx.connect_http2();
         let is_known = |code| {
-            client.send(call(&format!("/{code}{place}")).bearer("t")).header("Caller").unwrap().starts_with("hash:")
+            client
+                .send(call(&format!("/{code}{place}")).bearer("t"))
+                .header("Caller")
+                .unwrap()
+                .starts_with("hash:")
         };
         let known = [16, 5, 0, 5, 16, 5].map(is_known);
-        assert_eq!([known[0], known[1], known[3], known[5]], [false, false, true, false], "{place}");
+        assert_eq!(
+            [known[0], known[1], known[3], known[5]],
+            [false, false, true, false],
+            "{place}"
+        );
 
-        let (nginx, _port) = grpc_gateway("limit_id_idempotency_zone all zone=r:1m;", "limit_id_idempotency zone=r;");
+        let (nginx, _port) = grpc_gateway(
+            "limit_id_idempotency_zone all zone=r:1m;",
+            "limit_id_idempotency zone=r;",
+        );
         let client = nginx.connect_http2();
         for (code, is_recorded) in [(16, false), (8, false), (9, true), (0, true)] {
-            let request = call(&format!("/{code}{place}")).header("Idempotency-Key", &code.to_string());
+            let request =
+                call(&format!("/{code}{place}")).header("Idempotency-Key", &code.to_string());
             let [_, retry] = [(); 2].map(|()| client.send(&request));
-            assert_eq!(retry.header("Idempotent-Replayed").is_some(), is_recorded, "{code}{place}");
+            assert_eq!(
+                retry.header("Idempotent-Replayed").is_some(),
+                is_recorded,
+                "{code}{place}"
+            );
         }
     }
 }
@@ -140,14 +176,22 @@ fn a_slow_mirror_delays_neither_a_settlement_nor_a_free_slot() {
              }}"
         ));
         let answers = [(); 4].map(|()| nginx.send(Request::new(method, "/costly")));
-        assert_eq!(answers.each_ref().map(|it| it.refused_by()), [None, None, None, Some("z")], "{method} {mode}");
+        assert_eq!(
+            answers.each_ref().map(|it| it.refused_by()),
+            [None, None, None, Some("z")],
+            "{method} {mode}"
+        );
         wait_until("the mirrors", || nginx.upstream().held() == 3);
     }
 }
 
 #[test]
 fn a_wrong_password_that_nginx_turns_away_is_not_refunded_for_its_error_page() {
-    for check in ["auth_basic shop; auth_basic_user_file users;", "auth_request /401;", "auth_request /403;"] {
+    for check in [
+        "auth_basic shop; auth_basic_user_file users;",
+        "auth_request /401;",
+        "auth_request /403;",
+    ] {
         for page in ["https://example.com/signin", "=200 /page", "= @page"] {
             let http = format!(
                 "limit_id_zone all zone=z:64k quota=3/1h;
@@ -159,17 +203,30 @@ fn a_wrong_password_that_nginx_turns_away_is_not_refunded_for_its_error_page() {
                  }}"
             );
             let nginx = start(&http);
-            assert_eq!(nginx.connect().count_status(429, vec!["/in"; 20]), 17, "{check} {page}");
+            assert_eq!(
+                nginx.connect().count_status(429, vec!["/in"; 20]),
+                17,
+                "{check} {page}"
+            );
         }
     }
 }
 
 #[test]
 fn a_grpc_call_with_a_key_outlives_its_clients_deadline() {
-    let (nginx, _port) = grpc_gateway("limit_id_idempotency_zone all zone=r:1m;", "limit_id_idempotency zone=r;");
-    let (client, hurried) = (nginx.connect_http2(), call("/0").header("grpc-timeout", "300m"));
+    let (nginx, _port) = grpc_gateway(
+        "limit_id_idempotency_zone all zone=r:1m;",
+        "limit_id_idempotency zone=r;",
+    );
+    let (client, hurried) = (
+        nginx.connect_http2(),
+        call("/0").header("grpc-timeout", "300m"),
+    );
     client.send(&hurried);
     client.send(hurried.header("Idempotency-Key", "k"));
     let calls = nginx.upstream().requests();
-    assert_eq!([0, 1].map(|call| calls[call].headers.get("grpc-timeout")), [Some("300m"), Some("24H")]);
+    assert_eq!(
+        [0, 1].map(|call| calls[call].headers.get("grpc-timeout")),
+        [Some("300m"), Some("24H")]
+    );
 }

@@ -27,7 +27,10 @@ fn take(identity: &str, limits: &str) -> String {
 #[track_caller]
 fn wait_in(answer: &str, limit: &str) -> i64 {
     let seconds = answer.strip_prefix(&format!("f|{limit}|"));
-    seconds.unwrap_or_else(|| panic!("{answer:?} is no refusal by {limit}")).parse().unwrap()
+    seconds
+        .unwrap_or_else(|| panic!("{answer:?} is no refusal by {limit}"))
+        .parse()
+        .unwrap()
 }
 
 /// Repeats `steps`, with a new identity, if the minute changed under them.

@@ -46,7 +46,12 @@ fn one_slot(parameters: &str) -> Nginx {
 /// Of all zones together.
 fn depth(nginx: &Nginx) -> u64 {
     let zones = nginx.send("/limits/zones").json()["zones"].take();
-    zones.as_array().unwrap().iter().filter_map(|zone| zone["queue"]["depth"].as_u64()).sum()
+    zones
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter_map(|zone| zone["queue"]["depth"].as_u64())
+        .sum()
 }
 
 #[track_caller]
@@ -56,7 +61,11 @@ fn wait_for_depth(nginx: &Nginx, expected: u64) {
 
 /// Returns once it waits.
 #[track_caller]
-fn enqueue_on(nginx: &Nginx, mut connection: Connection, request: impl Into<Request>) -> Connection {
+fn enqueue_on(
+    nginx: &Nginx,
+    mut connection: Connection,
+    request: impl Into<Request>,
+) -> Connection {
     let before = depth(nginx);
     connection.begin(request);
     wait_for_depth(nginx, before + 1);
@@ -68,13 +77,20 @@ fn enqueue(nginx: &Nginx, request: impl Into<Request>) -> Connection {
     enqueue_on(nginx, nginx.connect(), request)
 }
 
-/// Answers what the upstream holds, and gives the paths of the `count` requests that follow, sorted.
+/// Answers what the upstream holds, and gives the paths of the `count` requests that follow,
+/// sorted.
 #[track_caller]
 fn serve(nginx: &Nginx, count: usize) -> String {
     let before = nginx.upstream().count();
     nginx.upstream().release();
     nginx.upstream().wait_until_holding(count);
-    let mut paths: Vec<_> = nginx.upstream().requests().into_iter().skip(before).map(|it| it.path).collect();
+    let mut paths: Vec<_> = nginx
+        .upstream()
+        .requests()
+        .into_iter()
+        .skip(before)
+        .map(|it| it.path)
+        .collect();
     paths.sort();
     paths.join(" ")
 }

@@ -8,7 +8,11 @@ use jiff::{Timestamp, ToSpan, Zoned};
 use limit_id_tests::{Nginx, Response, assert_counts_down_from};
 
 fn reset_at(refusal: &Response) -> Timestamp {
-    refusal.json()["reset_at"].as_str().unwrap().parse().unwrap()
+    refusal.json()["reset_at"]
+        .as_str()
+        .unwrap()
+        .parse()
+        .unwrap()
 }
 
 /// Spends a calendar quota and gives the end of its window, having checked that it is the next one.
@@ -46,7 +50,10 @@ fn a_day_ends_at_midnight_utc() {
 #[test]
 fn a_week_ends_as_monday_begins() {
     let end = window_end("quota=1/week", "UTC", 1.week());
-    assert_eq!((end.weekday(), end.time()), (Weekday::Monday, Time::midnight()));
+    assert_eq!(
+        (end.weekday(), end.time()),
+        (Weekday::Monday, Time::midnight())
+    );
 }
 
 #[test]

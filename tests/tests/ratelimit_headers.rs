@@ -51,14 +51,24 @@ fn refusals_in_a_row_each_tell_their_own_caller_where_it_stands() {
              location /quiet { limit_id_headers off; empty_gif; }
          }",
     );
-    assert_eq!(["/?user=a&cost=5", "/?user=b&cost=3"].map(|path| nginx.send(path).status), [200, 200]);
+    assert_eq!(
+        ["/?user=a&cost=5", "/?user=b&cost=3"].map(|path| nginx.send(path).status),
+        [200, 200]
+    );
     for _ in 0..3 {
         // The first two wait equally long.
-        for (caller, remaining, wait) in [("a&cost=1", 0, 3600), ("b&cost=3", 2, 3600), ("a&cost=2", 0, 7200)] {
+        for (caller, remaining, wait) in [
+            ("a&cost=1", 0, 3600),
+            ("b&cost=3", 2, 3600),
+            ("a&cost=2", 0, 7200),
+        ] {
             let refusal = nginx.send(&*format!("/?user={caller}"));
             assert_eq!(refusal.remaining("z"), remaining);
             assert_counts_down_from(wait, refusal.number("Retry-After"));
-            assert_eq!(refusal.policy("RateLimit", "z").integer("t"), Some(refusal.number("Retry-After")));
+            assert_eq!(
+                refusal.policy("RateLimit", "z").integer("t"),
+                Some(refusal.number("Retry-After"))
+            );
         }
         assert_eq!(nginx.send("/quiet?user=a&cost=1").header("RateLimit"), None);
     }
@@ -95,7 +105,12 @@ fn always_counts_down_on_passing_responses() {
              }
          }",
     );
-    for (path, left) in [("/proxied", 3), ("/redirected", 2), ("/denied", 1), ("/return", 0)] {
+    for (path, left) in [
+        ("/proxied", 3),
+        ("/redirected", 2),
+        ("/denied", 1),
+        ("/return", 0),
+    ] {
         let response = nginx.send(path);
         assert_eq!(response.remaining("rate"), left, "{path}");
         assert_eq!(response.remaining("quota"), left + 1, "{path}");
@@ -221,8 +236,13 @@ fn clients_of_later_drafts_find_the_same_figures_and_the_cost() {
          server { %listen%; location / { limit_id zone=z cost=$arg_cost; empty_gif; } }",
     );
     for (cost, left, told) in [(1, 8, None), (3, 5, Some(3)), (6, 5, Some(6))] {
-        let state = nginx.send(format!("/?cost={cost}")).policy("RateLimit", "z");
-        assert_eq!(["r", "a", "c"].map(|name| state.integer(name)), [Some(left), Some(left), told]);
+        let state = nginx
+            .send(format!("/?cost={cost}"))
+            .policy("RateLimit", "z");
+        assert_eq!(
+            ["r", "a", "c"].map(|name| state.integer(name)),
+            [Some(left), Some(left), told]
+        );
         assert_eq!(state.integer("w").unwrap(), state.integer("t").unwrap());
     }
 }

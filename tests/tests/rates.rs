@@ -9,7 +9,12 @@ use limit_id_tests::{Config, Nginx, Request, assert_counts_down_from, wait_for};
 
 #[test]
 fn without_a_burst_one_request_passes_per_interval_in_every_unit() {
-    for (rate, interval) in [("1r/m", 60), ("2r/h", 1800), ("4r/d", 21_600), ("10r/50m", 300)] {
+    for (rate, interval) in [
+        ("1r/m", 60),
+        ("2r/h", 1800),
+        ("4r/d", 21_600),
+        ("10r/50m", 300),
+    ] {
         let nginx = Nginx::start(format!(
             "limit_id_zone all zone=z:64k rate={rate};
              server {{ %listen%; location / {{ limit_id zone=z; empty_gif; }} }}"
@@ -184,10 +189,24 @@ fn a_worker_whose_clock_has_fallen_behind_cuts_no_delay_short() {
         (connection.send("/worker").body != pid).then_some(connection)
     });
 
-    // Opening this log blocks the worker, which then decides the pipelined request by its old clock.
+    // Opening this log blocks the worker, which then decides the pipelined request by its old
+    // clock.
     let pipe = nginx.dir().join("pipe");
-    assert!(Command::new("mkfifo").args(["-m", "666"]).arg(&pipe).status().unwrap().success());
-    stalled.write(&[Request::get("/stall?log=pipe").to_bytes(), Request::get("/").to_bytes()].concat());
+    assert!(
+        Command::new("mkfifo")
+            .args(["-m", "666"])
+            .arg(&pipe)
+            .status()
+            .unwrap()
+            .success()
+    );
+    stalled.write(
+        &[
+            Request::get("/stall?log=pipe").to_bytes(),
+            Request::get("/").to_bytes(),
+        ]
+        .concat(),
+    );
     assert_eq!(stalled.response().status, 204);
     thread::sleep(Duration::from_millis(600));
 
@@ -195,5 +214,9 @@ fn a_worker_whose_clock_has_fallen_behind_cuts_no_delay_short() {
     assert_eq!(other.send("/").status, 200);
     let _reader = File::open(pipe).unwrap();
     assert_eq!(stalled.response().status, 200);
-    assert!(start.elapsed() >= Duration::from_millis(990), "two requests passed in {:?}", start.elapsed());
+    assert!(
+        start.elapsed() >= Duration::from_millis(990),
+        "two requests passed in {:?}",
+        start.elapsed()
+    );
 }

@@ -17,16 +17,28 @@ fn limited_to(limit: &str, location: &str) -> Nginx {
 }
 
 fn http_api(limit: &str) -> Nginx {
-    let nginx = limited_to(limit, "%listen%; location / { proxy_pass http://%upstream%; }");
-    nginx.upstream().reply_with(|_| Reply::ok().header("Content-Type", "application/json").body(r#"{"id":"done"}"#));
+    let nginx = limited_to(
+        limit,
+        "%listen%; location / { proxy_pass http://%upstream%; }",
+    );
+    nginx.upstream().reply_with(|_| {
+        Reply::ok()
+            .header("Content-Type", "application/json")
+            .body(r#"{"id":"done"}"#)
+    });
     nginx
 }
 
 #[track_caller]
 pub fn output_of(command: &mut Command) -> String {
     let output = command.env("no_proxy", "*").output();
-    let output = output.unwrap_or_else(|error| panic!("{command:?}: {error}; scripts/test installs it"));
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    let output =
+        output.unwrap_or_else(|error| panic!("{command:?}: {error}; scripts/test installs it"));
+    assert!(
+        output.status.success(),
+        "{command:?}: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     String::from_utf8(output.stdout).unwrap()
 }
 
@@ -42,7 +54,10 @@ fn python(client: &str, addresses: &[std::net::SocketAddr]) -> String {
 
 #[track_caller]
 fn assert_waited_once(nginx: &Nginx) {
-    assert_eq!(nginx.wait_for_lines("outcomes.log", 3), ["PASSED", "REJECTED", "PASSED"]);
+    assert_eq!(
+        nginx.wait_for_lines("outcomes.log", 3),
+        ["PASSED", "REJECTED", "PASSED"]
+    );
 }
 
 #[test]
@@ -82,7 +97,10 @@ fn the_openai_sdk_gives_up_at_once_on_a_long_limit_and_has_the_reason() {
     for limit in ["quota=1/1d", "quota=1/110s"] {
         let mut nginx = http_api(limit);
         let outcomes = python("openai", &[nginx.address()]);
-        assert!(outcomes.starts_with("done\nRateLimitError") && outcomes.contains("is spent"), "{outcomes}");
+        assert!(
+            outcomes.starts_with("done\nRateLimitError") && outcomes.contains("is spent"),
+            "{outcomes}"
+        );
         nginx.stop();
         assert_eq!(nginx.read_file("outcomes.log"), "PASSED\nREJECTED\n");
     }
@@ -92,8 +110,15 @@ fn the_openai_sdk_gives_up_at_once_on_a_long_limit_and_has_the_reason() {
 fn a_grpc_client_waits_out_a_short_limit() {
     let ports = [Port::reserve(), Port::reserve()];
     let [front, application] = ports.each_ref().map(Port::address);
-    let http2 = if Installation::get().has_http2_directive() { "; http2 on" } else { " http2" };
-    let nginx = limited_to(SHORT, &format!("listen {front}{http2}; location / {{ grpc_pass {application}; }}"));
+    let http2 = if Installation::get().has_http2_directive() {
+        "; http2 on"
+    } else {
+        " http2"
+    };
+    let nginx = limited_to(
+        SHORT,
+        &format!("listen {front}{http2}; location / {{ grpc_pass {application}; }}"),
+    );
     assert_eq!(python("grpc", &[front, application]), "echoed\nechoed\n");
     assert_waited_once(&nginx);
 }
@@ -112,14 +137,23 @@ fn fail2bans_stock_filter_finds_the_refused_address_and_no_other() {
              location /trial { limit_id zone=trial dry_run; empty_gif; }
          }",
     );
-    for (path, client, second) in
-        [("/rate", "127.0.0.2", 429), ("/quota", "127.0.0.3", 429), ("/trial", "127.0.0.4", 200)]
-    {
-        let request = Request::get(path).header("X-User", "a, client: 127.0.0.9,").from_address(client);
+    for (path, client, second) in [
+        ("/rate", "127.0.0.2", 429),
+        ("/quota", "127.0.0.3", 429),
+        ("/trial", "127.0.0.4", 200),
+    ] {
+        let request = Request::get(path)
+            .header("X-User", "a, client: 127.0.0.9,")
+            .from_address(client);
         assert_eq!(nginx.statuses(request, 2), [200, second]);
     }
     nginx.stop();
     let log = nginx.dir().join("error.log");
-    let addresses = output_of(Command::new("fail2ban-regex").args(["--out", "ip"]).arg(log).arg("nginx-limit-req"));
+    let addresses = output_of(
+        Command::new("fail2ban-regex")
+            .args(["--out", "ip"])
+            .arg(log)
+            .arg("nginx-limit-req"),
+    );
     assert_eq!(addresses, "127.0.0.2\n127.0.0.3\n");
 }

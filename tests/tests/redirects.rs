@@ -79,7 +79,10 @@ fn subrequests_are_not_checked() {
              location /returns { limit_id zone=z; return 200 fine; }
          }",
     )
-    .file("site/page.html", r#"<!--# include virtual="/limited" -->,<!--# include virtual="/returns" -->"#)
+    .file(
+        "site/page.html",
+        r#"<!--# include virtual="/limited" -->,<!--# include virtual="/returns" -->"#,
+    )
     .start();
     assert_eq!(nginx.statuses("/guarded", 3), [200; 3]);
     assert_eq!(nginx.statuses("/limited", 2), [200, 429]);
@@ -131,7 +134,9 @@ fn limits_run_before_authentication_and_before_the_body_is_read() {
          }",
     );
     assert_eq!(nginx.status("/"), 200);
-    let body_never_sent = Request::new("POST", "/").header("Content-Length", "1000").header("Expect", "100-continue");
+    let body_never_sent = Request::new("POST", "/")
+        .header("Content-Length", "1000")
+        .header("Expect", "100-continue");
     assert_eq!(nginx.status(body_never_sent), 429);
     assert_eq!(nginx.upstream().count(), 2);
 }

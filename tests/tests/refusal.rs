@@ -9,7 +9,9 @@ const ONE_AN_HOUR: &str = "
     server { %listen%; location / { limit_id zone=hourly; proxy_pass http://%upstream%; } }";
 
 fn grpc_call(content_type: &str) -> Request {
-    Request::post("/shop.Orders/Create", [0; 5]).header("Content-Type", content_type).header("TE", "trailers")
+    Request::post("/shop.Orders/Create", [0; 5])
+        .header("Content-Type", content_type)
+        .header("TE", "trailers")
 }
 
 #[test]
@@ -117,7 +119,11 @@ fn http2_gets_the_same_refusal_and_keeps_its_connection() {
 fn conditional_and_range_headers_do_not_change_a_refusal() {
     let nginx = Nginx::start(ONE_AN_HOUR);
     assert_eq!(nginx.status("/"), 200);
-    for (name, value) in [("If-None-Match", "*"), ("If-Match", r#""x""#), ("Range", "bytes=0-1")] {
+    for (name, value) in [
+        ("If-None-Match", "*"),
+        ("If-Match", r#""x""#),
+        ("Range", "bytes=0-1"),
+    ] {
         let refusal = nginx.send(Request::get("/").header(name, value));
         assert_eq!(refusal.json()["status"], refusal.status, "{name}");
     }
@@ -142,7 +148,11 @@ fn an_error_page_replaces_the_body_and_keeps_the_headers() {
     )
     .file("site/slow.html", "slow down")
     .start();
-    for (path, body) in [("/file", "slow down"), ("/named", "wait for z"), ("/proxied", "ok")] {
+    for (path, body) in [
+        ("/file", "slow down"),
+        ("/named", "wait for z"),
+        ("/proxied", "ok"),
+    ] {
         let refusal = nginx.exhaust(path);
         assert_eq!(refusal.text(), body);
         assert_counts_down_from(3600, refusal.number("Retry-After"));
@@ -192,7 +202,13 @@ fn a_grpc_call_is_refused_with_resource_exhausted_and_a_pushback() {
         let answered_type = refusal.header("Content-Type").unwrap();
         assert!(answered_type.starts_with("application/grpc"));
         assert_eq!(refusal.number("grpc-status"), 8);
-        assert_eq!((refusal.number("grpc-retry-pushback-ms"), refusal.header("X-Should-Retry")), (-1, Some("false")));
+        assert_eq!(
+            (
+                refusal.number("grpc-retry-pushback-ms"),
+                refusal.header("X-Should-Retry")
+            ),
+            (-1, Some("false"))
+        );
         assert_eq!(refusal.refused_by(), Some("hourly"));
     }
     assert_eq!(nginx.upstream().count(), 1);

@@ -23,7 +23,9 @@ fn keys() -> impl Iterator<Item = String> {
 #[test]
 fn a_reload_keeps_counters_and_labels() {
     for limit in ["quota=1/1h", "rate=1r/h"] {
-        let mut nginx = site(&format!("$caller zone=z:64k {limit}")).workers(2).start();
+        let mut nginx = site(&format!("$caller zone=z:64k {limit}"))
+            .workers(2)
+            .start();
         let label = nginx.send("/label?k=a").body;
         assert_eq!(nginx.status("/?k=a"), 200);
         for _ in 0..3 {
@@ -219,7 +221,15 @@ fn a_worker_that_starts_after_a_refused_reload_has_all_of_nginxs_filters() {
     for fault in ["set $caller me;", "set $copy $limit_id_jwt_sub;"] {
         assert!(!nginx.try_reload_with(config(fault)));
         nginx.kill_worker(nginx.worker_pids()[0]);
-        assert_eq!(nginx.send(Request::get("/page").header("Range", "bytes=0-3")).text(), "text");
-        assert_eq!(nginx.status(Request::get("/page").header("If-None-Match", "*")), 304);
+        assert_eq!(
+            nginx
+                .send(Request::get("/page").header("Range", "bytes=0-3"))
+                .text(),
+            "text"
+        );
+        assert_eq!(
+            nginx.status(Request::get("/page").header("If-None-Match", "*")),
+            304
+        );
     }
 }

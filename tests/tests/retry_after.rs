@@ -69,7 +69,8 @@ fn of_several_refusing_limits_the_headers_name_the_one_that_clears_last() {
     let refusal = nginx.exhaust("/");
     assert_eq!(refusal.refused_by(), Some("last"));
     assert_counts_down_from(3 * 3600, refusal.number("Retry-After"));
-    let mut violated: Vec<String> = serde_json::from_value(refusal.json()["violated-policies"].take()).unwrap();
+    let mut violated: Vec<String> =
+        serde_json::from_value(refusal.json()["violated-policies"].take()).unwrap();
     violated.sort();
     assert_eq!(violated, ["last", "later", "soon"]);
 }
@@ -90,7 +91,10 @@ fn of_several_spent_values_the_one_that_clears_last_sets_the_wait() {
     let refusal = nginx.send("/strict?k=a&k=b&k=c");
     assert_counts_down_from(3 * 3600, refusal.number("Retry-After"));
     assert_eq!(refusal.policy_names("RateLimit"), ["z"]);
-    assert_eq!(refusal.json()["violated-policies"], serde_json::json!(["z"]));
+    assert_eq!(
+        refusal.json()["violated-policies"],
+        serde_json::json!(["z"])
+    );
 }
 
 #[test]

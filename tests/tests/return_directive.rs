@@ -15,7 +15,12 @@ fn return_is_held_to_the_lines_of_its_own_location() {
          }",
     );
     let mut connection = nginx.connect();
-    for (path, status) in [("/text", 200), ("/empty", 204), ("/moved", 302), ("/denied", 403)] {
+    for (path, status) in [
+        ("/text", 200),
+        ("/empty", 204),
+        ("/moved", 302),
+        ("/denied", 403),
+    ] {
         assert_eq!(connection.count_status(status, [path; 2]), 2, "{path}");
         let refusal = connection.send(path);
         assert_eq!(refusal.status, 429, "{path}");
@@ -133,8 +138,14 @@ fn a_preflight_is_free_in_the_server_and_counted_in_the_location() {
         )
     };
     let answer = "if ($request_method = OPTIONS) { return 204; }";
-    assert_eq!(Nginx::start(config(answer, "")).statuses(Request::new("OPTIONS", "/"), 2), [204, 204]);
-    assert_eq!(Nginx::start(config("", answer)).statuses(Request::new("OPTIONS", "/"), 2), [204, 429]);
+    assert_eq!(
+        Nginx::start(config(answer, "")).statuses(Request::new("OPTIONS", "/"), 2),
+        [204, 204]
+    );
+    assert_eq!(
+        Nginx::start(config("", answer)).statuses(Request::new("OPTIONS", "/"), 2),
+        [204, 429]
+    );
 }
 
 #[test]
@@ -160,6 +171,14 @@ fn the_text_of_a_return_meets_nginxs_filters_as_usual() {
          }",
     );
     let mut client = nginx.connect();
-    let answers = [Request::get("/"), Request::new("HEAD", "/"), Request::get("/none"), Request::post("/", "ignored")];
-    assert_eq!(answers.map(|request| client.send(request).text().to_owned()), ["abc", "", "", "abc"]);
+    let answers = [
+        Request::get("/"),
+        Request::new("HEAD", "/"),
+        Request::get("/none"),
+        Request::post("/", "ignored"),
+    ];
+    assert_eq!(
+        answers.map(|request| client.send(request).text().to_owned()),
+        ["abc", "", "", "abc"]
+    );
 }

@@ -8,10 +8,14 @@ fn start(location: &str) -> Nginx {
          limit_id_headers always legacy;
          server {{ %listen%; location / {{ limit_id zone=z; proxy_pass http://%upstream%; {location} }} }}"
     ));
-    nginx.upstream().reply_with(|request| match request.headers.get("Left") {
-        Some(left) => Reply::ok().header("x-ratelimit-remaining", left).header("X-RateLimit-Limit", "99"),
-        None => Reply::ok(),
-    });
+    nginx
+        .upstream()
+        .reply_with(|request| match request.headers.get("Left") {
+            Some(left) => Reply::ok()
+                .header("x-ratelimit-remaining", left)
+                .header("X-RateLimit-Limit", "99"),
+            None => Reply::ok(),
+        });
     nginx
 }
 
@@ -23,10 +27,14 @@ fn the_operators_header_wins_wherever_nginx_adds_it() {
     assert_eq!(nginx.send("/").headers.all("X-RateLimit-Limit"), ["7"]);
     let refusal = nginx.exhaust("/");
     assert_eq!(
-        ["Retry-After", "X-RateLimit-Limit", "X-RateLimit-Name"].map(|name| refusal.headers.all(name)),
+        ["Retry-After", "X-RateLimit-Limit", "X-RateLimit-Name"]
+            .map(|name| refusal.headers.all(name)),
         [["5"], ["5"], ["z"]]
     );
-    assert_eq!(nginx.send("/?name=mine").headers.all("X-RateLimit-Name"), ["mine"]);
+    assert_eq!(
+        nginx.send("/?name=mine").headers.all("X-RateLimit-Name"),
+        ["mine"]
+    );
 }
 
 #[test]
@@ -35,7 +43,11 @@ fn of_the_upstreams_legacy_set_and_ours_the_one_with_less_remaining_stands_whole
     let set = |left| {
         let headers = nginx.send(Request::get("/").header("Left", left)).headers;
         let all = |name| headers.all(name).join(",");
-        (all("X-RateLimit-Limit"), all("X-RateLimit-Remaining"), headers.all("X-RateLimit-Reset").len())
+        (
+            all("X-RateLimit-Limit"),
+            all("X-RateLimit-Remaining"),
+            headers.all("X-RateLimit-Reset").len(),
+        )
     };
     assert_eq!(set("1"), ("99".into(), "1".into(), 0));
     assert_eq!(set("50"), ("5".into(), "3".into(), 1));
@@ -45,7 +57,17 @@ fn of_the_upstreams_legacy_set_and_ours_the_one_with_less_remaining_stands_whole
 #[test]
 fn an_error_page_does_not_double_a_refusals_headers() {
     let nginx = start("error_page 429 /page; location /page { proxy_pass http://%upstream%; }");
-    nginx.upstream().reply_with(|_| Reply::ok().header("Retry-After", "1").header("X-RateLimit-Name", "theirs"));
+    nginx.upstream().reply_with(|_| {
+        Reply::ok()
+            .header("Retry-After", "1")
+            .header("X-RateLimit-Name", "theirs")
+    });
     let refusal = nginx.exhaust("/");
-    assert_eq!((refusal.headers.all("Retry-After").len(), refusal.headers.all("X-RateLimit-Name")), (1, vec!["z"]));
+    assert_eq!(
+        (
+            refusal.headers.all("Retry-After").len(),
+            refusal.headers.all("X-RateLimit-Name")
+        ),
+        (1, vec!["z"])
+    );
 }

@@ -31,7 +31,11 @@ fn start(zone: &str, lines: &str) -> Nginx {
 }
 
 fn stored(url: &str, zone: &str, lines: &str) -> Config {
-    node(&format!("{url} timeout=30s on_error=deny"), &http(&format!("{zone} store=fleet"), lines)).workers(2)
+    node(
+        &format!("{url} timeout=30s on_error=deny"),
+        &http(&format!("{zone} store=fleet"), lines),
+    )
+    .workers(2)
 }
 
 /// Runs a test on a local zone, and on a stored one.
@@ -69,8 +73,19 @@ fn set(nginx: &Nginx, name: &str, body: Value) -> Value {
 #[track_caller]
 fn rows(nginx: &Nginx, path: &str, members: &[&str]) -> Vec<String> {
     let page = succeed(nginx, format!("/limits/{path}"));
-    let rows = page.as_object().unwrap().values().find_map(Value::as_array).unwrap();
+    let rows = page
+        .as_object()
+        .unwrap()
+        .values()
+        .find_map(Value::as_array)
+        .unwrap();
     rows.iter()
-        .map(|row| members.iter().map(|&it| row[it].to_string().replace('"', "")).collect::<Vec<_>>().join(" "))
+        .map(|row| {
+            members
+                .iter()
+                .map(|&it| row[it].to_string().replace('"', ""))
+                .collect::<Vec<_>>()
+                .join(" ")
+        })
         .collect()
 }

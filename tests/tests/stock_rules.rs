@@ -9,13 +9,21 @@ fn limits(random: &mut fastrand::Rng) -> String {
     let mut lines = String::new();
     for zone in ["a", "b"] {
         if random.u8(..3) == 0 {
-            lines += &format!("limit_req zone={zone}%n% burst={} nodelay; ", random.u8(1..5));
+            lines += &format!(
+                "limit_req zone={zone}%n% burst={} nodelay; ",
+                random.u8(1..5)
+            );
         }
         if random.u8(..6) == 0 {
             lines += &format!("limit_conn held_{zone}%n% {}; ", random.u8(1..3));
         }
     }
-    lines + if random.u8(..12) == 0 { "limit_req_dry_run on; limit_conn_dry_run on;" } else { "" }
+    lines
+        + if random.u8(..12) == 0 {
+            "limit_req_dry_run on; limit_conn_dry_run on;"
+        } else {
+            ""
+        }
 }
 
 /// Each location answers, or leads to a later one.
@@ -52,13 +60,21 @@ const ZONES: &str = "limit_req_zone $arg_a zone=a%n%:32k rate=1r/m; limit_conn_z
 fn renamed(stock: &str) -> String {
     let line = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
         [ref before @ .., "limit_conn", zone, limit] => {
-            format!("{} limit_id zone={zone} concurrent={limit};", before.join(" "))
+            format!(
+                "{} limit_id zone={zone} concurrent={limit};",
+                before.join(" ")
+            )
         }
         ["limit_conn_zone", key, zone] => format!("limit_id_zone {key} {zone} concurrent=1;"),
         ["limit_conn_dry_run", _] => String::new(),
         _ => format!("{};", line.replace("limit_req", "limit_id")),
     };
-    stock.split(';').map(line).collect::<String>().trim_end_matches(';').to_owned()
+    stock
+        .split(';')
+        .map(line)
+        .collect::<String>()
+        .trim_end_matches(';')
+        .to_owned()
 }
 
 #[test]
@@ -69,15 +85,22 @@ fn random_configs_refuse_the_same_requests_as_stock() {
         "limit_id_stock_rules on; limit_req_status 429; limit_conn_status 429; server { %listen%; }".to_owned();
     for (number, server) in servers.iter().enumerate() {
         let stock = format!("{ZONES} server {{ listen %address%; server_name n%n%; {server} }}");
-        http += &(stock.replace("%n%", &format!("s{number}")) + &renamed(&stock).replace("%n%", &format!("o{number}")));
+        http += &(stock.replace("%n%", &format!("s{number}"))
+            + &renamed(&stock).replace("%n%", &format!("o{number}")));
     }
     let nginx = Nginx::start(http);
-    nginx
-        .upstream()
-        .reply_with(|request| if request.path.starts_with("/hold") { Reply::ok().held() } else { Reply::ok() });
+    nginx.upstream().reply_with(|request| {
+        if request.path.starts_with("/hold") {
+            Reply::ok().held()
+        } else {
+            Reply::ok()
+        }
+    });
     let mut refusals = 0;
     for (number, server) in servers.iter().enumerate() {
-        let both = |path: &str| ["s", "o"].map(|side| Request::get(path).header("Host", &format!("n{side}{number}")));
+        let both = |path: &str| {
+            ["s", "o"].map(|side| Request::get(path).header("Host", &format!("n{side}{number}")))
+        };
         let _held = both("/hold?a=1&b=1").map(|request| nginx.begin_held(request));
         for _ in 0..40 {
             let [a, b] = [(); 2].map(|()| ["", "1", "2"][random.usize(..3)]);

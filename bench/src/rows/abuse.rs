@@ -14,7 +14,10 @@ use crate::report::{Figures, Target};
 use crate::server::{Config, Limiter, Server};
 use crate::{Options, Result};
 
-const BESIDE_STOCK: Target = Target::RatioAtMost { must: 1.0, goal: 0.5 };
+const BESIDE_STOCK: Target = Target::RatioAtMost {
+    must: 1.0,
+    goal: 0.5,
+};
 /// What `token-40` cost before zones could slide or ban.
 const PLAIN_ZONE: f64 = 420.0;
 
@@ -45,7 +48,13 @@ pub const ROWS: &[Row] = &[
         description: "the same for a value that is new",
         unit: "instructions",
         target: BESIDE_STOCK,
-        measure: |options| on_token("distinct-new", "quota=1000/1h distinct=$connection_requests", options),
+        measure: |options| {
+            on_token(
+                "distinct-new",
+                "quota=1000/1h distinct=$connection_requests",
+                options,
+            )
+        },
     },
     Row {
         name: "ban",
@@ -58,16 +67,28 @@ pub const ROWS: &[Row] = &[
         name: "plain-zone",
         description: "token-40, which uses none of these",
         unit: "instructions",
-        target: Target::AtMost { must: PLAIN_ZONE * 103.0 / 100.0, goal: PLAIN_ZONE },
+        target: Target::AtMost {
+            must: PLAIN_ZONE * 103.0 / 100.0,
+            goal: PLAIN_ZONE,
+        },
         measure: |options| Ok(Figures::alone(compare(&SHORT_TOKEN, options)?.ours)),
     },
     Row {
         name: "sliding-bytes",
         description: "a zone's size for each key that was active once, with at most 0.5% forgotten",
         unit: "bytes",
-        target: Target::AtMost { must: 48.0, goal: 17.0 },
+        target: Target::AtMost {
+            must: 48.0,
+            goal: 17.0,
+        },
         measure: |_| {
-            let keys = capacity(Limiter { http: &zone("10m", "quota=1/1d sliding"), location: APPLIED }, 40)?;
+            let keys = capacity(
+                Limiter {
+                    http: &zone("10m", "quota=1/1d sliding"),
+                    location: APPLIED,
+                },
+                40,
+            )?;
             Ok(Figures::alone((f64::from(100 << 20) / keys).round() / 10.0))
         },
     },
@@ -84,14 +105,23 @@ fn zone(size: &str, limit: &str) -> String {
 
 fn on_token(name: &'static str, limit: &str, options: &Options) -> Result<Figures> {
     compare(
-        &Case { name, ours: Limiter { http: zone("16m", limit).leak(), location: APPLIED }, ..SHORT_TOKEN },
+        &Case {
+            name,
+            ours: Limiter {
+                http: zone("16m", limit).leak(),
+                location: APPLIED,
+            },
+            ..SHORT_TOKEN
+        },
         options,
     )
 }
 
 fn beside_haproxy() -> Result<Figures> {
-    let nginx =
-        Server::start(&Config::new(&[Limiter { http: &zone("1m", "quota=10/2s sliding"), location: APPLIED }]))?;
+    let nginx = Server::start(&Config::new(&[Limiter {
+        http: &zone("1m", "quota=10/2s sliding"),
+        location: APPLIED,
+    }]))?;
     // It counts only what it admits, as we do.
     let (_haproxy, port) = haproxy(
         "stick-table type string size 1k expire 1m store http_req_rate(2s)
@@ -99,15 +129,25 @@ fn beside_haproxy() -> Result<Figures> {
          http-request track-sc0 req.hdr(authorization)
          http-request return status 200",
     )?;
-    let most_over =
-        |address| in_parallel(CALLERS as usize, |caller| over_limit(address, caller as u32)).into_iter().max();
-    let [ours, theirs] = [nginx.address(0), port.address()].map(|address| most_over(address).unwrap_or(0) as f64);
+    let most_over = |address| {
+        in_parallel(CALLERS as usize, |caller| {
+            over_limit(address, caller as u32)
+        })
+        .into_iter()
+        .max()
+    };
+    let [ours, theirs] =
+        [nginx.address(0), port.address()].map(|address| most_over(address).unwrap_or(0) as f64);
     Ok(Figures::compared(ours, theirs))
 }
 
-/// Opens a window with one request, keeps quiet for the caller's share of it, and then floods for three windows.
+/// Opens a window with one request, keeps quiet for the caller's share of it, and then floods for
+/// three windows.
 fn over_limit(address: SocketAddr, caller: u32) -> usize {
-    let (mut connection, request) = (Connection::open(address), Request::get("/").bearer(&caller.to_string()));
+    let (mut connection, request) = (
+        Connection::open(address),
+        Request::get("/").bearer(&caller.to_string()),
+    );
     let (start, mut pause, mut passed) = (Instant::now(), WINDOW * caller / CALLERS, Vec::new());
     while let sent = Instant::now()
         && sent < start + 4 * WINDOW
@@ -115,6 +155,15 @@ fn over_limit(address: SocketAddr, caller: u32) -> usize {
         passed.extend((connection.send(&request).status == 200).then(|| (sent, Instant::now())));
         sleep(std::mem::replace(&mut pause, Duration::from_millis(5)));
     }
-    let from = |first| passed.iter().filter(|&&(sent, answered)| sent >= first && answered < first + WINDOW).count();
-    passed.iter().map(|&(sent, _)| from(sent).saturating_sub(LIMIT)).max().unwrap_or(0)
+    let from = |first| {
+        passed
+            .iter()
+            .filter(|&&(sent, answered)| sent >= first && answered < first + WINDOW)
+            .count()
+    };
+    passed
+        .iter()
+        .map(|&(sent, _)| from(sent).saturating_sub(LIMIT))
+        .max()
+        .unwrap_or(0)
 }

@@ -20,35 +20,50 @@ pub const ROWS: &[Row] = &[
         name: "json-body",
         description: "a mail address from a 1 KiB JSON contact form of 12 fields, over proxying the same request",
         unit: "instructions",
-        target: Target::AtMost { must: 15_000.0, goal: 15_000.0 },
+        target: Target::AtMost {
+            must: 15_000.0,
+            goal: 15_000.0,
+        },
         measure: |options| json_body("json-body", |_| CONTACT_FORM.request(1024), options),
     },
     Row {
         name: "json-dense",
         description: "the same from 1 KiB of JSON that is all short fields, about 40 of them",
         unit: "instructions",
-        target: Target::AtMost { must: 15_000.0, goal: 8000.0 },
+        target: Target::AtMost {
+            must: 15_000.0,
+            goal: 8000.0,
+        },
         measure: |options| json_body("json-dense", |_| JSON_BODY.request(1024), options),
     },
     Row {
         name: "body-growth",
         description: "time per byte to take in and read a 1 MiB body, over that of 100 KiB, in the worst format",
         unit: "ratio",
-        target: Target::AtMost { must: 1.5, goal: 1.2 },
+        target: Target::AtMost {
+            must: 1.5,
+            goal: 1.2,
+        },
         measure: body_growth,
     },
     Row {
         name: "cached-jwt",
         description: "one limit on the subject of a cached JWT; in stock's column, that token as a plain credential",
         unit: "instructions",
-        target: Target::RatioAtMost { must: 2.0, goal: 2.0 },
+        target: Target::RatioAtMost {
+            must: 2.0,
+            goal: 2.0,
+        },
         measure: cached_jwt,
     },
     Row {
         name: "forged-jwt",
         description: "a forged JWT from an address that is refused; in stock's column, without a limit on tokens",
         unit: "instructions",
-        target: Target::RatioAtMost { must: 5.0, goal: 2.0 },
+        target: Target::RatioAtMost {
+            must: 5.0,
+            goal: 2.0,
+        },
         measure: forged_jwt,
     },
 ];
@@ -112,7 +127,9 @@ const MULTIPART_BODY: Format = Format {
     start: "",
     field: |number| {
         let text = "A line that the user typed.\r\n".repeat(60);
-        format!("--B0\r\nContent-Disposition: form-data; name=\"answer_{number}\"\r\n\r\n{text}\r\n")
+        format!(
+            "--B0\r\nContent-Disposition: form-data; name=\"answer_{number}\"\r\n\r\n{text}\r\n"
+        )
     },
     end: [
         "--B0\r\nContent-Disposition: form-data; name=\"note\"\r\n\r\n",
@@ -131,35 +148,55 @@ impl Format {
             body += &field;
         }
         let (content_type, padding) = (self.content_type, "x".repeat(room - body.len()));
-        let headers = format!("Host: bench\r\nContent-Type: {content_type}\r\nContent-Length: {size}");
+        let headers =
+            format!("Host: bench\r\nContent-Type: {content_type}\r\nContent-Length: {size}");
         format!("POST /signup HTTP/1.1\r\n{headers}\r\n\r\n{body}{before}{padding}{after}")
     }
 }
 
 fn json_body(name: &str, request: fn(usize) -> String, options: &Options) -> Result<Figures> {
-    let load = Load { keys: 1, request, outcome: Outcome::Passed };
+    let load = Load {
+        keys: 1,
+        request,
+        outcome: Outcome::Passed,
+    };
     let mut nginx = Callgrind::start(&Config::new(&[PROXY, PROXY_WITH_KEY]), options)?;
     let baseline = nginx.measure(0, load, &format!("{name}.baseline"))?;
-    Ok(figures(&nginx.measure(1, load, &format!("{name}.ours"))?.added_over(&baseline), options))
+    Ok(figures(
+        &nginx
+            .measure(1, load, &format!("{name}.ours"))?
+            .added_over(&baseline),
+        options,
+    ))
 }
 
 fn body_growth(_: &Options) -> Result<Figures> {
     // With no upstream, whose share of the time would hide some of ours.
     let location = "location /signup { limit_id zone=inbox burst=1000000 nodelay; return 200 ok; }";
-    let nginx = Server::start(&Config::new(&[Limiter { location, ..PROXY_WITH_KEY }]))?;
+    let nginx = Server::start(&Config::new(&[Limiter {
+        location,
+        ..PROXY_WITH_KEY
+    }]))?;
     let mut connection = nginx.connect(0)?;
     let mut figures = Figures::alone(0.0);
     for format in [JSON_BODY, FORM_BODY, MULTIPART_BODY] {
         let [small, large] = quickest_per_byte(&mut connection, &format, [100 << 10, 1 << 20])?;
         figures.ours = figures.ours.max((100.0 * large / small).round() / 100.0);
-        figures.details += &format!("  {}: {small:.2} ns a byte at 100 KiB, {large:.2} at 1 MiB\n", format.name);
+        figures.details += &format!(
+            "  {}: {small:.2} ns a byte at 100 KiB, {large:.2} at 1 MiB\n",
+            format.name
+        );
     }
     Ok(figures)
 }
 
 /// The quickest of many tries, since other work on the machine can only add to one. The sizes take
 /// turns, so that a slow spell hits both, and a turn is long enough to warm the caches.
-fn quickest_per_byte(connection: &mut Connection, format: &Format, sizes: [usize; 2]) -> Result<[f64; 2]> {
+fn quickest_per_byte(
+    connection: &mut Connection,
+    format: &Format,
+    sizes: [usize; 2],
+) -> Result<[f64; 2]> {
     let (requests, mut quickest) = (sizes.map(|size| format.request(size)), [f64::MAX; 2]);
     for turn in (0..2000).map(|request| request / 25 % 2) {
         let start = Instant::now();
@@ -189,19 +226,35 @@ fn cached_jwt(options: &Options) -> Result<Figures> {
                    limit_id_zone $token zone=token:10m rate=1000000r/s;",
             location: "limit_id zone=token burst=1000000 nodelay;",
         },
-        Limiter { http: &by_subject, location: "limit_id zone=subject burst=1000000 nodelay;" },
+        Limiter {
+            http: &by_subject,
+            location: "limit_id zone=subject burst=1000000 nodelay;",
+        },
     ];
-    let load = Load { keys: 1, request: jwt_request, outcome: Outcome::Passed };
+    let load = Load {
+        keys: 1,
+        request: jwt_request,
+        outcome: Outcome::Passed,
+    };
     let mut nginx = Callgrind::start(&Config::new(&limiters), options)?;
     let baseline = nginx.measure(0, load, "cached-jwt.baseline")?;
-    let plain = nginx.measure(1, load, "cached-jwt.plain")?.added_over(&baseline);
-    let ours = nginx.measure(2, load, "cached-jwt.ours")?.added_over(&baseline);
-    Ok(Figures { stock: Some(plain.instructions()), ..figures(&ours, options) })
+    let plain = nginx
+        .measure(1, load, "cached-jwt.plain")?
+        .added_over(&baseline);
+    let ours = nginx
+        .measure(2, load, "cached-jwt.ours")?
+        .added_over(&baseline);
+    Ok(Figures {
+        stock: Some(plain.instructions()),
+        ..figures(&ours, options)
+    })
 }
 
 /// A short token, since the plain credential's cost grows with its length and the cache's does not.
 fn jwt_request(key: usize) -> String {
-    let token = token::signed(&json!({ "sub": format!("user-{key:08}"), "plan": "pro", "exp": 4_102_444_800_u64 }));
+    let token = token::signed(
+        &json!({ "sub": format!("user-{key:08}"), "plan": "pro", "exp": 4_102_444_800_u64 }),
+    );
     format!("GET / HTTP/1.1\r\nHost: bench\r\nAuthorization: Bearer {token}\r\n\r\n")
 }
 
@@ -218,13 +271,28 @@ fn forged_jwt(options: &Options) -> Result<Figures> {
     );
     let limiters = [
         Limiter::NONE,
-        Limiter { http: "", location: "limit_id zone=address;" },
-        Limiter { http: &http, location: "limit_id zone=address; limit_id zone=subject burst=9 nodelay;" },
+        Limiter {
+            http: "",
+            location: "limit_id zone=address;",
+        },
+        Limiter {
+            http: &http,
+            location: "limit_id zone=address; limit_id zone=subject burst=9 nodelay;",
+        },
     ];
     let request = |_| {
         static SENT: AtomicUsize = AtomicUsize::new(0);
         let token = token::forged(&json!({ "sub": SENT.fetch_add(1, Relaxed) }));
         format!("GET / HTTP/1.1\r\nHost: bench\r\nAuthorization: Bearer {token}\r\n\r\n")
     };
-    compare_in(&Config::new(&limiters), "forged-jwt", Load { keys: 1, request, outcome: Outcome::Refused }, options)
+    compare_in(
+        &Config::new(&limiters),
+        "forged-jwt",
+        Load {
+            keys: 1,
+            request,
+            outcome: Outcome::Refused,
+        },
+        options,
+    )
 }

@@ -6,7 +6,10 @@ use crate::client::bearer_request;
 use crate::report::{Figures, Target};
 use crate::server::{Config, Limiter, Server};
 
-const TARGET: Target = Target::AtLeast { must: 400_000.0, goal: 600_000.0 };
+const TARGET: Target = Target::AtLeast {
+    must: 400_000.0,
+    goal: 600_000.0,
+};
 
 pub const ROWS: &[Row] = &[
     Row {
@@ -40,11 +43,15 @@ const OURS: Limiter = Limiter {
 const MOST_FORGOTTEN: f64 = 0.005;
 /// The search stops when its bounds are this close.
 const RESOLUTION: f64 = 0.01;
-/// Asking after a forgotten key stores it again, which may displace another, so only a sample is asked after.
+/// Asking after a forgotten key stores it again, which may displace another, so only a sample is
+/// asked after.
 const SAMPLE_STEP: usize = 8;
 
 fn compare(token_length: usize) -> Result<Figures> {
-    Ok(Figures::compared(capacity(OURS, token_length)?, capacity(STOCK, token_length)?))
+    Ok(Figures::compared(
+        capacity(OURS, token_length)?,
+        capacity(STOCK, token_length)?,
+    ))
 }
 
 /// Doubles the keys until too many are forgotten, then bisects.

@@ -9,14 +9,20 @@ use crate::client::bearer_request;
 use crate::report::Target;
 use crate::server::Limiter;
 
-const CHEAPER_THAN_STOCK: Target = Target::RatioAtMost { must: 1.0, goal: 0.5 };
+const CHEAPER_THAN_STOCK: Target = Target::RatioAtMost {
+    must: 1.0,
+    goal: 0.5,
+};
 
 pub const ROWS: &[Row] = &[
     Row {
         name: "renamed",
         description: "a stock config on $binary_remote_addr, renamed to limit_id",
         unit: "instructions",
-        target: Target::RatioAtMost { must: 0.7, goal: 0.45 },
+        target: Target::RatioAtMost {
+            must: 0.7,
+            goal: 0.45,
+        },
         measure: |options| compare_with_loading(&RENAMED, options),
     },
     Row {
@@ -37,7 +43,10 @@ pub const ROWS: &[Row] = &[
 
 const RENAMED: Case = Case {
     name: "renamed",
-    ours: Limiter { http: "limit_id_zone $binary_remote_addr zone=ours:10m rate=1000000r/s;", ..ADDRESS.ours },
+    ours: Limiter {
+        http: "limit_id_zone $binary_remote_addr zone=ours:10m rate=1000000r/s;",
+        ..ADDRESS.ours
+    },
     ..ADDRESS
 };
 
@@ -45,7 +54,10 @@ static TOKENS_SENT: AtomicUsize = AtomicUsize::new(0);
 
 const NEW_KEY: Case = Case {
     name: "new-key",
-    load: Load { request: |_| bearer_request(TOKENS_SENT.fetch_add(1, Relaxed), 40), ..SHORT_TOKEN.load },
+    load: Load {
+        request: |_| bearer_request(TOKENS_SENT.fetch_add(1, Relaxed), 40),
+        ..SHORT_TOKEN.load
+    },
     ..SHORT_TOKEN
 };
 

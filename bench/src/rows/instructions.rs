@@ -13,42 +13,60 @@ pub const ROWS: &[Row] = &[
         name: "address",
         description: "one limit on the client address",
         unit: "instructions",
-        target: Target::RatioAtMost { must: 0.6, goal: 0.4 },
+        target: Target::RatioAtMost {
+            must: 0.6,
+            goal: 0.4,
+        },
         measure: |options| compare_with_loading(&ADDRESS, options),
     },
     Row {
         name: "token-40",
         description: "one limit on a 40-byte bearer token, among 100,000 live keys",
         unit: "instructions",
-        target: Target::RatioAtMost { must: 0.3, goal: 0.2 },
+        target: Target::RatioAtMost {
+            must: 0.3,
+            goal: 0.2,
+        },
         measure: |options| compare_with_loading(&SHORT_TOKEN, options),
     },
     Row {
         name: "token-800",
         description: "one limit on an 800-byte bearer token",
         unit: "instructions",
-        target: Target::RatioAtMost { must: 0.08, goal: 0.05 },
+        target: Target::RatioAtMost {
+            must: 0.08,
+            goal: 0.05,
+        },
         measure: |options| compare_with_loading(&LONG_TOKEN, options),
     },
     Row {
         name: "three-limits",
         description: "limits on a 40-byte token, the address and a constant",
         unit: "instructions",
-        target: Target::RatioAtMost { must: 0.35, goal: 0.25 },
+        target: Target::RatioAtMost {
+            must: 0.35,
+            goal: 0.25,
+        },
         measure: |options| compare_with_loading(&THREE_LIMITS, options),
     },
     Row {
         name: "refusal",
         description: "a refusal under flood, with default logging",
         unit: "instructions",
-        target: Target::RatioAtMost { must: 0.55, goal: 0.4 },
+        target: Target::RatioAtMost {
+            must: 0.55,
+            goal: 0.4,
+        },
         measure: |options| compare_with_loading(&REFUSAL, options),
     },
     Row {
         name: "no-limit",
         description: "what loading the module adds to a location that has no limit",
         unit: "instructions",
-        target: Target::AtMost { must: 50.0, goal: 10.0 },
+        target: Target::AtMost {
+            must: 50.0,
+            goal: 10.0,
+        },
         measure: location_without_limit,
     },
 ];
@@ -60,7 +78,11 @@ pub struct Case {
     pub load: Load,
 }
 
-pub const ONE_CALLER: Load = Load { keys: 1, request: |key| bearer_request(key, 40), outcome: Outcome::Passed };
+pub const ONE_CALLER: Load = Load {
+    keys: 1,
+    request: |key| bearer_request(key, 40),
+    outcome: Outcome::Passed,
+};
 
 pub const ADDRESS: Case = Case {
     name: "address",
@@ -88,7 +110,10 @@ pub const SHORT_TOKEN: Case = Case {
                limit_id_zone $token zone=ours:16m rate=1r/h;",
         location: "limit_id zone=ours burst=1000000 nodelay;",
     },
-    load: Load { keys: 100_000, ..ONE_CALLER },
+    load: Load {
+        keys: 100_000,
+        ..ONE_CALLER
+    },
 };
 
 pub const LONG_TOKEN: Case = Case {
@@ -102,7 +127,10 @@ pub const LONG_TOKEN: Case = Case {
                limit_id_zone $token zone=ours:10m rate=1000000r/s;",
         location: "limit_id zone=ours burst=1000000 nodelay;",
     },
-    load: Load { request: |key| bearer_request(key, 800), ..ONE_CALLER },
+    load: Load {
+        request: |key| bearer_request(key, 800),
+        ..ONE_CALLER
+    },
 };
 
 pub const THREE_LIMITS: Case = Case {
@@ -139,33 +167,56 @@ pub const REFUSAL: Case = Case {
                limit_id_zone $address zone=ours:10m rate=1r/m;",
         location: "limit_id zone=ours;",
     },
-    load: Load { outcome: Outcome::Refused, ..ONE_CALLER },
+    load: Load {
+        outcome: Outcome::Refused,
+        ..ONE_CALLER
+    },
 };
 
 pub fn compare(case: &Case, options: &Options) -> Result<Figures> {
-    compare_in(&Config::new(&[Limiter::NONE, case.stock, case.ours]), case.name, case.load, options)
+    compare_in(
+        &Config::new(&[Limiter::NONE, case.stock, case.ours]),
+        case.name,
+        case.load,
+        options,
+    )
 }
 
 /// Against an nginx that does not load the module, since that is the user's choice.
 pub fn compare_with_loading(case: &Case, options: &Options) -> Result<Figures> {
     let figures = compare(case, options)?;
-    Ok(Figures { ours: figures.ours + location_without_limit(options)?.ours, ..figures })
+    Ok(Figures {
+        ours: figures.ours + location_without_limit(options)?.ours,
+        ..figures
+    })
 }
 
 /// Measures the config's three limiters in one process: none, stock and ours.
 pub fn compare_in(config: &Config, name: &str, load: Load, options: &Options) -> Result<Figures> {
     let mut nginx = Callgrind::start(config, options)?;
     let baseline = nginx.measure(0, load.unlimited(), &format!("{name}.baseline"))?;
-    let stock = nginx.measure(1, load, &format!("{name}.stock"))?.added_over(&baseline);
-    let ours = nginx.measure(2, load, &format!("{name}.ours"))?.added_over(&baseline);
-    Ok(Figures { stock: Some(stock.instructions()), ..figures(&ours, options) })
+    let stock = nginx
+        .measure(1, load, &format!("{name}.stock"))?
+        .added_over(&baseline);
+    let ours = nginx
+        .measure(2, load, &format!("{name}.ours"))?
+        .added_over(&baseline);
+    Ok(Figures {
+        stock: Some(stock.instructions()),
+        ..figures(&ours, options)
+    })
 }
 
 /// The part of the module's cost that the other rows' baseline shares.
 fn location_without_limit(options: &Options) -> Result<Figures> {
-    let baseline = Callgrind::start(&Config::without_module(), options)?.measure(0, ONE_CALLER, "no-limit.baseline")?;
+    let baseline = Callgrind::start(&Config::without_module(), options)?.measure(
+        0,
+        ONE_CALLER,
+        "no-limit.baseline",
+    )?;
     let used_elsewhere = Config::new(&[Limiter::NONE, ADDRESS.ours]);
-    let ours = Callgrind::start(&used_elsewhere, options)?.measure(0, ONE_CALLER, "no-limit.ours")?;
+    let ours =
+        Callgrind::start(&used_elsewhere, options)?.measure(0, ONE_CALLER, "no-limit.ours")?;
     Ok(figures(&ours.added_over(&baseline), options))
 }
 

@@ -22,7 +22,10 @@ pub const ROWS: &[Row] = &[
         name: "llm-event",
         description: "a streamed event in OpenAI's shape; in stock's column, through an nginx without the module",
         unit: "instructions",
-        target: Target::RatioAtMost { must: 1.5, goal: 1.15 },
+        target: Target::RatioAtMost {
+            must: 1.5,
+            goal: 1.15,
+        },
         measure: |options| event("llm-event", word, options),
     },
     Row {
@@ -30,50 +33,75 @@ pub const ROWS: &[Row] = &[
         description: "the same for events that each start differently, and so are parsed whole",
         unit: "instructions",
         target: Target::None,
-        measure: |options| event("llm-event-new", |number| word(number).replace("0123", &number.to_string()), options),
+        measure: |options| {
+            event(
+                "llm-event-new",
+                |number| word(number).replace("0123", &number.to_string()),
+                options,
+            )
+        },
     },
     Row {
         name: "llm-litellm",
         description: "streamed calls of 100 events for a second of CPU, over those of LiteLLM's proxy",
         unit: "times",
-        target: Target::AtLeast { must: 50.0, goal: 200.0 },
+        target: Target::AtLeast {
+            must: 50.0,
+            goal: 200.0,
+        },
         measure: |_| litellm::compare(Duration::ZERO),
     },
     Row {
         name: "llm-paced",
         description: "the same with 5 ms between events, so that each costs nginx its own system calls",
         unit: "times",
-        target: Target::AtLeast { must: 50.0, goal: 200.0 },
+        target: Target::AtLeast {
+            must: 50.0,
+            goal: 200.0,
+        },
         measure: |_| litellm::compare(Duration::from_millis(5)),
     },
     Row {
         name: "llm-memory",
         description: "what metering adds to each of 5,000 open streams",
         unit: "bytes",
-        target: Target::AtMost { must: 8192.0, goal: 2048.0 },
+        target: Target::AtMost {
+            must: 8192.0,
+            goal: 2048.0,
+        },
         measure: |_| memory(),
     },
     Row {
         name: "llm-growth",
         description: "time per byte to take in and read a call of 10 MiB, over that of 1 MiB",
         unit: "ratio",
-        target: Target::AtMost { must: 1.3, goal: 1.0 },
+        target: Target::AtMost {
+            must: 1.3,
+            goal: 1.0,
+        },
         measure: |_| growth(),
     },
     Row {
         name: "llm-estimate",
         description: "the worst factor between the estimate of a call's input and a real tokenizer",
         unit: "factor",
-        target: Target::AtMost { must: 2.0, goal: 2.0 },
+        target: Target::AtMost {
+            must: 2.0,
+            goal: 2.0,
+        },
         measure: |_| estimate::compare(),
     },
 ];
 
 const OPEN_STREAMS: usize = 5_000;
 
-/// Lends out a config whose one server has this `content` below `/v1/`, under two budgets if it `meters`.
+/// Lends out a config whose one server has this `content` below `/v1/`, under two budgets if it
+/// `meters`.
 fn gateway<T>(content: &str, meters: bool, start: impl FnOnce(&Config) -> Result<T>) -> Result<T> {
-    let prices = limit_id_tests::repository_root().join("nginx-conf/prices.json").display().to_string();
+    let prices = limit_id_tests::repository_root()
+        .join("nginx-conf/prices.json")
+        .display()
+        .to_string();
     let (zones, limits) = match meters {
         false => (String::new(), ""),
         true => (
@@ -86,9 +114,17 @@ fn gateway<T>(content: &str, meters: bool, start: impl FnOnce(&Config) -> Result
             "limit_id zone=tokens; limit_id zone=spend;",
         ),
     };
-    let location = format!("location /v1/ {{ client_max_body_size 16m; tcp_nodelay on; {limits} {content} }}");
-    let limiters = [Limiter { http: &zones, location: &location }];
-    start(&Config { load_module: meters, connections: 2 * OPEN_STREAMS + 100, ..Config::new(&limiters) })
+    let location =
+        format!("location /v1/ {{ client_max_body_size 16m; tcp_nodelay on; {limits} {content} }}");
+    let limiters = [Limiter {
+        http: &zones,
+        location: &location,
+    }];
+    start(&Config {
+        load_module: meters,
+        connections: 2 * OPEN_STREAMS + 100,
+        ..Config::new(&limiters)
+    })
 }
 
 /// Each event is sent once the client has the one before it, as from a model.
@@ -96,15 +132,28 @@ fn event(name: &str, event: fn(usize) -> String, options: &Options) -> Result<Fi
     let model = StandIn::listen()?;
     let [plain, ours] = [false, true].map(|meters| {
         let mut nginx = gateway(&model.proxy_pass(), meters, |config| {
-            Callgrind::start(&Config { connections: 512, limiters: config.limiters.clone(), ..*config }, options)
+            Callgrind::start(
+                &Config {
+                    connections: 512,
+                    limiters: config.limiters.clone(),
+                    ..*config
+                },
+                options,
+            )
         })?;
         let mut stream = model.open_stream(nginx.server().address(0))?;
         let name = format!("{name}.{}", if meters { "ours" } else { "baseline" });
-        nginx.profile(&name, |events| (0..events).try_for_each(|number| stream.pass_event(&event(number))))
+        nginx.profile(&name, |events| {
+            (0..events).try_for_each(|number| stream.pass_event(&event(number)))
+        })
     });
     let (plain, ours) = (plain?, ours?);
     let figures = Figures::compared(ours.instructions(), plain.instructions());
-    let details = if options.profile_dir.is_some() { ours.added_over(&plain).breakdown() } else { String::new() };
+    let details = if options.profile_dir.is_some() {
+        ours.added_over(&plain).breakdown()
+    } else {
+        String::new()
+    };
     Ok(Figures { details, ..figures })
 }
 
@@ -113,8 +162,11 @@ fn memory() -> Result<Figures> {
     let model = StandIn::listen()?;
     let [plain, ours] = [false, true].map(|meters| -> Result<f64> {
         let nginx = gateway(&model.proxy_pass(), meters, Server::start)?;
-        let open =
-            |number| model.open_stream(nginx.address(0)).and_then(|mut it| it.pass_event(&word(number)).map(|()| it));
+        let open = |number| {
+            model
+                .open_stream(nginx.address(0))
+                .and_then(|mut it| it.pass_event(&word(number)).map(|()| it))
+        };
         let (_first, before) = (open(0)?, resident_bytes(nginx.pid())?);
         let _streams: Vec<_> = (0..OPEN_STREAMS).map(open).collect::<Result<_>>()?;
         Ok(((resident_bytes(nginx.pid())? - before) / OPEN_STREAMS as f64).round())
@@ -141,9 +193,13 @@ fn growth() -> Result<Figures> {
         if connection.receive()? == Outcome::Refused {
             return Err("a request was refused".into());
         }
-        quickest[turn] = quickest[turn].min(start.elapsed().as_nanos() as f64 / requests[turn].len() as f64);
+        quickest[turn] =
+            quickest[turn].min(start.elapsed().as_nanos() as f64 / requests[turn].len() as f64);
     }
     let [small, large] = quickest;
     let details = format!("  {small:.2} ns a byte at 1 MiB, {large:.2} at 10 MiB\n");
-    Ok(Figures { details, ..Figures::alone((100.0 * large / small).round() / 100.0) })
+    Ok(Figures {
+        details,
+        ..Figures::alone((100.0 * large / small).round() / 100.0)
+    })
 }

@@ -18,7 +18,10 @@ pub const ROWS: &[Row] = &[
         name: "newcomers",
         description: "passed of 500 new keys with a budget of 10, taking turns in a 1m zone full of spent keys",
         unit: "requests",
-        target: Target::AtMost { must: 5500.0, goal: 5000.0 },
+        target: Target::AtMost {
+            must: 5500.0,
+            goal: 5000.0,
+        },
         measure: |_| Ok(Figures::alone(passed_of_newcomers()?)),
     },
 ];
@@ -57,8 +60,21 @@ fn pardoned(limiter: Limiter) -> Result<f64> {
 
 fn passed_of_newcomers() -> Result<f64> {
     let http = "limit_id_key $token authorization; limit_id_zone $token zone=keys:1m quota=10/1h;";
-    let spending = Limiter { http, location: "limit_id zone=keys cost=10;" };
-    let server = Server::start(&Config::new(&[spending, Limiter { http: "", location: "limit_id zone=keys;" }]))?;
-    server.connect(0)?.pass_all((500..200_000).map(|key| bearer_request(key, 40)))?;
-    Ok(server.connect(1)?.count_passed((0..50_000).map(|turn| bearer_request(turn % 500, 40)))? as f64)
+    let spending = Limiter {
+        http,
+        location: "limit_id zone=keys cost=10;",
+    };
+    let server = Server::start(&Config::new(&[
+        spending,
+        Limiter {
+            http: "",
+            location: "limit_id zone=keys;",
+        },
+    ]))?;
+    server
+        .connect(0)?
+        .pass_all((500..200_000).map(|key| bearer_request(key, 40)))?;
+    Ok(server
+        .connect(1)?
+        .count_passed((0..50_000).map(|turn| bearer_request(turn % 500, 40)))? as f64)
 }

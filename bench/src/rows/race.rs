@@ -44,8 +44,13 @@ const WORKERS: usize = 4;
 const CONNECTIONS: usize = 16;
 
 fn over_limit(limiter: Limiter) -> Result<f64> {
-    let server = Server::start(&Config { workers: WORKERS, ..Config::new(&[limiter]) })?;
-    let mut connections = (0..CONNECTIONS).map(|_| server.connect(0)).collect::<Result<Vec<_>>>()?;
+    let server = Server::start(&Config {
+        workers: WORKERS,
+        ..Config::new(&[limiter])
+    })?;
+    let mut connections = (0..CONNECTIONS)
+        .map(|_| server.connect(0))
+        .collect::<Result<Vec<_>>>()?;
 
     // Every connection sends the same batch of keys before any answer is read.
     let mut admitted = vec![0_u32; KEYS];

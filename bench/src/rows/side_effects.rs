@@ -21,7 +21,11 @@ pub const ROWS: &[Row] = &[
         description: "heap allocations outside nginx's pool added to the same request",
         unit: "per request",
         target: Target::ZERO,
-        measure: |options| Ok(in_hundredths(added_by_every_kind(options)?.allocations_outside_pool)),
+        measure: |options| {
+            Ok(in_hundredths(
+                added_by_every_kind(options)?.allocations_outside_pool,
+            ))
+        },
     },
 ];
 
@@ -44,9 +48,21 @@ const EVERY_KIND: Limiter = Limiter {
 };
 
 fn added_by_every_kind(options: &Options) -> Result<Profile> {
-    let load = Load { keys: 100, request: |key| bearer_request(key, 800), outcome: Outcome::Passed };
-    let baseline = Callgrind::start(&Config::without_module(), options)?.measure(0, load, "every-kind.baseline")?;
-    let ours = Callgrind::start(&Config::new(&[EVERY_KIND]), options)?.measure(0, load, "every-kind.ours")?;
+    let load = Load {
+        keys: 100,
+        request: |key| bearer_request(key, 800),
+        outcome: Outcome::Passed,
+    };
+    let baseline = Callgrind::start(&Config::without_module(), options)?.measure(
+        0,
+        load,
+        "every-kind.baseline",
+    )?;
+    let ours = Callgrind::start(&Config::new(&[EVERY_KIND]), options)?.measure(
+        0,
+        load,
+        "every-kind.ours",
+    )?;
     Ok(ours.added_over(&baseline))
 }
 

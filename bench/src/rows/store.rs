@@ -20,21 +20,30 @@ pub const ROWS: &[Row] = &[
         name: "store-lease",
         description: "throughput of one hot key with lease, over that of a local zone",
         unit: "ratio",
-        target: Target::AtLeast { must: 0.8, goal: 0.9 },
+        target: Target::AtLeast {
+            must: 0.8,
+            goal: 0.9,
+        },
         measure: |_| lease_against_local(),
     },
     Row {
         name: "store-trips",
         description: "requests for each round trip, of one hot key with lease",
         unit: "requests",
-        target: Target::AtLeast { must: 50.0, goal: 500.0 },
+        target: Target::AtLeast {
+            must: 50.0,
+            goal: 500.0,
+        },
         measure: |_| requests_per_round_trip(),
     },
     Row {
         name: "store-direct",
         description: "throughput without lease, over that of Debian's nginx with one Redis call from Lua",
         unit: "ratio",
-        target: Target::AtLeast { must: 1.0, goal: 1.2 },
+        target: Target::AtLeast {
+            must: 1.0,
+            goal: 1.2,
+        },
         measure: |_| direct_against_lua(),
     },
     Row {
@@ -48,7 +57,10 @@ pub const ROWS: &[Row] = &[
         name: "store-recovery",
         description: "from a frozen or killed store's return to the first request that it decides",
         unit: "ms",
-        target: Target::AtMost { must: 5000.0, goal: 1500.0 },
+        target: Target::AtMost {
+            must: 5000.0,
+            goal: 1500.0,
+        },
         measure: |_| recovery(),
     },
 ];
@@ -75,22 +87,46 @@ fn node(redis: &Redis, timeout: &str, limiters: &[Limiter]) -> Result<Server> {
     let secret = NamedTempFile::new()?;
     fs::write(&secret, "the secret of one fleet")?;
     let (secret_path, url) = (secret.path(), redis.url());
-    let http = format!("limit_id_secret {secret_path:?}; limit_id_store fleet {url} timeout={timeout} on_error=deny;");
-    Server::start(&Config::new(&[limiters, &[Limiter { http: &http, location: "" }]].concat()))
+    let http = format!(
+        "limit_id_secret {secret_path:?}; limit_id_store fleet {url} timeout={timeout} on_error=deny;"
+    );
+    Server::start(&Config::new(
+        &[
+            limiters,
+            &[Limiter {
+                http: &http,
+                location: "",
+            }],
+        ]
+        .concat(),
+    ))
 }
 
 fn lua_node(redis: &Redis) -> Result<Server> {
-    let temp_paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path temp;"));
+    let temp_paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        .map(|kind| format!("{kind}_temp_path temp;"));
     let script = include_str!("store/baseline.lua");
-    let http = format!("{} init_by_lua_block {{ limit = (function()\n{script}\nend)() }}", temp_paths.concat());
-    let location = format!("access_by_lua_block {{ limit({}, 'all', 1, 1000000) }}", redis.port());
-    let modules =
-        ["ndk_http", "ngx_http_lua"].map(|name| format!("load_module /usr/lib/nginx/modules/{name}_module.so;"));
+    let http = format!(
+        "{} init_by_lua_block {{ limit = (function()\n{script}\nend)() }}",
+        temp_paths.concat()
+    );
+    let location = format!(
+        "access_by_lua_block {{ limit({}, 'all', 1, 1000000) }}",
+        redis.port()
+    );
+    let modules = ["ndk_http", "ngx_http_lua"]
+        .map(|name| format!("load_module /usr/lib/nginx/modules/{name}_module.so;"));
     let mut nginx = Command::new("/usr/sbin/nginx");
     nginx.arg("-g").arg(modules.concat());
     Server::launch(
         nginx,
-        &Config { load_module: false, ..Config::new(&[Limiter { http: &http, location: &location }]) },
+        &Config {
+            load_module: false,
+            ..Config::new(&[Limiter {
+                http: &http,
+                location: &location,
+            }])
+        },
     )
 }
 
@@ -100,11 +136,16 @@ fn per_second(address: SocketAddr) -> Result<f64> {
 
 /// The median of short rounds in turn, so that both meet the same machine.
 fn compare(ours: SocketAddr, other: SocketAddr, other_name: &str) -> Result<Figures> {
-    let mut rounds = (0..ROUNDS).map(|_| Ok((per_second(ours)?, per_second(other)?))).collect::<Result<Vec<_>>>()?;
+    let mut rounds = (0..ROUNDS)
+        .map(|_| Ok((per_second(ours)?, per_second(other)?)))
+        .collect::<Result<Vec<_>>>()?;
     rounds.sort_by(|a, b| (a.0 / a.1).total_cmp(&(b.0 / b.1)));
     let (ours, other) = rounds[ROUNDS / 2];
     let details = format!("  {ours:.0} requests a second; {other_name}: {other:.0}\n");
-    Ok(Figures { details, ..Figures::alone((100.0 * ours / other).floor() / 100.0) })
+    Ok(Figures {
+        details,
+        ..Figures::alone((100.0 * ours / other).floor() / 100.0)
+    })
 }
 
 fn lease_against_local() -> Result<Figures> {
@@ -117,7 +158,9 @@ fn requests_per_round_trip() -> Result<Figures> {
     let redis = Redis::start();
     let server = node(&redis, PATIENT, &[LEASED])?;
     let requests = per_second(server.address(0))? * wrk::SECONDS;
-    Ok(Figures::alone((requests / redis.script_calls() as f64).floor()))
+    Ok(Figures::alone(
+        (requests / redis.script_calls() as f64).floor(),
+    ))
 }
 
 fn direct_against_lua() -> Result<Figures> {
@@ -131,10 +174,19 @@ fn decisions_of_one_shard() -> Result<Figures> {
     let server = node(&redis, PATIENT, &[DIRECT])?;
     let rate = per_second(server.address(0))?;
     let usage = redis.cli(&["INFO", "cpu"]);
-    let seconds = |name: &str| usage.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<f64>().ok());
-    let (system, user) = seconds("used_cpu_sys:").zip(seconds("used_cpu_user:")).ok_or("Redis tells no CPU time")?;
+    let seconds = |name: &str| {
+        usage
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.trim().parse::<f64>().ok())
+    };
+    let (system, user) = seconds("used_cpu_sys:")
+        .zip(seconds("used_cpu_user:"))
+        .ok_or("Redis tells no CPU time")?;
     let details = format!("  {rate:.0} a second while it shares this machine with nginx and wrk\n");
-    Ok(Figures { details, ..Figures::alone((rate * wrk::SECONDS / (system + user)).floor()) })
+    Ok(Figures {
+        details,
+        ..Figures::alone((rate * wrk::SECONDS / (system + user)).floor())
+    })
 }
 
 fn recovery() -> Result<Figures> {
@@ -144,7 +196,10 @@ fn recovery() -> Result<Figures> {
     let mut time_until = |wanted: Outcome| {
         let start = Instant::now();
         wait_until(&format!("a request that is {wanted:?}"), || {
-            client.send(&bearer_request(0, 40)).and_then(|()| client.receive()).is_ok_and(|outcome| outcome == wanted)
+            client
+                .send(&bearer_request(0, 40))
+                .and_then(|()| client.receive())
+                .is_ok_and(|outcome| outcome == wanted)
         });
         start.elapsed()
     };

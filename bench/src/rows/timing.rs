@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use limit_id_engine::clock::Clock;
-use limit_id_engine::decide::fast::{FastClaim, FastLimit, pass};
-use limit_id_engine::lock::{Process, Word};
-use limit_id_engine::rule::{Bucket, Kind, Rate, Rule};
-use limit_id_engine::table::{OnFull, Table};
+use limit_id_limiter::clock::Clock;
+use limit_id_limiter::decide::fast::{FastClaim, FastLimit, pass};
+use limit_id_limiter::lock::{Process, Word};
+use limit_id_limiter::rule::{Bucket, Kind, Rate, Rule};
+use limit_id_limiter::table::{OnFull, Table};
 use limit_id_tests::in_parallel;
 
 use super::Row;
@@ -71,15 +71,24 @@ fn time_among(keys: usize) -> Result<Figures> {
 
     let (stock_size, our_size) = (keys * 150 / 1024, keys * 24 / 1024);
     let stock = format!("limit_req_zone $http_authorization zone=stock:{stock_size}k rate=1r/m;");
-    let ours = format!("limit_id_key $token authorization; limit_id_zone $token zone=ours:{our_size}k rate=1r/d;");
+    let ours = format!(
+        "limit_id_key $token authorization; limit_id_zone $token zone=ours:{our_size}k rate=1r/d;"
+    );
     let server = Server::start(&Config::new(&[
         Limiter::NONE,
-        Limiter { http: &stock, location: "limit_req zone=stock burst=1000000 nodelay;" },
-        Limiter { http: &ours, location: "limit_id zone=ours burst=1000000 nodelay;" },
+        Limiter {
+            http: &stock,
+            location: "limit_req zone=stock burst=1000000 nodelay;",
+        },
+        Limiter {
+            http: &ours,
+            location: "limit_id zone=ours burst=1000000 nodelay;",
+        },
     ]))?;
     let mut connections = [server.connect(0)?, server.connect(1)?, server.connect(2)?];
     for connection in &mut connections[1..] {
-        // Stock drops idle keys oldest first, and stops at one that is in debt. This one is, for hours.
+        // Stock drops idle keys oldest first, and stops at one that is in debt. This one is, for
+        // hours.
         connection.pass_all(std::iter::repeat_n(bearer_request(keys, 40), 1000))?;
         connection.pass_all((0..keys).map(|key| bearer_request(key, 40)))?;
     }
@@ -89,14 +98,18 @@ fn time_among(keys: usize) -> Result<Figures> {
         let mut time = |limiter: usize| -> Result<f64> {
             let indexes = round * REQUESTS..(round + 1) * REQUESTS;
             let before = cpu_nanoseconds(server.pid())?;
-            connections[limiter].pass_all(indexes.map(move |index| bearer_request(index * STRIDE % keys, 40)))?;
+            connections[limiter]
+                .pass_all(indexes.map(move |index| bearer_request(index * STRIDE % keys, 40)))?;
             Ok((cpu_nanoseconds(server.pid())? - before) / REQUESTS as f64)
         };
         let (stock_time, baseline, our_time) = (time(1)?, time(0)?, time(2)?);
         stock.push(stock_time - baseline);
         ours.push(our_time - baseline);
     }
-    Ok(Figures::compared(median(ours).round(), median(stock).round()))
+    Ok(Figures::compared(
+        median(ours).round(),
+        median(stock).round(),
+    ))
 }
 
 /// Threads stand for the workers: shared memory makes no difference between them and processes.
@@ -106,12 +119,29 @@ fn time_on_one_key(workers: usize) -> Figures {
     let memory: Vec<Word> = std::iter::repeat_with(Word::default).take(8192).collect();
     let times = in_parallel(workers, |worker| {
         let table = Table::new(&memory, Kind::Rate, OnFull::Evict).expect("64 KiB hold a table");
-        let bucket = Bucket::new(Rate { requests: 1, period: 1000 }, 1_000_000_000, None).expect("the burst fits");
+        let bucket = Bucket::new(
+            Rate {
+                requests: 1,
+                period: 1000,
+            },
+            1_000_000_000,
+            None,
+        )
+        .expect("the burst fits");
         let rule = Rule::Rate(bucket);
-        let (clock, process) = (Clock { steady: 1, wall: 1 }, Process::among_the_living(worker as u32 + 1));
+        let (clock, process) = (
+            Clock { steady: 1, wall: 1 },
+            Process::among_the_living(worker as u32 + 1),
+        );
         let limit = FastLimit::new((), rule, 1).expect("a cost of 1 can pass");
         let start = Instant::now();
-        (0..DECISIONS).for_each(|_| assert!(pass(&mut [FastClaim::new(&limit, &table, ID)], || clock, process)));
+        (0..DECISIONS).for_each(|_| {
+            assert!(pass(
+                &mut [FastClaim::new(&limit, &table, ID)],
+                || clock,
+                process
+            ))
+        });
         start.elapsed().as_nanos() as f64 / DECISIONS as f64
     });
     Figures::alone(median(times).round())
@@ -119,7 +149,11 @@ fn time_on_one_key(workers: usize) -> Figures {
 
 fn throughput() -> Result<Figures> {
     const ROUNDS: usize = 9;
-    let server = Server::start(&Config::new(&[Limiter::NONE, THREE_LIMITS.stock, THREE_LIMITS.ours]))?;
+    let server = Server::start(&Config::new(&[
+        Limiter::NONE,
+        THREE_LIMITS.stock,
+        THREE_LIMITS.ours,
+    ]))?;
     let header = format!("Authorization: Bearer {}", "k".repeat(40));
     let (mut stock, mut ours) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
@@ -128,5 +162,8 @@ fn throughput() -> Result<Figures> {
         stock.push(100.0 * stock_rate / baseline);
         ours.push(100.0 * our_rate / baseline);
     }
-    Ok(Figures::compared(median(ours).round(), median(stock).round()))
+    Ok(Figures::compared(
+        median(ours).round(),
+        median(stock).round(),
+    ))
 }

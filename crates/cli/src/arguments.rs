@@ -79,7 +79,7 @@ pub struct Replaying {
 }
 
 fn time(text: &str) -> Result<u64, &'static str> {
-    limit_id_engine::units::duration(text).ok_or("expected a time, such as 10m")
+    limit_id_limiter::units::duration(text).ok_or("expected a time, such as 10m")
 }
 
 fn percentage(text: &str) -> Result<f64, &'static str> {

@@ -13,63 +13,125 @@ use limit_id_policy::config::Stage;
 
 fn heading(scope: &Scope) -> String {
     let names = scope.names.iter().map(|name| format!(" {name}"));
-    let ports: std::collections::BTreeSet<_> = scope.ports.iter().map(|(port, _)| format!(" :{port}")).collect();
-    format!("{}{}  # {}", scope.title, names.chain(ports).collect::<String>(), scope.place)
+    let ports: std::collections::BTreeSet<_> = scope
+        .ports
+        .iter()
+        .map(|(port, _)| format!(" :{port}"))
+        .collect();
+    format!(
+        "{}{}  # {}",
+        scope.title,
+        names.chain(ports).collect::<String>(),
+        scope.place
+    )
 }
 
 fn describe(site: &Site, scope: &Scope, returns: bool, indent: &str) -> String {
     let block = &scope.block;
-    let stages: &[Stage] = if returns { &[Stage::Return, Stage::QueuedForReturn] } else { &[Stage::All] };
-    let mut limits: Vec<_> =
-        stages.iter().flat_map(|&stage| block.limits(stage)).filter(|limit| !limit.is_for_reservations()).collect();
+    let stages: &[Stage] = if returns {
+        &[Stage::Return, Stage::QueuedForReturn]
+    } else {
+        &[Stage::All]
+    };
+    let mut limits: Vec<_> = stages
+        .iter()
+        .flat_map(|&stage| block.limits(stage))
+        .filter(|limit| !limit.is_for_reservations())
+        .collect();
     limits.sort_by_key(|limit| limit.position);
     let mut lines = vec![heading(scope)];
-    lines.extend(
-        limits
-            .is_empty()
-            .then(|| if returns { "  no limits, since return answers here" } else { "  no limits" }.to_owned()),
-    );
+    lines.extend(limits.is_empty().then(|| {
+        if returns {
+            "  no limits, since return answers here"
+        } else {
+            "  no limits"
+        }
+        .to_owned()
+    }));
     for limit in limits {
-        let (line, zone) = (&site.limit_lines[limit.position], &site.zone_lines[limit.zone.index]);
+        let (line, zone) = (
+            &site.limit_lines[limit.position],
+            &site.zone_lines[limit.zone.index],
+        );
         let own: String = line.words[1..]
             .iter()
             .filter(|it| !it.starts_with("zone=") && *it != "dry_run")
             .map(|it| format!(" {it}"))
             .collect();
-        let written =
-            if own.contains("concurrent=") { String::new() } else { format!(" {}", limit.zone.written_limit) };
-        let (kind, trial) =
-            (limit.zone.allowance.kind().name(), if block.is_dry_run(limit) { ", as a dry run" } else { "" });
+        let written = if own.contains("concurrent=") {
+            String::new()
+        } else {
+            format!(" {}", limit.zone.written_limit)
+        };
+        let (kind, trial) = (
+            limit.zone.allowance.kind().name(),
+            if block.is_dry_run(limit) {
+                ", as a dry run"
+            } else {
+                ""
+            },
+        );
         lines.push(format!(
             "  {}: {kind}{written}{own}, by {}{trial}  # {}, zone at {}",
             limit.zone.name, zone.words[1], line.place, zone.place
         ));
     }
-    lines.iter().map(|line| format!("{indent}{}\n", harmless(line.as_bytes()))).collect()
+    lines
+        .iter()
+        .map(|line| format!("{indent}{}\n", harmless(line.as_bytes())))
+        .collect()
 }
 
 pub fn all(site: &Site) -> String {
     let depth = |scope: &Scope| {
-        std::iter::successors(Some(scope.outer), |&it| Some(site.scopes[it].outer)).take_while(|&it| it > 0).count()
+        std::iter::successors(Some(scope.outer), |&it| Some(site.scopes[it].outer))
+            .take_while(|&it| it > 0)
+            .count()
     };
-    let scopes = site.scopes.iter().skip(1).filter(|scope| !matches!(scope.kind, Kind::If));
-    let returns = |scope: &Scope| scope.actions.iter().any(|action| matches!(action, Action::Return));
-    site.scopes.iter().flat_map(|scope| &scope.gaps).for_each(|&gap| site.gaps.touch(gap));
-    scopes.map(|scope| describe(site, scope, returns(scope), &"  ".repeat(depth(scope)))).collect::<String>()
+    let scopes = site
+        .scopes
+        .iter()
+        .skip(1)
+        .filter(|scope| !matches!(scope.kind, Kind::If));
+    let returns = |scope: &Scope| {
+        scope
+            .actions
+            .iter()
+            .any(|action| matches!(action, Action::Return))
+    };
+    site.scopes
+        .iter()
+        .flat_map(|scope| &scope.gaps)
+        .for_each(|&gap| site.gaps.touch(gap));
+    scopes
+        .map(|scope| describe(site, scope, returns(scope), &"  ".repeat(depth(scope))))
+        .collect::<String>()
         + &notes(site)
 }
 
 fn notes(site: &Site) -> String {
-    notes_text(&site.gaps.touched().into_iter().map(|(text, _)| (text, None)).collect::<Vec<_>>())
+    notes_text(
+        &site
+            .gaps
+            .touched()
+            .into_iter()
+            .map(|(text, _)| (text, None))
+            .collect::<Vec<_>>(),
+    )
 }
 
 /// For a GET of a whole URL, or of a path.
 pub fn of_url(site: &'static Site, url: &str) -> Result<String> {
     let (scheme, rest) = url.split_once("://").unwrap_or(("", url));
     let (host, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
-    let port = host
-        .rsplit_once(':')
-        .map_or(if scheme == "https" { "443" } else { &"80"[..scheme.len().min(2)] }, |(_, port)| port);
+    let port = host.rsplit_once(':').map_or(
+        if scheme == "https" {
+            "443"
+        } else {
+            &"80"[..scheme.len().min(2)]
+        },
+        |(_, port)| port,
+    );
     let listens = |it: &Scope| {
         it.ports.iter().any(|(its, _)| its == port)
             || matches!(it.kind, Kind::Server) && it.ports.is_empty() && port == "80"
@@ -81,18 +143,34 @@ pub fn of_url(site: &'static Site, url: &str) -> Result<String> {
         ("scheme", scheme),
         ("http_host", host),
         ("server_port", port),
-        ("request", &format!("GET /{} HTTP/1.1", path.get(1..).unwrap_or_default())),
+        (
+            "request",
+            &format!("GET /{} HTTP/1.1", path.get(1..).unwrap_or_default()),
+        ),
     ];
     let given = || values.iter().filter(|(_, value)| !value.is_empty());
     let text: String = given().map(|(name, _)| format!("\n${name}")).collect();
-    let (format, mut record) =
-        (Box::leak(Box::new(Format::new("", &["escape=none", "$msec", &text]))), Record::default());
-    record.line = given().fold("1800000000".to_owned(), |line, (_, value)| line + "\n" + value).into_bytes();
-    let (sources, arena, confirmed) = (Sources::new(site, format), bumpalo::Bump::new(), Confirmed::default());
+    let (format, mut record) = (
+        Box::leak(Box::new(Format::new("", &["escape=none", "$msec", &text]))),
+        Record::default(),
+    );
+    record.line = given()
+        .fold("1800000000".to_owned(), |line, (_, value)| {
+            line + "\n" + value
+        })
+        .into_bytes();
+    let (sources, arena, confirmed) = (
+        Sources::new(site, format),
+        bumpalo::Bump::new(),
+        Confirmed::default(),
+    );
     let request = format
         .read(&mut record, &mut LatestTime::default())
         .and_then(|()| Request::new(sources, &record, &arena, &confirmed));
-    let (request, mut text) = (request.ok_or("nginx would answer 400 to that path")?, String::new());
+    let (request, mut text) = (
+        request.ok_or("nginx would answer 400 to that path")?,
+        String::new(),
+    );
     Router::new(sources, None)?.follow(request, |scope, returns| {
         if !url.contains(&*String::from_utf8_lossy(request.path.get())) {
             text += &format!("  as {}\n", harmless(request.path.get()));
@@ -100,6 +178,14 @@ pub fn of_url(site: &'static Site, url: &str) -> Result<String> {
         text += &describe(site, scope, returns, "  ");
     });
     let server = &site.scopes[request.server.get()];
-    let text = if text.is_empty() { "  no limits, since nginx answers before any location\n".to_owned() } else { text };
-    Ok(format!("{}\n{text}{}", harmless(heading(server).as_bytes()), notes(site)))
+    let text = if text.is_empty() {
+        "  no limits, since nginx answers before any location\n".to_owned()
+    } else {
+        text
+    };
+    Ok(format!(
+        "{}\n{text}{}",
+        harmless(heading(server).as_bytes()),
+        notes(site)
+    ))
 }

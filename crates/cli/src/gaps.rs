@@ -18,11 +18,18 @@ pub struct Gaps {
 impl Gaps {
     pub fn add(&self, text: String) -> Gap {
         let mut all = self.all.borrow_mut();
-        let text = if all.len() < MOST { text } else { "Further things could not be followed.".to_owned() };
-        Gap(all.iter().position(|(known, ..)| *known == text).unwrap_or_else(|| {
-            all.push((text, 0, u64::MAX));
-            all.len() - 1
-        }))
+        let text = if all.len() < MOST {
+            text
+        } else {
+            "Further things could not be followed.".to_owned()
+        };
+        Gap(all
+            .iter()
+            .position(|(known, ..)| *known == text)
+            .unwrap_or_else(|| {
+                all.push((text, 0, u64::MAX));
+                all.len() - 1
+            }))
     }
 
     pub fn touch(&self, gap: Gap) {

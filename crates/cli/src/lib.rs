@@ -18,7 +18,7 @@ pub use words::harmless_lines;
 
 use arguments::{Command, Input, Replaying};
 use clap::CommandFactory;
-use limit_id_engine::stats::Status;
+use limit_id_limiter::stats::Status;
 use log::Logs;
 use replay::{Replay, Verdict};
 use report::{Change, Report};
@@ -36,7 +36,10 @@ pub fn run(command: Command, output: &mut impl Write) -> Result<ExitCode> {
         Command::Replay(arguments) => return replay(&arguments, output),
         Command::Suggest(input) => suggest(&input)?,
         Command::Explain { conf, url: None } => harmless_lines(&explain::all(Site::read(&conf)?)),
-        Command::Explain { conf, url: Some(url) } => harmless_lines(&explain::of_url(Site::read(&conf)?, &url)?),
+        Command::Explain {
+            conf,
+            url: Some(url),
+        } => harmless_lines(&explain::of_url(Site::read(&conf)?, &url)?),
         Command::Completions { shell } => {
             let mut text = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "limit-id", &mut text);
@@ -44,17 +47,29 @@ pub fn run(command: Command, output: &mut impl Write) -> Result<ExitCode> {
         }
         Command::Man => man_page()?,
     };
-    Ok(output.write_all(text.as_bytes()).map(|()| ExitCode::SUCCESS)?)
+    Ok(output
+        .write_all(text.as_bytes())
+        .map(|()| ExitCode::SUCCESS)?)
 }
 
 /// One page, with the options of every subcommand.
 fn man_page() -> Result<String> {
     let mut page = Vec::new();
     clap_mangen::Man::new(Arguments::command().disable_help_subcommand(true)).render(&mut page)?;
-    for command in Arguments::command().get_subcommands().filter(|it| it.get_arguments().count() > 1) {
-        let (mut options, heading) = (Vec::new(), format!(".SH \"OPTIONS OF {}\"", command.get_name().to_uppercase()));
+    for command in Arguments::command()
+        .get_subcommands()
+        .filter(|it| it.get_arguments().count() > 1)
+    {
+        let (mut options, heading) = (
+            Vec::new(),
+            format!(".SH \"OPTIONS OF {}\"", command.get_name().to_uppercase()),
+        );
         clap_mangen::Man::new(command.clone()).render_options_section(&mut options)?;
-        page.extend(String::from_utf8(options)?.replace(".SH OPTIONS", &heading).bytes());
+        page.extend(
+            String::from_utf8(options)?
+                .replace(".SH OPTIONS", &heading)
+                .bytes(),
+        );
     }
     Ok(String::from_utf8(page)?)
 }
@@ -72,7 +87,10 @@ fn suggest(input: &Input) -> Result<String> {
     let notes = report::notes(&logs, &[&replay]);
     Ok(match input.json {
         true => {
-            format!("{:#}\n", json!({"suggestions": suggest::to_json(&replay), "notes": report::notes_json(&notes)}))
+            format!(
+                "{:#}\n",
+                json!({"suggestions": suggest::to_json(&replay), "notes": report::notes_json(&notes)})
+            )
         }
         false => {
             harmless_lines(&suggest::to_text(&replay))
@@ -89,10 +107,20 @@ fn suggest(input: &Input) -> Result<String> {
 struct Row(u64, Vec<u8>, [Option<Verdict>; 2]);
 
 fn replay(
-    Replaying { input, each, against, fail_above, top }: &Replaying,
+    Replaying {
+        input,
+        each,
+        against,
+        fail_above,
+        top,
+    }: &Replaying,
     output: &mut impl Write,
 ) -> Result<ExitCode> {
-    let sites = [&input.conf].into_iter().chain(against).map(|path| Site::read(path)).collect::<Result<Vec<_>>>()?;
+    let sites = [&input.conf]
+        .into_iter()
+        .chain(against)
+        .map(|path| Site::read(path))
+        .collect::<Result<Vec<_>>>()?;
     let mut logs = Logs::open(&input.logs, &sites, input.format.as_deref(), input.longest)?;
     let mut replays = sites
         .iter()
@@ -110,39 +138,64 @@ fn replay(
             rows[(number - first) as usize] = row;
         }
         for (side, replay) in replays.iter_mut().enumerate() {
-            replay
-                .verdicts
-                .drain(..)
-                .for_each(|(number, verdict)| rows[(number - first) as usize].2[side] = Some(verdict));
+            replay.verdicts.drain(..).for_each(|(number, verdict)| {
+                rows[(number - first) as usize].2[side] = Some(verdict)
+            });
         }
-        while rows.front().is_some_and(|row| row.2[..replays.len()].iter().all(Option::is_some))
+        while rows
+            .front()
+            .is_some_and(|row| row.2[..replays.len()].iter().all(Option::is_some))
             && let Some(row) = rows.pop_front()
         {
-            let [is_refused, was_refused] = row.2.map(|it| matches!(it, Some(Some((Status::Rejected, _)))));
+            let [is_refused, was_refused] = row
+                .2
+                .map(|it| matches!(it, Some(Some((Status::Rejected, _)))));
             change.newly_refused += u64::from(is_refused && !was_refused);
             change.no_longer_refused += u64::from(!is_refused && was_refused);
             first += 1;
-            each.then(|| writeln!(output, "{}", row_text(&row, input.json))).transpose()?;
+            each.then(|| writeln!(output, "{}", row_text(&row, input.json)))
+                .transpose()?;
         }
         Ok(())
     };
     logs.each(|record| {
-        let path = replays.iter_mut().fold(Vec::new(), |_, replay| replay.add(record, *each));
-        collect(&mut replays, Some((record.number, Row(record.end, path, [None; 2]))))
+        let path = replays
+            .iter_mut()
+            .fold(Vec::new(), |_, replay| replay.add(record, *each));
+        collect(
+            &mut replays,
+            Some((record.number, Row(record.end, path, [None; 2]))),
+        )
     })?;
     for replay in &mut replays {
         replay.run_until(u64::MAX);
-        replay.zones.iter_mut().for_each(|zone| zone.tally.chart.add(replay.now - replay.start, 0));
+        replay
+            .zones
+            .iter_mut()
+            .for_each(|zone| zone.tally.chart.add(replay.now - replay.start, 0));
     }
     collect(&mut replays, None)?;
-    let refused = if against.is_some() { change.newly_refused } else { replays[0].counts.of(Status::Rejected) };
-    let report = Report { logs: &logs, replay: &replays[0], old: replays.get(1).map(|old| (old, change)), top: *top };
+    let refused = if against.is_some() {
+        change.newly_refused
+    } else {
+        replays[0].counts.of(Status::Rejected)
+    };
+    let report = Report {
+        logs: &logs,
+        replay: &replays[0],
+        old: replays.get(1).map(|old| (old, change)),
+        top: *top,
+    };
     match (each, input.json) {
-        (true, _) => eprint!("{}", report::notes_text(&report::notes(&logs, &replays.iter().collect::<Vec<_>>()))),
+        (true, _) => eprint!(
+            "{}",
+            report::notes_text(&report::notes(&logs, &replays.iter().collect::<Vec<_>>()))
+        ),
         (_, true) => writeln!(output, "{:#}", report.to_json())?,
         _ => write!(output, "{}", harmless_lines(&report.to_text()))?,
     }
-    let Some(most) = fail_above.filter(|most| 100.0 * refused as f64 > most * logs.requests as f64) else {
+    let Some(most) = fail_above.filter(|most| 100.0 * refused as f64 > most * logs.requests as f64)
+    else {
         return Ok(ExitCode::SUCCESS);
     };
     output.flush()?;
@@ -156,15 +209,27 @@ fn replay(
 
 fn row_text(Row(time, path, verdicts): &Row, is_json: bool) -> String {
     let names = |verdict: Verdict| {
-        (verdict.map(|(status, _)| status.name()), verdict.and_then(|(_, zone)| Some(zone?.name.as_str())))
+        (
+            verdict.map(|(status, _)| status.name()),
+            verdict.and_then(|(_, zone)| Some(zone?.name.as_str())),
+        )
     };
-    let ([new, old], time, path) = (verdicts.map(|it| it.map(names)), date(*time), harmless(path).replace(' ', "%20"));
+    let ([new, old], time, path) = (
+        verdicts.map(|it| it.map(names)),
+        date(*time),
+        harmless(path).replace(' ', "%20"),
+    );
     if is_json {
-        let ((status, zone), before) =
-            (new.unwrap_or_default(), old.map(|(status, zone)| json!({"status": status, "zone": zone})));
+        let ((status, zone), before) = (
+            new.unwrap_or_default(),
+            old.map(|(status, zone)| json!({"status": status, "zone": zone})),
+        );
         return json!({"time": time, "path": path, "status": status, "zone": zone, "before": before}).to_string();
     }
-    [new, old].into_iter().flatten().fold(format!("{time} {path}"), |line, (status, zone)| {
-        format!("{line} {} {}", status.unwrap_or("-"), zone.unwrap_or("-"))
-    })
+    [new, old]
+        .into_iter()
+        .flatten()
+        .fold(format!("{time} {path}"), |line, (status, zone)| {
+            format!("{line} {} {}", status.unwrap_or("-"), zone.unwrap_or("-"))
+        })
 }

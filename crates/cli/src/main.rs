@@ -5,9 +5,15 @@ use std::process::ExitCode;
 
 fn main() -> ExitCode {
     let mut output = io::BufWriter::new(io::stdout().lock());
-    match run(Arguments::parse().command, &mut output).and_then(|code| Ok(output.flush().map(|()| code)?)) {
+    match run(Arguments::parse().command, &mut output)
+        .and_then(|code| Ok(output.flush().map(|()| code)?))
+    {
         Ok(code) => code,
-        Err(error) if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe) => {
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe) =>
+        {
             ExitCode::SUCCESS
         }
         Err(error) => {

@@ -1,4 +1,4 @@
-//! Decides a log's requests with the module's engine, on the log's clock.
+//! Decides a log's requests with the module's own admission, on the log's clock.
 
 mod job;
 mod queue;
@@ -14,12 +14,12 @@ use crate::site::Site;
 use crate::sources::{Known, Sources};
 use bumpalo::Bump;
 use job::{Ask, Job};
-use limit_id_engine::claim::Outcome;
-use limit_id_engine::clock::{Clock, DAY};
-use limit_id_engine::decide::{amend, decide};
-use limit_id_engine::extras::forgive;
-use limit_id_engine::lock::Process;
-use limit_id_engine::stats::Status;
+use limit_id_limiter::abuse::forgive;
+use limit_id_limiter::claim::Outcome;
+use limit_id_limiter::clock::{Clock, DAY};
+use limit_id_limiter::decide::{amend, decide};
+use limit_id_limiter::lock::Process;
+use limit_id_limiter::stats::Status;
 use limit_id_policy::View;
 use limit_id_policy::claim::{self, Claim, by_limit, last_to_clear, renew_for_turn};
 use limit_id_policy::config::{self, Stage};
@@ -66,19 +66,31 @@ pub struct Replay {
 }
 
 impl Replay {
-    pub fn new(site: &'static Site, format: &'static Format, server: Option<&str>, is_lifted: bool) -> Result<Self> {
+    pub fn new(
+        site: &'static Site,
+        format: &'static Format,
+        server: Option<&str>,
+        is_lifted: bool,
+    ) -> Result<Self> {
         let sources = Sources::new(site, format);
-        let zones =
-            site.linked.zones.iter().filter(|zone| zone.reserves_for.is_none()).map(|zone| Zone::new(sources, zone));
+        let zones = site
+            .linked
+            .zones
+            .iter()
+            .filter(|zone| zone.reserves_for.is_none())
+            .map(|zone| Zone::new(sources, zone));
         let gaps = [
             "The request is junk, which nginx answers before any limit.",
             "The line comes too long after its request began, so it is replayed late. Raise --longest.",
             "The request was refused when it was logged, and passes here. So the log lacks what the application would have answered, and when.",
             "A zone is full, and forgets keys or turns them away. Give it more memory.",
         ];
-        let (arena, confirmed, jobs, spare_jobs, events, start, now, counts, verdicts) = Default::default();
-        let (router, zones) =
-            (Router::new(sources, server)?, zones.collect::<Option<_>>().ok_or("a zone is too small")?);
+        let (arena, confirmed, jobs, spare_jobs, events, start, now, counts, verdicts) =
+            Default::default();
+        let (router, zones) = (
+            Router::new(sources, server)?,
+            zones.collect::<Option<_>>().ok_or("a zone is too small")?,
+        );
         let gaps = gaps.map(|text| site.gaps.add(text.to_owned()));
         Ok(Self {
             site,
@@ -100,15 +112,21 @@ impl Replay {
     }
 
     fn clock(&self) -> Clock {
-        Clock { steady: self.now - self.start + DAY, wall: self.now }
+        Clock {
+            steady: self.now - self.start + DAY,
+            wall: self.now,
+        }
     }
 
     fn schedule(&mut self, time: u64, job: usize, event: Event) {
-        self.events.push(Reverse((time, event, self.jobs[job].number, job)));
+        self.events
+            .push(Reverse((time, event, self.jobs[job].number, job)));
     }
 
     pub fn run_until(&mut self, end: u64) {
-        while let Some(&Reverse((time, event, number, job))) = self.events.peek().filter(|next| next.0.0 <= end) {
+        while let Some(&Reverse((time, event, number, job))) =
+            self.events.peek().filter(|next| next.0.0 <= end)
+        {
             self.events.pop();
             self.now = self.now.max(time);
             match event {
@@ -123,7 +141,11 @@ impl Replay {
 
     /// Gives its path, if that is wanted.
     pub fn add(&mut self, record: &Record, wants_path: bool) -> Vec<u8> {
-        self.start = if self.start == 0 { record.start } else { self.start };
+        self.start = if self.start == 0 {
+            record.start
+        } else {
+            self.start
+        };
         self.run_until(record.start);
         let (site, [junk, late, ..]) = (self.site, self.gaps);
         site.gaps.request.set(record.number);
@@ -136,23 +158,55 @@ impl Replay {
             return b"-".to_vec();
         };
         let index = self.spare_jobs.pop().unwrap_or(self.jobs.len());
-        self.jobs.resize_with(self.jobs.len().max(index + 1), Job::default);
-        let (job, path) = (&mut self.jobs[index], if wants_path { request.path().to_vec() } else { Vec::new() });
-        let was = |verdict: &[u8]| self.sources.verdicts.iter().any(|&column| record.written(column) == verdict);
+        self.jobs
+            .resize_with(self.jobs.len().max(index + 1), Job::default);
+        let (job, path) = (
+            &mut self.jobs[index],
+            if wants_path {
+                request.path().to_vec()
+            } else {
+                Vec::new()
+            },
+        );
+        let was = |verdict: &[u8]| {
+            self.sources
+                .verdicts
+                .iter()
+                .any(|&column| record.written(column) == verdict)
+        };
         let waited = milliseconds(request.logged(Known::Wait)).unwrap_or(0);
-        (job.number, job.start, job.duration) =
-            (record.number, self.now, (record.end - record.start).saturating_sub(waited));
+        (job.number, job.start, job.duration) = (
+            record.number,
+            self.now,
+            (record.end - record.start).saturating_sub(waited),
+        );
         (job.answer, job.was_delayed) = (request.status(), waited == 0 && was(b"DELAYED"));
         job.was_refused = was(b"REJECTED") || job.answer == 429 && self.sources.verdicts.is_empty();
         self.router.follow(request, |scope, returns| {
             job.meet(request, (scope, returns), &mut self.zones, self.is_lifted);
-            for (name, condition) in scope.confirms.iter().filter(|_| request.method() != b"OPTIONS") {
-                let is_accepted =
-                    (200..300).contains(&job.answer) && condition.is_none_or(|it| is_true(request.variable(it)));
-                if let Some(key) = site.keys.named(name).filter(|_| is_accepted || job.answer == 401)
-                    && let Ok(Ids::One(id)) = sent_ids(Caller { request, hasher: &self.sources.hasher }, key)
+            for (name, condition) in scope
+                .confirms
+                .iter()
+                .filter(|_| request.method() != b"OPTIONS")
+            {
+                let is_accepted = (200..300).contains(&job.answer)
+                    && condition.is_none_or(|it| is_true(request.variable(it)));
+                if let Some(key) = site
+                    .keys
+                    .named(name)
+                    .filter(|_| is_accepted || job.answer == 401)
+                    && let Ok(Ids::One(id)) = sent_ids(
+                        Caller {
+                            request,
+                            hasher: &self.sources.hasher,
+                        },
+                        key,
+                    )
                 {
-                    job.confirmations.push(((key.index, id), if is_accepted { record.end + DAY } else { 0 }));
+                    job.confirmations.push((
+                        (key.index, id),
+                        if is_accepted { record.end + DAY } else { 0 },
+                    ));
                 }
             }
         });
@@ -166,11 +220,17 @@ impl Replay {
         while let Some((block, ask)) = self.jobs[index].asks.pop_front() {
             let job = &mut self.jobs[index];
             match ask {
-                Ask::Claim(claim) if !block.excuses(&job.claims[..job.open], claim.tag.limit) => job.claims.push(claim),
+                Ask::Claim(claim) if !block.excuses(&job.claims[..job.open], claim.tag.limit) => {
+                    job.claims.push(claim)
+                }
                 Ask::Claim(claim) => self.release(&claim),
                 Ask::Fails(limit) if block.excuses(&job.claims[..job.open], limit) => {}
                 Ask::Fails(limit) => {
-                    let status = if block.is_dry_run(limit) { Status::RejectedDryRun } else { Status::Rejected };
+                    let status = if block.is_dry_run(limit) {
+                        Status::RejectedDryRun
+                    } else {
+                        Status::Rejected
+                    };
                     job.raise(status, Some(&limit.zone));
                     let tally = &mut self.zones[limit.zone.index].tally;
                     tally.counts.add(status);
@@ -187,10 +247,16 @@ impl Replay {
         (job.was_refused && !job.claims.is_empty()).then(|| self.site.gaps.touch(self.gaps[2]));
         let is_settled_later = |claim: &Claim<'_>| {
             let limit = claim.tag.limit;
-            limit.is_concurrency() || limit.needs_status() || job.notes[claim.tag.receipt as usize].final_cost.is_some()
+            limit.is_concurrency()
+                || limit.needs_status()
+                || job.notes[claim.tag.receipt as usize].final_cost.is_some()
         };
         match job.claims.iter().any(is_settled_later) || !job.confirmations.is_empty() {
-            true => self.schedule(if job.was_delayed { job.start } else { self.now } + job.duration, index, Event::End),
+            true => self.schedule(
+                if job.was_delayed { job.start } else { self.now } + job.duration,
+                index,
+                Event::End,
+            ),
             false => self.close(index, &[]),
         }
     }
@@ -198,7 +264,10 @@ impl Replay {
     /// Whether the request goes on at once.
     fn decide_stage(&mut self, index: usize, stage: Stage) -> bool {
         let (clock, job) = (self.clock(), &mut self.jobs[index]);
-        for claim in job.claims[job.open..].iter_mut().filter(|_| stage.is_queued()) {
+        for claim in job.claims[job.open..]
+            .iter_mut()
+            .filter(|_| stage.is_queued())
+        {
             renew_for_turn(claim, claim.rule);
         }
         let verdict = decide(&mut job.claims[job.open..], clock, PROCESS);
@@ -223,28 +292,52 @@ impl Replay {
         let status = |claim: &Claim<'_>| claim::status(claim, may_delay);
         for of_limit in by_limit(&claims[open..]) {
             let zone = &mut self.zones[of_limit[0].tag.limit.zone.index];
-            zone.tally.counts.add(of_limit.iter().map(status).max().unwrap_or(Status::Passed));
-            of_limit.iter().any(Claim::is_refused).then(|| zone.tally.chart.add(self.now - self.start, 1));
+            zone.tally
+                .counts
+                .add(of_limit.iter().map(status).max().unwrap_or(Status::Passed));
+            of_limit
+                .iter()
+                .any(Claim::is_refused)
+                .then(|| zone.tally.chart.add(self.now - self.start, 1));
             for claim in of_limit {
                 let note = &job.notes[claim.tag.receipt as usize];
                 let caller = &mut zone.tally.callers[note.caller];
-                caller.first_refused =
-                    if claim.is_refused() && caller.first_refused == 0 { self.now } else { caller.first_refused };
+                caller.first_refused = if claim.is_refused() && caller.first_refused == 0 {
+                    self.now
+                } else {
+                    caller.first_refused
+                };
                 caller.counts.add(status(claim));
-                (claim.evicts || claim.outcome == Outcome::Full).then(|| self.site.gaps.touch(self.gaps[3]));
+                (claim.evicts || claim.outcome == Outcome::Full)
+                    .then(|| self.site.gaps.touch(self.gaps[3]));
                 if self.is_lifted {
                     let peak = zone.plans[note.plan].peaks.entry(note.caller).or_default();
-                    *peak = (claim.reading.spent.div_ceil(claim.rule.unit()) + claim.needs).max(*peak);
+                    *peak =
+                        (claim.reading.spent.div_ceil(claim.rule.unit()) + claim.needs).max(*peak);
                 }
             }
         }
         let stage = &claims[open..];
-        if let Some(worst) = stage.iter().max_by_key(|claim| (status(claim), delay(claim))) {
-            let named =
-                if worst.is_refused() { &stage[last_to_clear(stage, worst.dry_run).unwrap_or(0)] } else { worst };
-            job.raise(status(worst), (status(worst) != Status::Passed).then_some(&named.tag.limit.zone));
+        if let Some(worst) = stage
+            .iter()
+            .max_by_key(|claim| (status(claim), delay(claim)))
+        {
+            let named = if worst.is_refused() {
+                &stage[last_to_clear(stage, worst.dry_run).unwrap_or(0)]
+            } else {
+                worst
+            };
+            job.raise(
+                status(worst),
+                (status(worst) != Status::Passed).then_some(&named.tag.limit.zone),
+            );
         }
-        let longest = stage.iter().filter(|claim| !claim.dry_run).map(delay).max().unwrap_or(0);
+        let longest = stage
+            .iter()
+            .filter(|claim| !claim.dry_run)
+            .map(delay)
+            .max()
+            .unwrap_or(0);
         (job.open, job.claims) = (claims.len(), claims);
         longest
     }
@@ -252,13 +345,33 @@ impl Replay {
     fn end(&mut self, index: usize) {
         let (clock, job) = (self.clock(), &mut self.jobs[index]);
         for (credential, until) in job.confirmations.drain(..) {
-            _ = if until > 0 { self.confirmed.insert(credential, until) } else { self.confirmed.remove(&credential) };
+            _ = if until > 0 {
+                self.confirmed.insert(credential, until)
+            } else {
+                self.confirmed.remove(&credential)
+            };
         }
         let answered = Occasion::Answered(job.answer);
-        for claim in job.claims.iter_mut().filter(|claim| !is_cancelled(claim, answered)) {
-            let (note, zone) = (&job.notes[claim.tag.receipt as usize], &self.zones[claim.tag.limit.zone.index]);
-            note.final_cost.inspect(|&cost| amend(claim, cost, clock, PROCESS));
-            note.forgives.then(|| forgive([zone.table].into_iter(), zone.sides, claim.id, clock, PROCESS));
+        for claim in job
+            .claims
+            .iter_mut()
+            .filter(|claim| !is_cancelled(claim, answered))
+        {
+            let (note, zone) = (
+                &job.notes[claim.tag.receipt as usize],
+                &self.zones[claim.tag.limit.zone.index],
+            );
+            note.final_cost
+                .inspect(|&cost| amend(claim, cost, clock, PROCESS));
+            note.forgives.then(|| {
+                forgive(
+                    [zone.table].into_iter(),
+                    zone.abuse_tables,
+                    claim.id,
+                    clock,
+                    PROCESS,
+                )
+            });
         }
         self.close(index, &[answered, Occasion::Ended]);
     }
@@ -267,7 +380,10 @@ impl Replay {
     fn close(&mut self, index: usize, occasions: &[Occasion]) {
         let mut claims = std::mem::take(&mut self.jobs[index].claims);
         for mut claim in claims.drain(..) {
-            if occasions.iter().any(|&occasion| is_cancelled(&claim, occasion)) {
+            if occasions
+                .iter()
+                .any(|&occasion| is_cancelled(&claim, occasion))
+            {
                 amend(&mut claim, 0, self.clock(), PROCESS);
                 self.change_queue(claim.tag.limit.zone.index, claim.id, |locked| {
                     claim.tag.place.map(|place| locked.leave(place))
@@ -290,6 +406,8 @@ impl Replay {
     }
 
     fn release(&mut self, claim: &Claim<'static>) {
-        claim.extras.inspect(|extras| self.zones[claim.tag.limit.zone.index].return_extras(extras));
+        claim
+            .abuse
+            .inspect(|abuse| self.zones[claim.tag.limit.zone.index].return_abuse(abuse));
     }
 }

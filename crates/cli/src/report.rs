@@ -5,7 +5,7 @@ use crate::replay::Replay;
 use crate::replay::tally::Caller;
 use crate::replay::zones::Zone;
 use crate::words::{counted, date, harmless, part, short_date, table, whole};
-use limit_id_engine::stats::Status;
+use limit_id_limiter::stats::Status;
 use serde_json::{Value, json};
 use std::cmp::Reverse;
 
@@ -24,9 +24,13 @@ pub struct Report<'r> {
     pub top: usize,
 }
 
-/// What the log could not tell and the command could not follow, each with the number of its requests.
+/// What the log could not tell and the command could not follow, each with the number of its
+/// requests.
 pub fn notes(logs: &Logs, replays: &[&Replay]) -> Vec<(String, Option<u64>)> {
-    let mut touched: Vec<_> = replays.iter().flat_map(|replay| replay.site.gaps.touched()).collect();
+    let mut touched: Vec<_> = replays
+        .iter()
+        .flat_map(|replay| replay.site.gaps.touched())
+        .collect();
     touched.sort_by(|a, b| (b.1, &a.0).cmp(&(a.1, &b.0)));
     touched.dedup();
     logs.notes()
@@ -44,31 +48,66 @@ pub fn notes_text(notes: &[(String, Option<u64>)]) -> String {
             harmless(text.as_bytes())
         )
     };
-    notes.first().map_or_else(String::new, |_| format!("\nNotes\n{}", notes.iter().map(line).collect::<String>()))
+    notes.first().map_or_else(String::new, |_| {
+        format!("\nNotes\n{}", notes.iter().map(line).collect::<String>())
+    })
 }
 
 pub fn notes_json(notes: &[(String, Option<u64>)]) -> Value {
-    notes.iter().map(|(text, requests)| json!({"text": text, "requests": requests})).collect()
+    notes
+        .iter()
+        .map(|(text, requests)| json!({"text": text, "requests": requests}))
+        .collect()
 }
 
 fn most_refused(zone: &Zone) -> Vec<&Caller> {
-    let mut callers: Vec<_> = zone.tally.callers.iter().filter(|caller| caller.counts.refused() > 0).collect();
+    let mut callers: Vec<_> = zone
+        .tally
+        .callers
+        .iter()
+        .filter(|caller| caller.counts.refused() > 0)
+        .collect();
     callers.sort_by_key(|caller| (Reverse(caller.counts.refused()), &caller.label));
     callers
 }
 
 impl Report<'_> {
     fn notes(&self) -> Vec<(String, Option<u64>)> {
-        notes(self.logs, &[self.replay].into_iter().chain(self.old.as_ref().map(|(old, _)| *old)).collect::<Vec<_>>())
+        notes(
+            self.logs,
+            &[self.replay]
+                .into_iter()
+                .chain(self.old.as_ref().map(|(old, _)| *old))
+                .collect::<Vec<_>>(),
+        )
     }
 
     fn old_zone(&self, zone: &Zone) -> Option<&Zone> {
-        self.old.as_ref()?.0.zones.iter().find(|old| old.config.name == zone.config.name)
+        self.old
+            .as_ref()?
+            .0
+            .zones
+            .iter()
+            .find(|old| old.config.name == zone.config.name)
     }
 
     pub fn to_text(&self) -> String {
-        let (Replay { counts, start, now, zones, .. }, all) = (self.replay, self.logs.requests);
-        let mut text = format!("{} from {} to {} UTC\n", counted(all, "request"), short_date(*start), short_date(*now));
+        let (
+            Replay {
+                counts,
+                start,
+                now,
+                zones,
+                ..
+            },
+            all,
+        ) = (self.replay, self.logs.requests);
+        let mut text = format!(
+            "{} from {} to {} UTC\n",
+            counted(all, "request"),
+            short_date(*start),
+            short_date(*now)
+        );
         text += &format!(
             "Refused: {}. Delayed: {}.",
             part(counts.of(Status::Rejected), all),
@@ -77,24 +116,61 @@ impl Report<'_> {
         if let trial @ 1.. = counts.of(Status::RejectedDryRun) {
             text += &format!(" A dry run would refuse {} more.", part(trial, all));
         }
-        if let Some((old, Change { newly_refused, no_longer_refused })) = &self.old {
-            let [before, newly, no_longer] =
-                [old.counts.of(Status::Rejected), *newly_refused, *no_longer_refused].map(|it| part(it, all));
-            text += &format!("\nRefused before: {before}. Newly refused: {newly}. No longer refused: {no_longer}.");
+        if let Some((
+            old,
+            Change {
+                newly_refused,
+                no_longer_refused,
+            },
+        )) = &self.old
+        {
+            let [before, newly, no_longer] = [
+                old.counts.of(Status::Rejected),
+                *newly_refused,
+                *no_longer_refused,
+            ]
+            .map(|it| part(it, all));
+            text += &format!(
+                "\nRefused before: {before}. Newly refused: {newly}. No longer refused: {no_longer}."
+            );
         }
-        text += if zones.is_empty() { "\nThe configuration has no limits.\n" } else { "\n" };
-        text + &zones.iter().map(|zone| self.zone_text(zone)).collect::<String>() + &notes_text(&self.notes())
+        text += if zones.is_empty() {
+            "\nThe configuration has no limits.\n"
+        } else {
+            "\n"
+        };
+        text + &zones
+            .iter()
+            .map(|zone| self.zone_text(zone))
+            .collect::<String>()
+            + &notes_text(&self.notes())
     }
 
     fn zone_text(&self, zone: &Zone) -> String {
         const BARS: [char; 9] = ['.', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
         let (Zone { config, tally, .. }, callers) = (zone, most_refused(zone));
         let (counts, limit) = (&tally.counts, config.written_limit.as_str());
-        let limit = if self.replay.site.is_stock && !limit.contains('/') { String::new() } else { format!(" {limit}") };
-        let trial = if counts.of(Status::RejectedDryRun) > 0 { ", with a dry run" } else { "" };
-        let mut text = format!("\n{}: {}{limit}{trial}\n", config.name, config.allowance.kind().name());
-        let [refused, delayed] = [counts.refused(), counts.delayed()].map(|it| part(it, counts.total()));
-        text += &format!("  {}, {refused} refused, {delayed} delayed\n", counted(counts.total(), "request"));
+        let limit = if self.replay.site.is_stock && !limit.contains('/') {
+            String::new()
+        } else {
+            format!(" {limit}")
+        };
+        let trial = if counts.of(Status::RejectedDryRun) > 0 {
+            ", with a dry run"
+        } else {
+            ""
+        };
+        let mut text = format!(
+            "\n{}: {}{limit}{trial}\n",
+            config.name,
+            config.allowance.kind().name()
+        );
+        let [refused, delayed] =
+            [counts.refused(), counts.delayed()].map(|it| part(it, counts.total()));
+        text += &format!(
+            "  {}, {refused} refused, {delayed} delayed\n",
+            counted(counts.total(), "request")
+        );
         text += &format!(
             "  {}, {} refused\n",
             counted(tally.callers.len() as u64, "caller"),
@@ -108,8 +184,12 @@ impl Report<'_> {
             );
         }
         if let Some(&peak @ 1..) = tally.chart.columns.iter().max() {
-            let bars: String =
-                tally.chart.columns.iter().map(|count| BARS[(count * 8).div_ceil(peak) as usize]).collect();
+            let bars: String = tally
+                .chart
+                .columns
+                .iter()
+                .map(|count| BARS[(count * 8).div_ceil(peak) as usize])
+                .collect();
             text += &format!(
                 "  {bars}\n  refusals from start to end, at most {} in {:#}\n",
                 whole(peak),
@@ -125,8 +205,15 @@ impl Report<'_> {
             ]
         };
         let head = ["caller", "requests", "refused", "first refused"].map(str::to_owned);
-        let rows: Vec<_> = [head].into_iter().chain(callers.iter().take(self.top).map(row)).collect();
-        if rows.len() > 1 { text + "\n" + &table(&rows) } else { text }
+        let rows: Vec<_> = [head]
+            .into_iter()
+            .chain(callers.iter().take(self.top).map(row))
+            .collect();
+        if rows.len() > 1 {
+            text + "\n" + &table(&rows)
+        } else {
+            text
+        }
     }
 
     pub fn to_json(&self) -> Value {

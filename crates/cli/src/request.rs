@@ -5,8 +5,8 @@ use crate::site::names::{Part, Pattern, Script};
 use crate::sources::{Known, Source, Sources};
 use crate::words::harmless;
 use bumpalo::Bump;
-use limit_id_engine::identity::id_of_label;
-use limit_id_engine::rule::{Unit, parse_cost};
+use limit_id_identity::id_of_label;
+use limit_id_limiter::rule::{Unit, parse_cost};
 use limit_id_policy::config::{Key, Template, Variable, Zone};
 use limit_id_policy::identify::{Ids, Notes, field_text, key_variable};
 use limit_id_policy::{Body, OutOfMemory, View};
@@ -65,29 +65,49 @@ impl<'r> Request<'r> {
             notes,
         });
         let (method, rest) = split(it.logged(Known::Request), b' ');
-        (it.method, it.target) = match (sources.column(Known::Request), sources.column(Known::RequestUri)) {
+        (it.method, it.target) = match (
+            sources.column(Known::Request),
+            sources.column(Known::RequestUri),
+        ) {
             (Some(_), _) => (method, split(rest.trim_ascii_start(), b' ').0),
-            (_, Some(_)) => (it.logged(Known::RequestMethod), it.logged(Known::RequestUri)),
-            _ => {
-                (it.logged(Known::RequestMethod), it.keep(&[it.logged(Known::Uri), it.logged(Known::Args)].join(&b'?')))
-            }
+            (_, Some(_)) => (
+                it.logged(Known::RequestMethod),
+                it.logged(Known::RequestUri),
+            ),
+            _ => (
+                it.logged(Known::RequestMethod),
+                it.keep(&[it.logged(Known::Uri), it.logged(Known::Args)].join(&b'?')),
+            ),
         };
-        if let Some(after) = it.target.strip_prefix(b"http://").or(it.target.strip_prefix(b"https://")) {
+        if let Some(after) = it
+            .target
+            .strip_prefix(b"http://")
+            .or(it.target.strip_prefix(b"https://"))
+        {
             it.target = memchr::memchr(b'/', after).map_or(b"/", |index| &after[index..]);
         }
-        it.method.iter().all(|byte| byte.is_ascii_uppercase() || b"_-".contains(byte)).then_some(())?;
+        it.method
+            .iter()
+            .all(|byte| byte.is_ascii_uppercase() || b"_-".contains(byte))
+            .then_some(())?;
         let (path, query) = split(it.target, b'?');
         (it.path, it.query) = (Cell::new(it.normalized(path)?), Cell::new(query));
-        it.address = str::from_utf8(it.logged(Known::RemoteAddr)).ok().and_then(|text| text.parse().ok());
+        it.address = str::from_utf8(it.logged(Known::RemoteAddr))
+            .ok()
+            .and_then(|text| text.parse().ok());
         Some(it)
     }
 
     fn normalized(&self, path: &'r [u8]) -> Option<&'r [u8]> {
         path.starts_with(b"/").then_some(())?;
-        if !path.windows(2).any(|pair| matches!(pair, b"//" | b"/." | [b'%', _])) {
+        if !path
+            .windows(2)
+            .any(|pair| matches!(pair, b"//" | b"/." | [b'%', _]))
+        {
             return Some(path);
         }
-        let (decoded, mut kept): (Vec<u8>, Vec<&[u8]>) = (percent_encoding::percent_decode(path).collect(), Vec::new());
+        let (decoded, mut kept): (Vec<u8>, Vec<&[u8]>) =
+            (percent_encoding::percent_decode(path).collect(), Vec::new());
         for segment in decoded.split(|&byte| byte == b'/') {
             kept.pop_if(|last| last.is_empty());
             match segment {
@@ -105,16 +125,24 @@ impl<'r> Request<'r> {
 
     pub fn column(&self, column: usize) -> &'r [u8] {
         let written = self.record.written(column);
-        self.sources.format.unescape(written).map_or(written, |value| self.keep(&value))
+        self.sources
+            .format
+            .unescape(written)
+            .map_or(written, |value| self.keep(&value))
     }
 
     /// Empty if the log lacks it.
     pub fn logged(&self, known: Known) -> &'r [u8] {
-        self.sources.column(known).map_or(&[], |column| self.column(column))
+        self.sources
+            .column(known)
+            .map_or(&[], |column| self.column(column))
     }
 
     pub fn status(&self) -> u16 {
-        str::from_utf8(self.logged(Known::Status)).ok().and_then(|text| text.parse().ok()).unwrap_or(0)
+        str::from_utf8(self.logged(Known::Status))
+            .ok()
+            .and_then(|text| text.parse().ok())
+            .unwrap_or(0)
     }
 
     pub fn host(&self) -> &'r [u8] {
@@ -122,7 +150,13 @@ impl<'r> Request<'r> {
             .into_iter()
             .map(|it| self.logged(it))
             .find(|it| !it.is_empty());
-        let name = host.map_or(&[][..], |host| if host.starts_with(b"[") { host } else { split(host, b':').0 });
+        let name = host.map_or(&[][..], |host| {
+            if host.starts_with(b"[") {
+                host
+            } else {
+                split(host, b':').0
+            }
+        });
         name.strip_suffix(b".").unwrap_or(name)
     }
 
@@ -138,9 +172,18 @@ impl<'r> Request<'r> {
         let mut places = pattern.places.borrow_mut();
         let is_match = matches!(pattern.regex.captures_read(&mut places, text), Ok(Some(_)));
         if is_match && places.len() > 1 {
-            let capture = |index| places.get(index).and_then(|(start, end)| text.get(start..end)).unwrap_or_default();
-            self.captures.set(self.arena.alloc_slice_fill_with(places.len(), capture));
-            pattern.named.iter().for_each(|&(index, variable)| self.assign(variable, capture(index)));
+            let capture = |index| {
+                places
+                    .get(index)
+                    .and_then(|(start, end)| text.get(start..end))
+                    .unwrap_or_default()
+            };
+            self.captures
+                .set(self.arena.alloc_slice_fill_with(places.len(), capture));
+            pattern
+                .named
+                .iter()
+                .for_each(|&(index, variable)| self.assign(variable, capture(index)));
         }
         is_match
     }
@@ -153,10 +196,11 @@ impl<'r> Request<'r> {
         };
         match &script[..] {
             [only] => value(only),
-            parts => {
-                bumpalo::collections::Vec::from_iter_in(parts.iter().flat_map(value).copied().take(1 << 20), self.arena)
-                    .into_bump_slice()
-            }
+            parts => bumpalo::collections::Vec::from_iter_in(
+                parts.iter().flat_map(value).copied().take(1 << 20),
+                self.arena,
+            )
+            .into_bump_slice(),
         }
     }
 
@@ -177,15 +221,22 @@ impl<'r> Request<'r> {
                     true => str::from_utf8(input)
                         .ok()
                         .and_then(|it| map.of_address(it.parse::<IpAddr>().ok()?.to_canonical())),
-                    false => map.by_name.find(input, |pattern| self.matches(pattern, input)),
+                    false => map
+                        .by_name
+                        .find(input, |pattern| self.matches(pattern, input)),
                 };
-                let value = found.or(map.default).map_or(&[][..], |index| self.run(&map.values[index]));
+                let value = found
+                    .or(map.default)
+                    .map_or(&[][..], |index| self.run(&map.values[index]));
                 kept.set((keeps && !map.is_volatile).then_some(value));
                 return value;
             }
             Source::Key(key) => match sources.of_keys[key.index] {
                 Some(Ok(column)) => self.column(column),
-                _ => key_variable(self, key, &sources.hasher).ok().flatten().unwrap_or_default(),
+                _ => key_variable(self, key, &sources.hasher)
+                    .ok()
+                    .flatten()
+                    .unwrap_or_default(),
             },
             Source::Field(field) => field_text(self, field).unwrap_or_default(),
             Source::Path => self.path.get(),
@@ -199,14 +250,24 @@ impl<'r> Request<'r> {
                 None => self.logged(Known::RemoteAddr),
             },
             Source::Host => self.keep(&self.host().to_ascii_lowercase()),
-            Source::ServerName => {
-                sources.site.scopes[self.server.get()].names.first().map_or(&[][..], String::as_bytes)
-            }
+            Source::ServerName => sources.site.scopes[self.server.get()]
+                .names
+                .first()
+                .map_or(&[][..], String::as_bytes),
             Source::Argument(name) => {
-                let mut pairs = self.query.get().split(|&byte| byte == b'&').map(|pair| split(pair, b'='));
-                pairs.find(|(its, _)| its.eq_ignore_ascii_case(name.as_bytes())).map_or(&[][..], |(_, value)| value)
+                let mut pairs = self
+                    .query
+                    .get()
+                    .split(|&byte| byte == b'&')
+                    .map(|pair| split(pair, b'='));
+                pairs
+                    .find(|(its, _)| its.eq_ignore_ascii_case(name.as_bytes()))
+                    .map_or(&[][..], |(_, value)| value)
             }
-            Source::Cookie(name, column) => name.in_cookies(self.column(*column)).next().unwrap_or_default(),
+            Source::Cookie(name, column) => name
+                .in_cookies(self.column(*column))
+                .next()
+                .unwrap_or_default(),
             Source::Lacking(gap) => {
                 sources.site.gaps.touch(*gap);
                 b""
@@ -236,7 +297,9 @@ impl<'r> View<'r> for &'r Request<'r> {
 
     fn queries(self) -> impl Iterator<Item = &'r [u8]> {
         let (first, latest) = (split(self.target, b'?').1, self.query.get());
-        [first].into_iter().chain((latest != first).then_some(latest))
+        [first]
+            .into_iter()
+            .chain((latest != first).then_some(latest))
     }
 
     fn client_address(self) -> Option<IpAddr> {
@@ -277,11 +340,15 @@ impl<'r> View<'r> for &'r Request<'r> {
     }
 
     fn is_confirmed(self, key: &Key, id: u64) -> bool {
-        self.confirmed.get(&(key.index, id)).is_some_and(|&until| until > self.record.start)
+        self.confirmed
+            .get(&(key.index, id))
+            .is_some_and(|&until| until > self.record.start)
     }
 
     fn logged_ids(self, key: &Key) -> Option<Ids<'r>> {
-        let column = self.sources.of_keys[key.index]?.inspect_err(|&gap| self.sources.site.gaps.touch(gap)).ok()?;
+        let column = self.sources.of_keys[key.index]?
+            .inspect_err(|&gap| self.sources.site.gaps.touch(gap))
+            .ok()?;
         let label = self.column(column);
         (!label.is_empty() || key.if_missing.is_none())
             .then(|| id_of_label(label, &self.sources.hasher).map_or(Ids::None, Ids::One))
@@ -289,7 +356,10 @@ impl<'r> View<'r> for &'r Request<'r> {
 
     fn logged_use(self, unit: Unit) -> Option<u64> {
         let read = |known| {
-            str::from_utf8(self.logged(known)).ok().and_then(|text| unit.read(text, parse_cost).ok()).unwrap_or(0)
+            str::from_utf8(self.logged(known))
+                .ok()
+                .and_then(|text| unit.read(text, parse_cost).ok())
+                .unwrap_or(0)
         };
         Some(match unit {
             Unit::Usd => read(Known::Dollars),
@@ -304,7 +374,10 @@ impl<'r> View<'r> for &'r Request<'r> {
     }
 
     fn notes_or_new(self) -> Result<&'r Notes<'r>, OutOfMemory> {
-        let notes = self.notes.get().unwrap_or_else(|| self.arena.alloc(Notes::default()));
+        let notes = self
+            .notes
+            .get()
+            .unwrap_or_else(|| self.arena.alloc(Notes::default()));
         self.notes.set(Some(notes));
         Ok(notes)
     }
@@ -318,8 +391,13 @@ impl<'r> View<'r> for &'r Request<'r> {
     }
 
     fn fault(self, zone: Option<&Zone>, message: Arguments<'_>) {
-        let (gaps, zone) =
-            (&self.sources.site.gaps, zone.map_or_else(String::new, |zone| format!("zone \"{}\": ", zone.name)));
-        gaps.touch(gaps.add(format!("nginx would log: {zone}{}.", harmless(message.to_string().as_bytes()))));
+        let (gaps, zone) = (
+            &self.sources.site.gaps,
+            zone.map_or_else(String::new, |zone| format!("zone \"{}\": ", zone.name)),
+        );
+        gaps.touch(gaps.add(format!(
+            "nginx would log: {zone}{}.",
+            harmless(message.to_string().as_bytes())
+        )));
     }
 }

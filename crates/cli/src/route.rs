@@ -16,7 +16,8 @@ const MAX_CHANGES: usize = 10;
 
 pub struct Router {
     site: &'static Site,
-    /// Each with its servers by name, and its default one. The first is for a port that is not known.
+    /// Each with its servers by name, and its default one. The first is for a port that is not
+    /// known.
     ports: Vec<(String, ByName<usize>, usize)>,
     /// For a log that does not say which server answered.
     fixed: Option<usize>,
@@ -35,9 +36,15 @@ impl Router {
     pub fn new(sources: &Sources, wanted: Option<&str>) -> Result<Self> {
         let site = sources.site;
         let has_limits = |server: usize| {
-            let end = site.scopes[0].inner.iter().copied().find(|&next| next > server).unwrap_or(site.scopes.len());
+            let end = site.scopes[0]
+                .inner
+                .iter()
+                .copied()
+                .find(|&next| next > server)
+                .unwrap_or(site.scopes.len());
             site.scopes[server..end].iter().any(|scope| {
-                scope.block.has(Stage::All) && !scope.actions.iter().any(|it| matches!(it, Action::Return))
+                scope.block.has(Stage::All)
+                    && !scope.actions.iter().any(|it| matches!(it, Action::Return))
             })
         };
         let ports_of = |server: usize| {
@@ -45,16 +52,23 @@ impl Router {
                 .filter(|it| !it.is_empty())
                 .unwrap_or(vec![("80".to_owned(), false)])
         };
-        let (mut ports, mut likeliest_first) =
-            (Vec::<(String, ByName<usize>, usize)>::new(), site.scopes[0].inner.clone());
+        let (mut ports, mut likeliest_first) = (
+            Vec::<(String, ByName<usize>, usize)>::new(),
+            site.scopes[0].inner.clone(),
+        );
         likeliest_first.sort_by_key(|&server| !has_limits(server));
-        let of_any_port = likeliest_first.iter().map(|&server| (server, (String::new(), false)));
+        let of_any_port = likeliest_first
+            .iter()
+            .map(|&server| (server, (String::new(), false)));
         let of_each_port = site.scopes[0]
             .inner
             .iter()
             .flat_map(|&server| ports_of(server).into_iter().map(move |port| (server, port)));
         for (server, (port, is_default)) in of_any_port.chain(of_each_port) {
-            let index = ports.iter().position(|(its, ..)| *its == port).unwrap_or(ports.len());
+            let index = ports
+                .iter()
+                .position(|(its, ..)| *its == port)
+                .unwrap_or(ports.len());
             ports.extend((index == ports.len()).then(|| (port, ByName::default(), server)));
             ports[index].2 = if is_default { server } else { ports[index].2 };
             site.scopes[server]
@@ -63,11 +77,18 @@ impl Router {
                 .try_for_each(|name| ports[index].1.add(&site.names, name, true, server))?;
         }
         let first_port = ports_of(likeliest_first[0]).swap_remove(0).0;
-        ports[0].2 =
-            ports.iter().find(|(port, ..)| *port == first_port).map_or(likeliest_first[0], |(.., default)| *default);
-        let has_host = [Known::Host, Known::HttpHost, Known::ServerName, Known::ServerPort]
+        ports[0].2 = ports
             .iter()
-            .any(|&it| sources.column(it).is_some());
+            .find(|(port, ..)| *port == first_port)
+            .map_or(likeliest_first[0], |(.., default)| *default);
+        let has_host = [
+            Known::Host,
+            Known::HttpHost,
+            Known::ServerName,
+            Known::ServerPort,
+        ]
+        .iter()
+        .any(|&it| sources.column(it).is_some());
         let is_named = |server: usize, name: &str| {
             site.scopes[server].names.iter().any(|it| it == name)
                 || ports_of(server).iter().any(|(port, _)| port == name)
@@ -79,30 +100,46 @@ impl Router {
                 .find(|&it| is_named(it, name))
                 .ok_or(format!("no server has the name or port \"{name}\""))
         };
-        let fixed = wanted.map(named).transpose()?.or((!has_host).then_some(likeliest_first[0]));
-        let guess = fixed.filter(|_| wanted.is_none() && likeliest_first.len() > 1).map(|server| {
-            sources.lacking(
-                "host",
-                &format!(
-                    "each request goes to the server at {}, unless --server names another",
-                    site.scopes[server].place
-                ),
-            )
-        });
-        Ok(Self { site, ports, fixed, guess })
+        let fixed = wanted
+            .map(named)
+            .transpose()?
+            .or((!has_host).then_some(likeliest_first[0]));
+        let guess = fixed
+            .filter(|_| wanted.is_none() && likeliest_first.len() > 1)
+            .map(|server| {
+                sources.lacking(
+                    "host",
+                    &format!(
+                        "each request goes to the server at {}, unless --server names another",
+                        site.scopes[server].place
+                    ),
+                )
+            });
+        Ok(Self {
+            site,
+            ports,
+            fixed,
+            guess,
+        })
     }
 
     fn server<'r>(&self, request: &'r Request<'r>) -> usize {
         self.guess.inspect(|&gap| self.site.gaps.touch(gap));
         self.fixed.unwrap_or_else(|| {
             let (port, host) = (request.logged(Known::ServerPort), request.host());
-            let (_, by_name, default) =
-                self.ports.iter().find(|(its, ..)| its.as_bytes() == port).unwrap_or(&self.ports[0]);
-            by_name.find(host, |pattern| request.matches(pattern, host)).unwrap_or(*default)
+            let (_, by_name, default) = self
+                .ports
+                .iter()
+                .find(|(its, ..)| its.as_bytes() == port)
+                .unwrap_or(&self.ports[0]);
+            by_name
+                .find(host, |pattern| request.matches(pattern, host))
+                .unwrap_or(*default)
         })
     }
 
-    /// Hands `meet` each scope whose limits the request comes to, and whether `return` answers there.
+    /// Hands `meet` each scope whose limits the request comes to, and whether `return` answers
+    /// there.
     pub fn follow<'r>(&self, request: &'r Request<'r>, mut meet: impl FnMut(&'static Scope, bool)) {
         let (site, server) = (self.site, self.server(request));
         let (mut named, mut is_new, mut is_internal) = (None, true, false);
@@ -113,12 +150,19 @@ impl Router {
                 return;
             }
             is_internal |= first_path != request.path();
-            index = named.take().or_else(|| self.location(request, server).map(|(it, _)| it)).unwrap_or(server);
+            index = named
+                .take()
+                .or_else(|| self.location(request, server).map(|(it, _)| it))
+                .unwrap_or(server);
             let lacks_slash = matches!(&site.scopes[index].kind, Kind::Prefix(it, _) | Kind::Exact(it) if it.len() > request.path().len());
             if lacks_slash || site.scopes[index].is_internal && !is_internal {
                 return;
             }
-            let ending = if index == server { Ending::Stays } else { self.act(request, &mut index) };
+            let ending = if index == server {
+                Ending::Stays
+            } else {
+                self.act(request, &mut index)
+            };
             let scope = &site.scopes[index];
             (is_new, is_internal) = (false, true);
             scope.gaps.iter().for_each(|&gap| site.gaps.touch(gap));
@@ -126,7 +170,12 @@ impl Router {
                 continue;
             }
             meet(scope, ending == Ending::Returns);
-            let Some(target) = self.redirect(request, scope).filter(|_| ending == Ending::Stays) else { return };
+            let Some(target) = self
+                .redirect(request, scope)
+                .filter(|_| ending == Ending::Stays)
+            else {
+                return;
+            };
             if target.starts_with(b"@") {
                 named = site.scopes[server]
                     .inner
@@ -148,27 +197,41 @@ impl Router {
         match (&scope.fallback, &scope.index) {
             (Some((script, gap)), _) => {
                 let target = request.run(script);
-                let has_met_limit =
-                    || request.sources.verdicts.iter().any(|&column| !request.column(column).is_empty());
+                let has_met_limit = || {
+                    request
+                        .sources
+                        .verdicts
+                        .iter()
+                        .any(|&column| !request.column(column).is_empty())
+                };
                 if target.starts_with(b"@") && !scope.is_proxy {
                     if !request.logged(Known::UpstreamAddr).is_empty()
                         || !scope.block.has(Stage::All) && has_met_limit()
                     {
                         return Some(target);
-                    } else if request.sources.column(Known::UpstreamAddr).is_some() && request.status() < 400 {
+                    } else if request.sources.column(Known::UpstreamAddr).is_some()
+                        && request.status() < 400
+                    {
                         return None;
                     }
                 }
                 if last.is_empty() || target.starts_with(b"@") {
                     self.site.gaps.touch(*gap);
-                    return (!path.rsplit(|&byte| byte == b'/').next()?.contains(&b'.')).then_some(target);
+                    return (!path.rsplit(|&byte| byte == b'/').next()?.contains(&b'.'))
+                        .then_some(target);
                 }
                 (last != path).then_some(target)
             }
-            (None, Some((name, gap))) if !scope.is_proxy && path.ends_with(b"/") && last != path => {
+            (None, Some((name, gap)))
+                if !scope.is_proxy && path.ends_with(b"/") && last != path =>
+            {
                 last.is_empty().then(|| self.site.gaps.touch(*gap));
                 let file = if last.is_empty() {
-                    [if name.starts_with('/') { &[] } else { path }, name.as_bytes()].concat()
+                    [
+                        if name.starts_with('/') { &[] } else { path },
+                        name.as_bytes(),
+                    ]
+                    .concat()
                 } else {
                     last.to_vec()
                 };
@@ -180,7 +243,8 @@ impl Router {
 
     /// With whether no pattern further out may take its place.
     fn location<'r>(&self, request: &'r Request<'r>, outer: usize) -> Option<(usize, bool)> {
-        let (path, scopes, mut longest, mut with_slash) = (request.path(), &self.site.scopes, None, None);
+        let (path, scopes, mut longest, mut with_slash) =
+            (request.path(), &self.site.scopes, None, None);
         for &index in &scopes[outer].inner {
             match &scopes[index].kind {
                 Kind::Exact(name) if name.as_bytes() == path => return Some((index, true)),
@@ -188,7 +252,8 @@ impl Router {
                     longest = longest.max(Some((name.len(), index, *is_final)))
                 }
                 Kind::Prefix(name, _) | Kind::Exact(name)
-                    if scopes[index].is_proxy && name.as_bytes().strip_suffix(b"/") == Some(path) =>
+                    if scopes[index].is_proxy
+                        && name.as_bytes().strip_suffix(b"/") == Some(path) =>
                 {
                     with_slash = Some((index, true));
                 }
@@ -198,22 +263,37 @@ impl Router {
         if with_slash.is_some() && longest.is_none_or(|(length, ..)| length < path.len()) {
             return with_slash;
         }
-        let found = longest.map(|(_, index, _)| self.location(request, index).unwrap_or((index, false)));
-        if found.is_some_and(|(_, is_final)| is_final) || longest.is_some_and(|(.., is_final)| is_final) {
+        let found =
+            longest.map(|(_, index, _)| self.location(request, index).unwrap_or((index, false)));
+        if found.is_some_and(|(_, is_final)| is_final)
+            || longest.is_some_and(|(.., is_final)| is_final)
+        {
             return found;
         }
         let matching = scopes[outer]
             .inner
             .iter()
             .find(|&&it| matches!(&scopes[it].kind, Kind::Pattern(pattern) if request.matches(pattern, path)));
-        matching.map(|&index| (self.location(request, index).map_or(index, |(inner, _)| inner), true)).or(found)
+        matching
+            .map(|&index| {
+                (
+                    self.location(request, index)
+                        .map_or(index, |(inner, _)| inner),
+                    true,
+                )
+            })
+            .or(found)
     }
 
     /// An `if` that holds takes the scope's place.
     fn act<'r>(&self, request: &'r Request<'r>, index: &mut usize) -> Ending {
         let mut has_moved = false;
         let ending = self.run(request, *index, index, &mut has_moved);
-        ending.unwrap_or(if has_moved { Ending::Moves } else { Ending::Stays })
+        ending.unwrap_or(if has_moved {
+            Ending::Moves
+        } else {
+            Ending::Stays
+        })
     }
 
     fn run<'r>(
@@ -223,28 +303,32 @@ impl Router {
         index: &mut usize,
         has_moved: &mut bool,
     ) -> Option<Ending> {
-        self.site.scopes[scope].actions.iter().find_map(|action| match action {
-            Action::Set(variable, script) => {
-                request.assign(*variable, request.run(script));
-                None
-            }
-            Action::If(condition, inner) if self.holds(request, condition) => {
-                *index = *inner;
-                self.run(request, *inner, index, has_moved)
-            }
-            Action::Return => Some(Ending::Returns),
-            Action::Break => Some(Ending::Stays),
-            Action::Rewrite(rewrite) if request.matches(&rewrite.pattern, request.path()) => {
-                *has_moved = true;
-                apply(request, rewrite)
-            }
-            _ => None,
-        })
+        self.site.scopes[scope]
+            .actions
+            .iter()
+            .find_map(|action| match action {
+                Action::Set(variable, script) => {
+                    request.assign(*variable, request.run(script));
+                    None
+                }
+                Action::If(condition, inner) if self.holds(request, condition) => {
+                    *index = *inner;
+                    self.run(request, *inner, index, has_moved)
+                }
+                Action::Return => Some(Ending::Returns),
+                Action::Break => Some(Ending::Stays),
+                Action::Rewrite(rewrite) if request.matches(&rewrite.pattern, request.path()) => {
+                    *has_moved = true;
+                    apply(request, rewrite)
+                }
+                _ => None,
+            })
     }
 
     fn holds<'r>(&self, request: &'r Request<'r>, condition: &'static Condition) -> bool {
-        let Some(variable) =
-            condition.variable.filter(|it| !matches!(request.sources.of_variables[it.0], Source::Lacking(_)))
+        let Some(variable) = condition
+            .variable
+            .filter(|it| !matches!(request.sources.of_variables[it.0], Source::Lacking(_)))
         else {
             self.site.gaps.touch(condition.gap);
             return false;
@@ -260,10 +344,21 @@ impl Router {
 }
 
 fn apply<'r>(request: &'r Request<'r>, rewrite: &'static Rewrite) -> Option<Ending> {
-    let (path, query) = (request.run(&rewrite.path), rewrite.query.as_ref().map(|it| request.run(it)));
+    let (path, query) = (
+        request.run(&rewrite.path),
+        rewrite.query.as_ref().map(|it| request.run(it)),
+    );
     let kept = Some(request.query.get()).filter(|it| rewrite.keeps_query && !it.is_empty());
     request.path.set(path);
-    request.query.set(request.keep(&query.into_iter().chain(kept).collect::<Vec<_>>().join(&b'&')));
+    request.query.set(
+        request.keep(
+            &query
+                .into_iter()
+                .chain(kept)
+                .collect::<Vec<_>>()
+                .join(&b'&'),
+        ),
+    );
     match rewrite.flag.as_str() {
         "last" => Some(Ending::Moves),
         "break" => Some(Ending::Stays),

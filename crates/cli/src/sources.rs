@@ -4,8 +4,8 @@ use crate::gaps::Gap;
 use crate::log::format::Format;
 use crate::site::Site;
 use crate::site::maps::Map;
-use limit_id_engine::identity::Hasher;
-use limit_id_engine::identity::fields::FieldName;
+use limit_id_identity::Hasher;
+use limit_id_identity::fields::FieldName;
 use limit_id_policy::config::{Field, Key, Source as KeySource, Variable};
 use std::rc::Rc;
 
@@ -61,7 +61,8 @@ pub struct Sources {
     pub format: &'static Format,
     pub hasher: Rc<Hasher>,
     pub of_variables: Vec<Source>,
-    /// By the keys' indexes. `Ok` has the column with the label of a key whose sources are not all logged.
+    /// By the keys' indexes. `Ok` has the column with the label of a key whose sources are not all
+    /// logged.
     pub of_keys: Vec<Option<Result<usize, Gap>>>,
     known: Vec<Option<usize>>,
     pub headers: Vec<(&'static str, usize)>,
@@ -89,8 +90,11 @@ impl Sources {
                 .filter_map(|it| format.column(it))
                 .collect(),
         };
-        sources.of_variables =
-            names.iter().enumerate().map(|(index, name)| sources.find(Variable(index), name)).collect();
+        sources.of_variables = names
+            .iter()
+            .enumerate()
+            .map(|(index, name)| sources.find(Variable(index), name))
+            .collect();
         sources.of_keys = site.keys.iter().map(|key| sources.find_key(key)).collect();
         Box::leak(Box::new(sources))
     }
@@ -103,11 +107,16 @@ impl Sources {
         let Format { name: format, .. } = self.format;
         let advice = match format.as_str() {
             "combined" => {
-                format!("Log with: log_format limits '{} $msec $request_time \"${name}\"';", self.format.text)
+                format!(
+                    "Log with: log_format limits '{} $msec $request_time \"${name}\"';",
+                    self.format.text
+                )
             }
             _ => format!("Add ' \"${name}\"' to log_format {format}."),
         };
-        self.site.gaps.add(format!("The log lacks ${name}, so {consequence}. {advice}"))
+        self.site
+            .gaps
+            .add(format!("The log lacks ${name}, so {consequence}. {advice}"))
     }
 
     fn find(&self, variable: Variable, name: &str) -> Source {
@@ -118,9 +127,15 @@ impl Sources {
         } else if let Some((map, gaps)) = site.maps.get(&variable.0) {
             return Source::Map(map, gaps);
         }
-        let field =
-            site.keys.fields.iter().find(|field| field.variable == variable).filter(|_| has(Known::RequestBody));
-        let cookie = name.strip_prefix("cookie_").zip(self.format.column("http_cookie"));
+        let field = site
+            .keys
+            .fields
+            .iter()
+            .find(|field| field.variable == variable)
+            .filter(|_| has(Known::RequestBody));
+        let cookie = name
+            .strip_prefix("cookie_")
+            .zip(self.format.column("http_cookie"));
         match (name, column, field, cookie) {
             ("uri" | "document_uri", ..) => Source::Path,
             ("args" | "query_string", ..) => Source::Query,
@@ -139,29 +154,43 @@ impl Sources {
                 || name.starts_with("cookie_")
                 || name.contains("key") && name.starts_with("http_") =>
             {
-                let advice =
-                    "Do not log a credential: count it with limit_id_key, and log that key's variable, which is a hash";
-                Source::Lacking(site.gaps.add(format!("The log lacks ${name}, so it is taken to be empty. {advice}.")))
+                let advice = "Do not log a credential: count it with limit_id_key, and log that key's variable, which is a hash";
+                Source::Lacking(site.gaps.add(format!(
+                    "The log lacks ${name}, so it is taken to be empty. {advice}."
+                )))
             }
-            _ => Source::Lacking(self.lacking(name.strip_prefix("binary_").unwrap_or(name), "it is taken to be empty")),
+            _ => Source::Lacking(self.lacking(
+                name.strip_prefix("binary_").unwrap_or(name),
+                "it is taken to be empty",
+            )),
         }
     }
 
     fn find_key(&self, key: &Key) -> Option<Result<usize, Gap>> {
         let (sent, has) = (&key.sent, |known| self.column(known).is_some());
         let has_source = |source: &KeySource| match *source {
-            KeySource::User(variable) => !matches!(self.of_variables[variable.0], Source::Lacking(_)),
+            KeySource::User(variable) => {
+                !matches!(self.of_variables[variable.0], Source::Lacking(_))
+            }
             KeySource::Address(_) => has(Known::RemoteAddr),
             KeySource::Sent => {
                 (!sent.authorization && !sent.auth_name || has(Known::HttpAuthorization))
                     && sent.headers.iter().all(|it| {
-                        self.format.column(&format!("http_{}", it.to_lowercase().replace('-', "_"))).is_some()
+                        self.format
+                            .column(&format!("http_{}", it.to_lowercase().replace('-', "_")))
+                            .is_some()
                     })
                     && (sent.cookies.is_empty() || self.format.column("http_cookie").is_some())
                     && (sent.body.is_none() || has(Known::RequestBody))
             }
         };
-        let lacking = || self.lacking(&key.name, "that key is read from those of its sources that the log has, if any");
-        (!key.sources.iter().all(has_source)).then(|| self.format.column(&key.name).ok_or_else(lacking))
+        let lacking = || {
+            self.lacking(
+                &key.name,
+                "that key is read from those of its sources that the log has, if any",
+            )
+        };
+        (!key.sources.iter().all(has_source))
+            .then(|| self.format.column(&key.name).ok_or_else(lacking))
     }
 }

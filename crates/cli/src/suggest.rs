@@ -1,10 +1,11 @@
-//! The tightest limits that a log's callers keep to, from a replay in which no limit refused anyone.
+//! The tightest limits that a log's callers keep to, from a replay in which no limit refused
+//! anyone.
 
 use crate::replay::Replay;
 use crate::replay::zones::{Plan, Zone};
 use crate::site::Site;
 use crate::words::{counted, harmless};
-use limit_id_engine::rule::{Quota, Rule};
+use limit_id_limiter::rule::{Quota, Rule};
 use serde_json::{Value, json};
 
 /// In thousandths of the callers.
@@ -22,19 +23,31 @@ fn suggestions(site: &Site, zone: &Zone, plan: &Plan) -> [Suggestion; 3] {
     SHARES.map(|share| {
         let needed = peaks[(peaks.len() as u64 * share).div_ceil(1000) as usize - 1].max(1);
         let callers_refused = peaks.iter().filter(|&&peak| peak > needed).count() as u64;
-        Suggestion { share: share as f64 / 10.0, line: line(site, zone, plan, needed), callers_refused }
+        Suggestion {
+            share: share as f64 / 10.0,
+            line: line(site, zone, plan, needed),
+            callers_refused,
+        }
     })
 }
 
 fn line(site: &Site, Zone { config, .. }: &Zone, plan: &Plan, needed: u64) -> String {
     let (name, unit) = (&config.name, config.unit());
     let with = |parameter: &str, value: String| {
-        let quoted =
-            |word: &str| if word.contains([' ', ';', '{', '"', '\'']) { format!("{word:?}") } else { word.to_owned() };
-        let words = site.zone_lines[config.index]
-            .words
-            .iter()
-            .map(|it| if it.starts_with(parameter) { format!("{parameter}{value}") } else { quoted(it) });
+        let quoted = |word: &str| {
+            if word.contains([' ', ';', '{', '"', '\'']) {
+                format!("{word:?}")
+            } else {
+                word.to_owned()
+            }
+        };
+        let words = site.zone_lines[config.index].words.iter().map(|it| {
+            if it.starts_with(parameter) {
+                format!("{parameter}{value}")
+            } else {
+                quoted(it)
+            }
+        });
         if config.allowance.variable_word().is_some() {
             value.clone()
         } else {
@@ -42,9 +55,22 @@ fn line(site: &Site, Zone { config, .. }: &Zone, plan: &Plan, needed: u64) -> St
         }
     };
     match plan.written {
-        Rule::Rate(_) if site.is_stock => format!("limit_req zone={name} burst={} nodelay;", (needed - 1).max(1)),
-        Rule::Rate(_) => format!("limit_id zone={name} burst={} nodelay;", unit.written(needed - 1)),
-        Rule::Quota(quota) => with("quota=", Quota { limit: needed, ..quota }.written(unit)),
+        Rule::Rate(_) if site.is_stock => format!(
+            "limit_req zone={name} burst={} nodelay;",
+            (needed - 1).max(1)
+        ),
+        Rule::Rate(_) => format!(
+            "limit_id zone={name} burst={} nodelay;",
+            unit.written(needed - 1)
+        ),
+        Rule::Quota(quota) => with(
+            "quota=",
+            Quota {
+                limit: needed,
+                ..quota
+            }
+            .written(unit),
+        ),
         Rule::Concurrency(_) if site.is_stock => format!("limit_conn {name} {needed};"),
         Rule::Concurrency(_) => with("concurrent=", needed.to_string()),
     }
@@ -58,7 +84,10 @@ fn plans(zone: &Zone) -> impl Iterator<Item = (String, &Plan)> {
         Rule::Quota(quota) => Some(quota.written(zone.config.unit())),
         Rule::Concurrency(_) => None,
     };
-    zone.plans.iter().filter(|plan| !plan.peaks.is_empty()).map(move |plan| (written(plan).unwrap_or_default(), plan))
+    zone.plans
+        .iter()
+        .filter(|plan| !plan.peaks.is_empty())
+        .map(move |plan| (written(plan).unwrap_or_default(), plan))
 }
 
 pub fn to_text(replay: &Replay) -> String {
@@ -68,15 +97,27 @@ pub fn to_text(replay: &Replay) -> String {
             text += &format!("# {}: no request of the log meets it\n\n", config.name);
         }
         for (written, plan) in plans(zone) {
-            let which =
-                if written.is_empty() { written } else { format!(", where {} is {written}", config.written_limit) };
+            let which = if written.is_empty() {
+                written
+            } else {
+                format!(", where {} is {written}", config.written_limit)
+            };
             let rate = if matches!(plan.written, Rule::Rate(_)) && which.is_empty() {
                 format!(", at {}", config.written_limit)
             } else {
                 which
             };
-            text += &format!("# {}: {}{rate}\n", config.name, counted(plan.peaks.len() as u64, "caller"));
-            for Suggestion { share, line, callers_refused } in suggestions(replay.site, zone, plan) {
+            text += &format!(
+                "# {}: {}{rate}\n",
+                config.name,
+                counted(plan.peaks.len() as u64, "caller")
+            );
+            for Suggestion {
+                share,
+                line,
+                callers_refused,
+            } in suggestions(replay.site, zone, plan)
+            {
                 text += &format!(
                     "{}  # enough for {share}%; refuses {}\n",
                     harmless(line.as_bytes()),
@@ -95,5 +136,9 @@ pub fn to_json(replay: &Replay) -> Value {
             .map(|it| json!({"percent": it.share, "line": it.line, "callers_refused": it.callers_refused}));
         json!({"zone": zone.config.name, "plan": Some(written).filter(|it| !it.is_empty()), "callers": plan.peaks.len(), "limits": limits})
     };
-    replay.zones.iter().flat_map(|zone| plans(zone).map(move |plan| of_plan(zone, plan))).collect()
+    replay
+        .zones
+        .iter()
+        .flat_map(|zone| plans(zone).map(move |plan| of_plan(zone, plan)))
+        .collect()
 }

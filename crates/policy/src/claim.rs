@@ -1,21 +1,22 @@
 //! A request's claims, and what they say together once they are decided.
 
 use crate::config::Limit;
-use limit_id_engine::claim::{Outcome, Wait};
-use limit_id_engine::clock::Clock;
-use limit_id_engine::queue::Place;
-use limit_id_engine::report::Spending;
-use limit_id_engine::rule::Rule;
-use limit_id_engine::stats::Status;
+use crate::report::Spending;
+use limit_id_limiter::claim::{Outcome, Wait};
+use limit_id_limiter::clock::Clock;
+use limit_id_limiter::queue::Place;
+use limit_id_limiter::rule::Rule;
+use limit_id_limiter::stats::Status;
 use std::cmp::Reverse;
 
 /// One value of a key, held against one limit.
-pub type Claim<'r> = limit_id_engine::claim::Claim<'r, Tag<'r>>;
+pub type Claim<'r> = limit_id_limiter::claim::Claim<'r, Tag<'r>>;
 
 #[derive(Clone, Copy)]
 pub struct Tag<'r> {
     pub limit: &'r Limit,
-    /// What a store gave for the charge, so that it can be amended there. 0 in the zone's own table.
+    /// What a store gave for the charge, so that it can be amended there. 0 in the zone's own
+    /// table.
     pub receipt: u64,
     /// `settle=` has named a cost before the request's end. A later one can only raise it.
     pub is_settled: bool,
@@ -41,27 +42,54 @@ pub struct Steered {
 impl<'r> Tag<'r> {
     #[inline]
     pub fn of(limit: &'r Limit) -> Self {
-        Self { limit, receipt: 0, is_settled: false, fair: None, place: None, has_waited: false, steered: None }
+        Self {
+            limit,
+            receipt: 0,
+            is_settled: false,
+            fair: None,
+            place: None,
+            has_waited: false,
+            steered: None,
+        }
     }
 }
 
-/// Whether one of the `earlier` claims stands for the limit, so that a request meets each zone once.
-/// A dry run that charged nothing does not excuse it from the same zone where that is enforced.
+/// Whether one of the `earlier` claims stands for the limit, so that a request meets each zone
+/// once. A dry run that charged nothing does not excuse it from the same zone where that is
+/// enforced.
 #[inline]
 pub fn has_met(earlier: &[Claim<'_>], limit: &Limit, dry_run: bool) -> bool {
-    let stands_for_it = |claim: &Claim<'_>| dry_run || !claim.dry_run || claim.outcome == Outcome::Charged;
-    earlier.iter().any(|claim| claim.tag.limit.zone.index == limit.zone.index && stands_for_it(claim))
+    let stands_for_it =
+        |claim: &Claim<'_>| dry_run || !claim.dry_run || claim.outcome == Outcome::Charged;
+    earlier
+        .iter()
+        .any(|claim| claim.tag.limit.zone.index == limit.zone.index && stands_for_it(claim))
 }
 
 /// Tells the refusals that only other calls' reservations have caused.
 #[cold]
 pub fn note_reservations(claims: &mut [Claim<'_>], clock: Clock) {
     for index in 0..claims.len() {
-        let Claim { tag, id, outcome, .. } = claims[index];
-        let is_its_sum = |it: &&Claim<'_>| it.tag.limit.zone.reserves_for == Some(tag.limit.zone.index) && it.id == id;
-        let Some(sum) = claims.iter().find(is_its_sum).filter(|_| outcome == Outcome::Exceeded) else { continue };
-        // Under a lease they are added up on this node, before the store is asked. Others may have reserved since.
-        let latest = tag.limit.zone.leases.then(|| Spending::of(sum.table.get(id, clock), clock).spent);
+        let Claim {
+            tag, id, outcome, ..
+        } = claims[index];
+        let is_its_sum = |it: &&Claim<'_>| {
+            it.tag.limit.zone.reserves_for == Some(tag.limit.zone.index) && it.id == id
+        };
+        let Some(sum) = claims
+            .iter()
+            .find(is_its_sum)
+            .filter(|_| outcome == Outcome::Exceeded)
+        else {
+            continue;
+        };
+        // Under a lease they are added up on this node, before the store is asked. Others may have
+        // reserved since.
+        let latest = tag
+            .limit
+            .zone
+            .leases
+            .then(|| Spending::of(sum.table.get(id, clock), clock).spent);
         let reserved = sum.reading.spent.max(latest.unwrap_or(0));
         claims[index].note_reservations(reserved);
     }
@@ -76,7 +104,11 @@ pub fn by_limit<'c, 'r>(claims: &'c [Claim<'r>]) -> impl Iterator<Item = &'c [Cl
 /// What became of a claim whose stage is decided. `may_delay` is false where `return` has answered.
 #[inline]
 pub fn status(claim: &Claim<'_>, may_delay: bool) -> Status {
-    match (claim.is_refused(), may_delay && claim.delay() > 0 || claim.tag.has_waited, claim.dry_run) {
+    match (
+        claim.is_refused(),
+        may_delay && claim.delay() > 0 || claim.tag.has_waited,
+        claim.dry_run,
+    ) {
         (true, _, false) => Status::Rejected,
         (true, _, true) => Status::RejectedDryRun,
         (_, true, false) => Status::Delayed,
@@ -85,9 +117,13 @@ pub fn status(claim: &Claim<'_>, may_delay: bool) -> Status {
     }
 }
 
-/// Makes a queued line's claim undecided again. A dry run takes the slot that it would have waited for.
+/// Makes a queued line's claim undecided again. A dry run takes the slot that it would have waited
+/// for.
 pub fn renew_for_turn<'r>(claim: &mut Claim<'r>, rule: &'r Rule<'r>) {
-    let (needs, dry_run) = (u64::from(!claim.dry_run || rule.capacity() == 0), claim.dry_run);
+    let (needs, dry_run) = (
+        u64::from(!claim.dry_run || rule.capacity() == 0),
+        claim.dry_run,
+    );
     *claim = Claim::new(claim.tag, claim.table, rule, claim.id, 1);
     (claim.needs, claim.dry_run) = (needs, dry_run);
 }
@@ -108,29 +144,55 @@ pub fn is_hopeless(claim: &Claim<'_>) -> bool {
 #[inline]
 pub fn last_to_clear(claims: &[Claim<'_>], dry_run: bool) -> Option<usize> {
     let rank = |claim: &Claim<'_>| (claim.wait(), Reverse(claim.tag.limit.position));
-    let refused = claims.iter().enumerate().filter(|(_, claim)| claim.is_refused() && claim.dry_run == dry_run);
-    Some(refused.reduce(|last, next| if rank(next.1) > rank(last.1) { next } else { last })?.0)
+    let refused = claims
+        .iter()
+        .enumerate()
+        .filter(|(_, claim)| claim.is_refused() && claim.dry_run == dry_run);
+    Some(
+        refused
+            .reduce(|last, next| {
+                if rank(next.1) > rank(last.1) {
+                    next
+                } else {
+                    last
+                }
+            })?
+            .0,
+    )
 }
 
 /// When a retry passes the claim that was `named`, and the rates that earlier stages keep charged.
 #[inline]
 pub fn retry_after(claims: &[Claim<'_>], named: &Claim<'_>) -> Wait {
-    let kept = claims.iter().filter(|claim| claim.outcome == Outcome::Charged && !claim.dry_run);
+    let kept = claims
+        .iter()
+        .filter(|claim| claim.outcome == Outcome::Charged && !claim.dry_run);
     kept.map(Claim::wait).fold(named.wait(), Wait::max)
 }
 
 /// One claim for each enforced limit, in the order of their lines: of several values of one key,
 /// the one that is worst off. A stored limit that was never asked is left out.
 #[inline]
-pub fn in_config_order<'c, 'r>(claims: &'c [Claim<'r>]) -> impl Iterator<Item = &'c Claim<'r>> + Clone {
+pub fn in_config_order<'c, 'r>(
+    claims: &'c [Claim<'r>],
+) -> impl Iterator<Item = &'c Claim<'r>> + Clone {
     let mut next_position = 0;
     std::iter::from_fn(move || {
         let position = |claim: &Claim<'_>| claim.tag.limit.position;
-        let standing = |claim: &Claim<'_>| (claim.is_refused().then(|| claim.wait()), Reverse(claim.remaining()));
-        let is_shown = |claim: &Claim<'_>| {
-            !claim.dry_run && claim.reading.now != 0 && (!claim.tag.limit.is_for_reservations() || claim.is_refused())
+        let standing = |claim: &Claim<'_>| {
+            (
+                claim.is_refused().then(|| claim.wait()),
+                Reverse(claim.remaining()),
+            )
         };
-        let left = claims.iter().filter(|claim| position(claim) >= next_position && is_shown(claim));
+        let is_shown = |claim: &Claim<'_>| {
+            !claim.dry_run
+                && claim.reading.now != 0
+                && (!claim.tag.limit.is_for_reservations() || claim.is_refused())
+        };
+        let left = claims
+            .iter()
+            .filter(|claim| position(claim) >= next_position && is_shown(claim));
         let next = left.reduce(|best, claim| {
             let goes_first = position(claim) < position(best)
                 || position(claim) == position(best) && standing(claim) > standing(best);

@@ -1,12 +1,13 @@
 //! From the words of directives to a checked configuration.
 //!
-//! A line may name a key or zone that is defined further down. So reading a line only checks and keeps
-//! it; [`Lines::link`] resolves the names, and [`Block::merge`] inherits. Nothing changes after that.
+//! A line may name a key or zone that is defined further down. So reading a line only checks and
+//! keeps it; [`Directives::link`] resolves the names, and [`Block::merge`] inherits. Nothing
+//! changes after that.
 
+mod abuse;
 mod allowance;
 mod block;
 mod counted;
-mod extras;
 mod field;
 mod host;
 pub mod jwt;
@@ -19,10 +20,10 @@ pub mod secret;
 mod settings;
 mod zone;
 
+pub use abuse::AbuseTable;
 pub use allowance::Allowance;
 pub use block::{Block, Stage, Surroundings, needs_prices};
 pub use counted::Counted;
-pub use extras::Side;
 pub use field::Field;
 pub use host::{Error, Host, Place, Template, Variable, variable_name};
 pub use key::{Key, Keys, Source};
@@ -34,13 +35,15 @@ pub use secret::Keying;
 pub use settings::{Headers, Level, Settings};
 pub use zone::{Memory, Zone};
 
+use limit::LimitDirective;
 use std::rc::Rc;
+use zone::ZoneDirective;
 
 /// The `limit_id_zone` and `limit_id` lines that have been read.
 #[derive(Default)]
-pub struct Lines {
-    zones: Vec<zone::Line>,
-    limits: Vec<limit::Line>,
+pub struct Directives {
+    zones: Vec<ZoneDirective>,
+    limits: Vec<LimitDirective>,
 }
 
 /// Those lines with their names resolved.
@@ -49,24 +52,31 @@ pub struct Linked {
     /// By [`Zone::index`]. Those for reservations come last.
     pub zones: Vec<Rc<Zone>>,
     /// By [`Limit::position`]. A line that says `off` has no limit.
-    limits: Vec<(limit::Line, Option<Rc<Limit>>)>,
+    limits: Vec<(LimitDirective, Option<Rc<Limit>>)>,
 }
 
-impl Lines {
+impl Directives {
     pub fn link(self, host: &impl Host, keys: &Keys, keying: &Keying) -> Result<Linked, Error> {
         let zones = self.zones.into_iter().enumerate().map(|(index, line)| {
             let place = line.place.clone();
-            line.link(host, index, keys, keying).map(Rc::new).map_err(|error| error.at(&place))
+            line.link(host, index, keys, keying)
+                .map(Rc::new)
+                .map_err(|error| error.at(&place))
         });
         let mut zones: Vec<_> = zones.collect::<Result<_, _>>()?;
         for index in 0..zones.len() {
             zones.extend(zones[index].for_reservations(zones.len()).map(Rc::new));
         }
         let limits = self.limits.into_iter().enumerate().map(|(position, line)| {
-            let limit = line.link(host, position, &zones, keys).map_err(|error| error.at(&line.place))?;
+            let limit = line
+                .link(host, position, &zones, keys)
+                .map_err(|error| error.at(&line.place))?;
             Ok((line, limit.map(Rc::new)))
         });
-        Ok(Linked { limits: limits.collect::<Result<_, Error>>()?, zones })
+        Ok(Linked {
+            limits: limits.collect::<Result<_, Error>>()?,
+            zones,
+        })
     }
 }
 

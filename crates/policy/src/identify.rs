@@ -21,12 +21,12 @@ pub use sent::{each_sent, sent_ids};
 pub use text::key_variable;
 
 use crate::claim::{Claim, Tag};
-use crate::config::{Block, Condition, Counted, Key, Limit, Queueing, Side, Variable, Zone};
+use crate::config::{AbuseTable, Block, Condition, Counted, Key, Limit, Queueing, Variable, Zone};
 use crate::steer::Overrides;
 use crate::{OutOfMemory, View};
-use limit_id_engine::extras::Extras;
-use limit_id_engine::rule::Rule;
-use limit_id_engine::table::Table;
+use limit_id_limiter::abuse::AbuseCheck;
+use limit_id_limiter::rule::Rule;
+use limit_id_limiter::table::Table;
 use std::cell::Cell;
 use std::rc::Rc;
 
@@ -84,7 +84,8 @@ impl<'r> Notes<'r> {
         self.call.get()
     }
 
-    /// Tells a limit that is reading a field's variable why that has no value. `false` if no limit is.
+    /// Tells a limit that is reading a field's variable why that has no value. `false` if no limit
+    /// is.
     pub fn tell_probe(&self, failure: &'r Failure<'r>) -> bool {
         if self.is_probing.get() {
             self.failure.set(Some(failure));
@@ -96,8 +97,8 @@ impl<'r> Notes<'r> {
 /// A zone's shared memory.
 pub struct Tables<'r, S> {
     pub counts: &'r Table<'r>,
-    /// Gives the table of a [`Side`].
-    pub sides: S,
+    /// Gives the table of a [`AbuseTable`].
+    pub abuse_tables: S,
     /// `None` if there are none.
     pub overrides: Option<Overrides<'r>>,
 }
@@ -110,27 +111,43 @@ pub struct Identifier {
 }
 
 impl Identifier {
-    /// Gives a claim for each value of the limit's key; none if the plan is `off` or `if=` does not hold.
+    /// Gives a claim for each value of the limit's key; none if the plan is `off` or `if=` does not
+    /// hold.
     #[inline]
     pub fn claims<'r>(
         &mut self,
         request: impl View<'r>,
         (block, limit): (&'r Block, &'r Limit),
-        tables: Tables<'r, impl Fn(Side) -> Option<&'r Table<'r>>>,
+        tables: Tables<'r, impl Fn(AbuseTable) -> Option<&'r Table<'r>>>,
         mut add: impl FnMut(Claim<'r>) -> Result<(), OutOfMemory>,
     ) -> Result<(), Failure<'r>> {
-        if !limit.condition.map_or(Ok(true), |condition| holds(request, condition))? {
+        if !limit
+            .condition
+            .map_or(Ok(true), |condition| holds(request, condition))?
+        {
             return Ok(());
         }
-        limit.body_variables.iter().try_for_each(|&variable| probe(request, variable).map(drop))?;
+        limit
+            .body_variables
+            .iter()
+            .try_for_each(|&variable| probe(request, variable).map(drop))?;
         let ids = self.ids(request, &limit.zone.counted, &limit.zone)?;
-        tables.overrides.map_or(Ok(()), |overrides| check_unconfirmed(request, &limit.zone, overrides))?;
+        tables.overrides.map_or(Ok(()), |overrides| {
+            check_unconfirmed(request, &limit.zone, overrides)
+        })?;
         for &id in ids.as_slice() {
-            let given = tables.overrides.as_ref().and_then(|overrides| overrides.of(id));
-            let (rule, steered) = match given.as_ref().map_or_else(|| plan::rule(request, limit), |_| Ok(None))? {
+            let given = tables
+                .overrides
+                .as_ref()
+                .and_then(|overrides| overrides.of(id));
+            let (rule, steered) = match given
+                .as_ref()
+                .map_or_else(|| plan::rule(request, limit), |_| Ok(None))?
+            {
                 Some(rule) => (rule, None),
                 None if given.is_none() && limit.zone.report_size.is_none() => continue,
-                None => match plan::steered_rule(request, limit, (id, &given.unwrap_or_default()))? {
+                None => match plan::steered_rule(request, limit, (id, &given.unwrap_or_default()))?
+                {
                     Some((rule, steered)) => (&*request.put(rule)?, Some(&*request.put(steered)?)),
                     None => continue,
                 },
@@ -138,17 +155,37 @@ impl Identifier {
             let is_off = steered.is_some_and(|it| it.is_off);
             let terms = match terms(request, block, limit, rule) {
                 Ok(Some(terms)) => terms,
-                Err(failure) if !is_off || matches!(failure, Failure::NeedsBody(_)) => return Err(failure),
+                Err(failure) if !is_off || matches!(failure, Failure::NeedsBody(_)) => {
+                    return Err(failure);
+                }
                 _ => continue,
             };
-            let fair = limit.queue.as_ref().map(|queue| self.fair(request, limit, queue)).transpose()?.flatten();
-            let mut claim =
-                Claim::new(Tag { fair, steered, ..Tag::of(limit) }, tables.counts, terms.rule, id, terms.cost);
-            (claim.needs, claim.dry_run) = if is_off { (0, true) } else { (terms.needs, block.is_dry_run(limit)) };
-            if limit.zone.has_extras() {
-                let extras = self.extras(request, &limit.zone, &tables.sides)?;
-                extras.ban.take_if(|_| is_off);
-                claim.extras = Some(extras);
+            let fair = limit
+                .queue
+                .as_ref()
+                .map(|queue| self.fair(request, limit, queue))
+                .transpose()?
+                .flatten();
+            let mut claim = Claim::new(
+                Tag {
+                    fair,
+                    steered,
+                    ..Tag::of(limit)
+                },
+                tables.counts,
+                terms.rule,
+                id,
+                terms.cost,
+            );
+            (claim.needs, claim.dry_run) = if is_off {
+                (0, true)
+            } else {
+                (terms.needs, block.is_dry_run(limit))
+            };
+            if limit.zone.checks_abuse() {
+                let abuse = self.abuse(request, &limit.zone, &tables.abuse_tables)?;
+                abuse.ban.take_if(|_| is_off);
+                claim.abuse = Some(abuse);
             }
             add(claim)?;
         }
@@ -162,30 +199,39 @@ impl Identifier {
         limit: &'r Limit,
         overrides: Overrides<'_>,
     ) -> Result<(), Failure<'r>> {
-        if !limit.condition.map_or(Ok(true), |condition| holds(request, condition))? {
+        if !limit
+            .condition
+            .map_or(Ok(true), |condition| holds(request, condition))?
+        {
             return Ok(());
         }
         let ids = self.ids(request, &limit.zone.counted, &limit.zone)?;
         check_unconfirmed(request, &limit.zone, overrides).and(refuse_blocked(ids, overrides))
     }
 
-    fn extras<'r>(
+    fn abuse<'r>(
         &mut self,
         request: impl View<'r>,
         zone: &'r Zone,
-        sides: impl Fn(Side) -> Option<&'r Table<'r>>,
-    ) -> Result<&'r mut Extras<'r>, Failure<'r>> {
-        let table = |side| sides(side).ok_or(Failure::Misconfigured);
-        let mut extras = Extras {
-            ban: zone.ban.map(|ban| table(Side::Bans).map(|bans| (ban, bans))).transpose()?,
-            ..Extras::default()
+        abuse_tables: impl Fn(AbuseTable) -> Option<&'r Table<'r>>,
+    ) -> Result<&'r mut AbuseCheck<'r>, Failure<'r>> {
+        let table = |which| abuse_tables(which).ok_or(Failure::Misconfigured);
+        let mut abuse = AbuseCheck {
+            ban: zone
+                .ban
+                .map(|ban| table(AbuseTable::Bans).map(|bans| (ban, bans)))
+                .transpose()?,
+            ..AbuseCheck::default()
         };
         if let Some(distinct) = &zone.distinct {
             let ids = self.ids(request, distinct, zone)?;
             let values = request.copy(ids.as_slice())?;
-            extras.values = Some((Cell::from_mut(values).as_slice_of_cells(), table(Side::Values)?));
+            abuse.values = Some((
+                Cell::from_mut(values).as_slice_of_cells(),
+                table(AbuseTable::Values)?,
+            ));
         }
-        Ok(request.put(extras)?)
+        Ok(request.put(abuse)?)
     }
 
     /// Callers without a value are one identity. Of several values, the lowest id counts.
@@ -196,9 +242,19 @@ impl Identifier {
         limit: &'r Limit,
         queue: &'r Queueing,
     ) -> Result<Option<&'r (u64, u64)>, Failure<'r>> {
-        let Some(fair) = &queue.fair else { return Ok(None) };
-        let identity = self.ids(request, fair, &limit.zone)?.as_slice().first().copied().unwrap_or(0);
-        Ok(Some(request.put((identity, plan::weight(request, limit, &queue.weight)?))?))
+        let Some(fair) = &queue.fair else {
+            return Ok(None);
+        };
+        let identity = self
+            .ids(request, fair, &limit.zone)?
+            .as_slice()
+            .first()
+            .copied()
+            .unwrap_or(0);
+        Ok(Some(request.put((
+            identity,
+            plan::weight(request, limit, &queue.weight)?,
+        ))?))
     }
 
     #[inline]
@@ -208,7 +264,10 @@ impl Identifier {
         counted: &'r Counted,
         zone: &'r Zone,
     ) -> Result<Ids<'r>, Failure<'r>> {
-        let caller = Caller { request, hasher: &zone.hasher };
+        let caller = Caller {
+            request,
+            hasher: &zone.hasher,
+        };
         match (counted, self.latest) {
             (Counted::Constant(id), _) => Ok(Ids::One(*id)),
             (Counted::Key(key), Some((latest, id))) if key.index == latest => Ok(Ids::One(id)),
@@ -220,7 +279,9 @@ impl Identifier {
                 Ok(ids)
             }
             (Counted::Text(template, keys), _) => {
-                keys.iter().filter(|key| key.sent.body.is_some()).try_for_each(|key| key_ids(caller, key).map(drop))?;
+                keys.iter()
+                    .filter(|key| key.sent.body.is_some())
+                    .try_for_each(|key| key_ids(caller, key).map(drop))?;
                 text::ids(request, template, zone)
             }
         }
@@ -228,20 +289,34 @@ impl Identifier {
 }
 
 fn refuse_blocked<'r>(ids: Ids<'_>, overrides: Overrides<'_>) -> Result<(), Failure<'r>> {
-    let blocked = |&id| Some(Failure::Blocked { id, until: overrides.of(id)?.blocked_until()? });
+    let blocked = |&id| {
+        Some(Failure::Blocked {
+            id,
+            until: overrides.of(id)?.blocked_until()?,
+        })
+    };
     ids.as_slice().iter().find_map(blocked).map_or(Ok(()), Err)
 }
 
-/// A credential that `confirm=` does not know counts under its address, and a block on it holds all the same.
+/// A credential that `confirm=` does not know counts under its address, and a block on it holds all
+/// the same.
 pub fn check_unconfirmed<'r>(
     request: impl View<'r>,
     zone: &'r Zone,
     overrides: Overrides<'_>,
 ) -> Result<(), Failure<'r>> {
     match &zone.counted {
-        Counted::Key(key) if key.confirmed.is_some() => {
-            refuse_blocked(sent_ids(Caller { request, hasher: &zone.hasher }, key).unwrap_or(Ids::None), overrides)
-        }
+        Counted::Key(key) if key.confirmed.is_some() => refuse_blocked(
+            sent_ids(
+                Caller {
+                    request,
+                    hasher: &zone.hasher,
+                },
+                key,
+            )
+            .unwrap_or(Ids::None),
+            overrides,
+        ),
         _ => Ok(()),
     }
 }
@@ -270,20 +345,42 @@ fn terms<'r>(
     }
     let cost = plan::cost(request, limit)?.unwrap_or(1);
     if limit.count.is_given() {
-        return Ok(Some(Terms { rule, cost: 0, needs: 1 }));
+        return Ok(Some(Terms {
+            rule,
+            cost: 0,
+            needs: 1,
+        }));
     }
     // A cost that is only known afterwards still needs some room now.
-    Ok(Some(Terms { rule, cost, needs: cost.max(limit.settle.is_some().into()) }))
+    Ok(Some(Terms {
+        rule,
+        cost,
+        needs: cost.max(limit.settle.is_some().into()),
+    }))
 }
 
-fn holds<'r>(request: impl View<'r>, Condition { variable, may_need_body }: Condition) -> Result<bool, Failure<'r>> {
-    Ok(is_true(if may_need_body { probe(request, variable)? } else { request.variable(variable) }))
+fn holds<'r>(
+    request: impl View<'r>,
+    Condition {
+        variable,
+        may_need_body,
+    }: Condition,
+) -> Result<bool, Failure<'r>> {
+    Ok(is_true(if may_need_body {
+        probe(request, variable)?
+    } else {
+        request.variable(variable)
+    }))
 }
 
-/// Reads a variable that may come from the body, so that no `map` keeps what it makes of a missing value. A body
-/// that cannot be read is refused, or sending one would be a way round the limit.
+/// Reads a variable that may come from the body, so that no `map` keeps what it makes of a missing
+/// value. A body that cannot be read is refused, or sending one would be a way round the limit.
 fn probe<'r>(request: impl View<'r>, variable: Variable) -> Result<&'r [u8], Failure<'r>> {
-    let Notes { failure, is_probing, .. } = request.notes_or_new()?;
+    let Notes {
+        failure,
+        is_probing,
+        ..
+    } = request.notes_or_new()?;
     let earlier = failure.take();
     is_probing.set(true);
     let value = request.peek(variable);
@@ -299,20 +396,56 @@ pub fn counted_cost<'r>(request: impl View<'r>, limit: &Limit) -> u64 {
     plan::cost(request, limit).ok().flatten().unwrap_or(1)
 }
 
-/// Whether the request has named exactly one account for a zone's KEY, so that `forgive=` may clear that.
+/// Whether the request has named exactly one account for a zone's KEY, so that `forgive=` may clear
+/// that.
 pub fn names_one_account<'r>(request: impl View<'r>, zone: &'r Zone) -> bool {
-    let has_one = |key: &'r Rc<Key>| matches!(sent_ids(Caller { request, hasher: &zone.hasher }, key), Ok(Ids::One(_)));
+    let has_one = |key: &'r Rc<Key>| {
+        matches!(
+            sent_ids(
+                Caller {
+                    request,
+                    hasher: &zone.hasher
+                },
+                key
+            ),
+            Ok(Ids::One(_))
+        )
+    };
     !matches!(request.method(), b"GET" | b"HEAD" | b"OPTIONS")
-        && zone.counted.keys().iter().filter(|key| key.sent.body.is_some()).all(has_one)
+        && zone
+            .counted
+            .keys()
+            .iter()
+            .filter(|key| key.sent.body.is_some())
+            .all(has_one)
 }
 
 /// Reads what a limit needs of the body, and nothing else.
-pub fn read_body_for<'r>(request: impl View<'r>, block: &'r Block, limit: &'r Limit) -> Result<(), Failure<'r>> {
-    let caller = Caller { request, hasher: &limit.zone.hasher };
-    let condition = limit.condition.filter(|condition| condition.may_need_body).map(|condition| condition.variable);
-    condition.iter().chain(&limit.body_variables).try_for_each(|&variable| probe(request, variable).map(drop))?;
-    limit.body_keys().try_for_each(|key| sent_ids(caller, key).map(drop))?;
+pub fn read_body_for<'r>(
+    request: impl View<'r>,
+    block: &'r Block,
+    limit: &'r Limit,
+) -> Result<(), Failure<'r>> {
+    let caller = Caller {
+        request,
+        hasher: &limit.zone.hasher,
+    };
+    let condition = limit
+        .condition
+        .filter(|condition| condition.may_need_body)
+        .map(|condition| condition.variable);
+    condition
+        .iter()
+        .chain(&limit.body_variables)
+        .try_for_each(|&variable| probe(request, variable).map(drop))?;
+    limit
+        .body_keys()
+        .try_for_each(|key| sent_ids(caller, key).map(drop))?;
     // Whether the limit applies, and so may refuse the call, is not known yet.
-    let call = limit.is_metered().then(|| call::read(request, &block.llm).err()).flatten();
-    call.filter(|failure| matches!(failure, Failure::NeedsBody(_))).map_or(Ok(()), Err)
+    let call = limit
+        .is_metered()
+        .then(|| call::read(request, &block.llm).err())
+        .flatten();
+    call.filter(|failure| matches!(failure, Failure::NeedsBody(_)))
+        .map_or(Ok(()), Err)
 }

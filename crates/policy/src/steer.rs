@@ -1,11 +1,11 @@
 //! Overrides and credit: reading what an operator asks for, and finding what a key has been given.
 
 use crate::config::{Allowance, Value, Zone};
-use limit_id_engine::book::{Book, Credit, Entry, MAX_NOTE, Override, Replacement, Subject};
-use limit_id_engine::clock::DAY;
-use limit_id_engine::lock::Process;
-use limit_id_engine::rule::{Bucket, parse_at_once, parse_cost};
-use limit_id_engine::units::duration;
+use limit_id_limiter::clock::DAY;
+use limit_id_limiter::keyval::{Credit, Entry, Keyval, MAX_NOTE, Override, Replacement, Subject};
+use limit_id_limiter::lock::Process;
+use limit_id_limiter::rule::{Bucket, parse_at_once, parse_cost};
+use limit_id_limiter::units::duration;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
@@ -14,10 +14,10 @@ pub const OFF: &str = "off";
 pub const BLOCKED: &str = "blocked";
 const MAX_LIMIT_LENGTH: usize = 64;
 
-/// A zone's book of overrides, at one time.
+/// A zone's keyval of overrides, at one time.
 #[derive(Clone, Copy)]
 pub struct Overrides<'b> {
-    pub book: &'b Book<'b>,
+    pub keyval: &'b Keyval<'b>,
     pub now: u64,
     pub process: Process,
 }
@@ -33,18 +33,27 @@ pub struct Given {
 impl Overrides<'_> {
     #[inline]
     pub fn of(&self, id: u64) -> Option<Given> {
-        (!self.book.lacks(id)).then(|| self.read(id))
+        (!self.keyval.lacks(id)).then(|| self.read(id))
     }
 
     pub fn read(&self, id: u64) -> Given {
-        let book = self.book.open(self.process);
-        let live = |topic| book.get(id, topic).filter(|entry| entry.expiry > self.now);
-        Given { replacement: live(Override::TOPIC), credit: credit_in(live(Credit::TOPIC).as_ref()) }
+        let keyval = self.keyval.open(self.process);
+        let live = |topic| {
+            keyval
+                .get(id, topic)
+                .filter(|entry| entry.expiry > self.now)
+        };
+        Given {
+            replacement: live(Override::TOPIC),
+            credit: credit_in(live(Credit::TOPIC).as_ref()),
+        }
     }
 }
 
 pub fn credit_in(entry: Option<&Entry>) -> u64 {
-    entry.and_then(Entry::read).map_or(0, |Credit(amount)| amount)
+    entry
+        .and_then(Entry::read)
+        .map_or(0, |Credit(amount)| amount)
 }
 
 impl Given {
@@ -53,7 +62,10 @@ impl Given {
     }
 
     pub fn blocked_until(&self) -> Option<u64> {
-        self.replacement().filter(|it| it.limit == BLOCKED).and(self.replacement.as_ref()).map(|entry| entry.expiry)
+        self.replacement()
+            .filter(|it| it.limit == BLOCKED)
+            .and(self.replacement.as_ref())
+            .map(|entry| entry.expiry)
     }
 }
 
@@ -81,7 +93,15 @@ impl NewOverride {
             ttl: Option<Json>,
             note: Option<Json>,
         }
-        let (Fields { limit, burst, ttl, note }, unit) = (object(body)?, zone.unit());
+        let (
+            Fields {
+                limit,
+                burst,
+                ttl,
+                note,
+            },
+            unit,
+        ) = (object(body)?, zone.unit());
         let limit = field("limit", &limit, |text| match text {
             OFF | BLOCKED => Ok((text.to_owned(), None)),
             _ if text.len() > MAX_LIMIT_LENGTH => Err("it is too long".to_owned()),
@@ -94,7 +114,9 @@ impl NewOverride {
             let Some(Allowance::Rate(Value::Fixed(rate))) = limit.1 else {
                 return Err("only a rate has one".to_owned());
             };
-            let burst = unit.read(text, parse_at_once).and_then(|burst| Bucket::new(rate, burst, None).map(|_| burst));
+            let burst = unit
+                .read(text, parse_at_once)
+                .and_then(|burst| Bucket::new(rate, burst, None).map(|_| burst));
             burst.map_err(|why| why.to_string())
         };
         let read_ttl = |text: &str| {
@@ -102,7 +124,9 @@ impl NewOverride {
             ttl.ok_or_else(|| "expected a time above 0 and up to 10y, such as 30m or 7d".to_owned())
         };
         Ok(Self {
-            burst: burst.map(|it| field("burst", &it, read_burst)).transpose()?,
+            burst: burst
+                .map(|it| field("burst", &it, read_burst))
+                .transpose()?,
             ttl: ttl.map(|it| field("ttl", &it, read_ttl)).transpose()?,
             note: read_note(note)?,
             limit: limit.0,
@@ -119,12 +143,17 @@ impl NewCredit {
             note: Option<Json>,
         }
         let Fields { amount, note } = object(body)?;
-        let amount = field("amount", &amount, |text| match zone.unit().read(text, parse_cost) {
-            Ok(amount @ 1..) => Ok(amount),
-            Err(why) if !text.starts_with('-') => Err(why.to_string()),
-            _ => Err("expected more than 0".to_owned()),
+        let amount = field("amount", &amount, |text| {
+            match zone.unit().read(text, parse_cost) {
+                Ok(amount @ 1..) => Ok(amount),
+                Err(why) if !text.starts_with('-') => Err(why.to_string()),
+                _ => Err("expected more than 0".to_owned()),
+            }
         })?;
-        Ok(Self { amount, note: read_note(note)? })
+        Ok(Self {
+            amount,
+            note: read_note(note)?,
+        })
     }
 }
 
@@ -135,7 +164,11 @@ pub fn note_in(body: &[u8]) -> Result<String, String> {
     struct Fields {
         note: Option<Json>,
     }
-    read_note(if body.is_empty() { None } else { object::<Fields>(body)?.note })
+    read_note(if body.is_empty() {
+        None
+    } else {
+        object::<Fields>(body)?.note
+    })
 }
 
 fn object<T: DeserializeOwned>(body: &[u8]) -> Result<T, String> {
@@ -146,7 +179,11 @@ fn object<T: DeserializeOwned>(body: &[u8]) -> Result<T, String> {
 }
 
 /// A number reads as its text would.
-fn field<T>(name: &str, value: &Json, read: impl FnOnce(&str) -> Result<T, String>) -> Result<T, String> {
+fn field<T>(
+    name: &str,
+    value: &Json,
+    read: impl FnOnce(&str) -> Result<T, String>,
+) -> Result<T, String> {
     let read = match value {
         Json::String(text) => read(text.trim()),
         Json::Number(number) => read(&number.as_f64().unwrap_or(f64::NAN).to_string()),
@@ -159,6 +196,8 @@ fn read_note(note: Option<Json>) -> Result<String, String> {
     match note {
         None => Ok(String::new()),
         Some(Json::String(note)) if note.len() <= MAX_NOTE => Ok(note),
-        Some(_) => Err(format!("The field \"note\" is invalid: expected text of up to {MAX_NOTE} bytes.")),
+        Some(_) => Err(format!(
+            "The field \"note\" is invalid: expected text of up to {MAX_NOTE} bytes."
+        )),
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::config::{Key, Template, Variable, Zone};
 use crate::identify::{Ids, Notes};
-use limit_id_engine::rule::Unit;
+use limit_id_limiter::rule::Unit;
 use std::borrow::Cow;
 use std::fmt::Arguments;
 use std::net::IpAddr;

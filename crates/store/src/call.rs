@@ -22,11 +22,15 @@ pub struct Script {
 
 impl Script {
     pub const fn new(source: &'static str) -> Self {
-        Self { source, digest: OnceLock::new() }
+        Self {
+            source,
+            digest: OnceLock::new(),
+        }
     }
 
     fn digest(&self) -> &str {
-        self.digest.get_or_init(|| redis::Script::new(self.source).get_hash().to_owned())
+        self.digest
+            .get_or_init(|| redis::Script::new(self.source).get_hash().to_owned())
     }
 }
 
@@ -39,15 +43,25 @@ pub struct Call {
 impl Call {
     pub fn new(script: &'static Script, keys: &[String]) -> Self {
         let mut by_digest = Cmd::with_capacity(16, 256);
-        by_digest.arg("EVALSHA").arg(script.digest()).arg(keys.len()).arg(keys);
-        Self { script: Some(script), by_digest }
+        by_digest
+            .arg("EVALSHA")
+            .arg(script.digest())
+            .arg(keys.len())
+            .arg(keys);
+        Self {
+            script: Some(script),
+            by_digest,
+        }
     }
 
     /// Reads one key, which costs the store far less than any script.
     pub(crate) fn poll(key: &str) -> Self {
         let mut by_digest = redis::cmd("GET");
         by_digest.arg(key);
-        Self { script: None, by_digest }
+        Self {
+            script: None,
+            by_digest,
+        }
     }
 
     pub(crate) fn is_poll(&self) -> bool {
@@ -60,11 +74,19 @@ impl Call {
     }
 
     fn words(&self) -> impl Iterator<Item = &[u8]> {
-        self.by_digest.args_iter().filter_map(|word| if let Arg::Simple(bytes) = word { Some(bytes) } else { None })
+        self.by_digest.args_iter().filter_map(|word| {
+            if let Arg::Simple(bytes) = word {
+                Some(bytes)
+            } else {
+                None
+            }
+        })
     }
 
     pub(crate) fn first_key(&self) -> &[u8] {
-        self.words().nth(if self.is_poll() { 1 } else { 3 }).unwrap_or_default()
+        self.words()
+            .nth(if self.is_poll() { 1 } else { 3 })
+            .unwrap_or_default()
     }
 
     pub(crate) fn size(&self) -> usize {
@@ -112,7 +134,12 @@ impl From<redis::RedisError> for Failure {
         }
         // A server that does not know a command quotes its arguments, also those of `AUTH`.
         let text = error.to_string();
-        Self::Error(text.split(", with args").next().unwrap_or_default().to_owned())
+        Self::Error(
+            text.split(", with args")
+                .next()
+                .unwrap_or_default()
+                .to_owned(),
+        )
     }
 }
 

@@ -35,7 +35,12 @@ pub enum BadAccess {
 
 impl Endpoint {
     pub fn new(url: Url, timeout: Duration) -> Self {
-        Self { url, authorities: None, identity: None, timeout }
+        Self {
+            url,
+            authorities: None,
+            identity: None,
+            timeout,
+        }
     }
 
     /// Takes the password from a file's contents. A byte-order mark and line ends do not count.
@@ -45,7 +50,10 @@ impl Endpoint {
         if password.is_empty() || password.contains(['\n', '\0']) {
             return Err(BadAccess::Password);
         }
-        self.url.password.replace(password.to_owned()).map_or(Ok(()), |_| Err(BadAccess::TwoPasswords))
+        self.url
+            .password
+            .replace(password.to_owned())
+            .map_or(Ok(()), |_| Err(BadAccess::TwoPasswords))
     }
 
     /// Trusts only the certificates in a PEM file's contents.
@@ -54,7 +62,8 @@ impl Endpoint {
             return Err(BadAccess::NoTls);
         }
         let (pem, mut trusted) = (without_bom(file), RootCertStore::empty());
-        let are_sound = CertificateDer::pem_slice_iter(pem).all(|read| read.is_ok_and(|one| trusted.add(one).is_ok()));
+        let are_sound = CertificateDer::pem_slice_iter(pem)
+            .all(|read| read.is_ok_and(|one| trusted.add(one).is_ok()));
         if !are_sound || trusted.is_empty() {
             return Err(BadAccess::Authorities);
         }
@@ -68,11 +77,19 @@ impl Endpoint {
             return Err(BadAccess::NoTls);
         }
         let (certificates, key) = (without_bom(certificates), without_bom(key));
-        let chain = CertificateDer::pem_slice_iter(certificates).collect::<Result<Vec<_>, _>>().ok();
-        let chain = chain.filter(|chain| !chain.is_empty()).ok_or(BadAccess::Authorities)?;
+        let chain = CertificateDer::pem_slice_iter(certificates)
+            .collect::<Result<Vec<_>, _>>()
+            .ok();
+        let chain = chain
+            .filter(|chain| !chain.is_empty())
+            .ok_or(BadAccess::Authorities)?;
         let private = PrivateKeyDer::from_pem_slice(key).map_err(|_| BadAccess::Key)?;
-        let pair = CertifiedKey::new(chain, any_supported_type(&private).map_err(|_| BadAccess::Key)?);
-        // Any other error is a certificate that only the server can read, such as one of X.509 version 1.
+        let pair = CertifiedKey::new(
+            chain,
+            any_supported_type(&private).map_err(|_| BadAccess::Key)?,
+        );
+        // Any other error is a certificate that only the server can read, such as one of X.509
+        // version 1.
         if pair.keys_match() == Err(rustls::InconsistentKeys::KeyMismatch.into()) {
             return Err(BadAccess::Key);
         }
@@ -83,7 +100,11 @@ impl Endpoint {
     /// For when all is set. Without a password the client would silently act as the default user.
     pub fn check(&self) -> Result<(), BadAccess> {
         match self.url {
-            Url { user: Some(_), password: None, .. } => Err(BadAccess::UserWithoutPassword),
+            Url {
+                user: Some(_),
+                password: None,
+                ..
+            } => Err(BadAccess::UserWithoutPassword),
             _ => Ok(()),
         }
     }

@@ -1,11 +1,11 @@
 //! Limits and records in Redis or Valkey, with no knowledge of nginx.
 //!
-//! A [`Link`] carries script [`Call`]s to a thread of its own and the replies back. [`Limits`] decides
-//! claims through it, with the answers that a local table would give.
+//! A [`Link`] carries script [`Call`]s to a thread of its own and the replies back. [`Limits`]
+//! decides claims through it, with the answers that a local table would give.
 
-pub mod book;
 mod call;
 mod endpoint;
+pub mod keyval;
 mod limits;
 mod link;
 mod records;

@@ -14,10 +14,10 @@ pub use decision::{Decision, MAX_ROUND_TRIPS};
 
 use crate::{Call, Failure, Link, Value};
 use claim::{Key, Shape};
-use limit_id_engine::claim::Outcome;
-use limit_id_engine::clock::Clock;
-use limit_id_engine::rule::{Kind, Unit};
-use limit_id_engine::table::Entry;
+use limit_id_limiter::claim::Outcome;
+use limit_id_limiter::clock::Clock;
+use limit_id_limiter::rule::{Kind, Unit};
+use limit_id_limiter::table::Entry;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -68,7 +68,9 @@ impl Limits {
             link,
             zones,
             clock,
-            last_token: Cell::new(getrandom::u64().map_err(|error| std::io::Error::other(error.to_string()))?),
+            last_token: Cell::new(
+                getrandom::u64().map_err(|error| std::io::Error::other(error.to_string()))?,
+            ),
             batches: RefCell::default(),
             flush_soon: Box::new(flush_soon),
             started: Instant::now(),
@@ -85,7 +87,7 @@ impl Limits {
         &self.link
     }
 
-    /// Changes what a charged claim costs, like the engine's `amend`. Does not wait for the store.
+    /// Changes what a charged claim costs, like the limiter's `amend`. Does not wait for the store.
     pub fn amend(self: &Rc<Self>, claim: &StoredClaim, cost: u64) {
         if claim.outcome != Outcome::Charged || cost == claim.cost {
             return;
@@ -96,9 +98,15 @@ impl Limits {
                 self.release_slot(claim);
             }
         } else if cost > claim.cost {
-            self.tell(claim.key, script::overdraw(claim, cost - claim.cost, &self.zones));
+            self.tell(
+                claim.key,
+                script::overdraw(claim, cost - claim.cost, &self.zones),
+            );
         } else if !self.give_back_to_lease(claim, claim.cost - cost) {
-            self.tell(claim.key, script::give_back(claim, claim.cost - cost, &self.zones));
+            self.tell(
+                claim.key,
+                script::give_back(claim, claim.cost - cost, &self.zones),
+            );
         }
     }
 
@@ -111,11 +119,13 @@ impl Limits {
     ) -> Result<(), Failure> {
         let (key, kind) = (Key { zone, id }, self.zones[zone].kind);
         let read = move |reply| script::read_entry(reply, kind);
-        self.run(key, script::look_up(key, &self.zones), move |reply| on_reply(reply.and_then(read)))
+        self.run(key, script::look_up(key, &self.zones), move |reply| {
+            on_reply(reply.and_then(read))
+        })
     }
 
-    /// Forgets what a key has spent, unless the `deadline` has passed on the store's clock. Answers with that clock's time.
-    /// Follow it with [`Limits::forget_refusals`].
+    /// Forgets what a key has spent, unless the `deadline` has passed on the store's clock. Answers
+    /// with that clock's time. Follow it with [`Limits::forget_refusals`].
     pub fn forgive(
         &self,
         zone: usize,
@@ -123,8 +133,14 @@ impl Limits {
         deadline: u64,
         on_reply: impl FnOnce(Result<u64, Failure>) + 'static,
     ) -> Result<(), Failure> {
-        let (key, read) = (Key { zone, id }, |reply| Ok(crate::from_redis_value(reply)?));
-        self.run(key, script::forgive(key, deadline, &self.zones), move |reply| on_reply(reply.and_then(read)))
+        let (key, read) = (Key { zone, id }, |reply| {
+            Ok(crate::from_redis_value(reply)?)
+        });
+        self.run(
+            key,
+            script::forgive(key, deadline, &self.zones),
+            move |reply| on_reply(reply.and_then(read)),
+        )
     }
 
     /// Has the store asked again about every key.

@@ -1,6 +1,7 @@
 //! The bridge between an event loop that must never block and the thread that talks to the stores.
 //!
-//! Calls cross as owned data. Replies come back in an inbox, and a number pairs each with its callback.
+//! Calls cross as owned data. Replies come back in an inbox, and a number pairs each with its
+//! callback.
 
 mod cluster;
 mod connection;
@@ -29,8 +30,14 @@ pub enum Event<'a> {
 }
 
 enum Message {
-    Reply { number: u64, reply: Result<Value, Failure> },
-    Health { store: usize, health: Health },
+    Reply {
+        number: u64,
+        reply: Result<Value, Failure>,
+    },
+    Health {
+        store: usize,
+        health: Health,
+    },
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -92,7 +99,8 @@ struct Queue {
 
 type Observer = Box<dyn Fn(usize, Event<'_>)>;
 
-/// The event loop's end. Stores are known by their index among the endpoints. Dropping it ends the thread.
+/// The event loop's end. Stores are known by their index among the endpoints. Dropping it ends the
+/// thread.
 pub struct Link {
     jobs: mpsc::UnboundedSender<Job>,
     inbox: Arc<Inbox>,
@@ -103,21 +111,40 @@ pub struct Link {
 }
 
 impl Link {
-    /// Starts the thread, which connects in the background. It calls `wake` when [`Link::deliver`] has work.
+    /// Starts the thread, which connects in the background. It calls `wake` when [`Link::deliver`]
+    /// has work.
     pub fn start(
         endpoints: Vec<Endpoint>,
         wake: impl Fn() + Send + Sync + 'static,
         observe: impl Fn(usize, Event<'_>) + 'static,
     ) -> std::io::Result<Self> {
-        let inbox = Arc::new(Inbox { messages: Mutex::default(), filled: Condvar::new(), wake: Box::new(wake) });
-        let queues = endpoints.iter().map(|endpoint| Queue { timeout: endpoint.timeout, ..Queue::default() }).collect();
+        let inbox = Arc::new(Inbox {
+            messages: Mutex::default(),
+            filled: Condvar::new(),
+            wake: Box::new(wake),
+        });
+        let queues = endpoints
+            .iter()
+            .map(|endpoint| Queue {
+                timeout: endpoint.timeout,
+                ..Queue::default()
+            })
+            .collect();
         let jobs = thread::start(endpoints, Arc::clone(&inbox))?;
         let observe = Box::new(observe);
-        Ok(Self { jobs, inbox, queues, pending: RefCell::default(), last_number: Cell::new(0), observe })
+        Ok(Self {
+            jobs,
+            inbox,
+            queues,
+            pending: RefCell::default(),
+            last_number: Cell::new(0),
+            observe,
+        })
     }
 
-    /// Queues a call. Unless that fails, `on_reply` runs once in a later [`Link::deliver`], within the
-    /// store's timeout. Calls to one server run in order, but for one that has to load its script.
+    /// Queues a call. Unless that fails, `on_reply` runs once in a later [`Link::deliver`], within
+    /// the store's timeout. Calls to one server run in order, but for one that has to load its
+    /// script.
     pub fn run(
         &self,
         store: usize,
@@ -131,15 +158,30 @@ impl Link {
         } else if queue.calls.get() >= MAX_CALLS || queue.bytes.get() >= MAX_BYTES {
             Err(Failure::Busy)
         } else {
-            self.jobs.send(Job { store, number, call }).map_err(|_| Failure::Down)
+            self.jobs
+                .send(Job {
+                    store,
+                    number,
+                    call,
+                })
+                .map_err(|_| Failure::Down)
         };
-        queued.inspect_err(|failure| _ = bytes.inspect(|_| (self.observe)(store, Event::Failed(failure))))?;
+        queued.inspect_err(|failure| {
+            _ = bytes.inspect(|_| (self.observe)(store, Event::Failed(failure)))
+        })?;
         self.last_number.set(number);
         if let Some(bytes) = bytes {
             queue.calls.update(|calls| calls + 1);
             queue.bytes.update(|queued| queued + bytes);
         }
-        self.pending.borrow_mut().insert(number, Pending { store, bytes, on_reply: Box::new(on_reply) });
+        self.pending.borrow_mut().insert(
+            number,
+            Pending {
+                store,
+                bytes,
+                on_reply: Box::new(on_reply),
+            },
+        );
         Ok(())
     }
 
@@ -162,11 +204,17 @@ impl Link {
             match message {
                 Message::Reply { number, reply } => self.deliver_reply(number, reply),
                 Message::Health { store, health } => {
-                    self.queues[store].is_down.set(matches!(health, Health::Down(_)));
-                    self.queues[store].is_one_server.set(health == Health::Up { is_sharded: false });
+                    self.queues[store]
+                        .is_down
+                        .set(matches!(health, Health::Down(_)));
+                    self.queues[store]
+                        .is_one_server
+                        .set(health == Health::Up { is_sharded: false });
                     match &health {
                         Health::Up { .. } => (self.observe)(store, Event::Up),
-                        Health::Partial(why) | Health::Down(why) => (self.observe)(store, Event::Down(why)),
+                        Health::Partial(why) | Health::Down(why) => {
+                            (self.observe)(store, Event::Down(why))
+                        }
                     }
                 }
             }
@@ -174,22 +222,39 @@ impl Link {
     }
 
     fn deliver_reply(&self, number: u64, reply: Result<Value, Failure>) {
-        let Some(Pending { store, bytes, on_reply }) = self.pending.borrow_mut().remove(&number) else { return };
+        let Some(Pending {
+            store,
+            bytes,
+            on_reply,
+        }) = self.pending.borrow_mut().remove(&number)
+        else {
+            return;
+        };
         if let Some(bytes) = bytes {
             self.queues[store].calls.update(|calls| calls - 1);
             self.queues[store].bytes.update(|queued| queued - bytes);
-            (self.observe)(store, reply.as_ref().map_or_else(Event::Failed, |_| Event::Answered));
+            (self.observe)(
+                store,
+                reply
+                    .as_ref()
+                    .map_or_else(Event::Failed, |_| Event::Answered),
+            );
         }
         on_reply(reply);
     }
 
-    /// Blocks until every call is answered, those that callbacks add too. For a process that is exiting.
+    /// Blocks until every call is answered, those that callbacks add too. For a process that is
+    /// exiting.
     pub fn drain(&self, patience: Duration) {
         let deadline = Instant::now() + patience;
         while !self.pending.borrow().is_empty()
             && let Some(left) = deadline.checked_duration_since(Instant::now())
         {
-            drop(self.inbox.filled.wait_timeout_while(self.inbox.lock(), left, |messages| messages.is_empty()));
+            drop(
+                self.inbox
+                    .filled
+                    .wait_timeout_while(self.inbox.lock(), left, |messages| messages.is_empty()),
+            );
             self.deliver();
         }
     }

@@ -1,10 +1,12 @@
-//! Idempotency records in Redis, with the answers of [`limit_id_engine::records::Records`].
+//! Idempotency records in Redis, with the answers of [`limit_id_limiter::records::Records`].
 //!
 //! A zone's size and its owners' shares hold across owners, so all its keys share one Cluster slot.
 //! Every call is safe to repeat.
 
 use crate::{Call, Failure, Script, Value, from_redis_value, key};
-use limit_id_engine::records::{Attempt, Finish, Limit, Lookup, Policy, RESERVED_BYTES, SHARES, Usage};
+use limit_id_limiter::records::{
+    Attempt, Finish, Limit, Lookup, Policy, RESERVED_BYTES, SHARES, Usage,
+};
 
 static SCRIPT: Script = Script::new(include_str!("records/records.lua"));
 
@@ -33,10 +35,21 @@ impl StoredRecords<'_> {
     }
 
     fn call(&self, action: &str, attempt: &Attempt) -> Call {
-        let (name, owner) = (format!("{:032x}", attempt.name), format!("{:016x}", attempt.owner));
+        let (name, owner) = (
+            format!("{:032x}", attempt.name),
+            format!("{:016x}", attempt.owner),
+        );
         // Any number does that is the same on every node, and tends to differ between zones.
-        let slot = self.zone.bytes().fold(0u64, |slot, byte| slot.rotate_left(8) ^ u64::from(byte));
-        let keys = [&format!("record:{name}"), &format!("owner:{owner}"), "expiries", "ledger"];
+        let slot = self
+            .zone
+            .bytes()
+            .fold(0u64, |slot, byte| slot.rotate_left(8) ^ u64::from(byte));
+        let keys = [
+            &format!("record:{name}"),
+            &format!("owner:{owner}"),
+            "expiries",
+            "ledger",
+        ];
         Call::new(&SCRIPT, &keys.map(|what| key(slot, self.zone, what)))
             .arg(action)
             .arg(name)
@@ -54,7 +67,8 @@ impl StoredRecords<'_> {
 
     /// Reads the reply to [`begin`](Self::begin), which also tells what the zone holds.
     pub fn lookup(&self, reply: Value) -> Result<(Lookup, Usage), Failure> {
-        let (answer, records, used_bytes, detail): (String, u64, u64, Value) = from_redis_value(reply)?;
+        let (answer, records, used_bytes, detail): (String, u64, u64, Value) =
+            from_redis_value(reply)?;
         let full = |limit, wait| from_redis_value(wait).map(|wait| Lookup::Full { limit, wait });
         let lookup = match (answer.as_str(), detail) {
             ("begun", _) => Lookup::Begun,
@@ -82,6 +96,10 @@ impl StoredRecords<'_> {
     }
 
     fn usage(&self, records: u64, used_bytes: u64) -> Usage {
-        Usage { records, used_bytes, capacity_bytes: self.size as u64 }
+        Usage {
+            records,
+            used_bytes,
+            capacity_bytes: self.size as u64,
+        }
     }
 }

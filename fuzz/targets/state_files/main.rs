@@ -2,16 +2,15 @@
 
 #![no_main]
 
-mod books;
+mod keyvals;
 mod records;
 
-use limit_id_engine::clock::HOUR;
-use limit_id_engine::identity::Secret;
-use limit_id_engine::rule::{Bucket, Quota, Rate, Rule, Window};
-use limit_id_engine::state::format::{FormatError, Header, Reader, Writer};
-use limit_id_engine::state::{Content, Keying, Persistent};
-use limit_id_engine::table::{OnFull, Table};
 use limit_id_fuzz::{NOW, WORKER, memory, request};
+use limit_id_limiter::clock::HOUR;
+use limit_id_limiter::rule::{Bucket, Quota, Rate, Rule, Window};
+use limit_id_limiter::state::format::{FormatError, Header, Reader, Writer};
+use limit_id_limiter::state::{Content, Persistent, SecretRecord};
+use limit_id_limiter::table::{OnFull, Table};
 
 fn write(header: &Header, blocks: &[Vec<u8>]) -> Vec<u8> {
     let mut file = Vec::new();
@@ -28,9 +27,20 @@ fn read(file: &[u8]) -> Result<(Header, Vec<Vec<u8>>), FormatError> {
 }
 
 fn check_format(bytes: &[u8], saved_at: u64, place: usize) {
-    let keying = Keying { fingerprint: 1, random_secret: Some(Secret([7; 32])) };
-    let header = Header { content: Content::Rates, saved_at, keying };
-    let blocks: Vec<_> = bytes.chunks(place + 1).take(4).map(<[u8]>::to_vec).collect();
+    let secret = SecretRecord {
+        fingerprint: 1,
+        random_secret: Some([7; 32]),
+    };
+    let header = Header {
+        content: Content::Rates,
+        saved_at,
+        secret,
+    };
+    let blocks: Vec<_> = bytes
+        .chunks(place + 1)
+        .take(4)
+        .map(<[u8]>::to_vec)
+        .collect();
     let mut file = write(&header, &blocks);
     assert!(read(&file).unwrap() == (header, blocks));
 
@@ -44,7 +54,9 @@ fn check_format(bytes: &[u8], saved_at: u64, place: usize) {
 
 fn check_loading(rule: Rule<'_>, block: &[u8], saved_at: u64) {
     let memories = [memory(), memory()];
-    let [table, copy] = memories.each_ref().map(|memory| Table::new(memory, rule.kind(), OnFull::Evict).unwrap());
+    let [table, copy] = memories
+        .each_ref()
+        .map(|memory| Table::new(memory, rule.kind(), OnFull::Evict).unwrap());
     table.load(block, saved_at, &|_| true, NOW, WORKER);
     let entries: Vec<_> = table.entries(NOW).collect();
     assert_eq!(table.usage().live, entries.len() as u64);
@@ -53,7 +65,9 @@ fn check_loading(rule: Rule<'_>, block: &[u8], saved_at: u64) {
         copy.load(block, NOW.wall, &|_| true, NOW, WORKER);
         Ok(())
     };
-    table.save(NOW, WORKER, &mut |_, _| true, &mut load).unwrap();
+    table
+        .save(NOW, WORKER, &mut |_, _| true, &mut load)
+        .unwrap();
     for (id, entry) in entries {
         assert!(copy.get(id, NOW) == Some(entry) || copy.usage().forgotten > 0);
         let claim = request(&table, &rule, id, 1, NOW);
@@ -65,8 +79,19 @@ libfuzzer_sys::fuzz_target!(|input: (u64, u16, &[u8])| {
     let (age, place, bytes) = input;
     let saved_at = NOW.wall.wrapping_sub(age);
     check_format(bytes, saved_at, place.into());
-    check_loading(Rule::Rate(Bucket::new(Rate::parse("7r/s").unwrap(), 4, None).unwrap()), bytes, saved_at);
-    check_loading(Rule::Quota(Quota { limit: 5, window: Window::FromFirstRequest(HOUR) }), bytes, saved_at);
+    check_loading(
+        Rule::Rate(Bucket::new(Rate::parse("7r/s").unwrap(), 4, None).unwrap()),
+        bytes,
+        saved_at,
+    );
+    check_loading(
+        Rule::Quota(Quota {
+            limit: 5,
+            window: Window::FromFirstRequest(HOUR),
+        }),
+        bytes,
+        saved_at,
+    );
     records::check(bytes);
-    books::check(bytes);
+    keyvals::check(bytes);
 });

@@ -4,10 +4,10 @@ use super::headers::Fields;
 use super::{Answer, Reason};
 use crate::limits::Limits;
 use crate::nginx::{self, OutOfMemory, Request};
-use limit_id_engine::answer::problem::{self, Budget, Occasion, Refusal};
-use limit_id_engine::answer::{MAX_NAME_LENGTH, Text};
-use limit_id_engine::claim::{Outcome, Wait};
-use limit_id_engine::clock::SECOND;
+use limit_id_limiter::claim::{Outcome, Wait};
+use limit_id_limiter::clock::SECOND;
+use limit_id_policy::answer::problem::{self, Budget, Particulars, Refusal};
+use limit_id_policy::answer::{MAX_NAME_LENGTH, Text};
 use limit_id_policy::claim::{Claim, in_config_order};
 use std::cell::RefCell;
 
@@ -24,27 +24,45 @@ pub struct LatestRefusal(RefCell<Written>);
 #[derive(Default)]
 struct Written {
     /// With whether it decides the fields too.
-    occasion: Option<(Occasion, bool)>,
+    particulars: Option<(Particulars, bool)>,
     /// The body, then the fields of this limit alone.
     text: Vec<u8>,
     lengths: (usize, usize),
 }
 
 #[inline]
-pub fn word<'r>(request: Request<'r>, answer: &Answer<'r>, claims: &[Claim<'r>]) -> Result<Wording<'r>, OutOfMemory> {
+pub fn word<'r>(
+    request: Request<'r>,
+    answer: &Answer<'r>,
+    claims: &[Claim<'r>],
+) -> Result<Wording<'r>, OutOfMemory> {
     let only_body = |body| Wording { body, fields: None };
     let named = match answer.reason {
         Reason::Limit(named) => &claims[named],
         Reason::Blocked(zone) => {
-            let retry = answer.wait.and_then(Wait::seconds).map(|it| (it, nginx::clock().wall.div_ceil(SECOND) + it));
-            let put = |text: &mut Text<'r>| problem::put_blocked(text, &zone.name, zone.scope, retry);
+            let retry = answer
+                .wait
+                .and_then(Wait::seconds)
+                .map(|it| (it, nginx::clock().wall.div_ceil(SECOND) + it));
+            let put =
+                |text: &mut Text<'r>| problem::put_blocked(text, &zone.name, zone.scope, retry);
             return write(request, 5 * MAX_NAME_LENGTH, put).map(only_body);
         }
-        Reason::Problem(detail) => return error_body(request, answer.status, detail).map(only_body),
+        Reason::Problem(detail) => {
+            return error_body(request, answer.status, detail).map(only_body);
+        }
     };
     let (limit, refusal) = (named.tag.limit, refusal(answer, named));
-    let is_alone = || claims.iter().all(|claim| !claim.is_refused() || std::ptr::eq(claim.tag.limit, limit));
-    if limit.rule.is_none() || named.tag.steered.is_some() || limit.is_metered() || claims.len() > 1 && !is_alone() {
+    let is_alone = || {
+        claims
+            .iter()
+            .all(|claim| !claim.is_refused() || std::ptr::eq(claim.tag.limit, limit))
+    };
+    if limit.rule.is_none()
+        || named.tag.steered.is_some()
+        || limit.is_metered()
+        || claims.len() > 1 && !is_alone()
+    {
         return refusal_body(request, &refusal, claims).map(only_body);
     }
     // Then nothing is left, and the fields tell of the same wait as the body.
@@ -52,13 +70,21 @@ pub fn word<'r>(request: Request<'r>, answer: &Answer<'r>, claims: &[Claim<'r>])
         && (named.needs, named.cost) == (1, 1)
         && named.outcome == Outcome::Exceeded
         && answer.wait != Some(Wait::Forever);
-    let latest = &mut *request.main_conf::<Limits>().latest_refusals[limit.position].0.borrow_mut();
-    if latest.occasion != Some((refusal.occasion, has_fields)) {
+    let latest = &mut *request.main_conf::<Limits>().latest_refusals[limit.position]
+        .0
+        .borrow_mut();
+    if latest.particulars != Some((refusal.particulars, has_fields)) {
         latest.rewrite(request, &refusal, claims, has_fields)?;
     }
-    let (body, fields) = request.pool().copy(&latest.text)?.split_at(latest.lengths.0);
+    let (body, fields) = request
+        .pool()
+        .copy(&latest.text)?
+        .split_at(latest.lengths.0);
     let (policies, states) = fields.split_at(latest.lengths.1);
-    Ok(Wording { body, fields: has_fields.then_some(Fields { policies, states }) })
+    Ok(Wording {
+        body,
+        fields: has_fields.then_some(Fields { policies, states }),
+    })
 }
 
 impl Written {
@@ -71,34 +97,61 @@ impl Written {
         has_fields: bool,
     ) -> Result<(), OutOfMemory> {
         let body = refusal_body(request, refusal, claims)?;
-        let Fields { policies, states } = if has_fields { Fields::of(request, claims)? } else { Fields::default() };
+        let Fields { policies, states } = if has_fields {
+            Fields::of(request, claims)?
+        } else {
+            Fields::default()
+        };
         self.text.clear();
-        [body, policies, states].into_iter().for_each(|part| self.text.extend_from_slice(part));
-        (self.occasion, self.lengths) = (Some((refusal.occasion, has_fields)), (body.len(), policies.len()));
+        [body, policies, states]
+            .into_iter()
+            .for_each(|part| self.text.extend_from_slice(part));
+        (self.particulars, self.lengths) = (
+            Some((refusal.particulars, has_fields)),
+            (body.len(), policies.len()),
+        );
         Ok(())
     }
 }
 
 /// The document's `detail`, as plain text.
-pub fn detail<'r>(request: Request<'r>, answer: &Answer<'r>, claims: &[Claim<'r>]) -> Result<&'r [u8], OutOfMemory> {
+pub fn detail<'r>(
+    request: Request<'r>,
+    answer: &Answer<'r>,
+    claims: &[Claim<'r>],
+) -> Result<&'r [u8], OutOfMemory> {
     match answer.reason {
         Reason::Problem(detail) => Ok(detail.as_bytes()),
         Reason::Blocked(zone) => write(request, MAX_NAME_LENGTH, |text| {
-            problem::put_blocked_detail(text, &zone.name, answer.wait.and_then(Wait::seconds), "\"");
+            problem::put_blocked_detail(
+                text,
+                &zone.name,
+                answer.wait.and_then(Wait::seconds),
+                "\"",
+            );
         }),
-        Reason::Limit(named) => {
-            write(request, MAX_NAME_LENGTH, |text| refusal(answer, &claims[named]).put_detail(text, "\""))
-        }
+        Reason::Limit(named) => write(request, MAX_NAME_LENGTH, |text| {
+            refusal(answer, &claims[named]).put_detail(text, "\"")
+        }),
     }
 }
 
 #[inline]
 fn refusal<'r>(answer: &Answer<'r>, named: &Claim<'r>) -> Refusal<'r> {
     let (zone, wait) = (&named.tag.limit.zone, answer.wait.unwrap_or(Wait::Forever));
-    let occasion = Occasion::new(answer.status, named, wait, nginx::clock().wall);
-    let budget =
-        zone.unit().is_metered().then(|| Budget { unit: zone.unit(), left: named.remaining(), needed: named.needs });
-    Refusal { name: &zone.name, scope: zone.scope, rule: named.rule, occasion, budget }
+    let particulars = Particulars::new(answer.status, named, wait, nginx::clock().wall);
+    let budget = zone.unit().is_metered().then(|| Budget {
+        unit: zone.unit(),
+        left: named.remaining(),
+        needed: named.needs,
+    });
+    Refusal {
+        name: &zone.name,
+        scope: zone.scope,
+        rule: named.rule,
+        particulars,
+        budget,
+    }
 }
 
 fn refusal_body<'r>(
@@ -106,13 +159,24 @@ fn refusal_body<'r>(
     refusal: &Refusal<'_>,
     claims: &[Claim<'r>],
 ) -> Result<&'r [u8], OutOfMemory> {
-    let names = claims.iter().map(|claim| claim.tag.limit.zone.name.len() + 3).sum::<usize>();
+    let names = claims
+        .iter()
+        .map(|claim| claim.tag.limit.zone.name.len() + 3)
+        .sum::<usize>();
     let violated = in_config_order(claims).filter(|claim| claim.is_refused());
-    write(request, 5 * names, |text| refusal.put_body(text, violated.map(|claim| &*claim.tag.limit.zone.name)))
+    write(request, 5 * names, |text| {
+        refusal.put_body(text, violated.map(|claim| &*claim.tag.limit.zone.name))
+    })
 }
 
-pub fn error_body<'r>(request: Request<'r>, status: u16, detail: &str) -> Result<&'r [u8], OutOfMemory> {
-    write(request, problem::DETAIL_SPACE * detail.len(), |text| problem::put_error(text, status, detail))
+pub fn error_body<'r>(
+    request: Request<'r>,
+    status: u16,
+    detail: &str,
+) -> Result<&'r [u8], OutOfMemory> {
+    write(request, problem::DETAIL_SPACE * detail.len(), |text| {
+        problem::put_error(text, status, detail)
+    })
 }
 
 fn write<'r>(

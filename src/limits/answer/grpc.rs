@@ -2,7 +2,7 @@
 
 use super::{Answer, MAX_PATIENCE, Reason, document};
 use crate::nginx::{Filtered, OutOfMemory, PoolVec, Request};
-use limit_id_engine::claim::Wait;
+use limit_id_limiter::claim::Wait;
 use limit_id_policy::claim::Claim;
 
 const GRPC: &[u8] = b"application/grpc";
@@ -21,14 +21,26 @@ pub fn answer<'r>(
         (_, 503) => b"14",
         _ => b"3",
     };
-    let is_web = request.content_type().is_some_and(|given| given.starts_with(b"application/grpc-web"));
+    let is_web = request
+        .content_type()
+        .is_some_and(|given| given.starts_with(b"application/grpc-web"));
     request.set_status(200);
-    request.set_content_type(if is_web { b"application/grpc-web" } else { GRPC });
+    request.set_content_type(if is_web {
+        b"application/grpc-web"
+    } else {
+        GRPC
+    });
     request.add_header(b"grpc-status", status)?;
-    request.add_header(b"grpc-message", percent_encoded(request, document::detail(request, answer, claims)?)?)?;
+    request.add_header(
+        b"grpc-message",
+        percent_encoded(request, document::detail(request, answer, claims)?)?,
+    )?;
     match answer.wait {
         Some(wait @ Wait::Milliseconds(time)) if wait <= MAX_PATIENCE => {
-            request.add_header(b"grpc-retry-pushback-ms", request.pool().number(time.max(1))?)?;
+            request.add_header(
+                b"grpc-retry-pushback-ms",
+                request.pool().number(time.max(1))?,
+            )?;
         }
         // Clients read a negative one as "do not retry".
         Some(_) => request.add_header(b"grpc-retry-pushback-ms", b"-1")?,
@@ -44,9 +56,9 @@ fn percent_encoded<'r>(request: Request<'r>, text: &[u8]) -> Result<&'r [u8], Ou
         let digit = |value: u8| b"0123456789ABCDEF"[usize::from(value)];
         match byte {
             b' '..=b'~' if byte != b'%' => encoded.push(pool, byte)?,
-            _ => {
-                [b'%', digit(byte >> 4), digit(byte & 15)].into_iter().try_for_each(|byte| encoded.push(pool, byte))?
-            }
+            _ => [b'%', digit(byte >> 4), digit(byte & 15)]
+                .into_iter()
+                .try_for_each(|byte| encoded.push(pool, byte))?,
         }
     }
     Ok(encoded.into_slice())

@@ -1,7 +1,7 @@
 //! Keeps from nginx that the client has left, for as long as the response is awaited.
 //!
-//! Any part of nginx that sees a broken connection ends the whole request: a mirror as it finishes, an
-//! error page, an include. So the connection's events and its writes pass through here first.
+//! Any part of nginx that sees a broken connection ends the whole request: a mirror as it finishes,
+//! an error page, an include. So the connection's events and its writes pass through here first.
 //!
 //! Every unsafe function here needs the live request that the exchange belongs to.
 
@@ -40,7 +40,8 @@ impl Client {
         unsafe {
             let theirs = private::live_upstream(r).and_then(|upstream| upstream.finalize_request);
             if theirs.is_some_and(|it| it as *const () != finalize_upstream as *const ()) {
-                self.finalize_upstream.set((*(*r).upstream).finalize_request.replace(finalize_upstream));
+                self.finalize_upstream
+                    .set((*(*r).upstream).finalize_request.replace(finalize_upstream));
             }
         }
     }
@@ -51,7 +52,10 @@ impl Client {
         let connection = unsafe { (*r).connection };
         // SAFETY: so is its connection.
         unsafe {
-            if (*connection).send_chain.is_some_and(|it| it as *const () == send_chain as *const ()) {
+            if (*connection)
+                .send_chain
+                .is_some_and(|it| it as *const () == send_chain as *const ())
+            {
                 (*connection).send_chain = self.send_chain.get();
             }
             if self.has_left.get() {
@@ -62,21 +66,31 @@ impl Client {
 }
 
 impl Exchange {
-    /// Again whenever nginx may have put its own functions back: for an error page, a subrequest's too, and with the head.
+    /// Again whenever nginx may have put its own functions back: for an error page, a subrequest's
+    /// too, and with the head.
     pub(super) unsafe fn guard(&self, r: *mut ngx_http_request_t) {
-        // SAFETY: the request is live, so its connection's events have nginx's handler for requests, or this one.
+        // SAFETY: the request is live, so its connection's events have nginx's handler for
+        // requests, or this one.
         unsafe {
             if !self.is_awaited(r) {
                 return;
             }
             let connection = (*r).connection;
             for event in [(*connection).read, (*connection).write] {
-                if (*event).handler.is_some_and(|it| it as *const () != on_event as *const ()) {
+                if (*event)
+                    .handler
+                    .is_some_and(|it| it as *const () != on_event as *const ())
+                {
                     REQUEST_HANDLER.0.set((*event).handler.replace(on_event));
                 }
             }
-            if (*connection).send_chain.is_some_and(|it| it as *const () != send_chain as *const ()) {
-                self.client.send_chain.set((*connection).send_chain.replace(send_chain));
+            if (*connection)
+                .send_chain
+                .is_some_and(|it| it as *const () != send_chain as *const ())
+            {
+                self.client
+                    .send_chain
+                    .set((*connection).send_chain.replace(send_chain));
             }
             if c::connection_error(connection) {
                 self.lose_client(r);
@@ -88,8 +102,14 @@ impl Exchange {
 unsafe extern "C" fn finalize_upstream(r: *mut ngx_http_request_t, status: ngx_int_t) {
     // SAFETY: nginx passes the live request in whose upstream `watch_upstream` put this function.
     guarded((), || unsafe {
-        let Some(exchange) = Request::from_raw(r).exchange() else { return };
-        exchange.client.finalize_upstream.get().inspect(|theirs| theirs(r, status));
+        let Some(exchange) = Request::from_raw(r).exchange() else {
+            return;
+        };
+        exchange
+            .client
+            .finalize_upstream
+            .get()
+            .inspect(|theirs| theirs(r, status));
         if status >= NGX_HTTP_SPECIAL_RESPONSE as ngx_int_t {
             UNGUARDED.with_borrow_mut(|exchanges| exchanges.push(Rc::clone(exchange)));
             GUARD_SOON.with(|guard_soon| guard_soon());
@@ -98,7 +118,9 @@ unsafe extern "C" fn finalize_upstream(r: *mut ngx_http_request_t, status: ngx_i
 }
 
 /// The main request of a connection that has one, and its exchange.
-unsafe fn exchange_on<'r>(connection: *mut ngx_connection_t) -> Option<(*mut ngx_http_request_t, &'r Exchange)> {
+unsafe fn exchange_on<'r>(
+    connection: *mut ngx_connection_t,
+) -> Option<(*mut ngx_http_request_t, &'r Exchange)> {
     // SAFETY: the caller passes a connection whose `data` is a live request.
     unsafe {
         let r = (*(*connection).data.cast::<ngx_http_request_t>()).main;
@@ -107,17 +129,21 @@ unsafe fn exchange_on<'r>(connection: *mut ngx_connection_t) -> Option<(*mut ngx
 }
 
 unsafe extern "C" fn on_event(event: *mut ngx_event_t) {
-    // SAFETY: nginx passes an event of a request's connection, and replaces this handler when it would its own.
+    // SAFETY: nginx passes an event of a request's connection, and replaces this handler when it
+    // would its own.
     unsafe {
         let connection = (*event).data.cast::<ngx_connection_t>();
-        if let Some((r, exchange)) = exchange_on(connection).filter(|&(r, exchange)| exchange.is_awaited(r)) {
+        if let Some((r, exchange)) =
+            exchange_on(connection).filter(|&(r, exchange)| exchange.is_awaited(r))
+        {
             let (has_left, write) = (private::has_client_left(r), (*connection).write);
             // What is left of `close` is the end of `worker_shutdown_timeout`.
             if !c::connection_close(connection) {
                 if has_left {
                     guarded(OK, || exchange.lose_client(r));
                 }
-                // The request's body has been read, so a read could only find out that the client is gone.
+                // The request's body has been read, so a read could only find out that the client
+                // is gone.
                 if event != write {
                     if has_left {
                         c::post_event(write, &raw mut ngx_posted_events);
@@ -137,11 +163,18 @@ unsafe extern "C" fn send_chain(
     limit: off_t,
 ) -> *mut ngx_chain_t {
     let failed = std::ptr::without_provenance_mut(usize::MAX);
-    // SAFETY: `stop_guarding` takes this function away before the request ends. Nothing here can panic.
+    // SAFETY: `stop_guarding` takes this function away before the request ends. Nothing here can
+    // panic.
     unsafe {
-        let Some((r, exchange)) = exchange_on(connection) else { return failed };
+        let Some((r, exchange)) = exchange_on(connection) else {
+            return failed;
+        };
         if !exchange.client.has_left.get() {
-            let rest = exchange.client.send_chain.get().map_or(failed, |send| send(connection, chain, limit));
+            let rest = exchange
+                .client
+                .send_chain
+                .get()
+                .map_or(failed, |send| send(connection, chain, limit));
             if rest != failed || !exchange.is_awaited(r) {
                 return rest;
             }
@@ -151,7 +184,10 @@ unsafe extern "C" fn send_chain(
         if private::has_queued_frames(connection) {
             return chain;
         }
-        c::connection_set_buffered(connection, c::connection_buffered(connection) & !NGX_LOWLEVEL_BUFFERED);
+        c::connection_set_buffered(
+            connection,
+            c::connection_buffered(connection) & !NGX_LOWLEVEL_BUFFERED,
+        );
         ngx_chain_update_sent(chain, off_t::MAX);
     }
     null_mut()

@@ -1,4 +1,5 @@
-//! Before 1.29, nginx takes an HTTP upstream's 103 for its answer, and the real one for a body. Here it is passed over.
+//! Before 1.29, nginx takes an HTTP upstream's 103 for its answer, and the real one for a body.
+//! Here it is passed over.
 //!
 //! Every unsafe function here needs a live request.
 
@@ -19,10 +20,15 @@ impl Interim {
     pub unsafe fn skip_interim_heads(&self, r: *mut ngx_http_request_t) {
         // SAFETY: the request is live, and its upstream has read nothing yet.
         unsafe {
-            let is_http = private::live_upstream(r).is_some_and(|upstream| bytes(upstream.schema).starts_with(b"http"));
+            let is_http = private::live_upstream(r)
+                .is_some_and(|upstream| bytes(upstream.schema).starts_with(b"http"));
             if is_http && c::top_early_hints_filter().is_null() {
                 stand_before(&mut (*(*r).upstream).reinit_request, reinit, &self.reinit);
-                stand_before(&mut (*(*r).upstream).process_header, read_head, &self.read_head);
+                stand_before(
+                    &mut (*(*r).upstream).process_header,
+                    read_head,
+                    &self.read_head,
+                );
             }
         }
     }
@@ -41,9 +47,15 @@ fn stand_before(
 unsafe extern "C" fn reinit(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: nginx passes a live request with an upstream. Nothing here can panic.
     unsafe {
-        let Some(interim) = exchange_of(r).map(|exchange| &exchange.interim) else { return ERROR };
+        let Some(interim) = exchange_of(r).map(|exchange| &exchange.interim) else {
+            return ERROR;
+        };
         let result = interim.reinit.get().map_or(ERROR, |reinit| reinit(r));
-        stand_before(&mut (*(*r).upstream).process_header, read_head, &interim.read_head);
+        stand_before(
+            &mut (*(*r).upstream).process_header,
+            read_head,
+            &interim.read_head,
+        );
         result
     }
 }
@@ -51,11 +63,17 @@ unsafe extern "C" fn reinit(r: *mut ngx_http_request_t) -> ngx_int_t {
 unsafe extern "C" fn read_head(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: as for `reinit`. Each round takes a head out of the upstream's buffer.
     unsafe {
-        let Some(interim) = exchange_of(r).map(|exchange| &exchange.interim) else { return ERROR };
+        let Some(interim) = exchange_of(r).map(|exchange| &exchange.interim) else {
+            return ERROR;
+        };
         loop {
             let result = interim.read_head.get().map_or(ERROR, |read| read(r));
             // Past the status line, the upstream puts another function in its place.
-            stand_before(&mut (*(*r).upstream).process_header, read_head, &interim.read_head);
+            stand_before(
+                &mut (*(*r).upstream).process_header,
+                read_head,
+                &interim.read_head,
+            );
             if result != OK || !matches!((*(*r).upstream).headers_in.status_n, 100 | 102..200) {
                 return result;
             }

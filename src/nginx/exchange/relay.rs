@@ -1,4 +1,5 @@
-//! Passes a response on while an observer waits for its end, whether or not the client is still there.
+//! Passes a response on while an observer waits for its end, whether or not the client is still
+//! there.
 //!
 //! Until the end, later filters get only copies. So when the client leaves, nothing refers to the
 //! upstream's buffers, and they can be handed back at once.
@@ -28,7 +29,9 @@ pub(super) struct Relay {
 /// The body, while an observer waits for its end.
 unsafe fn awaited<'r>(r: *mut ngx_http_request_t) -> Option<&'r Body> {
     // SAFETY: the request is live.
-    unsafe { Request::from_raw(r) }.observed_body().filter(|body| !body.has_ended.get())
+    unsafe { Request::from_raw(r) }
+        .observed_body()
+        .filter(|body| !body.has_ended.get())
 }
 
 impl Relay {
@@ -54,7 +57,10 @@ impl Relay {
         // SAFETY: the request is live.
         unsafe {
             let others = c::connection_buffered((*r).connection) & !BUFFERED;
-            c::connection_set_buffered((*r).connection, others | if has_some { BUFFERED } else { 0 });
+            c::connection_set_buffered(
+                (*r).connection,
+                others | if has_some { BUFFERED } else { 0 },
+            );
         }
         has_some
     }
@@ -85,7 +91,11 @@ impl Exchange {
             }
             let result = next_header(r);
             self.guard(r);
-            if result == ERROR { self.lose_client(r) } else { result }
+            if result == ERROR {
+                self.lose_client(r)
+            } else {
+                result
+            }
         }
     }
 
@@ -94,9 +104,14 @@ impl Exchange {
         self.relay.was_held.get() || unsafe { Request::from_raw(r) }.observed_body().is_some()
     }
 
-    pub(super) unsafe fn pass_body(&self, r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
+    pub(super) unsafe fn pass_body(
+        &self,
+        r: *mut ngx_http_request_t,
+        chain: *mut ngx_chain_t,
+    ) -> ngx_int_t {
         let relay = &self.relay;
-        // SAFETY: the request is live. The buffers stay as they are until their bytes are marked as sent.
+        // SAFETY: the request is live. The buffers stay as they are until their bytes are marked as
+        // sent.
         unsafe {
             if !self.is_relaying(r) {
                 return next_body(r, chain);
@@ -105,9 +120,13 @@ impl Exchange {
                 return ERROR;
             }
             if live_upstream(r).is_some()
-                && (*r).write_event_handler.is_some_and(|handler| handler as *const () != on_write_event as *const ())
+                && (*r)
+                    .write_event_handler
+                    .is_some_and(|handler| handler as *const () != on_write_event as *const ())
             {
-                relay.write_handler.set((*r).write_event_handler.replace(on_write_event));
+                relay
+                    .write_handler
+                    .set((*r).write_event_handler.replace(on_write_event));
             }
             self.forward(r)
         }
@@ -117,31 +136,58 @@ impl Exchange {
         // SAFETY: the request is live.
         unsafe {
             let result = match awaited(r) {
-                _ if self.client.has_left.get() || c::connection_error((*r).connection) => self.lose_client(r),
+                _ if self.client.has_left.get() || c::connection_error((*r).connection) => {
+                    self.lose_client(r)
+                }
                 _ if self.relay.is_held.get() => AGAIN,
                 Some(body) => self.forward_copies(r, body).unwrap_or(ERROR),
                 None => self.forward_rest(r),
             };
-            if self.relay.mark_buffered(r) && result == OK { AGAIN } else { result }
+            if self.relay.mark_buffered(r) && result == OK {
+                AGAIN
+            } else {
+                result
+            }
         }
     }
 
-    unsafe fn forward_copies(&self, r: *mut ngx_http_request_t, body: &Body) -> Result<ngx_int_t, OutOfMemory> {
+    unsafe fn forward_copies(
+        &self,
+        r: *mut ngx_http_request_t,
+        body: &Body,
+    ) -> Result<ngx_int_t, OutOfMemory> {
         // SAFETY: the request is live, and the pieces are in its pool.
         unsafe {
             let (mut result, has_left) = (push(r), || self.client.has_left.get());
             while result != ERROR
                 && !has_left()
-                && let Some(piece) = self.relay.waiting.copy_some(r, body.is_within_limit.get())?
+                && let Some(piece) = self
+                    .relay
+                    .waiting
+                    .copy_some(r, body.is_within_limit.get())?
             {
-                result = next_body(r, &mut ngx_chain_t { buf: piece, next: null_mut() });
+                result = next_body(
+                    r,
+                    &mut ngx_chain_t {
+                        buf: piece,
+                        next: null_mut(),
+                    },
+                );
             }
-            Ok(if result == ERROR || has_left() { self.lose_client(r) } else { result })
+            Ok(if result == ERROR || has_left() {
+                self.lose_client(r)
+            } else {
+                result
+            })
         }
     }
 
     unsafe fn forward_rest(&self, r: *mut ngx_http_request_t) -> ngx_int_t {
-        let Relay { owes_header, waiting, .. } = &self.relay;
+        let Relay {
+            owes_header,
+            waiting,
+            ..
+        } = &self.relay;
         // SAFETY: the request is live, and it is the next filters' turn.
         unsafe {
             if owes_header.take() && !matches!(next_header(r), OK | AGAIN) {
@@ -150,14 +196,20 @@ impl Exchange {
             if c::request_header_only(r) {
                 waiting.discard(r);
             }
-            if waiting.is_empty() { push(r) } else { waiting.hand_over(r, |chain| next_body(r, chain)) }
+            if waiting.is_empty() {
+                push(r)
+            } else {
+                waiting.hand_over(r, |chain| next_body(r, chain))
+            }
         }
     }
 
-    /// While the response is awaited, the client seems to take everything at once. After that nginx is told.
+    /// While the response is awaited, the client seems to take everything at once. After that nginx
+    /// is told.
     pub(super) unsafe fn lose_client(&self, r: *mut ngx_http_request_t) -> ngx_int_t {
         self.client.has_left.set(true);
-        // SAFETY: the request is live, and `guard` has taken over the connection's writes if it is awaited.
+        // SAFETY: the request is live, and `guard` has taken over the connection's writes if it is
+        // awaited.
         unsafe {
             self.relay.waiting.discard(r);
             if !self.is_awaited(r) {
@@ -177,11 +229,19 @@ impl Exchange {
 unsafe extern "C" fn on_write_event(r: *mut ngx_http_request_t) {
     // SAFETY: nginx passes the live request in which `pass_body` put this handler.
     guarded((), || unsafe {
-        let Some(exchange) = exchange_of(r) else { return };
+        let Some(exchange) = exchange_of(r) else {
+            return;
+        };
         let connection = (*r).connection;
-        if c::connection_buffered(connection) & BUFFERED != 0 && guarded(ERROR, || exchange.forward(r)) == ERROR {
+        if c::connection_buffered(connection) & BUFFERED != 0
+            && guarded(ERROR, || exchange.forward(r)) == ERROR
+        {
             c::connection_set_error(connection, true);
         }
-        exchange.relay.write_handler.get().inspect(|handler| handler(r));
+        exchange
+            .relay
+            .write_handler
+            .get()
+            .inspect(|handler| handler(r));
     });
 }

@@ -1,4 +1,5 @@
-//! The buffers of a response that are not yet passed on. Their owner reuses one once it is marked as sent.
+//! The buffers of a response that are not yet passed on. Their owner reuses one once it is marked
+//! as sent.
 //!
 //! Every unsafe function here needs the live request that the buffers belong to.
 
@@ -21,7 +22,11 @@ impl Waiting {
         self.chain.get().is_null()
     }
 
-    pub unsafe fn add(&self, r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> Result<(), OutOfMemory> {
+    pub unsafe fn add(
+        &self,
+        r: *mut ngx_http_request_t,
+        chain: *mut ngx_chain_t,
+    ) -> Result<(), OutOfMemory> {
         // SAFETY: the request is live, and nginx copies the links.
         if unsafe { ngx_chain_add_copy((*r).pool, self.chain.as_ptr(), chain) } == OK {
             Ok(())
@@ -36,14 +41,18 @@ impl Waiting {
         r: *mut ngx_http_request_t,
         filter: impl FnOnce(*mut ngx_chain_t) -> ngx_int_t,
     ) -> ngx_int_t {
-        let handed = Self { chain: Cell::new(self.chain.take()), ..Self::default() };
+        let handed = Self {
+            chain: Cell::new(self.chain.take()),
+            ..Self::default()
+        };
         let result = filter(handed.chain.get());
         // SAFETY: the request is live.
         while unsafe { handed.take_first(r) }.is_some() {}
         result
     }
 
-    /// The next piece to send: a copy of all the bytes, or of as many as the spare buffer takes once it is free.
+    /// The next piece to send: a copy of all the bytes, or of as many as the spare buffer takes
+    /// once it is free.
     pub unsafe fn copy_some(
         &self,
         r: *mut ngx_http_request_t,
@@ -51,7 +60,11 @@ impl Waiting {
     ) -> Result<Option<*mut ngx_buf_t>, OutOfMemory> {
         // SAFETY: the request is live, the waiting buffers are unsent, and `end` bounds the piece.
         unsafe {
-            let is_spare_in_use = self.spare.get().as_ref().is_some_and(|spare| size_of_buffer(spare) > 0);
+            let is_spare_in_use = self
+                .spare
+                .get()
+                .as_ref()
+                .is_some_and(|spare| size_of_buffer(spare) > 0);
             if self.chain.get().is_null() || is_spare_in_use {
                 return Ok(None);
             }
@@ -59,7 +72,11 @@ impl Waiting {
             if size == 0 {
                 return Ok(self.take_first(r));
             }
-            let piece = if takes_all { ngx_create_temp_buf((*r).pool, size) } else { self.spare(r) };
+            let piece = if takes_all {
+                ngx_create_temp_buf((*r).pool, size)
+            } else {
+                self.spare(r)
+            };
             let piece = piece.as_mut().ok_or(OutOfMemory)?;
             (piece.pos, piece.last) = (piece.start, piece.start);
             c::buffer_set_flush(piece, false);
@@ -67,7 +84,9 @@ impl Waiting {
                 let source = &mut *link.buf;
                 let unsent = in_memory(source).unwrap_or_default();
                 let (length, room) = (unsent.len(), piece.end.offset_from_unsigned(piece.last));
-                piece.last.copy_from_nonoverlapping(unsent.as_ptr(), length.min(room));
+                piece
+                    .last
+                    .copy_from_nonoverlapping(unsent.as_ptr(), length.min(room));
                 piece.last = piece.last.add(length.min(room));
                 c::buffer_set_flush(piece, c::buffer_flush(piece) || c::buffer_flush(source));
                 if length > room {
@@ -102,7 +121,8 @@ impl Waiting {
         // SAFETY: the link is ours, and goes back to the pool as by `ngx_free_chain`.
         unsafe {
             let link = self.chain.get().as_mut()?;
-            self.chain.set(std::mem::replace(&mut link.next, (*(*r).pool).chain));
+            self.chain
+                .set(std::mem::replace(&mut link.next, (*(*r).pool).chain));
             (*(*r).pool).chain = link;
             Some(link.buf)
         }

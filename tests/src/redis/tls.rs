@@ -4,8 +4,8 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-/// A certificate authority, and two certificates that it has issued: `server` for 127.0.0.1 and the harness's
-/// HTTP/3 address, and `named` for localhost.
+/// A certificate authority, and two certificates that it has issued: `server` for 127.0.0.1 and the
+/// harness's HTTP/3 address, and `named` for localhost.
 pub struct Authority(TempDir);
 
 impl Authority {
@@ -20,8 +20,16 @@ impl Authority {
         ] {
             let request = "req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256";
             let words = request.split(' ').chain(arguments.split(' '));
-            let output = Command::new("openssl").current_dir(&dir).args(words).output().unwrap();
-            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+            let output = Command::new("openssl")
+                .current_dir(&dir)
+                .args(words)
+                .output()
+                .unwrap();
+            assert!(
+                output.status.success(),
+                "{}",
+                String::from_utf8_lossy(&output.stderr)
+            );
         }
         Self(dir)
     }

@@ -9,14 +9,23 @@ fn answered(path: &str, status: u16) -> Request {
 
 #[test]
 fn a_scanner_is_shut_out_and_a_browser_that_loads_many_files_at_once_is_not() {
-    in_both(1, "$caller zone=z:64k quota=20/1m ban=10m..1d", "limit_id zone=z count=404;", |nginx| {
-        let mut assets: Vec<_> = (0..100).map(|_| nginx.begin("/hold")).collect();
-        nginx.upstream().wait_until_holding(100);
-        nginx.upstream().release();
-        assert!(assets.iter_mut().all(|asset| asset.response().status == 200));
-        assert_eq!(nginx.statuses(answered("/", 404), 20), [404; 20]);
-        assert_eq!(nginx.send("/").number("Retry-After"), 600);
-    });
+    in_both(
+        1,
+        "$caller zone=z:64k quota=20/1m ban=10m..1d",
+        "limit_id zone=z count=404;",
+        |nginx| {
+            let mut assets: Vec<_> = (0..100).map(|_| nginx.begin("/hold")).collect();
+            nginx.upstream().wait_until_holding(100);
+            nginx.upstream().release();
+            assert!(
+                assets
+                    .iter_mut()
+                    .all(|asset| asset.response().status == 200)
+            );
+            assert_eq!(nginx.statuses(answered("/", 404), 20), [404; 20]);
+            assert_eq!(nginx.send("/").number("Retry-After"), 600);
+        },
+    );
 }
 
 #[test]
@@ -29,7 +38,10 @@ fn it_counts_what_nginx_answers_itself_but_not_the_modules_refusals() {
          location /refused { limit_id zone=never; }",
     );
     assert_eq!(nginx.statuses("/refused?q=0/1h", 9), [429; 9]);
-    assert_eq!(["/file", "/gone", "/closed", "/auth", "/"].map(|path| nginx.status(path)), [404, 404, 403, 401, 429]);
+    assert_eq!(
+        ["/file", "/gone", "/closed", "/auth", "/"].map(|path| nginx.status(path)),
+        [404, 404, 403, 401, 429]
+    );
 }
 
 #[test]
@@ -44,11 +56,18 @@ fn an_idempotency_key_buys_no_free_guess() {
 
 #[test]
 fn a_full_zone_that_refuses_lets_nobody_go_uncounted() {
-    let mut nginx =
-        start("$caller zone=z:32k quota=1/1h on_full=refuse", "limit_id zone=z count=204; location /x { return 204; }");
+    let mut nginx = start(
+        "$caller zone=z:32k quota=1/1h on_full=refuse",
+        "limit_id zone=z count=204; location /x { return 204; }",
+    );
     nginx.allow_fault("give it more memory");
-    let passed = nginx.connect().count_status(204, (0..6000).map(|n| format!("/x?u={}", n / 2)));
-    assert_eq!(nginx.send("/limits/zones").json()["zones"][0]["keys"]["live"], passed);
+    let passed = nginx
+        .connect()
+        .count_status(204, (0..6000).map(|n| format!("/x?u={}", n / 2)));
+    assert_eq!(
+        nginx.send("/limits/zones").json()["zones"][0]["keys"]["live"],
+        passed
+    );
 }
 
 const GUESSES: &str = "\"$caller $account\" zone=z:64k quota=5/1h";
@@ -56,32 +75,60 @@ const GUESSES: &str = "\"$caller $account\" zone=z:64k quota=5/1h";
 #[test]
 fn a_good_login_forgets_the_failures_before_it() {
     for charge in ["", "count=401", "refund=2xx"] {
-        in_both(1, GUESSES, &format!("limit_id zone=z {charge} forgive=2xx;"), |nginx| {
-            let answers = [401, 401, 401, 401, 200, 401, 401, 401, 401, 401];
-            assert_eq!(answers.map(|answer| nginx.status(login("alice", answer))), answers);
-            assert_eq!([nginx.status(login("mallory", 200)), nginx.status(login("alice", 200))], [200, 429]);
-        });
+        in_both(
+            1,
+            GUESSES,
+            &format!("limit_id zone=z {charge} forgive=2xx;"),
+            |nginx| {
+                let answers = [401, 401, 401, 401, 200, 401, 401, 401, 401, 401];
+                assert_eq!(
+                    answers.map(|answer| nginx.status(login("alice", answer))),
+                    answers
+                );
+                assert_eq!(
+                    [
+                        nginx.status(login("mallory", 200)),
+                        nginx.status(login("alice", 200))
+                    ],
+                    [200, 429]
+                );
+            },
+        );
     }
 }
 
 #[test]
 fn only_a_fresh_answer_for_one_named_account_forgives() {
     let of_alice = |method| {
-        Request::new(method, "/").header("Content-Type", "application/x-www-form-urlencoded").body("user=alice")
+        Request::new(method, "/")
+            .header("Content-Type", "application/x-www-form-urlencoded")
+            .body("user=alice")
     };
-    let replayed = login("alice", 200).header("Idempotency-Key", "1").header("Owner", "a");
+    let replayed = login("alice", 200)
+        .header("Idempotency-Key", "1")
+        .header("Owner", "a");
     for (guess, good) in [
         (login("alice", 401), of_alice("GET")),
         (login("alice", 401), of_alice("OPTIONS")),
-        (login("alice", 401), body::form("/", "user=mallory&user=alice")),
+        (
+            login("alice", 401),
+            body::form("/", "user=mallory&user=alice"),
+        ),
         (login("alice", 401), replayed.clone()),
         (login("", 401), login("", 200)),
     ] {
-        let zones =
-            format!("{GUESSES}; limit_id_key $owner header=Owner; limit_id_idempotency_zone $owner zone=once:1m");
-        let nginx = start(&zones, "limit_id zone=z count=401 forgive=2xx; limit_id_idempotency zone=once;");
+        let zones = format!(
+            "{GUESSES}; limit_id_key $owner header=Owner; limit_id_idempotency_zone $owner zone=once:1m"
+        );
+        let nginx = start(
+            &zones,
+            "limit_id zone=z count=401 forgive=2xx; limit_id_idempotency zone=once;",
+        );
         assert_eq!(nginx.status(&replayed), 200);
-        assert_eq!((nginx.statuses(&guess, 4), nginx.status(good)), (vec![401; 4], 200));
+        assert_eq!(
+            (nginx.statuses(&guess, 4), nginx.status(good)),
+            (vec![401; 4], 200)
+        );
         assert_eq!(nginx.statuses(&guess, 2), [401, 429]);
     }
 }

@@ -1,7 +1,9 @@
 //! The metrics and their JSON form, also as Prometheus itself reads them.
 
 use limit_id_tests::redis::node;
-use limit_id_tests::{Config, Connection, Nginx, Port, body, in_parallel, repository_root, wait_for, wait_until};
+use limit_id_tests::{
+    Config, Connection, Nginx, Port, body, in_parallel, repository_root, wait_for, wait_until,
+};
 use serde_json::json;
 use std::fs::{self, File};
 use std::net::TcpStream;
@@ -21,19 +23,33 @@ fn site(zone: &str, limit: &str) -> Config {
 
 fn metric(nginx: &Nginx, series: &str) -> u64 {
     let response = nginx.send("/limits/metrics");
-    let value = response.text().lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+    let value = response
+        .text()
+        .lines()
+        .find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
     value.expect(series).parse().unwrap()
 }
 
 fn requests(nginx: &Nginx, result: &str) -> u64 {
-    metric(nginx, &format!("limit_id_requests_total{{zone=\"z\",result=\"{result}\"}}"))
+    metric(
+        nginx,
+        &format!("limit_id_requests_total{{zone=\"z\",result=\"{result}\"}}"),
+    )
 }
 
 #[track_caller]
 fn promtool(arguments: &[&str], input: impl Into<Stdio>) {
     let mut command = Command::new("promtool");
-    let output = command.args(arguments).stdin(input).output().expect("promtool is missing: install prometheus");
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+    let output = command
+        .args(arguments)
+        .stdin(input)
+        .output()
+        .expect("promtool is missing: install prometheus");
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
+    );
 }
 
 #[test]
@@ -41,11 +57,19 @@ fn counters_are_exact_across_workers_reloads_and_a_resize() {
     let sized = |size| site(&format!("zone=z:{size} quota=300/1h"), "").workers(4);
     let mut nginx = sized("64k").start();
     for (round, size) in [(1, "64k"), (2, "1m"), (3, "1m")] {
-        in_parallel(16, |_| nginx.connect().count_status(200, (0..50).map(|_| "/?k=a")));
+        in_parallel(16, |_| {
+            nginx.connect().count_status(200, (0..50).map(|_| "/?k=a"))
+        });
         nginx.reload_with(sized(size));
-        assert_eq!([requests(&nginx, "passed"), requests(&nginx, "rejected")], [300, round * 800 - 300]);
+        assert_eq!(
+            [requests(&nginx, "passed"), requests(&nginx, "rejected")],
+            [300, round * 800 - 300]
+        );
     }
-    assert_eq!(nginx.send("/limits/zones").json()["zones"][0]["most_refused"][0]["refused"], 2100);
+    assert_eq!(
+        nginx.send("/limits/zones").json()["zones"][0]["most_refused"][0]["refused"],
+        2100
+    );
 }
 
 #[test]
@@ -54,7 +78,10 @@ fn delays_and_dry_runs_have_results_of_their_own() {
     assert_eq!(nginx.statuses("/?k=a", 6), [200; 6]);
     let mut zone = nginx.send("/limits/zones").json()["zones"][0].take();
     assert_eq!(zone["most_refused"].take()[0]["refused"], 3);
-    assert_eq!(zone["keys"]["capacity"].take(), metric(&nginx, "limit_id_keys_capacity{zone=\"z\"}"));
+    assert_eq!(
+        zone["keys"]["capacity"].take(),
+        metric(&nginx, "limit_id_keys_capacity{zone=\"z\"}")
+    );
     let expected = json!({
         "name": "z", "type": "rate", "scope": "source", "limit": "1r/h", "unit": "requests", "store": null,
         "dry_run": true, "enforced": false, "most_refused": null, "llm": null, "queue": null, "bans": null, "values": null,
@@ -69,9 +96,16 @@ fn delays_and_dry_runs_have_results_of_their_own() {
 #[test]
 fn keys_stop_counting_as_live_once_they_expire() {
     let nginx = site("zone=z:1m quota=1/1s", "").start();
-    assert_eq!(nginx.connect().count_status(200, (0..200).map(|n| format!("/?k={n}"))), 200);
+    assert_eq!(
+        nginx
+            .connect()
+            .count_status(200, (0..200).map(|n| format!("/?k={n}"))),
+        200
+    );
     // Their second, and then 5 more.
-    limit_id_tests::wait_within(6, "the keys to be swept", || metric(&nginx, "limit_id_keys{zone=\"z\"}") == 0);
+    limit_id_tests::wait_within(6, "the keys to be swept", || {
+        metric(&nginx, "limit_id_keys{zone=\"z\"}") == 0
+    });
 }
 
 #[test]
@@ -79,7 +113,9 @@ fn a_flood_of_keys_shows_as_forgotten_keys_and_adds_no_series() {
     let nginx = site("zone=z:32k quota=1/1h", "").start();
     let series = || nginx.send("/limits/metrics").text().lines().count();
     let before = series();
-    nginx.connect().count_status(200, (0..6000).map(|n| format!("/?k={}", n / 2)));
+    nginx
+        .connect()
+        .count_status(200, (0..6000).map(|n| format!("/?k={}", n / 2)));
     let [live, capacity, forgotten] = ["keys", "keys_capacity", "forgotten_keys_total"]
         .map(|name| metric(&nginx, &format!("limit_id_{name}{{zone=\"z\"}}")));
     assert_eq!((live, live + forgotten, series()), (capacity, 3000, before));
@@ -92,8 +128,14 @@ fn a_scrape_does_not_walk_the_zone() {
     assert_eq!(nginx.status("/limits/zones"), 200);
     // Reading a page of shared memory maps it.
     let status = fs::read_to_string(format!("/proc/{}/status", nginx.worker_pids()[0])).unwrap();
-    let mapped = status.lines().find_map(|line| line.strip_prefix("RssShmem:")).unwrap();
-    assert!(mapped.trim_end_matches("kB").trim().parse::<u64>().unwrap() < 10_000, "{mapped}");
+    let mapped = status
+        .lines()
+        .find_map(|line| line.strip_prefix("RssShmem:"))
+        .unwrap();
+    assert!(
+        mapped.trim_end_matches("kB").trim().parse::<u64>().unwrap() < 10_000,
+        "{mapped}"
+    );
 }
 
 #[test]
@@ -112,24 +154,46 @@ fn promtool_accepts_every_metric_and_the_alert_rules_of_the_manual() {
     .file("secret", "0123456789abcdef")
     .start();
     let metrics = nginx.send("/metrics");
-    assert_eq!(metrics.header("Content-Type"), Some("text/plain; version=0.0.4; charset=utf-8"));
+    assert_eq!(
+        metrics.header("Content-Type"),
+        Some("text/plain; version=0.0.4; charset=utf-8")
+    );
     let path = nginx.dir().join("checked");
     fs::write(&path, &metrics.body).unwrap();
     promtool(&["check", "metrics"], File::open(&path).unwrap());
 
     let manual = |page| fs::read_to_string(repository_root().join("docs").join(page)).unwrap();
     let (operations, api) = (manual("operations.md"), manual("api.md"));
-    let rules = operations.split_once("```yaml\n").unwrap().1.split_once("```").unwrap().0;
+    let rules = operations
+        .split_once("```yaml\n")
+        .unwrap()
+        .1
+        .split_once("```")
+        .unwrap()
+        .0;
     fs::write(&path, rules).unwrap();
     promtool(&["check", "rules", path.to_str().unwrap()], Stdio::null());
 
-    let families: Vec<_> =
-        metrics.text().lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()).collect();
-    for name in rules.split(|c: char| !c.is_ascii_lowercase() && c != '_').filter(|word| word.starts_with("limit_id_"))
+    let families: Vec<_> = metrics
+        .text()
+        .lines()
+        .filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next())
+        .collect();
+    for name in rules
+        .split(|c: char| !c.is_ascii_lowercase() && c != '_')
+        .filter(|word| word.starts_with("limit_id_"))
     {
-        assert!(families.contains(&name), "an alert rule reads {name}, which is no metric");
+        assert!(
+            families.contains(&name),
+            "an alert rule reads {name}, which is no metric"
+        );
     }
-    families.iter().for_each(|name| assert!(api.contains(&format!("`{name}`")), "{name} is not in docs/api.md"));
+    families.iter().for_each(|name| {
+        assert!(
+            api.contains(&format!("`{name}`")),
+            "{name} is not in docs/api.md"
+        )
+    });
 }
 
 struct Prometheus(Child);
@@ -157,31 +221,52 @@ fn prometheus_scrapes_the_counters_and_answers_each_query_of_the_dashboard() {
                     location / { limit_id zone=z; limit_id zone=slots queue=1s; empty_gif; }
                     location /limits/ { limit_id_api; }
                 }";
-    let (no_store, prices) =
-        (Port::reserve(), r#"{"default": {"input_cost_per_token": 1, "output_cost_per_token": 1}}"#);
+    let (no_store, prices) = (
+        Port::reserve(),
+        r#"{"default": {"input_cost_per_token": 1, "output_cost_per_token": 1}}"#,
+    );
     let config = node(&format!("redis://{}", no_store.address()), http).file("prices.json", prices);
     let nginx = config.file("prometheus.yml", scrape).start();
     assert_eq!(nginx.statuses("/?k=a", 5), [200, 200, 429, 429, 429]);
     let port = Port::reserve();
     let mut command = Command::new("prometheus");
-    command.arg("--config.file=prometheus.yml").arg("--storage.tsdb.path=tsdb");
-    command.arg(format!("--web.listen-address={}", port.address())).current_dir(nginx.dir()).stderr(Stdio::null());
+    command
+        .arg("--config.file=prometheus.yml")
+        .arg("--storage.tsdb.path=tsdb");
+    command
+        .arg(format!("--web.listen-address={}", port.address()))
+        .current_dir(nginx.dir())
+        .stderr(Stdio::null());
     let _prometheus = Prometheus(command.spawn().expect("prometheus is missing"));
 
-    wait_until("Prometheus to listen", || TcpStream::connect(port.address()).is_ok());
+    wait_until("Prometheus to listen", || {
+        TcpStream::connect(port.address()).is_ok()
+    });
     let first_value = |query: &str| {
-        let request = body::form("/api/v1/query", format!("query={}", query.replace('+', "%2B")));
+        let request = body::form(
+            "/api/v1/query",
+            format!("query={}", query.replace('+', "%2B")),
+        );
         wait_for(&format!("a result of {query}"), || {
-            let response = Some(Connection::open(port.address()).send(&request)).filter(|it| it.status != 503)?;
+            let response = Some(Connection::open(port.address()).send(&request))
+                .filter(|it| it.status != 503)?;
             assert_eq!(response.status, 200, "{query}: {}", response.text());
             response.json().pointer("/data/result/0/value/1").cloned()
         })
     };
-    assert_eq!(first_value(r#"limit_id_requests_total{zone="z",result="rejected"}"#), "3");
+    assert_eq!(
+        first_value(r#"limit_id_requests_total{zone="z",result="rejected"}"#),
+        "3"
+    );
 
-    let dashboard = fs::read_to_string(repository_root().join("docs/grafana-dashboard.json")).unwrap();
+    let dashboard =
+        fs::read_to_string(repository_root().join("docs/grafana-dashboard.json")).unwrap();
     let dashboard: serde_json::Value = serde_json::from_str(&dashboard).unwrap();
-    let targets = dashboard["panels"].as_array().unwrap().iter().flat_map(|it| it["targets"].as_array().unwrap());
+    let targets = dashboard["panels"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .flat_map(|it| it["targets"].as_array().unwrap());
     let filled = |target: &serde_json::Value| {
         target["expr"]
             .as_str()
@@ -190,5 +275,10 @@ fn prometheus_scrapes_the_counters_and_answers_each_query_of_the_dashboard() {
             .replace("$zone", ".*")
             .replace("$instance", ".*")
     };
-    assert!(targets.filter(|target| first_value(&filled(target)).is_string()).count() > 10);
+    assert!(
+        targets
+            .filter(|target| first_value(&filled(target)).is_string())
+            .count()
+            > 10
+    );
 }

@@ -23,7 +23,10 @@ fn every_route_answers_as_the_openapi_file_says() {
                     location /limits/ { limit_id_api write=on; }
                 }";
     let nginx = node(&redis.url(), http).start();
-    assert_eq!([1, 2].map(|value| nginx.status(format!("/?u=a&v={value}"))), [200, 429]);
+    assert_eq!(
+        [1, 2].map(|value| nginx.status(format!("/?u=a&v={value}"))),
+        [200, 429]
+    );
     let exchanges = [
         ("POST", CREDIT, r#"{"amount": 5, "note": "sorry"}"#, 200),
         ("POST", CREDIT, "{}", 400),
@@ -43,13 +46,31 @@ fn every_route_answers_as_the_openapi_file_says() {
         ("DELETE", "/zones/{zone}/keys/{label}", "", 200),
     ];
     let exchanges = exchanges.map(|(method, route, body, status)| {
-        let path = format!("/limits{route}").replace("{zone}", "z").replace("{label}", "user:a");
+        let path = format!("/limits{route}")
+            .replace("{zone}", "z")
+            .replace("{label}", "user:a");
         let response = nginx.send(Request::new(method, &path).body(body));
-        assert!(response.status == status && !response.text().contains(":[],\"next"), "{path}: {}", response.text());
-        json!([method, route.split('?').next(), body, status, response.header("Content-Type"), response.text()])
+        assert!(
+            response.status == status && !response.text().contains(":[],\"next"),
+            "{path}: {}",
+            response.text()
+        );
+        json!([
+            method,
+            route.split('?').next(),
+            body,
+            status,
+            response.header("Content-Type"),
+            response.text()
+        ])
     });
     let file = nginx.dir().join("exchanges.json");
     std::fs::write(&file, json!(exchanges).to_string()).unwrap();
     let mut python = Command::new(repository_root().join("target/python/bin/python"));
-    output_of(python.args(["tests/clients/openapi.py", "docs/openapi.yaml"]).arg(file).current_dir(repository_root()));
+    output_of(
+        python
+            .args(["tests/clients/openapi.py", "docs/openapi.yaml"])
+            .arg(file)
+            .current_dir(repository_root()),
+    );
 }

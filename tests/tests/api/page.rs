@@ -41,7 +41,9 @@ fn look_up(browser: &Browser, text: &str, expected: &str) -> String {
 /// Presses a button of the answer for `daily`, and fills in its dialog.
 fn change(browser: &Browser, verb: &str, fields: &[(&str, &str)], expected: &str) {
     browser.click(&format!("{IN_DAILY} .{verb}"));
-    fields.iter().for_each(|(name, text)| browser.fill(&format!("#fields [name={name}]"), text));
+    fields
+        .iter()
+        .for_each(|(name, text)| browser.fill(&format!("#fields [name={name}]"), text));
     if !fields.is_empty() {
         browser.click("#confirm");
     }
@@ -54,10 +56,16 @@ fn the_page_shows_live_figures_and_forgives_a_user_whose_name_is_markup() {
     browser.open(&nginx.url("/limits"));
     browser.wait_for_text(&format!("{DAILY} .refused-total"), "0 in all");
 
-    assert_eq!(nginx.statuses(user(HOSTILE_USER), 5), [200, 200, 429, 429, 429]);
-    for (part, text) in
-        [(".refused-total", "3 in all"), (".passed-total", "2 in all"), (".live", "1 of "), (".limit", "by plan")]
-    {
+    assert_eq!(
+        nginx.statuses(user(HOSTILE_USER), 5),
+        [200, 200, 429, 429, 429]
+    );
+    for (part, text) in [
+        (".refused-total", "3 in all"),
+        (".passed-total", "2 in all"),
+        (".live", "1 of "),
+        (".limit", "by plan"),
+    ] {
         browser.wait_for_text(&format!("{DAILY} {part}"), text);
     }
     browser.wait_for_text("[aria-label='Zone trial'] .dry-run", "dry run");
@@ -65,19 +73,34 @@ fn the_page_shows_live_figures_and_forgives_a_user_whose_name_is_markup() {
     browser.wait_for_text("[aria-label='Zone idle'] .trouble", "No location applies");
     browser.wait_for_text("#health", "up to date");
     wait_until("a line in the chart", || {
-        browser.run("return document.querySelector('svg .refused path')?.getBBox().height > 50") == true
+        browser.run("return document.querySelector('svg .refused path')?.getBBox().height > 50")
+            == true
     });
 
     let label = format!("user:{HOSTILE_USER}");
-    assert_eq!(browser.wait_for_text(&format!("{DAILY} .label"), "user:"), label);
+    assert_eq!(
+        browser.wait_for_text(&format!("{DAILY} .label"), "user:"),
+        label
+    );
     browser.press(&format!("{DAILY} .label"), "\u{e007}");
     let answer = browser.wait_for_text("#answer", &format!("{label} has spent 2 in daily (2/1h)"));
-    assert!(answer.contains("Its limit is spent") && !answer.contains("everyone"), "{answer}");
+    assert!(
+        answer.contains("Its limit is spent") && !answer.contains("everyone"),
+        "{answer}"
+    );
     assert_eq!(browser.run("return document.activeElement.id"), "answer");
-    change(&browser, "forgive", &[("note", "by phone")], "is forgiven in daily");
+    change(
+        &browser,
+        "forgive",
+        &[("note", "by phone")],
+        "is forgiven in daily",
+    );
     assert_eq!(nginx.status(user(HOSTILE_USER)), 200);
 
-    assert_eq!(browser.run("return [document.title, document.images.length].join()"), "limit_id status,0");
+    assert_eq!(
+        browser.run("return [document.title, document.images.length].join()"),
+        "limit_id status,0"
+    );
     let elsewhere = "return performance.getEntriesByType('resource').map(entry => entry.name)
         .filter(url => !url.startsWith(location.href + '/')).join()";
     assert_eq!(browser.run(elsewhere), "");
@@ -91,14 +114,26 @@ fn the_page_keeps_a_credential_out_of_urls_its_form_over_a_reload_and_marks_old_
     browser.open(&nginx.url("/read-only/"));
     browser.wait_for_text("#connection", "live");
     let answer = look_up(&browser, "s3cret-token", "has spent 2 in daily");
-    assert!(answer.starts_with("hash:") && answer.ends_with("Changing a key needs write=on."), "{answer}");
-    assert_eq!(browser.run("return document.querySelectorAll('#answer .forgive').length"), 0);
+    assert!(
+        answer.starts_with("hash:") && answer.ends_with("Changing a key needs write=on."),
+        "{answer}"
+    );
+    assert_eq!(
+        browser.run("return document.querySelectorAll('#answer .forgive').length"),
+        0
+    );
     assert!(!nginx.read_file("access.log").contains("s3cret"));
 
     let long_name = "n".repeat(113);
-    nginx.reload_with(SITE.replace("%store%", "").replace("=idle", &format!("={long_name}")));
+    nginx.reload_with(
+        SITE.replace("%store%", "")
+            .replace("=idle", &format!("={long_name}")),
+    );
     browser.wait_for_text("#zones", &long_name);
-    assert_eq!(browser.run("return document.querySelector('#key').value"), "s3cret-token");
+    assert_eq!(
+        browser.run("return document.querySelector('#key').value"),
+        "s3cret-token"
+    );
     let overflow = "document.body.style.width = '320px'; return document.body.scrollWidth";
     assert_eq!(browser.run(overflow), 320);
 
@@ -111,11 +146,17 @@ fn the_page_keeps_a_credential_out_of_urls_its_form_over_a_reload_and_marks_old_
 fn a_support_person_steers_a_customer_of_two_nodes(browser: &Browser) {
     let mut redis = Redis::start();
     let start = |()| {
-        node(&format!("{} timeout=30s on_error=deny", redis.url()), &SITE.replace("%store%", "store=fleet")).start()
+        node(
+            &format!("{} timeout=30s on_error=deny", redis.url()),
+            &SITE.replace("%store%", "store=fleet"),
+        )
+        .start()
     };
     let [here, there] = [(); 2].map(start);
     [&here, &there].into_iter().for_each(wait_until_up);
-    ["alice", "bob"].into_iter().for_each(|name| _ = there.exhaust(user(name)));
+    ["alice", "bob"]
+        .into_iter()
+        .for_each(|name| _ = there.exhaust(user(name)));
     here.exhaust(Request::get("/probe").header("X-User", "mallory"));
     browser.open(&here.url("/limits/"));
     browser.wait_for_text("[aria-label='Nearest their limit']", "user:alice");
@@ -123,11 +164,24 @@ fn a_support_person_steers_a_customer_of_two_nodes(browser: &Browser) {
 
     look_up(browser, "alice", "user:alice has spent 2 in daily (2/1h)");
     browser.fill("#key", "bob");
-    assert_eq!(browser.run("return document.querySelector('#answer').childElementCount"), 0);
+    assert_eq!(
+        browser.run("return document.querySelector('#answer').childElementCount"),
+        0
+    );
     look_up(browser, "bob", "Forgive user:bob");
-    change(browser, "credit", &[("amount", "1")], "user:bob has more credit in daily");
+    change(
+        browser,
+        "credit",
+        &[("amount", "1")],
+        "user:bob has more credit in daily",
+    );
     there.wait_for_status(user("bob"), 200);
-    change(browser, "block", &[("ttl", "1h"), ("note", "<b>leaked</b>")], "user:bob is blocked");
+    change(
+        browser,
+        "block",
+        &[("ttl", "1h"), ("note", "<b>leaked</b>")],
+        "user:bob is blocked",
+    );
     there.wait_for_status(user("bob"), 403);
     browser.wait_for_text("[aria-label='Overrides']", "<b>leaked</b>");
 
@@ -136,14 +190,22 @@ fn a_support_person_steers_a_customer_of_two_nodes(browser: &Browser) {
     browser.click("#confirm");
     browser.wait_for_text("#refusal", "\"limit\" is invalid");
     browser.click("#cancel");
-    change(browser, "override", &[("limit", "9/1h")], "user:bob has a new limit");
+    change(
+        browser,
+        "override",
+        &[("limit", "9/1h")],
+        "user:bob has a new limit",
+    );
     there.wait_for_status(user("bob"), 200);
     change(browser, "end", &[], "the usual limit again");
     assert_eq!(there.status(user("alice")), 429);
 
     redis.kill();
     here.wait_for_status(user("carol"), 503);
-    browser.wait_for_text("#trouble", "The store \"fleet\" is down, so requests get 503 in daily.");
+    browser.wait_for_text(
+        "#trouble",
+        "The store \"fleet\" is down, so requests get 503 in daily.",
+    );
     browser.wait_for_text("#connection", "in trouble");
     browser.wait_for_text(&format!("{DAILY} .trouble"), "is down");
     browser.wait_for_text(&format!("{DAILY} .causes"), "1 for lack of the store");
@@ -171,9 +233,15 @@ fn the_page_warns_before_a_zone_turns_keys_away_and_hints_at_an_unconfirmed_cred
              location /limits/ { limit_id_api; }
          }",
     );
-    let (browser, capacity) =
-        (Browser::chromium(), nginx.send("/limits/zones/daily").json()["keys"]["capacity"].as_u64());
-    let flood = |keys: u64| nginx.connect().count_status(503, (0..keys).map(|n| format!("/?u={n}")));
+    let (browser, capacity) = (
+        Browser::chromium(),
+        nginx.send("/limits/zones/daily").json()["keys"]["capacity"].as_u64(),
+    );
+    let flood = |keys: u64| {
+        nginx
+            .connect()
+            .count_status(503, (0..keys).map(|n| format!("/?u={n}")))
+    };
     browser.open(&nginx.url("/limits/"));
     assert_eq!(flood(capacity.unwrap() * 76 / 100), 0);
     browser.wait_for_text("#trouble", "The zone daily is 76% full");
@@ -195,7 +263,10 @@ fn a_page_of_another_origin_gets_nothing_even_where_cors_is_open() {
          }",
     );
     let browser = Browser::chromium();
-    let status = format!("return fetch({:?}).then(response => response.status)", nginx.url("/limits/zones"));
+    let status = format!(
+        "return fetch({:?}).then(response => response.status)",
+        nginx.url("/limits/zones")
+    );
     for (host, expected) in [("127.0.0.1", 200), ("localhost", 403)] {
         browser.open(&nginx.url("/other").replace("127.0.0.1", host));
         assert_eq!(browser.run(&status), expected);
@@ -207,5 +278,9 @@ fn the_page_is_found_without_its_trailing_slash() {
     let nginx = Nginx::start("server { %listen%; location /limits/ { limit_id_api; } }");
     let redirect = nginx.send("/limits");
     assert_eq!(redirect.status, 301);
-    assert!(redirect.header("Location").is_some_and(|location| location.ends_with("/limits/")));
+    assert!(
+        redirect
+            .header("Location")
+            .is_some_and(|location| location.ends_with("/limits/"))
+    );
 }

@@ -25,7 +25,10 @@ fn start(directives: &str) -> Nginx {
 
 /// The field comes last, so that only a whole body has it.
 fn padded(size: usize, to: &str) -> String {
-    format!("\u{FEFF}{{ \"pad\": \"{}\",\r\n \"email\": \"{to}\" }}\n", "é".repeat(size / 2))
+    format!(
+        "\u{FEFF}{{ \"pad\": \"{}\",\r\n \"email\": \"{to}\" }}\n",
+        "é".repeat(size / 2)
+    )
 }
 
 /// Small enough to come with the headers, larger than their buffer, and larger than the body's.
@@ -35,8 +38,15 @@ const SIZES: [usize; 3] = [0, 3_000, 300_000];
 fn assert_counted_and_untouched(nginx: &Nginx, send: impl Fn(String) -> u16) {
     for size in SIZES {
         let body = padded(size, &format!("{size}@example.com"));
-        assert_eq!([send(body.clone()), send(body.clone())], [200, 429], "{size} bytes");
-        assert!(nginx.upstream().requests().pop().unwrap().body == body.as_bytes(), "{size} bytes");
+        assert_eq!(
+            [send(body.clone()), send(body.clone())],
+            [200, 429],
+            "{size} bytes"
+        );
+        assert!(
+            nginx.upstream().requests().pop().unwrap().body == body.as_bytes(),
+            "{size} bytes"
+        );
     }
     assert_eq!(nginx.upstream().count(), SIZES.len());
 }
@@ -69,7 +79,13 @@ fn over_http2_with_and_without_a_length() {
             let client = nginx.connect_http2();
             assert_counted_and_untouched(&nginx, |body| {
                 let (length, request) = (body.len().to_string(), json("/", body));
-                client.send(if has_length { request.header("Content-Length", &length) } else { request }).status
+                client
+                    .send(if has_length {
+                        request.header("Content-Length", &length)
+                    } else {
+                        request
+                    })
+                    .status
             });
         }
     }
@@ -104,23 +120,45 @@ fn beside_a_mirror_that_reads_it_too() {
 #[test]
 fn behind_a_large_upload() {
     let (nginx, file) = (start(""), "-\r\n".repeat(200_000));
-    assert_eq!(nginx.statuses(multipart("/", &[("file", &file), ("email", "a@x")]), 2), [200, 429]);
+    assert_eq!(
+        nginx.statuses(multipart("/", &[("file", &file), ("email", "a@x")]), 2),
+        [200, 429]
+    );
 }
 
 #[test]
 fn a_delayed_request_keeps_its_body() {
     let (nginx, body) = (start(""), padded(30_000, "a@x"));
-    assert!(nginx.send_at_once(json("/paced", body.clone()), 3).iter().all(|response| response.status == 200));
-    assert!(nginx.upstream().requests().iter().all(|request| request.body == body.as_bytes()));
+    assert!(
+        nginx
+            .send_at_once(json("/paced", body.clone()), 3)
+            .iter()
+            .all(|response| response.status == 200)
+    );
+    assert!(
+        nginx
+            .upstream()
+            .requests()
+            .iter()
+            .all(|request| request.body == body.as_bytes())
+    );
 }
 
 #[test]
 fn pipelined_requests_outlast_a_refusal() {
     let nginx = start("");
-    let requests = [json_email("/", "a@x"), json_email("/", "a@x"), json_email("/", "b@x"), json("/", "{")];
+    let requests = [
+        json_email("/", "a@x"),
+        json_email("/", "a@x"),
+        json_email("/", "b@x"),
+        json("/", "{"),
+    ];
     let mut connection = nginx.connect();
     connection.write(&requests.each_ref().map(Request::to_bytes).concat());
-    assert_eq!(requests.map(|_| connection.response().status), [200, 429, 200, 400]);
+    assert_eq!(
+        requests.map(|_| connection.response().status),
+        [200, 429, 200, 400]
+    );
 }
 
 #[test]
@@ -148,7 +186,13 @@ fn a_destination_holds_a_slot_until_its_request_ends() {
 fn in_a_location_that_answers_with_return() {
     let nginx = start("location /echo { limit_id zone=inbox; return 200 ok; }");
     for size in SIZES {
-        assert_eq!(nginx.statuses(json("/echo", padded(size, &format!("{size}@x"))).chunked(999), 2), [200, 429]);
+        assert_eq!(
+            nginx.statuses(
+                json("/echo", padded(size, &format!("{size}@x"))).chunked(999),
+                2
+            ),
+            [200, 429]
+        );
     }
 }
 
@@ -161,7 +205,12 @@ fn the_next_upstream_gets_the_body_again() {
     let body = padded(300_000, "a@x");
     assert_eq!(nginx.status(json("/first", body.clone())), 503);
     let received = nginx.upstream().requests();
-    assert!(received.len() == 2 && received.iter().all(|request| request.body == body.as_bytes()));
+    assert!(
+        received.len() == 2
+            && received
+                .iter()
+                .all(|request| request.body == body.as_bytes())
+    );
 }
 
 #[test]
@@ -170,7 +219,10 @@ fn a_body_that_stalls_times_out_and_one_that_nginx_refuses_is_not_charged() {
     let mut stalled = nginx.begin(Request::new("POST", "/").header("Content-Length", "100"));
     stalled.write(br#"{"email":"a@x"}"#);
     assert!(nginx.wait_for_lines("access.log", 1)[0].contains(" 408 "));
-    assert_eq!(nginx.status(json("/", padded(2_000, "a@x")).chunked(100)), 413);
+    assert_eq!(
+        nginx.status(json("/", padded(2_000, "a@x")).chunked(100)),
+        413
+    );
     assert_eq!(nginx.status(json_email("/", "a@x")), 200);
 }
 
@@ -181,7 +233,10 @@ fn a_key_that_is_first_read_after_the_proxy_closed_the_bodys_file_is_empty() {
          log_format to [$to];
          server { %listen%; access_log to.log to; location / { proxy_pass http://%upstream%; } }",
     );
-    assert_eq!(nginx.status(json("/", padded(300_000, "a@example.com"))), 200);
+    assert_eq!(
+        nginx.status(json("/", padded(300_000, "a@example.com"))),
+        200
+    );
     assert_eq!(nginx.wait_for_lines("to.log", 1), ["[-]"]);
     nginx.wait_for_log("needs the body, which has been passed on");
 }

@@ -13,7 +13,9 @@ const DECLARED: &str = "
 /// Each case is a directive, and the words that its message must hold.
 fn assert_refused(place: impl Fn(&str) -> String, cases: &[(&str, &[&str])]) {
     for (directive, words) in cases {
-        Config::new(format!("{DECLARED} {}", place(directive))).file("keys", KEYS).assert_refused(words);
+        Config::new(format!("{DECLARED} {}", place(directive)))
+            .file("keys", KEYS)
+            .assert_refused(words);
     }
 }
 
@@ -30,11 +32,20 @@ fn a_bad_key_is_refused() {
     assert_refused(
         in_http,
         &[
-            ("limit_id_key $k json=email", &["email\"", "starts with \"/\""]),
+            (
+                "limit_id_key $k json=email",
+                &["email\"", "starts with \"/\""],
+            ),
             ("limit_id_key $k json=/a~b", &["/a~b\"", "~0"]),
-            ("limit_id_key $k $http_authorization ip", &["\"$http_authorization\"", "write authorization"]),
+            (
+                "limit_id_key $k $http_authorization ip",
+                &["\"$http_authorization\"", "write authorization"],
+            ),
             ("limit_id_key $k form=", &["\"form=\""]),
-            ("limit_id_key $k form=to as=mail", &["mail\"", "email", "phone", "lower"]),
+            (
+                "limit_id_key $k form=to as=mail",
+                &["mail\"", "email", "phone", "lower"],
+            ),
             ("limit_id_key $k form=to max_body=big", &["big\""]),
             ("limit_id_key $k authorization ip confirm=yes", &["yes\""]),
             ("limit_id_key $k ip confirm=1m", &["confirm"]),
@@ -50,7 +61,10 @@ fn a_bad_jwt_setting_is_refused() {
             ("limit_id_jwt issuer=x", &["keys="]),
             ("limit_id_jwt keys=missing.pem", &["missing.pem\""]),
             ("limit_id_jwt keys=keys aud=x", &["\"aud=x\"", "audience"]),
-            ("limit_id_jwt keys=keys; limit_id_jwt keys=keys", &["duplicate"]),
+            (
+                "limit_id_jwt keys=keys; limit_id_jwt keys=keys",
+                &["duplicate"],
+            ),
             ("limit_id_key $k $limit_id_jwt_sub", &["limit_id_jwt"]),
         ],
     );
@@ -61,11 +75,23 @@ fn a_destination_limit_may_not_be_a_variable() {
     assert_refused(
         in_http,
         &[
-            ("limit_id_zone $to zone=z:64k quota=$arg_plan", &["$arg_plan", "destination"]),
-            ("limit_id_zone $host zone=z:64k rate=$arg_plan scope=destination", &["$arg_plan", "destination"]),
+            (
+                "limit_id_zone $to zone=z:64k quota=$arg_plan",
+                &["$arg_plan", "destination"],
+            ),
+            (
+                "limit_id_zone $host zone=z:64k rate=$arg_plan scope=destination",
+                &["$arg_plan", "destination"],
+            ),
         ],
     );
-    assert_refused(in_location, &[("limit_id zone=inbox burst=$arg_plan", &["$arg_plan", "destination"])]);
+    assert_refused(
+        in_location,
+        &[(
+            "limit_id zone=inbox burst=$arg_plan",
+            &["$arg_plan", "destination"],
+        )],
+    );
 }
 
 #[test]
@@ -90,8 +116,14 @@ fn only_a_key_with_confirm_can_be_confirmed_and_only_in_a_location() {
         &[
             ("limit_id_confirm $to", &["$to\"", "confirm="]),
             ("limit_id_confirm $host", &["$host\""]),
-            ("limit_id_confirm $caller when=$host", &["\"when=$host\"", "if="]),
+            (
+                "limit_id_confirm $caller when=$host",
+                &["\"when=$host\"", "if="],
+            ),
         ],
     );
-    assert_refused(in_http, &[("limit_id_confirm $caller", &["not allowed here"])]);
+    assert_refused(
+        in_http,
+        &[("limit_id_confirm $caller", &["not allowed here"])],
+    );
 }

@@ -18,11 +18,20 @@ fn start(limit: &str, parameters: &str) -> Nginx {
     .workers(2)
     .start();
     nginx.upstream().reply_with(|request| {
-        let mut reply = Reply::status(request.headers.get("Status").map_or(200, |status| status.parse().unwrap()));
+        let mut reply = Reply::status(
+            request
+                .headers
+                .get("Status")
+                .map_or(200, |status| status.parse().unwrap()),
+        );
         if let Some(used) = request.headers.get("Used") {
             reply = reply.header("Used", used);
         }
-        if request.path == "/hold" { reply.held() } else { reply }
+        if request.path == "/hold" {
+            reply.held()
+        } else {
+            reply
+        }
     });
     nginx
 }
@@ -39,9 +48,14 @@ fn race(nginx: &Nginx, request: &Request, count: usize) -> Vec<u16> {
     let logged = || nginx.read_file("access.log").lines().count();
     let before = logged();
     let connections: Vec<_> = (0..count).map(|_| nginx.begin(request)).collect();
-    wait_until("each request to be held or refused", || nginx.upstream().held() + logged() - before >= count);
+    wait_until("each request to be held or refused", || {
+        nginx.upstream().held() + logged() - before >= count
+    });
     nginx.upstream().release();
-    let mut statuses: Vec<_> = connections.into_iter().map(|mut connection| connection.response().status).collect();
+    let mut statuses: Vec<_> = connections
+        .into_iter()
+        .map(|mut connection| connection.response().status)
+        .collect();
     statuses.sort_unstable();
     statuses
 }
@@ -49,7 +63,10 @@ fn race(nginx: &Nginx, request: &Request, count: usize) -> Vec<u16> {
 #[test]
 fn two_of_five_parallel_calls_fit_and_settling_them_frees_the_rest() {
     let nginx = start("quota=1000/1h", SETTLED);
-    assert_eq!(race(&nginx, &Request::get("/hold").header("Used", "100"), 5), [200, 200, 429, 429, 429]);
+    assert_eq!(
+        race(&nginx, &Request::get("/hold").header("Used", "100"), 5),
+        [200, 200, 429, 429, 429]
+    );
     wait_until("both to be settled", || left(&mut nginx.connect()) == 800);
 }
 
@@ -59,14 +76,23 @@ fn thirty_parallel_bad_logins_get_three_tries_and_good_ones_cost_nothing() {
     let login = |path, status| form(path, "user=alice").header("Status", status);
     let mut connection = nginx.connect();
     assert_eq!(
-        ["200", "302"].repeat(5).iter().filter(|status| connection.send(login("/", status)).status < 400).count(),
+        ["200", "302"]
+            .repeat(5)
+            .iter()
+            .filter(|status| connection.send(login("/", status)).status < 400)
+            .count(),
         10
     );
     nginx.wait_for_lines("access.log", 10);
-    wait_until("the last refund", || nginx.send(form("/left", "user=alice")).remaining("budget") == 3);
+    wait_until("the last refund", || {
+        nginx.send(form("/left", "user=alice")).remaining("budget") == 3
+    });
     drop(connection);
 
-    let tried = race(&nginx, &login("/hold", "401"), 30).iter().filter(|&&status| status == 401).count();
+    let tried = race(&nginx, &login("/hold", "401"), 30)
+        .iter()
+        .filter(|&&status| status == 401)
+        .count();
     assert_eq!((tried, nginx.status(login("/", "200"))), (3, 429));
 }
 
@@ -84,18 +110,34 @@ fn a_settlement_that_is_no_number_leaves_the_cost() {
 #[test]
 fn a_settlement_may_overdraw_and_the_debt_stands() {
     let mut nginx = start("quota=$http_plan", SETTLED);
-    let call = |plan| Request::get("/").header("Plan", plan).header("Used", "5000");
+    let call = |plan| {
+        Request::get("/")
+            .header("Plan", plan)
+            .header("Used", "5000")
+    };
     let mut connection = nginx.connect();
-    assert_eq!(["1000/1h", "5399/1h"].map(|plan| connection.send(call(plan)).status), [200, 429]);
+    assert_eq!(
+        ["1000/1h", "5399/1h"].map(|plan| connection.send(call(plan)).status),
+        [200, 429]
+    );
     nginx.reload();
-    assert_eq!(["5399/1h", "5400/1h"].map(|plan| nginx.status(call(plan))), [429, 200]);
+    assert_eq!(
+        ["5399/1h", "5400/1h"].map(|plan| nginx.status(call(plan))),
+        [429, 200]
+    );
 }
 
 #[test]
 fn only_the_listed_statuses_are_refunded() {
     let nginx = start("quota=100/1h", "cost=10 refund=5xx,404");
     let mut connection = nginx.connect();
-    for (status, expected) in [("500", 100), ("503", 100), ("404", 100), ("403", 90), ("200", 80)] {
+    for (status, expected) in [
+        ("500", 100),
+        ("503", 100),
+        ("404", 100),
+        ("403", 90),
+        ("200", 80),
+    ] {
         connection.send(Request::get("/").header("Status", status));
         assert_eq!(left(&mut connection), expected, "after {status}");
     }
@@ -114,27 +156,45 @@ fn a_refund_never_credits_a_later_window() {
     let nginx = start("quota=$http_plan", "refund=5xx");
     let call = |path, plan| Request::get(path).header("Plan", plan);
     let mut slow = nginx.begin_held(call("/hold", "1/1s").header("Status", "500"));
-    wait_until("the window to end", || nginx.send(call("/left", "1/1s")).remaining("budget") == 1);
+    wait_until("the window to end", || {
+        nginx.send(call("/left", "1/1s")).remaining("budget") == 1
+    });
     assert_eq!(nginx.status(call("/", "1/1h")), 200);
     nginx.upstream().release();
-    assert_eq!([slow.response().status, slow.send(call("/", "1/1h")).status], [500, 429]);
+    assert_eq!(
+        [slow.response().status, slow.send(call("/", "1/1h")).status],
+        [500, 429]
+    );
 }
 
 #[test]
 fn a_rate_takes_costs_and_refunds_too() {
     let nginx = start("rate=1r/d", "burst=9 nodelay cost=4 refund=5xx");
     let mut connection = nginx.connect();
-    let statuses = ["200", "500", "500", "200", "200"]
-        .map(|status| connection.send(Request::get("/").header("Status", status)).status);
+    let statuses = ["200", "500", "500", "200", "200"].map(|status| {
+        connection
+            .send(Request::get("/").header("Status", status))
+            .status
+    });
     assert_eq!(statuses, [200, 500, 500, 200, 429]);
 }
 
 #[test]
 fn a_cost_may_be_a_variable_and_one_that_can_never_fit_says_so() {
     let nginx = start("quota=100/1h", "cost=$arg_n");
-    assert_eq!(["/?n=60", "/?n=41", "/?n=40"].map(|path| nginx.status(path)), [200, 429, 200]);
+    assert_eq!(
+        ["/?n=60", "/?n=41", "/?n=40"].map(|path| nginx.status(path)),
+        [200, 429, 200]
+    );
     let never = nginx.send("/?n=101");
-    assert_eq!((never.status, never.header("X-Should-Retry"), never.header("Retry-After")), (429, Some("false"), None));
+    assert_eq!(
+        (
+            never.status,
+            never.header("X-Should-Retry"),
+            never.header("Retry-After")
+        ),
+        (429, Some("false"), None)
+    );
 }
 
 #[test]

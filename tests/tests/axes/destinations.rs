@@ -87,22 +87,36 @@ fn no_frameworks_quirk_hides_a_mailbox() {
                 .replace("%5D", "%5d")
                 .replace('D', &format!("d{n}@example.com"))
         };
-        let statuses = [nginx.status(quirk(&fill)), nginx.status(json_email("/", &fill("V")))];
-        assert_eq!(statuses, [200, 429], "{}", String::from_utf8_lossy(&quirk(&fill).to_bytes()));
+        let statuses = [
+            nginx.status(quirk(&fill)),
+            nginx.status(json_email("/", &fill("V"))),
+        ];
+        assert_eq!(
+            statuses,
+            [200, 429],
+            "{}",
+            String::from_utf8_lossy(&quirk(&fill).to_bytes())
+        );
     }
 }
 
 #[test]
 fn php_reads_a_dot_in_a_name_as_an_underscore() {
     let nginx = limited_by("form=user_email", "quota=1/1h");
-    assert_eq!(["user.email=a", "user_email=a"].map(|body| nginx.status(form("/", body))), [200, 429]);
+    assert_eq!(
+        ["user.email=a", "user_email=a"].map(|body| nginx.status(form("/", body))),
+        [200, 429]
+    );
 }
 
 #[test]
 fn several_recipients_are_charged_once_each_or_not_at_all() {
     let nginx = limited_by(EMAIL, "quota=2/1h");
     let send = |list| nginx.status(json_email("/", list));
-    assert_eq!(["a@x, A@x, a+1@x", "a@x", "b@x, a@x", "b@x", "b@x", "b@x"].map(send), [200, 200, 429, 200, 200, 429]);
+    assert_eq!(
+        ["a@x, A@x, a+1@x", "a@x", "b@x, a@x", "b@x", "b@x", "b@x"].map(send),
+        [200, 200, 429, 200, 200, 429]
+    );
 }
 
 #[test]
@@ -110,7 +124,13 @@ fn a_phone_number_is_one_destination_as_text_or_as_a_json_number() {
     let nginx = limited_by("json=/sms/to as=phone", "quota=2/1h");
     let send = |to| nginx.status(json("/", format!(r#"{{"sms":{{"to":{to}}}}}"#)));
     assert_eq!(
-        [r#""+1 (555) 010-0199""#, r#""0015550100199""#, "15550100199", "15550100198"].map(send),
+        [
+            r#""+1 (555) 010-0199""#,
+            r#""0015550100199""#,
+            "15550100199",
+            "15550100198"
+        ]
+        .map(send),
         [200, 200, 429, 200]
     );
 }
@@ -119,7 +139,10 @@ fn a_phone_number_is_one_destination_as_text_or_as_a_json_number() {
 fn only_as_lower_joins_two_cases_of_a_name() {
     for (sources, second) in [("form=user as=lower", 429), ("form=user", 200)] {
         let nginx = limited_by(sources, "quota=1/1h");
-        assert_eq!(["user=%C3%89mile", "user=+%C3%A9MILE"].map(|body| nginx.status(form("/", body))), [200, second]);
+        assert_eq!(
+            ["user=%C3%89mile", "user=+%C3%A9MILE"].map(|body| nginx.status(form("/", body))),
+            [200, second]
+        );
     }
 }
 
@@ -127,29 +150,57 @@ fn only_as_lower_joins_two_cases_of_a_name() {
 fn a_spelling_applies_to_a_query_argument_too() {
     let nginx = limited_by("arg=to as=email", "quota=1/1h");
     assert_eq!(nginx.status("/?to=Sam+%3Csam%2Bnews%40example.com%3E"), 200);
-    assert_eq!(nginx.send("/?to=sam@example.com").header("X-RateLimit-Scope"), Some("destination"));
+    assert_eq!(
+        nginx
+            .send("/?to=sam@example.com")
+            .header("X-RateLimit-Scope"),
+        Some("destination")
+    );
 }
 
 #[test]
 fn a_request_with_no_destination_is_skipped_or_falls_to_the_next_source() {
-    let without =
-        [json("/", ""), json("/", "{}"), json("/", r#"{"email":null}"#), form("/", "email="), Request::get("/")];
+    let without = [
+        json("/", ""),
+        json("/", "{}"),
+        json("/", r#"{"email":null}"#),
+        form("/", "email="),
+        Request::get("/"),
+    ];
     let nginx = limited_by(EMAIL, "quota=1/1h");
-    assert_eq!(without.each_ref().map(|request| nginx.status(request)), [200; 5]);
+    assert_eq!(
+        without.each_ref().map(|request| nginx.status(request)),
+        [200; 5]
+    );
     let nginx = limited_by("json=/email form=email ip", "quota=4/1h");
-    assert_eq!(without.each_ref().map(|request| nginx.status(request)), [200, 200, 200, 200, 429]);
+    assert_eq!(
+        without.each_ref().map(|request| nginx.status(request)),
+        [200, 200, 200, 200, 429]
+    );
     assert_eq!(nginx.status(json_email("/", "a@x")), 200);
 }
 
 #[test]
 fn a_mailbox_is_shown_only_as_its_hash() {
     let mut nginx = limited_by(EMAIL, "quota=1/1h");
-    let [passed, refused] = ["victim@example.com", "Victim@example.com"].map(|to| nginx.send(json_email("/", to)));
+    let [passed, refused] =
+        ["victim@example.com", "Victim@example.com"].map(|to| nginx.send(json_email("/", to)));
     let label = passed.header("X-Label").unwrap();
-    assert!(label.starts_with("hash:") && refused.header("X-Label") == Some(label), "{refused:?}");
+    assert!(
+        label.starts_with("hash:") && refused.header("X-Label") == Some(label),
+        "{refused:?}"
+    );
     nginx.stop();
-    let shown = format!("{:?} {} {}", refused.headers, refused.text(), nginx.error_log());
-    assert!(nginx.error_log().contains(label) && !shown.to_lowercase().contains("victim"), "{shown}");
+    let shown = format!(
+        "{:?} {} {}",
+        refused.headers,
+        refused.text(),
+        nginx.error_log()
+    );
+    assert!(
+        nginx.error_log().contains(label) && !shown.to_lowercase().contains("victim"),
+        "{shown}"
+    );
 }
 
 #[test]
@@ -159,22 +210,37 @@ fn answers_are_the_same_for_a_known_and_an_unknown_mailbox_and_show_no_count() {
          limit_id_zone $to zone=inbox:64k quota=3/1h;
          server { %listen%; limit_id zone=inbox; limit_id_headers always legacy; location / { proxy_pass http://%upstream%; } }",
     );
-    nginx
-        .upstream()
-        .reply_with(|request| Reply::ok().body(if request.body.ends_with(b"known@x\"}") { "1" } else { "0" }));
+    nginx.upstream().reply_with(|request| {
+        Reply::ok().body(if request.body.ends_with(b"known@x\"}") {
+            "1"
+        } else {
+            "0"
+        })
+    });
     let seen = |response: &Response| {
-        let is_clock = |name: &str| ["Date", "Retry-After", "RateLimit", "Content-Length"].contains(&name);
-        let headers =
-            response.headers.0.iter().map(|(name, value)| (name.clone(), (!is_clock(name)).then(|| value.clone())));
+        let is_clock =
+            |name: &str| ["Date", "Retry-After", "RateLimit", "Content-Length"].contains(&name);
+        let headers = response
+            .headers
+            .0
+            .iter()
+            .map(|(name, value)| (name.clone(), (!is_clock(name)).then(|| value.clone())));
         (response.status, headers.collect::<Vec<_>>())
     };
-    let [known, unknown] = ["known@x", "other@x"].map(|to| [(); 4].map(|()| nginx.send(json_email("/", to))));
+    let [known, unknown] =
+        ["known@x", "other@x"].map(|to| [(); 4].map(|()| nginx.send(json_email("/", to))));
     assert_eq!(known.each_ref().map(seen), unknown.each_ref().map(seen));
 
-    assert_eq!(known.each_ref().map(|response| response.status), [200, 200, 200, 429]);
+    assert_eq!(
+        known.each_ref().map(|response| response.status),
+        [200, 200, 200, 429]
+    );
     assert_eq!(known[3].header("X-RateLimit-Scope"), Some("destination"));
     for passed in &known[..3] {
-        assert!(!format!("{:?}", passed.headers).contains("RateLimit"), "{passed:?}");
+        assert!(
+            !format!("{:?}", passed.headers).contains("RateLimit"),
+            "{passed:?}"
+        );
     }
 }
 
@@ -186,7 +252,10 @@ fn a_body_key_that_only_a_map_reads_is_never_skipped_in_silence() {
          limit_id_zone $posted_to zone=inbox:64k quota=1/1h;
          server { %listen%; location / { limit_id zone=inbox; proxy_pass http://%upstream%; } }",
     );
-    assert_eq!([nginx.status("/"), nginx.status(json_email("/", "a@x"))], [200, 500]);
+    assert_eq!(
+        [nginx.status("/"), nginx.status(json_email("/", "a@x"))],
+        [200, 500]
+    );
     nginx.wait_for_log("not in a map");
 }
 
@@ -199,14 +268,21 @@ fn a_map_hides_no_missing_or_unreadable_key() {
          server { %listen%; location / { limit_id zone=inbox; proxy_pass http://%upstream%; } }",
     );
     let paths = ["/", "/?to=%FF", "/?to=a@x,b@x", "/?to=a@x", "/?to=b@x"];
-    assert_eq!(paths.map(|path| nginx.status(path)), [400, 400, 200, 429, 429]);
+    assert_eq!(
+        paths.map(|path| nginx.status(path)),
+        [400, 400, 200, 429, 429]
+    );
 }
 
 #[test]
 fn a_key_that_was_read_earlier_hides_no_value_and_no_failure() {
     let sites = [
         ("", "set $copy $sent_to; limit_id zone=inbox;", 200),
-        ("", "if ($sent_to = x) { return 403; } limit_id zone=inbox;", 200),
+        (
+            "",
+            "if ($sent_to = x) { return 403; } limit_id zone=inbox;",
+            200,
+        ),
         ("", "limit_id zone=trial dry_run; limit_id zone=inbox;", 200),
         ("volatile;", "set $copy $sent_to; limit_id zone=inbox;", 400),
     ];
@@ -219,7 +295,11 @@ fn a_key_that_was_read_earlier_hides_no_value_and_no_failure() {
              server {{ %listen%; location / {{ {lines} proxy_pass http://%upstream%; }} }}"
         ));
         let paths = ["/?to=%FF", "/?to=a@x,b@x", "/?to=a@x", "/?to=b@x", "/"];
-        assert_eq!(paths.map(|path| nginx.status(path)), [400, 200, 429, 429, without_key], "{lines}");
+        assert_eq!(
+            paths.map(|path| nginx.status(path)),
+            [400, 200, 429, 429, without_key],
+            "{lines}"
+        );
     }
 }
 
@@ -236,9 +316,17 @@ fn a_cors_preflight_needs_no_required_key() {
              location /here { limit_id zone=daily; if ($request_method = OPTIONS) { return 204; } }
          }",
     );
-    let asking = |method, path| Request::new(method, path).header("Access-Control-Request-Method", "POST");
-    assert_eq!(["/app", "/here"].map(|path| nginx.status(asking("OPTIONS", path))), [200, 204]);
-    let others = [asking("GET", "/app"), asking("OPTIONS", "/app").body("{}"), Request::new("OPTIONS", "/app")];
+    let asking =
+        |method, path| Request::new(method, path).header("Access-Control-Request-Method", "POST");
+    assert_eq!(
+        ["/app", "/here"].map(|path| nginx.status(asking("OPTIONS", path))),
+        [200, 204]
+    );
+    let others = [
+        asking("GET", "/app"),
+        asking("OPTIONS", "/app").body("{}"),
+        Request::new("OPTIONS", "/app"),
+    ];
     assert_eq!(others.map(|request| nginx.status(request)), [400; 3]);
 }
 
@@ -264,5 +352,8 @@ fn a_field_is_read_from_the_query_as_it_was_sent_and_as_it_was_rewritten() {
              location / { limit_id zone=inbox; proxy_pass http://%upstream%; }
          }",
     );
-    assert_eq!(["/invite/a@x?email=b@x", "/?email=a@x", "/?email=b@x"].map(|path| nginx.status(path)), [200, 429, 429]);
+    assert_eq!(
+        ["/invite/a@x?email=b@x", "/?email=a@x", "/?email=b@x"].map(|path| nginx.status(path)),
+        [200, 429, 429]
+    );
 }

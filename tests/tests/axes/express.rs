@@ -20,12 +20,25 @@ struct Express {
 impl Express {
     fn start() -> Self {
         let directory = repository_root().join("tests/node");
-        assert!(directory.join("node_modules").exists(), "Express is not installed: run scripts/test");
+        assert!(
+            directory.join("node_modules").exists(),
+            "Express is not installed: run scripts/test"
+        );
         let mut node = Command::new("node");
-        let mut process =
-            node.arg(directory.join("express.js")).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().expect("node");
-        let port = BufReader::new(process.stdout.take().unwrap()).lines().next().expect("Express did not start");
-        Self { process, port: port.unwrap().parse().unwrap() }
+        let mut process = node
+            .arg(directory.join("express.js"))
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .expect("node");
+        let port = BufReader::new(process.stdout.take().unwrap())
+            .lines()
+            .next()
+            .expect("Express did not start");
+        Self {
+            process,
+            port: port.unwrap().parse().unwrap(),
+        }
     }
 }
 
@@ -41,13 +54,19 @@ fn setting(name: &str, default: u64) -> u64 {
 
 /// Nodemailer also passes on text that no mail server would deliver.
 fn is_deliverable(address: &str) -> bool {
-    let Some((local, domain)) = address.split_once('@') else { return false };
+    let Some((local, domain)) = address.split_once('@') else {
+        return false;
+    };
     let is_dotted = |text: &str, others: &str| {
         text.split('.').all(|atom| {
-            !atom.is_empty() && atom.chars().all(|letter| letter.is_ascii_alphanumeric() || others.contains(letter))
+            !atom.is_empty()
+                && atom
+                    .chars()
+                    .all(|letter| letter.is_ascii_alphanumeric() || others.contains(letter))
         })
     };
-    // No domain can be registered with the characters that the generator's edits put in such a label.
+    // No domain can be registered with the characters that the generator's edits put in such a
+    // label.
     !domain.contains("xn--")
         && is_dotted(local, "!#$%&'*+-/=?^_`{|}~")
         && is_dotted(domain.strip_suffix('.').unwrap_or(domain), "-")
@@ -69,7 +88,10 @@ fn every_mailbox_that_express_writes_to_was_charged() {
          }}",
         express.port
     ));
-    let (cases, mut random) = (setting("EXPRESS_CASES", 2000), fastrand::Rng::with_seed(setting("EXPRESS_SEED", 1)));
+    let (cases, mut random) = (
+        setting("EXPRESS_CASES", 2000),
+        fastrand::Rng::with_seed(setting("EXPRESS_SEED", 1)),
+    );
     let (mut charged, mut refused, mut missed) = (0, 0, Vec::new());
     let mut prober = nginx.connect();
     for case in 0..cases {
@@ -83,11 +105,20 @@ fn every_mailbox_that_express_writes_to_was_charged() {
         for mailbox in mailboxes.iter().filter(|mailbox| is_deliverable(mailbox)) {
             match prober.send(json_email("/probe", mailbox)).status {
                 429 => charged += 1,
-                _ => missed.push(format!("{mailbox} in {}", request.to_bytes().escape_ascii())),
+                _ => missed.push(format!(
+                    "{mailbox} in {}",
+                    request.to_bytes().escape_ascii()
+                )),
             }
         }
     }
-    println!("{cases} requests: {refused} refused as unreadable, {charged} mailboxes charged, {} missed", missed.len());
+    println!(
+        "{cases} requests: {refused} refused as unreadable, {charged} mailboxes charged, {} missed",
+        missed.len()
+    );
     assert!(missed.is_empty(), "not charged:\n{}", missed.join("\n"));
-    assert!(charged > cases / 4, "too few requests reached a mailbox to show anything");
+    assert!(
+        charged > cases / 4,
+        "too few requests reached a mailbox to show anything"
+    );
 }

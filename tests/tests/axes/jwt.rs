@@ -28,7 +28,10 @@ fn config(keys: &str, parameters: &str) -> Config {
 }
 
 fn label(nginx: &Nginx, token: &str) -> String {
-    nginx.send(Request::get("/label").bearer(token)).text().to_owned()
+    nginx
+        .send(Request::get("/label").bearer(token))
+        .text()
+        .to_owned()
 }
 
 fn alice() -> Value {
@@ -37,9 +40,18 @@ fn alice() -> Value {
 
 fn openssl(arguments: &str, input: &str) -> Vec<u8> {
     let mut command = Command::new("openssl");
-    command.args(arguments.split(' ')).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+        .args(arguments.split(' '))
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
     let mut child = command.spawn().expect("openssl");
-    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    child
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(input.as_bytes())
+        .unwrap();
     let output = child.wait_with_output().unwrap();
     assert!(output.status.success(), "{output:?}");
     output.stdout
@@ -61,7 +73,8 @@ impl KeyPair {
         self.derive("pkey -pubout")
     }
 
-    /// In base64url, `length` bytes of the public key's DER, which start `back` bytes before its end.
+    /// In base64url, `length` bytes of the public key's DER, which start `back` bytes before its
+    /// end.
     fn number(&self, back: usize, length: usize) -> String {
         let der = openssl("pkey -pubout -outform DER", &self.0);
         URL_SAFE_NO_PAD.encode(&der[der.len() - back..][..length])
@@ -69,17 +82,38 @@ impl KeyPair {
 
     fn sign(&self, alg: Algorithm, kid: Option<&str>) -> String {
         let pem = self.0.as_bytes();
-        let key = EncodingKey::from_rsa_pem(pem).or(EncodingKey::from_ec_pem(pem)).or(EncodingKey::from_ed_pem(pem));
-        jsonwebtoken::encode(&Header { kid: kid.map(String::from), ..Header::new(alg) }, &alice(), &key.unwrap())
-            .unwrap()
+        let key = EncodingKey::from_rsa_pem(pem)
+            .or(EncodingKey::from_ec_pem(pem))
+            .or(EncodingKey::from_ed_pem(pem));
+        jsonwebtoken::encode(
+            &Header {
+                kid: kid.map(String::from),
+                ..Header::new(alg)
+            },
+            &alice(),
+            &key.unwrap(),
+        )
+        .unwrap()
     }
 }
 
 #[test]
 fn two_users_behind_one_address_have_a_budget_each_whatever_their_tokens() {
     let nginx = config(KEYS, "").workers(2).start();
-    let send = |(user, serial)| nginx.status(Request::get("/").bearer(&signed(&json!({ "sub": user, "jti": serial }))));
-    assert_eq!([("alice", 1), ("alice", 2), ("alice", 3), ("bob", 1), ("bob", 1)].map(send), [200, 200, 429, 200, 200]);
+    let send = |(user, serial)| {
+        nginx.status(Request::get("/").bearer(&signed(&json!({ "sub": user, "jti": serial }))))
+    };
+    assert_eq!(
+        [
+            ("alice", 1),
+            ("alice", 2),
+            ("alice", 3),
+            ("bob", 1),
+            ("bob", 1)
+        ]
+        .map(send),
+        [200, 200, 429, 200, 200]
+    );
     assert_eq!(nginx.status("/"), 200);
 }
 
@@ -87,7 +121,9 @@ fn two_users_behind_one_address_have_a_budget_each_whatever_their_tokens() {
 fn a_token_that_does_not_verify_falls_to_the_next_source() {
     let nginx = config(KEYS, "").start();
     let good = signed(&alice());
-    let [header, payload, signature] = good.split('.').collect::<Vec<_>>()[..] else { panic!() };
+    let [header, payload, signature] = good.split('.').collect::<Vec<_>>()[..] else {
+        panic!()
+    };
     let encode = |value: Value| URL_SAFE_NO_PAD.encode(value.to_string());
     assert_eq!(label(&nginx, &good), "user:alice");
     let bad = [
@@ -104,10 +140,16 @@ fn a_token_that_does_not_verify_falls_to_the_next_source() {
         assert_eq!(label(&nginx, token), ADDRESS, "{token}");
     }
     assert_eq!(
-        bad[..3].iter().map(|token| nginx.status(Request::get("/").bearer(token))).collect::<Vec<_>>(),
+        bad[..3]
+            .iter()
+            .map(|token| nginx.status(Request::get("/").bearer(token)))
+            .collect::<Vec<_>>(),
         [200, 200, 429]
     );
-    assert_eq!(nginx.status(Request::get("/").header("Authorization", &format!("bearer  {good}"))), 200);
+    assert_eq!(
+        nginx.status(Request::get("/").header("Authorization", &format!("bearer  {good}"))),
+        200
+    );
 }
 
 #[test]
@@ -124,25 +166,46 @@ fn a_cached_token_stops_at_its_expiry() {
 #[test]
 fn issuer_and_audience_must_match_when_given() {
     let nginx = config(KEYS, "issuer=https://id.example audience=api").start();
-    let verifies =
-        |(iss, aud): (Value, Value)| label(&nginx, &signed(&json!({ "sub": "a", "iss": iss, "aud": aud }))) != ADDRESS;
+    let verifies = |(iss, aud): (Value, Value)| {
+        label(
+            &nginx,
+            &signed(&json!({ "sub": "a", "iss": iss, "aud": aud })),
+        ) != ADDRESS
+    };
     let issuer = || json!("https://id.example");
-    assert_eq!([(issuer(), json!("api")), (issuer(), json!(["web", "api"]))].map(verifies), [true; 2]);
-    let others =
-        [(issuer(), json!("web")), (issuer(), Value::Null), (json!("x"), json!("api")), (Value::Null, json!("api"))];
+    assert_eq!(
+        [(issuer(), json!("api")), (issuer(), json!(["web", "api"]))].map(verifies),
+        [true; 2]
+    );
+    let others = [
+        (issuer(), json!("web")),
+        (issuer(), Value::Null),
+        (json!("x"), json!("api")),
+        (Value::Null, json!("api")),
+    ];
     assert_eq!(others.map(verifies), [false; 4]);
 }
 
 #[test]
 fn any_claim_is_a_variable() {
     let token = signed(&json!({ "org": { "id": 7 }, "roles": ["a", "b"] }));
-    assert_eq!(config(KEYS, "").start().send(Request::get("/claims").bearer(&token)).text(), "7|a,b|");
+    assert_eq!(
+        config(KEYS, "")
+            .start()
+            .send(Request::get("/claims").bearer(&token))
+            .text(),
+        "7|a,b|"
+    );
 }
 
 #[test]
 fn each_algorithm_verifies_from_pem_a_certificate_and_a_jwks() {
-    let [rsa, ec, ed] =
-        ["RSA -pkeyopt rsa_keygen_bits:2048", "EC -pkeyopt group:P-256", "ED25519"].map(KeyPair::generate);
+    let [rsa, ec, ed] = [
+        "RSA -pkeyopt rsa_keygen_bits:2048",
+        "EC -pkeyopt group:P-256",
+        "ED25519",
+    ]
+    .map(KeyPair::generate);
     let jwks = json!({ "keys": [
         { "kty": "RSA", "use": "enc", "alg": "RSA-OAEP", "n": "AQAB", "e": "AQAB" },
         { "kty": "EC", "crv": "P-521" },
@@ -151,25 +214,49 @@ fn each_algorithm_verifies_from_pem_a_certificate_and_a_jwks() {
         { "kty": "OKP", "crv": "Ed25519", "kid": "e", "x": ed.number(32, 32) },
     ]});
     let pairs = [&rsa, &ec, &ed];
-    let certificates = pairs.map(|pair| pair.derive("req -x509 -key /dev/stdin -subj /CN=test")).concat();
+    let certificates = pairs
+        .map(|pair| pair.derive("req -x509 -key /dev/stdin -subj /CN=test"))
+        .concat();
     let pkcs1_first = rsa.derive("rsa -RSAPublicKey_out") + &ec.public() + &ed.public();
     let tokens = [
         rsa.sign(Algorithm::RS256, Some("r")),
         ec.sign(Algorithm::ES256, Some("any")),
         ed.sign(Algorithm::EdDSA, None),
     ];
-    let public_key_as_secret =
-        jsonwebtoken::encode(&Header::default(), &alice(), &EncodingKey::from_secret(rsa.public().as_bytes()));
-    let bad = [public_key_as_secret.unwrap(), KeyPair::generate("ED25519").sign(Algorithm::EdDSA, None)];
+    let public_key_as_secret = jsonwebtoken::encode(
+        &Header::default(),
+        &alice(),
+        &EncodingKey::from_secret(rsa.public().as_bytes()),
+    );
+    let bad = [
+        public_key_as_secret.unwrap(),
+        KeyPair::generate("ED25519").sign(Algorithm::EdDSA, None),
+    ];
 
     let by_key_id = json!({ "r": rsa.derive("req -x509 -key /dev/stdin -subj /CN=test") });
-    assert_eq!(label(&config(&by_key_id.to_string(), "").start(), &tokens[0]), "user:alice");
+    assert_eq!(
+        label(&config(&by_key_id.to_string(), "").start(), &tokens[0]),
+        "user:alice"
+    );
 
-    for keys in [format!("{jwks:#}"), pairs.map(KeyPair::public).concat(), certificates, pkcs1_first] {
+    for keys in [
+        format!("{jwks:#}"),
+        pairs.map(KeyPair::public).concat(),
+        certificates,
+        pkcs1_first,
+    ] {
         let as_saved_on_windows = format!("\u{FEFF}{}", keys.replace('\n', "\r\n"));
         let nginx = config(&as_saved_on_windows, "").start();
-        assert_eq!(tokens.each_ref().map(|token| label(&nginx, token)), ["user:alice"; 3], "{keys}");
-        assert_eq!(bad.each_ref().map(|token| label(&nginx, token)), [ADDRESS; 2], "{keys}");
+        assert_eq!(
+            tokens.each_ref().map(|token| label(&nginx, token)),
+            ["user:alice"; 3],
+            "{keys}"
+        );
+        assert_eq!(
+            bad.each_ref().map(|token| label(&nginx, token)),
+            [ADDRESS; 2],
+            "{keys}"
+        );
     }
 }
 
@@ -193,12 +280,21 @@ fn a_bad_key_file_fails_the_config_test_without_showing_its_text() {
         ("s3cret", "\"oct\""),
         (r#"{"keys":[{"kty":"oct","k":"s3cret"#, "malformed JSON"),
         (r#"{"keys":[]}"#, "no key"),
-        (r#"{"keys":[{"kty":"oct","k":"s3cret!"}]}"#, "key 1 has a missing or malformed \"k\""),
+        (
+            r#"{"keys":[{"kty":"oct","k":"s3cret!"}]}"#,
+            "key 1 has a missing or malformed \"k\"",
+        ),
         (r#"{"keys":[{"kty":"oct","k":""}]}"#, "\"k\""),
         (&ed.0, "private key"),
         (&ed.public()[..70], "malformed PEM"),
-        (&KeyPair::generate("RSA -pkeyopt rsa_keygen_bits:1024").public(), "2048"),
-        (&KeyPair::generate("EC -pkeyopt group:P-521").public(), "P-256"),
+        (
+            &KeyPair::generate("RSA -pkeyopt rsa_keygen_bits:1024").public(),
+            "2048",
+        ),
+        (
+            &KeyPair::generate("EC -pkeyopt group:P-521").public(),
+            "P-256",
+        ),
     ];
     for (keys, reason) in cases {
         config(keys, "").assert_refused(&["keys\"", reason]);
@@ -208,16 +304,29 @@ fn a_bad_key_file_fails_the_config_test_without_showing_its_text() {
 
 #[test]
 fn a_short_secret_is_taken_with_a_warning_that_does_not_show_it() {
-    let said = |digits: usize| config(&format!(r#"{{"kty":"oct","k":"{}"}}"#, "A".repeat(digits)), "").check().unwrap();
+    let said = |digits: usize| {
+        config(
+            &format!(r#"{{"kty":"oct","k":"{}"}}"#, "A".repeat(digits)),
+            "",
+        )
+        .check()
+        .unwrap()
+    };
     let (of_31_bytes, of_32_bytes) = (said(42), said(43));
-    assert!(of_31_bytes.contains("shared secret under 32 bytes") && !of_31_bytes.contains("AAAA"), "{of_31_bytes}");
+    assert!(
+        of_31_bytes.contains("shared secret under 32 bytes") && !of_31_bytes.contains("AAAA"),
+        "{of_31_bytes}"
+    );
     assert!(!of_32_bytes.contains("shared secret"), "{of_32_bytes}");
 }
 
 #[test]
 fn a_claim_is_empty_when_it_could_break_a_header_and_no_log_shows_the_token() {
     let mut nginx = config(KEYS, "").start();
-    assert_eq!(label(&nginx, &signed(&json!({ "sub": "a\r\nX-Admin: 1" }))), ADDRESS);
+    assert_eq!(
+        label(&nginx, &signed(&json!({ "sub": "a\r\nX-Admin: 1" }))),
+        ADDRESS
+    );
     let token = signed(&alice());
     nginx.exhaust(Request::get("/").bearer(&token));
     nginx.stop();
@@ -238,7 +347,10 @@ fn among_forged_tokens_a_spent_address_is_refused_before_the_next_is_verified() 
     let with = |token: String| nginx.send(Request::get("/").bearer(&token));
     let (good, mut numbers) = (signed(&json!({ "sub": "alice" })), 0..);
     let mut next_forged = || with(forged(&json!({ "sub": numbers.next() })));
-    assert_eq!([next_forged(), next_forged(), with(good.clone())].map(|it| it.remaining("address")), [2, 1, 0]);
+    assert_eq!(
+        [next_forged(), next_forged(), with(good.clone())].map(|it| it.remaining("address")),
+        [2, 1, 0]
+    );
     // The limit that reads the token is listed only if it was asked.
     limit_id_tests::wait_until("a refusal that spares the token", || {
         next_forged().policy_names("RateLimit") == ["address"]

@@ -27,11 +27,24 @@ fn free_and_pro_from_a_token_pass_two_and_five_from_one_zone() {
          server { %listen%; location / { limit_id zone=plan; proxy_pass http://%upstream%; } }",
     );
     let nginx = config.file("keys", KEYS).start();
-    let passed = |token: String| nginx.connect().count_status(200, vec![Request::get("/").bearer(&token); 8]);
-    let (free, pro) = (json!({ "sub": "a", "plan": "free" }), json!({ "sub": "b", "plan": "pro" }));
-    assert_eq!([signed(&free), signed(&pro), forged(&pro)].map(passed), [2, 5, 2]);
+    let passed = |token: String| {
+        nginx
+            .connect()
+            .count_status(200, vec![Request::get("/").bearer(&token); 8])
+    };
+    let (free, pro) = (
+        json!({ "sub": "a", "plan": "free" }),
+        json!({ "sub": "b", "plan": "pro" }),
+    );
+    assert_eq!(
+        [signed(&free), signed(&pro), forged(&pro)].map(passed),
+        [2, 5, 2]
+    );
     let refusal = nginx.send(Request::get("/").bearer(&signed(&pro)));
-    assert_eq!(refusal.policy("RateLimit-Policy", "plan").integer("q"), Some(5));
+    assert_eq!(
+        refusal.policy("RateLimit-Policy", "plan").integer("q"),
+        Some(5)
+    );
 }
 
 #[test]
@@ -58,7 +71,10 @@ fn burst_may_be_a_variable() {
 
 #[test]
 fn concurrency_may_be_a_variable_on_the_zone_or_the_limit() {
-    for nginx in [start("concurrent=$http_plan", ""), start("concurrent=1", "concurrent=$http_plan")] {
+    for nginx in [
+        start("concurrent=$http_plan", ""),
+        start("concurrent=1", "concurrent=$http_plan"),
+    ] {
         let _held = nginx.begin_held(Request::get("/hold").header("Plan", "1"));
         assert_eq!([nginx.status(on("1")), nginx.status(on("2"))], [429, 200]);
     }
@@ -83,7 +99,15 @@ fn an_empty_or_malformed_limit_gives_500_and_is_quoted_in_the_log() {
     ];
     for (limit, parameters) in places {
         let nginx = start(limit, parameters);
-        assert_eq!([nginx.status("/"), nginx.status(on("plenty")), nginx.status(on("-1"))], [500; 3], "{limit}");
+        assert_eq!(
+            [
+                nginx.status("/"),
+                nginx.status(on("plenty")),
+                nginx.status(on("-1"))
+            ],
+            [500; 3],
+            "{limit}"
+        );
         assert!(nginx.wait_for_log("\"plenty\"").contains("\"plan\""));
         assert_eq!(nginx.upstream().count(), 0);
     }
@@ -102,11 +126,17 @@ fn a_visit_to_another_plan_erases_nothing_and_that_plan_renews_by_itself() {
     let cases = [
         ("quota=$http_plan", "", ["10/month", "0/1s", "12/1s"]),
         ("quota=$http_plan", "", ["10/1h", "0/1s", "12/second"]),
-        ("rate=$http_plan", "burst=9 nodelay", ["1r/d", "1000r/s", "20r/s"]),
+        (
+            "rate=$http_plan",
+            "burst=9 nodelay",
+            ["1r/d", "1000r/s", "20r/s"],
+        ),
     ];
     in_parallel(3 * cases.len(), |case| {
-        let (store, (limit, line, [own, blocked, trial])) =
-            (["", "store=fleet", "store=fleet lease"][case % 3], cases[case / 3]);
+        let (store, (limit, line, [own, blocked, trial])) = (
+            ["", "store=fleet", "store=fleet lease"][case % 3],
+            cases[case / 3],
+        );
         let http = format!(
             "limit_id_zone all zone=z{case}:64k {limit} {store};
              server {{
@@ -118,7 +148,10 @@ fn a_visit_to_another_plan_erases_nothing_and_that_plan_renews_by_itself() {
         let nginx = node(&format!("{} timeout=30s", redis.url()), &http).start();
         assert_eq!(nginx.connect().count_status(200, vec![on(own); 11]), 10);
         nginx.status(on(blocked));
-        assert_eq!(nginx.status(Request::get("/free").header("Plan", trial)), 200);
+        assert_eq!(
+            nginx.status(Request::get("/free").header("Plan", trial)),
+            200
+        );
         for _ in 0..25 {
             nginx.wait_for_status(on(trial), 200);
         }

@@ -15,7 +15,12 @@ const KEY: &str = "json=/email form=email as=email max_body=256k";
 const MAX_BODY: usize = 256 * 1024;
 
 fn recipients(count: usize) -> Request {
-    json_email("/", &(0..count).map(|n| format!("s3cret{n}@x,")).collect::<String>())
+    json_email(
+        "/",
+        &(0..count)
+            .map(|n| format!("s3cret{n}@x,"))
+            .collect::<String>(),
+    )
 }
 
 fn of_size(size: usize) -> Request {
@@ -29,26 +34,62 @@ fn typed(content_type: &str, body: impl Into<Vec<u8>>) -> Request {
 
 /// Each with its status, and a word of its reason.
 fn unreadable() -> Vec<(Request, u16, &'static str)> {
-    let utf_16: Vec<u8> = r#"{"email":"s3cret@x"}"#.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf_16: Vec<u8> =
+        r#"{"email":"s3cret@x"}"#.encode_utf16().flat_map(u16::to_le_bytes).collect();
     vec![
-        (json("/", "[".repeat(100_000) + &"]".repeat(100_000)), 400, "nested"),
+        (
+            json("/", "[".repeat(100_000) + &"]".repeat(100_000)),
+            400,
+            "nested",
+        ),
         (recipients(65), 400, "64"),
         (of_size(MAX_BODY + 1), 413, "262144"),
         (of_size(MAX_BODY + 1).chunked(4096), 413, "262144"),
         (json("/", r#"{"email":"s3cret@x""#), 400, "malformed JSON"),
         (json("/", r#"{"email":"s3cret@x"} junk"#), 400, "column 22"),
         (json("/", utf_16), 400, "UTF-16"),
-        (typed("application/json; charset=utf-7", "{}"), 400, "charset"),
-        (json_email("/", "s3cret@x").header("Content-Encoding", "gzip"), 415, "compressed"),
-        (typed(JSON, "{}").header("Content-Type", FORM), 400, "Content-Type"),
-        (typed("text/xml", "<email>s3cret@x</email>"), 400, "not JSON"),
+        (
+            typed("application/json; charset=utf-7", "{}"),
+            400,
+            "charset",
+        ),
+        (
+            json_email("/", "s3cret@x").header("Content-Encoding", "gzip"),
+            415,
+            "compressed",
+        ),
+        (
+            typed(JSON, "{}").header("Content-Type", FORM),
+            400,
+            "Content-Type",
+        ),
+        (
+            typed("text/xml", "<email>s3cret@x</email>"),
+            400,
+            "not JSON",
+        ),
         (Request::post("/", "email=s3cret@x"), 400, "Content-Type"),
         (typed(MULTIPART, "--B0\r\ns3cret"), 400, "multipart"),
         (form("/", "email=s3cret%E9@x"), 400, "UTF-8"),
-        (typed(&format!("{FORM}; charset=iso-8859-1"), "email=s3cret%C3%A9@x"), 400, "charset"),
-        (json_email("/", "s. 3. c. r. e. t. 1. 2@x"), 400, "broken up"),
+        (
+            typed(
+                &format!("{FORM}; charset=iso-8859-1"),
+                "email=s3cret%C3%A9@x",
+            ),
+            400,
+            "charset",
+        ),
+        (
+            json_email("/", "s. 3. c. r. e. t. 1. 2@x"),
+            400,
+            "broken up",
+        ),
         (json_email("/", &"s3cret@x,".repeat(2000)), 400, "16384"),
-        (json_email("/", &format!("s3cret@{}", "\u{FDFA}".repeat(5000))), 400, "16384"),
+        (
+            json_email("/", &format!("s3cret@{}", "\u{FDFA}".repeat(5000))),
+            400,
+            "16384",
+        ),
     ]
 }
 
@@ -60,7 +101,10 @@ fn assert_says(response: &Response, status: u16, reason: &str) {
         "{reason}"
     );
     let problem = response.json();
-    assert!(problem["status"] == status && problem["detail"].as_str().unwrap().contains(reason), "{reason}: {problem}");
+    assert!(
+        problem["status"] == status && problem["detail"].as_str().unwrap().contains(reason),
+        "{reason}: {problem}"
+    );
     assert_eq!(response.header("Retry-After"), None);
 }
 
@@ -74,7 +118,11 @@ fn each_is_refused_with_its_reason_and_without_its_text() {
     }
     assert_eq!(nginx.upstream().count(), 0);
     assert!(!nginx.error_log().contains("s3cret"));
-    assert_eq!(nginx.status(recipients(64)), 200, "a refusal charged something");
+    assert_eq!(
+        nginx.status(recipients(64)),
+        200,
+        "a refusal charged something"
+    );
 }
 
 #[test]
@@ -90,8 +138,12 @@ fn each_is_refused_over_http2_too() {
 fn a_body_of_exactly_max_body_is_read_and_the_default_is_one_mebibyte() {
     for (key, size) in [(KEY, MAX_BODY), ("json=/email", 1 << 20)] {
         let nginx = start(key, "limit_id zone=inbox; client_max_body_size 2m");
-        let statuses =
-            [of_size(size), of_size(size).chunked(4096), of_size(size + 1)].map(|request| nginx.status(request));
+        let statuses = [
+            of_size(size),
+            of_size(size).chunked(4096),
+            of_size(size + 1),
+        ]
+        .map(|request| nginx.status(request));
         assert_eq!(statuses, [200, 429, 413]);
     }
 }
@@ -99,16 +151,30 @@ fn a_body_of_exactly_max_body_is_read_and_the_default_is_one_mebibyte() {
 #[test]
 fn a_body_announced_as_too_large_or_compressed_is_never_asked_for() {
     let nginx = start(KEY, "limit_id zone=inbox");
-    let announced =
-        |length| Request::new("POST", "/").header("Expect", "100-continue").header("Content-Length", length);
+    let announced = |length| {
+        Request::new("POST", "/")
+            .header("Expect", "100-continue")
+            .header("Content-Length", length)
+    };
     assert_eq!(nginx.status(announced("262145")), 413);
-    assert_eq!(nginx.status(announced("10").header("Content-Encoding", "br")), 415);
+    assert_eq!(
+        nginx.status(announced("10").header("Content-Encoding", "br")),
+        415
+    );
 }
 
 #[test]
 fn a_key_reads_only_the_formats_that_it_names() {
-    assert_says(&start("json=/email", "limit_id zone=inbox").send(form("/", "email=a@x")), 400, "not JSON");
-    assert_says(&start("form=email", "limit_id zone=inbox").send(json_email("/", "a@x")), 400, "not a form");
+    assert_says(
+        &start("json=/email", "limit_id zone=inbox").send(form("/", "email=a@x")),
+        400,
+        "not JSON",
+    );
+    assert_says(
+        &start("form=email", "limit_id zone=inbox").send(json_email("/", "a@x")),
+        400,
+        "not a form",
+    );
 }
 
 #[test]
@@ -119,8 +185,10 @@ fn an_empty_body_is_no_error_unless_the_field_is_required() {
         typed(MULTIPART, ""),
         json("/", "").header("Content-Encoding", "gzip"),
     ];
-    let (optional, required) =
-        (start(KEY, "limit_id zone=inbox"), start("json=/email required", "limit_id zone=inbox"));
+    let (optional, required) = (
+        start(KEY, "limit_id zone=inbox"),
+        start("json=/email required", "limit_id zone=inbox"),
+    );
     for request in empties {
         assert_eq!(optional.status(&request), 200);
         assert_says(&required.send(request), 400, "/email");
@@ -129,7 +197,10 @@ fn an_empty_body_is_no_error_unless_the_field_is_required() {
 
 #[test]
 fn a_dry_run_refuses_none_and_passes_each_body_on() {
-    for limit in ["limit_id zone=inbox dry_run", "limit_id zone=inbox; limit_id_dry_run on"] {
+    for limit in [
+        "limit_id zone=inbox dry_run",
+        "limit_id zone=inbox; limit_id_dry_run on",
+    ] {
         let nginx = start(&format!("{KEY} required"), limit);
         for (request, _, reason) in unreadable() {
             assert_eq!(nginx.status(request), 200, "{reason}");
@@ -165,7 +236,13 @@ fn each_key_keeps_its_own_max_body() {
     );
     let send = |(path, size)| nginx.status(json(path, " ".repeat(size) + "{}").chunked(512));
     assert_eq!(
-        [("/both", 500), ("/both", 2_000), ("/trial", 2_000), ("/trial", 200_000)].map(send),
+        [
+            ("/both", 500),
+            ("/both", 2_000),
+            ("/trial", 2_000),
+            ("/trial", 200_000)
+        ]
+        .map(send),
         [200, 413, 200, 413]
     );
 }

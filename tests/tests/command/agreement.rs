@@ -18,13 +18,26 @@ const OURS: &str = "$limit_id_status $limit_id_name";
 fn assert_agreement(nginx: &Nginx, count: usize, context: &str) -> Vec<String> {
     let logged = nginx.wait_for_lines("all.log", count);
     let replayed = text_of(
-        command().args(["replay", "nginx.conf", "all.log", "--each"]).current_dir(nginx.dir()).output().unwrap(),
+        command()
+            .args(["replay", "nginx.conf", "all.log", "--each"])
+            .current_dir(nginx.dir())
+            .output()
+            .unwrap(),
     );
-    let end = |line: &str| line.rsplit(' ').take(2).map(str::to_owned).collect::<Vec<_>>();
+    let end = |line: &str| {
+        line.rsplit(' ')
+            .take(2)
+            .map(str::to_owned)
+            .collect::<Vec<_>>()
+    };
     assert_eq!(replayed.lines().count(), count);
     for (logged, replayed) in logged.iter().zip(replayed.lines()) {
         let from = usize::from(logged.ends_with(" stock"));
-        assert_eq!(end(logged)[from..], end(replayed)[from..], "{logged}\n{replayed}\n{context}");
+        assert_eq!(
+            end(logged)[from..],
+            end(replayed)[from..],
+            "{logged}\n{replayed}\n{context}"
+        );
     }
     logged.iter().map(|line| end(line).remove(1)).collect()
 }
@@ -55,7 +68,11 @@ fn servers(random: &mut Rng, limits: fn(&mut Rng) -> String) -> String {
         server { listen %address%; server_name ~^two\\d; % location / { % proxy_pass http://%upstream%; } }";
     let mut parts = text.split("% ").flat_map(|part| part.split("%\n"));
     let fill = |text: String, part: &str| {
-        if text.ends_with(|it: char| it.is_alphabetic()) { text + "% " + part } else { text + &limits(random) + part }
+        if text.ends_with(|it: char| it.is_alphabetic()) {
+            text + "% " + part
+        } else {
+            text + &limits(random) + part
+        }
     };
     let first = parts.next().unwrap().to_owned();
     parts.fold(first, fill)
@@ -69,11 +86,19 @@ fn send_traffic(nginx: &Nginx, random: &mut Rng, count: usize) {
     let paths = "/ /exact /api /api/a /api/slow /api/fast /api/b.php /old/slow /static/c.php /D.PHP /ping /moved /app/e /named/f \
                  /hidden /?go=away /%65xact //api/../exact";
     for _ in 0..count {
-        let request =
-            Request::new(pick(random, &["GET", "GET", "POST"]), pick(random, &paths.split(' ').collect::<Vec<_>>()))
-                .header("Host", pick(random, &["one.test", "a.one.test:80", "two2.test", "other.test"]))
-                .header("User", pick(random, &["ann", "bob", "p\"ro", ""]))
-                .header("Want", pick(random, &["200", "200", "404", "500"]));
+        let request = Request::new(
+            pick(random, &["GET", "GET", "POST"]),
+            pick(random, &paths.split(' ').collect::<Vec<_>>()),
+        )
+        .header(
+            "Host",
+            pick(
+                random,
+                &["one.test", "a.one.test:80", "two2.test", "other.test"],
+            ),
+        )
+        .header("User", pick(random, &["ann", "bob", "p\"ro", ""]))
+        .header("Want", pick(random, &["200", "200", "404", "500"]));
         nginx.send(request.from_address(pick(random, &["127.0.4.1", "127.0.4.2", "127.0.1.3"])));
     }
 }
@@ -89,8 +114,12 @@ fn over_random_configs_of_ours() {
             "zone=kinds|zone=kinds refund=404",
         ];
         let mut line = |choices: &str| {
-            (random.u8(..4) == 0)
-                .then(|| format!("limit_id {}; ", pick(random, &choices.split('|').collect::<Vec<_>>())))
+            (random.u8(..4) == 0).then(|| {
+                format!(
+                    "limit_id {}; ",
+                    pick(random, &choices.split('|').collect::<Vec<_>>())
+                )
+            })
         };
         lines.into_iter().filter_map(&mut line).collect()
     };
@@ -113,24 +142,44 @@ fn over_random_configs_of_ours() {
         );
         let nginx = Nginx::start(&*http);
         send_traffic(&nginx, &mut random, 250);
-        assert!(assert_agreement(&nginx, 250, &http).iter().any(|it| it.starts_with("REJECTED")));
+        assert!(
+            assert_agreement(&nginx, 250, &http)
+                .iter()
+                .any(|it| it.starts_with("REJECTED"))
+        );
     }
 }
 
 #[test]
 fn over_random_configs_of_stock() {
     let limits = |random: &mut Rng| {
-        let lines =
-            ["limit_req zone=a burst=9 nodelay;", "limit_req zone=b burst=14 nodelay;", "limit_req_dry_run on;"];
-        lines.into_iter().zip([3, 3, 9]).filter(|(_, odds)| random.u8(..odds) == 0).map(|(line, _)| line).collect()
+        let lines = [
+            "limit_req zone=a burst=9 nodelay;",
+            "limit_req zone=b burst=14 nodelay;",
+            "limit_req_dry_run on;",
+        ];
+        lines
+            .into_iter()
+            .zip([3, 3, 9])
+            .filter(|(_, odds)| random.u8(..odds) == 0)
+            .map(|(line, _)| line)
+            .collect()
     };
     for seed in 0..8 {
         let mut random = Rng::with_seed(seed);
         let zones = "limit_req_zone $binary_remote_addr zone=a:1m rate=1r/m; limit_req_zone $binary_remote_addr zone=b:1m rate=1r/m;";
-        let http = format!("{} {zones} {}", logging("$limit_req_status stock", ""), servers(&mut random, limits));
+        let http = format!(
+            "{} {zones} {}",
+            logging("$limit_req_status stock", ""),
+            servers(&mut random, limits)
+        );
         let nginx = Config::new(&*http).without_module().start();
         send_traffic(&nginx, &mut random, 200);
-        assert!(assert_agreement(&nginx, 200, &http).iter().any(|it| it.starts_with("REJECTED")));
+        assert!(
+            assert_agreement(&nginx, 200, &http)
+                .iter()
+                .any(|it| it.starts_with("REJECTED"))
+        );
     }
 }
 
@@ -139,10 +188,15 @@ fn over_an_example_whose_keys_are_logged_as_labels() {
     let edit = format!("http {{ {}", logging(OURS, "\"$recipient\""));
     let example = Example::start_edited("signup.conf", &[("http {", &edit)]);
     for number in 0..30 {
-        let request = Request::post("/signup", format!(r#"{{"email": "user{}@example.org"}}"#, number % 4));
-        example
-            .nginx
-            .send(request.header("Content-Type", "application/json").from_address(&format!("127.0.4.{}", number + 1)));
+        let request = Request::post(
+            "/signup",
+            format!(r#"{{"email": "user{}@example.org"}}"#, number % 4),
+        );
+        example.nginx.send(
+            request
+                .header("Content-Type", "application/json")
+                .from_address(&format!("127.0.4.{}", number + 1)),
+        );
     }
     assert!(assert_agreement(&example.nginx, 30, "").contains(&"REJECTED".to_owned()));
 }
@@ -166,15 +220,25 @@ fn with_slots_a_queue_and_a_delay() {
     let mut open = vec![nginx.begin_held("/"), nginx.begin_held("/")];
     pause();
     open.push(nginx.begin("/"));
-    wait_until("a waiter", || nginx.send("/limits/zones/slots").json()["queue"]["depth"] == 1);
+    wait_until("a waiter", || {
+        nginx.send("/limits/zones/slots").json()["queue"]["depth"] == 1
+    });
     pause();
     assert_eq!(
-        [nginx.status("/"), nginx.status("/now"), nginx.status("/rate"), nginx.status("/rate")],
+        [
+            nginx.status("/"),
+            nginx.status("/now"),
+            nginx.status("/rate"),
+            nginx.status("/rate")
+        ],
         [429, 429, 200, 200]
     );
     pause();
     nginx.upstream().reply_with(|_| Reply::ok());
     nginx.upstream().release();
     let statuses = assert_agreement(&nginx, 7, "");
-    assert!(statuses.iter().filter(|it| *it == "REJECTED").count() == 2 && statuses.contains(&"DELAYED".to_owned()));
+    assert!(
+        statuses.iter().filter(|it| *it == "REJECTED").count() == 2
+            && statuses.contains(&"DELAYED".to_owned())
+    );
 }

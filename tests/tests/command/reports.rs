@@ -16,7 +16,13 @@ fn each_suggested_limit_refuses_as_many_callers_as_it_says() {
         )
     };
     let log: String = (0..8000).map(line).collect();
-    let zones = ["rate=1r/s;", "quota=9/minute;", "quota=9/30s;", "quota=9/30s sliding;", "concurrent=9;"];
+    let zones = [
+        "rate=1r/s;",
+        "quota=9/minute;",
+        "quota=9/30s;",
+        "quota=9/30s sliding;",
+        "concurrent=9;",
+    ];
     for zone in zones.map(|limit| format!("limit_id_zone $remote_addr zone=z:1m {limit}")) {
         let conf = format!(
             "log_format f '$msec $request_time $remote_addr \"$request\"'; {zone} server {{ limit_id zone=z; }}"
@@ -25,31 +31,57 @@ fn each_suggested_limit_refuses_as_many_callers_as_it_says() {
         let suggested = files.json("suggest conf log")["suggestions"][0].clone();
         for limit in suggested["limits"].as_array().unwrap() {
             let line = limit["line"].as_str().unwrap();
-            let changed =
-                conf.replace(if line.starts_with("limit_id_zone") { &zone } else { "limit_id zone=z;" }, line);
-            let refused = Files::new(&changed, &log).json("replay conf log")["zones"][0]["callers_refused"].clone();
+            let changed = conf.replace(
+                if line.starts_with("limit_id_zone") {
+                    &zone
+                } else {
+                    "limit_id zone=z;"
+                },
+                line,
+            );
+            let refused =
+                Files::new(&changed, &log).json("replay conf log")["zones"][0]["callers_refused"]
+                    .clone();
             assert_eq!(refused, limit["callers_refused"], "{line}");
             assert!(
                 refused.as_f64().unwrap()
-                    <= suggested["callers"].as_f64().unwrap() * (100.0 - limit["percent"].as_f64().unwrap()) / 100.0
+                    <= suggested["callers"].as_f64().unwrap()
+                        * (100.0 - limit["percent"].as_f64().unwrap())
+                        / 100.0
                         + 1e-6
             );
         }
-        assert!(suggested["limits"][0]["callers_refused"].as_u64() > Some(0), "{suggested}");
+        assert!(
+            suggested["limits"][0]["callers_refused"].as_u64() > Some(0),
+            "{suggested}"
+        );
     }
 }
 
 #[test]
 fn a_change_is_held_against_the_old_config_and_can_fail_a_build() {
-    let files =
-        Files::new(TWO_AN_HOUR, &combined("::1", 0, "/").repeat(10)).with("old", TWO_AN_HOUR.replace("2/1h", "3/1h"));
+    let files = Files::new(TWO_AN_HOUR, &combined("::1", 0, "/").repeat(10))
+        .with("old", TWO_AN_HOUR.replace("2/1h", "3/1h"));
     assert_eq!(
         files.json("replay conf log --against old")["against"].to_string(),
         r#"{"newly_refused":1,"no_longer_refused":0,"refused":7}"#
     );
-    assert!(files.text("replay conf log --against old --each").contains("T09:00:00.200Z / REJECTED z PASSED -\n"));
-    let code = |more| files.run(&format!("replay conf log --fail-above {more}")).status.code().unwrap();
-    assert_eq!(["79%", "80%", "9% --against old", "10% --against old", "1"].map(code), [1, 0, 1, 0, 2]);
+    assert!(
+        files
+            .text("replay conf log --against old --each")
+            .contains("T09:00:00.200Z / REJECTED z PASSED -\n")
+    );
+    let code = |more| {
+        files
+            .run(&format!("replay conf log --fail-above {more}"))
+            .status
+            .code()
+            .unwrap()
+    };
+    assert_eq!(
+        ["79%", "80%", "9% --against old", "10% --against old", "1"].map(code),
+        [1, 0, 1, 0, 2]
+    );
 }
 
 #[test]
@@ -57,25 +89,55 @@ fn every_example_is_explained() {
     for entry in repository_root().join("nginx-conf").read_dir().unwrap() {
         let path = entry.unwrap().path();
         if path.extension().is_some_and(|it| it == "conf") {
-            assert!(text_of(command().arg("explain").arg(&path).output().unwrap()).contains("location "), "{path:?}");
+            assert!(
+                text_of(command().arg("explain").arg(&path).output().unwrap())
+                    .contains("location "),
+                "{path:?}"
+            );
         }
     }
     let files = Files::new(&TWO_AN_HOUR.replace("zone=z;", "\nzone=y;"), "");
-    assert!(files.error("explain conf").contains("unknown zone \"y\": no \"limit_id_zone\" defines it in conf:1"));
+    assert!(
+        files
+            .error("explain conf")
+            .contains("unknown zone \"y\": no \"limit_id_zone\" defines it in conf:1")
+    );
 }
 
 #[test]
 fn the_readme_shows_what_it_prints() {
     let readme = std::fs::read_to_string(repository_root().join("README.md")).unwrap();
-    let (arguments, shown) =
-        readme.split_once("$ limit-id ").unwrap().1.split_once("```").unwrap().0.split_once('\n').unwrap();
-    assert_eq!(text_of(command().args(arguments.split(' ')).current_dir(repository_root()).output().unwrap()), shown);
+    let (arguments, shown) = readme
+        .split_once("$ limit-id ")
+        .unwrap()
+        .1
+        .split_once("```")
+        .unwrap()
+        .0
+        .split_once('\n')
+        .unwrap();
+    assert_eq!(
+        text_of(
+            command()
+                .args(arguments.split(' '))
+                .current_dir(repository_root())
+                .output()
+                .unwrap()
+        ),
+        shown
+    );
 }
 
 #[test]
 fn it_has_help_completions_and_a_man_page() {
     for arguments in ["replay --help", "completions bash", "man"] {
-        assert!(Files::new("", "").text(arguments).replace('\\', "").contains("--fail-above"), "{arguments}");
+        assert!(
+            Files::new("", "")
+                .text(arguments)
+                .replace('\\', "")
+                .contains("--fail-above"),
+            "{arguments}"
+        );
     }
 }
 
@@ -85,8 +147,16 @@ fn no_text_of_a_configuration_can_drive_the_terminal() {
                 limit_id_zone $remote_addr\x1b[2J zone=y:1m quota=1/1h;
                 server { server_name a\x1b[2J; location /\x1b[2J { } limit_id zone=z; limit_id zone=y; }";
     let files = Files::new(conf, &combined("10.0.0.1", 0, "/"));
-    for arguments in ["replay conf log", "suggest conf log", "explain conf", "explain conf http://a/"] {
+    for arguments in [
+        "replay conf log",
+        "suggest conf log",
+        "explain conf",
+        "explain conf http://a/",
+    ] {
         let text = files.text(arguments);
-        assert!(!text.contains('\x1b') && text.contains("\\u{1b}[2J"), "{arguments}: {text}");
+        assert!(
+            !text.contains('\x1b') && text.contains("\\u{1b}[2J"),
+            "{arguments}: {text}"
+        );
     }
 }

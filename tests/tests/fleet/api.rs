@@ -3,7 +3,9 @@
 use limit_id_tests::redis::{Redis, node};
 use limit_id_tests::{Nginx, Request, assert_counts_down_from, wait_until};
 
-use super::{DOWN, one_node, patient, pause, race, resume, start, wait_for_held_call, wait_until_up};
+use super::{
+    DOWN, one_node, patient, pause, race, resume, start, wait_for_held_call, wait_until_up,
+};
 
 const HTTP: &str = "limit_id_key $user $arg_user authorization;
                     limit_id_zone $user zone=quota:64k  quota=2/1h   store=fleet;
@@ -28,11 +30,18 @@ fn forgive(nginx: &Nginx, zone: &str) -> u16 {
 
 fn metric(nginx: &Nginx, series: &str) -> u64 {
     let metrics = nginx.send("/limits/metrics");
-    metrics.text().lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok()).expect(series)
+    metrics
+        .text()
+        .lines()
+        .find_map(|line| line.strip_prefix(series)?.trim().parse().ok())
+        .expect(series)
 }
 
 fn calls(nginx: &Nginx, result: &str) -> u64 {
-    metric(nginx, &format!("limit_id_store_calls_total{{store=\"fleet\",result=\"{result}\"}}"))
+    metric(
+        nginx,
+        &format!("limit_id_store_calls_total{{store=\"fleet\",result=\"{result}\"}}"),
+    )
 }
 
 #[test]
@@ -42,26 +51,40 @@ fn any_node_tells_what_a_key_has_spent() {
     assert_eq!(other.send(alice_in("quota")).json()["spent"], 0);
     assert_eq!(one.statuses("/?user=alice", 3), [200, 200, 429]);
     let _held = one.begin_held("/hold?user=alice");
-    let [quota, rate, slots] = ["quota", "rate", "slots"].map(|zone| other.send(alice_in(zone)).json());
-    assert_eq!([&quota["spent"], &rate["spent"], &slots["spent"]], [2, 2, 1]);
+    let [quota, rate, slots] =
+        ["quota", "rate", "slots"].map(|zone| other.send(alice_in(zone)).json());
+    assert_eq!(
+        [&quota["spent"], &rate["spent"], &slots["spent"]],
+        [2, 2, 1]
+    );
     assert_counts_down_from(3601, quota["clears_in"].as_i64().unwrap());
     assert_counts_down_from(7200, rate["clears_in"].as_i64().unwrap());
 
     assert_eq!(one.status(Request::get("/").bearer("token")), 200);
-    assert_eq!(other.send(Request::post("/limits/zones/quota/lookup", "token")).json()["spent"], 1);
+    assert_eq!(
+        other
+            .send(Request::post("/limits/zones/quota/lookup", "token"))
+            .json()["spent"],
+        1
+    );
 }
 
 #[test]
 fn a_forgiven_key_passes_at_once_on_that_node_and_soon_on_the_others() {
     let redis = Redis::start();
-    let nodes = [start(node(&patient(&redis.url()), HTTP).workers(4)), one_node(&redis.url(), HTTP)];
+    let nodes = [
+        start(node(&patient(&redis.url()), HTTP).workers(4)),
+        one_node(&redis.url(), HTTP),
+    ];
     // After a flood, every worker remembers the refusal.
     assert_eq!(race(&nodes, 2000, |_| "/?user=alice".into()), 2);
     for _ in 0..3 {
         assert_eq!(forgive(&nodes[0], "quota"), 200);
         assert_eq!(nodes[0].status("/?user=alice"), 200);
     }
-    limit_id_tests::wait_within(1, "the other node", || nodes[1].status("/?user=alice") == 200);
+    limit_id_tests::wait_within(1, "the other node", || {
+        nodes[1].status("/?user=alice") == 200
+    });
 }
 
 #[test]
@@ -89,9 +112,15 @@ fn a_refund_from_before_a_pardon_does_not_credit_the_next_window() {
          }",
     );
     let mut refunded = nginx.begin_held("/hold?user=alice");
-    assert_eq!((forgive(&nginx, "quota"), nginx.status("/?user=alice")), (200, 200));
+    assert_eq!(
+        (forgive(&nginx, "quota"), nginx.status("/?user=alice")),
+        (200, 200)
+    );
     nginx.upstream().release();
-    assert_eq!((refunded.response().status, nginx.status("/?user=alice")), (200, 429));
+    assert_eq!(
+        (refunded.response().status, nginx.status("/?user=alice")),
+        (200, 429)
+    );
 }
 
 #[test]
@@ -114,11 +143,17 @@ fn metrics_follow_the_stores_health_and_outlast_a_reload() {
     let is_up = |nginx: &Nginx| metric(nginx, "limit_id_store_up{store=\"fleet\"}");
     assert_eq!(nginx.statuses("/?user=alice", 2), [200, 200]);
     assert_eq!((is_up(&nginx), calls(&nginx, "answered")), (1, 2));
-    assert_eq!(nginx.send("/limits/zones").json()["zones"][0]["store"], "fleet");
+    assert_eq!(
+        nginx.send("/limits/zones").json()["zones"][0]["store"],
+        "fleet"
+    );
 
     redis.kill();
     nginx.wait_for_log(DOWN);
-    assert_eq!((nginx.status(alice_in("quota")), forgive(&nginx, "quota")), (503, 503));
+    assert_eq!(
+        (nginx.status(alice_in("quota")), forgive(&nginx, "quota")),
+        (503, 503)
+    );
     assert_eq!((is_up(&nginx), calls(&nginx, "skipped")), (0, 2));
 
     redis.restart();

@@ -31,13 +31,18 @@ fn site(redis: &Redis, (limit, line): (&str, &str), store: &str) -> Config {
 }
 
 fn passed(nginx: &Nginx, user: &str, tries: usize) -> usize {
-    nginx.connect().count_status(200, vec![format!("/?user={user}"); tries])
+    nginx
+        .connect()
+        .count_status(200, vec![format!("/?user={user}"); tries])
 }
 
 #[track_caller]
 fn wait_until_spent(nginx: &Nginx, user: &str, count: u64) {
     wait_within(2, "the store's count", || {
-        nginx.send(format!("/limits/zones/z/keys/user:{user}")).json()["spent"] == count
+        nginx
+            .send(format!("/limits/zones/z/keys/user:{user}"))
+            .json()["spent"]
+            == count
     });
 }
 
@@ -45,10 +50,15 @@ fn wait_until_spent(nginx: &Nginx, user: &str, count: u64) {
 fn adding_a_store_carries_each_nodes_counts_into_it_once_and_removing_it_keeps_them() {
     for limit in LIMITS {
         let redis = Redis::start();
-        let (mut nodes, onlooker) =
-            ([(); 2].map(|()| site(&redis, limit, "").start()), start(site(&redis, limit, "store=fleet")));
+        let (mut nodes, onlooker) = (
+            [(); 2].map(|()| site(&redis, limit, "").start()),
+            start(site(&redis, limit, "store=fleet")),
+        );
         for nginx in &mut nodes {
-            assert_eq!([passed(nginx, "idle", 3), passed(nginx, "eager", 10)], [3, 10]);
+            assert_eq!(
+                [passed(nginx, "idle", 3), passed(nginx, "eager", 10)],
+                [3, 10]
+            );
             nginx.reload_with(site(&redis, limit, "store=fleet"));
             assert_eq!(passed(nginx, "eager", 1), 0, "{limit:?}");
         }
@@ -92,14 +102,28 @@ fn a_count_that_was_on_its_way_when_the_store_died_outlasts_a_reload() {
 fn a_node_goes_on_from_the_last_count_that_it_saw_and_adds_its_own_when_the_store_is_back() {
     for limit in LIMITS {
         let redis = Redis::start();
-        // A worker knows the store's clock, and so can give its calls a deadline, from its first answer on.
-        let [mut nginx, other] = [(); 2].map(|()| start(site(&redis, limit, "store=fleet").workers(1)));
-        assert_eq!([passed(&other, "a", 3), passed(&nginx, "a", 1), passed(&nginx, "b", 2)], [3, 1, 2]);
+        // A worker knows the store's clock, and so can give its calls a deadline, from its first
+        // answer on.
+        let [mut nginx, other] =
+            [(); 2].map(|()| start(site(&redis, limit, "store=fleet").workers(1)));
+        assert_eq!(
+            [
+                passed(&other, "a", 3),
+                passed(&nginx, "a", 1),
+                passed(&nginx, "b", 2)
+            ],
+            [3, 1, 2]
+        );
         redis.freeze();
         // The first of these reaches Redis, which runs it when it thaws.
-        assert_eq!([passed(&nginx, "b", 3), passed(&nginx, "a", 10)], [3, 6], "{limit:?}");
+        assert_eq!(
+            [passed(&nginx, "b", 3), passed(&nginx, "a", 10)],
+            [3, 6],
+            "{limit:?}"
+        );
         nginx.reload();
-        // A deadline can be late by the slowest round trip so far, which is long on a loaded machine.
+        // A deadline can be late by the slowest round trip so far, which is long on a loaded
+        // machine.
         std::thread::sleep(std::time::Duration::from_secs(1));
         redis.thaw();
         [&nginx, &other].into_iter().for_each(wait_until_up);
@@ -136,6 +160,9 @@ fn a_pardon_that_answers_503_forgives_nothing() {
     redis.kill();
     nginx.wait_for_log(DOWN);
     assert_eq!(passed(&nginx, "a", 10), 5);
-    assert_eq!(nginx.status(Request::new("DELETE", "/limits/zones/z/keys/user:a")), 503);
+    assert_eq!(
+        nginx.status(Request::new("DELETE", "/limits/zones/z/keys/user:a")),
+        503
+    );
     assert_eq!(passed(&nginx, "a", 1), 0);
 }

@@ -1,4 +1,5 @@
-//! A store that is frozen, killed, restarted, full or flushed: `on_error` applies, and nginx recovers by itself.
+//! A store that is frozen, killed, restarted, full or flushed: `on_error` applies, and nginx
+//! recovers by itself.
 
 use limit_id_tests::redis::{Cluster, Redis, node};
 use limit_id_tests::{Nginx, Reply, wait_until};
@@ -26,13 +27,19 @@ fn assert_uses_the_store(nginx: &Nginx, redis: &Redis) {
     redis.cli(&["FLUSHALL"]);
     wait_until("the store to be used", || {
         let calls = redis.script_calls();
-        nginx.status(format!("/?k=new{}", fresh_keys.next().unwrap())) == 200 && redis.script_calls() > calls
+        nginx.status(format!("/?k=new{}", fresh_keys.next().unwrap())) == 200
+            && redis.script_calls() > calls
     });
 }
 
 fn assert_on_error_applies(fail: fn(&mut Redis), mend: fn(&mut Redis)) {
     let mut redis = Redis::start();
-    let nodes = POLICIES.map(|(on_error, _)| start(node(&format!("{} timeout=500ms {on_error}", redis.url()), QUOTA)));
+    let nodes = POLICIES.map(|(on_error, _)| {
+        start(node(
+            &format!("{} timeout=500ms {on_error}", redis.url()),
+            QUOTA,
+        ))
+    });
     fail(&mut redis);
     for (nginx, (on_error, statuses)) in nodes.iter().zip(POLICIES) {
         assert_eq!(nginx.statuses("/?k=a", 3), statuses, "{on_error}");
@@ -41,7 +48,9 @@ fn assert_on_error_applies(fail: fn(&mut Redis), mend: fn(&mut Redis)) {
         nginx.wait_for_log(DOWN);
     }
     mend(&mut redis);
-    nodes.iter().for_each(|nginx| assert_uses_the_store(nginx, &redis));
+    nodes
+        .iter()
+        .for_each(|nginx| assert_uses_the_store(nginx, &redis));
 }
 
 #[test]
@@ -79,18 +88,27 @@ fn nginx_starts_and_reloads_while_its_store_is_down() {
 fn a_worker_that_cannot_start_its_thread_says_so_counts_alone_and_does_not_spin() {
     let redis = Redis::start();
     // No address space has room for such a stack.
-    let mut nginx = node(&redis.url(), QUOTA).main(&format!("env RUST_MIN_STACK={};", 1_u64 << 60)).start();
+    let mut nginx = node(&redis.url(), QUOTA)
+        .main(&format!("env RUST_MIN_STACK={};", 1_u64 << 60))
+        .start();
     nginx.allow_fault("cannot use any store");
     nginx.wait_for_log("cannot use any store");
     assert_eq!(nginx.statuses("/?k=a", 3), [200, 200, 429]);
     let status = format!("/proc/{}/status", nginx.worker_pids()[0]);
-    wait_until("the worker to sleep", || std::fs::read_to_string(&status).unwrap().contains("State:\tS"));
+    wait_until("the worker to sleep", || {
+        std::fs::read_to_string(&status)
+            .unwrap()
+            .contains("State:\tS")
+    });
 }
 
 #[test]
 fn requests_stop_waiting_for_a_store_that_is_down() {
     let redis = Redis::start();
-    let nginx = start(node(&format!("{} timeout=1s on_error=allow", redis.url()), QUOTA));
+    let nginx = start(node(
+        &format!("{} timeout=1s on_error=allow", redis.url()),
+        QUOTA,
+    ));
     redis.freeze();
     nginx.wait_for_log(DOWN);
     assert_eq!(nginx.statuses("/?k=a", 20), [200; 20]);
@@ -112,7 +130,12 @@ fn deny_says_when_to_retry_and_charges_nothing() {
     redis.kill();
     let response = nginx.send("/");
     assert_eq!((response.status, response.number("Retry-After")), (503, 1));
-    assert!(response.json()["detail"].as_str().unwrap().contains("\"stored\""));
+    assert!(
+        response.json()["detail"]
+            .as_str()
+            .unwrap()
+            .contains("\"stored\"")
+    );
     nginx.wait_for_log(DOWN);
     redis.restart();
     wait_until_up(&nginx);
@@ -185,8 +208,19 @@ fn alone_calls_past_the_queues_bound_fail_at_once() {
     assert_eq!(nginx.status(path.as_str()), 200);
     cluster.servers.iter().for_each(Redis::freeze);
     let mut clients: Vec<_> = (0..260).map(|_| nginx.begin(path.as_str())).collect();
-    assert!(nginx.wait_for_lines("access.log", 5)[1..].iter().all(|line| line.contains(" 503 ")));
+    assert!(
+        nginx.wait_for_lines("access.log", 5)[1..]
+            .iter()
+            .all(|line| line.contains(" 503 "))
+    );
     nginx.wait_for_log("too many calls are waiting");
     cluster.servers.iter().for_each(Redis::thaw);
-    assert_eq!(clients.iter_mut().map(|client| client.response().status).filter(|&status| status == 200).count(), 256);
+    assert_eq!(
+        clients
+            .iter_mut()
+            .map(|client| client.response().status)
+            .filter(|&status| status == 200)
+            .count(),
+        256
+    );
 }

@@ -22,7 +22,11 @@ fn a_leased_quota_is_nearly_used_up_and_never_exceeded() {
     let nodes = three_nodes(&redis.url(), QUOTA);
     let passed = race(&nodes, 18_000, |_| "/".into());
     assert!((4750..=5000).contains(&passed), "{passed}");
-    assert!(redis.script_calls() < 1800, "{} calls", redis.script_calls());
+    assert!(
+        redis.script_calls() < 1800,
+        "{} calls",
+        redis.script_calls()
+    );
 }
 
 #[test]
@@ -89,7 +93,9 @@ fn refunds_and_settlements_reach_a_leased_quota() {
              location / { limit_id zone=z cost=2 settle=$arg_used refund=5xx; proxy_pass http://%upstream%; }
          }",
     );
-    nginx.upstream().reply_with(|request| Reply::status(if request.path == "/fail" { 500 } else { 200 }));
+    nginx
+        .upstream()
+        .reply_with(|request| Reply::status(if request.path == "/fail" { 500 } else { 200 }));
     let paths = ["/", "/fail", "/?used=1", "/?used=7"];
     assert_eq!(nginx.connect().count_status(200, paths.repeat(50)), 150);
     wait_until_settled_at(&redis, 50 * (2 + 1 + 7));
@@ -105,6 +111,10 @@ fn another_limits_refusal_puts_a_leased_charge_back() {
          server { %listen%; location / { limit_id zone=shared; limit_id zone=user; empty_gif; } }",
     );
     assert_eq!(race(&nodes, 1500, |n| format!("/?user={}", n % 7)), 700);
-    redis.keys().iter().filter(|key| key.contains(":user:")).for_each(|key| drop(redis.cli(&["DEL", key])));
+    redis
+        .keys()
+        .iter()
+        .filter(|key| key.contains(":user:"))
+        .for_each(|key| drop(redis.cli(&["DEL", key])));
     wait_until_settled_at(&redis, 700);
 }

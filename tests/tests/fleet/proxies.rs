@@ -14,13 +14,28 @@ const HTTP: &str = "limit_id_zone $arg_user zone=user:64k   quota=10/1h   store=
                     }";
 
 fn assert_exact(url: &str) {
-    assert_eq!(race(&three_nodes(url, HTTP), 1200, |n| format!("/?user={}", n % 40)), 400);
+    assert_eq!(
+        race(&three_nodes(url, HTTP), 1200, |n| format!(
+            "/?user={}",
+            n % 40
+        )),
+        400
+    );
 }
 
 fn assert_refused(url: &str, why: &str) {
     let nginx = node(&patient(url), HTTP).start();
-    assert!(nginx.wait_for_log(DOWN).contains(why), "{}", nginx.error_log());
-    assert!(nginx.send("/limits/metrics").text().contains("limit_id_store_up{store=\"fleet\"} 0"));
+    assert!(
+        nginx.wait_for_log(DOWN).contains(why),
+        "{}",
+        nginx.error_log()
+    );
+    assert!(
+        nginx
+            .send("/limits/metrics")
+            .text()
+            .contains("limit_id_store_up{store=\"fleet\"} 0")
+    );
 }
 
 #[test]
@@ -32,9 +47,14 @@ fn a_sharding_proxy_is_exact_if_it_heeds_hash_tags_and_refused_if_not() {
 #[test]
 fn a_server_with_cluster_turned_on_is_exact_alone_and_refused_as_one_of_several() {
     let bus = Port::reserve();
-    let alone = Redis::with(&format!("cluster-enabled yes\ncluster-port {}", bus.number()));
+    let alone = Redis::with(&format!(
+        "cluster-enabled yes\ncluster-port {}",
+        bus.number()
+    ));
     alone.cli(&["CLUSTER", "ADDSLOTSRANGE", "0", "16383"]);
-    wait_until("its slots", || alone.cli(&["CLUSTER", "INFO"]).contains("cluster_state:ok"));
+    wait_until("its slots", || {
+        alone.cli(&["CLUSTER", "INFO"]).contains("cluster_state:ok")
+    });
     assert_exact(&alone.url());
     assert_refused(&Cluster::start().servers[0].url(), "redis+cluster://");
 }

@@ -40,7 +40,12 @@ fn racing_refusals_charge_nothing_to_the_limits_beside_them() {
     assert_eq!(race(&nodes, 900, |n| format!("/?user={}", n % 7)), 70);
     let last = nodes.each_ref().map(|node| node.send("/"));
     assert_eq!(last[2].remaining("shared"), 27);
-    assert_eq!(last.iter().map(|response| 1000 - response.remaining("node")).sum::<i64>(), 73);
+    assert_eq!(
+        last.iter()
+            .map(|response| 1000 - response.remaining("node"))
+            .sum::<i64>(),
+        73
+    );
 }
 
 #[test]

@@ -41,14 +41,29 @@ fn requests_that_arrive_together_share_calls_and_each_gets_its_own_answer() {
     // Every third key is spent beforehand.
     let mut clients: Vec<_> = (0..21).map(|_| nginx.connect()).collect();
     for (key, client) in clients.iter_mut().enumerate() {
-        assert_eq!(client.send(if key % 3 == 0 { format!("/?k={key}") } else { "/".into() }).status, 200);
+        assert_eq!(
+            client
+                .send(if key % 3 == 0 {
+                    format!("/?k={key}")
+                } else {
+                    "/".into()
+                })
+                .status,
+            200
+        );
     }
     let (worker, calls_before) = (nginx.worker_pids()[0], redis.script_calls());
     nginx.signal_process(worker, Signal::STOP);
-    clients.iter_mut().enumerate().for_each(|(key, client)| client.begin(format!("/?k={key}")));
+    clients
+        .iter_mut()
+        .enumerate()
+        .for_each(|(key, client)| client.begin(format!("/?k={key}")));
     nginx.signal_process(worker, Signal::CONT);
 
-    let statuses: Vec<_> = clients.iter_mut().map(|client| client.response().status).collect();
+    let statuses: Vec<_> = clients
+        .iter_mut()
+        .map(|client| client.response().status)
+        .collect();
     assert_eq!(statuses, [429, 200, 200].repeat(7));
     assert!(redis.script_calls() - calls_before < 21);
     assert_eq!(nginx.send("/").remaining("shared"), 99 - 21 - 14 - 1);
@@ -94,7 +109,10 @@ fn no_credential_reaches_the_store() {
     redis.cli(&["CONFIG", "SET", "slowlog-log-slower-than", "0"]);
     assert_eq!(nginx.status(Request::get("/").bearer("open-sesame")), 200);
     let commands = redis.cli(&["SLOWLOG", "GET", "100"]);
-    assert!(commands.contains("limit_id:1:{") && !commands.contains("sesame"), "{commands}");
+    assert!(
+        commands.contains("limit_id:1:{") && !commands.contains("sesame"),
+        "{commands}"
+    );
 }
 
 #[test]
@@ -106,12 +124,22 @@ fn a_waiting_request_holds_up_no_other_and_keeps_its_body() {
     wait_for_held_call(&redis);
     assert_eq!((nginx.status("/free"), nginx.upstream().count()), (200, 0));
     resume(&redis);
-    assert_eq!((waiting.response().status, nginx.upstream().requests()[0].body.len()), (200, 50_000));
+    assert_eq!(
+        (
+            waiting.response().status,
+            nginx.upstream().requests()[0].body.len()
+        ),
+        (200, 50_000)
+    );
 }
 
 /// Both slots are free, and not because they have lapsed.
 fn assert_slots_are_released(nginx: &limit_id_tests::Nginx, redis: &Redis) {
-    wait_until("the release", || redis.cli(&["INFO", "commandstats"]).contains("cmdstat_zrem:"));
+    wait_until("the release", || {
+        redis
+            .cli(&["INFO", "commandstats"])
+            .contains("cmdstat_zrem:")
+    });
     assert_eq!((redis.keys().len(), nginx.status("/")), (0, 200));
 }
 
@@ -169,5 +197,9 @@ fn a_worker_exits_although_its_store_never_answers() {
     wait_for_held_call(&redis);
     drop(leaving);
     nginx.stop();
-    assert!(nginx.error_log().contains(&format!("worker process {worker} exited with code 0")));
+    assert!(
+        nginx
+            .error_log()
+            .contains(&format!("worker process {worker} exited with code 0"))
+    );
 }

@@ -42,7 +42,10 @@ fn a_failover_is_noticed_although_the_old_master_still_answers() {
 
 #[test]
 fn one_sentinel_is_enough_and_the_master_may_have_a_password() {
-    let group = Sentinel::with("requirepass sesame\nmasterauth sesame", "sentinel auth-pass main sesame");
+    let group = Sentinel::with(
+        "requirepass sesame\nmasterauth sesame",
+        "sentinel auth-pass main sesame",
+    );
     group.sentinels[0].freeze();
     let nginx = one_node(&group.url().replace("://", "://:sesame@"), QUOTA);
     assert_eq!(nginx.statuses("/", 3), [200, 200, 429]);
@@ -50,7 +53,10 @@ fn one_sentinel_is_enough_and_the_master_may_have_a_password() {
 
 #[test]
 fn sentinels_may_ask_for_the_masters_password() {
-    let group = Sentinel::with("requirepass sesame\nmasterauth sesame", "requirepass sesame");
+    let group = Sentinel::with(
+        "requirepass sesame\nmasterauth sesame",
+        "requirepass sesame",
+    );
     let nginx = one_node(&group.url().replace("://", "://:sesame@"), QUOTA);
     assert_eq!(nginx.statuses("/", 3), [200, 200, 429]);
 }
@@ -58,6 +64,8 @@ fn sentinels_may_ask_for_the_masters_password() {
 #[test]
 fn an_unknown_master_is_named_in_the_log() {
     let group = Sentinel::start();
-    let nginx = limit_id_tests::redis::node(&patient(&group.url().replace("/main", "/other")), QUOTA).start();
+    let nginx =
+        limit_id_tests::redis::node(&patient(&group.url().replace("/main", "/other")), QUOTA)
+            .start();
     assert!(nginx.wait_for_log(DOWN).contains("no master \"other\""));
 }

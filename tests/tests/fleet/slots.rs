@@ -27,7 +27,8 @@ fn slots_are_shared_and_return_as_requests_end() {
 fn a_killed_nodes_slot_returns_while_a_longer_live_request_keeps_its_own() {
     let redis = Redis::start();
     let [mut live, mut killed, _] = three_nodes(&redis.url(), TWO_SLOTS);
-    // With a second worker, one could still remember a refusal after the other has passed a request.
+    // With a second worker, one could still remember a refusal after the other has passed a
+    // request.
     let other = one_node(&redis.url(), TWO_SLOTS);
     let _long = live.begin_held("/hold");
     // A worker that drains after a reload must go on holding it too.
@@ -37,7 +38,9 @@ fn a_killed_nodes_slot_returns_while_a_longer_live_request_keeps_its_own() {
     assert_eq!(other.status("/"), 429);
     wait_within(12, "the dead node's slot", || other.status("/") == 200);
 
-    wait_until("that request's slot", || redis.cli(&["ZSCORE", &redis.keys()[0], "total"]) == "-1");
+    wait_until("that request's slot", || {
+        redis.cli(&["ZSCORE", &redis.keys()[0], "total"]) == "-1"
+    });
     let _second = other.begin_held("/hold");
     assert_eq!(other.status("/"), 429);
 }
@@ -48,7 +51,11 @@ fn a_fast_shutdown_releases_its_slots() {
     let nginx = one_node(&redis.url(), TWO_SLOTS);
     let _held = nginx.begin_held("/hold");
     nginx.signal(Signal::TERM);
-    wait_until("the release", || redis.cli(&["INFO", "commandstats"]).contains("cmdstat_zrem:"));
+    wait_until("the release", || {
+        redis
+            .cli(&["INFO", "commandstats"])
+            .contains("cmdstat_zrem:")
+    });
     assert!(redis.keys().is_empty());
 }
 
@@ -58,7 +65,12 @@ fn a_restarted_store_learns_of_the_slots_that_are_held() {
     let nginx = one_node(&redis.url(), TWO_SLOTS);
     let _held = [nginx.begin_held("/hold"), nginx.begin_held("/hold")];
     redis.restart();
-    let held = || redis.keys().first().map(|key| redis.cli(&["ZSCORE", key, "total"]));
+    let held = || {
+        redis
+            .keys()
+            .first()
+            .map(|key| redis.cli(&["ZSCORE", key, "total"]))
+    };
     wait_within(4, "the heartbeats", || held().as_deref() == Some("-2"));
     wait_until_up(&nginx);
     assert_eq!(nginx.status("/"), 429);

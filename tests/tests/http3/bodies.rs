@@ -21,16 +21,34 @@ fn start(directives: &str) -> Nginx {
 #[test]
 #[ignore = "needs an nginx with HTTP/3"]
 fn a_body_is_counted_and_passed_on_whole_with_and_without_a_length() {
-    for buffering in ["", "client_body_in_file_only clean;", "proxy_request_buffering off; proxy_http_version 1.1;"] {
+    for buffering in [
+        "",
+        "client_body_in_file_only clean;",
+        "proxy_request_buffering off; proxy_http_version 1.1;",
+    ] {
         let nginx = start(buffering);
         let client = nginx.connect_http3();
         // In one packet, in several, and larger than the body's buffer.
         for size in [0, 3_000, 100_000] {
             for has_length in [true, false] {
-                let body = format!(r#"{{"pad": "{}", "email": "{size}-{has_length}@example.com"}}"#, "x".repeat(size));
-                let request = if has_length { json("/", body.clone()) } else { json("/", body.clone()).chunked(999) };
-                assert_eq!(client.statuses(request, 2), [200, 429], "{size} bytes, {has_length}, {buffering}");
-                assert!(nginx.upstream().requests().pop().unwrap().body == body.as_bytes(), "{size} bytes");
+                let body = format!(
+                    r#"{{"pad": "{}", "email": "{size}-{has_length}@example.com"}}"#,
+                    "x".repeat(size)
+                );
+                let request = if has_length {
+                    json("/", body.clone())
+                } else {
+                    json("/", body.clone()).chunked(999)
+                };
+                assert_eq!(
+                    client.statuses(request, 2),
+                    [200, 429],
+                    "{size} bytes, {has_length}, {buffering}"
+                );
+                assert!(
+                    nginx.upstream().requests().pop().unwrap().body == body.as_bytes(),
+                    "{size} bytes"
+                );
             }
         }
         assert_eq!(nginx.upstream().count(), 6);
@@ -49,7 +67,10 @@ fn every_format_names_the_same_mailbox_and_an_unreadable_body_is_refused() {
         json("/", "{"),
         form("/", "name=Sam"),
     ];
-    assert_eq!(requests.map(|request| client.send(request).status), [200, 429, 429, 400, 400]);
+    assert_eq!(
+        requests.map(|request| client.send(request).status),
+        [200, 429, 429, 400, 400]
+    );
     assert_eq!(nginx.upstream().count(), 1);
 }
 
@@ -69,5 +90,8 @@ fn a_body_is_charged_when_it_ends_and_never_if_the_client_gives_up() {
     slow.finish_upload(br#""}"#);
     assert_eq!(slow.response().status, 200);
     nginx.wait_for_lines("access.log", 3);
-    assert_eq!(["slow@x", "gone@x"].map(|to| client.send(json_email("/", to)).status), [429, 200]);
+    assert_eq!(
+        ["slow@x", "gone@x"].map(|to| client.send(json_email("/", to)).status),
+        [429, 200]
+    );
 }

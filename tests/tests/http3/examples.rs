@@ -33,13 +33,28 @@ fn the_demo_refuses_a_burst_and_a_spent_day_and_replays_an_order() {
 
         assert_eq!([(); 3].map(|()| get("/daily").status), [200; 3]);
         // Up to three more pass if midnight falls among these.
-        let refusal = (0..4).map(|_| get("/daily")).find(|response| response.status != 200).unwrap();
+        let refusal = (0..4)
+            .map(|_| get("/daily"))
+            .find(|response| response.status != 200)
+            .unwrap();
         assert_eq!((refusal.status, refusal.refused_by()), (429, Some("daily")));
 
-        let order = |body| send(form("/orders", body).header("X-API-Key", "alice").header("Idempotency-Key", "5f1c"));
+        let order = |body| {
+            send(
+                form("/orders", body)
+                    .header("X-API-Key", "alice")
+                    .header("Idempotency-Key", "5f1c"),
+            )
+        };
         let [first, second, changed] = ["title=a book", "title=a book", "title=a lamp"].map(order);
-        assert_eq!([first.status, second.status, changed.status], [201, 201, 422]);
-        assert_eq!((second.header("Idempotent-Replayed"), second.text()), (Some("true"), first.text()));
+        assert_eq!(
+            [first.status, second.status, changed.status],
+            [201, 201, 422]
+        );
+        assert_eq!(
+            (second.header("Idempotent-Replayed"), second.text()),
+            (Some("true"), first.text())
+        );
     });
 }
 
@@ -47,7 +62,10 @@ fn the_demo_refuses_a_burst_and_a_spent_day_and_replays_an_order() {
 #[ignore = "needs an nginx with HTTP/3"]
 fn signup_refuses_the_fourth_mail_to_one_inbox() {
     over_every_version("signup.conf", |send| {
-        assert_eq!([(); 3].map(|()| send(form("/signup", "email=sam@gmail.com")).status), [200; 3]);
+        assert_eq!(
+            [(); 3].map(|()| send(form("/signup", "email=sam@gmail.com")).status),
+            [200; 3]
+        );
         let refusal = send(json_email("/signup", "S.am+news@GoogleMail.com"));
         assert_eq!((refusal.status, refusal.refused_by()), (429, Some("inbox")));
         assert_eq!(send(form("/signup", "email=kim@gmail.com")).status, 200);

@@ -24,10 +24,21 @@ fn a_rate_admits_its_burst_and_the_refusal_says_why_and_how_long() {
     let client = nginx.connect_http3();
     assert_eq!(client.statuses("/", 3), [200; 3]);
     let refusal = client.send("/");
-    assert_eq!((refusal.status, refusal.refused_by(), refusal.remaining("z")), (429, Some("z"), 0));
-    assert_eq!(refusal.json()["violated-policies"], serde_json::json!(["z"]));
+    assert_eq!(
+        (refusal.status, refusal.refused_by(), refusal.remaining("z")),
+        (429, Some("z"), 0)
+    );
+    assert_eq!(
+        refusal.json()["violated-policies"],
+        serde_json::json!(["z"])
+    );
     assert_counts_down_from(3600, refusal.number("Retry-After"));
-    assert!(nginx.wait_for_lines("access.log", 4).iter().all(|line| line.contains("HTTP/3.0")));
+    assert!(
+        nginx
+            .wait_for_lines("access.log", 4)
+            .iter()
+            .all(|line| line.contains("HTTP/3.0"))
+    );
 }
 
 #[test]
@@ -35,7 +46,13 @@ fn a_rate_admits_its_burst_and_the_refusal_says_why_and_how_long() {
 fn a_caller_has_one_quota_over_every_version_of_http() {
     let (nginx, alice) = (start("quota=3/1h", ""), Request::get("/").bearer("alice"));
     let (http2, http3) = (nginx.connect_http2(), nginx.connect_http3());
-    let over_each = || [http3.send(&alice).status, http2.send(&alice).status, nginx.status(&alice)];
+    let over_each = || {
+        [
+            http3.send(&alice).status,
+            http2.send(&alice).status,
+            nginx.status(&alice),
+        ]
+    };
     assert_eq!([over_each(), over_each()], [[200; 3], [429; 3]]);
     assert_eq!(http3.send(Request::get("/").bearer("bob")).status, 200);
 }
@@ -44,8 +61,14 @@ fn a_caller_has_one_quota_over_every_version_of_http() {
 #[ignore = "needs an nginx with HTTP/3"]
 fn without_a_credential_the_caller_is_the_address_that_its_packets_come_from() {
     let nginx = start("quota=1/1h", "");
-    assert_eq!(nginx.connect_http3_from("127.0.0.5").statuses("/", 2), [200, 429]);
-    assert_eq!(nginx.status(Request::get("/").from_address("127.0.0.5")), 429);
+    assert_eq!(
+        nginx.connect_http3_from("127.0.0.5").statuses("/", 2),
+        [200, 429]
+    );
+    assert_eq!(
+        nginx.status(Request::get("/").from_address("127.0.0.5")),
+        429
+    );
     assert_eq!(nginx.connect_http3_from("127.0.0.6").send("/").status, 200);
 }
 
@@ -53,9 +76,14 @@ fn without_a_credential_the_caller_is_the_address_that_its_packets_come_from() {
 #[ignore = "needs an nginx with HTTP/3"]
 fn a_quota_is_refunded_by_the_upstreams_status() {
     let nginx = start("quota=1/1h", "refund=5xx");
-    nginx.upstream().reply_with(|request| Reply::status(if request.path == "/fail" { 500 } else { 200 }));
+    nginx
+        .upstream()
+        .reply_with(|request| Reply::status(if request.path == "/fail" { 500 } else { 200 }));
     let client = nginx.connect_http3();
-    assert_eq!(["/fail", "/fail", "/", "/"].map(|path| client.send(path).status), [500, 500, 200, 429]);
+    assert_eq!(
+        ["/fail", "/fail", "/", "/"].map(|path| client.send(path).status),
+        [500, 500, 200, 429]
+    );
 }
 
 #[test]
@@ -63,14 +91,28 @@ fn a_quota_is_refunded_by_the_upstreams_status() {
 fn streams_that_wait_for_a_store_together_get_exactly_the_quota() {
     let redis = Redis::start();
     let store = format!("{} timeout=30s on_error=deny", redis.url());
-    let nginx = node(&store, &site("quota=20/1h store=fleet", "")).http3().start();
+    let nginx = node(&store, &site("quota=20/1h store=fleet", ""))
+        .http3()
+        .start();
     nginx.wait_for_log("is up");
     let client = nginx.connect_http3();
-    let streams: Vec<_> = (0..50).map(|_| client.begin(Request::post("/", "payload"))).collect();
-    let mut statuses: Vec<_> = streams.into_iter().map(|stream| stream.response().status).collect();
+    let streams: Vec<_> = (0..50)
+        .map(|_| client.begin(Request::post("/", "payload")))
+        .collect();
+    let mut statuses: Vec<_> = streams
+        .into_iter()
+        .map(|stream| stream.response().status)
+        .collect();
     statuses.sort();
     assert_eq!(statuses, [[200; 20].as_slice(), &[429; 30]].concat());
-    assert!(redis.script_calls() > 0 && nginx.upstream().requests().iter().all(|call| call.body == b"payload"));
+    assert!(
+        redis.script_calls() > 0
+            && nginx
+                .upstream()
+                .requests()
+                .iter()
+                .all(|call| call.body == b"payload")
+    );
 }
 
 #[test]
@@ -82,7 +124,15 @@ fn a_burst_is_spread_out_at_the_rate_and_keeps_its_bodies() {
     assert_eq!(streams.map(|stream| stream.response().status), [200; 4]);
     // Three intervals of 500 ms, less the grain of nginx's clock.
     assert!(start.elapsed() >= Duration::from_millis(1400));
-    assert_eq!(nginx.upstream().requests().iter().filter(|call| call.body == body.as_bytes()).count(), 4);
+    assert_eq!(
+        nginx
+            .upstream()
+            .requests()
+            .iter()
+            .filter(|call| call.body == body.as_bytes())
+            .count(),
+        4
+    );
 }
 
 #[test]

@@ -2,7 +2,9 @@
 
 use limit_id_tests::{Config, Http3, Nginx, Reply, Request, wait_for};
 
-use crate::idempotency::{assert_problem, assert_replays, gateway, is_replay, order, order_at, pattern, shop};
+use crate::idempotency::{
+    assert_problem, assert_replays, gateway, is_replay, order, order_at, pattern, shop,
+};
 
 fn start(location: &str) -> Nginx {
     shop(Config::new(gateway("max_response=1m", location).replace(":1m", ":4m")).http3())
@@ -43,7 +45,9 @@ fn a_key_that_comes_again_with_another_body_gets_422() {
 fn a_large_response_is_replayed_whole() {
     for mode in ["", "proxy_buffering off;"] {
         let nginx = start(mode);
-        nginx.upstream().reply_with(|_| Reply::status(201).body(pattern(200_000)).chunked(7_000));
+        nginx
+            .upstream()
+            .reply_with(|_| Reply::status(201).body(pattern(200_000)).chunked(7_000));
         let client = nginx.connect_http3();
         let first = client.send(order("k"));
         assert!(first.body == pattern(200_000), "{mode}");
@@ -51,7 +55,8 @@ fn a_large_response_is_replayed_whole() {
     }
 }
 
-/// `leave` sends the request and goes away. It gives the client back if its connection is to stay open.
+/// `leave` sends the request and goes away. It gives the client back if its connection is to stay
+/// open.
 fn assert_recorded_after(leave: impl Fn(Http3, &Nginx, &Request) -> Option<Http3>) {
     for mode in ["", "proxy_buffering off;"] {
         let (nginx, request) = (start(mode), order_at("/hold", "k"));
@@ -60,9 +65,14 @@ fn assert_recorded_after(leave: impl Fn(Http3, &Nginx, &Request) -> Option<Http3
         // By the second answer, the only worker has seen all that was sent to it before.
         assert_eq!(retrying.statuses(&request, 2), [409, 409]);
         nginx.upstream().release();
-        let replay = wait_for("the record", || Some(retrying.send(&request)).filter(|got| got.status != 409));
+        let replay = wait_for("the record", || {
+            Some(retrying.send(&request)).filter(|got| got.status != 409)
+        });
         assert!(is_replay(&replay), "{mode}");
-        assert_eq!((replay.text(), nginx.upstream().count()), (r#"{"order":1}"#, 1));
+        assert_eq!(
+            (replay.text(), nginx.upstream().count()),
+            (r#"{"order":1}"#, 1)
+        );
     }
 }
 

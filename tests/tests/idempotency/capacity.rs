@@ -8,7 +8,9 @@ use super::*;
 pub fn fill(nginx: &Nginx, request: impl Fn(String) -> Request) -> (usize, Response) {
     let mut connection = nginx.connect();
     let mut responses = (0..2000).map(|index| (index, connection.send(request(index.to_string()))));
-    responses.find(|(_, response)| response.status != 201).expect("no refusal")
+    responses
+        .find(|(_, response)| response.status != 201)
+        .expect("no refusal")
 }
 
 pub fn assert_per_key_is_two(nginx: &Nginx) {
@@ -23,15 +25,24 @@ pub fn assert_per_key_is_two(nginx: &Nginx) {
 
 /// For a zone of 64k.
 pub fn assert_owners_get_a_tenth_each(nginx: &Nginx) {
-    nginx.upstream().reply_with(|_| Reply::status(201).body(pattern(150)));
+    nginx
+        .upstream()
+        .reply_with(|_| Reply::status(201).body(pattern(150)));
     let (share, refusal) = fill(nginx, |key| order(&key));
     assert_eq!(refusal.status, 429);
     let (others, refusal) = fill(nginx, |owner| order_by(&owner, "/", "k"));
-    assert!(share > 5 && (6 * share..=10 * share).contains(&others), "{share} and {others}");
+    assert!(
+        share > 5 && (6 * share..=10 * share).contains(&others),
+        "{share} and {others}"
+    );
     assert_problem(&refusal, 503, "room");
     assert_counts_down_from(24 * 3600, refusal.number("Retry-After"));
     assert!((0..share).all(|key| is_replay(&nginx.send(order(&key.to_string())))));
-    assert!((0..others).all(|owner| is_replay(&nginx.send(order_by(&owner.to_string(), "/", "k")))));
+    assert!((0..others).all(|owner| is_replay(&nginx.send(order_by(
+        &owner.to_string(),
+        "/",
+        "k"
+    )))));
 }
 
 /// For a zone of 64k whose key has `confirm=`.
@@ -48,16 +59,26 @@ pub fn small(zone: &str) -> String {
 }
 
 pub fn small_with_confirm(zone: &str) -> String {
-    gateway(zone, "location /login { limit_id_confirm $caller; proxy_pass http://%upstream%; }")
-        .replace(":1m", ":64k")
-        .replace("authorization;", "authorization ip confirm=64k;")
+    gateway(
+        zone,
+        "location /login { limit_id_confirm $caller; proxy_pass http://%upstream%; }",
+    )
+    .replace(":1m", ":64k")
+    .replace("authorization;", "authorization ip confirm=64k;")
 }
 
 pub fn assert_a_response_without_room_loses_only_its_body(nginx: &Nginx) {
-    nginx.upstream().reply_with(|_| Reply::status(201).header("Location", "/1").body(pattern(100_000)));
+    nginx.upstream().reply_with(|_| {
+        Reply::status(201)
+            .header("Location", "/1")
+            .body(pattern(100_000))
+    });
     let [first, replay] = [(); 2].map(|()| nginx.send(order("large")));
     assert!(first.body == pattern(100_000) && replay.body.is_empty());
-    assert_eq!((replay.status, replay.header("Location")), (201, Some("/1")));
+    assert_eq!(
+        (replay.status, replay.header("Location")),
+        (201, Some("/1"))
+    );
     assert_eq!(replay.header("Idempotent-Body-Omitted"), Some("true"));
 }
 
@@ -96,6 +117,13 @@ fn expired_records_make_room() {
 #[test]
 fn expired_records_free_their_memory_without_any_request() {
     let nginx = shop(gateway("ttl=1s", "location /api/ { limit_id_api; }"));
-    assert_eq!(nginx.connect().count_status(201, (0..200).map(|key| order(&key.to_string()))), 200);
-    limit_id_tests::wait_until("an empty zone", || nginx.send("/api/zones").json()["idempotency"][0]["records"] == 0);
+    assert_eq!(
+        nginx
+            .connect()
+            .count_status(201, (0..200).map(|key| order(&key.to_string()))),
+        200
+    );
+    limit_id_tests::wait_until("an empty zone", || {
+        nginx.send("/api/zones").json()["idempotency"][0]["records"] == 0
+    });
 }

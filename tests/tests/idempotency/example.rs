@@ -12,7 +12,10 @@ fn the_example_replays_refuses_and_requires() {
     assert_replays(&nginx.send(order("k")), &first);
     assert_ne!(nginx.send(order_by("bob", "/orders", "k")).body, first.body);
     assert_eq!(nginx.status(order("k").body("another")), 422);
-    assert_eq!(nginx.status(Request::post("/orders", "").bearer("alice")), 400);
+    assert_eq!(
+        nginx.status(Request::post("/orders", "").bearer("alice")),
+        400
+    );
     assert_eq!(nginx.send(order("second")).remaining("daily"), 999);
     nginx.restart();
     assert_replays(&nginx.send(order("k")), &first);

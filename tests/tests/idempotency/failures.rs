@@ -10,17 +10,29 @@ use super::*;
 
 fn answering_the_status_in_the_path(config: String) -> Nginx {
     let nginx = Nginx::start(config);
-    nginx.upstream().reply_with(|request| Reply::status(request.path[1..].parse().unwrap()).body("from the upstream"));
+    nginx.upstream().reply_with(|request| {
+        Reply::status(request.path[1..].parse().unwrap()).body("from the upstream")
+    });
     nginx
 }
 
 #[test]
 fn errors_are_recorded_unless_they_say_that_nothing_was_done() {
     let nginx = answering_the_status_in_the_path(gateway("", ""));
-    for status in [400, 401, 402, 403, 404, 405, 408, 409, 422, 429, 500, 502, 503, 504] {
-        let [first, second] = [(); 2].map(|()| nginx.send(order_at(&format!("/{status}"), &status.to_string())));
-        assert_eq!((first.status, second.status, second.text()), (status, status, "from the upstream"));
-        assert_eq!(is_replay(&second), ![401, 403, 404, 405, 408, 429].contains(&status), "{status}");
+    for status in [
+        400, 401, 402, 403, 404, 405, 408, 409, 422, 429, 500, 502, 503, 504,
+    ] {
+        let [first, second] =
+            [(); 2].map(|()| nginx.send(order_at(&format!("/{status}"), &status.to_string())));
+        assert_eq!(
+            (first.status, second.status, second.text()),
+            (status, status, "from the upstream")
+        );
+        assert_eq!(
+            is_replay(&second),
+            ![401, 403, 404, 405, 408, 429].contains(&status),
+            "{status}"
+        );
     }
 }
 
@@ -38,8 +50,12 @@ fn an_intercepted_error_is_judged_by_the_upstreams_status() {
 #[test]
 fn a_request_that_never_reached_the_upstream_frees_its_key() {
     let closed = Port::reserve();
-    for page in ["", "error_page 502 /page; location /page { proxy_pass http://%upstream%; }"] {
-        let mut nginx = shop(gateway("", page).replacen("%upstream%", &closed.address().to_string(), 1));
+    for page in [
+        "",
+        "error_page 502 /page; location /page { proxy_pass http://%upstream%; }",
+    ] {
+        let mut nginx =
+            shop(gateway("", page).replacen("%upstream%", &closed.address().to_string(), 1));
         for _ in 0..2 {
             let response = nginx.send(order("k"));
             assert!(response.status == 502 && !is_replay(&response));
@@ -52,7 +68,10 @@ fn a_request_that_never_reached_the_upstream_frees_its_key() {
 #[test]
 fn the_answer_of_the_next_server_is_recorded_when_the_first_is_down() {
     let closed = Port::reserve();
-    let servers = format!("upstream shop {{ server {}; server %upstream% backup; }}", closed.address());
+    let servers = format!(
+        "upstream shop {{ server {}; server %upstream% backup; }}",
+        closed.address()
+    );
     let nginx = shop(servers + &gateway("", "").replace("%upstream%", "shop"));
     let first = nginx.send(order("k"));
     assert_replays(&nginx.send(order("k")), &first);
@@ -71,9 +90,17 @@ fn a_timeout_holds_the_key_until_lock_timeout() {
 
 #[test]
 fn an_error_page_from_another_upstream_does_not_make_a_lost_answer_known() {
-    let nginx =
-        Nginx::start(gateway("", "error_page 502 =200 /page; location /page { proxy_pass http://%upstream%; }"));
-    nginx.upstream().reply_with(|request| if request.path == "/page" { Reply::ok() } else { Reply::raw("") });
+    let nginx = Nginx::start(gateway(
+        "",
+        "error_page 502 =200 /page; location /page { proxy_pass http://%upstream%; }",
+    ));
+    nginx.upstream().reply_with(|request| {
+        if request.path == "/page" {
+            Reply::ok()
+        } else {
+            Reply::raw("")
+        }
+    });
     assert_eq!(nginx.statuses(order("k"), 2), [200, 409]);
 }
 
@@ -91,7 +118,12 @@ fn a_response_that_was_cut_short_is_never_replayed() {
         for (index, bytes) in cut_short.into_iter().enumerate() {
             nginx.upstream().reply_with(move |_| Reply::raw(bytes));
             let request = order(&index.to_string());
-            assert!(!nginx.begin(&request).try_response().is_ok_and(|response| response.status != 502));
+            assert!(
+                !nginx
+                    .begin(&request)
+                    .try_response()
+                    .is_ok_and(|response| response.status != 502)
+            );
             assert_eq!(nginx.status(&request), 409, "{bytes:?} with {mode}");
         }
     }
@@ -129,11 +161,16 @@ fn workers_that_are_killed_at_any_moment_never_mix_records_up() {
     let config = gateway("per_key=1000000 lock_timeout=1h", "").replace(":1m", ":64m");
     let mut nginx = Config::new(config).workers(2).start();
     let body_for = |key: &str| key.repeat(2000);
-    nginx.upstream().reply_with(move |request| Reply::status(201).body(body_for(&request.path)));
+    nginx
+        .upstream()
+        .reply_with(move |request| Reply::status(201).body(body_for(&request.path)));
     let mut answered = Vec::new();
     for round in 0..8 {
         let paths: Vec<_> = (0..30).map(|index| format!("/{round}-{index}")).collect();
-        let connections: Vec<_> = paths.iter().map(|path| nginx.begin(order_at(path, path))).collect();
+        let connections: Vec<_> = paths
+            .iter()
+            .map(|path| nginx.begin(order_at(path, path)))
+            .collect();
         sleep(Duration::from_millis(round));
         nginx.kill_worker(nginx.worker_pids()[0]);
         for (path, mut connection) in paths.into_iter().zip(connections) {
@@ -143,21 +180,47 @@ fn workers_that_are_killed_at_any_moment_never_mix_records_up() {
     for (path, was_answered) in answered {
         let response = nginx.send(order_at(&path, &path));
         assert!(is_replay(&response) || !was_answered, "{path}");
-        assert!(response.status == 409 || response.text() == body_for(&path), "{path}");
-        assert!(nginx.upstream().requests().iter().filter(|call| call.path == path).count() <= 1, "{path}");
+        assert!(
+            response.status == 409 || response.text() == body_for(&path),
+            "{path}"
+        );
+        assert!(
+            nginx
+                .upstream()
+                .requests()
+                .iter()
+                .filter(|call| call.path == path)
+                .count()
+                <= 1,
+            "{path}"
+        );
     }
 }
 
 #[test]
 fn freed_and_unknown_keys_are_told_apart_in_the_log_and_the_report() {
-    let location = "access_log outcomes.log outcome; proxy_http_version 1.1; location /api/ { limit_id_api; }";
-    let nginx = Nginx::start(format!("log_format outcome $limit_id_idempotency; {}", gateway("", location)));
-    let replies = [Reply::status(404), Reply::raw(""), Reply::raw("HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf")];
+    let location =
+        "access_log outcomes.log outcome; proxy_http_version 1.1; location /api/ { limit_id_api; }";
+    let nginx = Nginx::start(format!(
+        "log_format outcome $limit_id_idempotency; {}",
+        gateway("", location)
+    ));
+    let replies = [
+        Reply::status(404),
+        Reply::raw(""),
+        Reply::raw("HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf"),
+    ];
     for (key, reply) in replies.into_iter().enumerate() {
         nginx.upstream().reply_with(move |_| reply.clone());
         let _ = nginx.begin(order(&key.to_string())).try_response();
     }
-    assert_eq!(nginx.wait_for_lines("outcomes.log", 3), ["RELEASED", "UNKNOWN", "UNKNOWN"]);
+    assert_eq!(
+        nginx.wait_for_lines("outcomes.log", 3),
+        ["RELEASED", "UNKNOWN", "UNKNOWN"]
+    );
     let zone = &nginx.send("/api/zones").json()["idempotency"][0];
-    assert_eq!(["recorded", "released", "unknown"].map(|result| &zone["requests"][result]), [0, 1, 2]);
+    assert_eq!(
+        ["recorded", "released", "unknown"].map(|result| &zone["requests"][result]),
+        [0, 1, 2]
+    );
 }

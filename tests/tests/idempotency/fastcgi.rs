@@ -41,25 +41,34 @@ fn print(application: &ByHand, output: &str) -> TcpStream {
 }
 
 fn end(mut call: TcpStream) {
-    call.write_all(&[record(STDOUT, b""), record(END_REQUEST, &[0; 8])].concat()).unwrap();
+    call.write_all(&[record(STDOUT, b""), record(END_REQUEST, &[0; 8])].concat())
+        .unwrap();
 }
 
 #[test]
 fn a_response_is_replayed_whether_or_not_the_client_waited() {
     for mode in MODES {
         let (nginx, application) = start(mode);
-        for (key, rest) in [("a", "\r\nmade"), ("b", "Content-Length: 4\r\n\r\nmade"), ("c", "\r\n")] {
+        for (key, rest) in [
+            ("a", "\r\nmade"),
+            ("b", "Content-Length: 4\r\n\r\nmade"),
+            ("c", "\r\n"),
+        ] {
             let mut client = nginx.begin(order(key));
             end(print(&application, &format!("{HEAD}{rest}")));
             let first = client.response();
-            assert_eq!((first.status, first.text()), (201, rest.rsplit('\n').next().unwrap()));
+            assert_eq!(
+                (first.status, first.text()),
+                (201, rest.rsplit('\n').next().unwrap())
+            );
             assert_replays(&nginx.send(order(key)), &first);
         }
         let client = nginx.begin(order("left"));
         let mut call = application.accept_until(&record(STDIN, b""));
         drop(client);
         assert_eq!(nginx.status(order("left")), 409);
-        call.write_all(&record(STDOUT, format!("{HEAD}\r\nmade").as_bytes())).unwrap();
+        call.write_all(&record(STDOUT, format!("{HEAD}\r\nmade").as_bytes()))
+            .unwrap();
         end(call);
         assert_eq!(retry(&nginx, &order("left")).text(), "made");
     }

@@ -20,7 +20,10 @@ fn the_retry_of_the_post_that_spent_the_last_of_a_quota_is_replayed() {
         assert_replays(&nginx.send(order("k")), &first);
         // The refusal frees its key, so the retry is no 409.
         assert_eq!(nginx.statuses(order("next"), 2), [429, 429]);
-        assert_eq!(nginx.status(Request::post("/", r#"{"title":"a book"}"#).bearer("alice")), 429);
+        assert_eq!(
+            nginx.status(Request::post("/", r#"{"title":"a book"}"#).bearer("alice")),
+            429
+        );
         assert_eq!(nginx.upstream().count(), 1);
     }
 }
@@ -34,12 +37,16 @@ fn replays_and_refusals_of_a_key_spend_no_quota_and_need_no_slot() {
     let first = nginx.send(order("done"));
     let mut running = nginx.begin_held(order_at("/hold", "k"));
     assert_replays(&nginx.send(order("done")), &first);
-    let statuses = [order_at("/hold", "k"), order("k"), order(""), order("new")].map(|request| nginx.status(request));
+    let statuses = [order_at("/hold", "k"), order("k"), order(""), order("new")]
+        .map(|request| nginx.status(request));
     assert_eq!(statuses, [409, 422, 400, 429]);
     nginx.upstream().release();
     running.response();
     nginx.wait_for_status(order("new"), 201);
-    assert_eq!(nginx.send(order("one too many")).refused_by(), Some("daily"));
+    assert_eq!(
+        nginx.send(order("one too many")).refused_by(),
+        Some("daily")
+    );
 }
 
 #[test]
@@ -50,9 +57,20 @@ fn a_replay_is_held_to_the_rate_and_carries_fresh_headers() {
             "limit_id zone=burst burst=2 nodelay; limit_id_headers always;",
         );
         let responses = [(); 4].map(|()| nginx.send(order("k")));
-        assert_eq!(responses.each_ref().map(|response| response.remaining("burst")), [2, 1, 0, 0]);
-        assert_eq!(responses.each_ref().map(|response| response.status), [201, 201, 201, 429]);
-        assert_eq!(responses.each_ref().map(is_replay), [false, true, true, false]);
+        assert_eq!(
+            responses
+                .each_ref()
+                .map(|response| response.remaining("burst")),
+            [2, 1, 0, 0]
+        );
+        assert_eq!(
+            responses.each_ref().map(|response| response.status),
+            [201, 201, 201, 429]
+        );
+        assert_eq!(
+            responses.each_ref().map(is_replay),
+            [false, true, true, false]
+        );
     }
 }
 
@@ -74,10 +92,17 @@ fn a_key_does_not_get_a_request_past_a_quota_in_any_location() {
              location @limited { limit_id zone=daily; proxy_pass http://%upstream%; }
          }",
     );
-    for (path, statuses) in
-        [("/", [201, 201, 429]), ("/inner", [201, 201, 429]), ("/off", [201, 429, 429]), ("/gone", [404, 429, 429])]
-    {
-        assert_eq!(["a", "a", "b"].map(|key| nginx.status(order_by(path, path, key))), statuses, "{path}");
+    for (path, statuses) in [
+        ("/", [201, 201, 429]),
+        ("/inner", [201, 201, 429]),
+        ("/off", [201, 429, 429]),
+        ("/gone", [404, 429, 429]),
+    ] {
+        assert_eq!(
+            ["a", "a", "b"].map(|key| nginx.status(order_by(path, path, key))),
+            statuses,
+            "{path}"
+        );
     }
 }
 
@@ -93,7 +118,10 @@ fn a_quota_in_a_later_location_without_the_directive_does_not_refuse_the_replay(
              location @app { limit_id zone=daily; proxy_pass http://%upstream%; }
          }",
     );
-    assert_eq!(["a", "a", "b"].map(|key| nginx.status(order(key))), [201, 201, 429]);
+    assert_eq!(
+        ["a", "a", "b"].map(|key| nginx.status(order(key))),
+        [201, 201, 429]
+    );
 }
 
 #[test]
@@ -116,7 +144,11 @@ fn a_key_buys_no_free_guesses_at_a_password() {
         )
         .file("users", "a:{PLAIN}b\n"),
     );
-    let attempt = |basic: &str| Request::post("/", "").header("Authorization", basic).header("Idempotency-Key", "k");
+    let attempt = |basic: &str| {
+        Request::post("/", "")
+            .header("Authorization", basic)
+            .header("Idempotency-Key", "k")
+    };
     assert_eq!(nginx.statuses(attempt("Basic YTpi"), 3), [201; 3]);
     assert_eq!(nginx.statuses(attempt("Basic YTpj"), 3), [401, 401, 429]);
 }

@@ -20,9 +20,15 @@ fn anonymous() -> Request {
 fn another_owner_never_gets_the_record() {
     let nginx = owned_by("$http_x_user authorization header=X-API-Key", "$caller");
     let alice = nginx.send(order("k"));
-    assert_replays(&nginx.send(anonymous().header("X-API-Key", "alice")), &alice);
-    let others =
-        [order_by("bob", "/orders", "k"), order("k").header("X-API-Key", "bob"), anonymous().header("X-User", "alice")];
+    assert_replays(
+        &nginx.send(anonymous().header("X-API-Key", "alice")),
+        &alice,
+    );
+    let others = [
+        order_by("bob", "/orders", "k"),
+        order("k").header("X-API-Key", "bob"),
+        anonymous().header("X-User", "alice"),
+    ];
     for (other, number) in others.iter().zip(2..) {
         let first = nginx.send(other);
         assert_eq!(first.json()["order"], number);
@@ -44,7 +50,10 @@ fn an_unconfirmed_credential_owns_its_records() {
     for owner in ["$caller", "$host:$caller"] {
         let nginx = owned_by("authorization ip confirm=64k", owner);
         let alice = nginx.send(order("k"));
-        assert_eq!(nginx.send(order_by("bob", "/orders", "k")).json()["order"], 2);
+        assert_eq!(
+            nginx.send(order_by("bob", "/orders", "k")).json()["order"],
+            2
+        );
         assert_replays(&nginx.send(order("k")), &alice);
     }
 }
@@ -63,7 +72,10 @@ fn the_owner_can_come_from_the_body() {
     let nginx = owned_by("json=/account", "$caller");
     let first = nginx.send(anonymous().body(r#"{"account":1}"#));
     assert_replays(&nginx.send(anonymous().body(r#"{"account":1}"#)), &first);
-    assert_eq!(nginx.send(anonymous().body(r#"{"account":2}"#)).json()["order"], 2);
+    assert_eq!(
+        nginx.send(anonymous().body(r#"{"account":2}"#)).json()["order"],
+        2
+    );
     assert_eq!(nginx.statuses(anonymous().body(r#"{"account":"#), 1), [400]);
 }
 
@@ -87,10 +99,12 @@ fn a_user_id_outlasts_a_token_and_a_caller_who_is_shut_out_gets_no_replay() {
              }
          }",
     );
-    nginx.upstream().reply_with(|request| match (request.path.as_str(), request.headers.get("Authorization")) {
-        ("/auth", Some("Bearer revoked")) => Reply::status(401).header("X-User", "alice"),
-        ("/auth", _) => Reply::ok().header("X-User", "alice"),
-        _ => Reply::status(201).body("created"),
+    nginx.upstream().reply_with(|request| {
+        match (request.path.as_str(), request.headers.get("Authorization")) {
+            ("/auth", Some("Bearer revoked")) => Reply::status(401).header("X-User", "alice"),
+            ("/auth", _) => Reply::ok().header("X-User", "alice"),
+            _ => Reply::status(201).body("created"),
+        }
     });
     let first = nginx.send(order_by("first", "/orders", "k"));
     assert_replays(&nginx.send(order_by("refreshed", "/orders", "k")), &first);
@@ -117,7 +131,9 @@ fn after_try_files_the_lookup_waits_for_the_last_locations_access_rules() {
 fn an_address_is_no_owner_through_a_map_either() {
     let nginx = shop(format!(
         "map $caller $owner {{ default $caller; }} {}",
-        gateway("", "").replace("authorization;", "authorization ip;").replace("_zone $caller", "_zone $owner")
+        gateway("", "")
+            .replace("authorization;", "authorization ip;")
+            .replace("_zone $caller", "_zone $owner")
     ));
     assert_problem(&nginx.send(anonymous()), 400, "credential");
     assert_eq!(nginx.status(order("k")), 201);
@@ -126,10 +142,14 @@ fn an_address_is_no_owner_through_a_map_either() {
 #[test]
 fn a_replay_does_not_confirm_a_credential_again() {
     let nginx = shop(
-        gateway("", "limit_id_confirm $caller; add_header X-Caller $caller always;")
-            .replace("authorization;", "authorization ip confirm=64k;"),
+        gateway(
+            "",
+            "limit_id_confirm $caller; add_header X-Caller $caller always;",
+        )
+        .replace("authorization;", "authorization ip confirm=64k;"),
     );
-    let is_confirmed = |response: Response| response.header("X-Caller").unwrap().starts_with("hash:");
+    let is_confirmed =
+        |response: Response| response.header("X-Caller").unwrap().starts_with("hash:");
     assert!(is_confirmed(nginx.send(order("k"))));
     nginx.upstream().reply_with(|_| Reply::status(401));
     assert!(!is_confirmed(nginx.send(order("revoked"))));

@@ -9,7 +9,10 @@ fn the_same_post_twice_calls_the_upstream_once() {
     let nginx = shop(gateway("", ""));
     let mut connection = nginx.connect();
     let first = connection.send(order("k"));
-    assert_eq!((first.status, first.header("Location"), first.text()), (201, Some("/orders/1"), r#"{"order":1}"#));
+    assert_eq!(
+        (first.status, first.header("Location"), first.text()),
+        (201, Some("/orders/1"), r#"{"order":1}"#)
+    );
     assert_replays(&connection.send(order("k")), &first);
     assert_replays(&connection.send(order("\"k\"")), &first);
     assert_replays(&nginx.send(order("k").chunked(5)), &first);
@@ -30,10 +33,14 @@ fn fifty_at_once_over_four_workers_make_one_call() {
     for round in 1..=5 {
         let responses = nginx.send_at_once(order(&format!("round {round}")), 50);
         assert_eq!(nginx.upstream().count(), round);
-        let (first, others): (Vec<_>, Vec<_>) =
-            responses.iter().filter(|response| response.status != 409).partition(|response| !is_replay(response));
+        let (first, others): (Vec<_>, Vec<_>) = responses
+            .iter()
+            .filter(|response| response.status != 409)
+            .partition(|response| !is_replay(response));
         assert_eq!(first.len(), 1);
-        others.iter().for_each(|replay| assert_replays(replay, first[0]));
+        others
+            .iter()
+            .for_each(|replay| assert_replays(replay, first[0]));
     }
 }
 
@@ -55,27 +62,47 @@ fn a_retry_while_the_first_runs_is_told_to_wait() {
 fn the_same_key_for_another_request_is_refused() {
     let nginx = shop(gateway("", ""));
     let first = nginx.send(order("k"));
-    let patch =
-        Request::new("PATCH", "/orders").body(r#"{"title":"a book"}"#).bearer("alice").header("Idempotency-Key", "k");
+    let patch = Request::new("PATCH", "/orders")
+        .body(r#"{"title":"a book"}"#)
+        .bearer("alice")
+        .header("Idempotency-Key", "k");
     let others = [
         order("k").body(r#"{"title":"a boot"}"#),
         order("k").header("Host", "other"),
         order_at("/orders?a", "k"),
         patch,
     ];
-    others.iter().for_each(|other| assert_problem(&nginx.send(other), 422, "new key"));
-    assert_replays(&nginx.send(order("k").header("Host", "LOCALHOST").header("User-Agent", "other")), &first);
+    others
+        .iter()
+        .for_each(|other| assert_problem(&nginx.send(other), 422, "new key"));
+    assert_replays(
+        &nginx.send(
+            order("k")
+                .header("Host", "LOCALHOST")
+                .header("User-Agent", "other"),
+        ),
+        &first,
+    );
     assert_eq!(nginx.upstream().count(), 1);
 }
 
 #[test]
 fn every_byte_of_a_large_body_counts_and_reaches_the_upstream() {
-    let nginx = shop(gateway("", "client_max_body_size 0; proxy_request_buffering off;"));
+    let nginx = shop(gateway(
+        "",
+        "client_max_body_size 0; proxy_request_buffering off;",
+    ));
     let body = pattern(5 << 20);
     let first = nginx.send(order("k").body(body.clone()));
     assert!(nginx.upstream().requests()[0].body == body);
-    assert_replays(&nginx.send(order("k").body(body.clone()).chunked(70_000)), &first);
-    assert_replays(&nginx.connect_http2().send(order("k").body(body.clone())), &first);
+    assert_replays(
+        &nginx.send(order("k").body(body.clone()).chunked(70_000)),
+        &first,
+    );
+    assert_replays(
+        &nginx.connect_http2().send(order("k").body(body.clone())),
+        &first,
+    );
     for place in [0, 3 << 20, body.len() - 1] {
         let mut changed = body.clone();
         changed[place] ^= 1;
@@ -86,8 +113,16 @@ fn every_byte_of_a_large_body_counts_and_reaches_the_upstream() {
 #[test]
 fn only_post_and_patch_are_recorded_with_or_without_a_body() {
     let nginx = shop(gateway("", ""));
-    for (method, is_recorded) in [("POST", true), ("PATCH", true), ("PUT", false), ("DELETE", false), ("GET", false)] {
-        let request = Request::new(method, "/").bearer("alice").header("Idempotency-Key", method);
+    for (method, is_recorded) in [
+        ("POST", true),
+        ("PATCH", true),
+        ("PUT", false),
+        ("DELETE", false),
+        ("GET", false),
+    ] {
+        let request = Request::new(method, "/")
+            .bearer("alice")
+            .header("Idempotency-Key", method);
         nginx.send(&request);
         assert_eq!(is_replay(&nginx.send(&request)), is_recorded, "{method}");
     }
@@ -99,11 +134,19 @@ fn only_post_and_patch_are_recorded_with_or_without_a_body() {
 fn a_malformed_key_is_refused_with_the_reason() {
     let nginx = shop(gateway("", ""));
     let longest = "k".repeat(255);
-    for (key, reason) in [("", "empty"), ("\"open", "quote"), ("schlüssel", "ASCII"), (&format!("{longest}k"), "255")]
-    {
+    for (key, reason) in [
+        ("", "empty"),
+        ("\"open", "quote"),
+        ("schlüssel", "ASCII"),
+        (&format!("{longest}k"), "255"),
+    ] {
         assert_problem(&nginx.send(order(key)), 400, reason);
     }
-    assert_problem(&nginx.send(order("a").header("idempotency-key", "b")), 400, "several");
+    assert_problem(
+        &nginx.send(order("a").header("idempotency-key", "b")),
+        400,
+        "several",
+    );
     assert_eq!(nginx.upstream().count(), 0);
     assert_eq!(nginx.status(order(&longest)), 201);
 }
@@ -132,9 +175,17 @@ fn the_directive_is_inherited_and_can_require_a_key_or_be_turned_off() {
         ("/other", "a", true),
     ] {
         assert_eq!(nginx.status(order_at(path, key)), 201);
-        assert_eq!(is_replay(&nginx.send(order_at(path, key))), is_recorded, "{path}");
+        assert_eq!(
+            is_replay(&nginx.send(order_at(path, key))),
+            is_recorded,
+            "{path}"
+        );
     }
-    assert_problem(&nginx.send(Request::post("/required", "").bearer("alice")), 400, "needs an Idempotency-Key");
+    assert_problem(
+        &nginx.send(Request::post("/required", "").bearer("alice")),
+        400,
+        "needs an Idempotency-Key",
+    );
     assert_eq!(nginx.status("/required"), 201);
 }
 
@@ -148,16 +199,29 @@ fn a_record_ends_with_its_ttl() {
 
 #[test]
 fn the_outcome_is_in_a_variable_and_in_the_metrics() {
-    let config = gateway("", "access_log outcomes.log outcome; location /api/ { limit_id_api; }");
-    let nginx = shop(format!("log_format outcome $limit_id_idempotency; {config}"));
+    let config = gateway(
+        "",
+        "access_log outcomes.log outcome; location /api/ { limit_id_api; }",
+    );
+    let nginx = shop(format!(
+        "log_format outcome $limit_id_idempotency; {config}"
+    ));
     let mut running = nginx.begin_held(order_at("/hold", "k"));
-    for request in [order_at("/hold", "k"), order("k"), order(""), Request::post("/", "")] {
+    for request in [
+        order_at("/hold", "k"),
+        order("k"),
+        order(""),
+        Request::post("/", ""),
+    ] {
         nginx.send(request);
     }
     nginx.upstream().release();
     running.response();
     nginx.send(order_at("/hold", "k"));
-    assert_eq!(nginx.wait_for_lines("outcomes.log", 6), ["CONFLICT", "MISMATCH", "INVALID", "-", "NEW", "REPLAYED"]);
+    assert_eq!(
+        nginx.wait_for_lines("outcomes.log", 6),
+        ["CONFLICT", "MISMATCH", "INVALID", "-", "NEW", "REPLAYED"]
+    );
 
     let zone = &nginx.send("/api/zones").json()["idempotency"][0];
     for result in ["recorded", "replayed", "conflict", "mismatch", "invalid"] {
@@ -165,5 +229,11 @@ fn the_outcome_is_in_a_variable_and_in_the_metrics() {
     }
     assert_eq!(zone["records"], 1);
     let metrics = nginx.send("/api/metrics");
-    assert!(metrics.text().contains(r#"{zone="orders",result="replayed"} 1"#), "{}", metrics.text());
+    assert!(
+        metrics
+            .text()
+            .contains(r#"{zone="orders",result="replayed"} 1"#),
+        "{}",
+        metrics.text()
+    );
 }

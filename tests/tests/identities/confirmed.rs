@@ -11,14 +11,21 @@ fn start(redis: &Redis) -> Nginx {
                     location / { limit_id_confirm $caller; proxy_pass http://%upstream%; }
                     location /label { return 200 $caller; }
                 }";
-    let nginx = node(&format!("{} timeout=30s", redis.url()), http).workers(2).start();
-    nginx.upstream().reply_with(|request| Reply::status(request.path[1..].parse().unwrap()));
+    let nginx = node(&format!("{} timeout=30s", redis.url()), http)
+        .workers(2)
+        .start();
+    nginx
+        .upstream()
+        .reply_with(|request| Reply::status(request.path[1..].parse().unwrap()));
     wait_until_up(&nginx);
     nginx
 }
 
 fn is_confirmed(nginx: &Nginx) -> bool {
-    nginx.send(Request::get("/label").bearer("real")).text().starts_with("hash:")
+    nginx
+        .send(Request::get("/label").bearer("real"))
+        .text()
+        .starts_with("hash:")
 }
 
 #[test]
@@ -30,7 +37,9 @@ fn every_node_learns_of_a_confirmation_and_of_its_end() {
     let late = start(&redis);
     wait_within(1, "a node that starts later", || is_confirmed(&late));
     assert_eq!(there.status(Request::get("/401").bearer("real")), 401);
-    wait_within(1, "the revocation", || !is_confirmed(&here) && !is_confirmed(&late));
+    wait_within(1, "the revocation", || {
+        !is_confirmed(&here) && !is_confirmed(&late)
+    });
 
     redis.kill();
     assert_eq!(here.status(Request::get("/200").bearer("real")), 200);

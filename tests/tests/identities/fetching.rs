@@ -9,7 +9,9 @@ use limit_id_tests::{Config, Nginx, Port, Reply, Upstream, wait_until};
 use serde_json::json;
 
 fn from(url: &str) -> Config {
-    site(&format!("limit_id_jwt keys={url} issuer=issuer audience=api;"))
+    site(&format!(
+        "limit_id_jwt keys={url} issuer=issuer audience=api;"
+    ))
 }
 
 fn beside(script: impl Fn(&str) -> Reply + Send + Sync + 'static) -> (Upstream, Nginx) {
@@ -23,10 +25,19 @@ fn beside(script: impl Fn(&str) -> Reply + Send + Sync + 'static) -> (Upstream, 
 fn a_bad_answer_is_logged_with_its_cause() {
     let elsewhere = Upstream::start();
     let cases = [
-        (Reply::ok().body("<html>Sign in</html>"), "neither keys nor a discovery document"),
+        (
+            Reply::ok().body("<html>Sign in</html>"),
+            "neither keys nor a discovery document",
+        ),
         (Reply::status(500), "the status 500"),
-        (Reply::ok().body(" ".repeat(300_000)).chunked(5000), "over 262144 bytes"),
-        (Reply::status(302).header("Location", &format!("http://{}/", elsewhere.address())), "another origin"),
+        (
+            Reply::ok().body(" ".repeat(300_000)).chunked(5000),
+            "over 262144 bytes",
+        ),
+        (
+            Reply::status(302).header("Location", &format!("http://{}/", elsewhere.address())),
+            "another origin",
+        ),
         (Reply::status(302).header("Location", "/keys"), "too often"),
         (Reply::ok().body(KEYS), "secret"),
     ];
@@ -34,7 +45,12 @@ fn a_bad_answer_is_logged_with_its_cause() {
         let (_provider, nginx) = beside(move |_| reply.clone());
         let line = nginx.wait_for_log("cannot fetch keys from");
         assert!(line.contains(cause) && !line.contains("s3cret"), "{line}");
-        assert!(nginx.send("/limits/metrics").text().contains("/keys\"} 0\n"));
+        assert!(
+            nginx
+                .send("/limits/metrics")
+                .text()
+                .contains("/keys\"} 0\n")
+        );
     }
     assert_eq!(elsewhere.count(), 0);
 }
@@ -61,37 +77,85 @@ fn a_flood_of_unknown_key_ids_causes_one_fetch_and_no_token_names_a_url() {
         _ => Reply::status(301).header("Location", "/moved"),
     });
     wait_for_every_worker(&nginx, &tokens[0], "user:alice");
-    let (url, rest) = (format!("http://{}/own", provider.address()), tokens[0].split_once('.').unwrap().1);
+    let (url, rest) = (
+        format!("http://{}/own", provider.address()),
+        tokens[0].split_once('.').unwrap().1,
+    );
     let started = std::time::Instant::now();
     for kid in 0..300 {
         let header = json!({"alg": "ES256", "kid": kid.to_string(), "jku": url, "x5u": url});
-        assert_eq!(who(&nginx, &format!("{}.{rest}", URL_SAFE_NO_PAD.encode(header.to_string()))), "unknown_key");
+        assert_eq!(
+            who(
+                &nginx,
+                &format!("{}.{rest}", URL_SAFE_NO_PAD.encode(header.to_string()))
+            ),
+            "unknown_key"
+        );
     }
-    let count = |path: &str| provider.requests().iter().filter(|request| request.path == path).count() as u64;
+    let count = |path: &str| {
+        provider
+            .requests()
+            .iter()
+            .filter(|request| request.path == path)
+            .count() as u64
+    };
     wait_until("the second fetch", || count("/moved") > 1);
     assert!(count("/moved") <= 2 + started.elapsed().as_secs() / 10 && count("/own") == 0);
-    assert!(nginx.error_log().lines_with("did not verify: unknown_key").len() <= 2);
-    assert!(nginx.send("/limits/metrics").text().contains("limit_id_token_errors_total{reason=\"unknown_key\"} 300\n"));
+    assert!(
+        nginx
+            .error_log()
+            .lines_with("did not verify: unknown_key")
+            .len()
+            <= 2
+    );
+    assert!(
+        nginx
+            .send("/limits/metrics")
+            .text()
+            .contains("limit_id_token_errors_total{reason=\"unknown_key\"} 300\n")
+    );
 }
 
 #[test]
 fn the_certificate_is_verified() {
-    let ((keys, tokens), authority, port) = (minted(&["RS256"]), Authority::create(), Port::reserve());
-    let [certificate, key, trusted] = ["server.pem", "server.key", "ca.pem"].map(|it| authority.path(it));
+    let ((keys, tokens), authority, port) =
+        (minted(&["RS256"]), Authority::create(), Port::reserve());
+    let [certificate, key, trusted] =
+        ["server.pem", "server.key", "ca.pem"].map(|it| authority.path(it));
     let _provider = Nginx::start(format!(
         "server {{ %listen%; listen {} ssl; ssl_certificate {certificate:?}; ssl_certificate_key {key:?}; return 200 '{keys}'; }}",
         port.address()
     ));
     let url = format!("https://{}/", port.address());
-    assert!(from(&url).start().wait_for_log("cannot fetch keys").contains("certificate"));
-    wait_for_every_worker(&from(&format!("{url} ca_file={}", trusted.display())).start(), &tokens[0], "user:alice");
+    assert!(
+        from(&url)
+            .start()
+            .wait_for_log("cannot fetch keys")
+            .contains("certificate")
+    );
+    wait_for_every_worker(
+        &from(&format!("{url} ca_file={}", trusted.display())).start(),
+        &tokens[0],
+        "user:alice",
+    );
 }
 
 #[test]
 fn an_unsafe_line_fails_the_config_test() {
     from("http://id.example/keys").assert_refused(&["https://"]);
     site("limit_id_jwt keys=https://id.example/keys issuer=i;").assert_refused(&["audience="]);
-    site("limit_id_jwt keys=a; limit_id_jwt keys=b;").file("a", KEYS).file("b", KEYS).assert_refused(&["issuer="]);
-    site("limit_id_jwt keys=a; limit_id_jwt keys=a issuer=b;").file("a", KEYS).assert_refused(&["issuer="]);
-    assert!(site("limit_id_jwt keys=a;").file("a", KEYS).check().unwrap().contains("has no audience="));
+    site("limit_id_jwt keys=a; limit_id_jwt keys=b;")
+        .file("a", KEYS)
+        .file("b", KEYS)
+        .assert_refused(&["issuer="]);
+    site("limit_id_jwt keys=a; limit_id_jwt keys=a issuer=b;")
+        .file("a", KEYS)
+        .assert_refused(&["issuer="]);
+    assert!(
+        site("limit_id_jwt keys=a;")
+            .file("a", KEYS)
+            .check()
+            .unwrap()
+            .contains("has no audience=")
+    );
 }

@@ -12,13 +12,30 @@ impl Provider {
     /// With a token that it has issued.
     fn start(port: &Port, key_id: &str) -> (Self, String) {
         let mut node = Command::new("node");
-        node.arg(repository_root().join("tests/node/provider.js")).args([&port.number().to_string(), key_id]);
-        let mut process = node.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        node.arg(repository_root().join("tests/node/provider.js"))
+            .args([&port.number().to_string(), key_id]);
+        let mut process = node
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
         let mut lines = BufReader::new(process.stdout.as_mut().unwrap()).lines();
         assert!(lines.any(|line| line.unwrap() == "listening"));
         let url = format!("http://{}/token", port.address());
-        let answer = output_of("curl", &["-sS", "-u", "shop:secret", "-d", "grant_type=client_credentials", &url]);
-        let token = serde_json::from_str::<serde_json::Value>(&answer).unwrap()["access_token"].clone();
+        let answer = output_of(
+            "curl",
+            &[
+                "-sS",
+                "-u",
+                "shop:secret",
+                "-d",
+                "grant_type=client_credentials",
+                &url,
+            ],
+        );
+        let token =
+            serde_json::from_str::<serde_json::Value>(&answer).unwrap()["access_token"].clone();
         (Self(process), token.as_str().expect(&answer).to_owned())
     }
 }
@@ -31,7 +48,9 @@ impl Drop for Provider {
 
 fn config(port: &Port) -> Config {
     let url = format!("http://{}", port.address());
-    site(&format!("limit_id_jwt keys={url}/.well-known/openid-configuration issuer={url} audience=api;"))
+    site(&format!(
+        "limit_id_jwt keys={url}/.well-known/openid-configuration issuer={url} audience=api;"
+    ))
 }
 
 #[test]
@@ -53,13 +72,23 @@ fn nginx_starts_while_the_provider_is_down_and_keys_outlive_it_and_a_reload() {
     let mut nginx = config(&port).start();
     nginx.wait_for_log("so no token verifies yet");
     let refusal = nginx.send(Request::get("/required").bearer(&token));
-    assert_eq!((refusal.status, refusal.header("Retry-After"), &*who(&nginx, &token)), (503, Some("1"), "no_keys"));
+    assert_eq!(
+        (
+            refusal.status,
+            refusal.header("Retry-After"),
+            &*who(&nginx, &token)
+        ),
+        (503, Some("1"), "no_keys")
+    );
 
     let (provider, token) = Provider::start(&port, "back");
     wait_for_every_worker(&nginx, &token, "user:shop");
     drop(provider);
     nginx.reload();
-    assert_eq!(nginx.statuses(Request::get("/required").bearer(&token), 4), [200; 4]);
+    assert_eq!(
+        nginx.statuses(Request::get("/required").bearer(&token), 4),
+        [200; 4]
+    );
     nginx.wait_for_log("so the last ones stay");
     assert_eq!(who(&nginx, &token), "user:shop");
 }

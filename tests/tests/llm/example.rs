@@ -6,16 +6,28 @@ use serde_json::json;
 fn llm_conf_does_what_its_comment_says() {
     let Example { nginx, .. } = &Example::start_with_stand_in("llm.conf");
     let stream = nginx.send(chat(json!({"model": "large", "stream": true})).bearer("alice-key"));
-    assert!(stream.text().ends_with("\"stop\"}]}\n\ndata: [DONE]\n\n"), "{}", stream.text());
-    assert_eq!(nginx.send("/limits/zones/spend/keys/user:alice").json()["spent"], 0.006);
+    assert!(
+        stream.text().ends_with("\"stop\"}]}\n\ndata: [DONE]\n\n"),
+        "{}",
+        stream.text()
+    );
+    assert_eq!(
+        nginx.send("/limits/zones/spend/keys/user:alice").json()["spent"],
+        0.006
+    );
     let too_large = chat(json!({"model": "large", "max_tokens": 2_000_000})).bearer("alice-key");
     assert!(nginx.send(too_large).text().contains("has $19.994 left"));
-    assert_eq!(nginx.send(chat(json!({})).bearer("bob-key")).json()["usage"]["completion_tokens"], 200);
+    assert_eq!(
+        nginx.send(chat(json!({})).bearer("bob-key")).json()["usage"]["completion_tokens"],
+        200
+    );
     assert_eq!(nginx.status(chat(json!({})).bearer("invented")), 401);
     // Two workers write their lines in any order.
     let lines = nginx.wait_for_lines("logs/access.log", 5);
     assert!(
-        lines.iter().any(|it| it.ends_with("user:alice 200 \"large\" in=1000 cached=0 out=200 usd=0.006")),
+        lines
+            .iter()
+            .any(|it| it.ends_with("user:alice 200 \"large\" in=1000 cached=0 out=200 usd=0.006")),
         "{lines:?}"
     );
 }

@@ -11,8 +11,16 @@ fn in_every_place(limit: &str, visit: impl Fn(&Nginx)) {
         println!("with {place:?}");
         let redis = Redis::start();
         let store = format!("{} timeout=30s on_error=deny", redis.url());
-        let nginx = start_with(node(&store, &http(&format!("{limit} {place}"), "limit_id zone=z;")).workers(2));
-        wait_until("the store", || nginx.error_log().lines_with("\" is up").len() >= 2);
+        let nginx = start_with(
+            node(
+                &store,
+                &http(&format!("{limit} {place}"), "limit_id zone=z;"),
+            )
+            .workers(2),
+        );
+        wait_until("the store", || {
+            nginx.error_log().lines_with("\" is up").len() >= 2
+        });
         visit(&nginx);
     }
 }
@@ -24,18 +32,39 @@ fn call() -> Request {
 
 #[test]
 fn of_fifty_parallel_calls_ten_fit_and_the_others_are_told_to_come_right_back() {
-    for (limit, used) in [("quota=1000/1h unit=tokens", json!(170)), ("quota=0.00196/1h unit=usd", json!(0.000_22))] {
+    for (limit, used) in [
+        ("quota=1000/1h unit=tokens", json!(170)),
+        ("quota=0.00196/1h unit=usd", json!(0.000_22)),
+    ] {
         in_every_place(limit, |nginx| {
-            let mut calls: Vec<_> = (0..50).map(|_| nginx.begin(call().header("Hold", "all"))).collect();
+            let mut calls: Vec<_> = (0..50)
+                .map(|_| nginx.begin(call().header("Hold", "all")))
+                .collect();
             wait_until("each call to be held or refused", || {
                 nginx.upstream().held() + nginx.read_file("calls.log").lines().count() == 50
             });
             nginx.upstream().release();
-            let refusals: Vec<_> = calls.iter_mut().map(|call| call.response()).filter(|it| it.status != 200).collect();
+            let refusals: Vec<_> = calls
+                .iter_mut()
+                .map(|call| call.response())
+                .filter(|it| it.status != 200)
+                .collect();
             assert_eq!(refusals.len(), 40);
             for refusal in refusals {
-                assert_eq!((refusal.number("Retry-After"), refusal.header("X-Should-Retry")), (1, None));
-                assert!(refusal.text().contains("is held by the reservations of calls"), "{}", refusal.text());
+                assert_eq!(
+                    (
+                        refusal.number("Retry-After"),
+                        refusal.header("X-Should-Retry")
+                    ),
+                    (1, None)
+                );
+                assert!(
+                    refusal
+                        .text()
+                        .contains("is held by the reservations of calls"),
+                    "{}",
+                    refusal.text()
+                );
             }
             wait_until("every call to be settled", || spent(nginx) == used);
             nginx.wait_for_status(call(), 200);
@@ -61,9 +90,14 @@ fn one_node_knows_of_anothers_reservations() {
         &http("quota=150/1h unit=tokens store=fleet", "limit_id zone=z;"),
     );
     let nodes = [(); 2].map(|()| start_with(config.clone()));
-    nodes.iter().for_each(|node| drop(node.wait_for_log("is up")));
+    nodes
+        .iter()
+        .for_each(|node| drop(node.wait_for_log("is up")));
     let mut running = nodes[0].begin_held(call().header("Hold", "all"));
-    assert_eq!([(); 20].map(|()| nodes[1].send(call()).number("Retry-After")), [1; 20]);
+    assert_eq!(
+        [(); 20].map(|()| nodes[1].send(call()).number("Retry-After")),
+        [1; 20]
+    );
     nodes[0].upstream().release();
     assert_eq!(running.response().status, 200);
     wait_until("the settlement", || spent(&nodes[1]) == 17);
@@ -86,18 +120,25 @@ fn a_client_that_leaves_while_the_store_decides_pays_nothing() {
     drop(client);
     logged(&nginx, 2);
     crate::fleet::resume(&redis);
-    wait_until("the reservation to come back", || spent(&nginx) == 17 && redis.keys().len() == 1);
+    wait_until("the reservation to come back", || {
+        spent(&nginx) == 17 && redis.keys().len() == 1
+    });
 }
 
 #[test]
 fn dollars_outlast_a_reload_and_a_restart_and_are_never_taken_for_tokens() {
-    let config =
-        |limit| Config::new(http(&format!("{limit} state=z.state"), "limit_id zone=z;")).file("prices.json", PRICES);
+    let config = |limit| {
+        Config::new(http(&format!("{limit} state=z.state"), "limit_id zone=z;"))
+            .file("prices.json", PRICES)
+    };
     let mut nginx = start("quota=1/1h unit=usd state=z.state", "limit_id zone=z;");
     let mut running = nginx.begin_held(call().header("Hold", "all"));
     nginx.reload();
     nginx.upstream().release();
-    assert_eq!((running.response().status, spent(&nginx)), (200, json!(0.000_022)));
+    assert_eq!(
+        (running.response().status, spent(&nginx)),
+        (200, json!(0.000_022))
+    );
     drop(running);
     nginx.restart();
     assert_eq!(spent(&nginx), 0.000_022);

@@ -19,7 +19,11 @@ const Y_Z_AND_BOTH: &str = "
 fn a_waiter_holds_no_slot_of_another_queued_zone() {
     for path in ["/both", "/y-then-z"] {
         let nginx = start(TWO_ZONES, Y_Z_AND_BOTH);
-        let (of_z, _waiter, of_y) = (nginx.begin_held("/z"), enqueue(&nginx, path), nginx.begin_held("/y"));
+        let (of_z, _waiter, of_y) = (
+            nginx.begin_held("/z"),
+            enqueue(&nginx, path),
+            nginx.begin_held("/y"),
+        );
         drop(of_z);
         let _of_z = nginx.begin_held("/z");
         wait_for_depth(&nginx, 1);
@@ -35,7 +39,12 @@ fn two_zones_in_any_order_do_not_deadlock() {
     let nginx = start(TWO_ZONES, Y_Z_AND_BOTH);
     nginx.upstream().reply_with(|_| Reply::ok());
     let paths = ["/y", "/z", "/both", "/y-then-z", "/z-then-y"];
-    assert_eq!(in_parallel(15, |n| nginx.connect().count_status(200, [paths[n % 5]; 20])), [20; 15]);
+    assert_eq!(
+        in_parallel(15, |n| nginx
+            .connect()
+            .count_status(200, [paths[n % 5]; 20])),
+        [20; 15]
+    );
 }
 
 #[test]
@@ -45,12 +54,18 @@ fn a_request_that_is_refused_for_another_reason_does_not_wait() {
         "limit_id zone=z queue=1m; limit_id zone=once; location /closed { deny all; }",
     );
     let _held = nginx.begin_held("/?u=a");
-    assert_eq!((nginx.send("/?u=a").refused_by(), nginx.status("/closed")), (Some("once"), 403));
+    assert_eq!(
+        (nginx.send("/?u=a").refused_by(), nginx.status("/closed")),
+        (Some("once"), 403)
+    );
 }
 
 #[test]
 fn a_slow_upload_that_a_limit_reads_holds_no_slot_and_its_field_tells_callers_apart() {
-    let nginx = start("concurrent=1; limit_id_key $team json=/team", "limit_id zone=z queue=1m fair=$team;");
+    let nginx = start(
+        "concurrent=1; limit_id_key $team json=/team",
+        "limit_id zone=z queue=1m fair=$team;",
+    );
     let of = |team: &str| body::json(&format!("/{team}"), json!({"team": team}).to_string());
     let (bytes, mut slow) = (of("b").to_bytes(), nginx.connect());
     slow.write(&bytes[..bytes.len() - 3]);
@@ -63,13 +78,24 @@ fn a_slow_upload_that_a_limit_reads_holds_no_slot_and_its_field_tells_callers_ap
 
 #[test]
 fn an_unread_body_waits_with_its_request_and_a_mirror_with_it() {
-    let nginx = start("concurrent=1", "limit_id zone=z queue=1m; mirror /copy; location = /copy { return 204; }");
-    let (_held, client, text) = (nginx.begin_held("/"), nginx.connect_http2(), "x".repeat(20_000));
+    let nginx = start(
+        "concurrent=1",
+        "limit_id zone=z queue=1m; mirror /copy; location = /copy { return 204; }",
+    );
+    let (_held, client, text) = (
+        nginx.begin_held("/"),
+        nginx.connect_http2(),
+        "x".repeat(20_000),
+    );
     let _first = enqueue(&nginx, Request::post("/1", text.clone()));
     let _second = client.begin(Request::post("/2", text.clone()));
     wait_for_depth(&nginx, 2);
     assert_eq!([(); 2].map(|()| serve(&nginx, 1)), ["/1", "/2"]);
-    assert!(nginx.upstream().requests()[1..].iter().all(|it| it.body == text.as_bytes()));
+    assert!(
+        nginx.upstream().requests()[1..]
+            .iter()
+            .all(|it| it.body == text.as_bytes())
+    );
 }
 
 #[test]
@@ -93,12 +119,19 @@ fn a_replay_does_not_wait_and_a_waiter_that_gives_up_leaves_its_key_free() {
         "limit_id zone=z queue=1m; limit_id_idempotency zone=once;
          location /brief { limit_id zone=z queue=50ms; proxy_pass http://%upstream%; }",
     );
-    let order = |path: &str, key| Request::post(&format!("{path}?u=a"), "x").header("Idempotency-Key", key);
+    let order =
+        |path: &str, key| Request::post(&format!("{path}?u=a"), "x").header("Idempotency-Key", key);
     let mut first = nginx.begin_held(order("/", "1"));
     let _second = enqueue(&nginx, order("/second", "2"));
     assert_eq!(nginx.status(order("/second", "2")), 409);
-    assert_eq!((serve(&nginx, 1), first.response().status), ("/second?u=a".to_owned(), 200));
-    assert_eq!(nginx.send(order("/", "1")).header("Idempotent-Replayed"), Some("true"));
+    assert_eq!(
+        (serve(&nginx, 1), first.response().status),
+        ("/second?u=a".to_owned(), 200)
+    );
+    assert_eq!(
+        nginx.send(order("/", "1")).header("Idempotent-Replayed"),
+        Some("true")
+    );
     assert_eq!(nginx.statuses(order("/brief", "3"), 2), [429, 429]);
     drop(enqueue(&nginx, order("/left", "4")));
     nginx.wait_for_lines("waits.log", 6);
@@ -114,7 +147,12 @@ fn a_call_to_a_model_keeps_its_reservation_while_it_waits_and_pays_nothing_if_it
         "limit_id zone=z queue=1m; limit_id zone=tokens;",
     );
     nginx.upstream().reply_with(model::reply);
-    let spent = || nginx.send("/limits/zones/tokens/keys/ip:127.0.0.1").json()["spent"].as_f64().unwrap().ceil();
+    let spent = || {
+        nginx.send("/limits/zones/tokens/keys/ip:127.0.0.1").json()["spent"]
+            .as_f64()
+            .unwrap()
+            .ceil()
+    };
     let call = || chat(json!({"stream": true, "max_tokens": 96}));
     let _held = nginx.begin_held(call().header("Hold", "all"));
     let (leaving, mut staying) = (enqueue(&nginx, call()), enqueue(&nginx, call()));
@@ -133,7 +171,8 @@ fn a_turn_in_a_callers_own_queue_does_not_jump_the_shared_one() {
         "limit_id zone=own queue=1m; limit_id zone=z queue=1m fair=$caller;",
     );
     let _held = nginx.begin_held("/?u=a");
-    let _waiters = ["a", "a", "a", "b", "b", "b"].map(|caller| enqueue(&nginx, format!("/?u={caller}")));
+    let _waiters =
+        ["a", "a", "a", "b", "b", "b"].map(|caller| enqueue(&nginx, format!("/?u={caller}")));
     let served = [(); 4].map(|()| serve(&nginx, 1)).concat();
     assert!(served.matches('b').count() >= 2, "{served}");
 }
@@ -145,10 +184,15 @@ fn a_request_for_two_zones_that_are_never_free_together_is_served() {
     let _both = enqueue(&nginx, "/both");
     // It passes its first two turns on to those behind it, and keeps the third.
     for (round, zone) in [0, 1, 0, 1].into_iter().enumerate() {
-        let (next, before) = (enqueue(&nginx, ["/y", "/z"][zone]), nginx.upstream().count());
+        let (next, before) = (
+            enqueue(&nginx, ["/y", "/z"][zone]),
+            nginx.upstream().count(),
+        );
         drop(std::mem::replace(&mut holders[zone], next));
         nginx.wait_for_lines("waits.log", round + 1);
-        wait_until("the slot to be handed on", || round == 2 || nginx.upstream().count() > before);
+        wait_until("the slot to be handed on", || {
+            round == 2 || nginx.upstream().count() > before
+        });
     }
     assert_eq!(nginx.upstream().requests().last().unwrap().path, "/both");
 }

@@ -7,7 +7,11 @@ use std::time::Duration;
 #[test]
 fn a_waiter_that_leaves_gives_up_its_place_over_http_1_and_2() {
     let nginx = one_slot("queue=1m");
-    let (_held, leaving, client) = (nginx.begin_held("/"), enqueue(&nginx, "/1"), nginx.connect_http2());
+    let (_held, leaving, client) = (
+        nginx.begin_held("/"),
+        enqueue(&nginx, "/1"),
+        nginx.connect_http2(),
+    );
     let reset = client.begin("/2");
     wait_for_depth(&nginx, 2);
     let staying = client.begin("/3");
@@ -15,7 +19,12 @@ fn a_waiter_that_leaves_gives_up_its_place_over_http_1_and_2() {
     drop(leaving);
     reset.reset();
     wait_for_depth(&nginx, 1);
-    assert!(nginx.wait_for_lines("waits.log", 2).iter().all(|line| line.contains(" 499 DELAYED ")));
+    assert!(
+        nginx
+            .wait_for_lines("waits.log", 2)
+            .iter()
+            .all(|line| line.contains(" 499 DELAYED "))
+    );
     assert_eq!(serve(&nginx, 1), "/3");
     nginx.upstream().release();
     assert_eq!(staying.response().status, 200);
@@ -30,7 +39,9 @@ fn over_http_3_one_waits_and_one_that_cancels_never_reaches_the_upstream() {
     wait_for_depth(&nginx, 1);
     cancelled.cancel();
     let staying = client.begin("/staying");
-    wait_until("the second stream", || depth(&nginx) + nginx.read_file("waits.log").lines().count() as u64 == 2);
+    wait_until("the second stream", || {
+        depth(&nginx) + nginx.read_file("waits.log").lines().count() as u64 == 2
+    });
     assert_eq!(serve(&nginx, 1), "/staying");
     nginx.upstream().release();
     assert_eq!(staying.response().status, 200);
@@ -54,12 +65,20 @@ fn no_slot_is_lost_to_those_who_leave_or_time_out_just_as_they_get_one() {
                 0 => assert_eq!(nginx.status("/patient?u=a"), 200),
                 1 => assert!([200, 429].contains(&nginx.status("/?u=b"))),
                 2 => drop((nginx.begin("/patient?u=c"), pause())),
-                _ => (nginx.connect_http2().begin("/patient?u=d"), pause()).0.reset(),
+                _ => (nginx.connect_http2().begin("/patient?u=d"), pause())
+                    .0
+                    .reset(),
             }
         }
     });
     wait_for_depth(&nginx, 0);
-    nginx.upstream().reply_with(|request| if request.path == "/patient" { Reply::ok().held() } else { Reply::ok() });
+    nginx.upstream().reply_with(|request| {
+        if request.path == "/patient" {
+            Reply::ok().held()
+        } else {
+            Reply::ok()
+        }
+    });
     let _both = [(); 2].map(|()| nginx.begin_held("/patient"));
     assert_eq!(nginx.status("/"), 429);
 }
@@ -75,7 +94,14 @@ fn one_that_times_out_or_leaves_gets_its_quota_back_but_not_its_rate() {
     assert_eq!(nginx.send("/?u=a").refused_by(), Some("z"));
     drop(enqueue(&nginx, "/patient?u=a"));
     nginx.wait_for_lines("waits.log", 2);
-    let spent = |zone| nginx.send(format!("/limits/zones/{zone}/keys/user:a")).json()["spent"].as_f64().unwrap().ceil();
+    let spent = |zone| {
+        nginx
+            .send(format!("/limits/zones/{zone}/keys/user:a"))
+            .json()["spent"]
+            .as_f64()
+            .unwrap()
+            .ceil()
+    };
     assert_eq!((spent("quota"), spent("rate")), (0.0, 2.0));
 }
 

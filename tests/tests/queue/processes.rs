@@ -26,16 +26,20 @@ fn the_turn_of_a_worker_that_is_killed_before_it_wakes_goes_to_the_next() {
     let mut holder = nginx.connect_to(workers[0]);
     holder.begin("/");
     nginx.upstream().wait_until_holding(1);
-    let _waiters =
-        [(1, "/doomed"), (2, "/next")].map(|(at, path)| enqueue_on(&nginx, nginx.connect_to(workers[at]), path));
+    let _waiters = [(1, "/doomed"), (2, "/next")]
+        .map(|(at, path)| enqueue_on(&nginx, nginx.connect_to(workers[at]), path));
     // A new connection could be left to the frozen worker.
     let mut probe = nginx.connect_to(workers[2]);
     nginx.signal_process(workers[1], Signal::STOP);
     nginx.upstream().release();
-    wait_until("the call", || probe.send("/limits/zones").json()["zones"][0]["queue"]["depth"] == 1);
+    wait_until("the call", || {
+        probe.send("/limits/zones").json()["zones"][0]["queue"]["depth"] == 1
+    });
     assert_eq!(nginx.upstream().count(), 1);
     // And so is the one that has called it.
-    workers[..2].iter().for_each(|&worker| nginx.kill_worker(worker));
+    workers[..2]
+        .iter()
+        .for_each(|&worker| nginx.kill_worker(worker));
     wait_within(2, "the next waiter", || nginx.upstream().held() == 1);
     assert_eq!(nginx.upstream().requests()[1].path, "/next");
 }
@@ -66,11 +70,15 @@ fn a_slot_that_a_configuration_without_the_queue_frees_is_handed_on() {
 fn a_graceful_stop_serves_those_who_wait() {
     let mut nginx = one_slot("queue=1m");
     let (_held, workers) = (nginx.begin_held("/"), nginx.worker_pids());
-    let mut waiters = [1, 2].map(|at| enqueue_on(&nginx, nginx.connect_to(workers[at]), format!("/{at}")));
+    let mut waiters =
+        [1, 2].map(|at| enqueue_on(&nginx, nginx.connect_to(workers[at]), format!("/{at}")));
     nginx.signal(Signal::QUIT);
     nginx.wait_for_log("exited with code 0");
     assert_eq!([(); 2].map(|()| serve(&nginx, 1)), ["/1", "/2"]);
     nginx.upstream().release();
-    assert_eq!(waiters.each_mut().map(|it| it.response().status), [200, 200]);
+    assert_eq!(
+        waiters.each_mut().map(|it| it.response().status),
+        [200, 200]
+    );
     nginx.stop();
 }

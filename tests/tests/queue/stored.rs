@@ -6,7 +6,10 @@ use limit_id_tests::{Nginx, Reply, in_parallel, wait_until, wait_within};
 
 fn start(redis: &Redis, options: &str, lines: &str) -> Nginx {
     let zones = "concurrent=1 store=fleet; limit_id_zone all zone=y:256k concurrent=1 store=fleet";
-    let nginx = start_with(node(&format!("{} {options}", redis.url()), &http(zones, lines)));
+    let nginx = start_with(node(
+        &format!("{} {options}", redis.url()),
+        &http(zones, lines),
+    ));
     crate::fleet::wait_until_up(&nginx);
     nginx
 }
@@ -16,7 +19,8 @@ const PATIENT: &str = "timeout=30s on_error=deny";
 #[test]
 fn a_slot_that_another_node_frees_is_taken_in_this_nodes_order() {
     let redis = Redis::start();
-    let [here, there] = [(); 2].map(|()| start(&redis, PATIENT, "limit_id zone=z queue=1m fair=$caller;"));
+    let [here, there] =
+        [(); 2].map(|()| start(&redis, PATIENT, "limit_id zone=z queue=1m fair=$caller;"));
     let _held = there.begin_held("/");
     let leaving = enqueue(&here, "/?u=c");
     let _waiters = ["/1?u=a", "/2?u=a", "/?u=b"].map(|path| enqueue(&here, path));
@@ -30,33 +34,57 @@ fn a_slot_that_another_node_frees_is_taken_in_this_nodes_order() {
 #[test]
 fn crowds_on_two_nodes_all_get_through_two_stored_zones() {
     let redis = Redis::start();
-    let nodes = [(); 2].map(|()| start(&redis, PATIENT, "limit_id zone=z queue=1m; limit_id zone=y queue=1m;"));
-    nodes.iter().for_each(|node| node.upstream().reply_with(|_| Reply::ok()));
-    assert_eq!(in_parallel(12, |n| nodes[n % 2].connect().count_status(200, ["/"; 15])), [15; 12]);
+    let nodes = [(); 2].map(|()| {
+        start(
+            &redis,
+            PATIENT,
+            "limit_id zone=z queue=1m; limit_id zone=y queue=1m;",
+        )
+    });
+    nodes
+        .iter()
+        .for_each(|node| node.upstream().reply_with(|_| Reply::ok()));
+    assert_eq!(
+        in_parallel(12, |n| nodes[n % 2].connect().count_status(200, ["/"; 15])),
+        [15; 12]
+    );
 }
 
 #[test]
 fn waiters_meet_on_error_when_the_store_goes() {
     for (on_error, status) in [("deny", 503), ("local", 200)] {
         let mut redis = Redis::start();
-        let nginx = start(&redis, &format!("timeout=30s on_error={on_error}"), "limit_id zone=z queue=1m;");
+        let nginx = start(
+            &redis,
+            &format!("timeout=30s on_error={on_error}"),
+            "limit_id zone=z queue=1m;",
+        );
         let _held = nginx.begin_held("/");
         let mut waiters = ["/1", "/2"].map(|path| enqueue(&nginx, path));
         nginx.upstream().reply_with(|_| Reply::ok());
         redis.kill();
-        assert_eq!(waiters.each_mut().map(|it| it.response().status), [status; 2]);
+        assert_eq!(
+            waiters.each_mut().map(|it| it.response().status),
+            [status; 2]
+        );
     }
 }
 
 #[test]
 fn a_request_that_passed_without_the_store_does_not_count_against_its_caller_later() {
     let mut redis = Redis::start();
-    let nginx = start(&redis, "timeout=30s on_error=allow", "limit_id zone=z queue=1m fair=$caller;");
+    let nginx = start(
+        &redis,
+        "timeout=30s on_error=allow",
+        "limit_id zone=z queue=1m fair=$caller;",
+    );
     redis.kill();
     drop(nginx.begin_held("/?u=a"));
     nginx.wait_for_lines("waits.log", 1);
     nginx.upstream().release();
-    wait_until("each worker to miss the store", || nginx.error_log().lines_with("\" is down").len() >= 3);
+    wait_until("each worker to miss the store", || {
+        nginx.error_log().lines_with("\" is down").len() >= 3
+    });
     redis.restart();
     crate::fleet::wait_until_up(&nginx);
     let _held = nginx.begin_held("/");

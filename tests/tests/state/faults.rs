@@ -29,8 +29,13 @@ fn stopped() -> (Nginx, PathBuf) {
 }
 
 fn set_aside(nginx: &Nginx) -> Vec<Vec<u8>> {
-    let paths = fs::read_dir(nginx.dir()).unwrap().map(|entry| entry.unwrap().path());
-    paths.filter(|path| path.to_str().unwrap().contains(".damaged-")).map(|path| fs::read(path).unwrap()).collect()
+    let paths = fs::read_dir(nginx.dir())
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    paths
+        .filter(|path| path.to_str().unwrap().contains(".damaged-"))
+        .map(|path| fs::read(path).unwrap())
+        .collect()
 }
 
 /// Writes the checksum that follows `bytes[section]`.
@@ -41,8 +46,12 @@ fn seal(bytes: &mut [u8], section: std::ops::Range<usize>) {
 
 #[test]
 fn a_damaged_file_is_set_aside_and_logged_and_a_new_one_begins() {
-    let damages: [fn(&mut Vec<u8>); 4] =
-        [|bytes| bytes[90] ^= 1, |bytes| bytes.truncate(100), Vec::clear, |bytes| *bytes = b"some other file".into()];
+    let damages: [fn(&mut Vec<u8>); 4] = [
+        |bytes| bytes[90] ^= 1,
+        |bytes| bytes.truncate(100),
+        Vec::clear,
+        |bytes| *bytes = b"some other file".into(),
+    ];
     for damage in damages {
         let (mut nginx, path) = stopped();
         let mut bytes = fs::read(&path).unwrap();
@@ -50,7 +59,10 @@ fn a_damaged_file_is_set_aside_and_logged_and_a_new_one_begins() {
         fs::write(&path, &bytes).unwrap();
         nginx.restart();
         assert!(nginx.wait_for_log("z.state.damaged-").contains("[error]"));
-        assert_eq!((nginx.status("/?k=a"), set_aside(&nginx)), (200, vec![bytes]));
+        assert_eq!(
+            (nginx.status("/?k=a"), set_aside(&nginx)),
+            (200, vec![bytes])
+        );
         nginx.restart();
         assert_eq!(nginx.status("/?k=a"), 429);
     }
@@ -61,9 +73,20 @@ fn a_config_test_leaves_the_files_alone() {
     let (nginx, path) = stopped();
     fs::write(&path, "damaged").unwrap();
     let mut test = Installation::get().command();
-    let output = test.arg("-p").arg(nginx.dir()).args(["-t", "-c", "nginx.conf", "-e", "stderr"]).output().unwrap();
+    let output = test
+        .arg("-p")
+        .arg(nginx.dir())
+        .args(["-t", "-c", "nginx.conf", "-e", "stderr"])
+        .output()
+        .unwrap();
     assert!(output.status.success(), "{output:?}");
-    assert_eq!((fs::read_to_string(&path).unwrap().as_str(), set_aside(&nginx).len()), ("damaged", 0));
+    assert_eq!(
+        (
+            fs::read_to_string(&path).unwrap().as_str(),
+            set_aside(&nginx).len()
+        ),
+        ("damaged", 0)
+    );
 }
 
 #[test]
@@ -77,7 +100,10 @@ fn a_file_of_a_newer_version_is_left_as_it_is() {
     nginx.wait_for_log("format version 2");
     assert_eq!(nginx.statuses("/?k=a", 2), [200, 429]);
     nginx.stop();
-    assert_eq!((fs::read(&path).unwrap(), set_aside(&nginx).len()), (bytes, 0));
+    assert_eq!(
+        (fs::read(&path).unwrap(), set_aside(&nginx).len()),
+        (bytes, 0)
+    );
 }
 
 #[test]
@@ -88,8 +114,10 @@ fn another_type_of_limit_or_another_secret_starts_afresh_and_says_so() {
          server { %listen%; location / { limit_id zone=z; empty_gif; } }",
     );
     let with_secret = with_secret.file("secret", "0123456789abcdef");
-    for (config, words) in [(site("rate=1r/h state=z.state"), "another type of limit"), (with_secret, "another secret")]
-    {
+    for (config, words) in [
+        (site("rate=1r/h state=z.state"), "another type of limit"),
+        (with_secret, "another secret"),
+    ] {
         let (mut nginx, _) = stopped();
         nginx.restart_with(config);
         nginx.wait_for_log(words);
@@ -106,7 +134,11 @@ fn a_rate_drains_for_as_long_as_nginx_was_down() {
     nginx.stop();
     let path = nginx.dir().join("z.state");
     let mut bytes = fs::read(&path).unwrap();
-    let half_an_hour_ago = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis() as u64 - 1_800_000;
+    let half_an_hour_ago = SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .unwrap()
+        .as_millis() as u64
+        - 1_800_000;
     bytes[20..28].copy_from_slice(&half_an_hour_ago.to_le_bytes());
     seal(&mut bytes, 16..68);
     fs::write(&path, bytes).unwrap();
@@ -119,7 +151,11 @@ fn a_rate_drains_for_as_long_as_nginx_was_down() {
 fn version_1_files_still_load() {
     let mut nginx = Nginx::start("server { %listen%; }");
     for name in ["rates-v1.state", "quotas-v1.state"] {
-        fs::copy(repository_root().join("tests/fixtures").join(name), nginx.dir().join(name)).unwrap();
+        fs::copy(
+            repository_root().join("tests/fixtures").join(name),
+            nginx.dir().join(name),
+        )
+        .unwrap();
     }
     nginx.restart_with(
         "limit_id_key $caller $arg_user authorization ip;
@@ -128,38 +164,81 @@ fn version_1_files_still_load() {
          server { %listen%; location / { limit_id_api; } }",
     );
     for zone in ["rates", "quotas"] {
-        let spent = ["user:alice", "a-token-of-more-than-sixteen-bytes", "127.0.0.1", "user:bob"].map(|key| {
-            nginx.send(limit_id_tests::Request::post(&format!("/zones/{zone}/lookup"), key)).json()["spent"].take()
+        let spent = [
+            "user:alice",
+            "a-token-of-more-than-sixteen-bytes",
+            "127.0.0.1",
+            "user:bob",
+        ]
+        .map(|key| {
+            nginx
+                .send(limit_id_tests::Request::post(
+                    &format!("/zones/{zone}/lookup"),
+                    key,
+                ))
+                .json()["spent"]
+                .take()
         });
         assert_eq!(spent, [1, 2, 3, 0], "{zone}");
     }
 }
 
 #[test]
-fn in_a_namespace_a_full_disk_is_logged_and_stops_neither_traffic_nor_a_start_and_the_last_good_file_stays() {
+fn in_a_namespace_a_full_disk_is_logged_and_stops_neither_traffic_nor_a_start_and_the_last_good_file_stays()
+ {
     limit_id_tests::require_namespaces();
     // A small file system that only this process has mounted, and that ends with its input.
     let mount_point = tempfile::tempdir().unwrap();
     let script = r#"mount -t tmpfs -o size=64k tmpfs "$0" && echo mounted && read -r _"#;
     let mut holder = Command::new("unshare");
-    holder.args(["--map-root-user", "--mount", "sh", "-c", script]).arg(mount_point.path());
-    let mut holder = holder.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    BufReader::new(holder.stdout.take().unwrap()).lines().next().expect("unshare needs user namespaces").unwrap();
-    let disk = PathBuf::from(format!("/proc/{}/root{}", holder.id(), mount_point.path().display()));
-    let same_user = if rustix::process::geteuid().is_root() { "user root;" } else { "" };
+    holder
+        .args(["--map-root-user", "--mount", "sh", "-c", script])
+        .arg(mount_point.path());
+    let mut holder = holder
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    BufReader::new(holder.stdout.take().unwrap())
+        .lines()
+        .next()
+        .expect("unshare needs user namespaces")
+        .unwrap();
+    let disk = PathBuf::from(format!(
+        "/proc/{}/root{}",
+        holder.id(),
+        mount_point.path().display()
+    ));
+    let same_user = if rustix::process::geteuid().is_root() {
+        "user root;"
+    } else {
+        ""
+    };
 
-    let mut nginx = site(&format!("quota=1/1h state={}/z", disk.display())).main(same_user).start();
+    let mut nginx = site(&format!("quota=1/1h state={}/z", disk.display()))
+        .main(same_user)
+        .start();
     assert_eq!(nginx.status("/?k=before"), 200);
     nginx.restart();
     fs::write(disk.join("filler"), vec![1; 1 << 20]).unwrap_err();
     let good = fs::read(disk.join("z")).unwrap();
     assert_eq!(nginx.statuses("/?k=during", 2), [200, 429]);
-    assert!(nginx.wait_for_log("No space left on device").contains("[error]"));
-    assert_ne!(nginx.send("/limits/zones").json()["state_files"][0]["failures"], 0);
+    assert!(
+        nginx
+            .wait_for_log("No space left on device")
+            .contains("[error]")
+    );
+    assert_ne!(
+        nginx.send("/limits/zones").json()["state_files"][0]["failures"],
+        0
+    );
 
     nginx.restart();
     assert_eq!(fs::read(disk.join("z")).unwrap(), good);
-    assert_eq!([nginx.status("/?k=before"), nginx.status("/?k=after")], [429, 200]);
+    assert_eq!(
+        [nginx.status("/?k=before"), nginx.status("/?k=after")],
+        [429, 200]
+    );
     fs::remove_file(disk.join("filler")).unwrap();
     wait_until("a save", || fs::read(disk.join("z")).unwrap() != good);
     nginx.kill();
@@ -175,7 +254,10 @@ fn in_a_namespace_a_full_disk_is_logged_and_stops_neither_traffic_nor_a_start_an
 fn a_path_that_cannot_be_written_fails_the_config_test() {
     for (state, words) in [
         ("state=/z.state", ["\"/z.state\"", "cannot write"]),
-        ("state=no/such/directory", ["no/such/directory", "No such file"]),
+        (
+            "state=no/such/directory",
+            ["no/such/directory", "No such file"],
+        ),
         ("state=nginx.conf/z", ["nginx.conf/z", "Not a directory"]),
         ("state=logs", ["logs", "not a regular file"]),
         ("state=z.tmp", ["state=z.tmp", "end in .tmp"]),
@@ -192,7 +274,8 @@ fn a_path_that_cannot_be_written_fails_the_config_test() {
 fn a_reload_that_fails_leaves_the_running_config_saving() {
     let mut nginx = site("quota=1/1h state=z.state").start();
     nginx.allow_fault("no/such/directory");
-    let broken = "quota=1/1h state=z.state; limit_id_zone a zone=a:64k rate=1r/s state=no/such/directory";
+    let broken =
+        "quota=1/1h state=z.state; limit_id_zone a zone=a:64k rate=1r/s state=no/such/directory";
     assert!(!nginx.try_reload_with(site(broken)));
     assert_eq!(nginx.status("/?k=a"), 200);
     nginx.restart();

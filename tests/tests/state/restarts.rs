@@ -1,6 +1,8 @@
 //! `state=` over restarts, crashes and reloads.
 
-use limit_id_tests::{Config, Nginx, Request, Signal, assert_counts_down_from, wait_until, wait_within};
+use limit_id_tests::{
+    Config, Nginx, Request, Signal, assert_counts_down_from, wait_until, wait_within,
+};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
@@ -24,11 +26,14 @@ fn site(zone: &str) -> Config {
 }
 
 fn count(nginx: &Nginx, status: u16) -> usize {
-    nginx.connect().count_status(status, (0..500).map(|n| format!("/?k={n}")))
+    nginx
+        .connect()
+        .count_status(status, (0..500).map(|n| format!("/?k={n}")))
 }
 
 fn has_saved(nginx: &Nginx, keys: u64) -> bool {
-    fs::metadata(nginx.dir().join("state/z")).is_ok_and(|file| file.len() == EMPTY_FILE + BLOCK + keys * KEY)
+    fs::metadata(nginx.dir().join("state/z"))
+        .is_ok_and(|file| file.len() == EMPTY_FILE + BLOCK + keys * KEY)
 }
 
 /// A crash may lose the last 5 seconds, and no more.
@@ -103,7 +108,13 @@ fn a_forgiven_key_stays_forgiven_over_a_reload_and_a_restart() {
     nginx.exhaust("/?k=a");
     nginx.restart();
     let label = nginx.send("/label?k=a");
-    assert_eq!(nginx.status(Request::new("DELETE", &format!("/limits/zones/z/keys/{}", label.text()))), 200);
+    assert_eq!(
+        nginx.status(Request::new(
+            "DELETE",
+            &format!("/limits/zones/z/keys/{}", label.text())
+        )),
+        200
+    );
     nginx.reload();
     nginx.restart();
     assert_eq!(nginx.status("/?k=a"), 200);
@@ -119,11 +130,27 @@ fn confirmed_credentials_survive_a_restart() {
              location /label { return 200 $caller; }
          }",
     );
-    assert_eq!(nginx.status(Request::get("/login").bearer("accepted-token")), 200);
+    assert_eq!(
+        nginx.status(Request::get("/login").bearer("accepted-token")),
+        200
+    );
     nginx.restart();
-    assert!(nginx.send(Request::get("/label").bearer("accepted-token")).text().starts_with("hash:"));
-    assert_eq!(nginx.send(Request::get("/label").bearer("made-up")).text(), "ip:127.0.0.1");
-    assert!(!fs::read(nginx.dir().join("confirmed")).unwrap().windows(8).any(|bytes| bytes == b"accepted"));
+    assert!(
+        nginx
+            .send(Request::get("/label").bearer("accepted-token"))
+            .text()
+            .starts_with("hash:")
+    );
+    assert_eq!(
+        nginx.send(Request::get("/label").bearer("made-up")).text(),
+        "ip:127.0.0.1"
+    );
+    assert!(
+        !fs::read(nginx.dir().join("confirmed"))
+            .unwrap()
+            .windows(8)
+            .any(|bytes| bytes == b"accepted")
+    );
 }
 
 #[test]
@@ -132,9 +159,17 @@ fn only_the_user_of_the_workers_can_read_the_files() {
     assert_eq!(nginx.status("/?k=a"), 200);
     let user = fs::metadata(nginx.dir().join("proxy_temp")).unwrap().uid();
     nginx.stop();
-    for (path, mode) in [("state", 0o700), ("state/z", 0o600), ("state/z.owner", 0o600)] {
+    for (path, mode) in [
+        ("state", 0o700),
+        ("state/z", 0o600),
+        ("state/z.owner", 0o600),
+    ] {
         let metadata = fs::metadata(nginx.dir().join(path)).unwrap();
-        assert_eq!((metadata.uid(), metadata.mode() & 0o777), (user, mode), "{path}");
+        assert_eq!(
+            (metadata.uid(), metadata.mode() & 0o777),
+            (user, mode),
+            "{path}"
+        );
     }
 }
 
@@ -143,7 +178,12 @@ fn an_idle_zone_is_not_written_again() {
     let nginx = site("zone=z:64k rate=1r/h").start();
     assert_eq!(nginx.status("/?k=a"), 200);
     wait_until_saved(&nginx, 1);
-    let modified = || fs::metadata(nginx.dir().join("state/z")).unwrap().modified().unwrap();
+    let modified = || {
+        fs::metadata(nginx.dir().join("state/z"))
+            .unwrap()
+            .modified()
+            .unwrap()
+    };
     let checked_at = || nginx.send("/limits/zones").json()["state_files"][0]["saved_at"].take();
     let first_modified = modified();
     for _ in 0..2 {
@@ -159,7 +199,10 @@ fn in_a_namespace_a_reboot_starts_the_monotonic_clock_again_and_changes_no_wait(
         let mut nginx = site(&format!("zone=z:64k {limit}")).start();
         nginx.stop();
         // This nginx has been up for a month longer than the machine.
-        let script = format!("curl -fsS --noproxy '*' -o /dev/null '{}'", nginx.url("/?k=a"));
+        let script = format!(
+            "curl -fsS --noproxy '*' -o /dev/null '{}'",
+            nginx.url("/?k=a")
+        );
         nginx.run_in_namespace(&["--time", "--monotonic=2592000"], "true", &script);
         nginx.restart();
         assert_counts_down_from(3600, nginx.send("/?k=a").number("Retry-After"));
@@ -169,7 +212,13 @@ fn in_a_namespace_a_reboot_starts_the_monotonic_clock_again_and_changes_no_wait(
 #[test]
 fn saving_goes_on_after_the_cache_manager_is_killed() {
     let mut nginx = site("zone=z:64k quota=1/1h").start();
-    let manager = nginx.wait_for_log("start cache manager process").rsplit(' ').next().unwrap().parse().unwrap();
+    let manager = nginx
+        .wait_for_log("start cache manager process")
+        .rsplit(' ')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap();
     nginx.allow_fault("exited on signal 9");
     nginx.signal_process(manager, Signal::KILL);
     assert_eq!(count(&nginx, 200), 500);
@@ -207,13 +256,20 @@ fn a_deleted_file_is_written_again() {
 
 #[test]
 fn a_single_process_saves_by_itself() {
-    let mut nginx = site("zone=z:64k quota=1/1h").main("master_process off;").workers(0).start();
-    wait_until("nginx to listen", || std::net::TcpStream::connect(nginx.address()).is_ok());
+    let mut nginx = site("zone=z:64k quota=1/1h")
+        .main("master_process off;")
+        .workers(0)
+        .start();
+    wait_until("nginx to listen", || {
+        std::net::TcpStream::connect(nginx.address()).is_ok()
+    });
     assert_eq!(count(&nginx, 200), 500);
     wait_until_saved(&nginx, 500);
     assert_eq!(nginx.status("/?k=last"), 200);
     nginx.restart();
-    wait_until("nginx to listen", || std::net::TcpStream::connect(nginx.address()).is_ok());
+    wait_until("nginx to listen", || {
+        std::net::TcpStream::connect(nginx.address()).is_ok()
+    });
     assert_eq!((count(&nginx, 429), nginx.status("/?k=last")), (500, 429));
 }
 
@@ -229,9 +285,17 @@ fn a_large_zone_saves_only_its_changes_and_a_crash_keeps_them() {
         std::thread::sleep(std::time::Duration::from_millis(300));
         changes.exists()
     });
-    let (file, length) = (fs::read(nginx.dir().join("state/z")).unwrap(), || fs::metadata(&changes).unwrap().len());
+    let (file, length) = (fs::read(nginx.dir().join("state/z")).unwrap(), || {
+        fs::metadata(&changes).unwrap().len()
+    });
     let label = nginx.send("/label?k=7").text().to_owned();
-    assert_eq!(nginx.status(Request::new("DELETE", &format!("/limits/zones/z/keys/{label}"))), 200);
+    assert_eq!(
+        nginx.status(Request::new(
+            "DELETE",
+            &format!("/limits/zones/z/keys/{label}")
+        )),
+        200
+    );
     for key in [90_001, 90_002] {
         let before = length();
         assert_eq!(nginx.status(format!("/?k={key}")), 200);
@@ -240,7 +304,13 @@ fn a_large_zone_saves_only_its_changes_and_a_crash_keeps_them() {
     nginx.kill();
     assert!(fs::read(nginx.dir().join("state/z")).unwrap() == file);
     nginx.restart();
-    assert_eq!((nginx.status("/?k=7"), nginx.connect().count_status(200, keys(0..next))), (200, 0));
+    assert_eq!(
+        (
+            nginx.status("/?k=7"),
+            nginx.connect().count_status(200, keys(0..next))
+        ),
+        (200, 0)
+    );
     nginx.stop();
     assert!(!changes.exists());
 }
@@ -255,9 +325,19 @@ fn many_files_share_one_descriptor_and_each_is_kept() {
     ));
     let descriptors = fs::read_dir(format!("/proc/{}/fd", nginx.master_pid())).unwrap();
     let files = descriptors.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
-    assert_eq!(files.filter(|file| file.starts_with(nginx.dir().join("state"))).count(), 1);
+    assert_eq!(
+        files
+            .filter(|file| file.starts_with(nginx.dir().join("state")))
+            .count(),
+        1
+    );
     for status in [200, 429] {
-        assert_eq!(nginx.connect().count_status(status, (0..50).map(|n| format!("/{n}"))), 50);
+        assert_eq!(
+            nginx
+                .connect()
+                .count_status(status, (0..50).map(|n| format!("/{n}"))),
+            50
+        );
         nginx.restart();
     }
 }

@@ -1,4 +1,5 @@
-//! `state=` over a binary upgrade. nginx ignores USR2 unless it is a daemon, so these tests start their own.
+//! `state=` over a binary upgrade. nginx ignores USR2 unless it is a daemon, so these tests start
+//! their own.
 
 use limit_id_tests::redis::{Redis, node};
 use limit_id_tests::{Installation, Nginx, Signal, wait_for, wait_until};
@@ -40,7 +41,13 @@ impl Daemon {
         ]);
         assert!(command.stderr(Stdio::null()).status().unwrap().success());
         let master = master_other_than(&site, None);
-        (Self { site, group: master }, master)
+        (
+            Self {
+                site,
+                group: master,
+            },
+            master,
+        )
     }
 
     /// Returns the new master once only its workers accept connections.
@@ -53,17 +60,28 @@ impl Daemon {
     }
 
     fn wait_for_worker(&self, master: Pid) {
-        wait_until("a cache manager", || self.logged(master, "start cache manager process"));
+        wait_until("a cache manager", || {
+            self.logged(master, "start cache manager process")
+        });
     }
 
     fn logged(&self, process: Pid, text: &str) -> bool {
         let author = format!("] {}#", process.as_raw_nonzero());
-        self.site.error_log().lines_with(text).iter().any(|line| line.contains(&author))
+        self.site
+            .error_log()
+            .lines_with(text)
+            .iter()
+            .any(|line| line.contains(&author))
     }
 
     /// Sends a signal that ends the master's workers, and waits until they accept no more.
     fn drain(&self, master: Pid, signal: Signal) {
-        let draining = || self.site.error_log().lines_with("gracefully shutting down").len();
+        let draining = || {
+            self.site
+                .error_log()
+                .lines_with("gracefully shutting down")
+                .len()
+        };
         let before = draining();
         kill_process(master, signal).unwrap();
         wait_until("the worker to drain", || draining() > before);
@@ -90,7 +108,9 @@ fn master_other_than(site: &Nginx, old: Option<Pid>) -> Pid {
 
 fn wait_for_exit(master: Pid) {
     let status = format!("/proc/{}/status", master.as_raw_nonzero());
-    wait_until("the master to exit", || fs::read_to_string(&status).map_or(true, |text| text.contains("(zombie)")));
+    wait_until("the master to exit", || {
+        fs::read_to_string(&status).map_or(true, |text| text.contains("(zombie)"))
+    });
 }
 
 #[test]
@@ -112,7 +132,9 @@ fn an_old_master_that_exits_leaves_the_file_of_the_new_one_alone() {
     let read = || fs::read(daemon.site.dir().join("z.state")).unwrap();
     let empty = read().len();
     assert!(daemon.spends("new"));
-    let saved = wait_for("the new master's save", || Some(read()).filter(|bytes| bytes.len() > empty));
+    let saved = wait_for("the new master's save", || {
+        Some(read()).filter(|bytes| bytes.len() > empty)
+    });
     daemon.site.upstream().release();
     wait_for_exit(old);
     assert_eq!(read(), saved);
@@ -153,7 +175,12 @@ fn after_a_rollback_the_old_master_takes_over_the_counts_and_the_file() {
 /// By rename, because a running nginx has the file mapped.
 fn put_module(site: &Nginx, module: impl AsRef<std::path::Path>) {
     fs::copy(module, site.dir().join("next.so")).unwrap();
-    fs::rename(site.dir().join("next.so"), site.dir().join(Installation::get().module.file_name().unwrap())).unwrap();
+    fs::rename(
+        site.dir().join("next.so"),
+        site.dir()
+            .join(Installation::get().module.file_name().unwrap()),
+    )
+    .unwrap();
 }
 
 #[test]
@@ -176,31 +203,55 @@ fn the_released_module_shares_a_store_with_this_one_and_hands_it_all_over() {
             location = /si { limit_id_idempotency zone=si; proxy_pass http://%upstream%; }
         }";
     let redis = Redis::start();
-    let [mut site, peer] = [(); 2].map(|()| node(&format!("{} timeout=30s on_error=deny", redis.url()), http).start());
+    let [mut site, peer] =
+        [(); 2].map(|()| node(&format!("{} timeout=30s on_error=deny", redis.url()), http).start());
     site.stop();
-    ["q", "r", "i"].iter().for_each(|name| _ = fs::remove_file(site.dir().join(format!("{name}.state"))));
+    ["q", "r", "i"]
+        .iter()
+        .for_each(|name| _ = fs::remove_file(site.dir().join(format!("{name}.state"))));
     put_module(&site, std::env::var("LIMIT_ID_RELEASED").unwrap());
     let (daemon, old) = Daemon::start_in(site);
     let site = &daemon.site;
     let passed = |nginx: &Nginx, zone: &str, keys: &str| {
-        nginx.connect().count_status(200, (0..200).map(|n| format!("/{zone}?k={keys}{n}")))
+        nginx
+            .connect()
+            .count_status(200, (0..200).map(|n| format!("/{zone}?k={keys}{n}")))
     };
-    let post =
-        |zone: &str| limit_id_tests::Request::post(&format!("/{zone}?k=a"), "order").header("Idempotency-Key", "1");
+    let post = |zone: &str| {
+        limit_id_tests::Request::post(&format!("/{zone}?k=a"), "order")
+            .header("Idempotency-Key", "1")
+    };
     site.wait_for_status("/sq?k=probe", 200);
     peer.wait_for_status("/sr?k=probe", 200);
 
     for zone in ["sq", "sr"] {
-        assert_eq!([site, &peer, site, &peer].map(|nginx| passed(nginx, zone, "shared")), [200, 200, 0, 0], "{zone}");
+        assert_eq!(
+            [site, &peer, site, &peer].map(|nginx| passed(nginx, zone, "shared")),
+            [200, 200, 0, 0],
+            "{zone}"
+        );
     }
-    assert_eq!(["q", "r", "sq", "sr"].map(|zone| passed(site, zone, "kept")), [200; 4]);
-    assert_eq!([site.status(post("i")), site.status(post("si")), peer.status(post("si"))], [200; 3]);
+    assert_eq!(
+        ["q", "r", "sq", "sr"].map(|zone| passed(site, zone, "kept")),
+        [200; 4]
+    );
+    assert_eq!(
+        [
+            site.status(post("i")),
+            site.status(post("si")),
+            peer.status(post("si"))
+        ],
+        [200; 3]
+    );
 
     put_module(site, &Installation::get().module);
     daemon.upgrade(old);
     daemon.drain(old, Signal::QUIT);
     site.wait_for_status("/sq?k=again", 200);
-    assert_eq!(["q", "r", "sq", "sr"].map(|zone| [(); 2].map(|()| passed(site, zone, "kept"))), [[200, 0]; 4]);
+    assert_eq!(
+        ["q", "r", "sq", "sr"].map(|zone| [(); 2].map(|()| passed(site, zone, "kept"))),
+        [[200, 0]; 4]
+    );
     assert_eq!([site.status(post("i")), site.status(post("si"))], [200; 2]);
     assert_eq!((site.upstream().count(), peer.upstream().count()), (2, 0));
 }

@@ -22,15 +22,24 @@ fn a_credit_ends_with_its_window() {
     in_both("64k quota=1/3s", "limit_id zone=z;", |nginx| {
         assert_eq!(succeed(nginx, credit("a", 3))["remaining"], 4);
         assert_eq!(passed(nginx, user("a")), 4);
-        std::thread::sleep(Duration::from_secs(nginx.send(user("a")).number("Retry-After") as u64));
+        std::thread::sleep(Duration::from_secs(
+            nginx.send(user("a")).number("Retry-After") as u64,
+        ));
         assert_eq!(passed(nginx, user("a")), 1);
     });
 }
 
 #[test]
 fn a_credit_that_could_do_nothing_is_refused() {
-    for (zone, words) in [("64k rate=1r/s", "Only a quota"), ("64k quota=$plan", "no open window")] {
+    for (zone, words) in [
+        ("64k rate=1r/s", "Only a quota"),
+        ("64k quota=$plan", "no open window"),
+    ] {
         let refusal = start(zone, "limit_id zone=z;").send(credit("a", 1));
-        assert!(refusal.status == 409 && refusal.text().contains(words), "{}", refusal.text());
+        assert!(
+            refusal.status == 409 && refusal.text().contains(words),
+            "{}",
+            refusal.text()
+        );
     }
 }

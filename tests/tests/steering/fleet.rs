@@ -11,18 +11,33 @@ fn on_every_node(url: &str) {
     let [here, mut there] = [(); 2].map(|()| stored(url, ZONE, LINES).start());
     let blocks = (0..450).map(|n| write("PUT", n, "/override", r#"{"limit": "blocked"}"#));
     assert_eq!(here.connect().count_status(200, blocks), 450);
-    wait_within(1, "the other node", || rows(&there, "overrides", &[]).len() == 450);
+    wait_within(1, "the other node", || {
+        rows(&there, "overrides", &[]).len() == 450
+    });
     succeed(&there, write("DELETE", "0", "/override", ""));
     wait_within(1, "the first node", || here.status(user(0)) == 200);
     there.restart();
-    assert_eq!(there.connect().count_status(403, (0..450).rev().map(user)), 449);
+    assert_eq!(
+        there.connect().count_status(403, (0..450).rev().map(user)),
+        449
+    );
 
-    assert_eq!((here.status(user("a")), passed(&there, user("a"))), (200, 1));
+    assert_eq!(
+        (here.status(user("a")), passed(&there, user("a"))),
+        (200, 1)
+    );
     wait_until("the fleet's lists", || {
-        rows(&here, "zones/z/keys?min=1", &["spent"]) == ["2", "2"] && rows(&here, "bans", &["label"]) == ["user:a"]
+        rows(&here, "zones/z/keys?min=1", &["spent"]) == ["2", "2"]
+            && rows(&here, "bans", &["label"]) == ["user:a"]
     });
     succeed(&here, write("DELETE", "a", "", ""));
-    assert_eq!((rows(&there, "bans", &[]).len(), rows(&there, "zones/z/keys", &["label"])), (0, vec!["user:0".into()]));
+    assert_eq!(
+        (
+            rows(&there, "bans", &[]).len(),
+            rows(&there, "zones/z/keys", &["label"])
+        ),
+        (0, vec!["user:0".into()])
+    );
 }
 
 #[test]
@@ -38,16 +53,31 @@ fn the_same_holds_on_a_cluster() {
 #[test]
 fn a_write_that_fails_has_no_effect_when_the_store_wakes() {
     let redis = Redis::start();
-    let nginx = node(&format!("{} timeout=1s", redis.url()), &http(&format!("{ZONE} store=fleet"), LINES)).start();
+    let nginx = node(
+        &format!("{} timeout=1s", redis.url()),
+        &http(&format!("{ZONE} store=fleet"), LINES),
+    )
+    .start();
     wait_until_up(&nginx);
     assert_eq!(passed(&nginx, user("a")), 2);
     redis.freeze();
-    let writes = [write("DELETE", "a", "", ""), write("PUT", "a", "/override", r#"{"limit": "off"}"#)];
-    assert_eq!(writes.map(|it| nginx.begin(it)).map(|mut it| it.response().status), [503; 2]);
+    let writes = [
+        write("DELETE", "a", "", ""),
+        write("PUT", "a", "/override", r#"{"limit": "off"}"#),
+    ];
+    assert_eq!(
+        writes
+            .map(|it| nginx.begin(it))
+            .map(|mut it| it.response().status),
+        [503; 2]
+    );
     redis.thaw();
     nginx.wait_for_status("/limits/zones/z/keys/user:a", 200);
     let key = succeed(&nginx, "/limits/zones/z/keys/user:a");
-    assert!(key["spent"] == 2 && key["override"].is_null() && key["ban"].is_object(), "{key}");
+    assert!(
+        key["spent"] == 2 && key["override"].is_null() && key["ban"].is_object(),
+        "{key}"
+    );
 }
 
 #[test]
@@ -56,19 +86,35 @@ fn a_node_brings_its_overrides_to_a_new_store_and_to_one_that_restarts_empty() {
     let mut nginx = Nginx::start(node(&redis.url(), &http(ZONE, LINES)));
     set(&nginx, "a", json!({"limit": "blocked"}));
     nginx.reload_with(stored(&redis.url(), ZONE, LINES));
-    stored(&redis.url(), ZONE, LINES).start().wait_for_status(user("a"), 403);
+    stored(&redis.url(), ZONE, LINES)
+        .start()
+        .wait_for_status(user("a"), 403);
     redis.kill();
     assert_eq!(nginx.status(user("a")), 403);
     redis.restart();
-    stored(&redis.url(), ZONE, LINES).start().wait_for_status(user("a"), 403);
+    stored(&redis.url(), ZONE, LINES)
+        .start()
+        .wait_for_status(user("a"), 403);
 }
 
 #[test]
 fn a_leased_keys_report_settles_on_what_it_used() {
     let redis = Redis::start();
-    let nginx = stored(&redis.url(), "1m quota=99999/1h report_size=1m lease", LINES).start();
-    assert_eq!(nginx.connect().count_status(200, (0..500).map(|_| user("a"))), 500);
-    wait_until("the blocks to return", || rows(&nginx, "zones/z/keys", &["spent"]) == ["500"]);
+    let nginx = stored(
+        &redis.url(),
+        "1m quota=99999/1h report_size=1m lease",
+        LINES,
+    )
+    .start();
+    assert_eq!(
+        nginx
+            .connect()
+            .count_status(200, (0..500).map(|_| user("a"))),
+        500
+    );
+    wait_until("the blocks to return", || {
+        rows(&nginx, "zones/z/keys", &["spent"]) == ["500"]
+    });
 }
 
 #[test]
@@ -79,11 +125,19 @@ fn nodes_agree_again_after_the_store_has_gone_back_to_an_older_save() {
     assert_eq!(redis.cli(&["SAVE"]), "OK");
     set(&here, "lost", json!({"limit": "blocked"}));
     there.wait_for_status(user("lost"), 403);
-    let revision = |redis: &Redis| redis.cli(&["GET", redis.keys().iter().find(|key| key.ends_with(":r")).unwrap()]);
+    let revision = |redis: &Redis| {
+        redis.cli(&[
+            "GET",
+            redis.keys().iter().find(|key| key.ends_with(":r")).unwrap(),
+        ])
+    };
     let epoch = revision(&redis).split_once(' ').unwrap().0.to_owned();
     redis.restart();
     wait_until("a new epoch", || !revision(&redis).starts_with(&epoch));
-    here.wait_for_status(write("PUT", "new", "/override", r#"{"limit": "blocked"}"#), 200);
+    here.wait_for_status(
+        write("PUT", "new", "/override", r#"{"limit": "blocked"}"#),
+        200,
+    );
     let late = stored(&redis.url(), ZONE, LINES).start();
     for nginx in [&here, &there, &late] {
         wait_until("all three", || rows(nginx, "overrides", &[]).len() == 3);

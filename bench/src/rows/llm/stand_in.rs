@@ -11,13 +11,17 @@ use serde_json::{Value, json};
 use crate::Result;
 
 const WORDS: [&str; 7] = [" the", " budget", ",", " of", " each", " caller", ".\\n"];
-const HEAD: &str =
-    "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\nConnection: close\r\n\r\n";
+const HEAD: &str = "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\nConnection: close\r\n\r\n";
 
 pub fn post(call: &Value) -> String {
-    let (body, headers) =
-        (call.to_string(), "Host: bench\r\nAuthorization: Bearer sk-alice\r\nContent-Type: application/json");
-    format!("POST /v1/chat/completions HTTP/1.1\r\n{headers}\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+    let (body, headers) = (
+        call.to_string(),
+        "Host: bench\r\nAuthorization: Bearer sk-alice\r\nContent-Type: application/json",
+    );
+    format!(
+        "POST /v1/chat/completions HTTP/1.1\r\n{headers}\r\nContent-Length: {}\r\n\r\n{body}",
+        body.len()
+    )
 }
 
 pub fn chat() -> Value {
@@ -39,7 +43,9 @@ pub fn word(number: usize) -> String {
     let word = WORDS[number % WORDS.len()];
     event(
         number,
-        &format!(r#"{{"index":0,"delta":{{"content":"{word}"}},"logprobs":null,"finish_reason":null}}"#),
+        &format!(
+            r#"{{"index":0,"delta":{{"content":"{word}"}},"logprobs":null,"finish_reason":null}}"#
+        ),
         "null",
     )
 }
@@ -63,7 +69,11 @@ fn answer(socket: &TcpStream) -> Result<()> {
     socket.set_nodelay(true)?;
     let mut reader = BufReader::new(socket);
     let head = read_through(&mut reader, |text| text.ends_with("\r\n\r\n"))?.to_ascii_lowercase();
-    let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")).unwrap_or("0").parse()?;
+    let length = head
+        .lines()
+        .find_map(|line| line.strip_prefix("content-length: "))
+        .unwrap_or("0")
+        .parse()?;
     reader.read_exact(&mut vec![0; length])?;
     Ok(reader.get_mut().write_all(HEAD.as_bytes())?)
 }
@@ -82,11 +92,17 @@ impl StandIn {
     }
 
     pub fn url(&self) -> String {
-        self.0.local_addr().map(|address| format!("http://{address}")).unwrap_or_default()
+        self.0
+            .local_addr()
+            .map(|address| format!("http://{address}"))
+            .unwrap_or_default()
     }
 
     pub fn proxy_pass(&self) -> String {
-        format!("proxy_buffering off; proxy_http_version 1.1; proxy_read_timeout 10m; proxy_pass {};", self.url())
+        format!(
+            "proxy_buffering off; proxy_http_version 1.1; proxy_read_timeout 10m; proxy_pass {};",
+            self.url()
+        )
     }
 
     pub fn open_stream(&self, nginx: SocketAddr) -> Result<Stream> {
@@ -94,7 +110,10 @@ impl StandIn {
         client.set_read_timeout(Some(PATIENCE))?;
         client.write_all(post(&chat()).as_bytes())?;
         let (model, _) = self.0.accept()?;
-        answer(&model).map(|()| Stream { model, client: BufReader::new(client) })
+        answer(&model).map(|()| Stream {
+            model,
+            client: BufReader::new(client),
+        })
     }
 
     /// From now on answers each call with so many words, this far apart.
@@ -106,13 +125,27 @@ impl StandIn {
                 thread::sleep(pause);
             }
             let usage = json!({"prompt_tokens": 12, "completion_tokens": words, "total_tokens": 12 + words});
-            let stop = event(0, r#"{"index":0,"delta":{},"finish_reason":"stop"}"#, "null");
-            let rest = [&stop, &event(1, "", &usage.to_string()), "data: [DONE]\n\n", ""];
-            Ok(rest.into_iter().try_for_each(|text| send_chunk(&socket, text))?)
+            let stop = event(
+                0,
+                r#"{"index":0,"delta":{},"finish_reason":"stop"}"#,
+                "null",
+            );
+            let rest = [
+                &stop,
+                &event(1, "", &usage.to_string()),
+                "data: [DONE]\n\n",
+                "",
+            ];
+            Ok(rest
+                .into_iter()
+                .try_for_each(|text| send_chunk(&socket, text))?)
         };
         // A call that fails shows at its client.
         thread::spawn(move || {
-            self.0.incoming().flatten().for_each(|socket| _ = thread::spawn(move || _ = stream(socket)))
+            self.0
+                .incoming()
+                .flatten()
+                .for_each(|socket| _ = thread::spawn(move || _ = stream(socket)))
         });
     }
 }

@@ -37,17 +37,26 @@ fn backend() -> Upstream {
 
 fn nginx(backend: &Upstream) -> Result<Server> {
     allow_many_descriptors()?;
-    let http = format!("limit_id_key $token authorization; limit_id_zone all zone=slots:1m concurrent={SLOTS};");
+    let http = format!(
+        "limit_id_key $token authorization; limit_id_zone all zone=slots:1m concurrent={SLOTS};"
+    );
     let limit = "limit_id zone=slots queue=1m fair=$token weight=$http_weight;";
-    let location = format!("location /q {{ {limit} proxy_pass http://{}; }}", backend.address());
+    let location = format!(
+        "location /q {{ {limit} proxy_pass http://{}; }}",
+        backend.address()
+    );
     Server::start(&Config {
         workers: 2,
         connections: 2000,
-        ..Config::new(&[Limiter { http: &http, location: &location }])
+        ..Config::new(&[Limiter {
+            http: &http,
+            location: &location,
+        }])
     })
 }
 
-/// Sends each of the requests over a connection of its own, again and again. Gives each one's waits while measuring.
+/// Sends each of the requests over a connection of its own, again and again. Gives each one's waits
+/// while measuring.
 fn keep_sending(address: SocketAddr, requests: &[Request]) -> Vec<Vec<Duration>> {
     let start = Instant::now() + WARM_UP;
     in_parallel(requests.len(), |index| {
@@ -57,7 +66,9 @@ fn keep_sending(address: SocketAddr, requests: &[Request]) -> Vec<Vec<Duration>>
         {
             assert_eq!(connection.send(&requests[index]).status, 200);
             waits.extend(
-                (start..start + MEASURED).contains(&Instant::now()).then(|| sent.elapsed().saturating_sub(WORK)),
+                (start..start + MEASURED)
+                    .contains(&Instant::now())
+                    .then(|| sent.elapsed().saturating_sub(WORK)),
             );
         }
         waits
@@ -66,11 +77,18 @@ fn keep_sending(address: SocketAddr, requests: &[Request]) -> Vec<Vec<Duration>>
 
 fn flood_and_light_callers(address: SocketAddr) -> Served {
     let callers = (0..FLOOD + LIGHT_CALLERS).map(|index| index.min(LIGHT_CALLERS).to_string());
-    let waits = keep_sending(address, &callers.map(|caller| Request::get("/q").bearer(&caller)).collect::<Vec<_>>());
+    let waits = keep_sending(
+        address,
+        &callers
+            .map(|caller| Request::get("/q").bearer(&caller))
+            .collect::<Vec<_>>(),
+    );
     let mut light = waits[..LIGHT_CALLERS].concat();
     light.sort();
     Served {
-        light_wait: light.get(light.len() * 99 / 100).map_or(f64::NAN, |wait| wait.as_millis() as f64),
+        light_wait: light
+            .get(light.len() * 99 / 100)
+            .map_or(f64::NAN, |wait| wait.as_millis() as f64),
         per_second: waits.concat().len() as f64 / MEASURED.as_secs_f64(),
     }
 }
@@ -82,16 +100,24 @@ pub fn beside_haproxy() -> Result<[Served; 2]> {
         return Ok(served);
     }
     let backend = backend();
-    let (_haproxy, port) = haproxy(&format!("server backend {} maxconn {SLOTS}", backend.address()))?;
+    let (_haproxy, port) = haproxy(&format!(
+        "server backend {} maxconn {SLOTS}",
+        backend.address()
+    ))?;
     let nginx = nginx(&backend)?;
     Ok(*RUN.get_or_init(|| [nginx.address(0), port.address()].map(flood_and_light_callers)))
 }
 
 pub fn weighted() -> Result<Figures> {
     let backend = backend();
-    let requests = ["3", "1"].map(|weight| vec![Request::get("/q").bearer(weight).header("Weight", weight); FLOOD / 2]);
+    let requests = ["3", "1"]
+        .map(|weight| vec![Request::get("/q").bearer(weight).header("Weight", weight); FLOOD / 2]);
     let waits = keep_sending(nginx(&backend)?.address(0), &requests.concat());
-    let [heavy, light] = [&waits[..FLOOD / 2], &waits[FLOOD / 2..]].map(|waits| waits.concat().len() as f64);
+    let [heavy, light] =
+        [&waits[..FLOOD / 2], &waits[FLOOD / 2..]].map(|waits| waits.concat().len() as f64);
     let details = format!("  {heavy} and {light} requests\n");
-    Ok(Figures { details, ..Figures::alone((1000.0 * (heavy / light / 3.0 - 1.0).abs()).round() / 10.0) })
+    Ok(Figures {
+        details,
+        ..Figures::alone((1000.0 * (heavy / light / 3.0 - 1.0).abs()).round() / 10.0)
+    })
 }

@@ -22,18 +22,40 @@ pub struct File {
 impl File {
     /// `-` is standard input.
     pub fn open(path: &Path, progress: &ProgressBar) -> Result<Self> {
-        let (name, explain) = (path.display().to_string(), |error| format!("cannot read {}: {error}", path.display()));
-        let input: Box<dyn Read> =
-            if name == "-" { Box::new(io::stdin()) } else { Box::new(std::fs::File::open(path).map_err(explain)?) };
+        let (name, explain) = (path.display().to_string(), |error| {
+            format!("cannot read {}: {error}", path.display())
+        });
+        let input: Box<dyn Read> = if name == "-" {
+            Box::new(io::stdin())
+        } else {
+            Box::new(std::fs::File::open(path).map_err(explain)?)
+        };
         let mut plain = BufReader::with_capacity(1 << 16, progress.wrap_read(input));
         let reader: Box<dyn BufRead> = match plain.fill_buf().map_err(explain)? {
-            [0x1f, 0x8b, ..] => Box::new(BufReader::with_capacity(1 << 16, MultiGzDecoder::new(plain))),
-            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => return Err(format!("{name} is UTF-16: save it as UTF-8").into()),
+            [0x1f, 0x8b, ..] => Box::new(BufReader::with_capacity(
+                1 << 16,
+                MultiGzDecoder::new(plain),
+            )),
+            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
+                return Err(format!("{name} is UTF-16: save it as UTF-8").into());
+            }
             _ => Box::new(plain),
         };
-        let (mut file, mut line) = (Self { name, reader, sample: VecDeque::new(), fault: None }, Vec::new());
+        let (mut file, mut line) = (
+            Self {
+                name,
+                reader,
+                sample: VecDeque::new(),
+                fault: None,
+            },
+            Vec::new(),
+        );
         while file.sample.len() < SAMPLE_LINES && file.read(&mut line) {
-            file.sample.push_back(line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).to_vec());
+            file.sample.push_back(
+                line.strip_prefix("\u{feff}".as_bytes())
+                    .unwrap_or(&line)
+                    .to_vec(),
+            );
         }
         Ok(file)
     }
@@ -58,7 +80,9 @@ impl File {
             }) {
                 Ok(0) => return false,
                 Ok(_) => while line.pop_if(|last| matches!(last, b'\n' | b'\r')).is_some() {},
-                Err(error) => self.fault = Some(format!("{} cannot be read to its end: {error}", self.name)),
+                Err(error) => {
+                    self.fault = Some(format!("{} cannot be read to its end: {error}", self.name))
+                }
             }
         }
         self.fault.is_none()

@@ -6,12 +6,14 @@ use crate::request::Request;
 use crate::site::scopes::Scope;
 use crate::sources::{Known, Source};
 use crate::words::harmless;
-use limit_id_engine::queue::Place;
-use limit_id_engine::stats::Status;
+use limit_id_limiter::queue::Place;
+use limit_id_limiter::stats::Status;
 use limit_id_policy::View;
 use limit_id_policy::claim::{Claim, Tag};
 use limit_id_policy::config::{self, Block, Counted, Limit, Stage, Template};
-use limit_id_policy::identify::{Failure, Identifier, Tables, counted_cost, label_of, names_one_account};
+use limit_id_policy::identify::{
+    Failure, Identifier, Tables, counted_cost, label_of, names_one_account,
+};
 use limit_id_policy::settle::final_cost;
 use std::collections::VecDeque;
 
@@ -59,7 +61,10 @@ pub struct Job {
 
 impl Job {
     pub fn raise(&mut self, status: Status, zone: Option<&'static config::Zone>) {
-        self.status = self.status.filter(|(known, _)| *known > status).or(Some((status, zone)));
+        self.status = self
+            .status
+            .filter(|(known, _)| *known > status)
+            .or(Some((status, zone)));
     }
 
     pub fn meet<'r>(
@@ -72,17 +77,24 @@ impl Job {
         let (block, mut identifier) = (&scope.block, Identifier::default());
         let stages: &[Stage] = match returns {
             true => &[Stage::Return, Stage::QueuedForReturn],
-            false if scope.checks_access && matches!(self.answer, 401 | 403) => &[Stage::Early, Stage::Slots],
+            false if scope.checks_access && matches!(self.answer, 401 | 403) => {
+                &[Stage::Early, Stage::Slots]
+            }
             false => &[Stage::Early, Stage::Slots, Stage::Late, Stage::Queued],
         };
         for &stage in stages.iter().filter(|&&stage| block.has(stage)) {
-            for limit in block.limits(stage).filter(|limit| !limit.is_for_reservations()) {
+            for limit in block
+                .limits(stage)
+                .filter(|limit| !limit.is_for_reservations())
+            {
                 let zone = &mut zones[limit.zone.index];
-                zone.gaps.iter().for_each(|&gap| request.sources.site.gaps.touch(gap));
-                let sides = zone.sides;
+                zone.gaps
+                    .iter()
+                    .for_each(|&gap| request.sources.site.gaps.touch(gap));
+                let abuse_tables = zone.abuse_tables;
                 let tables = Tables {
                     counts: zone.table,
-                    sides: |side| sides[side as usize].map(|it| -> &'r _ { it }),
+                    abuse_tables: |which| abuse_tables[which as usize].map(|it| -> &'r _ { it }),
                     overrides: None,
                 };
                 let found = identifier.claims(request, (block, limit), tables, |claim| {
@@ -92,7 +104,8 @@ impl Job {
                 });
                 match found {
                     // The log's lack of it is no fault of the request's.
-                    Err(Failure::Missing(key)) if matches!(request.sources.of_keys[key.index], Some(Err(_))) => {}
+                    Err(Failure::Missing(key))
+                        if matches!(request.sources.of_keys[key.index], Some(Err(_))) => {}
                     Err(_) => self.asks.push_back((block, Ask::Fails(limit))),
                     Ok(()) => {}
                 }
@@ -119,11 +132,11 @@ impl Job {
             tally.callers.len() - 1
         });
         if limit.needs_status() && self.answer == 0 {
-            request
-                .sources
-                .site
-                .gaps
-                .touch(request.sources.lacking("status", "nothing is refunded, counted or forgiven"));
+            request.sources.site.gaps.touch(
+                request
+                    .sources
+                    .lacking("status", "nothing is refunded, counted or forgiven"),
+            );
         }
         let final_cost = match limit.count.has(self.answer) {
             true => Some(counted_cost(request, limit)),
@@ -131,11 +144,29 @@ impl Job {
             false => final_cost(request, limit),
         };
         let forgives = limit.forgive.has(self.answer) && names_one_account(request, &limit.zone);
-        let tag = Tag { receipt: self.notes.len() as u64, ..Tag::of(limit) };
-        self.notes.push(Note { caller, plan, fair: claim.tag.fair.copied().unwrap_or((0, 1)), final_cost, forgives });
-        let mut kept = Claim::new(tag, zone.table, zone.plans[plan].applied, claim.id, claim.cost);
-        (kept.needs, kept.dry_run, kept.extras) =
-            (claim.needs, claim.dry_run, claim.extras.map(|it| zone.borrow_extras(it)));
+        let tag = Tag {
+            receipt: self.notes.len() as u64,
+            ..Tag::of(limit)
+        };
+        self.notes.push(Note {
+            caller,
+            plan,
+            fair: claim.tag.fair.copied().unwrap_or((0, 1)),
+            final_cost,
+            forgives,
+        });
+        let mut kept = Claim::new(
+            tag,
+            zone.table,
+            zone.plans[plan].applied,
+            claim.id,
+            claim.cost,
+        );
+        (kept.needs, kept.dry_run, kept.abuse) = (
+            claim.needs,
+            claim.dry_run,
+            claim.abuse.map(|it| zone.borrow_abuse(it)),
+        );
         kept
     }
 }
@@ -151,14 +182,19 @@ fn label<'r>(request: &'r Request<'r>, zone: &'r config::Zone, id: u64) -> Strin
             _ => own(),
         },
         Counted::Text(template, _) => {
-            let is_binary =
-                matches!(template, Template::Single(it) if matches!(sources.of_variables[it.0], Source::BinaryAddress));
+            let is_binary = matches!(template, Template::Single(it) if matches!(sources.of_variables[it.0], Source::BinaryAddress));
             let text = request.evaluate(template).unwrap_or_default();
-            let octets = <[u8; 4]>::try_from(text).map(Into::into).or(<[u8; 16]>::try_from(text).map(Into::into));
+            let octets = <[u8; 4]>::try_from(text)
+                .map(Into::into)
+                .or(<[u8; 16]>::try_from(text).map(Into::into));
             let is_address = is_binary
                 || text.strip_prefix(b"ip:").unwrap_or(text) == address.as_bytes()
                 || octets.ok() == request.client_address();
-            if is_address { format!("ip:{address}") } else { format!("{}, first from {address}", own()) }
+            if is_address {
+                format!("ip:{address}")
+            } else {
+                format!("{}, first from {address}", own())
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What a replay has counted.
 
-use limit_id_engine::stats::Status;
+use limit_id_limiter::stats::Status;
 use rustc_hash::FxHashMap;
 
 const MOST_COLUMNS: usize = 75;
@@ -56,8 +56,23 @@ pub struct Chart {
 impl Chart {
     /// In milliseconds.
     pub fn width(&self) -> u64 {
-        const SECONDS: [u64; 13] = [1, 5, 10, 30, 60, 300, 600, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600, 24 * 3600];
-        (1000 * SECONDS[self.widenings.min(SECONDS.len() - 1)]) << self.widenings.saturating_sub(SECONDS.len() - 1)
+        const SECONDS: [u64; 13] = [
+            1,
+            5,
+            10,
+            30,
+            60,
+            300,
+            600,
+            1800,
+            3600,
+            3 * 3600,
+            6 * 3600,
+            12 * 3600,
+            24 * 3600,
+        ];
+        (1000 * SECONDS[self.widenings.min(SECONDS.len() - 1)])
+            << self.widenings.saturating_sub(SECONDS.len() - 1)
     }
 
     /// `time` counts from the log's start.
@@ -65,8 +80,11 @@ impl Chart {
         while time / self.width() >= MOST_COLUMNS as u64 {
             let narrow = self.width();
             self.widenings += 1;
-            self.columns =
-                self.columns.chunks((self.width() / narrow) as usize).map(|some| some.iter().sum()).collect();
+            self.columns = self
+                .columns
+                .chunks((self.width() / narrow) as usize)
+                .map(|some| some.iter().sum())
+                .collect();
         }
         let column = (time / self.width()) as usize;
         self.columns.resize(self.columns.len().max(column + 1), 0);

@@ -17,19 +17,26 @@ pub struct ByName<T> {
 
 impl<T> Default for ByName<T> {
     fn default() -> Self {
-        Self { exact: FxHashMap::default(), wild: FxHashMap::default(), patterns: Vec::new() }
+        Self {
+            exact: FxHashMap::default(),
+            wild: FxHashMap::default(),
+            patterns: Vec::new(),
+        }
     }
 }
 
 impl<T: Copy> ByName<T> {
     pub fn add(&mut self, names: &Names, name: &str, is_host: bool, value: T) -> Result<()> {
         let add = |to: &mut FxHashMap<_, _>, name: &str| {
-            _ = to.entry(name.to_ascii_lowercase().into_bytes()).or_insert(value)
+            _ = to
+                .entry(name.to_ascii_lowercase().into_bytes())
+                .or_insert(value)
         };
         match (name.strip_prefix('~'), name.strip_prefix('.')) {
-            (Some(pattern), _) => {
-                self.patterns.push((names.pattern(pattern.trim_start_matches('*'), pattern.starts_with('*'))?, value))
-            }
+            (Some(pattern), _) => self.patterns.push((
+                names.pattern(pattern.trim_start_matches('*'), pattern.starts_with('*'))?,
+                value,
+            )),
             (_, Some(bare)) if is_host => {
                 add(&mut self.exact, bare);
                 add(&mut self.wild, &format!("*{name}"));
@@ -46,8 +53,12 @@ impl<T: Copy> ByName<T> {
         let wild = dots()
             .map(|dot| [b"*", &lower[dot..]].concat())
             .chain(dots().rev().map(|dot| [&lower[..=dot], b"*"].concat()));
-        let by_pattern =
-            || self.patterns.iter().find(|(pattern, _)| !name.is_empty() && matches(pattern)).map(|(_, it)| it);
+        let by_pattern = || {
+            self.patterns
+                .iter()
+                .find(|(pattern, _)| !name.is_empty() && matches(pattern))
+                .map(|(_, it)| it)
+        };
         self.exact
             .get(&lower)
             .or_else(|| wild.into_iter().find_map(|it| self.wild.get(&it)))
@@ -73,8 +84,16 @@ pub struct Map {
 impl Map {
     /// With the entries that it cannot follow.
     pub fn read<'d>(names: &Names, directive: &'d Directive) -> Result<(Self, Vec<&'d Directive>)> {
-        let input = if let [_, input, _] = directive.words()[..] { input } else { "$remote_addr" };
-        let mut map = Self { input: names.compile(input), is_geo: directive.name() == "geo", ..Self::default() };
+        let input = if let [_, input, _] = directive.words()[..] {
+            input
+        } else {
+            "$remote_addr"
+        };
+        let mut map = Self {
+            input: names.compile(input),
+            is_geo: directive.name() == "geo",
+            ..Self::default()
+        };
         let (mut has_hosts, mut unknown) = (false, Vec::new());
         for entry in &directive.inner {
             let value = map.values.len();
@@ -88,7 +107,8 @@ impl Map {
                 [network, _] if map.add_network(network, value).is_some() => {}
                 _ => unknown.push(entry),
             }
-            map.values.push(names.compile(entry.words.get(1).map_or("", String::as_str)));
+            map.values
+                .push(names.compile(entry.words.get(1).map_or("", String::as_str)));
         }
         map.lengths = map.networks.keys().map(IpNet::prefix_len).collect();
         map.lengths.sort_unstable_by(|a, b| b.cmp(a));
@@ -98,20 +118,36 @@ impl Map {
 
     fn add_network(&mut self, text: &str, value: usize) -> Option<()> {
         match text.split_once('-') {
-            Some((first, last)) => self.ranges.push((first.parse().ok()?, last.parse().ok()?, value)),
+            Some((first, last)) => {
+                self.ranges
+                    .push((first.parse().ok()?, last.parse().ok()?, value))
+            }
             None => {
-                _ = self.networks.insert(text.parse().or(text.parse::<IpAddr>().map(IpNet::from)).ok()?.trunc(), value)
+                _ = self.networks.insert(
+                    text.parse()
+                        .or(text.parse::<IpAddr>().map(IpNet::from))
+                        .ok()?
+                        .trunc(),
+                    value,
+                )
             }
         }
         Some(())
     }
 
     pub fn of_address(&self, address: IpAddr) -> Option<usize> {
-        let in_range =
-            || self.ranges.iter().rfind(|(first, last, _)| (*first..=*last).contains(&address)).map(|(.., it)| it);
+        let in_range = || {
+            self.ranges
+                .iter()
+                .rfind(|(first, last, _)| (*first..=*last).contains(&address))
+                .map(|(.., it)| it)
+        };
         self.lengths
             .iter()
-            .find_map(|&length| self.networks.get(&IpNet::new(address, length).ok()?.trunc()))
+            .find_map(|&length| {
+                self.networks
+                    .get(&IpNet::new(address, length).ok()?.trunc())
+            })
             .or_else(in_range)
             .copied()
     }

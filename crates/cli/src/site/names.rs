@@ -39,24 +39,41 @@ pub struct Names {
 /// Each piece of text, with the name of the variable that follows it.
 pub fn pieces(mut text: &str) -> impl Iterator<Item = (&str, &str)> {
     std::iter::from_fn(move || {
-        let (before, rest) = Some(text).filter(|it| !it.is_empty())?.split_once('$').unwrap_or((text, ""));
+        let (before, rest) = Some(text)
+            .filter(|it| !it.is_empty())?
+            .split_once('$')
+            .unwrap_or((text, ""));
         let length = match rest.starts_with(|first: char| first.is_ascii_digit()) {
             true => 1,
-            false => rest.find(|it: char| !it.is_ascii_alphanumeric() && it != '_').unwrap_or(rest.len()),
+            false => rest
+                .find(|it: char| !it.is_ascii_alphanumeric() && it != '_')
+                .unwrap_or(rest.len()),
         };
         let name;
-        (name, text) = rest.strip_prefix('{').and_then(|it| it.split_once('}')).unwrap_or(rest.split_at(length));
+        (name, text) = rest
+            .strip_prefix('{')
+            .and_then(|it| it.split_once('}'))
+            .unwrap_or(rest.split_at(length));
         Some((before, name))
     })
 }
 
 impl Names {
     pub fn number(&self, name: &str) -> Variable {
-        let (name, mut names) = (name.trim_start_matches('$').to_ascii_lowercase(), self.names.borrow_mut());
-        Variable(*self.numbers.borrow_mut().entry(name).or_insert_with_key(|name| {
-            names.push(name.clone());
-            names.len() - 1
-        }))
+        let (name, mut names) = (
+            name.trim_start_matches('$').to_ascii_lowercase(),
+            self.names.borrow_mut(),
+        );
+        Variable(
+            *self
+                .numbers
+                .borrow_mut()
+                .entry(name)
+                .or_insert_with_key(|name| {
+                    names.push(name.clone());
+                    names.len() - 1
+                }),
+        )
     }
 
     pub fn assign(&self, name: &str) -> Variable {
@@ -67,23 +84,39 @@ impl Names {
 
     pub fn compile(&self, text: &str) -> Script {
         let parts = pieces(text).flat_map(|(before, name)| {
-            let after = (!name.is_empty())
-                .then(|| name.parse().map_or_else(|_| Part::Variable(self.number(name)), Part::Capture));
-            [(!before.is_empty()).then(|| Part::Text(before.to_owned())), after]
+            let after = (!name.is_empty()).then(|| {
+                name.parse()
+                    .map_or_else(|_| Part::Variable(self.number(name)), Part::Capture)
+            });
+            [
+                (!before.is_empty()).then(|| Part::Text(before.to_owned())),
+                after,
+            ]
         });
         parts.flatten().collect()
     }
 
     pub fn pattern(&self, text: &str, is_caseless: bool) -> Result<Pattern> {
-        let regex = RegexBuilder::new().caseless(is_caseless).jit_if_available(true).build(text);
-        let regex =
-            regex.map_err(|error| format!("invalid regular expression \"{text}\" ({error}) in {}", self.place()))?;
+        let regex = RegexBuilder::new()
+            .caseless(is_caseless)
+            .jit_if_available(true)
+            .build(text);
+        let regex = regex.map_err(|error| {
+            format!(
+                "invalid regular expression \"{text}\" ({error}) in {}",
+                self.place()
+            )
+        })?;
         let named = regex
             .capture_names()
             .iter()
             .enumerate()
             .filter_map(|(index, name)| Some((index, self.assign(name.as_ref()?))));
-        Ok(Pattern { named: named.collect(), places: regex.capture_locations().into(), regex })
+        Ok(Pattern {
+            named: named.collect(),
+            places: regex.capture_locations().into(),
+            regex,
+        })
     }
 }
 
@@ -102,8 +135,16 @@ impl Host for Names {
 
     fn script(&self, text: &str) -> std::result::Result<Template, Error> {
         let (script, mut scripts) = (self.compile(text), self.scripts.borrow_mut());
-        let variables =
-            script.iter().filter_map(|part| if let Part::Variable(it) = part { Some(*it) } else { None }).collect();
+        let variables = script
+            .iter()
+            .filter_map(|part| {
+                if let Part::Variable(it) = part {
+                    Some(*it)
+                } else {
+                    None
+                }
+            })
+            .collect();
         scripts.push(script);
         Ok(Template::Script(scripts.len() - 1, variables))
     }

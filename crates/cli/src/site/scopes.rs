@@ -80,8 +80,9 @@ pub enum Test {
 impl Kind {
     pub fn of_location(names: &Names, words: &[&str]) -> Result<Self> {
         let text = words.concat();
-        let modifier =
-            ["=", "^~", "~*", "~"].into_iter().find(|it| words.first().is_some_and(|first| first.starts_with(it)));
+        let modifier = ["=", "^~", "~*", "~"]
+            .into_iter()
+            .find(|it| words.first().is_some_and(|first| first.starts_with(it)));
         let rest = text[modifier.map_or(0, str::len)..].to_owned();
         Ok(match modifier {
             Some("=") => Self::Exact(rest),
@@ -98,11 +99,21 @@ impl Kind {
 
 impl Rewrite {
     pub fn read(names: &Names, pattern: &str, target: &str, flag: Option<&str>) -> Result<Self> {
-        let is_redirect = ["http://", "https://", "$scheme"].iter().any(|start| target.starts_with(start));
+        let is_redirect = ["http://", "https://", "$scheme"]
+            .iter()
+            .any(|start| target.starts_with(start));
         let whole = target.strip_suffix('?').unwrap_or(target);
-        let (path, query) =
-            whole.split_once('?').map_or((whole, None), |(path, query)| (path, Some(names.compile(query))));
-        let flag = if is_redirect { "redirect" } else { flag.unwrap_or_default() }.to_owned();
+        let (path, query) = whole
+            .split_once('?')
+            .map_or((whole, None), |(path, query)| {
+                (path, Some(names.compile(query)))
+            });
+        let flag = if is_redirect {
+            "redirect"
+        } else {
+            flag.unwrap_or_default()
+        }
+        .to_owned();
         Ok(Self {
             pattern: names.pattern(pattern, false)?,
             path: names.compile(path),
@@ -119,17 +130,28 @@ impl Condition {
         if let Some(first) = words.first_mut() {
             *first = first.strip_prefix('(').unwrap_or(first);
         }
-        words
-            .pop_if(|last| *last == ")")
-            .is_none()
-            .then(|| words.last_mut().map(|last| *last = last.strip_suffix(')').unwrap_or(last)));
+        words.pop_if(|last| *last == ")").is_none().then(|| {
+            words
+                .last_mut()
+                .map(|last| *last = last.strip_suffix(')').unwrap_or(last))
+        });
         let words = words.strip_prefix(&[""]).unwrap_or(&words);
         let test = match *words {
             [_, "=" | "!=", value] => Test::Equals(names.compile(value)),
-            [_, operator, pattern] => Test::Matches(names.pattern(pattern, operator.ends_with('*'))?),
+            [_, operator, pattern] => {
+                Test::Matches(names.pattern(pattern, operator.ends_with('*'))?)
+            }
             _ => Test::IsSet,
         };
-        let variable = words.first().filter(|it| it.starts_with('$')).map(|it| names.number(it));
-        Ok(Self { variable, test, is_negated: words.get(1).is_some_and(|it| it.starts_with('!')), gap })
+        let variable = words
+            .first()
+            .filter(|it| it.starts_with('$'))
+            .map(|it| names.number(it));
+        Ok(Self {
+            variable,
+            test,
+            is_negated: words.get(1).is_some_and(|it| it.starts_with('!')),
+            gap,
+        })
     }
 }

@@ -2,7 +2,7 @@
 
 use super::params::{Param, Value};
 use super::{Error, Host, Variable};
-use limit_id_engine::rule::{Calendar, Kind, Malformed, Quota, Rate, Unit, Window, parse_at_once};
+use limit_id_limiter::rule::{Calendar, Kind, Malformed, Quota, Rate, Unit, Window, parse_at_once};
 use std::cell::RefCell;
 
 pub(super) const LIMITS: &str = "rate=, quota= or concurrent=";
@@ -24,22 +24,31 @@ impl Allowance {
     }
 
     pub fn calendar(&self) -> Option<&'static Calendar> {
-        if let Self::Quota(_, calendar) = self { Some(calendar) } else { None }
+        if let Self::Quota(_, calendar) = self {
+            Some(calendar)
+        } else {
+            None
+        }
     }
 
     /// A fixed one of the same type.
     pub fn replaced_by(&self, text: &str, unit: Unit) -> Result<Self, Malformed> {
         Ok(match *self {
             Self::Rate(_) => Self::Rate(Value::Fixed(unit.read(text, Rate::parse)?)),
-            Self::Quota(_, calendar) => {
-                Self::Quota(Value::Fixed(unit.read(text, |it| Quota::parse(it, calendar))?), calendar)
-            }
+            Self::Quota(_, calendar) => Self::Quota(
+                Value::Fixed(unit.read(text, |it| Quota::parse(it, calendar))?),
+                calendar,
+            ),
             Self::Concurrency(_) => Self::Concurrency(Value::Fixed(parse_at_once(text)?)),
         })
     }
 
     pub fn fixed_quota(&self) -> Option<Quota<'static>> {
-        if let Self::Quota(Value::Fixed(quota), _) = *self { Some(quota) } else { None }
+        if let Self::Quota(Value::Fixed(quota), _) = *self {
+            Some(quota)
+        } else {
+            None
+        }
     }
 
     pub fn variable_word(&self) -> Option<&str> {
@@ -76,19 +85,39 @@ pub(super) fn read_allowance(
     };
     let has_calendar = matches!(
         allowance,
-        Allowance::Quota(Value::Variable(..) | Value::Fixed(Quota { window: Window::Calendar(..), .. }), _)
+        Allowance::Quota(
+            Value::Variable(..)
+                | Value::Fixed(Quota {
+                    window: Window::Calendar(..),
+                    ..
+                }),
+            _
+        )
     );
     match tz {
-        Some(tz) if !has_calendar => Err(tz.invalid("it needs a calendar quota, such as quota=1000/day")),
+        Some(tz) if !has_calendar => {
+            Err(tz.invalid("it needs a calendar quota, such as quota=1000/day"))
+        }
         _ => Ok(allowance),
     }
 }
 
-fn read_quota(host: &impl Host, param: Param<'_>, unit: Unit, tz: Option<Param<'_>>) -> Result<Allowance, Error> {
-    let unknown = |tz: Param<'_>| tz.invalid("expected a name from the system's tzdata, such as Asia/Shanghai");
-    let calendar = tz.map_or(Ok(Calendar::utc()), |tz| Calendar::named(tz.value).ok_or_else(|| unknown(tz)))?;
+fn read_quota(
+    host: &impl Host,
+    param: Param<'_>,
+    unit: Unit,
+    tz: Option<Param<'_>>,
+) -> Result<Allowance, Error> {
+    let unknown = |tz: Param<'_>| {
+        tz.invalid("expected a name from the system's tzdata, such as Asia/Shanghai")
+    };
+    let calendar = tz.map_or(Ok(Calendar::utc()), |tz| {
+        Calendar::named(tz.value).ok_or_else(|| unknown(tz))
+    })?;
     let calendar = for_good(calendar);
-    match param.value(host, |text| unit.read(text, |text| Quota::parse(text, calendar)))? {
+    match param.value(host, |text| {
+        unit.read(text, |text| Quota::parse(text, calendar))
+    })? {
         Value::Fixed(Quota { limit: 0, .. }) => Err(param.invalid(if unit == Unit::Usd {
             "expected more than 0"
         } else {
@@ -98,14 +127,19 @@ fn read_quota(host: &impl Host, param: Param<'_>, unit: Unit, tz: Option<Param<'
     }
 }
 
-/// Rules refer to their calendar, and are copied freely. So a process keeps one of each time zone for good.
+/// Rules refer to their calendar, and are copied freely. So a process keeps one of each time zone
+/// for good.
 fn for_good(calendar: Calendar) -> &'static Calendar {
     thread_local!(static KNOWN: RefCell<Vec<&'static Calendar>> = RefCell::default());
     KNOWN.with_borrow_mut(|known| {
-        known.iter().copied().find(|&known| *known == calendar).unwrap_or_else(|| {
-            known.push(Box::leak(Box::new(calendar)));
-            known[known.len() - 1]
-        })
+        known
+            .iter()
+            .copied()
+            .find(|&known| *known == calendar)
+            .unwrap_or_else(|| {
+                known.push(Box::leak(Box::new(calendar)));
+                known[known.len() - 1]
+            })
     })
 }
 

@@ -3,7 +3,7 @@
 use super::{Error, Limit, Linked, Llm, Settings, Variable};
 use crate::claim::{Claim, has_met};
 use crate::settle::Duties;
-use limit_id_engine::rule::Unit;
+use limit_id_limiter::rule::Unit;
 use std::rc::Rc;
 
 /// The limits that are decided together at one point of a request.
@@ -20,7 +20,8 @@ pub enum Stage {
     /// The lines with `queue=`, which follow all others.
     Queued,
     QueuedForReturn,
-    /// A request that may be replayed meets these two, and the third and [`Self::Queued`] only if it is not.
+    /// A request that may be replayed meets these two, and the third and [`Self::Queued`] only if
+    /// it is not.
     EarlyForReplay,
     ForReplay,
     Unqueued,
@@ -30,7 +31,18 @@ pub enum Stage {
 impl Stage {
     const EACH: [Self; 10] = {
         use Stage::*;
-        [Early, Late, Return, Slots, Queued, QueuedForReturn, EarlyForReplay, ForReplay, Unqueued, All]
+        [
+            Early,
+            Late,
+            Return,
+            Slots,
+            Queued,
+            QueuedForReturn,
+            EarlyForReplay,
+            ForReplay,
+            Unqueued,
+            All,
+        ]
     };
 
     fn includes(self, limit: &Limit, is_own: bool, has_stock_rules: bool) -> bool {
@@ -55,7 +67,10 @@ impl Stage {
 
     /// Any other stage leaves out a limit that needs the body.
     pub fn may_read_body(self) -> bool {
-        matches!(self, Self::Late | Self::Queued | Self::ForReplay | Self::Unqueued)
+        matches!(
+            self,
+            Self::Late | Self::Queued | Self::ForReplay | Self::Unqueued
+        )
     }
 
     #[inline]
@@ -96,24 +111,39 @@ pub struct Block {
 
 impl Block {
     /// For every block but `http`, from the outside in.
-    pub fn merge(&mut self, outer: &Self, linked: &Linked, around: Surroundings) -> Result<(), Error> {
+    pub fn merge(
+        &mut self,
+        outer: &Self,
+        linked: &Linked,
+        around: Surroundings,
+    ) -> Result<(), Error> {
         self.settings.inherit(&outer.settings);
         let has_stock_rules = self.settings.has_stock_rules();
-        let replaces = |own: usize, outer: usize| match (&linked.limits[own], &linked.limits[outer]) {
-            ((_, Some(own)), (_, Some(outer))) if has_stock_rules => own.is_concurrency() == outer.is_concurrency(),
+        let replaces = |own: usize, outer: usize| match (&linked.limits[own], &linked.limits[outer])
+        {
+            ((_, Some(own)), (_, Some(outer))) if has_stock_rules => {
+                own.is_concurrency() == outer.is_concurrency()
+            }
             ((own, _), (outer, _)) => own.zone == outer.zone,
         };
         if around.is_part_of_location {
             (self.own, self.inherited) = (outer.own.clone(), outer.inherited.clone());
         } else if !self.drops_inherited {
-            self.inherited = outer.lines().filter(|&line| !self.own.iter().any(|&own| replaces(own, line))).collect();
+            self.inherited = outer
+                .lines()
+                .filter(|&line| !self.own.iter().any(|&own| replaces(own, line)))
+                .collect();
         }
 
         for position in self.lines().collect::<Vec<_>>() {
-            let (line, Some(limit)) = &linked.limits[position] else { continue };
-            refuse_early_read(limit, &around.filled_by_auth).map_err(|error| error.at(&line.place))?;
+            let (line, Some(limit)) = &linked.limits[position] else {
+                continue;
+            };
+            refuse_early_read(limit, &around.filled_by_auth)
+                .map_err(|error| error.at(&line.place))?;
             // `count=` leaves a health check free by itself, and must see a `return 404`.
-            let is_own = around.is_location && (self.own.contains(&position) || limit.count.is_given());
+            let is_own =
+                around.is_location && (self.own.contains(&position) || limit.count.is_given());
             let stages = Stage::EACH
                 .into_iter()
                 .filter(|stage| stage.includes(limit, is_own, has_stock_rules))
@@ -122,13 +152,24 @@ impl Block {
             if limit.zone.unit() == Unit::Usd && around.is_location && around.llm.prices.is_none() {
                 return Err(needs_prices(&limit.zone.name).at(&line.place));
             }
-            self.limits.extend(limit.reservations.iter().chain([limit]).map(|limit| (Rc::clone(limit), stages)));
+            self.limits.extend(
+                limit
+                    .reservations
+                    .iter()
+                    .chain([limit])
+                    .map(|limit| (Rc::clone(limit), stages)),
+            );
             self.stages |= stages;
         }
         self.llm = around.llm;
-        self.limits.sort_by(|(a, _), (b, _)| a.zone.lock_order().cmp(&b.zone.lock_order()));
-        self.duties = Stage::EACH.map(|stage| Duties::of(&self.settings, self.limits(stage).map(Rc::as_ref)));
-        if self.limits(Stage::All).any(|limit| !limit.is_late && !limit.variables().is_empty()) {
+        self.limits
+            .sort_by(|(a, _), (b, _)| a.zone.lock_order().cmp(&b.zone.lock_order()));
+        self.duties =
+            Stage::EACH.map(|stage| Duties::of(&self.settings, self.limits(stage).map(Rc::as_ref)));
+        if self
+            .limits(Stage::All)
+            .any(|limit| !limit.is_late && !limit.variables().is_empty())
+        {
             self.auth_variables = around.filled_by_auth;
         }
         Ok(())
@@ -145,17 +186,26 @@ impl Block {
 
     #[inline]
     pub fn limits(&self, stage: Stage) -> impl Iterator<Item = &Rc<Limit>> {
-        self.limits.iter().filter(move |(_, stages)| stages & stage.bit() != 0).map(|(limit, _)| limit)
+        self.limits
+            .iter()
+            .filter(move |(_, stages)| stages & stage.bit() != 0)
+            .map(|(limit, _)| limit)
     }
 
     /// Whether the `earlier` claims of a request excuse it from one of this block's limits.
     #[inline]
     pub fn excuses(&self, earlier: &[Claim<'_>], limit: &Limit) -> bool {
-        // Stock applies only the rates of the first block that has any for the request, and so with concurrency.
-        let is_own = |claim: &Claim<'_>| self.limits.iter().any(|(own, _)| own.position == claim.tag.limit.position);
+        // Stock applies only the rates of the first block that has any for the request, and so with
+        // concurrency.
+        let is_own = |claim: &Claim<'_>| {
+            self.limits
+                .iter()
+                .any(|(own, _)| own.position == claim.tag.limit.position)
+        };
         let forestalls = |claim: &Claim<'_>| {
             let met = claim.tag.limit;
-            met.position == limit.position || met.is_concurrency() == limit.is_concurrency() && !is_own(claim)
+            met.position == limit.position
+                || met.is_concurrency() == limit.is_concurrency() && !is_own(claim)
         };
         has_met(earlier, limit, self.is_dry_run(limit))
             || self.settings.has_stock_rules() && earlier.iter().any(forestalls)
@@ -173,11 +223,22 @@ impl Block {
 }
 
 fn refuse_early_read(limit: &Limit, filled_by_auth: &[Variable]) -> Result<(), Error> {
-    if limit.is_late || !limit.variables().iter().any(|variable| filled_by_auth.contains(variable)) {
+    if limit.is_late
+        || !limit
+            .variables()
+            .iter()
+            .any(|variable| filled_by_auth.contains(variable))
+    {
         return Ok(());
     }
-    let (zone, fault) = (&limit.zone.name, "reads a variable that \"auth_request_set\" fills later");
-    Err(format!("the zone \"{zone}\" {fault}: add after_auth to its \"limit_id_zone\"; it is used").into())
+    let (zone, fault) = (
+        &limit.zone.name,
+        "reads a variable that \"auth_request_set\" fills later",
+    );
+    Err(
+        format!("the zone \"{zone}\" {fault}: add after_auth to its \"limit_id_zone\"; it is used")
+            .into(),
+    )
 }
 
 pub fn needs_prices(zone: &str) -> Error {

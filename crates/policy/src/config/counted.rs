@@ -1,8 +1,8 @@
 //! What a zone counts by: a constant, a key, or text with variables.
 
 use super::{Error, Host, Key, Keys, Template, Variable, key};
-use limit_id_engine::answer::Scope;
-use limit_id_engine::identity::{Class, Hasher};
+use crate::answer::Scope;
+use limit_id_identity::{Class, Hasher};
 use std::rc::Rc;
 
 /// A zone's KEY.
@@ -25,7 +25,11 @@ impl Counted {
             return Ok(Self::Constant(hasher.hash(Class::Text, text.as_bytes())));
         }
         let template = Template::new(host, text)?;
-        let keys = keys.iter().filter(|key| template.variables().contains(&key.variable)).cloned().collect();
+        let keys = keys
+            .iter()
+            .filter(|key| template.variables().contains(&key.variable))
+            .cloned()
+            .collect();
         Ok(Self::Text(template, keys))
     }
 
@@ -42,8 +46,16 @@ impl Counted {
     }
 
     pub fn variables(&self) -> Vec<Variable> {
-        let named = if let Self::Text(template, _) = self { template.variables() } else { &[] };
-        self.keys().iter().flat_map(|key| key.variables()).chain(named.iter().copied()).collect()
+        let named = if let Self::Text(template, _) = self {
+            template.variables()
+        } else {
+            &[]
+        };
+        self.keys()
+            .iter()
+            .flat_map(|key| key.variables())
+            .chain(named.iter().copied())
+            .collect()
     }
 
     pub(super) fn usual_scope(&self) -> Scope {

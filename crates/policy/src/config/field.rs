@@ -2,7 +2,7 @@
 
 use super::params::{Params, invalid, max_body};
 use super::{Error, Host, Variable, variable_name};
-use limit_id_engine::body::{Aspect, Fields};
+use limit_id_identity::body::{Aspect, Fields};
 
 pub struct Field {
     /// Without the `$`.
@@ -17,15 +17,26 @@ impl Field {
     pub fn read(host: &impl Host, words: &[&str]) -> Result<Self, Error> {
         let usage = "\"limit_id_field\" needs a $name, and json=/pointer or form=NAME";
         let (&written, words) = words.split_first().ok_or(usage)?;
-        let name = variable_name(written).ok_or_else(|| format!("invalid field name \"{written}\": expected $name"))?;
+        let name = variable_name(written)
+            .ok_or_else(|| format!("invalid field name \"{written}\": expected $name"))?;
         let mut params = Params::new(words);
-        let (length, default) = (params.flag("length")?, params.take("default")?.map(|param| param.value));
+        let (length, default) = (
+            params.flag("length")?,
+            params.take("default")?.map(|param| param.value),
+        );
         let max_body = max_body(params.take("max_body")?, 1 << 20)?;
-        let (mut sources, words) = (Fields::new(length.map_or(Aspect::Text, |_| Aspect::Length)), params.rest());
+        let (mut sources, words) = (
+            Fields::new(length.map_or(Aspect::Text, |_| Aspect::Length)),
+            params.rest(),
+        );
         for &word in &words {
             match word.split_once('=') {
-                Some(("json", "")) if length.is_none() => return Err(invalid(word, "the whole body needs length")),
-                Some(("json", pointer)) => sources.add_json(pointer).map_err(|why| invalid(word, why))?,
+                Some(("json", "")) if length.is_none() => {
+                    return Err(invalid(word, "the whole body needs length"));
+                }
+                Some(("json", pointer)) => sources
+                    .add_json(pointer)
+                    .map_err(|why| invalid(word, why))?,
                 Some(("form", "")) => return Err(invalid(word, "expected a NAME")),
                 Some(("form", name)) => sources.add_form(name),
                 _ => {
@@ -38,7 +49,15 @@ impl Field {
             return Err(usage.into());
         }
         // A request without a body is one call, like one whose body is no array.
-        let default = default.unwrap_or(if words.contains(&"json=") { "1" } else { "" }).to_owned();
-        Ok(Self { variable: host.variable(&name)?, name, sources, default, max_body })
+        let default = default
+            .unwrap_or(if words.contains(&"json=") { "1" } else { "" })
+            .to_owned();
+        Ok(Self {
+            variable: host.variable(&name)?,
+            name,
+            sources,
+            default,
+            max_body,
+        })
     }
 }

@@ -8,7 +8,8 @@ pub trait Host {
     fn place(&self) -> Place;
     /// `name` has no `$`. The variable may be defined later.
     fn variable(&self, name: &str) -> Result<Variable, Error>;
-    /// Whether a directive such as `map` defines the variable, so that it may read others. Once all lines are read.
+    /// Whether a directive such as `map` defines the variable, so that it may read others. Once all
+    /// lines are read.
     fn is_derived(&self, variable: Variable) -> bool;
     /// Compiles text with variables in it into a [`Template::Script`].
     fn script(&self, text: &str) -> Result<Template, Error>;
@@ -33,7 +34,10 @@ pub enum Template {
 
 impl Template {
     pub fn new(host: &impl Host, text: &str) -> Result<Self, Error> {
-        variable_name(text).map_or_else(|| host.script(text), |name| host.variable(&name).map(Self::Single))
+        variable_name(text).map_or_else(
+            || host.script(text),
+            |name| host.variable(&name).map(Self::Single),
+        )
     }
 
     pub fn variables(&self) -> &[Variable] {
@@ -44,13 +48,21 @@ impl Template {
     }
 }
 
-/// The name in `$name` or `${name}`, if that is all of `text`. It is in lower case, as nginx compares them.
+/// The name in `$name` or `${name}`, if that is all of `text`. It is in lower case, as nginx
+/// compares them.
 pub fn variable_name(text: &str) -> Option<String> {
     let name = text.strip_prefix('$')?;
-    let name = name.strip_prefix('{').and_then(|name| name.strip_suffix('}')).unwrap_or(name);
+    let name = name
+        .strip_prefix('{')
+        .and_then(|name| name.strip_suffix('}'))
+        .unwrap_or(name);
     let is_capture = name.starts_with(|first: char| first.is_ascii_digit());
-    (!name.is_empty() && !is_capture && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'))
-        .then(|| name.to_ascii_lowercase())
+    (!name.is_empty()
+        && !is_capture
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'))
+    .then(|| name.to_ascii_lowercase())
 }
 
 /// A line of a configuration file, as `FILE:LINE`.

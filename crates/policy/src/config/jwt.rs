@@ -2,13 +2,13 @@
 
 use super::params::{Param, Params, duplicate, read_file};
 use super::{Error, Host, Variable};
-use limit_id_engine::clock::HOUR;
-use limit_id_engine::identity::jwt::{Issuer, KeySet, MIN_SECRET};
-use limit_id_engine::units::duration;
+use limit_id_identity::jwt::{Issuer, KeySet, MIN_SECRET};
+use limit_id_limiter::clock::HOUR;
+use limit_id_limiter::units::duration;
 use std::rc::Rc;
 use url::{Host as UrlHost, Url};
 
-pub struct Line {
+pub struct JwtDirective {
     pub issuer: Issuer,
     pub url: Option<Url>,
     /// PEM. Without it, the system's authorities are trusted.
@@ -34,31 +34,53 @@ pub fn shown(url: &Url) -> String {
 
 fn read_url(text: &str) -> Result<Url, Error> {
     let is_safe = |url: &Url| url.scheme() == "https" || url.scheme() == "http" && is_loopback(url);
-    let url = Url::parse(text).ok().filter(|url| is_safe(url) && url.username().is_empty() && url.password().is_none());
+    let url = Url::parse(text)
+        .ok()
+        .filter(|url| is_safe(url) && url.username().is_empty() && url.password().is_none());
     url.ok_or_else(|| {
-        "invalid URL in keys=: expected https://, or http:// on loopback, with no user or password".into()
+        "invalid URL in keys=: expected https://, or http:// on loopback, with no user or password"
+            .into()
     })
 }
 
-impl Line {
+impl JwtDirective {
     pub fn read(host: &impl Host, words: &[&str], first: Option<&Self>) -> Result<Self, Error> {
-        let (audiences, words): (Vec<_>, Vec<_>) = words.iter().partition(|word| word.starts_with("audience="));
+        let (audiences, words): (Vec<_>, Vec<_>) =
+            words.iter().partition(|word| word.starts_with("audience="));
         let mut params = Params::new(&words);
         let some_text = |text: &str| Some(text.to_owned()).filter(|text| !text.is_empty());
-        let audience =
-            |word| Params::new(&[word]).read("audience", "some text", some_text).map(Option::unwrap_or_default);
+        let audience = |word| {
+            Params::new(&[word])
+                .read("audience", "some text", some_text)
+                .map(Option::unwrap_or_default)
+        };
         let mut issuer = Issuer {
             name: params.read("issuer", "some text", some_text)?,
-            audiences: audiences.into_iter().map(audience).collect::<Result<_, _>>()?,
+            audiences: audiences
+                .into_iter()
+                .map(audience)
+                .collect::<Result<_, _>>()?,
             leeway: params
-                .read("leeway", "a time up to 1h", |text| duration(text).filter(|&it| it <= HOUR))?
+                .read("leeway", "a time up to 1h", |text| {
+                    duration(text).filter(|&it| it <= HOUR)
+                })?
                 .unwrap_or(0),
             keys: None.into(),
         };
-        let (keys, token, ca_file) = (params.take("keys")?, params.take("token")?, params.take("ca_file")?);
+        let (keys, token, ca_file) = (
+            params.take("keys")?,
+            params.take("token")?,
+            params.take("ca_file")?,
+        );
         params.finish("keys=, issuer=, audience=, token=, leeway= or ca_file=")?;
         let keys = keys.ok_or("\"limit_id_jwt\" needs keys=FILE or keys=URL")?;
-        let (url, mut warnings) = (keys.value.contains("://").then(|| read_url(keys.value)).transpose()?, Vec::new());
+        let (url, mut warnings) = (
+            keys.value
+                .contains("://")
+                .then(|| read_url(keys.value))
+                .transpose()?,
+            Vec::new(),
+        );
 
         if url.is_some() && (issuer.name.is_none() || issuer.audiences.is_empty()) {
             return Err(
@@ -79,11 +101,19 @@ impl Line {
             return Err(ca_file.invalid("it needs keys=URL"));
         }
         if url.is_none() {
-            let set = KeySet::parse(&read_file(host, keys.value)?, false).map_err(|why| keys.invalid(why))?;
-            warnings.extend(set.faults.iter().map(|why| format!("\"{}\": a key is passed over: {why}", keys.word)));
+            let set = KeySet::parse(&read_file(host, keys.value)?, false)
+                .map_err(|why| keys.invalid(why))?;
+            warnings.extend(
+                set.faults
+                    .iter()
+                    .map(|why| format!("\"{}\": a key is passed over: {why}", keys.word)),
+            );
             if set.has_short_secret() {
                 let risk = "so anyone with a token may guess it and sign for other users";
-                warnings.push(format!("\"{}\" has a shared secret under {MIN_SECRET} bytes, {risk}", keys.word));
+                warnings.push(format!(
+                    "\"{}\" has a shared secret under {MIN_SECRET} bytes, {risk}",
+                    keys.word
+                ));
             }
             issuer.keys = Some(Rc::new(set)).into();
         }
@@ -92,20 +122,32 @@ impl Line {
                 "\"limit_id_jwt\" has no audience=, so it accepts tokens that were issued for any other service".into(),
             );
         }
-        let authorities = ca_file.map(|file| read_file(host, file.value)).transpose()?;
+        let authorities = ca_file
+            .map(|file| read_file(host, file.value))
+            .transpose()?;
         let token = token.map(|token| read_token(host, token)).transpose()?;
-        let repeats =
-            |it: &Self| (&it.issuer.name, &it.issuer.audiences, it.token) == (&issuer.name, &issuer.audiences, token);
+        let repeats = |it: &Self| {
+            (&it.issuer.name, &it.issuer.audiences, it.token)
+                == (&issuer.name, &issuer.audiences, token)
+        };
         if first.is_some_and(|first| first.written_keys == keys.value && repeats(first)) {
             return Err(duplicate("limit_id_jwt"));
         }
-        Ok(Self { issuer, url, authorities, token, warnings, written_keys: keys.value.to_owned() })
+        Ok(Self {
+            issuer,
+            url,
+            authorities,
+            token,
+            warnings,
+            written_keys: keys.value.to_owned(),
+        })
     }
 }
 
 fn read_token(host: &impl Host, param: Param<'_>) -> Result<Variable, Error> {
     if param.value.contains("limit_id_") {
-        return Err(param.invalid("expected a variable that holds the token, such as token=$cookie_session"));
+        return Err(param
+            .invalid("expected a variable that holds the token, such as token=$cookie_session"));
     }
     param.variable(host)
 }

@@ -2,18 +2,19 @@
 
 use super::params::{self, Param, Params, invalid};
 use super::{Error, Field, Host, Memory, Place, Variable, variable_name};
-use limit_id_engine::body::Fields;
-use limit_id_engine::identity::{
+use limit_id_identity::body::Fields;
+use limit_id_identity::{
     Prefixes,
     fields::FieldName,
     spelling::{Region, Spelling},
 };
-use limit_id_engine::rule::{Kind, Unit};
-use limit_id_engine::table::OnFull;
+use limit_id_limiter::rule::{Kind, Unit};
+use limit_id_limiter::table::OnFull;
 use std::cell::Cell;
 use std::rc::Rc;
 
-const SOURCES: &str = "$variable, authorization, auth_name, header=, cookie=, arg=, json=, form=, ip";
+const SOURCES: &str =
+    "$variable, authorization, auth_name, header=, cookie=, arg=, json=, form=, ip";
 const DEFAULT_MAX_BODY: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
@@ -65,18 +66,29 @@ pub struct Keys {
 
 impl Keys {
     pub fn read(&mut self, host: &impl Host, words: &[&str]) -> Result<&Key, Error> {
-        let (&written, words) = words.split_first().ok_or("\"limit_id_key\" needs a $name and a source")?;
-        let name = variable_name(written).ok_or_else(|| format!("invalid key name \"{written}\": expected $name"))?;
+        let (&written, words) = words
+            .split_first()
+            .ok_or("\"limit_id_key\" needs a $name and a source")?;
+        let name = variable_name(written)
+            .ok_or_else(|| format!("invalid key name \"{written}\": expected $name"))?;
         let mut params = Params::new(words);
         let mut spelling = params.read("as", "email, phone or lower", Spelling::named)?;
         if let Some(region) = params.take("region")? {
-            spelling.take_if(|it| *it == Spelling::Phone).ok_or_else(|| region.invalid("it needs as=phone"))?;
+            spelling
+                .take_if(|it| *it == Spelling::Phone)
+                .ok_or_else(|| region.invalid("it needs as=phone"))?;
             let unknown = || region.invalid("expected a country's ISO 3166 code, such as GB");
-            spelling = Some(Spelling::PhoneIn(Region::named(region.value).ok_or_else(unknown)?));
+            spelling = Some(Spelling::PhoneIn(
+                Region::named(region.value).ok_or_else(unknown)?,
+            ));
         }
         let store = params.take("store")?;
         let is_required = params.flag("required")?.is_some();
-        let (max_body, confirm, state) = (params.take("max_body")?, params.take("confirm")?, params.take("state")?);
+        let (max_body, confirm, state) = (
+            params.take("max_body")?,
+            params.take("confirm")?,
+            params.take("state")?,
+        );
 
         let mut key = Key {
             index: self.keys.len(),
@@ -93,7 +105,9 @@ impl Keys {
             place: host.place(),
         };
         let sources = params.rest();
-        sources.iter().try_for_each(|word| key.add_source(host, word))?;
+        sources
+            .iter()
+            .try_for_each(|word| key.add_source(host, word))?;
         if sources.is_empty() {
             return Err(format!("the key \"{written}\" needs a source: {SOURCES}").into());
         }
@@ -102,7 +116,9 @@ impl Keys {
         if let Some(param) = state.or(store).filter(|_| confirm.is_none()) {
             return Err(param.invalid("on a key it needs confirm="));
         }
-        key.confirmed = confirm.map(|confirm| key.read_confirm(host, confirm, state)).transpose()?;
+        key.confirmed = confirm
+            .map(|confirm| key.read_confirm(host, confirm, state))
+            .transpose()?;
 
         if self.named(written).is_some() {
             return Err(format!("duplicate key \"{written}\"").into());
@@ -118,9 +134,14 @@ impl Keys {
     /// Once all of them are read.
     pub fn check(&self) -> Result<(), Error> {
         for key in self.iter() {
-            if let Some(other) = self.iter().find(|other| key.variables().any(|source| source == other.variable)) {
-                let message =
-                    format!("the key \"${}\" cannot be a source of a key: list its sources instead", other.name);
+            if let Some(other) = self
+                .iter()
+                .find(|other| key.variables().any(|source| source == other.variable))
+            {
+                let message = format!(
+                    "the key \"${}\" cannot be a source of a key: list its sources instead",
+                    other.name
+                );
                 return Err(Error::from(message).at(&key.place));
             }
         }
@@ -144,26 +165,43 @@ impl Keys {
 
 /// Whether the word is written as a source other than a variable.
 pub(super) fn is_source(word: &str) -> bool {
-    let kind = word.split_once('=').map_or(word, |(kind, _)| &word[..=kind.len()]);
+    let kind = word
+        .split_once('=')
+        .map_or(word, |(kind, _)| &word[..=kind.len()]);
     kind == "ip=" || SOURCES.split(", ").any(|source| source == kind)
 }
 
 impl Key {
     fn add_source(&mut self, host: &impl Host, word: &str) -> Result<(), Error> {
-        let (kind, value) = word.split_once('=').map_or((word, None), |(kind, value)| (kind, Some(value)));
+        let (kind, value) = word
+            .split_once('=')
+            .map_or((word, None), |(kind, value)| (kind, Some(value)));
         let invalid = |why: &str| invalid(word, why);
         let source = match (kind, value) {
             ("ip", None) => Source::Address(Prefixes::default()),
-            ("ip", Some(lengths)) => Source::Address(
-                Prefixes::parse(lengths)
-                    .ok_or_else(|| invalid("expected prefix lengths up to ip=32/128, such as ip=24/56"))?,
-            ),
-            ("header" | "cookie" | "arg" | "form", Some("")) => return Err(invalid("expected a NAME")),
-            ("header", Some(name)) if !name.bytes().all(|byte| byte.is_ascii_graphic() && !b":$".contains(&byte)) => {
-                return Err(invalid("expected a header's name, such as header=X-API-Key"));
+            ("ip", Some(lengths)) => {
+                Source::Address(Prefixes::parse(lengths).ok_or_else(|| {
+                    invalid("expected prefix lengths up to ip=32/128, such as ip=24/56")
+                })?)
+            }
+            ("header" | "cookie" | "arg" | "form", Some("")) => {
+                return Err(invalid("expected a NAME"));
+            }
+            ("header", Some(name))
+                if !name
+                    .bytes()
+                    .all(|byte| byte.is_ascii_graphic() && !b":$".contains(&byte)) =>
+            {
+                return Err(invalid(
+                    "expected a header's name, such as header=X-API-Key",
+                ));
             }
             ("json", Some(pointer)) => {
-                self.sent.body.get_or_insert_default().add_json(pointer).map_err(|why| invalid(&why.to_string()))?;
+                self.sent
+                    .body
+                    .get_or_insert_default()
+                    .add_json(pointer)
+                    .map_err(|why| invalid(&why.to_string()))?;
                 Source::Sent
             }
             _ if self.sent.add(kind, value) => Source::Sent,
@@ -176,7 +214,10 @@ impl Key {
                 Some(name) => Source::User(host.variable(&name)?),
                 None => {
                     let options = "as=, region=, required, max_body=, confirm=, state= or store=";
-                    return Err(format!("unknown parameter \"{word}\": expected {SOURCES}, {options}").into());
+                    return Err(format!(
+                        "unknown parameter \"{word}\": expected {SOURCES}, {options}"
+                    )
+                    .into());
                 }
             },
         };
@@ -190,7 +231,9 @@ impl Key {
     }
 
     pub fn has_sent_source(&self) -> bool {
-        self.sources.iter().any(|source| matches!(source, Source::Sent))
+        self.sources
+            .iter()
+            .any(|source| matches!(source, Source::Sent))
     }
 
     fn read_max_body(&self, param: Param<'_>) -> Result<usize, Error> {
@@ -200,16 +243,26 @@ impl Key {
         params::max_body(Some(param), DEFAULT_MAX_BODY)
     }
 
-    fn read_confirm(&self, host: &impl Host, confirm: Param<'_>, state: Option<Param<'_>>) -> Result<Memory, Error> {
+    fn read_confirm(
+        &self,
+        host: &impl Host,
+        confirm: Param<'_>,
+        state: Option<Param<'_>>,
+    ) -> Result<Memory, Error> {
         if self.sent.auth_name {
-            return Err(
-                confirm.invalid("anyone can claim a name that was once accepted, so it does not go with auth_name")
-            );
+            return Err(confirm.invalid(
+                "anyone can claim a name that was once accepted, so it does not go with auth_name",
+            ));
         }
         if !self.has_sent_source() {
-            return Err(confirm.invalid("it needs a credential from the client, such as authorization or header="));
+            return Err(confirm.invalid(
+                "it needs a credential from the client, such as authorization or header=",
+            ));
         }
-        let (size, state) = (confirm.shared_size(host)?, state.map(|state| state.value.to_owned()));
+        let (size, state) = (
+            confirm.shared_size(host)?,
+            state.map(|state| state.value.to_owned()),
+        );
         Ok(Memory {
             size,
             kind: Kind::Quota,
@@ -222,9 +275,13 @@ impl Key {
     }
 
     pub fn variables(&self) -> impl Iterator<Item = Variable> {
-        self.sources
-            .iter()
-            .filter_map(|source| if let Source::User(variable) = source { Some(*variable) } else { None })
+        self.sources.iter().filter_map(|source| {
+            if let Source::User(variable) = source {
+                Some(*variable)
+            } else {
+                None
+            }
+        })
     }
 
     /// Whether no value of it comes from the body, is respelled, or is a part of a credential.
@@ -234,20 +291,27 @@ impl Key {
 
     /// Whether it names whom a request is for, or claims to be from, rather than whom it is from.
     pub fn is_destination(&self) -> bool {
-        self.sent.body.is_some() || self.sent.auth_name || self.spelling.is_some_and(Spelling::is_personal)
+        self.sent.body.is_some()
+            || self.sent.auth_name
+            || self.spelling.is_some_and(Spelling::is_personal)
     }
 }
 
 impl Sent {
     pub fn is_only_authorization(&self) -> bool {
-        self.authorization && self.headers.is_empty() && self.cookies.is_empty() && self.args.is_empty()
+        self.authorization
+            && self.headers.is_empty()
+            && self.cookies.is_empty()
+            && self.args.is_empty()
     }
 
     fn add(&mut self, kind: &str, name: Option<&str>) -> bool {
         match (kind, name) {
             ("authorization", None) => self.authorization = true,
             ("auth_name", None) => self.auth_name = true,
-            ("header", Some(name)) if name.eq_ignore_ascii_case("authorization") => self.authorization = true,
+            ("header", Some(name)) if name.eq_ignore_ascii_case("authorization") => {
+                self.authorization = true
+            }
             ("header", Some(name)) => self.headers.push(name.to_owned()),
             ("cookie", Some(name)) => self.cookies.push(FieldName::new(name)),
             ("arg", Some(name)) => self.args.push(FieldName::new(name)),
@@ -266,8 +330,17 @@ fn missing_message(sources: &[&str]) -> String {
         Some(("json", pointer)) => format!("the JSON field \"{pointer}\""),
         Some((_, name)) => format!("the form field \"{name}\""),
         None if *word == "authorization" => "the Authorization header".to_owned(),
-        None if *word == "auth_name" => "an Authorization header that names a user or key".to_owned(),
+        None if *word == "auth_name" => {
+            "an Authorization header that names a user or key".to_owned()
+        }
         None => format!("a value for {word}"),
     };
-    format!("The request needs {}.", sources.iter().map(describe).collect::<Vec<_>>().join(" or "))
+    format!(
+        "The request needs {}.",
+        sources
+            .iter()
+            .map(describe)
+            .collect::<Vec<_>>()
+            .join(" or ")
+    )
 }

@@ -3,10 +3,15 @@
 use super::allowance::read_concurrent;
 use super::params::{Param, Params, Value};
 use super::zone::leaks_destination;
-use super::{Allowance, Block, Counted, Error, Host, Key, Keys, Lines, Place, Queueing, Template, Variable, Zone};
-use limit_id_engine::answer::Scope;
-use limit_id_engine::rule::{Bucket, Kind, Malformed, Rate, Rule, Unit, parse_at_once, parse_cost};
-use limit_id_engine::units::whole_number;
+use super::{
+    Allowance, Block, Counted, Directives, Error, Host, Key, Keys, Place, Queueing, Template,
+    Variable, Zone,
+};
+use crate::answer::Scope;
+use limit_id_limiter::rule::{
+    Bucket, Kind, Malformed, Rate, Rule, Unit, parse_at_once, parse_cost,
+};
+use limit_id_limiter::units::whole_number;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 
@@ -63,31 +68,47 @@ pub struct Plan {
 }
 
 /// A line whose zone may not be defined yet.
-pub(super) struct Line {
+pub(super) struct LimitDirective {
     pub place: Place,
     pub zone: String,
     words: Vec<String>,
 }
 
-impl Lines {
-    pub fn read_limit(&mut self, host: &impl Host, block: &mut Block, words: &[&str]) -> Result<(), Error> {
+impl Directives {
+    pub fn read_limit(
+        &mut self,
+        host: &impl Host,
+        block: &mut Block,
+        words: &[&str],
+    ) -> Result<(), Error> {
         if words == ["off"] {
             block.drops_inherited = true;
             return Ok(());
         }
         let mut params = Params::new(words);
-        let zone = params.take("zone")?.ok_or("\"limit_id\" needs zone=NAME, or just off")?.value;
-        if block.own.iter().any(|&position| self.limits[position].zone == zone) {
+        let zone = params
+            .take("zone")?
+            .ok_or("\"limit_id\" needs zone=NAME, or just off")?
+            .value;
+        if block
+            .own
+            .iter()
+            .any(|&position| self.limits[position].zone == zone)
+        {
             return Err(format!("duplicate \"limit_id\" for the zone \"{zone}\"").into());
         }
         block.own.push(self.limits.len());
         let words = params.rest().into_iter().map(str::to_owned).collect();
-        self.limits.push(Line { place: host.place(), zone: zone.to_owned(), words });
+        self.limits.push(LimitDirective {
+            place: host.place(),
+            zone: zone.to_owned(),
+            words,
+        });
         Ok(())
     }
 }
 
-impl Line {
+impl LimitDirective {
     /// `None` for `off`.
     pub fn link(
         &self,
@@ -96,46 +117,97 @@ impl Line {
         zones: &[Rc<Zone>],
         keys: &Keys,
     ) -> Result<Option<Limit>, Error> {
-        let unknown = || format!("unknown zone \"{}\": no \"limit_id_zone\" defines it", self.zone);
-        let zone = zones.iter().find(|zone| zone.name == self.zone).ok_or_else(unknown)?;
+        let unknown = || {
+            format!(
+                "unknown zone \"{}\": no \"limit_id_zone\" defines it",
+                self.zone
+            )
+        };
+        let zone = zones
+            .iter()
+            .find(|zone| zone.name == self.zone)
+            .ok_or_else(unknown)?;
         let mut params = Params::new(&self.words.iter().map(String::as_str).collect::<Vec<_>>());
         if let Some(off) = params.flag("off")? {
-            return if self.words.len() == 1 { Ok(None) } else { Err(off.invalid("it stands alone with zone=")) };
+            return if self.words.len() == 1 {
+                Ok(None)
+            } else {
+                Err(off.invalid("it stands alone with zone="))
+            };
         }
-        let has_own_limit = self.words.iter().any(|word| word.starts_with("concurrent="));
+        let has_own_limit = self
+            .words
+            .iter()
+            .any(|word| word.starts_with("concurrent="));
         let plan = Plan::read(host, zone, &mut params)?;
-        let (cost, settle, refund) = (params.take("cost")?, params.take("settle")?, params.take("refund")?);
+        let (cost, settle, refund) = (
+            params.take("cost")?,
+            params.take("settle")?,
+            params.take("refund")?,
+        );
         let (count, forgive) = (params.take("count")?, params.take("forgive")?);
         let dry_run = params.flag("dry_run")?.is_some();
-        let condition = params.take("if")?.map(|param| param.variable(host)).transpose()?;
-        let queue = [params.take("queue")?, params.take("fair")?, params.take("weight")?, params.take("max_queue")?];
+        let condition = params
+            .take("if")?
+            .map(|param| param.variable(host))
+            .transpose()?;
+        let queue = [
+            params.take("queue")?,
+            params.take("fair")?,
+            params.take("weight")?,
+            params.take("max_queue")?,
+        ];
         params.finish(
             "burst=, nodelay, delay=, concurrent=, queue=, fair=, weight=, max_queue=, cost=, settle=, refund=, \
              count=, forgive=, if=, dry_run or off",
         )?;
         only_for(zone, &[Kind::Concurrency], queue)?;
         let queue = Queueing::read(host, zone, keys, queue, has_own_limit)?;
-        only_for(zone, &[Kind::Rate, Kind::Quota], [cost, settle, refund, count, forgive])?;
+        only_for(
+            zone,
+            &[Kind::Rate, Kind::Quota],
+            [cost, settle, refund, count, forgive],
+        )?;
         if let Some(param) = cost.or(settle).filter(|_| zone.distinct.is_some()) {
-            return Err(param.invalid(format!("\"{}\" has distinct=, so each new value costs 1", zone.name)));
+            return Err(param.invalid(format!(
+                "\"{}\" has distinct=, so each new value costs 1",
+                zone.name
+            )));
         }
-        if let Some(count) = count.filter(|_| settle.or(refund).is_some() || zone.unit().is_metered()) {
-            return Err(count.invalid("it charges after the response, and does not go with refund=, settle= or unit="));
+        if let Some(count) =
+            count.filter(|_| settle.or(refund).is_some() || zone.unit().is_metered())
+        {
+            return Err(count.invalid(
+                "it charges after the response, and does not go with refund=, settle= or unit=",
+            ));
         }
         if let Some(forgive) = forgive.filter(|_| !zone.counted.reads_body()) {
             let why = "or anyone could clear their count by signing in to an account of their own";
-            return Err(forgive.invalid(format!("the KEY of \"{}\" must have a value from the body, {why}", zone.name)));
+            return Err(forgive.invalid(format!(
+                "the KEY of \"{}\" must have a value from the body, {why}",
+                zone.name
+            )));
         }
         if let Some(settle) = settle.filter(|_| zone.unit().is_metered()) {
-            return Err(settle.invalid(format!("\"{}\" has unit=, so the response's usage settles it", zone.name)));
+            return Err(settle.invalid(format!(
+                "\"{}\" has unit=, so the response's usage settles it",
+                zone.name
+            )));
         }
 
         let body_keys = || keys.iter().filter(|key| key.sent.body.is_some());
-        let is_from_body = |variable| keys.is_field(variable) || body_keys().any(|key| key.variable == variable);
-        let may_read_field = |&it: &Variable| keys.is_field(it) || !keys.fields.is_empty() && host.is_derived(it);
-        let may_need_body =
-            |it| may_read_field(&it) || is_from_body(it) || body_keys().count() > 0 && host.is_derived(it);
-        let cost = cost.map(|cost| cost.value(host, |text| zone.unit().read(text, parse_cost))).transpose()?;
+        let is_from_body =
+            |variable| keys.is_field(variable) || body_keys().any(|key| key.variable == variable);
+        let may_read_field =
+            |&it: &Variable| keys.is_field(it) || !keys.fields.is_empty() && host.is_derived(it);
+        let may_need_body = |it| {
+            may_read_field(&it)
+                || is_from_body(it)
+                || body_keys().count() > 0 && host.is_derived(it)
+        };
+        let cost = cost
+            .map(|cost| cost.value(host, |text| zone.unit().read(text, parse_cost)))
+            .transpose()?;
         let mut limit = Limit {
             zone: Rc::clone(zone),
             rule: plan.fixed_rule()?,
@@ -154,36 +226,75 @@ impl Line {
             reservations: None,
             position,
         };
-        limit.body_variables = limit.variables().into_iter().filter(may_read_field).collect();
-        limit.is_late |= limit.body_variables.iter().any(|&variable| keys.is_field(variable));
-        limit.condition = condition.map(|variable| Condition { variable, may_need_body: may_need_body(variable) });
-        let reserving = zones.iter().find(|other| other.reserves_for == Some(zone.index));
-        limit.reservations = reserving.map(|zone| Rc::new(Limit { zone: Rc::clone(zone), ..limit.clone() }));
+        limit.body_variables = limit
+            .variables()
+            .into_iter()
+            .filter(may_read_field)
+            .collect();
+        limit.is_late |= limit
+            .body_variables
+            .iter()
+            .any(|&variable| keys.is_field(variable));
+        limit.condition = condition.map(|variable| Condition {
+            variable,
+            may_need_body: may_need_body(variable),
+        });
+        let reserving = zones
+            .iter()
+            .find(|other| other.reserves_for == Some(zone.index));
+        limit.reservations = reserving.map(|zone| {
+            Rc::new(Limit {
+                zone: Rc::clone(zone),
+                ..limit.clone()
+            })
+        });
         Ok(Some(limit))
     }
 }
 
-fn only_for<const N: usize>(zone: &Zone, kinds: &[Kind], params: [Option<Param<'_>>; N]) -> Result<(), Error> {
+fn only_for<const N: usize>(
+    zone: &Zone,
+    kinds: &[Kind],
+    params: [Option<Param<'_>>; N],
+) -> Result<(), Error> {
     let kind = zone.allowance.kind();
-    let Some(param) = params.into_iter().flatten().find(|_| !kinds.contains(&kind)) else { return Ok(()) };
-    let kinds = kinds.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(" or ");
-    Err(param.invalid(format!("it needs a {kinds} zone, and \"{}\" is a {} zone", zone.name, kind.name())))
+    let Some(param) = params
+        .into_iter()
+        .flatten()
+        .find(|_| !kinds.contains(&kind))
+    else {
+        return Ok(());
+    };
+    let kinds = kinds
+        .iter()
+        .map(|kind| kind.name())
+        .collect::<Vec<_>>()
+        .join(" or ");
+    Err(param.invalid(format!(
+        "it needs a {kinds} zone, and \"{}\" is a {} zone",
+        zone.name,
+        kind.name()
+    )))
 }
 
 impl Statuses {
     fn read(param: Option<Param<'_>>) -> Result<Self, Error> {
-        let Some(param) = param else { return Ok(Self::default()) };
+        let Some(param) = param else {
+            return Ok(Self::default());
+        };
         let range = |text: &str| {
             let (first, last) = match text.strip_suffix("xx") {
-                Some(class) => {
-                    whole_number(class).filter(|&class| class < 10).map(|class| (class * 100, class * 100 + 99))?
-                }
+                Some(class) => whole_number(class)
+                    .filter(|&class| class < 10)
+                    .map(|class| (class * 100, class * 100 + 99))?,
                 None => whole_number(text).map(|status| (status, status))?,
             };
             (first >= 100 && last <= 599).then_some(first as u16..=last as u16)
         };
         let ranges = param.value.split(',').map(range).collect::<Option<_>>();
-        ranges.map(Self).ok_or_else(|| param.invalid("expected statuses from 100 to 599 or classes, such as 5xx,404"))
+        ranges.map(Self).ok_or_else(|| {
+            param.invalid("expected statuses from 100 to 599 or classes, such as 5xx,404")
+        })
     }
 
     #[inline]
@@ -194,38 +305,60 @@ impl Statuses {
     /// A client can choose to leave, so only a list that names 499 itself has that.
     #[inline]
     pub fn has(&self, status: u16) -> bool {
-        self.0.iter().any(|range| range.contains(&status) && (status != CLIENT_LEFT || *range.start() == status))
+        self.0.iter().any(|range| {
+            range.contains(&status) && (status != CLIENT_LEFT || *range.start() == status)
+        })
     }
 }
 
 impl Plan {
     fn read(host: &impl Host, zone: &Zone, params: &mut Params<'_>) -> Result<Self, Error> {
-        let (burst, nodelay, delay) = (params.take("burst")?, params.flag("nodelay")?, params.take("delay")?);
+        let (burst, nodelay, delay) = (
+            params.take("burst")?,
+            params.flag("nodelay")?,
+            params.take("delay")?,
+        );
         let concurrent = params.take("concurrent")?;
         only_for(zone, &[Kind::Rate], [burst, nodelay, delay])?;
         only_for(zone, &[Kind::Concurrency], [concurrent])?;
         if let (Some(_), Some(delay)) = (nodelay, delay) {
             return Err(delay.invalid("a line has either delay= or nodelay"));
         }
-        let variable = [burst, delay, concurrent].into_iter().flatten().find(|param| param.value.contains('$'));
+        let variable = [burst, delay, concurrent]
+            .into_iter()
+            .flatten()
+            .find(|param| param.value.contains('$'));
         if let Some(param) = variable.filter(|_| zone.scope == Scope::Destination) {
             return Err(leaks_destination(param.word, &zone.name));
         }
         let unit = zone.unit();
         let count = |param: Param<'_>| param.value(host, |text| unit.read(text, parse_at_once));
-        let never_delays = nodelay.is_some() || unit.is_metered() && burst.is_none() && delay.is_none();
+        let never_delays =
+            nodelay.is_some() || unit.is_metered() && burst.is_none() && delay.is_none();
         Ok(Self {
-            allowance: concurrent
-                .map_or(Ok(zone.allowance.clone()), |param| read_concurrent(host, param).map(Allowance::Concurrency))?,
+            allowance: concurrent.map_or(Ok(zone.allowance.clone()), |param| {
+                read_concurrent(host, param).map(Allowance::Concurrency)
+            })?,
             unit,
             burst: burst.map(count).transpose()?,
-            delay: (!never_delays).then(|| delay.map_or(Ok(Value::Fixed(0)), count)).transpose()?,
+            delay: (!never_delays)
+                .then(|| delay.map_or(Ok(Value::Fixed(0)), count))
+                .transpose()?,
         })
     }
 
     /// Without `burst=`, a rate of tokens or dollars lets a whole period's worth be spent at once.
-    pub fn bucket(&self, rate: Rate, burst: Option<u64>, delay: Option<u64>) -> Result<Bucket, (u64, Malformed)> {
-        let burst = burst.unwrap_or(if self.unit.is_metered() { rate.requests - 1 } else { 0 });
+    pub fn bucket(
+        &self,
+        rate: Rate,
+        burst: Option<u64>,
+        delay: Option<u64>,
+    ) -> Result<Bucket, (u64, Malformed)> {
+        let burst = burst.unwrap_or(if self.unit.is_metered() {
+            rate.requests - 1
+        } else {
+            0
+        });
         Bucket::new(rate, burst, delay).map_err(|why| (burst, why))
     }
 
@@ -235,22 +368,29 @@ impl Plan {
             Some(Value::Fixed(count)) => Some(Some(*count)),
             Some(Value::Variable(..)) => None,
         };
-        Ok(Some(match (&self.allowance, fixed(&self.burst).zip(fixed(&self.delay))) {
-            (&Allowance::Rate(Value::Fixed(rate)), Some((burst, delay))) => {
-                let bucket = self.bucket(rate, burst, delay);
-                Rule::Rate(bucket.map_err(|(burst, why)| format!("invalid parameter \"burst={burst}\": {why}"))?)
-            }
-            (&Allowance::Quota(Value::Fixed(quota), _), _) => Rule::Quota(quota),
-            (&Allowance::Concurrency(Value::Fixed(limit)), _) => Rule::Concurrency(limit),
-            _ => return Ok(None),
-        }))
+        Ok(Some(
+            match (&self.allowance, fixed(&self.burst).zip(fixed(&self.delay))) {
+                (&Allowance::Rate(Value::Fixed(rate)), Some((burst, delay))) => {
+                    let bucket = self.bucket(rate, burst, delay);
+                    Rule::Rate(bucket.map_err(|(burst, why)| {
+                        format!("invalid parameter \"burst={burst}\": {why}")
+                    })?)
+                }
+                (&Allowance::Quota(Value::Fixed(quota), _), _) => Rule::Quota(quota),
+                (&Allowance::Concurrency(Value::Fixed(limit)), _) => Rule::Concurrency(limit),
+                _ => return Ok(None),
+            },
+        ))
     }
 }
 
 impl Limit {
     /// The rule and the cost, if they are fixed and passing them is one step in this node's table.
     pub fn plain_terms(&self) -> Option<(Rule<'static>, u64)> {
-        let is_plain = !self.dry_run && self.settle.is_none() && self.condition.is_none() && self.zone.store.is_none();
+        let is_plain = !self.dry_run
+            && self.settle.is_none()
+            && self.condition.is_none()
+            && self.zone.store.is_none();
         match self.cost {
             _ if self.count.is_given() || self.zone.report_size.is_some() => None,
             _ if !is_plain || self.is_metered() || !self.body_variables.is_empty() => None,
@@ -260,7 +400,8 @@ impl Limit {
         }
     }
 
-    /// Rates of requests do, and so does a count of failures: an Idempotency-Key must not buy free guesses at a password.
+    /// Rates of requests do, and so does a count of failures: an Idempotency-Key must not buy free
+    /// guesses at a password.
     pub(super) fn applies_to_replays(&self) -> bool {
         !self.is_metered()
             && (self.zone.allowance.kind() == Kind::Rate
@@ -285,7 +426,10 @@ impl Limit {
 
     /// Whether it may turn out to need the body, and then wait for the later stage.
     pub fn may_be_late(&self) -> bool {
-        !self.body_variables.is_empty() || self.condition.is_some_and(|condition| condition.may_need_body)
+        !self.body_variables.is_empty()
+            || self
+                .condition
+                .is_some_and(|condition| condition.may_need_body)
     }
 
     /// Whether the response's status may change what it costs.
@@ -296,19 +440,49 @@ impl Limit {
 
     /// The variables that deciding it reads.
     pub fn variables(&self) -> Vec<Variable> {
-        let Plan { allowance, burst, delay, .. } = &self.plan;
-        let [burst, delay, cost] = [burst, delay, &self.cost].map(|it| it.as_ref().map_or(&[][..], Value::variables));
+        let Plan {
+            allowance,
+            burst,
+            delay,
+            ..
+        } = &self.plan;
+        let [burst, delay, cost] =
+            [burst, delay, &self.cost].map(|it| it.as_ref().map_or(&[][..], Value::variables));
         let condition = self.condition.map(|condition| condition.variable);
-        let queue = self.queue.as_ref().map(Queueing::variables).unwrap_or_default();
-        let counted: Vec<_> =
-            self.zone.distinct.iter().chain([&self.zone.counted]).flat_map(Counted::variables).collect();
-        [&counted, allowance.variables(), burst, delay, cost, condition.as_slice(), &queue].concat()
+        let queue = self
+            .queue
+            .as_ref()
+            .map(Queueing::variables)
+            .unwrap_or_default();
+        let counted: Vec<_> = self
+            .zone
+            .distinct
+            .iter()
+            .chain([&self.zone.counted])
+            .flat_map(Counted::variables)
+            .collect();
+        [
+            &counted,
+            allowance.variables(),
+            burst,
+            delay,
+            cost,
+            condition.as_slice(),
+            &queue,
+        ]
+        .concat()
     }
 
     /// The keys that it counts by, counts the values of, or is fair by, and that read the body.
     pub fn body_keys(&self) -> impl Iterator<Item = &Rc<Key>> {
-        let counted =
-            self.queue.iter().flat_map(|queue| &queue.fair).chain(&self.zone.distinct).chain([&self.zone.counted]);
-        counted.flat_map(|counted| counted.keys()).filter(|key| key.sent.body.is_some())
+        let counted = self
+            .queue
+            .iter()
+            .flat_map(|queue| &queue.fair)
+            .chain(&self.zone.distinct)
+            .chain([&self.zone.counted]);
+        counted
+            .flat_map(|counted| counted.keys())
+            .filter(|key| key.sent.body.is_some())
     }
 }

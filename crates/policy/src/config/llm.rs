@@ -2,8 +2,8 @@
 
 use super::params::{Params, duplicate, max_body, read_file};
 use super::{Error, Host};
-use limit_id_engine::llm::{Format, Price, Prices};
-use limit_id_engine::rule::parse_at_once;
+use limit_id_limiter::rule::parse_at_once;
+use limit_id_llm::{Format, Price, Prices};
 use std::rc::Rc;
 
 #[derive(Clone, Default)]
@@ -25,19 +25,32 @@ impl Llm {
         }
         let mut params = Params::new(words);
         let mut is_first_of = |name, choices: [&str; 2]| {
-            params.read(name, &choices.join(" or "), |word| choices.contains(&word).then(|| word == choices[0]))
+            params.read(name, &choices.join(" or "), |word| {
+                choices.contains(&word).then(|| word == choices[0])
+            })
         };
         self.asks_usage = is_first_of("ask_usage", ["on", "off"])?;
         self.keeps_reservation = is_first_of("no_usage", ["reserved", "estimate"])?;
         self.refuses_other = is_first_of("other", ["refuse", "pass"])?;
         let count = |text| parse_at_once(text).ok().filter(|&count| count > 0);
-        self.max_output = params.read("max_output", "a number of tokens from 1 to 1000000000", count)?;
-        self.max_body = params.take("max_body")?.map(|param| max_body(Some(param), 0)).transpose()?;
+        self.max_output = params.read(
+            "max_output",
+            "a number of tokens from 1 to 1000000000",
+            count,
+        )?;
+        self.max_body = params
+            .take("max_body")?
+            .map(|param| max_body(Some(param), 0))
+            .transpose()?;
         self.provider = params.take("provider")?.map(|param| param.value.to_owned());
         let prices = params.take("prices")?;
-        params.finish("prices=, provider=, max_output=, max_body=, ask_usage=, no_usage= or other=")?;
+        params.finish(
+            "prices=, provider=, max_output=, max_body=, ask_usage=, no_usage= or other=",
+        )?;
         if let Some(file) = prices {
-            self.prices = Some(Rc::new(Prices::parse(&read_file(host, file.value)?).map_err(|why| file.invalid(why))?));
+            self.prices = Some(Rc::new(
+                Prices::parse(&read_file(host, file.value)?).map_err(|why| file.invalid(why))?,
+            ));
         }
         self.is_written = true;
         Ok(())
@@ -54,7 +67,9 @@ impl Llm {
     }
 
     pub fn price(&self, model: &str, format: Format) -> Option<&Price> {
-        self.prices.as_ref()?.find(model, format, self.provider.as_deref())
+        self.prices
+            .as_ref()?
+            .find(model, format, self.provider.as_deref())
     }
 
     pub fn max_output(&self) -> u64 {

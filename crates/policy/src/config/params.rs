@@ -1,7 +1,8 @@
 //! A directive's `name=value` parameters and flags, with errors that quote them.
 
 use super::{Error, Host, Template, Variable, variable_name};
-use limit_id_engine::{answer, units};
+use crate::answer;
+use limit_id_limiter::units;
 use std::fmt::Display;
 
 /// The words that nothing has taken yet.
@@ -36,8 +37,16 @@ impl<'w> Params<'w> {
         self.take_by(|word| (word == name).then_some(""))
     }
 
-    fn take_by(&mut self, value: impl Fn(&'w str) -> Option<&'w str>) -> Result<Option<Param<'w>>, Error> {
-        let mut found = self.0.iter().filter_map(|&word| Some(Param { word, value: value(word)? }));
+    fn take_by(
+        &mut self,
+        value: impl Fn(&'w str) -> Option<&'w str>,
+    ) -> Result<Option<Param<'w>>, Error> {
+        let mut found = self.0.iter().filter_map(|&word| {
+            Some(Param {
+                word,
+                value: value(word)?,
+            })
+        });
         let (first, second) = (found.next(), found.next());
         if let Some(second) = second {
             return Err(format!("duplicate parameter \"{}\"", second.word).into());
@@ -54,19 +63,39 @@ impl<'w> Params<'w> {
         read: impl FnOnce(&'w str) -> Option<T>,
     ) -> Result<Option<T>, Error> {
         self.take(name)?
-            .map(|param| read(param.value).ok_or_else(|| param.invalid(format!("expected {expected}"))))
+            .map(|param| {
+                read(param.value).ok_or_else(|| param.invalid(format!("expected {expected}")))
+            })
             .transpose()
     }
 
     /// `zone=NAME:SIZE`
-    pub fn zone_and_size(&mut self, host: &impl Host, directive: &str) -> Result<(&'w str, usize), Error> {
-        let param = self.take("zone")?.ok_or_else(|| format!("\"{directive}\" needs zone=NAME:SIZE"))?;
-        let (name, size) = param.value.split_once(':').ok_or_else(|| param.invalid("expected zone=NAME:SIZE"))?;
+    pub fn zone_and_size(
+        &mut self,
+        host: &impl Host,
+        directive: &str,
+    ) -> Result<(&'w str, usize), Error> {
+        let param = self
+            .take("zone")?
+            .ok_or_else(|| format!("\"{directive}\" needs zone=NAME:SIZE"))?;
+        let (name, size) = param
+            .value
+            .split_once(':')
+            .ok_or_else(|| param.invalid("expected zone=NAME:SIZE"))?;
         if !answer::is_valid_name(name) {
             let most = answer::MAX_NAME_LENGTH;
-            return Err(param.invalid(format!("NAME is 1 to {most} printable ASCII characters, without \" \\ / or :")));
+            return Err(param.invalid(format!(
+                "NAME is 1 to {most} printable ASCII characters, without \" \\ / or :"
+            )));
         }
-        Ok((name, Param { value: size, ..param }.shared_size(host)?))
+        Ok((
+            name,
+            Param {
+                value: size,
+                ..param
+            }
+            .shared_size(host)?,
+        ))
     }
 
     pub fn rest(self) -> Vec<&'w str> {
@@ -75,7 +104,9 @@ impl<'w> Params<'w> {
 
     /// Refuses any word that is left.
     pub fn finish(self, allowed: &str) -> Result<(), Error> {
-        self.0.first().map_or(Ok(()), |word| Err(format!("unknown parameter \"{word}\": expected {allowed}").into()))
+        self.0.first().map_or(Ok(()), |word| {
+            Err(format!("unknown parameter \"{word}\": expected {allowed}").into())
+        })
     }
 }
 
@@ -88,7 +119,12 @@ impl Param<'_> {
     pub fn shared_size(self, host: &impl Host) -> Result<usize, Error> {
         let least = host.min_zone_size();
         let size = units::size(self.value).filter(|&size| size >= least);
-        size.ok_or_else(|| self.invalid(format!("expected a SIZE of at least {}k, such as 10m", least / 1024)))
+        size.ok_or_else(|| {
+            self.invalid(format!(
+                "expected a SIZE of at least {}k, such as 10m",
+                least / 1024
+            ))
+        })
     }
 
     pub fn value<T, E: Display>(
@@ -97,13 +133,20 @@ impl Param<'_> {
         parse: impl FnOnce(&str) -> Result<T, E>,
     ) -> Result<Value<T>, Error> {
         if self.value.contains('$') {
-            return Ok(Value::Variable(Template::new(host, self.value)?, self.word.to_owned()));
+            return Ok(Value::Variable(
+                Template::new(host, self.value)?,
+                self.word.to_owned(),
+            ));
         }
-        parse(self.value).map(Value::Fixed).map_err(|why| self.invalid(why))
+        parse(self.value)
+            .map(Value::Fixed)
+            .map_err(|why| self.invalid(why))
     }
 
     pub fn variable(self, host: &impl Host) -> Result<Variable, Error> {
-        host.variable(&variable_name(self.value).ok_or_else(|| self.invalid("expected one $variable"))?)
+        host.variable(
+            &variable_name(self.value).ok_or_else(|| self.invalid("expected one $variable"))?,
+        )
     }
 }
 
@@ -153,5 +196,6 @@ pub fn duplicate(directive: &str) -> Error {
 /// A file that the operator provides beside nginx.conf, such as a key.
 pub fn read_file(host: &impl Host, path: &str) -> Result<Vec<u8>, Error> {
     let path = host.config_path(path);
-    std::fs::read(&path).map_err(|error| format!("cannot read \"{}\": {error}", path.display()).into())
+    std::fs::read(&path)
+        .map_err(|error| format!("cannot read \"{}\": {error}", path.display()).into())
 }

@@ -2,11 +2,11 @@
 
 use super::params::{Param, Value};
 use super::{Allowance, Counted, Error, Host, Keys, Linked, Variable, Zone};
-use limit_id_engine::clock::DAY;
-use limit_id_engine::lock::Word;
-use limit_id_engine::queue::Queue;
-use limit_id_engine::queue::order::parse_weight;
-use limit_id_engine::units::{duration, whole_number};
+use limit_id_limiter::clock::DAY;
+use limit_id_limiter::lock::Word;
+use limit_id_limiter::queue::Queue;
+use limit_id_limiter::queue::order::parse_weight;
+use limit_id_limiter::units::{duration, whole_number};
 
 const MOST_WAITERS: u64 = 1_000_000;
 
@@ -49,45 +49,76 @@ impl Queueing {
         if let Some(weight) = weight.filter(|_| fair.is_none()) {
             return Err(weight.invalid("it needs fair=$key"));
         }
-        let identity = |fair: Param<'_>| match fair.value.contains('$') {
-            true => Counted::link(host, fair.value, keys, &zone.hasher),
-            false => Err(fair.invalid("expected a variable that tells callers apart, such as fair=$user")),
-        };
+        let identity =
+            |fair: Param<'_>| match fair.value.contains('$') {
+                true => Counted::link(host, fair.value, keys, &zone.hasher),
+                false => Err(fair
+                    .invalid("expected a variable that tells callers apart, such as fair=$user")),
+            };
         let count = |param: Param<'_>| {
-            let count = whole_number(param.value).filter(|count| (1..=MOST_WAITERS).contains(count));
-            count.ok_or_else(|| param.invalid(format!("expected a number from 1 to {MOST_WAITERS}")))
+            let count =
+                whole_number(param.value).filter(|count| (1..=MOST_WAITERS).contains(count));
+            count
+                .ok_or_else(|| param.invalid(format!("expected a number from 1 to {MOST_WAITERS}")))
         };
         let no_time = || time.invalid("expected a time from 1ms to 1d, such as queue=5s");
         Ok(Some(Self {
-            time: duration(time.value).filter(|time| (1..=DAY).contains(time)).ok_or_else(no_time)?,
+            time: duration(time.value)
+                .filter(|time| (1..=DAY).contains(time))
+                .ok_or_else(no_time)?,
             fair: fair.map(identity).transpose()?,
-            weight: weight.map_or(Ok(Value::Fixed(1)), |weight| weight.value(host, parse_weight))?,
+            weight: weight.map_or(Ok(Value::Fixed(1)), |weight| {
+                weight.value(host, parse_weight)
+            })?,
             max_queue: max_queue.map_or(Ok(1000), count)?,
             follows_zone: !has_own_limit && zone.allowance.variable_word().is_none(),
         }))
     }
 
     pub(super) fn variables(&self) -> Vec<Variable> {
-        self.fair.iter().flat_map(Counted::variables).chain(self.weight.variables().iter().copied()).collect()
+        self.fair
+            .iter()
+            .flat_map(Counted::variables)
+            .chain(self.weight.variables().iter().copied())
+            .collect()
     }
 }
 
 impl Linked {
     /// `None` if no line queues for the zone.
     pub fn queue_terms(&self, host: &impl Host, zone: &Zone) -> Result<Option<QueueTerms>, Error> {
-        let own = self.limits.iter().filter_map(|(_, limit)| limit.as_ref()).filter(|it| it.zone.index == zone.index);
+        let own = self
+            .limits
+            .iter()
+            .filter_map(|(_, limit)| limit.as_ref())
+            .filter(|it| it.zone.index == zone.index);
         let lines = own.filter_map(|limit| limit.queue.as_ref());
-        let Some(max_queue) = lines.clone().map(|line| line.max_queue).max() else { return Ok(None) };
+        let Some(max_queue) = lines.clone().map(|line| line.max_queue).max() else {
+            return Ok(None);
+        };
         let is_fair = lines.into_iter().any(|line| line.fair.is_some());
-        let limit = if let Allowance::Concurrency(Value::Fixed(limit)) = zone.allowance { Some(limit) } else { None };
+        let limit = if let Allowance::Concurrency(Value::Fixed(limit)) = zone.allowance {
+            Some(limit)
+        } else {
+            None
+        };
         let holders = limit.filter(|_| is_fair).unwrap_or(0);
         let bytes = Queue::words_for((max_queue + holders) as usize) * size_of::<Word>();
         // nginx keeps a few pages for itself, and a few bytes for each of the others.
         let needed = (bytes + bytes / 128 + host.min_zone_size() / 2).div_ceil(1024);
         if zone.memory.size < needed * 1024 {
-            let fault = format!("the zone \"{}\" is too small for max_queue={max_queue}", zone.name);
-            return Err(format!("{fault}: lower that, or give it a SIZE of at least {needed}k").into());
+            let fault = format!(
+                "the zone \"{}\" is too small for max_queue={max_queue}",
+                zone.name
+            );
+            return Err(
+                format!("{fault}: lower that, or give it a SIZE of at least {needed}k").into(),
+            );
         }
-        Ok(Some(QueueTerms { max_queue, is_fair, limit }))
+        Ok(Some(QueueTerms {
+            max_queue,
+            is_fair,
+            limit,
+        }))
     }
 }

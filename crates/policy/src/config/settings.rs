@@ -2,7 +2,7 @@
 
 use super::Error;
 use super::params::{Params, duplicate, only};
-use limit_id_engine::units::whole_number;
+use limit_id_limiter::units::whole_number;
 
 /// nginx's levels of the error log, by its own numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,25 +40,40 @@ fn set<T>(
     read: impl FnOnce(&str) -> Option<T>,
 ) -> Result<(), Error> {
     let word = only(directive, expected, words)?;
-    let value =
-        read(word).ok_or_else(|| format!("invalid value \"{word}\" in \"{directive}\": expected {expected}"))?;
-    setting.replace(value).map_or(Ok(()), |_| Err(duplicate(directive)))
+    let value = read(word).ok_or_else(|| {
+        format!("invalid value \"{word}\" in \"{directive}\": expected {expected}")
+    })?;
+    setting
+        .replace(value)
+        .map_or(Ok(()), |_| Err(duplicate(directive)))
 }
 
 fn set_flag(setting: &mut Option<bool>, directive: &str, words: &[&str]) -> Result<(), Error> {
-    set(setting, (directive, "on or off"), words, |word| one_of(word, [("on", true), ("off", false)]))
+    set(setting, (directive, "on or off"), words, |word| {
+        one_of(word, [("on", true), ("off", false)])
+    })
 }
 
 /// nginx reads such words in any case.
 fn one_of<T, const N: usize>(word: &str, choices: [(&str, T); N]) -> Option<T> {
-    choices.into_iter().find(|(name, _)| word.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+    choices
+        .into_iter()
+        .find(|(name, _)| word.eq_ignore_ascii_case(name))
+        .map(|(_, value)| value)
 }
 
 impl Settings {
     pub fn read_status(&mut self, words: &[&str]) -> Result<(), Error> {
-        set(&mut self.status, ("limit_id_status", "a status from 400 to 599"), words, |word| {
-            whole_number(word).filter(|status| (400..600).contains(status)).map(|status| status as u16)
-        })
+        set(
+            &mut self.status,
+            ("limit_id_status", "a status from 400 to 599"),
+            words,
+            |word| {
+                whole_number(word)
+                    .filter(|status| (400..600).contains(status))
+                    .map(|status| status as u16)
+            },
+        )
     }
 
     pub fn read_dry_run(&mut self, words: &[&str]) -> Result<(), Error> {
@@ -70,12 +85,22 @@ impl Settings {
     }
 
     pub fn read_log_level(&mut self, words: &[&str]) -> Result<(), Error> {
-        set(&mut self.log_level, ("limit_id_log_level", "info, notice, warn or error"), words, |word| {
-            one_of(
-                word,
-                [("info", Level::Info), ("notice", Level::Notice), ("warn", Level::Warn), ("error", Level::Error)],
-            )
-        })
+        set(
+            &mut self.log_level,
+            ("limit_id_log_level", "info, notice, warn or error"),
+            words,
+            |word| {
+                one_of(
+                    word,
+                    [
+                        ("info", Level::Info),
+                        ("notice", Level::Notice),
+                        ("warn", Level::Warn),
+                        ("error", Level::Error),
+                    ],
+                )
+            },
+        )
     }
 
     pub fn read_headers(&mut self, words: &[&str]) -> Result<(), Error> {
@@ -83,11 +108,26 @@ impl Settings {
         let mut params = Params::new(rest);
         let legacy = params.flag("legacy")?.is_some();
         params.finish("legacy")?;
-        set(&mut self.headers, ("limit_id_headers", "refused, always or off"), when, |word| {
-            let (on_refusal, on_pass) =
-                one_of(word, [("refused", (true, false)), ("always", (true, true)), ("off", (false, false))])?;
-            Some(Headers { on_refusal, on_pass, legacy })
-        })
+        set(
+            &mut self.headers,
+            ("limit_id_headers", "refused, always or off"),
+            when,
+            |word| {
+                let (on_refusal, on_pass) = one_of(
+                    word,
+                    [
+                        ("refused", (true, false)),
+                        ("always", (true, true)),
+                        ("off", (false, false)),
+                    ],
+                )?;
+                Some(Headers {
+                    on_refusal,
+                    on_pass,
+                    legacy,
+                })
+            },
+        )
     }
 
     pub fn status(&self) -> u16 {
@@ -99,7 +139,11 @@ impl Settings {
     }
 
     pub fn headers(&self) -> Headers {
-        self.headers.unwrap_or(Headers { on_refusal: true, on_pass: false, legacy: false })
+        self.headers.unwrap_or(Headers {
+            on_refusal: true,
+            on_pass: false,
+            legacy: false,
+        })
     }
 
     pub fn is_dry_run(&self) -> bool {

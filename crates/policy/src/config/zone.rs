@@ -2,13 +2,13 @@
 
 use super::allowance::{LIMITS, read_allowance};
 use super::params::{Param, Params, Value, invalid};
-use super::{Allowance, Counted, Error, Host, Keying, Keys, Lines, Place, extras};
-use limit_id_engine::answer::Scope;
-use limit_id_engine::extras::Ban;
-use limit_id_engine::identity::Hasher;
-use limit_id_engine::lock::Word;
-use limit_id_engine::rule::{Kind, Unit};
-use limit_id_engine::table::{OnFull, Table};
+use super::{Allowance, Counted, Directives, Error, Host, Keying, Keys, Place, abuse};
+use crate::answer::Scope;
+use limit_id_identity::Hasher;
+use limit_id_limiter::abuse::Ban;
+use limit_id_limiter::lock::Word;
+use limit_id_limiter::rule::{Kind, Unit};
+use limit_id_limiter::table::{OnFull, Table};
 use std::rc::Rc;
 
 /// The least memory for a zone's reservations: room for some 30,000 keys with a call in flight.
@@ -30,7 +30,12 @@ pub struct Memory {
 impl Memory {
     pub fn table<'m>(&self, words: &'m [Word]) -> Option<Table<'m>> {
         let table = Table::new(words, self.kind, self.on_full)?;
-        Some(table.with_plans(self.has_plans).with_parts(self.slides).with_money(self.unit == Unit::Usd))
+        Some(
+            table
+                .with_plans(self.has_plans)
+                .with_parts(self.slides)
+                .with_money(self.unit == Unit::Usd),
+        )
     }
 }
 
@@ -54,7 +59,8 @@ pub struct Zone {
     pub ban: Option<Ban>,
     pub report_size: Option<usize>,
     pub place: Place,
-    /// For a zone that no line defines: the index of the one whose reservations it adds up. It limits nothing.
+    /// For a zone that no line defines: the index of the one whose reservations it adds up. It
+    /// limits nothing.
     pub reserves_for: Option<usize>,
 }
 
@@ -65,7 +71,7 @@ impl Zone {
     }
 
     #[inline]
-    pub fn has_extras(&self) -> bool {
+    pub fn checks_abuse(&self) -> bool {
         self.ban.is_some() || self.distinct.is_some()
     }
 
@@ -76,7 +82,11 @@ impl Zone {
 
     /// Reservations are held as slots are, so a dead worker's stop counting as in flight.
     pub(super) fn for_reservations(&self, index: usize) -> Option<Self> {
-        let (size, kind, unit) = (RESERVATIONS_SIZE.max(self.memory.size / 8), Kind::Concurrency, Unit::Requests);
+        let (size, kind, unit) = (
+            RESERVATIONS_SIZE.max(self.memory.size / 8),
+            Kind::Concurrency,
+            Unit::Requests,
+        );
         self.unit().is_metered().then(|| Self {
             index,
             name: format!("{}/reserved", self.name),
@@ -84,7 +94,15 @@ impl Zone {
             allowance: Allowance::Concurrency(Value::Fixed(0)),
             written_limit: String::new(),
             hasher: Rc::clone(&self.hasher),
-            memory: Memory { size, kind, unit, on_full: OnFull::Refuse, has_plans: false, slides: false, state: None },
+            memory: Memory {
+                size,
+                kind,
+                unit,
+                on_full: OnFull::Refuse,
+                has_plans: false,
+                slides: false,
+                state: None,
+            },
             // A round trip for each call would leave nothing for a lease to save.
             store: self.store.clone().filter(|_| !self.leases),
             leases: false,
@@ -99,7 +117,7 @@ impl Zone {
 }
 
 /// A zone whose key is not looked up yet.
-pub(super) struct Line {
+pub(super) struct ZoneDirective {
     pub place: Place,
     key: String,
     name: String,
@@ -110,67 +128,118 @@ pub(super) struct Line {
     memory: Memory,
     store: Option<String>,
     leases: bool,
-    extras: extras::Line,
+    abuse: abuse::AbuseParams,
 }
 
-impl Lines {
+impl Directives {
     /// Gives the state files that the zone keeps.
     pub fn read_zone(&mut self, host: &impl Host, words: &[&str]) -> Result<Vec<String>, Error> {
-        let line = Line::read(host, words)?;
+        let line = ZoneDirective::read(host, words)?;
         if let Some(first) = self.zones.iter().find(|other| other.name == line.name) {
-            return Err(format!("duplicate zone \"{}\", first defined at {},", line.name, first.place).into());
+            return Err(format!(
+                "duplicate zone \"{}\", first defined at {},",
+                line.name, first.place
+            )
+            .into());
         }
-        let sides = line.extras.sides().map(|side| side.memory(host, &line.memory).state);
-        let files = [line.memory.state.clone()].into_iter().chain(sides).flatten().collect();
+        let beside = line
+            .abuse
+            .abuse_tables()
+            .map(|which| which.memory(host, &line.memory).state);
+        let files = [line.memory.state.clone()]
+            .into_iter()
+            .chain(beside)
+            .flatten()
+            .collect();
         self.zones.push(line);
         Ok(files)
     }
 }
 
-impl Line {
+impl ZoneDirective {
     fn read(host: &impl Host, words: &[&str]) -> Result<Self, Error> {
-        let usage = || format!("\"limit_id_zone\" needs a KEY, then zone=NAME:SIZE and one of {LIMITS}");
-        let (&key, words) =
-            words.split_first().filter(|(key, _)| !key.is_empty() && !key.starts_with("zone=")).ok_or_else(usage)?;
+        let usage =
+            || format!("\"limit_id_zone\" needs a KEY, then zone=NAME:SIZE and one of {LIMITS}");
+        let (&key, words) = words
+            .split_first()
+            .filter(|(key, _)| !key.is_empty() && !key.starts_with("zone="))
+            .ok_or_else(usage)?;
         let mut params = Params::new(words);
         let (name, size) = params.zone_and_size(host, "limit_id_zone")?;
-        let limits = [params.take("rate")?, params.take("quota")?, params.take("concurrent")?];
-        let (tz, on_full, state) = (params.take("tz")?, params.take("on_full")?, params.take("state")?);
+        let limits = [
+            params.take("rate")?,
+            params.take("quota")?,
+            params.take("concurrent")?,
+        ];
+        let (tz, on_full, state) = (
+            params.take("tz")?,
+            params.take("on_full")?,
+            params.take("state")?,
+        );
         let scope = params.read("scope", "source, destination or global", Scope::named)?;
-        let (after_auth, store, lease) = (params.flag("after_auth")?, params.take("store")?, params.flag("lease")?);
-        let unit = params.read("unit", "tokens, input_tokens, output_tokens or usd", Unit::named)?.unwrap_or_default();
-        let (sliding, distinct, ban) = (params.flag("sliding")?, params.take("distinct")?, params.take("ban")?);
+        let (after_auth, store, lease) = (
+            params.flag("after_auth")?,
+            params.take("store")?,
+            params.flag("lease")?,
+        );
+        let unit = params
+            .read(
+                "unit",
+                "tokens, input_tokens, output_tokens or usd",
+                Unit::named,
+            )?
+            .unwrap_or_default();
+        let (sliding, distinct, ban) = (
+            params.flag("sliding")?,
+            params.take("distinct")?,
+            params.take("ban")?,
+        );
         let report_size = params.take("report_size")?;
         params.finish(&format!(
             "{LIMITS}, or sliding, distinct=, ban=, report_size=, unit=, scope=, tz=, on_full=, after_auth, state=, store= or lease"
         ))?;
 
-        let has_dollar_sign =
-            |it: &Param<'_>| it.value.strip_prefix('$').is_some_and(|rest| rest.starts_with(char::is_numeric));
-        if let Some(limit) = limits.into_iter().flatten().find(|it| unit == Unit::Usd && has_dollar_sign(it)) {
+        let has_dollar_sign = |it: &Param<'_>| {
+            it.value
+                .strip_prefix('$')
+                .is_some_and(|rest| rest.starts_with(char::is_numeric))
+        };
+        if let Some(limit) = limits
+            .into_iter()
+            .flatten()
+            .find(|it| unit == Unit::Usd && has_dollar_sign(it))
+        {
             return Err(limit.invalid("write the dollars without $, which starts a variable"));
         }
         let mut allowance = read_allowance(host, (name, unit), limits, tz)?;
         let is_concurrency = allowance.kind() == Kind::Concurrency;
         if let Some(state) = state.filter(|_| is_concurrency) {
-            return Err(
-                state.invalid("requests in flight do not outlast a restart, so only rate and quota zones have it")
-            );
+            return Err(state.invalid(
+                "requests in flight do not outlast a restart, so only rate and quota zones have it",
+            ));
         }
         if is_concurrency && unit.is_metered() {
-            return Err(invalid(&format!("unit={}", unit.name()), "only rate and quota zones have it"));
+            return Err(invalid(
+                &format!("unit={}", unit.name()),
+                "only rate and quota zones have it",
+            ));
         }
         match lease {
             Some(lease) if store.is_none() => return Err(lease.invalid("it needs store=NAME")),
-            Some(lease) if is_concurrency => return Err(lease.invalid("only rate and quota zones have it")),
+            Some(lease) if is_concurrency => {
+                return Err(lease.invalid("only rate and quota zones have it"));
+            }
             _ => {}
         }
         if let Some(report_size) = report_size.filter(|_| allowance.kind() != Kind::Quota) {
             return Err(report_size.invalid("only quota zones have it"));
         }
-        let mut extras = extras::Line::read(&mut allowance, unit, [sliding, distinct, ban], lease)?;
-        extras.report_size = report_size.map(|it| it.shared_size(host)).transpose()?;
-        let on_full = on_full.map_or(Ok(OnFull::Evict), |param| read_on_full(param, is_concurrency))?;
+        let mut abuse =
+            abuse::AbuseParams::read(&mut allowance, unit, [sliding, distinct, ban], lease)?;
+        abuse.report_size = report_size.map(|it| it.shared_size(host)).transpose()?;
+        let on_full = on_full.map_or(Ok(OnFull::Evict), |param| {
+            read_on_full(param, is_concurrency)
+        })?;
         let has_plans = !is_concurrency && allowance.variable_word().is_some();
         let value = |param: Param<'_>| param.value.to_owned();
         Ok(Self {
@@ -192,25 +261,52 @@ impl Line {
             after_auth: after_auth.is_some(),
             store: store.map(value),
             leases: lease.is_some(),
-            extras,
+            abuse,
         })
     }
 
-    pub fn link(self, host: &impl Host, index: usize, keys: &Keys, keying: &Keying) -> Result<Zone, Error> {
-        let Self { place, key, name, allowance, written_limit, scope, after_auth, memory, store, leases, extras } =
-            self;
+    pub fn link(
+        self,
+        host: &impl Host,
+        index: usize,
+        keys: &Keys,
+        keying: &Keying,
+    ) -> Result<Zone, Error> {
+        let Self {
+            place,
+            key,
+            name,
+            allowance,
+            written_limit,
+            scope,
+            after_auth,
+            memory,
+            store,
+            leases,
+            abuse,
+        } = self;
         let counted = Counted::link(host, &key, keys, &keying.hasher)?;
         let scope = scope.unwrap_or_else(|| counted.usual_scope());
-        if let Some(word) = allowance.variable_word().filter(|_| scope == Scope::Destination) {
+        if let Some(word) = allowance
+            .variable_word()
+            .filter(|_| scope == Scope::Destination)
+        {
             return Err(leaks_destination(word, &name));
         }
-        if extras.ban.is_some() && scope != Scope::Source {
-            let why = format!("\"{name}\" is a {} zone, where one caller could have others shut out", scope.name());
+        if abuse.ban.is_some() && scope != Scope::Source {
+            let why = format!(
+                "\"{name}\" is a {} zone, where one caller could have others shut out",
+                scope.name()
+            );
             return Err(format!("ban= is only for source zones: {why}").into());
         }
-        let distinct = extras.distinct.map(|text| Counted::link(host, &text, keys, &keying.hasher)).transpose()?;
-        let is_late =
-            after_auth || distinct.iter().chain([&counted]).any(Counted::reads_body) || memory.unit.is_metered();
+        let distinct = abuse
+            .distinct
+            .map(|text| Counted::link(host, &text, keys, &keying.hasher))
+            .transpose()?;
+        let is_late = after_auth
+            || distinct.iter().chain([&counted]).any(Counted::reads_body)
+            || memory.unit.is_metered();
         Ok(Zone {
             index,
             name,
@@ -224,8 +320,8 @@ impl Line {
             store,
             leases,
             distinct,
-            ban: extras.ban,
-            report_size: extras.report_size,
+            ban: abuse.ban,
+            report_size: abuse.report_size,
             place,
             reserves_for: None,
         })
@@ -235,7 +331,9 @@ impl Line {
 fn read_on_full(param: Param<'_>, is_concurrency: bool) -> Result<OnFull, Error> {
     match param.value {
         "refuse" => Ok(OnFull::Refuse),
-        "evict" if is_concurrency => Err(param.invalid("a concurrency zone never forgets a live key: expected refuse")),
+        "evict" if is_concurrency => {
+            Err(param.invalid("a concurrency zone never forgets a live key: expected refuse"))
+        }
         "evict" => Ok(OnFull::Evict),
         _ => Err(param.invalid("expected evict or refuse")),
     }

@@ -4,9 +4,9 @@ use super::sent::with_body;
 use super::{BodyReader, Failure, Terms, plan};
 use crate::View;
 use crate::config::{Limit, Llm};
-use limit_id_engine::body::Unreadable;
-use limit_id_engine::llm::{Ask, Format, Price, Route, Usage};
-use limit_id_engine::rule::{MAX_COUNT, Rule, Unit};
+use limit_id_identity::body::Unreadable;
+use limit_id_limiter::rule::{MAX_COUNT, Rule, Unit};
+use limit_id_llm::{Ask, Format, Price, Route, Usage};
 
 /// Adds reservations up, and refuses none.
 const NO_LIMIT: Rule<'static> = Rule::Concurrency(MAX_COUNT);
@@ -23,9 +23,15 @@ pub struct Call<'r> {
 pub(super) struct Known<'r>(Format, Result<Ask<'r>, Failure<'r>>);
 
 impl<'r> Call<'r> {
-    /// Notes that a location with these settings has taken the call over, and so perhaps another provider.
+    /// Notes that a location with these settings has taken the call over, and so perhaps another
+    /// provider.
     pub fn reprice(&self, request: impl View<'r>, settings: &'r Llm) -> Option<&'r Self> {
-        let call = request.put(Self { price: Some(settings.price(self.ask.model, self.format)?), ..*self }).ok()?;
+        let call = request
+            .put(Self {
+                price: Some(settings.price(self.ask.model, self.format)?),
+                ..*self
+            })
+            .ok()?;
         request.notes()?.call.set(Some(call));
         Some(call)
     }
@@ -45,7 +51,14 @@ impl<'r> Call<'r> {
     /// The most that it may use.
     pub fn most(&self, unit: Unit) -> Option<u64> {
         let output = self.ask.most_output(self.settings.max_output());
-        self.amount(unit, &Usage { input: self.ask.input, output, ..Usage::default() })
+        self.amount(
+            unit,
+            &Usage {
+                input: self.ask.input,
+                output,
+                ..Usage::default()
+            },
+        )
     }
 }
 
@@ -58,25 +71,51 @@ pub(super) fn terms<'r>(
     rule: &'r Rule<'r>,
 ) -> Result<Option<Terms<'r>>, Failure<'r>> {
     if let Some(used) = request.logged_use(limit.plan.unit) {
-        let is_free = matches!(Route::of(request.method(), request.path(), request.headers()), Route::Free);
-        let cost = plan::cost(request, limit)?.unwrap_or(used).min(rule.capacity() / rule.unit());
-        return Ok((!is_free).then_some(Terms { rule, cost, needs: cost.max(1) }));
+        let is_free = matches!(
+            Route::of(request.method(), request.path(), request.headers()),
+            Route::Free
+        );
+        let cost = plan::cost(request, limit)?
+            .unwrap_or(used)
+            .min(rule.capacity() / rule.unit());
+        return Ok((!is_free).then_some(Terms {
+            rule,
+            cost,
+            needs: cost.max(1),
+        }));
     }
-    let Some(mut call) = read(request, settings)? else { return Ok(None) };
-    let most = call.most(limit.plan.unit).ok_or(Failure::Unpriced(call.ask.model))?;
+    let Some(mut call) = read(request, settings)? else {
+        return Ok(None);
+    };
+    let most = call
+        .most(limit.plan.unit)
+        .ok_or(Failure::Unpriced(call.ask.model))?;
     let wanted = plan::cost(request, limit)?.unwrap_or(most);
     let cost = wanted.min(rule.capacity() / rule.unit());
     let latest = &request.notes_or_new()?.call;
     // An earlier location's limit may be in dollars.
-    call.price = call.price.or(latest.get().and_then(|earlier| earlier.price));
+    call.price = call
+        .price
+        .or(latest.get().and_then(|earlier| earlier.price));
     latest.set(Some(request.put(call)?));
     Ok(Some(match limit.is_for_reservations() {
-        true => Terms { rule: &NO_LIMIT, cost, needs: 0 },
-        false => Terms { rule, cost, needs: cost.max((most > 0).into()) },
+        true => Terms {
+            rule: &NO_LIMIT,
+            cost,
+            needs: 0,
+        },
+        false => Terms {
+            rule,
+            cost,
+            needs: cost.max((most > 0).into()),
+        },
     }))
 }
 
-pub(super) fn read<'r>(request: impl View<'r>, settings: &'r Llm) -> Result<Option<Call<'r>>, Failure<'r>> {
+pub(super) fn read<'r>(
+    request: impl View<'r>,
+    settings: &'r Llm,
+) -> Result<Option<Call<'r>>, Failure<'r>> {
     let (format, model) = match Route::of(request.method(), request.path(), request.headers()) {
         Route::Metered(format, model) => (format, model),
         Route::Free => return Ok(None),
@@ -87,20 +126,44 @@ pub(super) fn read<'r>(request: impl View<'r>, settings: &'r Llm) -> Result<Opti
         Some(&Known(its_format, ask)) if its_format == format => ask,
         _ => match read_ask(request, format, settings.max_body()) {
             unread @ Err(Failure::NeedsBody(_)) => unread,
-            ask => request.put(Known(format, ask)).map(|it| known.set(Some(it))).map_err(Failure::from).and(ask),
+            ask => request
+                .put(Known(format, ask))
+                .map(|it| known.set(Some(it)))
+                .map_err(Failure::from)
+                .and(ask),
         },
     }?;
     if ask.is_background {
         return Err(Failure::Unmetered);
     }
-    let ask = Ask { model: model.unwrap_or(ask.model), ..ask };
-    Ok(Some(Call { ask, price: settings.price(ask.model, format), settings, format }))
+    let ask = Ask {
+        model: model.unwrap_or(ask.model),
+        ..ask
+    };
+    Ok(Some(Call {
+        ask,
+        price: settings.price(ask.model, format),
+        settings,
+        format,
+    }))
 }
 
-fn read_ask<'r>(request: impl View<'r>, format: Format, max_body: usize) -> Result<Ask<'r>, Failure<'r>> {
+fn read_ask<'r>(
+    request: impl View<'r>,
+    format: Format,
+    max_body: usize,
+) -> Result<Ask<'r>, Failure<'r>> {
     if !request.has_body() {
         return Err(Unreadable::NotAnObject.into());
     }
-    let keep = |model: &str| Ok(str::from_utf8(request.copy(model.as_bytes())?).unwrap_or_default());
-    with_body(request, BodyReader { name: "limit_id_llm_model", max_body }, |body| Ask::read(format, body, keep))
+    let keep =
+        |model: &str| Ok(str::from_utf8(request.copy(model.as_bytes())?).unwrap_or_default());
+    with_body(
+        request,
+        BodyReader {
+            name: "limit_id_llm_model",
+            max_body,
+        },
+        |body| Ask::read(format, body, keep),
+    )
 }

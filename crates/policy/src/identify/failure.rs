@@ -2,8 +2,8 @@
 
 use crate::OutOfMemory;
 use crate::config::Key;
-use limit_id_engine::answer::Escaped;
-use limit_id_engine::body::Unreadable;
+use limit_id_identity::Escaped;
+use limit_id_identity::body::Unreadable;
 use std::borrow::Cow;
 
 #[derive(Clone, Copy)]
@@ -46,17 +46,24 @@ impl<'r> Failure<'r> {
         match self {
             Self::Missing(key) => (400, key.if_missing.as_deref().unwrap_or_default().into()),
             Self::Unreadable(why) => (why.status(), why.to_string().into()),
-            Self::NoKeys => (503, "Tokens cannot be verified yet. Try again in 1 second.".into()),
+            Self::NoKeys => (
+                503,
+                "Tokens cannot be verified yet. Try again in 1 second.".into(),
+            ),
             Self::Blocked { .. } => (403, "The key is blocked.".into()),
             Self::Unmetered => (400, UNMETERED.into()),
-            Self::Unpriced("") => (400, "The request names no model, so the budget here cannot count it.".into()),
+            Self::Unpriced("") => (
+                400,
+                "The request names no model, so the budget here cannot count it.".into(),
+            ),
             Self::Unpriced(model) => {
                 let model = Escaped(model.as_bytes());
                 (400, format!("The model \"{model}\" has no token prices here, so the budget cannot count it.").into())
             }
-            Self::NeedsBody(_) | Self::Misconfigured | Self::OutOfMemory => {
-                (500, "The server could not apply its limits. Its error log says why.".into())
-            }
+            Self::NeedsBody(_) | Self::Misconfigured | Self::OutOfMemory => (
+                500,
+                "The server could not apply its limits. Its error log says why.".into(),
+            ),
         }
     }
 }

@@ -4,11 +4,11 @@
 //! gives the same id.
 
 use super::key::network;
+use crate::answer::{Scope, Text};
 use crate::config::{Counted, Key, Source, Zone};
 use crate::{OutOfMemory, View};
-use limit_id_engine::answer::{Scope, Text};
-use limit_id_engine::book::MAX_LABEL;
-use limit_id_engine::identity::{Class, Hasher, Network, hash_label, spelling::Spelling};
+use limit_id_identity::{Class, Hasher, Network, hash_label, spelling::Spelling};
+use limit_id_limiter::keyval::MAX_LABEL;
 use std::borrow::Cow;
 use std::fmt::Write;
 
@@ -24,9 +24,9 @@ pub(super) enum Label<'r> {
 impl<'r> Label<'r> {
     pub fn of_key(request: impl View<'r>, key: &Key, hasher: &Hasher, id: u64) -> Self {
         let from = |source: &Source| match *source {
-            Source::Address(prefixes) => {
-                Some(network(request, prefixes)).filter(|network| network.id(hasher) == id).map(Self::Address)
-            }
+            Source::Address(prefixes) => Some(network(request, prefixes))
+                .filter(|network| network.id(hasher) == id)
+                .map(Self::Address),
             Source::User(variable) => {
                 let name = user_name(request.variable(variable), key.spelling)?;
                 (hasher.hash(Class::User, &name) == id).then_some(Self::User(name))
@@ -39,7 +39,9 @@ impl<'r> Label<'r> {
     /// A destination is somebody's mailbox or number, which logs and lists do not show.
     fn of_zone(request: impl View<'r>, zone: &Zone, id: u64) -> Self {
         match &zone.counted {
-            Counted::Key(key) if zone.scope != Scope::Destination => Self::of_key(request, key, &zone.hasher, id),
+            Counted::Key(key) if zone.scope != Scope::Destination => {
+                Self::of_key(request, key, &zone.hasher, id)
+            }
             _ => Self::Hash(id),
         }
     }
@@ -87,12 +89,16 @@ pub fn label_of<'r>(request: impl View<'r>, zone: &Zone, id: u64) -> Result<&'r 
     Label::of_zone(request, zone, id).in_pool(request)
 }
 
-pub fn put_label<'r>(text: &mut Text<'_>, request: impl View<'r>, zone: &Zone, id: u64) {
-    Label::of_zone(request, zone, id).put(text);
+pub fn put_label<'r>(room: &mut [u8], request: impl View<'r>, zone: &Zone, id: u64) {
+    Label::of_zone(request, zone, id).put(&mut Text::new(room));
 }
 
-/// As a book keeps it: empty for a key that is shown by its hash.
+/// As a keyval keeps it: empty for a key that is shown by its hash.
 pub fn kept_label<'r>(request: impl View<'r>, zone: &Zone, id: u64) -> &'r str {
-    let label = label_of(request, zone, id).ok().and_then(|label| str::from_utf8(label).ok());
-    label.filter(|label| label.len() <= MAX_LABEL && !label.starts_with("hash:")).unwrap_or_default()
+    let label = label_of(request, zone, id)
+        .ok()
+        .and_then(|label| str::from_utf8(label).ok());
+    label
+        .filter(|label| label.len() <= MAX_LABEL && !label.starts_with("hash:"))
+        .unwrap_or_default()
 }

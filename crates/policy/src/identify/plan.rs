@@ -5,10 +5,12 @@ use crate::View;
 use crate::claim::Steered;
 use crate::config::{Allowance, Limit, Value};
 use crate::steer::{BLOCKED, Given, OFF};
-use limit_id_engine::answer::Escaped;
-use limit_id_engine::body::Unreadable;
-use limit_id_engine::queue::order::parse_weight;
-use limit_id_engine::rule::{MAX_COUNT, Malformed, Period, Quota, Rate, Rule, Window, parse_at_once, parse_cost};
+use limit_id_identity::Escaped;
+use limit_id_identity::body::Unreadable;
+use limit_id_limiter::queue::order::parse_weight;
+use limit_id_limiter::rule::{
+    MAX_COUNT, Malformed, Period, Quota, Rate, Rule, Window, parse_at_once, parse_cost,
+};
 
 /// Why a plan gives no rule.
 enum NoRule<'r> {
@@ -24,8 +26,14 @@ impl<'r> From<Failure<'r>> for NoRule<'r> {
 
 /// `None` if the plan is `off`.
 #[inline]
-pub fn rule<'r>(request: impl View<'r>, limit: &'r Limit) -> Result<Option<&'r Rule<'r>>, Failure<'r>> {
-    limit.rule.as_ref().map_or_else(|| variable_rule(request, limit), |rule| Ok(Some(rule)))
+pub fn rule<'r>(
+    request: impl View<'r>,
+    limit: &'r Limit,
+) -> Result<Option<&'r Rule<'r>>, Failure<'r>> {
+    limit
+        .rule
+        .as_ref()
+        .map_or_else(|| variable_rule(request, limit), |rule| Ok(Some(rule)))
 }
 
 /// `None` without `cost=`.
@@ -34,14 +42,23 @@ pub fn cost<'r>(request: impl View<'r>, limit: &Limit) -> Result<Option<u64>, Fa
     match &limit.cost {
         None => Ok(None),
         Some(Value::Fixed(cost)) => Ok(Some(*cost)),
-        Some(Value::Variable(template, word)) => {
-            parsed(request, limit, word, request.evaluate(template)?, parse_cost).map(Some)
-        }
+        Some(Value::Variable(template, word)) => parsed(
+            request,
+            limit,
+            word,
+            request.evaluate(template)?,
+            parse_cost,
+        )
+        .map(Some),
     }
 }
 
 /// An empty one is 1.
-pub fn weight<'r>(request: impl View<'r>, limit: &Limit, weight: &Value<u64>) -> Result<u64, Failure<'r>> {
+pub fn weight<'r>(
+    request: impl View<'r>,
+    limit: &Limit,
+    weight: &Value<u64>,
+) -> Result<u64, Failure<'r>> {
     match weight {
         Value::Fixed(weight) => Ok(*weight),
         Value::Variable(template, word) => match request.evaluate(template)? {
@@ -51,8 +68,17 @@ pub fn weight<'r>(request: impl View<'r>, limit: &Limit, weight: &Value<u64>) ->
     }
 }
 
-fn variable_rule<'r>(request: impl View<'r>, limit: &'r Limit) -> Result<Option<&'r Rule<'r>>, Failure<'r>> {
-    match evaluate(request, limit, &limit.plan.allowance, limit.plan.burst.as_ref(), limit.plan.delay.as_ref()) {
+fn variable_rule<'r>(
+    request: impl View<'r>,
+    limit: &'r Limit,
+) -> Result<Option<&'r Rule<'r>>, Failure<'r>> {
+    match evaluate(
+        request,
+        limit,
+        &limit.plan.allowance,
+        limit.plan.burst.as_ref(),
+        limit.plan.delay.as_ref(),
+    ) {
         Ok(rule) => Ok(Some(request.put(rule)?)),
         Err(NoRule::Off) => Ok(None),
         Err(NoRule::Failed(failure)) => Err(failure),
@@ -66,43 +92,87 @@ pub fn steered_rule<'r>(
     (id, given): (u64, &Given),
 ) -> Result<Option<(Rule<'static>, Steered)>, Failure<'r>> {
     let (replacement, plan) = (given.replacement(), &limit.plan);
-    let mut steered = Steered { is_overridden: replacement.is_some(), is_off: false, credit: given.credit };
-    let planned = || match limit
-        .rule
-        .map_or_else(|| evaluate(request, limit, &plan.allowance, plan.burst.as_ref(), plan.delay.as_ref()), Ok)
-    {
+    let mut steered = Steered {
+        is_overridden: replacement.is_some(),
+        is_off: false,
+        credit: given.credit,
+    };
+    let planned = || match limit.rule.map_or_else(
+        || {
+            evaluate(
+                request,
+                limit,
+                &plan.allowance,
+                plan.burst.as_ref(),
+                plan.delay.as_ref(),
+            )
+        },
+        Ok,
+    ) {
         Err(NoRule::Failed(failure)) => Err(failure),
         rule => Ok(rule.ok()),
     };
     let own = match replacement {
         Some(it) if it.limit == BLOCKED => {
-            return Err(Failure::Blocked { id, until: given.blocked_until().unwrap_or(0) });
+            return Err(Failure::Blocked {
+                id,
+                until: given.blocked_until().unwrap_or(0),
+            });
         }
         Some(it) if it.limit == OFF => None,
         Some(it) => match plan.allowance.replaced_by(it.limit, plan.unit) {
             Ok(allowance) => {
                 let burst = it.burst.map(Value::Fixed);
-                let with_the_lines =
-                    evaluate(request, limit, &allowance, burst.as_ref().or(plan.burst.as_ref()), plan.delay.as_ref());
+                let with_the_lines = evaluate(
+                    request,
+                    limit,
+                    &allowance,
+                    burst.as_ref().or(plan.burst.as_ref()),
+                    plan.delay.as_ref(),
+                );
                 // The variables of a plan that is `off` need not give a burst or a delay.
-                with_the_lines.or_else(|_| evaluate(request, limit, &allowance, burst.as_ref(), None)).ok()
+                with_the_lines
+                    .or_else(|_| evaluate(request, limit, &allowance, burst.as_ref(), None))
+                    .ok()
             }
             Err(_) => planned()?,
         },
         None => planned()?,
     };
-    let rule = match (own, plan.allowance.calendar().filter(|_| limit.zone.report_size.is_some())) {
+    let rule = match (
+        own,
+        plan.allowance
+            .calendar()
+            .filter(|_| limit.zone.report_size.is_some()),
+    ) {
         (Some(Rule::Quota(quota)), _) => {
             steered.credit = steered.credit.min(MAX_COUNT - quota.limit);
-            Rule::Quota(Quota { limit: quota.limit + steered.credit, ..quota })
+            Rule::Quota(Quota {
+                limit: quota.limit + steered.credit,
+                ..quota
+            })
         }
         (Some(rule), _) => rule,
         (None, None) => return Ok(None),
         (None, Some(calendar)) => {
-            let monthly = Quota { limit: 0, window: Window::Calendar(Period::Month, calendar) };
-            let quota = if let Ok(Some(Rule::Quota(quota))) = planned() { quota } else { monthly };
+            let monthly = Quota {
+                limit: 0,
+                window: Window::Calendar(Period::Month, calendar),
+            };
+            let quota = if let Ok(Some(Rule::Quota(quota))) = planned() {
+                quota
+            } else {
+                monthly
+            };
             steered.is_off = true;
-            Rule::Quota(Quota { limit: MAX_COUNT, ..if limit.zone.memory.slides { quota.sliding() } else { quota } })
+            Rule::Quota(Quota {
+                limit: MAX_COUNT,
+                ..if limit.zone.memory.slides {
+                    quota.sliding()
+                } else {
+                    quota
+                }
+            })
         }
     };
     Ok(Some((rule, steered)))
@@ -118,15 +188,25 @@ fn evaluate<'r>(
     let count = |value| resolve(request, limit, value, parse_at_once);
     Ok(match allowance {
         Allowance::Rate(rate) => {
-            let (rate, burst) = (resolve(request, limit, rate, Rate::parse)?, burst.map(count).transpose()?);
-            let bucket = limit.plan.bucket(rate, burst, delay.map(count).transpose()?);
-            let too_large =
-                |(burst, why): (u64, _)| malformed(request, limit, "burst", burst.to_string().as_bytes(), why);
+            let (rate, burst) = (
+                resolve(request, limit, rate, Rate::parse)?,
+                burst.map(count).transpose()?,
+            );
+            let bucket = limit
+                .plan
+                .bucket(rate, burst, delay.map(count).transpose()?);
+            let too_large = |(burst, why): (u64, _)| {
+                malformed(request, limit, "burst", burst.to_string().as_bytes(), why)
+            };
             Rule::Rate(bucket.map_err(too_large)?)
         }
         Allowance::Quota(quota, calendar) => {
             let quota = resolve(request, limit, quota, |text| Quota::parse(text, calendar))?;
-            Rule::Quota(if limit.zone.memory.slides { quota.sliding() } else { quota })
+            Rule::Quota(if limit.zone.memory.slides {
+                quota.sliding()
+            } else {
+                quota
+            })
         }
         Allowance::Concurrency(at_once) => Rule::Concurrency(count(at_once)?),
     })
@@ -140,10 +220,12 @@ fn resolve<'r, T: Copy>(
 ) -> Result<T, NoRule<'r>> {
     match value {
         Value::Fixed(value) => Ok(*value),
-        Value::Variable(template, word) => match request.evaluate(template).map_err(Failure::from)? {
-            b"off" => Err(NoRule::Off),
-            text => Ok(parsed(request, limit, word, text, parse)?),
-        },
+        Value::Variable(template, word) => {
+            match request.evaluate(template).map_err(Failure::from)? {
+                b"off" => Err(NoRule::Off),
+                text => Ok(parsed(request, limit, word, text, parse)?),
+            }
+        }
     }
 }
 
@@ -162,10 +244,19 @@ fn parsed<'r, T>(
 }
 
 #[cold]
-fn malformed<'r>(request: impl View<'r>, limit: &Limit, word: &str, text: &[u8], why: Malformed) -> Failure<'r> {
+fn malformed<'r>(
+    request: impl View<'r>,
+    limit: &Limit,
+    word: &str,
+    text: &[u8],
+    why: Malformed,
+) -> Failure<'r> {
     if limit.is_cost_sent && word.starts_with("cost=") {
         return Unreadable::NotACost.into();
     }
-    request.fault(Some(&limit.zone), format_args!("invalid value \"{}\" for {word}: {why}", Escaped(text)));
+    request.fault(
+        Some(&limit.zone),
+        format_args!("invalid value \"{}\" for {word}: {why}", Escaped(text)),
+    );
     Failure::Misconfigured
 }

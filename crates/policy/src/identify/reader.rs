@@ -5,8 +5,8 @@ use super::sent::only_credential;
 use super::{Failure, Identifier, Ids, text};
 use crate::View;
 use crate::config::{Counted, Key, Source, Template, Variable, Zone};
-use limit_id_engine::identity::credential::Credential;
-use limit_id_engine::identity::{Class, Hasher, Prefixes};
+use limit_id_identity::credential::Credential;
+use limit_id_identity::{Class, Hasher, Prefixes};
 use std::rc::Rc;
 
 #[derive(Clone, Copy)]
@@ -49,29 +49,50 @@ impl Reader {
 
     /// For the values of a zone's `distinct=`.
     pub fn for_values(zone: &Rc<Zone>) -> Option<Self> {
-        zone.distinct.as_ref().map(|_| Self::new(zone, true, &mut None))
+        zone.distinct
+            .as_ref()
+            .map(|_| Self::new(zone, true, &mut None))
     }
 
     /// `latest` is the index of the key that was read last.
     fn new(zone: &Rc<Zone>, is_for_values: bool, latest: &mut Option<usize>) -> Self {
-        let counted = zone.distinct.as_ref().filter(|_| is_for_values).unwrap_or(&zone.counted);
+        let counted = zone
+            .distinct
+            .as_ref()
+            .filter(|_| is_for_values)
+            .unwrap_or(&zone.counted);
         let way = match counted {
             Counted::Constant(id) => Way::Constant(*id),
             Counted::Key(key) if latest.replace(key.index) == Some(key.index) => Way::Again,
             Counted::Key(key) => match key.sources.first() {
                 Some(&Source::Address(prefixes)) => Way::Address(prefixes),
-                Some(Source::Sent) if key.takes_credentials_as_sent() && key.confirmed.is_none() => {
-                    if key.sent.is_only_authorization() { Way::Authorization } else { Way::Credential(Rc::clone(key)) }
+                Some(Source::Sent)
+                    if key.takes_credentials_as_sent() && key.confirmed.is_none() =>
+                {
+                    if key.sent.is_only_authorization() {
+                        Way::Authorization
+                    } else {
+                        Way::Credential(Rc::clone(key))
+                    }
                 }
                 Some(&Source::User(variable)) if key.spelling.is_none() => Way::User(variable),
                 _ => Way::Any,
             },
             Counted::Text(template, _) => {
                 *latest = None;
-                if counted.reads_body() { Way::Any } else { Way::Text(template.clone()) }
+                if counted.reads_body() {
+                    Way::Any
+                } else {
+                    Way::Text(template.clone())
+                }
             }
         };
-        Self { way, hasher: Rc::clone(&zone.hasher), counted: counted.clone(), zone: Rc::clone(zone) }
+        Self {
+            way,
+            hasher: Rc::clone(&zone.hasher),
+            counted: counted.clone(),
+            zone: Rc::clone(zone),
+        }
     }
 
     #[inline(always)]
@@ -84,8 +105,11 @@ impl Reader {
                 Some(text) if !text.is_empty() => Found::One(self.hasher.hash(Class::Sent, text)),
                 _ => self.read_any(request),
             },
-            Way::Authorization => match request.authorization().map(Credential::from_authorization) {
-                Some(credential) if !credential.text().is_empty() && !credential.needs_rewrite() => {
+            Way::Authorization => match request.authorization().map(Credential::from_authorization)
+            {
+                Some(credential)
+                    if !credential.text().is_empty() && !credential.needs_rewrite() =>
+                {
                     Found::One(self.hasher.hash(Class::Sent, credential.text()))
                 }
                 _ => self.read_any(request),
@@ -101,7 +125,10 @@ impl Reader {
     }
 
     fn read_any<'r>(&'r self, request: impl View<'r>) -> Found<'r> {
-        found(request, Identifier::default().ids(request, &self.counted, &self.zone))
+        found(
+            request,
+            Identifier::default().ids(request, &self.counted, &self.zone),
+        )
     }
 }
 
@@ -118,5 +145,9 @@ fn found<'r>(request: impl View<'r>, ids: Result<Ids<'r>, Failure<'r>>) -> Found
 /// A `map` keeps its value, so reading it again would not fail again.
 #[cold]
 fn failed<'r>(request: impl View<'r>, failure: Failure<'r>) -> Found<'r> {
-    Found::Failed(request.put(failure).map_or(&Failure::OutOfMemory, |failure| failure))
+    Found::Failed(
+        request
+            .put(failure)
+            .map_or(&Failure::OutOfMemory, |failure| failure),
+    )
 }

@@ -3,10 +3,10 @@
 use super::{BodyReader, Caller, Failure, Ids};
 use crate::config::Key;
 use crate::{Body, OutOfMemory, View};
-use limit_id_engine::body::{Fields, Found, Unreadable, check_headers};
-use limit_id_engine::identity::credential::Credential;
-use limit_id_engine::identity::fields::{form_decoded, same_header};
-use limit_id_engine::identity::{Class, MAX_VALUES, auth_name, spelling};
+use limit_id_identity::body::{Fields, Found, Unreadable, check_headers};
+use limit_id_identity::credential::Credential;
+use limit_id_identity::fields::{form_decoded, same_header};
+use limit_id_identity::{Class, MAX_VALUES, auth_name, spelling};
 
 /// Up to [`MAX_VALUES`] ids.
 pub(super) struct Distinct([u64; MAX_VALUES], usize);
@@ -39,11 +39,21 @@ pub(super) struct BodyValues<'r> {
 }
 
 /// The ids of all that the client sent for the key, whether confirmed or not.
-pub fn sent_ids<'r>(caller: Caller<'r, impl View<'r>>, key: &'r Key) -> Result<Ids<'r>, Failure<'r>> {
+pub fn sent_ids<'r>(
+    caller: Caller<'r, impl View<'r>>,
+    key: &'r Key,
+) -> Result<Ids<'r>, Failure<'r>> {
     if key.sent.body.is_some() {
-        return caller.request.logged_ids(key).map_or_else(|| remembered_ids(caller, key), Ok);
+        return caller
+            .request
+            .logged_ids(key)
+            .map_or_else(|| remembered_ids(caller, key), Ok);
     }
-    match key.takes_credentials_as_sent().then(|| only_credential(caller.request, key)).flatten() {
+    match key
+        .takes_credentials_as_sent()
+        .then(|| only_credential(caller.request, key))
+        .flatten()
+    {
         Some(b"") => Ok(Ids::None),
         Some(text) => Ok(Ids::One(caller.hasher.hash(Class::Sent, text))),
         None => all_ids(caller, key),
@@ -54,25 +64,37 @@ pub fn sent_ids<'r>(caller: Caller<'r, impl View<'r>>, key: &'r Key) -> Result<I
 /// if it is not in its canonical spelling.
 pub(super) fn only_credential<'r>(request: impl View<'r>, key: &Key) -> Option<&'r [u8]> {
     let (mut only, mut count) = (Credential::default(), 0);
-    each_credential(request, key, |_, credential| (only, count) = (credential, count + 1));
+    each_credential(request, key, |_, credential| {
+        (only, count) = (credential, count + 1)
+    });
     (count == 0 || count == 1 && !only.needs_rewrite()).then_some(only.text())
 }
 
 fn all_ids<'r>(caller: Caller<'r, impl View<'r>>, key: &'r Key) -> Result<Ids<'r>, Failure<'r>> {
     let mut ids = Distinct::default();
-    each_sent(caller.request, key, &mut |value| ids.add(caller.hasher.hash(Class::Sent, value)))?;
+    each_sent(caller.request, key, &mut |value| {
+        ids.add(caller.hasher.hash(Class::Sent, value))
+    })?;
     Ok(ids.into_ids(caller.request)?)
 }
 
-fn remembered_ids<'r>(caller: Caller<'r, impl View<'r>>, key: &'r Key) -> Result<Ids<'r>, Failure<'r>> {
+fn remembered_ids<'r>(
+    caller: Caller<'r, impl View<'r>>,
+    key: &'r Key,
+) -> Result<Ids<'r>, Failure<'r>> {
     let bodies = &caller.request.notes_or_new()?.bodies;
-    if let Some(known) = std::iter::successors(bodies.get(), |body| body.next).find(|body| std::ptr::eq(body.key, key))
+    if let Some(known) = std::iter::successors(bodies.get(), |body| body.next)
+        .find(|body| std::ptr::eq(body.key, key))
     {
         return known.ids;
     }
     let ids = all_ids(caller, key);
     if !matches!(ids, Err(Failure::NeedsBody(_))) {
-        bodies.set(Some(caller.request.put(BodyValues { key, ids, next: bodies.get() })?));
+        bodies.set(Some(caller.request.put(BodyValues {
+            key,
+            ids,
+            next: bodies.get(),
+        })?));
     }
     ids
 }
@@ -87,7 +109,11 @@ enum Written<'t> {
 
 /// The values in headers, cookies and the query: each as it is written, and as a credential.
 #[inline]
-fn each_credential<'r>(request: impl View<'r>, key: &Key, mut found: impl FnMut(Written<'r>, Credential<'r>)) {
+fn each_credential<'r>(
+    request: impl View<'r>,
+    key: &Key,
+    mut found: impl FnMut(Written<'r>, Credential<'r>),
+) {
     let sent = &key.sent;
     if let Some(value) = request.authorization().filter(|_| sent.authorization) {
         let credential = Credential::from_authorization(value);
@@ -95,26 +121,45 @@ fn each_credential<'r>(request: impl View<'r>, key: &Key, mut found: impl FnMut(
     }
     if !(sent.headers.is_empty() && sent.cookies.is_empty()) {
         for (name, value) in request.headers() {
-            if sent.headers.iter().any(|wanted| same_header(name, wanted.as_bytes())) {
+            if sent
+                .headers
+                .iter()
+                .any(|wanted| same_header(name, wanted.as_bytes()))
+            {
                 found(Written::Header(value), Credential::bare(value));
             } else if name.eq_ignore_ascii_case(b"cookie") {
-                for value in sent.cookies.iter().flat_map(|cookie| cookie.in_cookies(value)) {
+                for value in sent
+                    .cookies
+                    .iter()
+                    .flat_map(|cookie| cookie.in_cookies(value))
+                {
                     found(Written::Cookie(value), Credential::bare(value));
                 }
             }
         }
     }
     if !sent.args.is_empty() {
-        for value in request.queries().flat_map(|query| sent.args.iter().flat_map(move |arg| arg.in_query(query))) {
+        for value in request
+            .queries()
+            .flat_map(|query| sent.args.iter().flat_map(move |arg| arg.in_query(query)))
+        {
             found(Written::Query(value), Credential::bare(value));
         }
     }
 }
 
 /// Calls `found` with each value that the client sent for the key, in its one canonical spelling.
-pub fn each_sent<'r>(request: impl View<'r>, key: &'r Key, found: &mut Found<'_>) -> Result<(), Failure<'r>> {
+pub fn each_sent<'r>(
+    request: impl View<'r>,
+    key: &'r Key,
+    found: &mut Found<'_>,
+) -> Result<(), Failure<'r>> {
     let mut result: Result<(), Failure<'r>> = Ok(());
-    let found: &mut Found<'_> = if key.spelling.is_some() { &mut spelling::bounded(found) } else { found };
+    let found: &mut Found<'_> = if key.spelling.is_some() {
+        &mut spelling::bounded(found)
+    } else {
+        found
+    };
     each_credential(request, key, |written, credential| {
         if credential.is_signed() && !key.sent.auth_name && !key.has_met_signature.replace(true) {
             let fault = "met a scheme that signs each request, and so counts each as a new caller";
@@ -128,9 +173,10 @@ pub fn each_sent<'r>(request: impl View<'r>, key: &'r Key, found: &mut Found<'_>
         }
         result = result.and_then(|()| match key.spelling {
             Some(spelling) => Ok(spelling.each(written.decoded(request)?, found)?),
-            None if credential.needs_rewrite() => {
-                Ok(unless_empty(credential.rewrite(request.copy(credential.text())?), found)?)
-            }
+            None if credential.needs_rewrite() => Ok(unless_empty(
+                credential.rewrite(request.copy(credential.text())?),
+                found,
+            )?),
             None => Ok(unless_empty(credential.text(), found)?),
         });
     });
@@ -144,14 +190,30 @@ pub fn each_sent<'r>(request: impl View<'r>, key: &'r Key, found: &mut Found<'_>
     };
     if key.sent.auth_name {
         auth_name::in_header(request.authorization().unwrap_or_default(), &mut add)?;
-        request.queries().try_for_each(|query| auth_name::in_query(query, &mut add))?;
+        request
+            .queries()
+            .try_for_each(|query| auth_name::in_query(query, &mut add))?;
     }
-    let Some(fields) = &key.sent.body else { return Ok(()) };
-    each_in_body(request, BodyReader { name: &key.name, max_body: key.max_body }, fields, &mut add)
+    let Some(fields) = &key.sent.body else {
+        return Ok(());
+    };
+    each_in_body(
+        request,
+        BodyReader {
+            name: &key.name,
+            max_body: key.max_body,
+        },
+        fields,
+        &mut add,
+    )
 }
 
 fn unless_empty(value: &[u8], found: &mut Found<'_>) -> Result<(), Unreadable> {
-    if value.is_empty() { Ok(()) } else { found(value) }
+    if value.is_empty() {
+        Ok(())
+    } else {
+        found(value)
+    }
 }
 
 impl Written<'_> {
@@ -186,11 +248,15 @@ pub(super) fn each_in_body<'r>(
     fields: &Fields,
     found: &mut Found<'_>,
 ) -> Result<(), Failure<'r>> {
-    request.queries().try_for_each(|query| fields.read_query(query, found))?;
+    request
+        .queries()
+        .try_for_each(|query| fields.read_query(query, found))?;
     if !request.has_body() {
         return Ok(());
     }
-    with_body(request, reader, |body| Ok(fields.read(request.content_type(), body, found)?))
+    with_body(request, reader, |body| {
+        Ok(fields.read(request.content_type(), body, found)?)
+    })
 }
 
 pub(super) fn with_body<'r, T>(
@@ -201,10 +267,19 @@ pub(super) fn with_body<'r, T>(
     check_headers(request.headers())?;
     match request.body(reader.max_body) {
         Body::Whole(body) => read(&body),
-        Body::TooLarge => Err(Unreadable::TooLarge { max_body: reader.max_body }.into()),
+        Body::TooLarge => Err(Unreadable::TooLarge {
+            max_body: reader.max_body,
+        }
+        .into()),
         Body::Unread => Err(Failure::NeedsBody(reader)),
         Body::Gone => {
-            request.fault(None, format_args!("\"${}\" needs the body, which has been passed on", reader.name));
+            request.fault(
+                None,
+                format_args!(
+                    "\"${}\" needs the body, which has been passed on",
+                    reader.name
+                ),
+            );
             Err(Failure::Misconfigured)
         }
     }

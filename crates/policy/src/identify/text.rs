@@ -9,8 +9,8 @@ use super::sent::Distinct;
 use super::{Caller, Failure, Ids, Notes};
 use crate::config::{Key, Template, Zone};
 use crate::{OutOfMemory, View};
-use limit_id_engine::body::Unreadable;
-use limit_id_engine::identity::{Class, Hasher, MAX_VALUES, hash_label};
+use limit_id_identity::body::Unreadable;
+use limit_id_identity::{Class, Hasher, MAX_VALUES, hash_label};
 use memchr::memmem;
 
 /// What the variable of an unreadable key shows, so that a text made of it can be told.
@@ -34,8 +34,14 @@ pub fn key_variable<'r>(
         Ok(Ids::None | Ids::Several([])) => return Ok(None),
         Ok(Ids::One(id)) => Label::of_key(request, key, hasher, id),
         Ok(Ids::Several(ids @ [first, ..])) => {
-            if !all(notes.ambiguous.get()).any(|known| std::ptr::eq(known.key, key) && known.ids == ids) {
-                notes.ambiguous.set(Some(request.put(Ambiguous { key, ids, next: notes.ambiguous.get() })?));
+            if !all(notes.ambiguous.get())
+                .any(|known| std::ptr::eq(known.key, key) && known.ids == ids)
+            {
+                notes.ambiguous.set(Some(request.put(Ambiguous {
+                    key,
+                    ids,
+                    next: notes.ambiguous.get(),
+                })?));
             }
             Label::Hash(*first)
         }
@@ -55,7 +61,11 @@ fn all<'r>(first: Option<&'r Ambiguous<'r>>) -> impl Iterator<Item = &'r Ambiguo
 }
 
 #[inline(always)]
-pub(super) fn ids<'r>(request: impl View<'r>, template: &Template, zone: &'r Zone) -> Result<Ids<'r>, Failure<'r>> {
+pub(super) fn ids<'r>(
+    request: impl View<'r>,
+    template: &Template,
+    zone: &'r Zone,
+) -> Result<Ids<'r>, Failure<'r>> {
     // A key's variable leaves notes, so without any there was no failure.
     let earlier = request.notes().and_then(|notes| notes.failure.take());
     match (request.evaluate(template)?, request.notes()) {
@@ -73,7 +83,13 @@ fn ids_by_notes<'r>(
     text: &[u8],
     zone: &'r Zone,
 ) -> Result<Ids<'r>, Failure<'r>> {
-    let (caller, ambiguous) = (Caller { request, hasher: &zone.hasher }, notes.ambiguous.get());
+    let (caller, ambiguous) = (
+        Caller {
+            request,
+            hasher: &zone.hasher,
+        },
+        notes.ambiguous.get(),
+    );
     let fresh = notes.failure.get();
     notes.failure.set(fresh.or(earlier));
     // `set` and `map` keep what they read, so the text may come of an earlier failure.
@@ -83,7 +99,9 @@ fn ids_by_notes<'r>(
             Err(Failure::Misconfigured)
         }
         (Some(&failure), _) => Err(failure),
-        (_, Some(&failure @ Failure::Unreadable(_))) if memmem::find(text, &hash_label(UNREADABLE)).is_some() => {
+        (_, Some(&failure @ Failure::Unreadable(_)))
+            if memmem::find(text, &hash_label(UNREADABLE)).is_some() =>
+        {
             Err(failure)
         }
         // Or it is empty for a reason of its own, so this is no ground to refuse.
@@ -99,8 +117,12 @@ fn ids_by_notes<'r>(
 
 #[cold]
 fn log_early_read<'r>(request: impl View<'r>, name: &str, zone: &Zone) {
-    let advice = "a key that reads the body must stand in the zone's KEY itself, not in a map, set or if";
-    request.fault(Some(zone), format_args!("\"${name}\" was read before the body: {advice}"));
+    let advice =
+        "a key that reads the body must stand in the zone's KEY itself, not in a map, set or if";
+    request.fault(
+        Some(zone),
+        format_args!("\"${name}\" was read before the body: {advice}"),
+    );
 }
 
 #[cold]
@@ -111,7 +133,9 @@ fn ids_of_each_value<'r>(
 ) -> Result<Ids<'r>, Failure<'r>> {
     let mut texts = vec![text.to_vec()];
     for Ambiguous { ids, .. } in all(ambiguous) {
-        let Some(shown) = ids.first().map(|&id| hash_label(id)) else { continue };
+        let Some(shown) = ids.first().map(|&id| hash_label(id)) else {
+            continue;
+        };
         let places: Vec<usize> = memmem::find_iter(text, &shown).collect();
         if places.is_empty() {
             continue;
@@ -121,12 +145,19 @@ fn ids_of_each_value<'r>(
         }
         let with_label = |text: &Vec<u8>, id: u64| {
             let mut text = text.clone();
-            places.iter().for_each(|&place| text[place..][..shown.len()].copy_from_slice(&hash_label(id)));
+            places
+                .iter()
+                .for_each(|&place| text[place..][..shown.len()].copy_from_slice(&hash_label(id)));
             text
         };
-        texts = texts.iter().flat_map(|text| ids.iter().map(|&id| with_label(text, id))).collect();
+        texts = texts
+            .iter()
+            .flat_map(|text| ids.iter().map(|&id| with_label(text, id)))
+            .collect();
     }
     let mut ids = Distinct::default();
-    texts.iter().try_for_each(|text| ids.add(caller.hasher.hash(Class::Text, text)))?;
+    texts
+        .iter()
+        .try_for_each(|text| ids.add(caller.hasher.hash(Class::Text, text)))?;
     Ok(ids.into_ids(caller.request)?)
 }

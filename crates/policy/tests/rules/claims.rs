@@ -12,14 +12,22 @@ fn keyed(sources: &str, zone: &str, limit: &str) -> &'static Node {
 
 fn labels(node: &'static Node, parts: &[(&'static str, &'static str)]) -> Vec<String> {
     let request = node.request(parts);
-    let labels = request.decided().into_iter().map(|it| label_of(request, &it.tag.limit.zone, it.id).unwrap());
-    labels.map(|label| String::from_utf8_lossy(label).into_owned()).collect()
+    let labels = request
+        .decided()
+        .into_iter()
+        .map(|it| label_of(request, &it.tag.limit.zone, it.id).unwrap());
+    labels
+        .map(|label| String::from_utf8_lossy(label).into_owned())
+        .collect()
 }
 
 #[test]
 fn the_first_source_with_a_value_is_counted() {
     let node = keyed("$user authorization ip", "rate=1r/s", "");
-    assert_eq!(labels(node, &[("$user", "alice"), ("Authorization", "Bearer t")]), ["user:alice"]);
+    assert_eq!(
+        labels(node, &[("$user", "alice"), ("Authorization", "Bearer t")]),
+        ["user:alice"]
+    );
     assert!(labels(node, &[("Authorization", "Bearer t")])[0].starts_with("hash:"));
     assert_eq!(labels(node, &[]), ["ip:203.0.113.7"]);
 }
@@ -36,38 +44,81 @@ fn a_name_of_any_length_is_shown_whole() {
 #[test]
 fn each_distinct_value_that_the_client_sent_is_counted() {
     let node = keyed("header=X-Key cookie=key arg=key", "rate=1r/s", "");
-    assert_eq!(labels(node, &[("X-Key", "a"), ("Cookie", "key=a"), ("$args", "key=a")]).len(), 1);
-    assert_eq!(labels(node, &[("X-Key", "a"), ("Cookie", "key=b"), ("$args", "key=c&key=a")]).len(), 3);
+    assert_eq!(
+        labels(
+            node,
+            &[("X-Key", "a"), ("Cookie", "key=a"), ("$args", "key=a")]
+        )
+        .len(),
+        1
+    );
+    assert_eq!(
+        labels(
+            node,
+            &[
+                ("X-Key", "a"),
+                ("Cookie", "key=b"),
+                ("$args", "key=c&key=a")
+            ]
+        )
+        .len(),
+        3
+    );
 }
 
 #[test]
 fn a_credential_counts_as_its_address_until_it_is_confirmed() {
     let node = keyed("authorization ip confirm=1m", "rate=1r/s", "");
-    assert_eq!(labels(node, &[("Authorization", "Bearer t")]), ["ip:203.0.113.7"]);
-    assert!(labels(node, &[("Authorization", "Bearer t"), ("$confirmed", "1")])[0].starts_with("hash:"));
+    assert_eq!(
+        labels(node, &[("Authorization", "Bearer t")]),
+        ["ip:203.0.113.7"]
+    );
+    assert!(
+        labels(node, &[("Authorization", "Bearer t"), ("$confirmed", "1")])[0].starts_with("hash:")
+    );
 }
 
 #[test]
 fn a_key_without_a_value_is_not_counted_unless_it_is_required() {
     assert!(labels(keyed("header=X-Key", "rate=1r/s", ""), &[]).is_empty());
-    let failure = keyed("header=X-Key required", "rate=1r/s", "").request(&[]).claims().err().unwrap();
-    assert_eq!(failure.describe(), (400, "The request needs the X-Key header.".into()));
+    let failure = keyed("header=X-Key required", "rate=1r/s", "")
+        .request(&[])
+        .claims()
+        .err()
+        .unwrap();
+    assert_eq!(
+        failure.describe(),
+        (400, "The request needs the X-Key header.".into())
+    );
 }
 
 #[test]
 fn a_key_from_the_body_waits_for_it_and_takes_spellings_for_one() {
     let node = keyed("json=/to as=email max_body=40", "quota=1/1h", "");
     let post = |body| node.request(&[("Content-Type", "application/json"), ("body", body)]);
-    assert!(matches!(post("unread").claims(), Err(Failure::NeedsBody(_))));
+    assert!(matches!(
+        post("unread").claims(),
+        Err(Failure::NeedsBody(_))
+    ));
     assert!(!post(r#"{"to":"ann@example.com"}"#).decided()[0].is_refused());
     assert!(post(r#"{"to":"Ann+x@EXAMPLE.com"}"#).decided()[0].is_refused());
-    assert_eq!(post(" ".repeat(41).leak()).claims().err().unwrap().describe().0, 413);
+    assert_eq!(
+        post(" ".repeat(41).leak())
+            .claims()
+            .err()
+            .unwrap()
+            .describe()
+            .0,
+        413
+    );
 }
 
 #[test]
 fn a_plan_gives_the_rule_and_the_cost_or_turns_the_limit_off() {
     let node = keyed("ip", "quota=$plan", "cost=$cost");
-    let claim = node.request(&[("$plan", "10/day"), ("$cost", "4")]).decided()[0];
+    let claim = node
+        .request(&[("$plan", "10/day"), ("$cost", "4")])
+        .decided()[0];
     assert_eq!(claim.remaining(), 6);
     assert!(node.request(&[("$plan", "off")]).decided().is_empty());
 }
@@ -102,6 +153,18 @@ fn a_refusal_names_the_limit_that_clears_last_and_lists_all_by_their_lines() {
     );
     assert_eq!(last_to_clear(&node.request(&[]).decided(), false), None);
     let claims = node.request(&[]).decided();
-    assert_eq!(claims[last_to_clear(&claims, false).unwrap()].tag.limit.zone.name, "c");
-    assert_eq!(in_config_order(&claims).map(|it| &*it.tag.limit.zone.name).collect::<String>(), "cab");
+    assert_eq!(
+        claims[last_to_clear(&claims, false).unwrap()]
+            .tag
+            .limit
+            .zone
+            .name,
+        "c"
+    );
+    assert_eq!(
+        in_config_order(&claims)
+            .map(|it| &*it.tag.limit.zone.name)
+            .collect::<String>(),
+        "cab"
+    );
 }

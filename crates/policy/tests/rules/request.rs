@@ -1,10 +1,10 @@
 //! A request made of plain values, and tables to decide it in.
 
 use crate::config::Config;
-use limit_id_engine::clock::Clock;
-use limit_id_engine::decide::decide;
-use limit_id_engine::lock::{Process, Word};
-use limit_id_engine::table::Table;
+use limit_id_limiter::clock::Clock;
+use limit_id_limiter::decide::decide;
+use limit_id_limiter::lock::{Process, Word};
+use limit_id_limiter::table::Table;
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{Key, Stage, Template, Variable, Zone};
 use limit_id_policy::identify::{Failure, Identifier, Notes, Tables};
@@ -13,7 +13,10 @@ use std::cell::RefCell;
 use std::fmt::Arguments;
 use std::net::IpAddr;
 
-const NOW: Clock = Clock { steady: 86_400_000, wall: 1_798_761_600_000 };
+const NOW: Clock = Clock {
+    steady: 86_400_000,
+    wall: 1_798_761_600_000,
+};
 
 /// Everything is leaked, which a test can afford.
 pub struct Node {
@@ -33,27 +36,46 @@ impl Node {
     pub fn new(text: &str) -> &'static Self {
         let config = Box::leak(Box::new(Config::new(text)));
         let table = |zone: &Zone| {
-            let words = std::iter::repeat_with(Word::default).take(4096).collect::<Vec<_>>().leak();
+            let words = std::iter::repeat_with(Word::default)
+                .take(4096)
+                .collect::<Vec<_>>()
+                .leak();
             Table::new(words, zone.memory.kind, zone.memory.on_full).unwrap()
         };
-        Box::leak(Box::new(Self { tables: config.linked.zones.iter().map(|zone| table(zone)).collect(), config }))
+        Box::leak(Box::new(Self {
+            tables: config.linked.zones.iter().map(|zone| table(zone)).collect(),
+            config,
+        }))
     }
 
     pub fn request(&'static self, parts: &[(&'static str, &'static str)]) -> &'static Request {
         let (notes, faults) = Default::default();
-        Box::leak(Box::new(Request { node: self, parts: parts.to_vec(), notes, faults }))
+        Box::leak(Box::new(Request {
+            node: self,
+            parts: parts.to_vec(),
+            notes,
+            faults,
+        }))
     }
 }
 
 impl Request {
     /// On all the limits of the block called `/`.
     pub fn claims(&'static self) -> Result<Vec<Claim<'static>>, Failure<'static>> {
-        let (block, mut identifier, mut claims) = (self.node.config.block("/"), Identifier::default(), Vec::new());
+        let (block, mut identifier, mut claims) = (
+            self.node.config.block("/"),
+            Identifier::default(),
+            Vec::new(),
+        );
         for limit in block.limits(Stage::All) {
             identifier.claims(
                 self,
                 (block, limit),
-                Tables { counts: &self.node.tables[limit.zone.index], sides: |_| None, overrides: None },
+                Tables {
+                    counts: &self.node.tables[limit.zone.index],
+                    abuse_tables: |_| None,
+                    overrides: None,
+                },
                 |claim| {
                     claims.push(claim);
                     Ok(())
@@ -70,13 +92,18 @@ impl Request {
     }
 
     fn part(&self, wanted: &str) -> Option<&'static [u8]> {
-        self.parts.iter().find(|(name, _)| *name == wanted).map(|(_, value)| value.as_bytes())
+        self.parts
+            .iter()
+            .find(|(name, _)| *name == wanted)
+            .map(|(_, value)| value.as_bytes())
     }
 }
 
 impl View<'static> for &'static Request {
     fn headers(self) -> impl Iterator<Item = (&'static [u8], &'static [u8])> {
-        self.parts.iter().map(|(name, value)| (name.as_bytes(), value.as_bytes()))
+        self.parts
+            .iter()
+            .map(|(name, value)| (name.as_bytes(), value.as_bytes()))
     }
 
     fn authorization(self) -> Option<&'static [u8]> {
@@ -116,7 +143,11 @@ impl View<'static> for &'static Request {
     }
 
     fn variable(self, variable: Variable) -> &'static [u8] {
-        self.part(&format!("${}", self.node.config.names.variables.borrow()[variable.0])).unwrap_or_default()
+        self.part(&format!(
+            "${}",
+            self.node.config.names.variables.borrow()[variable.0]
+        ))
+        .unwrap_or_default()
     }
 
     fn peek(self, variable: Variable) -> &'static [u8] {
@@ -124,7 +155,13 @@ impl View<'static> for &'static Request {
     }
 
     fn evaluate(self, template: &Template) -> Result<&'static [u8], OutOfMemory> {
-        Ok(template.variables().iter().flat_map(|&it| self.variable(it)).copied().collect::<Vec<_>>().leak())
+        Ok(template
+            .variables()
+            .iter()
+            .flat_map(|&it| self.variable(it))
+            .copied()
+            .collect::<Vec<_>>()
+            .leak())
     }
 
     fn is_confirmed(self, _: &Key, _: u64) -> bool {

@@ -1,8 +1,10 @@
 //! From what became of a request to what it pays.
 
 use crate::request::Node;
-use limit_id_engine::rule::MAX_COUNT;
-use limit_id_policy::settle::{Occasion, final_cost, is_cancelled, status_of_grpc, status_of_upstreams};
+use limit_id_limiter::rule::MAX_COUNT;
+use limit_id_policy::settle::{
+    Occasion, final_cost, is_cancelled, status_of_grpc, status_of_upstreams,
+};
 
 fn node(quota: &str) -> &'static Node {
     Node::new(&format!(
@@ -19,7 +21,10 @@ fn node(quota: &str) -> &'static Node {
 
 fn cancelled(node: &'static Node, occasion: Occasion) -> Vec<&'static str> {
     let claims = node.request(&[]).decided().into_iter();
-    claims.filter(|claim| is_cancelled(claim, occasion)).map(|claim| &*claim.tag.limit.zone.name).collect()
+    claims
+        .filter(|claim| is_cancelled(claim, occasion))
+        .map(|claim| &*claim.tag.limit.zone.name)
+        .collect()
 }
 
 #[test]
@@ -34,15 +39,28 @@ fn the_end_frees_only_slots() {
 
 #[test]
 fn a_refund_takes_statuses_and_classes() {
-    for (status, is_refunded) in [(200, false), (403, false), (404, true), (500, true), (599, true)] {
-        assert_eq!(cancelled(node("refund=5xx,404"), Occasion::Answered(status)) == ["quota"], is_refunded, "{status}");
+    for (status, is_refunded) in [
+        (200, false),
+        (403, false),
+        (404, true),
+        (500, true),
+        (599, true),
+    ] {
+        assert_eq!(
+            cancelled(node("refund=5xx,404"), Occasion::Answered(status)) == ["quota"],
+            is_refunded,
+            "{status}"
+        );
     }
 }
 
 #[test]
 fn leaving_is_refunded_only_by_its_own_number() {
     assert!(cancelled(node("refund=4xx"), Occasion::Answered(499)).is_empty());
-    assert_eq!(cancelled(node("refund=499"), Occasion::Answered(499)), ["quota"]);
+    assert_eq!(
+        cancelled(node("refund=499"), Occasion::Answered(499)),
+        ["quota"]
+    );
 }
 
 #[test]
@@ -56,10 +74,20 @@ fn what_was_not_charged_is_not_given_back() {
 fn a_final_cost_is_rounded_up_and_nonsense_leaves_the_first_cost() {
     let node = node("settle=$used");
     let limit = node.request(&[]).decided()[0].tag.limit;
-    let cases =
-        [("0", Some(0)), (" 2.1 ", Some(3)), ("1e30", Some(MAX_COUNT)), ("", None), ("-1", None), ("NaN", None)];
+    let cases = [
+        ("0", Some(0)),
+        (" 2.1 ", Some(3)),
+        ("1e30", Some(MAX_COUNT)),
+        ("", None),
+        ("-1", None),
+        ("NaN", None),
+    ];
     for (text, cost) in cases {
-        assert_eq!(final_cost(node.request(&[("$used", text)]), limit), cost, "{text}");
+        assert_eq!(
+            final_cost(node.request(&[("$used", text)]), limit),
+            cost,
+            "{text}"
+        );
     }
 }
 
@@ -72,7 +100,11 @@ fn the_first_upstream_that_does_not_succeed_decides() {
         (&[Some(401), Some(200)], Some(401)),
         (&[Some(200), None], None),
     ] {
-        assert_eq!(status_of_upstreams(statuses.iter().copied()), expected, "{statuses:?}");
+        assert_eq!(
+            status_of_upstreams(statuses.iter().copied()),
+            expected,
+            "{statuses:?}"
+        );
     }
 }
 

@@ -28,11 +28,20 @@ fn a_limit_is_late_if_it_reads_the_body_or_says_after_auth() {
 
 #[test]
 fn local_zones_come_first_in_the_order_of_their_locks() {
-    assert_eq!(api().zones("/", Stage::Early), ["daily", "failures", "a_stored"]);
+    assert_eq!(
+        api().zones("/", Stage::Early),
+        ["daily", "failures", "a_stored"]
+    );
 }
 
 #[test]
 fn a_replay_meets_only_rates_and_counts_of_failures() {
-    assert_eq!(api().zones("/", Stage::EarlyForReplay), ["failures", "a_stored"]);
-    assert_eq!(api().zones("/", Stage::ForReplay), ["failures", "user", "a_stored"]);
+    assert_eq!(
+        api().zones("/", Stage::EarlyForReplay),
+        ["failures", "a_stored"]
+    );
+    assert_eq!(
+        api().zones("/", Stage::ForReplay),
+        ["failures", "user", "a_stored"]
+    );
 }

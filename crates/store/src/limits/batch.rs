@@ -1,4 +1,5 @@
-//! The requests of one turn of the event loop share a call: starting the script costs Redis about as much as deciding one.
+//! The requests of one turn of the event loop share a call: starting the script costs Redis about
+//! as much as deciding one.
 
 use super::decision::Progress;
 use super::{Limits, script};
@@ -26,11 +27,18 @@ impl Limits {
     pub(super) fn submit(self: &Rc<Self>, store: usize, part: Part, refused_in_dry_run: bool) {
         let mut batch = self.batches.borrow_mut().remove(&store).unwrap_or_default();
         let claims = part.progress.claims.borrow();
-        batch.requests.push(part.indices.iter().map(|&index| &claims[index]), refused_in_dry_run, &self.zones);
+        batch.requests.push(
+            part.indices.iter().map(|&index| &claims[index]),
+            refused_in_dry_run,
+            &self.zones,
+        );
         drop(claims);
         batch.parts.push(part);
         // The next request's keys are on another shard.
-        if batch.requests.claims() >= FULL_AT_CLAIMS || self.link.is_sharded(store) || self.link.is_down(store) {
+        if batch.requests.claims() >= FULL_AT_CLAIMS
+            || self.link.is_sharded(store)
+            || self.link.is_down(store)
+        {
             self.send(store, batch);
         } else {
             self.batches.borrow_mut().insert(store, batch);
@@ -40,7 +48,10 @@ impl Limits {
 
     /// Sends the decisions that have gathered.
     pub fn flush(self: &Rc<Self>) {
-        self.batches.take().into_iter().for_each(|(store, batch)| self.send(store, batch));
+        self.batches
+            .take()
+            .into_iter()
+            .for_each(|(store, batch)| self.send(store, batch));
     }
 
     /// Not the cached time, which may be older than a timeout.
@@ -51,7 +62,9 @@ impl Limits {
     /// When, on the store's clock, a call that is sent now will have timed out here.
     pub(super) fn deadline(&self, store: usize) -> u64 {
         let lead = self.clock_leads.borrow().get(&store).copied();
-        lead.map_or(u64::MAX, |lead| self.elapsed() + lead + self.link.timeout(store).as_millis() as u64)
+        lead.map_or(u64::MAX, |lead| {
+            self.elapsed() + lead + self.link.timeout(store).as_millis() as u64
+        })
     }
 
     fn send(self: &Rc<Self>, store: usize, batch: Batch) {
@@ -60,8 +73,18 @@ impl Limits {
         let (limits, sent) = (Rc::clone(self), Rc::clone(&batch));
         let on_reply = move |reply: Result<Value, Failure>| {
             let numbers = reply.and_then(|reply| Ok(from_redis_value::<Vec<u64>>(reply)?));
-            if let Some(lead) = numbers.iter().flatten().next().map(|time| time.saturating_sub(sent_at)) {
-                limits.clock_leads.borrow_mut().entry(store).and_modify(|most| *most = lead.max(*most)).or_insert(lead);
+            if let Some(lead) = numbers
+                .iter()
+                .flatten()
+                .next()
+                .map(|time| time.saturating_sub(sent_at))
+            {
+                limits
+                    .clock_leads
+                    .borrow_mut()
+                    .entry(store)
+                    .and_modify(|most| *most = lead.max(*most))
+                    .or_insert(lead);
             }
             limits.share_out(&sent, numbers);
         };
@@ -71,10 +94,18 @@ impl Limits {
     }
 
     fn share_out(self: &Rc<Self>, batch: &Batch, reply: Result<Vec<u64>, Failure>) {
-        let answers = reply.as_ref().map_err(Failure::clone).and_then(|numbers| batch.requests.read(numbers));
+        let answers = reply
+            .as_ref()
+            .map_err(Failure::clone)
+            .and_then(|numbers| batch.requests.read(numbers));
         let mut first = 0;
         for part in &batch.parts {
-            self.answered(part, answers.as_ref().map(|answers| &answers[first..][..part.indices.len()]));
+            self.answered(
+                part,
+                answers
+                    .as_ref()
+                    .map(|answers| &answers[first..][..part.indices.len()]),
+            );
             first += part.indices.len();
         }
     }

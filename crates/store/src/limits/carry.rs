@@ -3,7 +3,7 @@
 use super::claim::Key;
 use super::{Limits, script};
 use crate::Value;
-use limit_id_engine::table::Taken;
+use limit_id_limiter::table::Taken;
 use std::collections::HashMap;
 use std::rc::Rc;
 
@@ -25,36 +25,72 @@ impl Limits {
     /// How many more counters of this zone [`Limits::carry`] should be given now.
     pub fn room_to_carry(&self, zone: usize) -> usize {
         let is_down = self.link.is_down(self.zones[zone].store);
-        if is_down { 0 } else { MAX_CARRIES.saturating_sub(self.carries.borrow().len()) }
+        if is_down {
+            0
+        } else {
+            MAX_CARRIES.saturating_sub(self.carries.borrow().len())
+        }
     }
 
     /// Adds a counter to the store's, once however often the call fails.
     pub fn carry(self: &Rc<Self>, zone: usize, taken: Taken, has_plans: bool) {
-        self.send_carry(self.token(), Carry { key: Key { zone, id: taken.id }, taken, has_plans, is_under_way: true });
+        self.send_carry(
+            self.token(),
+            Carry {
+                key: Key { zone, id: taken.id },
+                taken,
+                has_plans,
+                is_under_way: true,
+            },
+        );
     }
 
     /// For a process that is exiting: what the store has not acknowledged, by zone.
     pub fn uncarried(&self) -> impl Iterator<Item = (usize, Taken)> {
-        self.carries.take().into_values().map(|carry| (carry.key.zone, carry.taken))
+        self.carries
+            .take()
+            .into_values()
+            .map(|carry| (carry.key.zone, carry.taken))
     }
 
     pub(super) fn carry_again(self: &Rc<Self>) {
         let is_due = |_: &u64, carry: &mut Carry| !carry.is_under_way && !self.is_down(carry.key);
         let due: Vec<_> = self.carries.borrow_mut().extract_if(is_due).collect();
-        due.into_iter().for_each(|(token, carry)| self.send_carry(token, carry));
+        due.into_iter()
+            .for_each(|(token, carry)| self.send_carry(token, carry));
     }
 
     fn send_carry(self: &Rc<Self>, token: u64, carry: Carry) {
-        let (limits, Carry { key, taken, has_plans, .. }) = (Rc::clone(self), carry);
-        let call =
-            script::carry(key, taken, has_plans, token, &self.zones).arg(self.deadline(self.zones[key.zone].store));
+        let (
+            limits,
+            Carry {
+                key,
+                taken,
+                has_plans,
+                ..
+            },
+        ) = (Rc::clone(self), carry);
+        let call = script::carry(key, taken, has_plans, token, &self.zones)
+            .arg(self.deadline(self.zones[key.zone].store));
         let sent = self.run(key, call, move |reply| {
             let mut carries = limits.carries.borrow_mut();
             match reply {
                 Ok(Value::Nil) => carries.remove(&token),
-                _ => carries.insert(token, Carry { is_under_way: false, ..carry }),
+                _ => carries.insert(
+                    token,
+                    Carry {
+                        is_under_way: false,
+                        ..carry
+                    },
+                ),
             };
         });
-        self.carries.borrow_mut().insert(token, Carry { is_under_way: sent.is_ok(), ..carry });
+        self.carries.borrow_mut().insert(
+            token,
+            Carry {
+                is_under_way: sent.is_ok(),
+                ..carry
+            },
+        );
     }
 }

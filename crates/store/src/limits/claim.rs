@@ -1,10 +1,10 @@
 //! A claim as plain numbers, which can outlive its request.
 
 use super::Zone;
-use limit_id_engine::claim::{Claim, Outcome, Reading};
-use limit_id_engine::clock::Clock;
-use limit_id_engine::extras::{Ban, Value};
-use limit_id_engine::rule::{Kind, Rule, Window};
+use limit_id_limiter::abuse::{Ban, Value};
+use limit_id_limiter::claim::{Claim, Outcome, Reading};
+use limit_id_limiter::clock::Clock;
+use limit_id_limiter::rule::{Kind, Rule, Window};
 
 /// One identity in one zone. The zone is an index among those that [`super::Limits`] was given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -16,7 +16,9 @@ pub(super) struct Key {
 impl Key {
     /// With the kind of limit in it, so that a reload may change that.
     pub fn name(self, zones: &[Zone]) -> String {
-        let Zone { name, kind, unit, .. } = &zones[self.zone];
+        let Zone {
+            name, kind, unit, ..
+        } = &zones[self.zone];
         crate::key(self.id, name, kind.name_in(*unit))
     }
 }
@@ -52,31 +54,59 @@ pub(super) struct Terms {
 impl Terms {
     fn of(rule: &Rule<'_>, has_plans: bool) -> Self {
         let shape = match rule {
-            Rule::Rate(bucket) => Shape::Rate { drain: bucket.pace.ticks_per_ms(), unit: rule.unit() },
+            Rule::Rate(bucket) => Shape::Rate {
+                drain: bucket.pace.ticks_per_ms(),
+                unit: rule.unit(),
+            },
             Rule::Quota(quota) => match quota.window {
-                Window::Calendar(period, _) => Shape::Calendar { period: period as u8 },
+                Window::Calendar(period, _) => Shape::Calendar {
+                    period: period as u8,
+                },
                 Window::FromFirstRequest(length) => Shape::FromFirstRequest { length },
                 Window::Sliding(length) => Shape::Sliding { length },
             },
             Rule::Concurrency(_) => Shape::Concurrency,
         };
-        let period = if let Rule::Quota(quota) = rule { quota.period() } else { 1 };
-        Self { shape, capacity: rule.capacity(), period: if has_plans { period } else { 0 } }
+        let period = if let Rule::Quota(quota) = rule {
+            quota.period()
+        } else {
+            1
+        };
+        Self {
+            shape,
+            capacity: rule.capacity(),
+            period: if has_plans { period } else { 0 },
+        }
     }
 
     pub fn drain(self) -> u64 {
-        if let Shape::Rate { drain, .. } = self.shape { drain } else { 0 }
+        if let Shape::Rate { drain, .. } = self.shape {
+            drain
+        } else {
+            0
+        }
     }
 
     pub fn units(self, cost: u64) -> u64 {
-        if let Shape::Rate { unit, .. } = self.shape { cost.saturating_mul(unit) } else { cost }
+        if let Shape::Rate { unit, .. } = self.shape {
+            cost.saturating_mul(unit)
+        } else {
+            cost
+        }
     }
 
-    /// The reading so many milliseconds later, if nothing is spent meanwhile. `None` past its window.
+    /// The reading so many milliseconds later, if nothing is spent meanwhile. `None` past its
+    /// window.
     pub fn aged(self, reading: Reading, elapsed: u64) -> Option<Reading> {
-        let spent = reading.spent.saturating_sub(elapsed.saturating_mul(self.drain()));
+        let spent = reading
+            .spent
+            .saturating_sub(elapsed.saturating_mul(self.drain()));
         let now = reading.now.saturating_add(elapsed);
-        (reading.window_end == 0 || now < reading.window_end).then_some(Reading { spent, now, ..reading })
+        (reading.window_end == 0 || now < reading.window_end).then_some(Reading {
+            spent,
+            now,
+            ..reading
+        })
     }
 }
 
@@ -94,7 +124,7 @@ pub struct StoredClaim {
     pub is_provisional: bool,
     /// It goes to the store even if that has just refused the key.
     pub must_ask: bool,
-    pub extras: Option<Box<StoredExtras>>,
+    pub abuse: Option<Box<StoredAbuseCheck>>,
     pub(super) key: Key,
     pub(super) terms: Terms,
     /// Of a calendar quota: the bounds of this window and the next, by this node's clock.
@@ -102,13 +132,14 @@ pub struct StoredClaim {
     pub(super) cost: u64,
     pub(super) needs: u64,
     pub(super) dry_run: bool,
-    /// A delay depends on the request's place in the whole fleet's queue, which a lease cannot tell.
+    /// A delay depends on the request's place in the whole fleet's queue, which a lease cannot
+    /// tell.
     pub(super) may_lease: bool,
 }
 
 /// Of a zone with `ban=` or `distinct=`.
 #[derive(Clone, Debug, Default)]
-pub struct StoredExtras {
+pub struct StoredAbuseCheck {
     pub(super) ban: Option<Ban>,
     /// Each with whether it is new.
     pub(super) values: Option<Vec<(u64, bool)>>,
@@ -121,23 +152,40 @@ impl StoredClaim {
     /// Gives a claim the answer, but for a ban.
     pub fn answer<T>(&self, claim: &mut Claim<'_, T>) {
         (claim.reading, claim.outcome) = (self.reading, self.outcome);
-        let Some((answer, extras)) = self.extras.as_ref().zip(claim.extras) else { return };
-        let values = extras.values.iter().flat_map(|(values, _)| values.iter().map(Value));
-        values.zip(answer.values.iter().flatten()).for_each(|(value, &(_, is_new))| value.set_new(is_new));
-        extras.new_ban.set(answer.new_ban);
+        let Some((answer, abuse)) = self.abuse.as_ref().zip(claim.abuse) else {
+            return;
+        };
+        let values = abuse
+            .values
+            .iter()
+            .flat_map(|(values, _)| values.iter().map(Value));
+        values
+            .zip(answer.values.iter().flatten())
+            .for_each(|(value, &(_, is_new))| value.set_new(is_new));
+        abuse.new_ban.set(answer.new_ban);
         claim.count_new_values();
     }
 
     pub fn banned_until(&self) -> u64 {
-        self.extras.as_ref().map_or(0, |extras| extras.banned_until)
+        self.abuse.as_ref().map_or(0, |abuse| abuse.banned_until)
     }
 
-    /// Takes its part of a reply's numbers for the claims with extras.
-    pub(super) fn read_extras(&mut self, numbers: &[u64]) {
-        let (Some(extras), &[banned_until, new_ban, ref flags @ ..]) = (&mut self.extras, numbers) else { return };
-        (extras.banned_until, extras.new_ban) = (banned_until, new_ban);
-        if let Some(values) = extras.values.as_mut().filter(|values| values.len() == flags.len()) {
-            values.iter_mut().zip(flags).for_each(|((_, is_new), &flag)| *is_new = flag == 1);
+    /// Takes its part of a reply's numbers for the claims with abuse.
+    pub(super) fn read_abuse(&mut self, numbers: &[u64]) {
+        let (Some(abuse), &[banned_until, new_ban, ref flags @ ..]) = (&mut self.abuse, numbers)
+        else {
+            return;
+        };
+        (abuse.banned_until, abuse.new_ban) = (banned_until, new_ban);
+        if let Some(values) = abuse
+            .values
+            .as_mut()
+            .filter(|values| values.len() == flags.len())
+        {
+            values
+                .iter_mut()
+                .zip(flags)
+                .for_each(|((_, is_new), &flag)| *is_new = flag == 1);
             self.cost = self.cost.min(1) * flags.iter().sum::<u64>();
         }
     }
@@ -151,7 +199,8 @@ impl StoredClaim {
             let (start, end) = calendar.window(period, clock.wall);
             bounds = [start, end, calendar.end_of_next(period, end)];
         }
-        let may_delay = matches!(claim.rule, Rule::Rate(bucket) if bucket.undelayed < bucket.capacity);
+        let may_delay =
+            matches!(claim.rule, Rule::Rate(bucket) if bucket.undelayed < bucket.capacity);
         Self {
             reading: claim.reading,
             outcome: claim.outcome,
@@ -159,11 +208,19 @@ impl StoredClaim {
             receipt: 0,
             is_provisional: claim.rule.kind() == Kind::Concurrency,
             must_ask: false,
-            extras: claim.extras.map(|extras| {
-                let values = extras
-                    .values
-                    .map(|(values, _)| values.iter().map(Value).map(|it| (it.id(), it.is_new())).collect());
-                Box::new(StoredExtras { ban: extras.ban.map(|(ban, _)| ban), values, ..StoredExtras::default() })
+            abuse: claim.abuse.map(|abuse| {
+                let values = abuse.values.map(|(values, _)| {
+                    values
+                        .iter()
+                        .map(Value)
+                        .map(|it| (it.id(), it.is_new()))
+                        .collect()
+                });
+                Box::new(StoredAbuseCheck {
+                    ban: abuse.ban.map(|(ban, _)| ban),
+                    values,
+                    ..StoredAbuseCheck::default()
+                })
             }),
             key: Key { zone, id: claim.id },
             terms: Terms::of(claim.rule, claim.table.has_plans()),
@@ -180,13 +237,21 @@ impl StoredClaim {
     }
 
     pub(super) fn fits(&self, reading: Reading) -> bool {
-        self.needs == 0 || reading.spent.saturating_add(self.terms.units(self.needs)) <= self.terms.capacity
+        self.needs == 0
+            || reading.spent.saturating_add(self.terms.units(self.needs)) <= self.terms.capacity
     }
 
     /// What the key has spent once the decision stands.
     pub(super) fn reading_after(&self) -> Reading {
-        let charged = if self.outcome == Outcome::Charged { self.terms.units(self.cost) } else { 0 };
-        Reading { spent: self.reading.spent.saturating_add(charged), ..self.reading }
+        let charged = if self.outcome == Outcome::Charged {
+            self.terms.units(self.cost)
+        } else {
+            0
+        };
+        Reading {
+            spent: self.reading.spent.saturating_add(charged),
+            ..self.reading
+        }
     }
 
     /// Whether it adds up reservations, and others have some.

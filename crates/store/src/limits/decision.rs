@@ -1,12 +1,13 @@
-//! Deciding a request's stored claims: from memory, from leases, and with one call per server or slot.
+//! Deciding a request's stored claims: from memory, from leases, and with one call per server or
+//! slot.
 
 use super::Limits;
 use super::batch::Part;
 use super::claim::{Key, StoredClaim};
 use super::script::Answer;
 use crate::Failure;
-use limit_id_engine::claim::Outcome;
-use limit_id_engine::decide::Verdict;
+use limit_id_limiter::claim::Outcome;
+use limit_id_limiter::decide::Verdict;
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
@@ -39,7 +40,11 @@ impl Progress {
     }
 
     pub fn fail(&self, key: Key) {
-        self.claims.borrow_mut().iter_mut().filter(|claim| claim.key == key).for_each(|claim| claim.failed = true);
+        self.claims
+            .borrow_mut()
+            .iter_mut()
+            .filter(|claim| claim.key == key)
+            .for_each(|claim| claim.failed = true);
     }
 }
 
@@ -52,7 +57,10 @@ pub struct Decision {
 impl Decision {
     /// The claims with their answers, in the order given, once all are in.
     pub fn take(&self) -> Option<Vec<StoredClaim>> {
-        self.progress.is_done.get().then(|| self.progress.claims.take())
+        self.progress
+            .is_done
+            .get()
+            .then(|| self.progress.claims.take())
     }
 
     /// Has `wake` called when the last answer comes.
@@ -83,15 +91,31 @@ impl Limits {
                 claim.receipt = self.token();
             }
         }
-        let progress = Rc::new(Progress { claims: RefCell::new(claims), others, ..Progress::default() });
+        let progress = Rc::new(Progress {
+            claims: RefCell::new(claims),
+            others,
+            ..Progress::default()
+        });
         self.advance(&progress);
-        Decision { limits: Rc::clone(self), progress }
+        Decision {
+            limits: Rc::clone(self),
+            progress,
+        }
     }
 
     pub(super) fn advance(self: &Rc<Self>, progress: &Rc<Progress>) {
         let mut lacks_lease = None;
-        for claim in progress.claims.borrow_mut().iter_mut().filter(|claim| claim.is_open()) {
-            if claim.may_lease && self.answer_from_lease(claim) && claim.is_open() && !self.is_down(claim.key) {
+        for claim in progress
+            .claims
+            .borrow_mut()
+            .iter_mut()
+            .filter(|claim| claim.is_open())
+        {
+            if claim.may_lease
+                && self.answer_from_lease(claim)
+                && claim.is_open()
+                && !self.is_down(claim.key)
+            {
                 lacks_lease = Some(claim.clone());
             } else if claim.is_open() && !claim.must_ask {
                 self.answer_from_memory(claim);
@@ -112,7 +136,7 @@ impl Limits {
     fn answer_from_memory(&self, claim: &mut StoredClaim) {
         if let Some((reading, banned_until)) = self.refusals.borrow().recall(claim, self.now()) {
             claim.reading = reading;
-            claim.read_extras(&[banned_until, 0]);
+            claim.read_abuse(&[banned_until, 0]);
             if !claim.fits(reading) || banned_until > 0 {
                 claim.outcome = Outcome::Exceeded;
             }
@@ -122,18 +146,31 @@ impl Limits {
     fn ask_stores(self: &Rc<Self>, progress: &Rc<Progress>) {
         let (refused_in_dry_run, asked_at) = (progress.verdict().refused_in_dry_run, self.now());
         let (claims, mut parts) = (progress.claims.borrow(), Vec::new());
-        let mut open: Vec<usize> = (0..claims.len()).filter(|&index| claims[index].is_open()).collect();
+        let mut open: Vec<usize> = (0..claims.len())
+            .filter(|&index| claims[index].is_open())
+            .collect();
         while let Some(&first) = open.first() {
             let key = claims[first].key;
-            let indices = open.extract_if(.., |index| self.share_a_call(key, claims[*index].key)).collect();
-            parts.push((self.zones[key.zone].store, Part { progress: Rc::clone(progress), indices, asked_at }));
+            let indices = open
+                .extract_if(.., |index| self.share_a_call(key, claims[*index].key))
+                .collect();
+            parts.push((
+                self.zones[key.zone].store,
+                Part {
+                    progress: Rc::clone(progress),
+                    indices,
+                    asked_at,
+                },
+            ));
         }
         drop(claims);
         progress.calls.set(parts.len());
         if parts.is_empty() {
             self.finish(progress);
         }
-        parts.into_iter().for_each(|(store, part)| self.submit(store, part, refused_in_dry_run));
+        parts
+            .into_iter()
+            .for_each(|(store, part)| self.submit(store, part, refused_in_dry_run));
     }
 
     /// Among shards, a script reaches only one identity's keys.
@@ -143,27 +180,44 @@ impl Limits {
     }
 
     pub(super) fn answered(self: &Rc<Self>, part: &Part, answers: Result<&[Answer<'_>], &Failure>) {
-        let Part { progress, indices, asked_at } = part;
-        let was_refused = answers.into_iter().flatten().any(|&(_, outcome, _)| outcome == Outcome::Exceeded);
+        let Part {
+            progress,
+            indices,
+            asked_at,
+        } = part;
+        let was_refused = answers
+            .into_iter()
+            .flatten()
+            .any(|&(_, outcome, _)| outcome == Outcome::Exceeded);
         for (position, &index) in indices.iter().enumerate() {
             let claim = &mut progress.claims.borrow_mut()[index];
             if let Ok(answers) = answers {
                 (claim.reading, claim.outcome, _) = answers[position];
-                claim.read_extras(answers[position].2);
-                self.refusals.borrow_mut().note(claim, was_refused, *asked_at);
+                claim.read_abuse(answers[position].2);
+                self.refusals
+                    .borrow_mut()
+                    .note(claim, was_refused, *asked_at);
             } else {
                 claim.failed = true;
             }
             match claim.outcome {
                 Outcome::Charged if claim.takes_slot() => self.keep_slot(claim),
-                _ if answers.is_err_and(Failure::may_have_run) && claim.takes_slot() => self.release_slot(claim),
+                _ if answers.is_err_and(Failure::may_have_run) && claim.takes_slot() => {
+                    self.release_slot(claim)
+                }
                 _ => {}
             }
         }
         // Those may come free at any moment, and a refusal from memory would not know of them.
         let claims = progress.claims.borrow();
-        if was_refused && indices.iter().any(|&index| claims[index].finds_reservations()) {
-            indices.iter().for_each(|&index| self.refusals.borrow_mut().forget(claims[index].key));
+        if was_refused
+            && indices
+                .iter()
+                .any(|&index| claims[index].finds_reservations())
+        {
+            indices
+                .iter()
+                .for_each(|&index| self.refusals.borrow_mut().forget(claims[index].key));
         }
         drop(claims);
         progress.calls.update(|calls| calls - 1);
@@ -190,6 +244,11 @@ impl Limits {
     }
 
     fn give_back_provisional(self: &Rc<Self>, progress: &Progress) {
-        progress.claims.take().iter().filter(|claim| claim.is_provisional).for_each(|claim| self.amend(claim, 0));
+        progress
+            .claims
+            .take()
+            .iter()
+            .filter(|claim| claim.is_provisional)
+            .for_each(|claim| self.amend(claim, 0));
     }
 }

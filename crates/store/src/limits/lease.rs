@@ -5,8 +5,8 @@ use super::decision::Progress;
 use super::script::{self, Renewal};
 use super::{Limits, TICK};
 use crate::Failure;
-use limit_id_engine::claim::{Outcome, Reading};
-use limit_id_engine::clock::SECOND;
+use limit_id_limiter::claim::{Outcome, Reading};
+use limit_id_limiter::clock::SECOND;
 use std::collections::HashMap;
 use std::rc::Rc;
 
@@ -62,27 +62,50 @@ impl Lease {
         }
     }
 
-    /// The store's reading `age` later, with what has been used here. `None` once the block has run out of time.
+    /// The store's reading `age` later, with what has been used here. `None` once the block has run
+    /// out of time.
     fn reading(&self, age: u64) -> Option<Reading> {
-        let spent = self.reading.spent.saturating_add(self.claim.terms.units(self.used));
-        self.claim.terms.aged(Reading { spent, ..self.reading }, age).filter(|_| age < SECOND)
+        let spent = self
+            .reading
+            .spent
+            .saturating_add(self.claim.terms.units(self.used));
+        self.claim
+            .terms
+            .aged(
+                Reading {
+                    spent,
+                    ..self.reading
+                },
+                age,
+            )
+            .filter(|_| age < SECOND)
     }
 
     fn balance(&self) -> u64 {
-        self.renewing.unwrap_or(self.granted).saturating_sub(self.used)
+        self.renewing
+            .unwrap_or(self.granted)
+            .saturating_sub(self.used)
     }
 
     /// Charges or refuses the claim, if the lease can tell.
     fn answer(&mut self, claim: &mut StoredClaim, now: u64) {
         let age = now.saturating_sub(self.asked_at);
-        let Some(reading) = self.reading(age) else { return };
+        let Some(reading) = self.reading(age) else {
+            return;
+        };
         if self.balance() >= claim.cost.max(claim.needs) {
             self.used += claim.cost;
-            (claim.reading, claim.outcome, claim.receipt) = (reading, Outcome::Charged, self.receipt);
+            (claim.reading, claim.outcome, claim.receipt) =
+                (reading, Outcome::Charged, self.receipt);
         } else if self.ran_dry && self.renewing.is_none() {
             // Refilling at most half of a bucket, so that the pause loses none of the rate.
-            let pause = (claim.terms.capacity / 2).checked_div(claim.terms.drain()).unwrap_or(0).min(MAX_PAUSE);
-            let spent = self.reading(if age < pause { 0 } else { age }).map_or(0, |reading| reading.spent);
+            let pause = (claim.terms.capacity / 2)
+                .checked_div(claim.terms.drain())
+                .unwrap_or(0)
+                .min(MAX_PAUSE);
+            let spent = self
+                .reading(if age < pause { 0 } else { age })
+                .map_or(0, |reading| reading.spent);
             if !claim.fits(Reading { spent, ..reading }) {
                 (claim.reading, claim.outcome) = (Reading { spent, ..reading }, Outcome::Exceeded);
             }
@@ -97,11 +120,26 @@ impl Lease {
     /// Reports what was used, and asks for `wanted`.
     fn report(&mut self, wanted: u64, now: u64) -> Renewal {
         let is_valid = self.reading(now.saturating_sub(self.asked_at)).is_some();
-        let kept = if is_valid { self.balance().min(wanted) } else { 0 };
-        let needed = self.waiting.iter().fold(0u64, |sum, (_, needs)| sum.saturating_add(*needs));
-        self.reading.spent = self.reading.spent.saturating_add(self.claim.terms.units(self.used));
+        let kept = if is_valid {
+            self.balance().min(wanted)
+        } else {
+            0
+        };
+        let needed = self
+            .waiting
+            .iter()
+            .fold(0u64, |sum, (_, needs)| sum.saturating_add(*needs));
+        self.reading.spent = self
+            .reading
+            .spent
+            .saturating_add(self.claim.terms.units(self.used));
         self.renewing = Some(kept);
-        Renewal { used: std::mem::take(&mut self.used), kept, needed, wanted }
+        Renewal {
+            used: std::mem::take(&mut self.used),
+            kept,
+            needed,
+            wanted,
+        }
     }
 
     fn accept(&mut self, (reading, granted): (Reading, u64), needed: u64, asked_at: u64) {
@@ -119,13 +157,16 @@ impl Limits {
         let mut leases = self.leases.borrow_mut();
         let key = (claim.key, claim.terms);
         if leases.len() < MAX_LEASES || leases.contains_key(&key) {
-            let lease = leases.entry(key).or_insert_with(|| Lease::new(claim.clone(), self.token()));
+            let lease = leases
+                .entry(key)
+                .or_insert_with(|| Lease::new(claim.clone(), self.token()));
             (lease.claim, lease.requests) = (claim.clone(), lease.requests + 1);
             lease.demand = lease.demand.saturating_add(claim.cost.max(claim.needs));
         }
     }
 
-    /// Answers the claim from its lease if that can, and says whether the key is busy enough to have one.
+    /// Answers the claim from its lease if that can, and says whether the key is busy enough to
+    /// have one.
     pub(super) fn answer_from_lease(self: &Rc<Self>, claim: &mut StoredClaim) -> bool {
         let key = (claim.key, claim.terms);
         let Some((is_busy, wants_more)) = self.leases.borrow_mut().get_mut(&key).map(|lease| {
@@ -144,7 +185,9 @@ impl Limits {
     pub(super) fn wait_for_lease(self: &Rc<Self>, claim: &StoredClaim, progress: &Rc<Progress>) {
         let key = (claim.key, claim.terms);
         if let Some(lease) = self.leases.borrow_mut().get_mut(&key) {
-            lease.waiting.push((Rc::clone(progress), claim.cost.max(claim.needs)));
+            lease
+                .waiting
+                .push((Rc::clone(progress), claim.cost.max(claim.needs)));
         }
         self.renew_if_low(key);
     }
@@ -152,12 +195,21 @@ impl Limits {
     /// Puts `cost` of a charge back, unless the store has been told of it.
     pub(super) fn give_back_to_lease(&self, claim: &StoredClaim, cost: u64) -> bool {
         let mut leases = self.leases.borrow_mut();
-        let lease = leases.get_mut(&(claim.key, claim.terms)).filter(|lease| lease.receipt == claim.receipt);
-        lease.map(|lease| lease.used = lease.used.saturating_sub(cost)).is_some()
+        let lease = leases
+            .get_mut(&(claim.key, claim.terms))
+            .filter(|lease| lease.receipt == claim.receipt);
+        lease
+            .map(|lease| lease.used = lease.used.saturating_sub(cost))
+            .is_some()
     }
 
     fn renew_if_low(self: &Rc<Self>, key: LeaseKey) {
-        let wanted = self.leases.borrow().get(&key).filter(|lease| lease.wants_more()).map(|lease| lease.demand);
+        let wanted = self
+            .leases
+            .borrow()
+            .get(&key)
+            .filter(|lease| lease.wants_more())
+            .map(|lease| lease.demand);
         if let Some(wanted) = wanted.filter(|_| self.resuming.get() != Some(key)) {
             self.renew(key, wanted.max(1));
         }
@@ -165,20 +217,35 @@ impl Limits {
 
     fn renew(self: &Rc<Self>, key: LeaseKey, wanted: u64) {
         let (now, mut leases) = (self.now(), self.leases.borrow_mut());
-        let Some(lease) = leases.get_mut(&key) else { return };
+        let Some(lease) = leases.get_mut(&key) else {
+            return;
+        };
         let renewal = lease.report(wanted, now);
         lease.receipt = self.token();
-        let (call, limits) = (script::lease(lease.holder, renewal, &lease.claim, &self.zones), Rc::clone(self));
+        let (call, limits) = (
+            script::lease(lease.holder, renewal, &lease.claim, &self.zones),
+            Rc::clone(self),
+        );
         drop(leases);
-        let on_reply = move |reply: Result<_, _>| limits.renewed(key, reply.and_then(script::read_lease), renewal, now);
+        let on_reply = move |reply: Result<_, _>| {
+            limits.renewed(key, reply.and_then(script::read_lease), renewal, now)
+        };
         if let Err(failure) = self.run(key.0, call, on_reply) {
             self.renewed(key, Err(failure), renewal, now);
         }
     }
 
-    fn renewed(self: &Rc<Self>, key: LeaseKey, reply: Result<(Reading, u64), Failure>, asked: Renewal, at: u64) {
+    fn renewed(
+        self: &Rc<Self>,
+        key: LeaseKey,
+        reply: Result<(Reading, u64), Failure>,
+        asked: Renewal,
+        at: u64,
+    ) {
         let mut leases = self.leases.borrow_mut();
-        let Some(lease) = leases.get_mut(&key) else { return };
+        let Some(lease) = leases.get_mut(&key) else {
+            return;
+        };
         let waiting = std::mem::take(&mut lease.waiting);
         match reply {
             Ok(grant) => lease.accept(grant, asked.needed, at),
@@ -202,7 +269,10 @@ impl Limits {
     fn return_leases(self: &Rc<Self>, min_age: u64) {
         let (now, mut due) = (self.now(), Vec::new());
         self.leases.borrow_mut().retain(|&key, lease| {
-            if lease.granted > 0 && lease.renewing.is_none() && now.saturating_sub(lease.asked_at) >= min_age {
+            if lease.granted > 0
+                && lease.renewing.is_none()
+                && now.saturating_sub(lease.asked_at) >= min_age
+            {
                 due.push(key);
             }
             (lease.requests, lease.demand) = (lease.requests / 2, lease.demand / 2);
@@ -221,6 +291,9 @@ impl Limits {
 
     /// Has keys that ran dry asked for again.
     pub(super) fn forget_dry_leases(&self) {
-        self.leases.borrow_mut().values_mut().for_each(|lease| lease.ran_dry = false);
+        self.leases
+            .borrow_mut()
+            .values_mut()
+            .for_each(|lease| lease.ran_dry = false);
     }
 }

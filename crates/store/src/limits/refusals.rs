@@ -1,8 +1,9 @@
-//! Remembers the readings of refused requests for a moment, so that a flood does not reach the store.
+//! Remembers the readings of refused requests for a moment, so that a flood does not reach the
+//! store.
 
 use super::claim::{Key, Shape, StoredClaim, Terms};
-use limit_id_engine::claim::{Outcome, Reading};
-use limit_id_engine::clock::SECOND;
+use limit_id_limiter::claim::{Outcome, Reading};
+use limit_id_limiter::clock::SECOND;
 use std::collections::HashMap;
 
 const MAX_KEYS: usize = 20_000;
@@ -22,8 +23,16 @@ struct Memory {
 impl Memory {
     /// For how many milliseconds the reading stands in for the store. Doubles with each refusal.
     fn trust(&self) -> u64 {
-        let longest = if self.terms.shape == Shape::Concurrency { MAX_TRUST_IN_SLOTS } else { SECOND };
-        if self.refusals < FLOOD { 0 } else { 2u64.saturating_pow(self.refusals).min(longest) }
+        let longest = if self.terms.shape == Shape::Concurrency {
+            MAX_TRUST_IN_SLOTS
+        } else {
+            SECOND
+        };
+        if self.refusals < FLOOD {
+            0
+        } else {
+            2u64.saturating_pow(self.refusals).min(longest)
+        }
     }
 }
 
@@ -31,17 +40,24 @@ impl Memory {
 pub(super) struct Refusals(HashMap<Key, Memory>);
 
 impl Refusals {
-    /// What the store would read for the claim, as far as that is known, and when its ban ends. Only the store can
-    /// start a ban, or tell a new value.
+    /// What the store would read for the claim, as far as that is known, and when its ban ends.
+    /// Only the store can start a ban, or tell a new value.
     pub fn recall(&self, claim: &StoredClaim, now: u64) -> Option<(Reading, u64)> {
-        let memory = self.0.get(&claim.key).filter(|memory| memory.terms == claim.terms)?;
+        let memory = self
+            .0
+            .get(&claim.key)
+            .filter(|memory| memory.terms == claim.terms)?;
         let age = now.saturating_sub(memory.read_at);
-        let reading = memory.terms.aged(memory.reading, age).filter(|_| age < memory.trust())?;
-        (claim.extras.is_none() || memory.banned_until > reading.now).then_some((reading, memory.banned_until))
+        let reading = memory
+            .terms
+            .aged(memory.reading, age)
+            .filter(|_| age < memory.trust())?;
+        (claim.abuse.is_none() || memory.banned_until > reading.now)
+            .then_some((reading, memory.banned_until))
     }
 
-    /// Takes note of the store's answer, which was asked for at `asked_at`. The claims beside a refused
-    /// one are remembered too, for the headers of the next refusal.
+    /// Takes note of the store's answer, which was asked for at `asked_at`. The claims beside a
+    /// refused one are remembered too, for the headers of the next refusal.
     pub fn note(&mut self, claim: &StoredClaim, request_was_refused: bool, asked_at: u64) {
         let refusals = match self.0.get(&claim.key) {
             Some(memory) => memory.refusals,
@@ -75,6 +91,7 @@ impl Refusals {
 
     /// Keeps a memory a little past its use, so that a flood that goes on is still known as one.
     pub fn sweep(&mut self, now: u64) {
-        self.0.retain(|_, memory| now.saturating_sub(memory.read_at) < memory.trust() + SECOND / 2);
+        self.0
+            .retain(|_, memory| now.saturating_sub(memory.read_at) < memory.trust() + SECOND / 2);
     }
 }

@@ -1,17 +1,17 @@
 //! The calls that the Lua files answer, and their replies.
 
 use super::Zone;
-use super::claim::{Key, Shape, StoredClaim, StoredExtras};
+use super::claim::{Key, Shape, StoredAbuseCheck, StoredClaim};
 use crate::{Call, Failure, Script, Value, from_redis_value};
-use limit_id_engine::claim::{Outcome, Reading};
-use limit_id_engine::extras::Ban;
-use limit_id_engine::rule::{Kind, Pace};
-use limit_id_engine::table::{Entry, Taken};
+use limit_id_limiter::abuse::Ban;
+use limit_id_limiter::claim::{Outcome, Reading};
+use limit_id_limiter::rule::{Kind, Pace};
+use limit_id_limiter::table::{Entry, Taken};
 
 static SCRIPT: Script = Script::new(concat!(
     include_str!("lua/counter.lua"),
     include_str!("lua/slots.lua"),
-    include_str!("lua/extras.lua"),
+    include_str!("lua/abuse.lua"),
     include_str!("lua/operations.lua")
 ));
 
@@ -23,7 +23,7 @@ pub(super) fn slot_name(token: u64, cost: u64) -> String {
     format!("{token:x}:{cost}")
 }
 
-/// As the script's `CLAIM`. Its text is a slot's name, or the extras.
+/// As the script's `CLAIM`. Its text is a slot's name, or the abuse.
 fn pack_claim(packed: &mut Vec<u8>, claim: &StoredClaim) {
     let (kind, [a, b, c]) = match claim.terms.shape {
         Shape::Rate { drain, unit } => ("rate\0", [drain, unit, 0]),
@@ -33,16 +33,28 @@ fn pack_claim(packed: &mut Vec<u8>, claim: &StoredClaim) {
         Shape::Concurrency => ("concurrency\0", [0; 3]),
     };
     packed.extend(kind.as_bytes());
-    for number in [claim.terms.capacity, a, b, c, claim.terms.period, claim.cost, claim.needs] {
+    for number in [
+        claim.terms.capacity,
+        a,
+        b,
+        c,
+        claim.terms.period,
+        claim.cost,
+        claim.needs,
+    ] {
         packed.extend((number as f64).to_le_bytes());
     }
     packed.push(claim.dry_run.into());
     if claim.takes_slot() {
         packed.extend(slot_name(claim.receipt, claim.cost).as_bytes());
-    } else if let Some(extras) = &claim.extras {
-        let Ban { time, max } = extras.ban.unwrap_or(Ban { time: 0, max: 0 });
-        packed.extend(format!("{time} {max} {}", u8::from(extras.values.is_some())).as_bytes());
-        extras.values.iter().flatten().for_each(|(id, _)| packed.extend(format!(" {id:x}").as_bytes()));
+    } else if let Some(abuse) = &claim.abuse {
+        let Ban { time, max } = abuse.ban.unwrap_or(Ban { time: 0, max: 0 });
+        packed.extend(format!("{time} {max} {}", u8::from(abuse.values.is_some())).as_bytes());
+        abuse
+            .values
+            .iter()
+            .flatten()
+            .for_each(|(id, _)| packed.extend(format!(" {id:x}").as_bytes()));
     }
     packed.push(0);
 }
@@ -75,9 +87,14 @@ impl Requests {
         for claim in claims {
             self.keys.push(claim.key.name(zones));
             pack_claim(&mut self.packed, claim);
-            let values = claim.extras.as_ref().map(|extras| extras.values.as_ref().map_or(0, Vec::len));
-            self.extra_numbers.push(values.map_or(0, |values| 2 + values));
-            self.side_keys.extend(values.iter().flat_map(|_| side_keys(claim.key, zones)));
+            let values = claim
+                .abuse
+                .as_ref()
+                .map(|abuse| abuse.values.as_ref().map_or(0, Vec::len));
+            self.extra_numbers
+                .push(values.map_or(0, |values| 2 + values));
+            self.side_keys
+                .extend(values.iter().flat_map(|_| side_keys(claim.key, zones)));
         }
     }
 
@@ -87,30 +104,55 @@ impl Requests {
 
     /// After the `deadline` on its own clock, the store answers with nothing but the time.
     pub fn call(&self, deadline: u64) -> Call {
-        let with_sides = (!self.side_keys.is_empty()).then(|| [&self.keys[..], &self.side_keys].concat());
-        Call::new(&SCRIPT, with_sides.as_ref().unwrap_or(&self.keys)).arg("decide").arg(&self.packed).arg(deadline)
+        let with_sides =
+            (!self.side_keys.is_empty()).then(|| [&self.keys[..], &self.side_keys].concat());
+        Call::new(&SCRIPT, with_sides.as_ref().unwrap_or(&self.keys))
+            .arg("decide")
+            .arg(&self.packed)
+            .arg(deadline)
     }
 
     /// The reply's numbers start with the store's time.
     pub fn read<'n>(&self, numbers: &'n [u64]) -> Result<Vec<Answer<'n>>, Failure> {
         let length = 3 * self.claims() + self.extra_numbers.iter().sum::<usize>();
-        let Some((&now, answers)) = numbers.split_first().filter(|(_, answers)| answers.len() == length) else {
-            return Err(if numbers.len() == 1 { Failure::TimedOut } else { Failure::unexpected_reply() });
+        let Some((&now, answers)) = numbers
+            .split_first()
+            .filter(|(_, answers)| answers.len() == length)
+        else {
+            return Err(if numbers.len() == 1 {
+                Failure::TimedOut
+            } else {
+                Failure::unexpected_reply()
+            });
         };
-        let (answers, mut extras) = answers.split_at(3 * self.claims());
+        let (answers, mut abuse) = answers.split_at(3 * self.claims());
         let answer = |(&[spent, window_end, outcome], &count): (&[u64; 3], &usize)| {
             let outcome = match outcome {
                 0 => Outcome::Uncharged,
                 1 => Outcome::Charged,
                 _ => Outcome::Exceeded,
             };
-            (Reading { spent, window_end, now }, outcome, extras.split_off(..count).unwrap_or_default())
+            (
+                Reading {
+                    spent,
+                    window_end,
+                    now,
+                },
+                outcome,
+                abuse.split_off(..count).unwrap_or_default(),
+            )
         };
-        Ok(answers.as_chunks().0.iter().zip(&self.extra_numbers).map(answer).collect())
+        Ok(answers
+            .as_chunks()
+            .0
+            .iter()
+            .zip(&self.extra_numbers)
+            .map(answer)
+            .collect())
     }
 }
 
-/// With the numbers for a claim's extras.
+/// With the numbers for a claim's abuse.
 pub(super) type Answer<'n> = (Reading, Outcome, &'n [u64]);
 
 /// A script must name each key that it touches.
@@ -121,19 +163,46 @@ fn side_keys(key: Key, zones: &[Zone]) -> [String; 2] {
 /// Charges the claim's cost, whether or not it fits.
 pub(super) fn overdraw(claim: &StoredClaim, cost: u64, zones: &[Zone]) -> Call {
     let mut requests = Requests::default();
-    let extras = claim.extras.clone().map(|extras| Box::new(StoredExtras { ban: None, ..*extras }));
-    requests.push(std::iter::once(&StoredClaim { cost, needs: 0, dry_run: false, extras, ..*claim }), false, zones);
+    let abuse = claim.abuse.clone().map(|abuse| {
+        Box::new(StoredAbuseCheck {
+            ban: None,
+            ..*abuse
+        })
+    });
+    requests.push(
+        std::iter::once(&StoredClaim {
+            cost,
+            needs: 0,
+            dry_run: false,
+            abuse,
+            ..*claim
+        }),
+        false,
+        zones,
+    );
     requests.call(u64::MAX)
 }
 
 pub(super) fn give_back(claim: &StoredClaim, cost: u64, zones: &[Zone]) -> Call {
-    let Reading { spent, window_end, now } = claim.reading_after();
-    let values = claim.extras.iter().flat_map(|extras| extras.values.iter().flatten());
-    let new: Vec<_> = values.filter(|(_, is_new)| *is_new).map(|(id, _)| format!("{id:x}")).collect();
+    let Reading {
+        spent,
+        window_end,
+        now,
+    } = claim.reading_after();
+    let values = claim
+        .abuse
+        .iter()
+        .flat_map(|abuse| abuse.values.iter().flatten());
+    let new: Vec<_> = values
+        .filter(|(_, is_new)| *is_new)
+        .map(|(id, _)| format!("{id:x}"))
+        .collect();
     let [_, of_values] = side_keys(claim.key, zones);
     let keys = [claim.key.name(zones), of_values];
     let call = Call::new(&SCRIPT, &keys[..1 + new.len().min(1)]).arg("give_back");
-    call.arg(&[cost, spent, now, window_end]).arg(packed(claim)).arg(new)
+    call.arg(&[cost, spent, now, window_end])
+        .arg(packed(claim))
+        .arg(new)
 }
 
 pub(super) fn carry(key: Key, taken: Taken, has_plans: bool, token: u64, zones: &[Zone]) -> Call {
@@ -149,8 +218,15 @@ pub(super) fn carry(key: Key, taken: Taken, has_plans: bool, token: u64, zones: 
     } else {
         "one"
     };
-    let keys = [key.name(zones), crate::key(key.id, &zones[key.zone].name, &format!("carried:{token:x}"))];
-    Call::new(&SCRIPT, &keys).arg("carry").arg(&counter).arg(taken.period).arg(layout)
+    let keys = [
+        key.name(zones),
+        crate::key(key.id, &zones[key.zone].name, &format!("carried:{token:x}")),
+    ];
+    Call::new(&SCRIPT, &keys)
+        .arg("carry")
+        .arg(&counter)
+        .arg(taken.period)
+        .arg(layout)
 }
 
 /// What a lease's holder reports and asks for, in requests.
@@ -166,14 +242,29 @@ pub(super) struct Renewal {
 }
 
 pub(super) fn lease(holder: u64, renewal: Renewal, claim: &StoredClaim, zones: &[Zone]) -> Call {
-    let Renewal { used, kept, needed, wanted } = renewal;
-    call("lease", claim.key, zones).arg(format!("{holder:x}")).arg(&[used, kept, needed, wanted]).arg(packed(claim))
+    let Renewal {
+        used,
+        kept,
+        needed,
+        wanted,
+    } = renewal;
+    call("lease", claim.key, zones)
+        .arg(format!("{holder:x}"))
+        .arg(&[used, kept, needed, wanted])
+        .arg(packed(claim))
 }
 
 /// A reading that leaves this lease out, and the lease's new size.
 pub(super) fn read_lease(reply: Value) -> Result<(Reading, u64), Failure> {
     let [now, spent, window_end, granted] = from_redis_value(reply)?;
-    Ok((Reading { spent, window_end, now }, granted))
+    Ok((
+        Reading {
+            spent,
+            window_end,
+            now,
+        },
+        granted,
+    ))
 }
 
 pub(super) fn hold(key: Key, slots: &[String], zones: &[Zone]) -> Call {
@@ -186,18 +277,26 @@ pub(super) fn release(key: Key, slot: &str, zones: &[Zone]) -> Call {
 
 pub(super) fn forgive(key: Key, deadline: u64, zones: &[Zone]) -> Call {
     let [ban, values] = side_keys(key, zones);
-    Call::new(&SCRIPT, &[key.name(zones), ban, values]).arg("forgive").arg(deadline)
+    Call::new(&SCRIPT, &[key.name(zones), ban, values])
+        .arg("forgive")
+        .arg(deadline)
 }
 
 pub(super) fn look_up(key: Key, zones: &[Zone]) -> Call {
-    call("look_up", key, zones).arg(if zones[key.zone].slides { "sliding" } else { zones[key.zone].kind.name() })
+    call("look_up", key, zones).arg(if zones[key.zone].slides {
+        "sliding"
+    } else {
+        zones[key.zone].kind.name()
+    })
 }
 
 pub(super) fn read_entry(reply: Value, kind: Kind) -> Result<Option<Entry>, Failure> {
     let [spent, end, drain, unit]: [u64; 4] = from_redis_value(reply)?;
     Ok(match kind {
         _ if spent == 0 => None,
-        Kind::Rate => Pace::from_bits(drain << 48 | unit).map(|pace| Entry::Rate { pace, debt: spent }),
+        Kind::Rate => {
+            Pace::from_bits(drain << 48 | unit).map(|pace| Entry::Rate { pace, debt: spent })
+        }
         Kind::Quota => Some(Entry::Quota { count: spent, end }),
         Kind::Concurrency => Some(Entry::InFlight(spent)),
     })

@@ -1,8 +1,9 @@
-//! The concurrency slots that this worker holds. In the store they lapse unless they are held again.
+//! The concurrency slots that this worker holds. In the store they lapse unless they are held
+//! again.
 
 use super::claim::{Key, StoredClaim};
 use super::{Limits, script};
-use limit_id_engine::clock::SECOND;
+use limit_id_limiter::clock::SECOND;
 use std::collections::HashMap;
 use std::rc::Rc;
 
@@ -31,46 +32,79 @@ pub(super) struct Slots {
 
 impl Limits {
     pub(super) fn keep_slot(&self, claim: &StoredClaim) {
-        self.slots
-            .borrow_mut()
-            .held
-            .insert(claim.receipt, Slot { key: claim.key, cost: claim.cost, since: self.now() });
+        self.slots.borrow_mut().held.insert(
+            claim.receipt,
+            Slot {
+                key: claim.key,
+                cost: claim.cost,
+                since: self.now(),
+            },
+        );
     }
 
     /// Harmless for a slot that the store never gave.
     pub(super) fn release_slot(self: &Rc<Self>, claim: &StoredClaim) {
         self.slots.borrow_mut().held.remove(&claim.receipt);
-        self.send_release(claim.receipt, Slot { key: claim.key, cost: claim.cost, since: self.now() });
+        self.send_release(
+            claim.receipt,
+            Slot {
+                key: claim.key,
+                cost: claim.cost,
+                since: self.now(),
+            },
+        );
     }
 
     pub(super) fn release_all_slots(self: &Rc<Self>) {
         let Slots { held, unreleased } = self.slots.take();
-        held.into_iter().chain(unreleased).for_each(|(token, slot)| self.send_release(token, slot));
+        held.into_iter()
+            .chain(unreleased)
+            .for_each(|(token, slot)| self.send_release(token, slot));
     }
 
     fn send_release(self: &Rc<Self>, token: u64, slot: Slot) {
         let call = script::release(slot.key, &script::slot_name(token, slot.cost), &self.zones);
         let limits = Rc::clone(self);
-        let try_later = move |limits: &Self| _ = limits.slots.borrow_mut().unreleased.insert(token, slot);
-        let sent = self.run(slot.key, call, move |reply| reply.map_or_else(|_| try_later(&limits), drop));
+        let try_later =
+            move |limits: &Self| _ = limits.slots.borrow_mut().unreleased.insert(token, slot);
+        let sent = self.run(slot.key, call, move |reply| {
+            reply.map_or_else(|_| try_later(&limits), drop)
+        });
         sent.unwrap_or_else(|_| try_later(self));
     }
 
     pub(super) fn tend_slots(self: &Rc<Self>) {
         let (now, mut slots) = (self.now(), self.slots.borrow_mut());
-        slots.unreleased.retain(|_, slot| now.saturating_sub(slot.since) < RELEASE_PATIENCE);
-        let reachable = slots.unreleased.extract_if(|_, slot| !self.is_down(slot.key));
+        slots
+            .unreleased
+            .retain(|_, slot| now.saturating_sub(slot.since) < RELEASE_PATIENCE);
+        let reachable = slots
+            .unreleased
+            .extract_if(|_, slot| !self.is_down(slot.key));
         let releases: Vec<(u64, Slot)> = reachable.take(MAX_CALLS_PER_TICK).collect();
 
         let mut heartbeats: HashMap<Key, Vec<String>> = HashMap::new();
-        let is_due = |slot: &Slot| now.saturating_sub(slot.since) >= HEARTBEAT && !self.is_down(slot.key);
-        for (&token, slot) in slots.held.iter_mut().filter(|(_, slot)| is_due(slot)).take(MAX_CALLS_PER_TICK) {
+        let is_due =
+            |slot: &Slot| now.saturating_sub(slot.since) >= HEARTBEAT && !self.is_down(slot.key);
+        for (&token, slot) in slots
+            .held
+            .iter_mut()
+            .filter(|(_, slot)| is_due(slot))
+            .take(MAX_CALLS_PER_TICK)
+        {
             slot.since = now;
-            heartbeats.entry(slot.key).or_default().push(script::slot_name(token, slot.cost));
+            heartbeats
+                .entry(slot.key)
+                .or_default()
+                .push(script::slot_name(token, slot.cost));
         }
         drop(slots);
 
-        releases.into_iter().for_each(|(token, slot)| self.send_release(token, slot));
-        heartbeats.into_iter().for_each(|(key, names)| self.tell(key, script::hold(key, &names, &self.zones)));
+        releases
+            .into_iter()
+            .for_each(|(token, slot)| self.send_release(token, slot));
+        heartbeats
+            .into_iter()
+            .for_each(|(key, names)| self.tell(key, script::hold(key, &names, &self.zones)));
     }
 }

@@ -1,5 +1,5 @@
-//! A cluster: a [`Server`] for each master, and the map of their slots. The `redis` crate's own client
-//! sends a call again after a broken connection, which would charge a request twice.
+//! A cluster: a [`Server`] for each master, and the map of their slots. The `redis` crate's own
+//! client sends a call again after a broken connection, which would charge a request twice.
 
 use super::Health;
 use super::connection::{Connection, within};
@@ -52,12 +52,23 @@ pub(super) struct Cluster {
 impl Cluster {
     pub fn new(endpoint: Rc<Endpoint>, report: impl Fn(Health) + 'static) -> Self {
         let (ranges, shards, is_stale) = (RefCell::default(), RefCell::default(), Notify::new());
-        Self { endpoint, ranges, starting: Semaphore::new(0), shards, is_stale, report: Box::new(report) }
+        Self {
+            endpoint,
+            ranges,
+            starting: Semaphore::new(0),
+            shards,
+            is_stale,
+            report: Box::new(report),
+        }
     }
 
     pub async fn run(self: &Rc<Self>, call: &Call) -> Result<Value, Failure> {
         let _ = self.starting.acquire().await;
-        let (mut node, mut is_asked) = (self.master_of(slot(call.first_key())).ok_or(Failure::Down)?, false);
+        let (mut node, mut is_asked) = (
+            self.master_of(slot(call.first_key()))
+                .ok_or(Failure::Down)?,
+            false,
+        );
         for _ in 0..MAX_REDIRECTS {
             let error = match self.server(&node).run(call, is_asked).await? {
                 Ok(reply) => return Ok(reply),
@@ -65,10 +76,16 @@ impl Cluster {
             };
             self.is_stale.notify_one();
             // Each of these says that the call has not run.
-            match error.redirect_node().and_then(|(address, _)| address.rsplit_once(':')) {
+            match error
+                .redirect_node()
+                .and_then(|(address, _)| address.rsplit_once(':'))
+            {
                 Some((host, port)) => {
                     let port = port.parse().map_err(|_| Failure::unexpected_reply())?;
-                    (node, is_asked) = (((announced(host, &node.0), port), None), error.code() == Some("ASK"));
+                    (node, is_asked) = (
+                        ((announced(host, &node.0), port), None),
+                        error.code() == Some("ASK"),
+                    );
                 }
                 None if error.code() == Some("TRYAGAIN") => sleep(MIN_PROBE_INTERVAL / 5).await,
                 None => return Err(error.into()),
@@ -85,33 +102,71 @@ impl Cluster {
 
     fn server(self: &Rc<Self>, node: &Node) -> Rc<Server> {
         let start = || {
-            let (server, cluster, host) =
-                (Rc::new(Server::new(self.endpoint.timeout)), Rc::clone(self), node.0.clone());
-            let (watched, dialer) = (Rc::clone(&server), Dialer::new(&self.endpoint, Some(node.clone())));
+            let (server, cluster, host) = (
+                Rc::new(Server::new(self.endpoint.timeout)),
+                Rc::clone(self),
+                node.0.clone(),
+            );
+            let (watched, dialer) = (
+                Rc::clone(&server),
+                Dialer::new(&self.endpoint, Some(node.clone())),
+            );
             let report = move |health| {
-                cluster.shards.borrow_mut().entry(host.clone()).and_modify(|shard| shard.health = Some(health));
+                cluster
+                    .shards
+                    .borrow_mut()
+                    .entry(host.clone())
+                    .and_modify(|shard| shard.health = Some(health));
                 cluster.report_health();
             };
-            let watcher = spawn_local(async move { watched.keep_connected(dialer, report).await }).abort_handle();
-            Shard { server, health: None, watcher }
+            let watcher = spawn_local(async move { watched.keep_connected(dialer, report).await })
+                .abort_handle();
+            Shard {
+                server,
+                health: None,
+                watcher,
+            }
         };
-        Rc::clone(&self.shards.borrow_mut().entry(node.0.clone()).or_insert_with(start).server)
+        Rc::clone(
+            &self
+                .shards
+                .borrow_mut()
+                .entry(node.0.clone())
+                .or_insert_with(start)
+                .server,
+        )
     }
 
     fn report_health(&self) {
         let (ranges, shards) = (self.ranges.borrow(), self.shards.borrow());
         let health_of = |range: &Range| shards.get(&range.master.0)?.health.clone();
-        let Some(healths) = ranges.iter().map(health_of).collect::<Option<Vec<_>>>() else { return };
-        let fault =
-            ranges.iter().zip(&healths).find_map(|(Range { master: ((host, port), _), .. }, health)| match health {
+        let Some(healths) = ranges.iter().map(health_of).collect::<Option<Vec<_>>>() else {
+            return;
+        };
+        let fault = ranges.iter().zip(&healths).find_map(
+            |(
+                Range {
+                    master: ((host, port), _),
+                    ..
+                },
+                health,
+            )| match health {
                 Health::Down(why) => Some(format!("the shard {host}:{port}: {why}")),
                 _ => None,
-            });
-        let is_covered = ranges.iter().map(|range| range.slots.len()).sum::<usize>() >= SLOTS.into();
+            },
+        );
+        let is_covered =
+            ranges.iter().map(|range| range.slots.len()).sum::<usize>() >= SLOTS.into();
         let fault = fault.or_else(|| (!is_covered).then(|| "some slots have no master".to_owned()));
         (self.report)(match fault.map(Failure::Error) {
             None => Health::Up { is_sharded: true },
-            Some(fault) if healths.iter().all(|health| matches!(health, Health::Down(_))) => Health::Down(fault),
+            Some(fault)
+                if healths
+                    .iter()
+                    .all(|health| matches!(health, Health::Down(_))) =>
+            {
+                Health::Down(fault)
+            }
             Some(fault) => Health::Partial(fault),
         });
     }
@@ -119,13 +174,18 @@ impl Cluster {
     /// Asks the masters in turn, and all known nodes at once when that fails.
     pub async fn keep_mapped(self: Rc<Self>) {
         for turn in 0_usize.. {
-            let up = |(host, shard): (&Host, &Shard)| Some((host.clone(), shard.server.connection()?));
+            let up =
+                |(host, shard): (&Host, &Shard)| Some((host.clone(), shard.server.connection()?));
             let up: Vec<_> = self.shards.borrow().iter().filter_map(up).collect();
             let mut ranges = Err(Failure::Down);
             if let Some((host, connection)) = up.get(turn % up.len().max(1)) {
                 ranges = within(CONNECT_TIMEOUT, ask_for_ranges(connection, host)).await;
             }
-            match if ranges.is_ok() { ranges } else { self.ask_any_node().await } {
+            match if ranges.is_ok() {
+                ranges
+            } else {
+                self.ask_any_node().await
+            } {
                 Ok(ranges) => self.adopt(ranges),
                 Err(failure) if self.shards.borrow().is_empty() => {
                     (self.report)(Health::Down(failure));
@@ -135,38 +195,68 @@ impl Cluster {
             self.starting.add_permits(1);
             sleep(MIN_PROBE_INTERVAL).await;
             let is_whole = !up.is_empty() && up.len() == self.shards.borrow().len();
-            let _ = timeout(if is_whole { PROBE_INTERVAL } else { RECONNECT_INTERVAL }, self.is_stale.notified()).await;
+            let _ = timeout(
+                if is_whole {
+                    PROBE_INTERVAL
+                } else {
+                    RECONNECT_INTERVAL
+                },
+                self.is_stale.notified(),
+            )
+            .await;
         }
     }
 
     async fn ask_any_node(&self) -> Result<Vec<Range>, Failure> {
-        let mut nodes: Vec<Node> = self.endpoint.url.hosts.iter().map(|host| (host.clone(), None)).collect();
+        let mut nodes: Vec<Node> = self
+            .endpoint
+            .url
+            .hosts
+            .iter()
+            .map(|host| (host.clone(), None))
+            .collect();
         for range in self.ranges.borrow().iter() {
             nodes.extend(range.replicas.iter().chain([&range.master]).cloned());
         }
         nodes.sort();
         nodes.dedup();
         let ask = async |node: Node| {
-            let connection = Dialer::new(&self.endpoint, Some(node.clone())).connect().await?;
+            let connection = Dialer::new(&self.endpoint, Some(node.clone()))
+                .connect()
+                .await?;
             ask_for_ranges(&connection, &node.0).await
         };
-        Ok(select_ok(nodes.into_iter().map(|node| Box::pin(within(2 * CONNECT_TIMEOUT, ask(node))))).await?.0)
+        Ok(select_ok(
+            nodes
+                .into_iter()
+                .map(|node| Box::pin(within(2 * CONNECT_TIMEOUT, ask(node)))),
+        )
+        .await?
+        .0)
     }
 
     fn adopt(self: &Rc<Self>, ranges: Vec<Range>) {
         for Range { master, .. } in &ranges {
             let is_served = |key: &String| {
                 let slot = slot(key.as_bytes());
-                ranges.iter().any(|range| range.master == *master && range.slots.contains(&slot))
+                ranges
+                    .iter()
+                    .any(|range| range.master == *master && range.slots.contains(&slot))
             };
             let server = self.server(master);
             if !is_served(&server.probe_key.borrow()) {
-                server.probe_key.replace((0..1 << 17).map(probe_key).find(is_served).unwrap_or_default());
+                server.probe_key.replace(
+                    (0..1 << 17)
+                        .map(probe_key)
+                        .find(is_served)
+                        .unwrap_or_default(),
+                );
             }
         }
         self.shards.borrow_mut().retain(|host, shard| {
             // Beside this map and its watcher, only a call holds a server.
-            let is_needed = Rc::strong_count(&shard.server) > 2 || ranges.iter().any(|range| range.master.0 == *host);
+            let is_needed = Rc::strong_count(&shard.server) > 2
+                || ranges.iter().any(|range| range.master.0 == *host);
             if !is_needed {
                 shard.watcher.abort();
             }
@@ -179,27 +269,55 @@ impl Cluster {
 
 async fn ask_for_ranges(connection: &Connection, asked: &Host) -> Result<Vec<Range>, Failure> {
     let node = |value: &Value| {
-        let [host, port, rest @ ..] = value.as_sequence()? else { return None };
+        let [host, port, rest @ ..] = value.as_sequence()? else {
+            return None;
+        };
         let host: Option<String> = from_redis_value(host.clone()).ok()?;
-        let details =
-            rest.get(1).and_then(|details| from_redis_value::<BTreeMap<String, String>>(details.clone()).ok());
-        let address = (announced(&host.unwrap_or_default(), asked), from_redis_value(port.clone()).ok()?);
-        Some((address, details.and_then(|mut details| details.remove("hostname"))))
+        let details = rest
+            .get(1)
+            .and_then(|details| from_redis_value::<BTreeMap<String, String>>(details.clone()).ok());
+        let address = (
+            announced(&host.unwrap_or_default(), asked),
+            from_redis_value(port.clone()).ok()?,
+        );
+        Some((
+            address,
+            details.and_then(|mut details| details.remove("hostname")),
+        ))
     };
     let range = |row: Vec<Value>| {
-        let [Value::Int(first), Value::Int(last), master, replicas @ ..] = &row[..] else { return None };
+        let [Value::Int(first), Value::Int(last), master, replicas @ ..] = &row[..] else {
+            return None;
+        };
         let slots = u16::try_from(*first).ok()?..=u16::try_from(*last).ok()?;
-        Some(Range { slots, master: node(master)?, replicas: replicas.iter().filter_map(node).collect() })
+        Some(Range {
+            slots,
+            master: node(master)?,
+            replicas: replicas.iter().filter_map(node).collect(),
+        })
     };
     let rows: Vec<Vec<Value>> = connection.send(cmd("CLUSTER").arg("SLOTS")).await?;
-    let mut ranges = rows.into_iter().map(range).collect::<Option<Vec<_>>>().ok_or_else(Failure::unexpected_reply)?;
+    let mut ranges = rows
+        .into_iter()
+        .map(range)
+        .collect::<Option<Vec<_>>>()
+        .ok_or_else(Failure::unexpected_reply)?;
     ranges.sort_by_key(|range| *range.slots.start());
-    if ranges.is_empty() { Err(Failure::Error("no slot has a master".to_owned())) } else { Ok(ranges) }
+    if ranges.is_empty() {
+        Err(Failure::Error("no slot has a master".to_owned()))
+    } else {
+        Ok(ranges)
+    }
 }
 
 /// A node that names no host means the one by which it was reached.
 fn announced(host: &str, (reached, _): &Host) -> String {
-    if matches!(host, "" | "0.0.0.0" | "::") { reached } else { host.trim_matches(['[', ']']) }.to_owned()
+    if matches!(host, "" | "0.0.0.0" | "::") {
+        reached
+    } else {
+        host.trim_matches(['[', ']'])
+    }
+    .to_owned()
 }
 
 /// For this module's keys, whose first braces are a hash tag.

@@ -25,7 +25,10 @@ impl Connection {
         if is_asked {
             let mut both = pipe();
             both.cmd("ASKING").add_command(call.by_source());
-            let replies = both.ignore_errors().query_async::<Vec<Value>>(&mut self.0.clone()).await;
+            let replies = both
+                .ignore_errors()
+                .query_async::<Vec<Value>>(&mut self.0.clone())
+                .await;
             return replies?.pop().unwrap_or(Value::Nil).extract_error();
         }
         match self.send(&call.by_digest).await {
@@ -38,36 +41,57 @@ impl Connection {
 
     /// A write, which also finds a replica, a full server and a missing permission.
     pub async fn probe(&self, key: &str) -> RedisResult<()> {
-        self.send(cmd("SET").arg(key).arg(1).arg("PX").arg(1000)).await
+        self.send(cmd("SET").arg(key).arg(1).arg("PX").arg(1000))
+            .await
     }
 
     /// For what the URL calls one server, which may be a proxy or have Cluster turned on.
     pub async fn is_sharded(&self) -> Result<bool, Failure> {
         let random = || getrandom::u64().unwrap_or_default();
         let explain = |error: RedisError| match error.redirect_node() {
-            Some(_) => Failure::Error("it is one node of a Cluster: write redis+cluster:// in its URL".to_owned()),
+            Some(_) => Failure::Error(
+                "it is one node of a Cluster: write redis+cluster:// in its URL".to_owned(),
+            ),
             None => error.into(),
         };
-        if self.keeps_together(|| probe_key(random())).await.map_err(explain)? {
+        if self
+            .keeps_together(|| probe_key(random()))
+            .await
+            .map_err(explain)?
+        {
             return Ok(false);
         }
         let tag = random();
-        if self.keeps_together(|| probe_key(format!("{{{tag}}}:{}", random()))).await.map_err(explain)? {
+        if self
+            .keeps_together(|| probe_key(format!("{{{tag}}}:{}", random())))
+            .await
+            .map_err(explain)?
+        {
             return Ok(true);
         }
         Err(Failure::Error(
-            "it is a proxy that shards keys and ignores {hash tags}: turn those on in the proxy".to_owned(),
+            "it is a proxy that shards keys and ignores {hash tags}: turn those on in the proxy"
+                .to_owned(),
         ))
     }
 
     /// Whether each key that one script writes is found by its own name.
     async fn keeps_together(&self, new_key: impl Fn() -> String) -> RedisResult<bool> {
         let keys: Vec<String> = (0..SAMPLE_KEYS).map(|_| new_key()).collect();
-        match self.send::<()>(cmd("EVAL").arg(WRITE_ALL).arg(keys.len()).arg(&keys)).await {
-            Err(error) if error.kind() != ErrorKind::Server(ServerErrorKind::CrossSlot) => return Err(error),
+        match self
+            .send::<()>(cmd("EVAL").arg(WRITE_ALL).arg(keys.len()).arg(&keys))
+            .await
+        {
+            Err(error) if error.kind() != ErrorKind::Server(ServerErrorKind::CrossSlot) => {
+                return Err(error);
+            }
             _ => {}
         }
-        let found = try_join_all(keys.iter().map(async |key| self.send::<bool>(cmd("DEL").arg(key)).await)).await?;
+        let found = try_join_all(
+            keys.iter()
+                .map(async |key| self.send::<bool>(cmd("DEL").arg(key)).await),
+        )
+        .await?;
         Ok(found.into_iter().all(|is_found| is_found))
     }
 }
@@ -76,5 +100,7 @@ pub(super) async fn within<T, E: Into<Failure>>(
     limit: Duration,
     work: impl Future<Output = Result<T, E>>,
 ) -> Result<T, Failure> {
-    timeout(limit, work).await.map_or(Err(Failure::TimedOut), |result| result.map_err(E::into))
+    timeout(limit, work)
+        .await
+        .map_or(Err(Failure::TimedOut), |result| result.map_err(E::into))
 }

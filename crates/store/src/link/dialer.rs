@@ -8,8 +8,8 @@ use redis::aio::MultiplexedConnection;
 use redis::io::AsyncDNSResolver;
 use redis::io::tcp::TcpSettings;
 use redis::{
-    AsyncConnectionConfig, Client, ClientTlsConfig, ConnectionAddr, IntoConnectionInfo, RedisConnectionInfo,
-    RedisFuture, RedisResult, TlsCertificates, cmd,
+    AsyncConnectionConfig, Client, ClientTlsConfig, ConnectionAddr, IntoConnectionInfo,
+    RedisConnectionInfo, RedisFuture, RedisResult, TlsCertificates, cmd,
 };
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
@@ -43,7 +43,11 @@ impl AsyncDNSResolver for Pinned {
 
 impl Dialer {
     pub fn new(endpoint: &Rc<Endpoint>, node: Option<(Host, Option<String>)>) -> Self {
-        Self { endpoint: Rc::clone(endpoint), node, informant: None }
+        Self {
+            endpoint: Rc::clone(endpoint),
+            node,
+            informant: None,
+        }
     }
 
     pub fn is_for_cluster(&self) -> bool {
@@ -62,11 +66,19 @@ impl Dialer {
             Err(error) => Failure::from(error),
         };
         // Clusters and sentinels announce addresses, while certificates bear names.
-        if let (Ok(address), true) = (server.0.parse(), failure.to_string().contains("not valid for name")) {
+        if let (Ok(address), true) = (
+            server.0.parse(),
+            failure.to_string().contains("not valid for name"),
+        ) {
             let named = self.endpoint.url.hosts.iter().map(|(name, _)| name.clone());
-            for name in name.into_iter().chain(named).filter(|name| name.parse::<IpAddr>().is_err()) {
+            for name in name
+                .into_iter()
+                .chain(named)
+                .filter(|name| name.parse::<IpAddr>().is_err())
+            {
                 let config = connection_config().set_dns_resolver(Pinned(address));
-                if let Ok(connection) = self.open_with(&(name, server.1), settings(), &config).await {
+                if let Ok(connection) = self.open_with(&(name, server.1), settings(), &config).await
+                {
                     return Ok(Connection(connection));
                 }
             }
@@ -74,40 +86,58 @@ impl Dialer {
         Err(failure)
     }
 
-    /// After a failover the old master may take writes for some seconds more, so no call would fail.
+    /// After a failover the old master may take writes for some seconds more, so no call would
+    /// fail.
     pub async fn has_master_moved(&mut self) -> bool {
-        let (Topology::Sentinel(name), Some((sentinel, master))) = (&self.endpoint.url.topology, &mut self.informant)
+        let (Topology::Sentinel(name), Some((sentinel, master))) =
+            (&self.endpoint.url.topology, &mut self.informant)
         else {
             return false;
         };
         let (name, known) = (name.clone(), master.clone());
         match timeout(CONNECT_TIMEOUT, ask_for_master(sentinel, &name)).await {
             Ok(Ok(Some(master))) => master != known,
-            _ => self.find_master(&name).await.is_ok_and(|master| master != known),
+            _ => self
+                .find_master(&name)
+                .await
+                .is_ok_and(|master| master != known),
         }
     }
 
     /// Asks all sentinels at once, so that one that hangs costs no time.
     async fn find_master(&mut self, name: &str) -> Result<Host, Failure> {
         let hosts = self.endpoint.url.hosts.iter();
-        let questions = hosts.map(|host| Box::pin(within(CONNECT_TIMEOUT, self.ask_sentinel(host, name))));
+        let questions =
+            hosts.map(|host| Box::pin(within(CONNECT_TIMEOUT, self.ask_sentinel(host, name))));
         let (informant, _) = select_ok(questions).await?;
         Ok(self.informant.insert(informant).1.clone())
     }
 
-    async fn ask_sentinel(&self, host: &Host, name: &str) -> Result<(MultiplexedConnection, Host), Failure> {
+    async fn ask_sentinel(
+        &self,
+        host: &Host,
+        name: &str,
+    ) -> Result<(MultiplexedConnection, Host), Failure> {
         let mut sentinel = self.open(host, anonymous()).await?;
         let mut master = ask_for_master(&mut sentinel, name).await;
         // A sentinel without a password refuses one, so it gets the master's only if it asks.
-        if master.as_ref().is_err_and(|error| error.code() == Some("NOAUTH")) {
+        if master
+            .as_ref()
+            .is_err_and(|error| error.code() == Some("NOAUTH"))
+        {
             sentinel = self.open(host, self.credentials()).await?;
             master = ask_for_master(&mut sentinel, name).await;
         }
-        let master = master?.ok_or_else(|| Failure::Error(format!("the sentinels know no master \"{name}\"")))?;
+        let master = master?
+            .ok_or_else(|| Failure::Error(format!("the sentinels know no master \"{name}\"")))?;
         Ok((sentinel, master))
     }
 
-    async fn open(&self, host: &Host, settings: RedisConnectionInfo) -> RedisResult<MultiplexedConnection> {
+    async fn open(
+        &self,
+        host: &Host,
+        settings: RedisConnectionInfo,
+    ) -> RedisResult<MultiplexedConnection> {
         self.open_with(host, settings, &connection_config()).await
     }
 
@@ -117,27 +147,61 @@ impl Dialer {
         settings: RedisConnectionInfo,
         config: &AsyncConnectionConfig,
     ) -> RedisResult<MultiplexedConnection> {
-        let Endpoint { url, authorities, identity, .. } = &*self.endpoint;
+        let Endpoint {
+            url,
+            authorities,
+            identity,
+            ..
+        } = &*self.endpoint;
         let address = if url.uses_tls {
-            ConnectionAddr::TcpTls { host: host.clone(), port: *port, insecure: false, tls_params: None }
+            ConnectionAddr::TcpTls {
+                host: host.clone(),
+                port: *port,
+                insecure: false,
+                tls_params: None,
+            }
         } else {
             ConnectionAddr::Tcp(host.clone(), *port)
         };
         let without_delay = TcpSettings::default().set_nodelay(true);
-        let info = address.into_connection_info()?.set_redis_settings(settings).set_tcp_settings(without_delay);
+        let info = address
+            .into_connection_info()?
+            .set_redis_settings(settings)
+            .set_tcp_settings(without_delay);
         let client = if authorities.is_some() || identity.is_some() {
-            let client_tls =
-                identity.clone().map(|(client_cert, client_key)| ClientTlsConfig { client_cert, client_key });
-            Client::build_with_tls(info, TlsCertificates { client_tls, root_cert: authorities.clone() })?
+            let client_tls = identity
+                .clone()
+                .map(|(client_cert, client_key)| ClientTlsConfig {
+                    client_cert,
+                    client_key,
+                });
+            Client::build_with_tls(
+                info,
+                TlsCertificates {
+                    client_tls,
+                    root_cert: authorities.clone(),
+                },
+            )?
         } else {
             Client::open(info)?
         };
-        client.get_multiplexed_async_connection_with_config(config).await
+        client
+            .get_multiplexed_async_connection_with_config(config)
+            .await
     }
 
     fn credentials(&self) -> RedisConnectionInfo {
-        let settings = self.endpoint.url.user.iter().fold(anonymous(), RedisConnectionInfo::set_username);
-        self.endpoint.url.password.iter().fold(settings, RedisConnectionInfo::set_password)
+        let settings = self
+            .endpoint
+            .url
+            .user
+            .iter()
+            .fold(anonymous(), RedisConnectionInfo::set_username);
+        self.endpoint
+            .url
+            .password
+            .iter()
+            .fold(settings, RedisConnectionInfo::set_password)
     }
 }
 
@@ -152,6 +216,13 @@ fn anonymous() -> RedisConnectionInfo {
     RedisConnectionInfo::default().set_skip_set_lib_name()
 }
 
-async fn ask_for_master(sentinel: &mut MultiplexedConnection, name: &str) -> RedisResult<Option<Host>> {
-    cmd("SENTINEL").arg("get-master-addr-by-name").arg(name).query_async(sentinel).await
+async fn ask_for_master(
+    sentinel: &mut MultiplexedConnection,
+    name: &str,
+) -> RedisResult<Option<Host>> {
+    cmd("SENTINEL")
+        .arg("get-master-addr-by-name")
+        .arg(name)
+        .query_async(sentinel)
+        .await
 }

@@ -20,7 +20,8 @@ pub(super) struct Server {
     /// In a cluster, one that this node serves.
     pub probe_key: RefCell<String>,
     connection: RefCell<Option<Connection>>,
-    /// Gets a permit once the first attempt to connect has ended. Calls wait for that, and keep their order.
+    /// Gets a permit once the first attempt to connect has ended. Calls wait for that, and keep
+    /// their order.
     starting: Semaphore,
     trouble: Notify,
     timeout: Duration,
@@ -29,14 +30,25 @@ pub(super) struct Server {
 impl Server {
     pub fn new(timeout: Duration) -> Self {
         let (probe_key, connection) = (probe_key(0).into(), RefCell::new(None));
-        Self { probe_key, connection, starting: Semaphore::new(0), trouble: Notify::new(), timeout }
+        Self {
+            probe_key,
+            connection,
+            starting: Semaphore::new(0),
+            trouble: Notify::new(),
+            timeout,
+        }
     }
 
     /// The inner result is the server's own.
     pub async fn run(&self, call: &Call, is_asked: bool) -> Result<RedisResult<Value>, Failure> {
         let reply = within(self.timeout, async {
             let _ = self.starting.acquire().await;
-            Ok::<_, Failure>(self.connection().ok_or(Failure::Down)?.run(call, is_asked).await)
+            Ok::<_, Failure>(
+                self.connection()
+                    .ok_or(Failure::Down)?
+                    .run(call, is_asked)
+                    .await,
+            )
         });
         let reply = reply.await;
         if !matches!(reply, Ok(Ok(_)) | Err(Failure::Down)) {
@@ -72,13 +84,17 @@ impl Server {
         // Finding the server and connecting to it may each meet one that hangs.
         let connection = within(3 * CONNECT_TIMEOUT, dialer.connect()).await?;
         self.probe(&connection).await?;
-        let is_sharded = dialer.is_for_cluster() || within(4 * self.timeout, connection.is_sharded()).await?;
+        let is_sharded =
+            dialer.is_for_cluster() || within(4 * self.timeout, connection.is_sharded()).await?;
         Ok((connection, is_sharded))
     }
 
     async fn probe(&self, connection: &Connection) -> Result<(), Failure> {
         let key = self.probe_key.borrow().clone();
-        match timeout(self.timeout, connection.probe(&key)).await.map_err(|_| Failure::TimedOut)? {
+        match timeout(self.timeout, connection.probe(&key))
+            .await
+            .map_err(|_| Failure::TimedOut)?
+        {
             // A node whose slot has moved is in good health.
             Err(error) if error.redirect_node().is_none() => Err(error.into()),
             _ => Ok(()),
@@ -88,7 +104,9 @@ impl Server {
     /// Returns at the second failure in a row, of a call or a probe.
     async fn watch(&self, dialer: &mut Dialer, connection: &Connection) -> Failure {
         loop {
-            let call_failed = timeout(PROBE_INTERVAL, self.trouble.notified()).await.is_ok();
+            let call_failed = timeout(PROBE_INTERVAL, self.trouble.notified())
+                .await
+                .is_ok();
             let mut health = self.probe(connection).await;
             if health.is_err() && !call_failed {
                 health = self.probe(connection).await;

@@ -13,20 +13,34 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 use tokio::task::{LocalSet, spawn_local};
 
-pub(super) fn start(endpoints: Vec<Endpoint>, inbox: Arc<Inbox>) -> std::io::Result<mpsc::UnboundedSender<Job>> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+pub(super) fn start(
+    endpoints: Vec<Endpoint>,
+    inbox: Arc<Inbox>,
+) -> std::io::Result<mpsc::UnboundedSender<Job>> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     // `Link` bounds what it sends.
     let (sender, jobs) = mpsc::unbounded_channel();
-    std::thread::Builder::new().name("limit_id store".to_owned()).spawn(move || {
-        LocalSet::new().block_on(&runtime, serve(endpoints, inbox, jobs));
-        // A name lookup may hang.
-        runtime.shutdown_background();
-    })?;
+    std::thread::Builder::new()
+        .name("limit_id store".to_owned())
+        .spawn(move || {
+            LocalSet::new().block_on(&runtime, serve(endpoints, inbox, jobs));
+            // A name lookup may hang.
+            runtime.shutdown_background();
+        })?;
     Ok(sender)
 }
 
-async fn serve(endpoints: Vec<Endpoint>, inbox: Arc<Inbox>, mut jobs: mpsc::UnboundedReceiver<Job>) {
-    let outbox = Rc::new(Outbox { messages: RefCell::default(), inbox });
+async fn serve(
+    endpoints: Vec<Endpoint>,
+    inbox: Arc<Inbox>,
+    mut jobs: mpsc::UnboundedReceiver<Job>,
+) {
+    let outbox = Rc::new(Outbox {
+        messages: RefCell::default(),
+        inbox,
+    });
     let start = |(store, endpoint)| {
         let (outbox, reported) = (Rc::clone(&outbox), RefCell::new(None));
         Store::start(Rc::new(endpoint), move |health| {
@@ -36,9 +50,19 @@ async fn serve(endpoints: Vec<Endpoint>, inbox: Arc<Inbox>, mut jobs: mpsc::Unbo
         })
     };
     let stores: Vec<Store> = endpoints.into_iter().enumerate().map(start).collect();
-    while let Some(Job { store, number, call }) = jobs.recv().await {
+    while let Some(Job {
+        store,
+        number,
+        call,
+    }) = jobs.recv().await
+    {
         let (store, outbox) = (stores[store].clone(), Rc::clone(&outbox));
-        spawn_local(async move { outbox.send(Message::Reply { number, reply: store.run(&call).await }) });
+        spawn_local(async move {
+            outbox.send(Message::Reply {
+                number,
+                reply: store.run(&call).await,
+            })
+        });
     }
 }
 
@@ -74,7 +98,11 @@ impl Store {
         }
         let server = Rc::new(Server::new(endpoint.timeout));
         let watched = Rc::clone(&server);
-        spawn_local(async move { watched.keep_connected(Dialer::new(&endpoint, None), report).await });
+        spawn_local(async move {
+            watched
+                .keep_connected(Dialer::new(&endpoint, None), report)
+                .await
+        });
         Self::Server(server)
     }
 

@@ -15,8 +15,13 @@ pub fn serve(ledger: &SharedLedger, request: &Received) -> Reply {
         return Reply::ok().header("X-User", header("X-Who"));
     }
     // Without their points, `$msec` and `$request_time` are milliseconds.
-    let served: Vec<u64> = header("X-Served").split(' ').map(|word| word.replace('.', "").parse().unwrap()).collect();
-    let [worker, generation, proxied_at, age] = served[..] else { panic!("X-Served is {served:?}") };
+    let served: Vec<u64> = header("X-Served")
+        .split(' ')
+        .map(|word| word.replace('.', "").parse().unwrap())
+        .collect();
+    let [worker, generation, proxied_at, age] = served[..] else {
+        panic!("X-Served is {served:?}")
+    };
     let number = header("X-Ticket").parse().unwrap();
     let ticket = ledger.lock().tickets[number];
     ledger.lock().arrivals.push(Arrival {
@@ -31,7 +36,11 @@ pub fn serve(ledger: &SharedLedger, request: &Received) -> Reply {
     if request.path.ends_with("/completions") {
         let usage = json!({ "choices": [], "usage": { "prompt_tokens": 1, "completion_tokens": ticket.settled } });
         let events = format!("id: {number}\n\ndata: {usage}\n\ndata: [DONE]\n\n");
-        return Reply::status(ticket.status).header("Content-Type", "text/event-stream").body(events);
+        return Reply::status(ticket.status)
+            .header("Content-Type", "text/event-stream")
+            .body(events);
     }
-    Reply::status(ticket.status).header("X-Settle", &ticket.settled.to_string()).body(number.to_string())
+    Reply::status(ticket.status)
+        .header("X-Settle", &ticket.settled.to_string())
+        .body(number.to_string())
 }

@@ -19,7 +19,11 @@ pub struct Generation {
 }
 
 impl Generation {
-    pub const FIRST: Self = Self { number: 0, size: 3, limit: 10 };
+    pub const FIRST: Self = Self {
+        number: 0,
+        size: 3,
+        limit: 10,
+    };
     pub const SIZES: [u64; 3] = [3, 4, 5];
     pub const LIMITS: [u64; 3] = [10, 5, 15];
 }
@@ -46,9 +50,14 @@ pub fn build(setting: Setting, generation: Generation, redis: &Redis) -> Config 
         Setting::Memory => ("unix:%dir%/application.sock", "30s", "public_keys"),
     };
     let (url, number, public_keys) = (redis.url(), generation.number, token::PUBLIC_KEYS);
-    let zones: String = FEATURES.iter().map(|feature| format!("{}\n", feature.http)).collect();
-    let locations: String =
-        FEATURES.iter().map(|feature| format!("location /{}/ {{ {} }}\n", feature.name, feature.location)).collect();
+    let zones: String = FEATURES
+        .iter()
+        .map(|feature| format!("{}\n", feature.http))
+        .collect();
+    let locations: String = FEATURES
+        .iter()
+        .map(|feature| format!("location /{}/ {{ {} }}\n", feature.name, feature.location))
+        .collect();
     let http = format!(
         r#"limit_id_secret %dir%/secret;
            limit_id_store strict  {url} timeout={timeout} on_error=deny;
@@ -82,11 +91,15 @@ pub fn build(setting: Setting, generation: Generation, redis: &Redis) -> Config 
                return 200 ok;
            }}"#
     );
-    let http =
-        http.replace("%size%", &format!("{}m", generation.size)).replace("%limit%", &generation.limit.to_string());
-    let config =
-        Config::new(http.replace("%provider%", provider)).workers(2).file("secret", "the secret of one soak\n");
-    config.file("keys", token::KEYS).file("public_keys", public_keys)
+    let http = http
+        .replace("%size%", &format!("{}m", generation.size))
+        .replace("%limit%", &generation.limit.to_string());
+    let config = Config::new(http.replace("%provider%", provider))
+        .workers(2)
+        .file("secret", "the secret of one soak\n");
+    config
+        .file("keys", token::KEYS)
+        .file("public_keys", public_keys)
 }
 
 /// For the flood. They are small, so that fresh keys keep them full.

@@ -22,7 +22,8 @@ pub struct Faults<'a> {
 }
 
 impl Faults<'_> {
-    /// Goes in rounds, so that even the shortest run has each kind of fault. Says how many rounds there were.
+    /// Goes in rounds, so that even the shortest run has each kind of fault. Says how many rounds
+    /// there were.
     pub fn strike_until(&mut self, end: Instant) -> usize {
         let mut round = [
             Self::kill_worker,
@@ -47,7 +48,10 @@ impl Faults<'_> {
 
     pub fn while_redis_is_frozen(&mut self, fault: fn(&mut Self)) {
         self.pause(MAX_PAUSE_MILLIS);
-        let (redis, length) = (self.redis, Duration::from_millis(self.rng.u64(100..MAX_FREEZE_MILLIS)));
+        let (redis, length) = (
+            self.redis,
+            Duration::from_millis(self.rng.u64(100..MAX_FREEZE_MILLIS)),
+        );
         let (ledger, start) = (self.ledger.clone(), now());
         redis.freeze();
         thread::scope(|scope| {
@@ -70,9 +74,12 @@ impl Faults<'_> {
     /// It is the process that saves state files and sweeps tables.
     fn kill_cache_manager(&mut self) {
         let pid = wait_for("a cache manager", || self.nginx.cache_manager_pid());
-        self.nginx.allow_fault(&format!("cache manager process {pid} exited on signal 9"));
+        self.nginx
+            .allow_fault(&format!("cache manager process {pid} exited on signal 9"));
         self.nginx.signal_process(pid, Signal::KILL);
-        wait_until("the cache manager to go", || !self.nginx.child_pids().contains(&pid));
+        wait_until("the cache manager to go", || {
+            !self.nginx.child_pids().contains(&pid)
+        });
     }
 
     fn change_limits(&mut self) {
@@ -86,7 +93,11 @@ impl Faults<'_> {
 
     fn reload(&mut self, size: u64) {
         let old = self.generation();
-        let new = Generation { number: old.number + 1, size, limit: self.other_than(old.limit, Generation::LIMITS) };
+        let new = Generation {
+            number: old.number + 1,
+            size,
+            limit: self.other_than(old.limit, Generation::LIMITS),
+        };
         let config = config::build(Setting::Faults, new, self.redis);
         self.ledger.lock().generations.push((new, now()));
         self.nginx.reload_with(config);
@@ -98,7 +109,10 @@ impl Faults<'_> {
 
     fn other_than(&mut self, current: u64, mut choices: [u64; 3]) -> u64 {
         self.rng.shuffle(&mut choices);
-        choices.into_iter().find(|&choice| choice != current).unwrap()
+        choices
+            .into_iter()
+            .find(|&choice| choice != current)
+            .unwrap()
     }
 
     fn pause(&mut self, max_millis: u64) {

@@ -29,7 +29,8 @@ pub struct Feature {
 /// What may reach the upstream for one key.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Promise {
-    /// In any span, one request, the burst and what the rate drains. A burst that is delayed counts as 0.
+    /// In any span, one request, the burst and what the rate drains. A burst that is delayed counts
+    /// as 0.
     Rate {
         per_second: u64,
         burst: u64,

@@ -19,19 +19,24 @@ const SENDERS: usize = 4;
 pub fn send(server: SocketAddr, batches: Range<u64>, seed: u64) {
     in_parallel(SENDERS, |sender| {
         for number in batches.clone().skip(sender).step_by(SENDERS) {
-            send_batch(server, &batch(number, &mut Rng::with_seed(seed << 32 | number)));
+            send_batch(
+                server,
+                &batch(number, &mut Rng::with_seed(seed << 32 | number)),
+            );
         }
     });
 }
 
-/// One request for each feature, and the rest for locations without an upstream. Most have a fresh key.
+/// One request for each feature, and the rest for locations without an upstream. Most have a fresh
+/// key.
 fn batch(number: u64, rng: &mut Rng) -> Vec<u8> {
     let mut bytes = Vec::new();
     for feature in FEATURES {
         let key = match feature.promise {
             // A worker caches up to 28,000 verified tokens, so fresh ones would look like a leak.
             _ if feature.http.contains("limit_id_jwt") => 0,
-            // A save holds what has changed in memory, so a report that is still filling would look like one too.
+            // A save holds what has changed in memory, so a report that is still filling would look
+            // like one too.
             Promise::Steered(_) => number % 100,
             // A delay would hold up the whole pipeline.
             Promise::Rate { burst: 0, .. } => number,
@@ -40,8 +45,17 @@ fn batch(number: u64, rng: &mut Rng) -> Vec<u8> {
         bytes.extend((feature.request)(&mut Ticket::new(feature, key), rng).to_bytes());
     }
     for index in FEATURES.len() as u64..BATCH - 1 {
-        let key = if index % 5 == 0 { 0 } else { number * BATCH + index };
-        write!(bytes, "GET /bulk/{} HTTP/1.1\r\nHost: localhost\r\nX-Who: {key}\r\n\r\n", index % 4).unwrap();
+        let key = if index % 5 == 0 {
+            0
+        } else {
+            number * BATCH + index
+        };
+        write!(
+            bytes,
+            "GET /bulk/{} HTTP/1.1\r\nHost: localhost\r\nX-Who: {key}\r\n\r\n",
+            index % 4
+        )
+        .unwrap();
     }
     bytes.extend(b"GET /bulk/count HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n");
     bytes
@@ -53,9 +67,18 @@ fn send_batch(server: SocketAddr, requests: &[u8]) {
     stream.set_write_timeout(Some(PATIENCE)).unwrap();
     let mut answers = Vec::with_capacity(1 << 20);
     thread::scope(|scope| {
-        scope.spawn(|| (&stream).write_all(requests).expect("nginx stopped reading"));
-        (&stream).read_to_end(&mut answers).expect("nginx stopped answering");
+        scope.spawn(|| {
+            (&stream)
+                .write_all(requests)
+                .expect("nginx stopped reading")
+        });
+        (&stream)
+            .read_to_end(&mut answers)
+            .expect("nginx stopped answering");
     });
     let ending = String::from_utf8_lossy(&answers[answers.len().saturating_sub(500)..]);
-    assert!(ending.ends_with(&format!("\r\n\r\n{BATCH}")), "nginx closed a connection early, after {ending:?}");
+    assert!(
+        ending.ends_with(&format!("\r\n\r\n{BATCH}")),
+        "nginx closed a connection early, after {ending:?}"
+    );
 }

@@ -13,7 +13,10 @@ pub const MILLISECOND: Time = 1000;
 pub const SECOND: Time = 1000 * MILLISECOND;
 
 pub fn now() -> Time {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_micros() as Time
+    SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .unwrap()
+        .as_micros() as Time
 }
 
 /// One request. Its place in [`Ledger::tickets`] travels with it as `X-Ticket`.
@@ -59,7 +62,17 @@ pub enum Outcome {
 impl Ticket {
     pub fn new(feature: &'static Feature, key: u64) -> Self {
         let outcome = Outcome::Pending;
-        Self { feature, key, weight: 1, limit: None, status: 200, settled: 1, work_millis: 0, steering: None, outcome }
+        Self {
+            feature,
+            key,
+            weight: 1,
+            limit: None,
+            status: 200,
+            settled: 1,
+            work_millis: 0,
+            steering: None,
+            outcome,
+        }
     }
 
     pub fn path(&self) -> String {
@@ -115,7 +128,10 @@ impl Ledger {
     pub fn replaced_at(&self, arrival: &Arrival) -> Option<Time> {
         let is_resized = self.tickets[arrival.ticket].feature.is_resized();
         let generations = &self.generations[arrival.generation..];
-        generations.iter().find(|(later, _)| is_resized && later.size != generations[0].0.size).map(|&(_, at)| at)
+        generations
+            .iter()
+            .find(|(later, _)| is_resized && later.size != generations[0].0.size)
+            .map(|&(_, at)| at)
     }
 }
 

@@ -1,4 +1,5 @@
-//! Mixed traffic through every feature, under faults and for a long time. `docs/soak.md` says what is checked.
+//! Mixed traffic through every feature, under faults and for a long time. `docs/soak.md` says what
+//! is checked.
 
 mod application;
 mod checks;
@@ -22,8 +23,11 @@ use report::Report;
 type Trial = fn(&Options, &mut Report);
 
 /// They run side by side, each with an nginx and a Redis of its own.
-const TRIALS: [(&str, Trial); 3] =
-    [("Faults", storm::run), ("Reloads", memory::over_reloads), ("Requests", memory::over_requests)];
+const TRIALS: [(&str, Trial); 3] = [
+    ("Faults", storm::run),
+    ("Reloads", memory::over_reloads),
+    ("Requests", memory::over_requests),
+];
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -44,12 +48,16 @@ fn main() -> ExitCode {
 fn soak(options: &Options) -> bool {
     println!("scripts/soak {options}");
     let reports = thread::scope(|scope| {
-        let trials =
-            TRIALS.map(|(title, trial)| scope.spawn(move || Report::of(title, |report| trial(options, report))));
+        let trials = TRIALS.map(|(title, trial)| {
+            scope.spawn(move || Report::of(title, |report| trial(options, report)))
+        });
         trials.map(|trial| trial.join().unwrap())
     });
     reports.iter().for_each(|report| print!("\n{report}"));
     let has_passed = reports.iter().all(Report::has_passed);
-    println!("\nThe soak {}.", if has_passed { "passed" } else { "FAILED" });
+    println!(
+        "\nThe soak {}.",
+        if has_passed { "passed" } else { "FAILED" }
+    );
     has_passed
 }

@@ -27,17 +27,32 @@ pub struct Options {
 impl Options {
     pub fn parse(arguments: &[String]) -> Result<Self, String> {
         let mut options = if arguments.iter().any(|argument| argument == "--short") {
-            Self { duration: Duration::from_secs(10), reloads: 30, requests: 200_000, seed: 1 }
+            Self {
+                duration: Duration::from_secs(10),
+                reloads: 30,
+                requests: 200_000,
+                seed: 1,
+            }
         } else {
             let seed = fastrand::u64(..1_000_000);
-            Self { duration: Duration::from_secs(600), reloads: 1000, requests: 10_000_000, seed }
+            Self {
+                duration: Duration::from_secs(600),
+                reloads: 1000,
+                requests: 10_000_000,
+                seed,
+            }
         };
         let mut arguments = arguments.iter();
         while let Some(name) = arguments.next() {
             let mut number = || {
                 let value = arguments.next().map_or("", String::as_str);
                 let number = value.parse::<u32>().map(u64::from);
-                number.map_err(|_| format!("{name} takes a whole number up to {}, not \"{value}\"", u32::MAX))
+                number.map_err(|_| {
+                    format!(
+                        "{name} takes a whole number up to {}, not \"{value}\"",
+                        u32::MAX
+                    )
+                })
             };
             match name.as_str() {
                 "--short" => {}
@@ -54,7 +69,16 @@ impl Options {
 
 impl fmt::Display for Options {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let Self { duration, reloads, requests, seed } = self;
-        write!(formatter, "--seconds {} --reloads {reloads} --requests {requests} --seed {seed}", duration.as_secs())
+        let Self {
+            duration,
+            reloads,
+            requests,
+            seed,
+        } = self;
+        write!(
+            formatter,
+            "--seconds {} --reloads {reloads} --requests {requests} --seed {seed}",
+            duration.as_secs()
+        )
     }
 }

@@ -20,7 +20,12 @@ impl Report {
     pub fn of(title: &str, trial: impl FnOnce(&mut Self)) -> Self {
         let (mut report, start) = (Self::default(), Instant::now());
         let panic = catch_unwind(AssertUnwindSafe(|| trial(&mut report))).err();
-        let cause = panic.map(|panic| panic.downcast_ref::<String>().cloned().unwrap_or("see above".to_owned()));
+        let cause = panic.map(|panic| {
+            panic
+                .downcast_ref::<String>()
+                .cloned()
+                .unwrap_or("see above".to_owned())
+        });
         report.check("nginx starts, reloads and stops when it is told to", cause);
         report.title = format!("{title} ({} s)", start.elapsed().as_secs());
         report
@@ -37,7 +42,12 @@ impl Report {
         }
         self.has_failed = true;
         self.note(format!("FAILED  {claim} ({} against)", breaches.len()));
-        self.lines.extend(breaches.iter().take(BREACHES_SHOWN).map(|breach| format!("          {breach}")));
+        self.lines.extend(
+            breaches
+                .iter()
+                .take(BREACHES_SHOWN)
+                .map(|breach| format!("          {breach}")),
+        );
     }
 
     /// Stops nginx first, because that is when it logs leaked connections.
@@ -56,6 +66,8 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         writeln!(formatter, "{}", self.title)?;
-        self.lines.iter().try_for_each(|line| writeln!(formatter, "  {line}"))
+        self.lines
+            .iter()
+            .try_for_each(|line| writeln!(formatter, "  {line}"))
     }
 }

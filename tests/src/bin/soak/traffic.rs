@@ -1,4 +1,5 @@
-//! One feature's client. It sends volleys, so that the requests of a key race each other across workers.
+//! One feature's client. It sends volleys, so that the requests of a key race each other across
+//! workers.
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -33,8 +34,20 @@ struct Shot {
 
 impl Client {
     pub fn new(feature: &'static Feature, nginx: &Nginx, ledger: SharedLedger, rng: Rng) -> Self {
-        let server = if feature.uses_http2 { nginx.http2_address() } else { nginx.address() };
-        Self { feature, ledger, rng, server, idle: Vec::new(), http2: None, volleys: 0 }
+        let server = if feature.uses_http2 {
+            nginx.http2_address()
+        } else {
+            nginx.address()
+        };
+        Self {
+            feature,
+            ledger,
+            rng,
+            server,
+            idle: Vec::new(),
+            http2: None,
+            volleys: 0,
+        }
     }
 
     pub fn send_until(&mut self, is_over: impl Fn() -> bool) {
@@ -53,8 +66,14 @@ impl Client {
     }
 
     fn send_volley(&mut self, key: u64) {
-        let shots = (0..self.feature.volley).map(|_| self.prepare(key)).collect();
-        if self.feature.uses_http2 { self.send_over_http2(shots) } else { self.send_over_http1(shots) }
+        let shots = (0..self.feature.volley)
+            .map(|_| self.prepare(key))
+            .collect();
+        if self.feature.uses_http2 {
+            self.send_over_http2(shots)
+        } else {
+            self.send_over_http1(shots)
+        }
     }
 
     fn prepare(&mut self, key: u64) -> Shot {
@@ -65,28 +84,42 @@ impl Client {
         ledger.tickets.push(ticket);
         ledger.steered.extend(ticket.steering.map(|_| number));
         let leaves = self.rng.u8(..LEAVER_ODDS) == 0;
-        Shot { ticket: number, request: request.header("X-Ticket", &number.to_string()), leaves }
+        Shot {
+            ticket: number,
+            request: request.header("X-Ticket", &number.to_string()),
+            leaves,
+        }
     }
 
     fn send_over_http1(&mut self, shots: Vec<Shot>) {
         let mut sent = Vec::new();
         for shot in shots {
-            let mut connection = self.idle.pop().unwrap_or_else(|| Connection::open(self.server));
+            let mut connection = self
+                .idle
+                .pop()
+                .unwrap_or_else(|| Connection::open(self.server));
             let bytes = shot.request.to_bytes();
-            let withheld = if shot.leaves { self.rng.usize(..3) / 2 } else { 0 };
+            let withheld = if shot.leaves {
+                self.rng.usize(..3) / 2
+            } else {
+                0
+            };
             // A failure shows when the answer is read.
             let _ = connection.try_write(&bytes[..bytes.len() - withheld]);
             sent.push((shot, connection));
         }
         self.pause(20);
-        sent.extract_if(.., |(shot, _)| shot.leaves).for_each(|(shot, _)| self.note(&shot, Outcome::Left));
+        sent.extract_if(.., |(shot, _)| shot.leaves)
+            .for_each(|(shot, _)| self.note(&shot, Outcome::Left));
         for (shot, mut connection) in sent {
             match connection.try_response() {
                 Ok(response) => {
                     self.note_answer(&shot, &response);
                     self.idle.push(connection);
                 }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => self.note(&shot, Outcome::TimedOut),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.note(&shot, Outcome::TimedOut)
+                }
                 Err(_) => self.note(&shot, Outcome::Disconnected),
             }
         }
@@ -94,7 +127,10 @@ impl Client {
 
     /// A stream that hangs makes the harness panic.
     fn send_over_http2(&mut self, shots: Vec<Shot>) {
-        let connection = self.http2.take().or_else(|| Http2::try_open(self.server).ok());
+        let connection = self
+            .http2
+            .take()
+            .or_else(|| Http2::try_open(self.server).ok());
         let begin = |shot: &Shot| connection.as_ref()?.try_begin(&shot.request).ok();
         let mut sent: Vec<_> = shots.into_iter().map(|shot| (begin(&shot), shot)).collect();
         self.pause(20);
@@ -117,11 +153,20 @@ impl Client {
 
     fn note_answer(&self, shot: &Shot, response: &Response) {
         let (status, at) = (response.status, now());
-        let author = response.text().trim_start_matches("id: ").lines().next().and_then(|line| line.parse().ok());
+        let author = response
+            .text()
+            .trim_start_matches("id: ")
+            .lines()
+            .next()
+            .and_then(|line| line.parse().ok());
         self.note(shot, Outcome::Answered { status, author, at });
         // Where there is no upstream, the client is the witness.
         if status == 200 && !self.feature.is_proxied() {
-            self.ledger.lock().arrivals.push(Arrival { ticket: shot.ticket, arrived: at, ..Arrival::default() });
+            self.ledger.lock().arrivals.push(Arrival {
+                ticket: shot.ticket,
+                arrived: at,
+                ..Arrival::default()
+            });
         }
     }
 

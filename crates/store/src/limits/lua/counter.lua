@@ -1,4 +1,4 @@
--- Rates and quotas, as in the engine's table/counter.rs. Times are milliseconds on this server's clock.
+-- Rates and quotas, as in the limiter's table/counter.rs. Times are milliseconds on this server's clock.
 --
 -- A value is "SPENT TIME DRAIN UNIT", then " HOLDER:COUNT:EXPIRY" for each lease. A request is UNIT
 -- ticks. A rate loses DRAIN ticks a millisecond from TIME on; a quota has DRAIN 0 and ends at TIME.
@@ -108,7 +108,7 @@ local function at_pace(drain, unit)
   end
 end
 
--- The engine's Pace::convert.
+-- The limiter's Pace::convert.
 local function convert(counter, spent, drain, unit, most_credit)
   local requests, is_faster = ceil(spent / counter.unit), spent > 0 and drain * counter.unit > counter.drain * unit
   local waited = is_faster and floor((requests * counter.unit - spent) / counter.drain) or 0
@@ -127,7 +127,7 @@ local function window_end(kind, a, b, c, opened)
   return kind == 'calendar' and calendar_end(a, b, c, opened) or opened + a
 end
 
--- The engine's table/parts.rs: the part that ends at `ends` or later, and what the others hold.
+-- The limiter's table/parts.rs: the part that ends at `ends` or later, and what the others hold.
 local function load_part(key, ends, period)
   local counter = load_best(key, function()
     return 0
@@ -169,7 +169,7 @@ local function ending_at(ends)
   end
 end
 
--- The engine's table/plans.rs. `period` is 0 in a zone without plans.
+-- The limiter's table/plans.rs. `period` is 0 in a zone without plans.
 local function load(key, kind, capacity, a, b, c, period)
   if period == 0 then
     return parse(key, redis.call('GET', key))

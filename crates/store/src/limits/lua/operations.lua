@@ -5,7 +5,7 @@ local operation = ARGV[1]
 -- Packed, because parsing numbers from text would be much of this script's time.
 local REQUEST, CLAIM = '<dB', '<sdddddddBs'
 
--- The engine's decide, for one request after another: check each of its claims, and only then charge them.
+-- The limiter's decide, for one request after another: check each of its claims, and only then charge them.
 if operation == 'decide' then
   local UNCHARGED, CHARGED, EXCEEDED = 0, 1, 2
   local keys, requests, unpack = KEYS, ARGV[2], struct.unpack
@@ -85,7 +85,7 @@ if operation == 'decide' then
   end
   return reply
 
--- The engine's Claim::refundable: what has drained, or belongs to a past window, stays.
+-- The limiter's Claim::refundable: what has drained, or belongs to a past window, stays.
 elseif operation == 'give_back' then
   local cost, spent, charged_at, ends = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
   local kind, capacity, drain, unit, c, period = struct.unpack(CLAIM, ARGV[6])

@@ -42,15 +42,25 @@ pub fn to_one_mailbox(ticket: &mut Ticket, rng: &mut Rng) -> Request {
     // Some bodies are large enough to go to a file.
     let padding = "x".repeat(if rng.u8(..8) == 0 { 40_000 } else { 10 });
     match rng.u8(..3) {
-        0 => body::json(&path, json!({ "note": padding, "email": format!("{who}+tag@example.com") }).to_string()),
+        0 => body::json(
+            &path,
+            json!({ "note": padding, "email": format!("{who}+tag@example.com") }).to_string(),
+        ),
         1 => body::form(&path, format!("note={padding}&email={who}%40EXAMPLE.com")).chunked(1000),
-        _ => body::multipart(&path, &[("note", &padding), ("email", &format!("Name <{who}@example.com>"))]),
+        _ => body::multipart(
+            &path,
+            &[
+                ("note", &padding),
+                ("email", &format!("Name <{who}@example.com>")),
+            ],
+        ),
     }
 }
 
 pub fn with_some_token(ticket: &mut Ticket, rng: &mut Rng) -> Request {
-    Request::get(&ticket.path())
-        .bearer(&token::signed(&json!({ "iss": "file", "aud": "api", "sub": ticket.who(), "jti": rng.u8(..4) })))
+    Request::get(&ticket.path()).bearer(&token::signed(
+        &json!({ "iss": "file", "aud": "api", "sub": ticket.who(), "jti": rng.u8(..4) }),
+    ))
 }
 
 /// Invented tokens share the next source's budget. The real one adds its own, once it is confirmed.
@@ -79,12 +89,15 @@ pub fn order(ticket: &mut Ticket, rng: &mut Rng) -> Request {
     }
     ticket.work_millis = rng.u64(..100);
     let who = ticket.who();
-    Request::post(&ticket.path(), format!("order of {who}")).header("X-Who", &who).header("Idempotency-Key", &who)
+    Request::post(&ticket.path(), format!("order of {who}"))
+        .header("X-Who", &who)
+        .header("Idempotency-Key", &who)
 }
 
 pub fn with_issued_token(ticket: &mut Ticket, rng: &mut Rng) -> Request {
-    Request::get(&ticket.path())
-        .bearer(&token::issued(&json!({ "iss": "url", "aud": "api", "sub": ticket.who(), "jti": rng.u8(..4) })))
+    Request::get(&ticket.path()).bearer(&token::issued(
+        &json!({ "iss": "url", "aud": "api", "sub": ticket.who(), "jti": rng.u8(..4) }),
+    ))
 }
 
 /// As [`costly`], with the output cap for the cost and the stated usage for the settlement.
@@ -94,7 +107,8 @@ pub fn to_a_model(ticket: &mut Ticket, rng: &mut Rng) -> Request {
     ticket.weight = cap.min(ticket.settled);
     failing_at_times(ticket, rng);
     let call = json!({ "model": "m", "max_tokens": cap, "stream": true, "messages": [] });
-    body::json(&(ticket.path() + "chat/completions"), call.to_string()).header("X-Who", &ticket.who())
+    body::json(&(ticket.path() + "chat/completions"), call.to_string())
+        .header("X-Who", &ticket.who())
 }
 
 /// Now and then the operator lists the keys, gives this one credit, or blocks it.
@@ -102,8 +116,14 @@ pub fn steered(ticket: &mut Ticket, rng: &mut Rng) -> Request {
     let keys = format!("/steer/zones/{}/keys", ticket.feature.name);
     let key = format!("{keys}/user:{}", ticket.who());
     let (steering, request) = match rng.u8(..32) {
-        0 => (Steering::Block, Request::new("PUT", &(key + "/override")).body(r#"{"limit": "blocked"}"#)),
-        1 | 2 => (Steering::Credit, Request::post(&(key + "/credit"), r#"{"amount": 1}"#)),
+        0 => (
+            Steering::Block,
+            Request::new("PUT", &(key + "/override")).body(r#"{"limit": "blocked"}"#),
+        ),
+        1 | 2 => (
+            Steering::Credit,
+            Request::post(&(key + "/credit"), r#"{"amount": 1}"#),
+        ),
         3 => (Steering::List, Request::get(&(keys + "?limit=5"))),
         _ => return plain(ticket, rng),
     };

@@ -1,0 +1,126 @@
+//! `multipart/form-data`. Parsers agree on a well-formed body and on little else, so beside
+//! multer's reading we check that the raw text leaves room for no other.
+
+use std::convert::Infallible;
+use std::future::ready;
+
+use futures_util::{FutureExt, stream};
+use memchr::{memchr, memchr_iter, memmem};
+use multer::{Field, Multipart};
+
+use super::Found;
+use super::Unreadable::{self, MalformedMultipart};
+use super::content_type::{self, Charset, after_each, parameter_value};
+use crate::fields::{FieldName, form_decoded};
+
+/// Django, Flask and Go stop here too. A part costs far more to read than its bytes do.
+const MAX_PARTS: usize = 1000;
+
+const BROKEN: Unreadable =
+    MalformedMultipart("a part is cut short, has a bad header, or does not end its lines in CRLF");
+const STRAY_BOUNDARY: Unreadable =
+    MalformedMultipart("its boundary or a part's header stands outside its place");
+
+pub fn read(
+    names: &[FieldName],
+    content_type: &[u8],
+    body: &[u8],
+    found: &mut Found<'_>,
+) -> Result<(), Unreadable> {
+    let boundary = content_type::boundary(content_type).ok_or(MalformedMultipart(
+        "Content-Type does not name exactly one valid boundary",
+    ))?;
+    let delimiter = format!("--{boundary}");
+    let mut start = 0;
+    let mut raw_parts = memmem::find_iter(body, &delimiter)
+        .chain([body.len()])
+        .map(|end| &body[std::mem::replace(&mut start, end + delimiter.len())..end]);
+    // Django reads the text before the first boundary, and after the last, as parts.
+    let is_plain_text = |text: Option<&[u8]>| text.is_some_and(|text| memchr(b':', text).is_none());
+    if !is_plain_text(raw_parts.next()) {
+        return Err(STRAY_BOUNDARY);
+    }
+
+    let mut form = Multipart::new(
+        stream::once(ready(Ok::<_, Infallible>(body.to_vec()))),
+        boundary,
+    );
+    while let Some(part) = at_once(form.next_field())? {
+        if part.index() == MAX_PARTS {
+            return Err(MalformedMultipart("it has more than 1000 parts"));
+        }
+        let head = raw_parts
+            .next()
+            .and_then(|raw| head_of(raw, &part))
+            .ok_or(BROKEN)?;
+        if is_named(head, names)? {
+            found(charset_of(&part)?.check(&at_once(part.bytes())?)?)?;
+        }
+    }
+    if is_plain_text(raw_parts.next()) && raw_parts.next().is_none() {
+        Ok(())
+    } else {
+        Err(STRAY_BOUNDARY)
+    }
+}
+
+/// The whole body is at hand, so multer never has to wait.
+fn at_once<T>(step: impl Future<Output = multer::Result<T>>) -> Result<T, Unreadable> {
+    step.now_or_never().and_then(Result::ok).ok_or(BROKEN)
+}
+
+/// The raw header lines of a part, if multer kept each one: of a repeated header it keeps the last.
+fn head_of<'t>(raw: &'t [u8], part: &Field<'_>) -> Option<&'t [u8]> {
+    let head = &raw[..memmem::find(raw, b"\r\n\r\n")?];
+    let line_starts = || memchr_iter(b'\n', head);
+    (line_starts().count() == part.headers().len()
+        && line_starts().all(|at| head[..at].ends_with(b"\r")))
+    .then_some(head)
+}
+
+/// Whether the part is one of `names`. Some parsers take a `name=` from anywhere in its headers.
+fn is_named(head: &[u8], names: &[FieldName]) -> Result<bool, Unreadable> {
+    const MAX_NAMES: usize = 8;
+    let is_parameter = |rest: &&[u8]| {
+        let before = &head[..head.len() - rest.len() - b"name".len()];
+        !before.last().is_some_and(u8::is_ascii_alphabetic)
+            && matches!(rest.trim_ascii_start(), [b'=' | b'*', ..])
+    };
+    let candidates: Vec<_> = after_each(head, b"name")
+        .filter(is_parameter)
+        .take(MAX_NAMES + 1)
+        .collect();
+    if !(1..=MAX_NAMES).contains(&candidates.len()) {
+        return Err(MalformedMultipart("a part has no name, or many"));
+    }
+    candidates.iter().try_fold(false, |is_named, rest| {
+        let value = rest
+            .trim_ascii_start()
+            .strip_prefix(b"=")
+            .ok_or(MalformedMultipart("a part has an encoded name"))?;
+        let name: Vec<u8> = parameter_value(value).collect();
+        let is_it = |wanted: &FieldName| {
+            wanted.matches(name.iter().copied()) || wanted.matches(form_decoded(&name))
+        };
+        Ok(is_named || names.iter().any(is_it))
+    })
+}
+
+fn charset_of(part: &Field<'_>) -> Result<Charset, Unreadable> {
+    let header = |name: &str| {
+        part.headers()
+            .get(name)
+            .map(|value| value.as_bytes().trim_ascii())
+    };
+    let is_plain = |encoding: &[u8]| {
+        ["7bit", "8bit", "binary"]
+            .iter()
+            .any(|plain| encoding.eq_ignore_ascii_case(plain.as_bytes()))
+    };
+    if !header("content-transfer-encoding").is_none_or(is_plain) {
+        return Err(MalformedMultipart(
+            "a field has a Content-Transfer-Encoding",
+        ));
+    }
+    Charset::of(header("content-type").unwrap_or_default())
+}

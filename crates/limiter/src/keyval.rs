@@ -1,0 +1,362 @@
+//! What is known of a key besides its count, in shared memory: overrides, credit, bans and usage.
+//!
+//! An entry is a chain of blocks, and none is forgotten to make room.
+
+mod entry;
+#[cfg(all(test, feature = "loom"))]
+mod races;
+mod usage;
+
+pub use entry::{
+    BanNote, Confirmation, Credit, Entry, MAX_LABEL, MAX_NOTE, NEVER, Override, Replacement,
+    Subject, Topic,
+};
+pub use usage::{KeyUsage, Spell};
+
+use crate::clock::Clock;
+use crate::lock::{self, Process, Word};
+use crate::records::memory::{BLOCK_BYTES, Block, Cell, Layout, Memory, RECORDS};
+use crate::state::{Choice, Content, Output, Persistent, mix};
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// An id, an expiry, the next entry of the bucket, the length and the topic.
+const HEAD_BYTES: usize = 24;
+const NEXT: u32 = 4;
+/// Kept from entries that are new or grow, so that a full keyval can still replace the largest.
+const SPARE_BLOCKS: u32 = (MAX_LABEL + MAX_NOTE + 200).div_ceil(BLOCK_BYTES) as u32;
+/// A walk lets go of the lock after so many.
+const STEP_BUCKETS: u32 = 128;
+
+#[derive(Clone, Copy)]
+pub struct Keyval<'m> {
+    layout: Layout<'m>,
+    /// Tells the entries of zones apart whose limits are of different types.
+    flavor: u8,
+    /// How far the keyval has followed a store's.
+    revision: &'m [Word; 2],
+    next_poll: &'m Word,
+    misses: &'m Word,
+    incomplete_until: &'m Word,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fill {
+    pub entries: u64,
+    pub used_bytes: u64,
+    pub capacity_bytes: u64,
+    /// Entries that found no room.
+    pub misses: u64,
+}
+
+/// A keyval whose lock is held.
+pub struct Open<'m>(Keyval<'m>, Memory<'m>);
+
+impl<'m> Keyval<'m> {
+    pub fn new(memory: &'m [Word], flavor: u8) -> Option<Self> {
+        let (header @ [_, _, next_poll, misses, incomplete_until, ..], rest) =
+            memory.split_first_chunk::<8>()?;
+        Some(Self {
+            layout: Layout::new(rest)?,
+            flavor,
+            revision: header.first_chunk()?,
+            next_poll,
+            misses,
+            incomplete_until,
+        })
+    }
+
+    pub fn open(self, process: Process) -> Open<'m> {
+        Open(self, self.layout.lock(process))
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.layout.get(RECORDS) == 0
+    }
+
+    #[inline]
+    fn bucket(&self, id: u64) -> Cell {
+        self.layout
+            .wide_bucket((((id >> 32) * u64::from(self.layout.wide_bucket_count())) >> 32) as u32)
+    }
+
+    /// Whether it surely has nothing on a key. Takes no lock.
+    pub fn lacks(&self, id: u64) -> bool {
+        const LONGEST_CHAIN: usize = 32;
+        let walk = || {
+            let mut block = self.layout.get(self.bucket(id));
+            for _ in 0..LONGEST_CHAIN {
+                let Some([its_id, _, next, ..]) = self.layout.words_of(Block(block)) else {
+                    return Some(());
+                };
+                block = Some(next.load(Relaxed) as u32).filter(|_| its_id.load(Relaxed) != id)?;
+            }
+            None
+        };
+        self.layout.glance(walk).is_some()
+    }
+
+    /// For a process that has just started, and may have the id of one that died holding the lock.
+    pub fn recover(self, process: Process) {
+        lock::release_if_abandoned(self.layout.lock_word(), process);
+    }
+
+    /// False if a process that has stopped holds the lock.
+    pub fn is_available(self, process: Process) -> bool {
+        lock::is_available(self.layout.lock_word(), process)
+    }
+
+    pub fn fill(&self) -> Fill {
+        let ((entries, used), bytes) = (self.layout.counts(), |blocks| {
+            u64::from(blocks) * BLOCK_BYTES as u64
+        });
+        let (capacity_bytes, misses) = (
+            bytes(self.layout.blocks - SPARE_BLOCKS),
+            self.misses.load(Relaxed),
+        );
+        Fill {
+            entries: entries.into(),
+            used_bytes: bytes(used),
+            capacity_bytes,
+            misses,
+        }
+    }
+
+    /// For an entry that found no room, and would have mattered `until` then.
+    pub fn note_miss(&self, until: u64) {
+        self.misses.fetch_add(1, Relaxed);
+        self.incomplete_until.fetch_max(until, Relaxed);
+    }
+
+    pub fn is_incomplete(&self, now: u64) -> bool {
+        self.incomplete_until.load(Relaxed) > now
+    }
+
+    /// For one process in each `interval`.
+    pub fn take_turn(&self, now: u64, interval: u64) -> bool {
+        lock::take_turn(self.next_poll, now, interval)
+    }
+
+    /// Hands some buckets' entries, expired ones too, to `each`. Gives where to go on, and 0 at the
+    /// end.
+    fn step(self, start: u32, process: Process, mut each: impl FnMut(&Open<'m>, Entry)) -> u32 {
+        let (keyval, end) = (
+            self.open(process),
+            start
+                .saturating_add(STEP_BUCKETS)
+                .min(self.layout.wide_bucket_count()),
+        );
+        let blocks = (start..end).flat_map(|index| keyval.chain(self.layout.wide_bucket(index)));
+        blocks
+            .map(|(_, block)| keyval.read(block))
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|entry| each(&keyval, entry));
+        if end < self.layout.wide_bucket_count() && !self.is_empty() {
+            end
+        } else {
+            0
+        }
+    }
+
+    /// A walk starts and ends at 0. An entry that is there throughout comes exactly once.
+    pub fn scan(self, start: u32, process: Process, found: &mut Vec<Entry>) -> u32 {
+        self.step(start, process, |_, entry| found.push(entry))
+    }
+
+    /// One step of such a walk, which frees what has expired.
+    pub fn sweep(self, start: u32, now: u64, process: Process) -> u32 {
+        self.step(start, process, |keyval, entry| {
+            _ = entry.expiry <= now && keyval.put(&entry, now)
+        })
+    }
+
+    fn entries(self, now: u64, process: Process) -> impl Iterator<Item = Entry> {
+        let steps = std::iter::repeat(()).scan(Some(0), move |next, ()| {
+            let mut found = Vec::new();
+            *next = Some(self.scan((*next)?, process, &mut found)).filter(|&next| next != 0);
+            Some(found)
+        });
+        steps.flatten().filter(move |entry| entry.expiry > now)
+    }
+
+    /// Whether all has found room.
+    pub fn copy_from(self, other: Keyval<'_>, now: u64, process: Process) -> bool {
+        let revision = other.open(process).revision();
+        // A copy that lacks entries is to fetch the store's keyval from its start.
+        if revision == [0; 2] || !other.is_incomplete(now) {
+            self.open(process).set_revision(revision);
+            self.incomplete_until
+                .fetch_max(other.incomplete_until.load(Relaxed), Relaxed);
+        }
+        other
+            .entries(now, process)
+            .for_each(|entry| self.open(process).restore(&entry, now));
+        self.misses.fetch_add(other.misses.load(Relaxed), Relaxed) == 0
+    }
+}
+
+fn blocks_for(length: usize) -> u32 {
+    (HEAD_BYTES + length).div_ceil(BLOCK_BYTES) as u32
+}
+
+impl Open<'_> {
+    /// A bucket's blocks, each with the cell that refers to it.
+    fn chain(&self, bucket: Cell) -> impl Iterator<Item = (Cell, Block)> {
+        let at = |cell| Some((cell, self.1.block_at(cell)?));
+        std::iter::successors(at(bucket), move |&(_, block)| at(self.1.field(block, NEXT)))
+    }
+
+    /// Without its bytes, and their number.
+    fn head(&self, block: Block) -> (Entry, usize) {
+        let word = |index: usize| {
+            self.0
+                .layout
+                .words_of(block)
+                .map_or(0, |words| words[index].load(Relaxed))
+        };
+        let entry = Entry {
+            id: word(0),
+            topic: Topic((word(2) >> 48) as u8),
+            expiry: word(1),
+            bytes: Vec::new(),
+        };
+        (entry, (word(2) >> 32) as u16 as usize)
+    }
+
+    fn read(&self, block: Block) -> Entry {
+        let (entry, length) = self.head(block);
+        let mut bytes = self.1.read_chain(block, HEAD_BYTES + length);
+        bytes.drain(..HEAD_BYTES);
+        Entry { bytes, ..entry }
+    }
+
+    fn find(&self, id: u64, topic: Topic) -> Option<(Cell, Block)> {
+        self.chain(self.0.bucket(id)).find(
+            |&(_, block)| matches!(self.head(block), (it, _) if (it.id, it.topic) == (id, topic)),
+        )
+    }
+
+    /// It may have expired.
+    pub fn get(&self, id: u64, topic: Topic) -> Option<Entry> {
+        self.find(id, topic).map(|(_, block)| self.read(block))
+    }
+
+    pub fn has_room_for(&self, entry: &Entry) -> bool {
+        let held = self
+            .find(entry.id, entry.topic)
+            .map_or(0, |(_, block)| blocks_for(self.head(block).1));
+        let blocks = blocks_for(entry.bytes.len());
+        self.1.free_blocks()
+            >= if blocks > held {
+                blocks - held + SPARE_BLOCKS
+            } else {
+                blocks
+            }
+    }
+
+    /// Replaces the key's entry on that topic, or removes it for one that has expired. `false` if
+    /// there is no room.
+    pub fn put(&self, entry: &Entry, now: u64) -> bool {
+        (entry.expiry <= now || self.has_room_for(entry)) && self.write(entry, now)
+    }
+
+    /// For an entry that is already accepted, which may take the last room.
+    pub fn restore(&self, entry: &Entry, now: u64) {
+        if !self.write(entry, now) {
+            self.0.note_miss(entry.expiry);
+        }
+    }
+
+    fn write(&self, entry: &Entry, now: u64) -> bool {
+        let (memory, old, is_live) = (
+            &self.1,
+            self.find(entry.id, entry.topic),
+            entry.expiry > now,
+        );
+        let (blocks, place) = (
+            blocks_for(entry.bytes.len()),
+            old.map_or(self.0.bucket(entry.id), |(cell, _)| cell),
+        );
+        if is_live && blocks > memory.free_blocks().min(SPARE_BLOCKS) || !is_live && old.is_none() {
+            return !is_live;
+        }
+        let mut next = memory.get(old.map_or(place, |(_, block)| memory.field(block, NEXT)));
+        if is_live {
+            let (block, rest) = (
+                memory.allocate(blocks),
+                u64::from(entry.topic.0) << 48 | (entry.bytes.len() as u64) << 32,
+            );
+            let head = [entry.id, entry.expiry, rest | u64::from(next)].map(u64::to_le_bytes);
+            memory.write_chain(block, &[head.as_flattened(), &entry.bytes].concat());
+            next = block.0;
+        }
+        memory.set(place, next);
+        old.inspect(|&(_, block)| memory.release(block, blocks_for(self.head(block).1)));
+        memory.add(RECORDS, i32::from(is_live) - i32::from(old.is_some()));
+        memory.commit();
+        true
+    }
+
+    /// Zeros for a keyval that no store has seen.
+    pub fn revision(&self) -> [u64; 2] {
+        self.0.revision.each_ref().map(|word| word.load(Relaxed))
+    }
+
+    pub fn set_revision(&self, revision: [u64; 2]) {
+        self.0
+            .revision
+            .iter()
+            .zip(revision)
+            .rev()
+            .for_each(|(word, value)| word.store(value, Relaxed));
+    }
+}
+
+impl Persistent for Keyval<'_> {
+    fn content(&self) -> Content {
+        Content::Keyval
+    }
+
+    fn save(
+        &self,
+        clock: Clock,
+        process: Process,
+        choose: Choice<'_>,
+        output: Output<'_>,
+    ) -> io::Result<()> {
+        let digest = |it: &Entry| {
+            mix([
+                it.id,
+                it.topic.0.into(),
+                it.expiry,
+                crc32fast::hash(&it.bytes).into(),
+            ])
+        };
+        let mut chosen = self
+            .entries(clock.wall, process)
+            .filter(|entry| choose(entry.id, digest(entry)));
+        chosen.try_for_each(|entry| output(&entry.encode(self.flavor)))
+    }
+
+    fn load(
+        &self,
+        block: &[u8],
+        _: u64,
+        wanted: &dyn Fn(u64) -> bool,
+        clock: Clock,
+        process: Process,
+    ) {
+        let keyval = self.open(process);
+        let is_wanted =
+            |entry: &Entry| wanted(entry.id) && keyval.find(entry.id, entry.topic).is_none();
+        Entry::decode(block, self.flavor)
+            .filter(is_wanted)
+            .inspect(|entry| keyval.restore(entry, clock.wall));
+    }
+
+    fn revision(&self) -> Option<u64> {
+        Some(self.layout.changes())
+    }
+}

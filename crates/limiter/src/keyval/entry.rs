@@ -1,0 +1,133 @@
+//! The entries of a keyval. Their bytes are in the postcard format, and state files and stores keep
+//! them.
+
+use serde::{Deserialize, Serialize};
+
+const VERSION: u8 = 1;
+/// The expiry of what stays.
+pub const NEVER: u64 = u64::MAX;
+/// In bytes. A key with a longer label is shown by its hash.
+pub const MAX_LABEL: usize = 256;
+pub const MAX_NOTE: usize = 1000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Topic(pub u8);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub id: u64,
+    pub topic: Topic,
+    /// In milliseconds since 1970.
+    pub expiry: u64,
+    pub bytes: Vec<u8>,
+}
+
+/// What an entry can hold. An empty label stands for the key's hash.
+pub trait Subject<'e>: Serialize + Deserialize<'e> {
+    const TOPIC: Topic;
+}
+
+/// The start of an [`Override`], which is all that a request reads.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Replacement<'e> {
+    /// As a plan would give it, or `blocked`.
+    pub limit: &'e str,
+    pub burst: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Override<'e> {
+    pub terms: Replacement<'e>,
+    /// In seconds since 1970.
+    pub set_at: u64,
+    pub label: &'e str,
+    pub note: &'e str,
+}
+
+/// A count, for the window that ends with the entry.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Credit(pub u64);
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Confirmation;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct BanNote<'e> {
+    pub label: &'e str,
+    pub is_dry_run: bool,
+}
+
+impl<'e> Subject<'e> for Override<'e> {
+    const TOPIC: Topic = Topic(1);
+}
+
+impl<'e> Subject<'e> for Replacement<'e> {
+    const TOPIC: Topic = Override::TOPIC;
+}
+
+impl Subject<'_> for Credit {
+    const TOPIC: Topic = Topic(2);
+}
+
+impl<'e> Subject<'e> for BanNote<'e> {
+    const TOPIC: Topic = Topic(3);
+}
+
+impl<'e> Subject<'e> for super::KeyUsage<'e> {
+    const TOPIC: Topic = Topic(4);
+}
+
+impl Subject<'_> for Confirmation {
+    const TOPIC: Topic = Topic(5);
+}
+
+impl Entry {
+    pub fn new<'e, S: Subject<'e>>(id: u64, expiry: u64, subject: &S) -> Self {
+        Self {
+            id,
+            topic: S::TOPIC,
+            expiry,
+            bytes: postcard::to_allocvec(subject).unwrap_or_default(),
+        }
+    }
+
+    /// To put in the place of one that is to go.
+    pub fn removal(id: u64, topic: Topic) -> Self {
+        Self {
+            id,
+            topic,
+            expiry: 0,
+            bytes: Vec::new(),
+        }
+    }
+
+    /// `None` if it is on another topic.
+    pub fn read<'e, S: Subject<'e>>(&'e self) -> Option<S> {
+        (self.topic == S::TOPIC).then(|| postcard::from_bytes(&self.bytes).ok())?
+    }
+
+    pub fn encode(&self, flavor: u8) -> Vec<u8> {
+        [
+            &[VERSION, flavor, self.topic.0][..],
+            &self.id.to_le_bytes(),
+            &self.expiry.to_le_bytes(),
+            &self.bytes,
+        ]
+        .concat()
+    }
+
+    pub fn decode(bytes: &[u8], flavor: u8) -> Option<Self> {
+        let (&[VERSION, its_flavor, topic], bytes) = bytes.split_first_chunk()? else {
+            return None;
+        };
+        let (id, bytes) = bytes.split_first_chunk()?;
+        let (expiry, bytes) = bytes.split_first_chunk()?;
+        let [id, expiry] = [*id, *expiry].map(u64::from_le_bytes);
+        (its_flavor == flavor).then(|| Self {
+            id,
+            topic: Topic(topic),
+            expiry,
+            bytes: bytes.to_vec(),
+        })
+    }
+}

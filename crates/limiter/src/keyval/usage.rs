@@ -1,0 +1,105 @@
+//! What `report_size=` keeps of a key: copies of its count in two windows.
+
+use super::Entry;
+use crate::claim::Reading;
+use crate::rule::{Calendar, Quota};
+use serde::{Deserialize, Serialize};
+
+/// One window of one key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spell {
+    pub end: u64,
+    pub count: u64,
+    /// Without the credit. `None` for `off`.
+    pub limit: Option<u64>,
+    pub credit: u64,
+    /// [`Quota::period`]
+    pub period: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KeyUsage<'e> {
+    pub label: &'e str,
+    /// Whether the latest limit was an override's, and so not the key's plan.
+    pub is_overridden: bool,
+    pub latest: Spell,
+    pub before: Spell,
+}
+
+impl Spell {
+    pub fn quota<'c>(&self, calendar: &'c Calendar) -> Quota<'c> {
+        Quota::of_period(self.limit.unwrap_or(0), self.period, calendar)
+    }
+
+    /// When the window after it ends.
+    fn kept_until(&self, calendar: &Calendar) -> u64 {
+        self.quota(calendar).window_at(self.end).1
+    }
+}
+
+impl<'e> KeyUsage<'e> {
+    /// After a request that left its window as `seen`, with the key's counter as it now stands.
+    pub fn noting(
+        mut self,
+        seen: KeyUsage<'e>,
+        Reading {
+            spent,
+            window_end,
+            now,
+        }: Reading,
+    ) -> Self {
+        let is_open = self.latest.end > now;
+        // The counter of a window that has ended is gone, so the request's own reading must do.
+        let ended = if is_open {
+            &mut self.before
+        } else {
+            &mut self.latest
+        };
+        for spell in [seen.before, seen.latest] {
+            if spell.end <= now && (spell.end, spell.count) > (ended.end, ended.count) {
+                *ended = spell;
+            }
+        }
+        if is_open || spent > 0 {
+            self.before = if is_open { self.before } else { self.latest };
+            self.latest = Spell {
+                end: window_end,
+                count: spent,
+                ..seen.latest
+            };
+        }
+        Self {
+            label: if seen.label.is_empty() {
+                self.label
+            } else {
+                seen.label
+            },
+            is_overridden: seen.is_overridden,
+            ..self
+        }
+    }
+
+    /// It has room for both windows from the start, so that it need not grow in a full keyval.
+    pub fn to_entry(&self, id: u64, calendar: &Calendar) -> Entry {
+        const ROOM_FOR_COUNTS: usize = 64;
+        let mut entry = Entry::new(id, self.latest.kept_until(calendar), self);
+        entry
+            .bytes
+            .resize(entry.bytes.len().max(self.label.len() + ROOM_FOR_COUNTS), 0);
+        entry
+    }
+
+    pub fn current(&self, now: u64) -> Option<Spell> {
+        Some(self.latest).filter(|spell| spell.end > now)
+    }
+
+    /// The window that ended less than one window ago.
+    pub fn previous(&self, calendar: &Calendar, now: u64) -> Option<Spell> {
+        let ended = if self.latest.end > now {
+            self.before
+        } else {
+            self.latest
+        };
+        Some(ended).filter(|spell| spell.count > 0 && spell.kept_until(calendar) > now)
+    }
+}

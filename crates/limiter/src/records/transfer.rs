@@ -1,0 +1,183 @@
+//! Records as byte strings, to carry them into a resized zone or through a state file.
+
+use super::ledger::Entry;
+use super::{Attempt, Records};
+use crate::clock::Clock;
+use crate::lock::Process;
+use crate::state::{Choice, Content, Output, Persistent, mix};
+use std::convert::Infallible;
+use std::io;
+
+const VERSION: u8 = 1;
+/// An export lets go of the lock after so many buckets, or once it has so many bytes.
+const STEP_BUCKETS: usize = 256;
+const STEP_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ImportError {
+    #[error("a record is damaged, or from another version")]
+    Damaged,
+    #[error("the zone has no room for a record")]
+    NoRoom,
+}
+
+impl Records<'_> {
+    /// Hands each unexpired record to `each`, without holding the lock. A record that is there
+    /// throughout comes exactly once.
+    pub fn export<E>(
+        self,
+        now: u64,
+        process: Process,
+        each: impl FnMut(&[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.export_some(now, process, &mut |_, _| true, each)
+    }
+
+    fn export_some<E>(
+        self,
+        now: u64,
+        process: Process,
+        choose: Choice<'_>,
+        mut each: impl FnMut(&[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut buckets = 0..self.0.bucket_count();
+        while !buckets.is_empty() {
+            let (memory, mut bytes, mut found) = (self.0.lock(process), 0, Vec::new());
+            for bucket in buckets.by_ref().take(STEP_BUCKETS) {
+                for record in memory
+                    .records_in(memory.bucket(bucket))
+                    .filter(|&record| memory.expiry(record) > now)
+                {
+                    let entry @ Entry {
+                        attempt,
+                        expiry,
+                        length,
+                    } = memory.entry(record);
+                    let id = attempt.name as u64;
+                    if choose(
+                        id,
+                        mix([id, attempt.token, expiry, length.is_some().into()]),
+                    ) {
+                        bytes += length.unwrap_or(0);
+                        found.push((entry, memory.response(record)));
+                    }
+                }
+                if bytes >= STEP_BYTES {
+                    break;
+                }
+            }
+            drop(memory);
+            found
+                .iter()
+                .try_for_each(|(entry, response)| each(&encode(entry, response)))?;
+        }
+        Ok(())
+    }
+
+    /// Adds an exported record, unless it has expired or its key is in use. Shares are not checked.
+    pub fn import(self, bytes: &[u8], now: u64, process: Process) -> Result<(), ImportError> {
+        let (entry, response) = decode(bytes).ok_or(ImportError::Damaged)?;
+        let memory = self.0.lock(process);
+        let is_needless =
+            entry.expiry <= now || memory.find_live(entry.attempt.name, now).is_some();
+        if is_needless || memory.insert(&entry, response) {
+            Ok(())
+        } else {
+            Err(ImportError::NoRoom)
+        }
+    }
+
+    /// Imports all of another zone's records. Returns how many found no room.
+    pub fn copy_from(self, other: Records<'_>, now: u64, process: Process) -> usize {
+        let mut lost = 0;
+        let Ok(()) = other.export::<Infallible>(now, process, |bytes| {
+            lost += usize::from(self.import(bytes, now, process).is_err());
+            Ok(())
+        });
+        lost
+    }
+}
+
+impl Persistent for Records<'_> {
+    fn content(&self) -> Content {
+        Content::Records
+    }
+
+    fn save(
+        &self,
+        clock: Clock,
+        process: Process,
+        choose: Choice<'_>,
+        output: Output<'_>,
+    ) -> io::Result<()> {
+        self.export_some(clock.wall, process, choose, output)
+    }
+
+    fn load(
+        &self,
+        block: &[u8],
+        _: u64,
+        wanted: &dyn Fn(u64) -> bool,
+        clock: Clock,
+        process: Process,
+    ) {
+        if decode(block).is_some_and(|(entry, _)| wanted(entry.attempt.name as u64)) {
+            // The file has a checksum, so only a zone that was made smaller refuses a record.
+            let _ = self.import(block, clock.wall, process);
+        }
+    }
+
+    fn revision(&self) -> Option<u64> {
+        Some(self.0.changes())
+    }
+}
+
+fn encode(entry: &Entry, response: &[u8]) -> Vec<u8> {
+    let Attempt {
+        name,
+        owner,
+        is_unconfirmed,
+        fingerprint,
+        token,
+    } = entry.attempt;
+    let numbers = [owner, fingerprint, token, entry.expiry].map(u64::to_le_bytes);
+    let flags = [
+        VERSION,
+        is_unconfirmed.into(),
+        entry.length.is_some().into(),
+    ];
+    [
+        &flags[..],
+        &name.to_le_bytes(),
+        numbers.as_flattened(),
+        response,
+    ]
+    .concat()
+}
+
+fn decode(bytes: &[u8]) -> Option<(Entry, &[u8])> {
+    let (&[VERSION, unconfirmed @ ..=1, finished @ ..=1], bytes) = bytes.split_first_chunk()?
+    else {
+        return None;
+    };
+    let (name, bytes) = bytes.split_first_chunk()?;
+    let (numbers, response) = bytes.split_first_chunk::<32>()?;
+    let [owner, fingerprint, token, expiry] =
+        numbers.as_chunks().0.first_chunk()?.map(u64::from_le_bytes);
+    let attempt = Attempt {
+        name: u128::from_le_bytes(*name),
+        owner,
+        is_unconfirmed: unconfirmed == 1,
+        fingerprint,
+        token,
+    };
+    let length = (finished == 1).then_some(response.len());
+    (length.is_some() || response.is_empty()).then_some((
+        Entry {
+            attempt,
+            expiry,
+            length,
+        },
+        response,
+    ))
+}

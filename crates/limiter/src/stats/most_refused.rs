@@ -1,0 +1,312 @@
+//! The keys that a zone refuses most: a space-saving list with sampled admission, and no lock.
+//!
+//! A newcomer takes the place and the weight of the lightest key, so a heavy key stays listed in a
+//! flood of light ones. A key that is no longer refused gives way first. Each label has a check
+//! word. One that a killed or racing writer tore fails the check, and its key is shown by its hash.
+
+use crate::clock::SECOND;
+use crate::lock::Word;
+use std::sync::atomic::Ordering::Relaxed;
+
+const PLACES: usize = 20;
+const LABEL_WORDS: usize = 15;
+/// In a flood of unlisted keys, one refusal in about half so many pays for an admission.
+const MAX_GAP: u64 = 32;
+/// So many milliseconds after an admission, it is no flood.
+const CALM: u64 = 20;
+const IDLE: u64 = 5 * SECOND;
+
+/// A label, padded with zeros.
+type Label = [[u8; 8]; LABEL_WORDS];
+
+#[derive(Clone, Copy)]
+pub struct MostRefused<'m>(&'m [Word; WORDS]);
+
+// Where each column starts.
+const IDS: usize = 0;
+const COUNTS: usize = IDS + PLACES;
+/// Added to a count, with wrapping, it gives the weight.
+const BIASES: usize = COUNTS + PLACES;
+const DRY_RUNS: usize = BIASES + PLACES;
+const TIMES: usize = DRY_RUNS + PLACES;
+const CHECKS: usize = TIMES + PLACES;
+const LABELS: usize = CHECKS + PLACES;
+/// How many refusals of unlisted keys to pass over before the next admission.
+const GAP: usize = LABELS + PLACES * LABEL_WORDS;
+const ADMITTED_AT: usize = GAP + 1;
+/// Whole cache lines, so that what follows stays aligned.
+const WORDS: usize = (ADMITTED_AT + 1).next_multiple_of(8);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refused {
+    pub id: u64,
+    /// `None` if it is too long or no text.
+    pub label: Option<String>,
+    /// Since the key entered the list.
+    pub count: u64,
+    /// How many of those were in a dry run.
+    pub dry_runs: u64,
+    /// Milliseconds since the latest.
+    pub idle: u64,
+}
+
+impl<'m> MostRefused<'m> {
+    /// Takes the list's words from the front of `memory`, and returns the rest.
+    pub fn split_from(memory: &'m [Word]) -> Option<(Self, &'m [Word])> {
+        memory
+            .split_first_chunk()
+            .map(|(words, rest)| (Self(words), rest))
+    }
+
+    /// Counts one refusal. Calls `label` only if the key enters the list.
+    #[inline]
+    pub fn note(self, id: u64, is_dry_run: bool, now: u64, label: impl FnOnce(&mut [u8])) {
+        let place = (0..PLACES).find(|place| self.0[IDS + place].load(Relaxed) == id);
+        let Some(place) = place.or_else(|| self.admit(id, now, label)) else {
+            return;
+        };
+        self.0[COUNTS + place].fetch_add(1, Relaxed);
+        self.0[TIMES + place].store(now, Relaxed);
+        if is_dry_run {
+            self.0[DRY_RUNS + place].fetch_add(1, Relaxed);
+        }
+    }
+
+    #[cold]
+    fn admit(self, id: u64, now: u64, write_label: impl FnOnce(&mut [u8])) -> Option<usize> {
+        let is_flood = now < self.0[ADMITTED_AT].load(Relaxed) + CALM;
+        if let Some(gap) = self.0[GAP]
+            .load(Relaxed)
+            .checked_sub(1)
+            .filter(|_| is_flood)
+        {
+            self.0[GAP].store(gap, Relaxed);
+            return None;
+        }
+        self.0[ADMITTED_AT].store(now, Relaxed);
+        let place = self.take_lightest_place(id, now)?;
+        let mut label = Label::default();
+        write_label(label.as_flattened_mut());
+        for (word, bytes) in self.label_words(place).iter().zip(label) {
+            word.store(u64::from_le_bytes(bytes), Relaxed);
+        }
+        self.0[CHECKS + place].store(check_of(id, &label), Relaxed);
+        Some(place)
+    }
+
+    /// `None` if another worker took it at the same moment.
+    fn take_lightest_place(self, id: u64, now: u64) -> Option<usize> {
+        let tenants = (0..PLACES).map(|place| (self.0[IDS + place].load(Relaxed), place));
+        let is_active = |place: &usize| self.idle(*place, now) < IDLE;
+        let (weight, tenant, place) = tenants
+            .map(|(tenant, place)| (self.weight(place), tenant, place))
+            .min_by_key(|&(weight, tenant, place)| {
+                (tenant != id, tenant != 0, is_active(&place), weight)
+            })?;
+        let weight = if is_active(&place) { weight } else { 0 };
+        let found = self.0[IDS + place]
+            .compare_exchange(tenant, id, Relaxed, Relaxed)
+            .unwrap_or_else(|other| other);
+        if found != id && found != tenant {
+            return None;
+        }
+        if found != id && tenant != 0 {
+            [COUNTS, DRY_RUNS]
+                .into_iter()
+                .for_each(|column| self.0[column + place].store(0, Relaxed));
+            self.0[BIASES + place].store(weight, Relaxed);
+            // Uneven gaps, so that traffic with a period cannot always fall between the samples.
+            self.0[GAP].store(weight.min(id % MAX_GAP), Relaxed);
+        }
+        Some(place)
+    }
+
+    fn idle(self, place: usize, now: u64) -> u64 {
+        now.saturating_sub(self.0[TIMES + place].load(Relaxed))
+    }
+
+    fn weight(self, place: usize) -> u64 {
+        let weight = self.0[COUNTS + place]
+            .load(Relaxed)
+            .wrapping_add(self.0[BIASES + place].load(Relaxed));
+        // Negative only if the place changed hands while it faded.
+        (weight as i64).max(0) as u64
+    }
+
+    fn label_words(self, place: usize) -> &'m [Word] {
+        &self.0[LABELS + place * LABEL_WORDS..][..LABEL_WORDS]
+    }
+
+    /// Halves every weight, so that keys that are no longer refused make room for those that are.
+    pub fn fade(self) {
+        for place in 0..PLACES {
+            self.0[BIASES + place].fetch_sub(self.weight(place).div_ceil(2), Relaxed);
+        }
+    }
+
+    pub fn copy_from(self, other: MostRefused<'_>) {
+        self.0
+            .iter()
+            .zip(other.0)
+            .for_each(|(word, source)| word.store(source.load(Relaxed), Relaxed));
+    }
+
+    /// The listed keys, most refused first.
+    pub fn read(self, now: u64) -> Vec<Refused> {
+        let mut listed: Vec<Refused> = Vec::new();
+        for place in 0..PLACES {
+            let (id, count) = (
+                self.0[IDS + place].load(Relaxed),
+                self.0[COUNTS + place].load(Relaxed),
+            );
+            let (dry_runs, idle) = (
+                self.0[DRY_RUNS + place].load(Relaxed).min(count),
+                self.idle(place, now),
+            );
+            // Two workers may have admitted one key at the same moment.
+            match listed.iter_mut().find(|key| key.id == id) {
+                Some(key) => {
+                    (key.count, key.dry_runs, key.idle) = (
+                        key.count + count,
+                        key.dry_runs + dry_runs,
+                        key.idle.min(idle),
+                    )
+                }
+                None if count > 0 => listed.push(Refused {
+                    id,
+                    label: self.label(place, id),
+                    count,
+                    dry_runs,
+                    idle,
+                }),
+                None => {}
+            }
+        }
+        listed.sort_by_key(|key| std::cmp::Reverse(key.count));
+        listed
+    }
+
+    fn label(self, place: usize, id: u64) -> Option<String> {
+        let label: Label =
+            std::array::from_fn(|index| self.label_words(place)[index].load(Relaxed).to_le_bytes());
+        let is_whole = self.0[CHECKS + place].load(Relaxed) == check_of(id, &label);
+        match str::from_utf8(label.as_flattened()).map(|text| text.trim_end_matches('\0')) {
+            // A name that does not fit leaves only its class.
+            Ok(text) if is_whole && !matches!(text, "" | "user:") => Some(text.to_owned()),
+            _ => None,
+        }
+    }
+}
+
+fn check_of(id: u64, label: &Label) -> u64 {
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    label.iter().fold(id, |check, &bytes| {
+        (check ^ u64::from_le_bytes(bytes))
+            .wrapping_mul(ODD)
+            .rotate_left(32)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn memory() -> Vec<Word> {
+        (0..WORDS).map(|_| Word::new(0)).collect()
+    }
+
+    fn id_of(user: u64) -> u64 {
+        check_of(user + 1, &Label::default())
+    }
+
+    fn labelled(label: impl AsRef<[u8]>) -> impl FnOnce(&mut [u8]) {
+        move |room| room[..label.as_ref().len()].copy_from_slice(label.as_ref())
+    }
+
+    fn refuse(list: MostRefused<'_>, user: u64) {
+        list.note(id_of(user), false, 0, labelled(format!("user:{user}")));
+    }
+
+    fn top(list: MostRefused<'_>, count: usize) -> Vec<String> {
+        list.read(0)
+            .into_iter()
+            .take(count)
+            .map(|key| key.label.unwrap_or_default())
+            .collect()
+    }
+
+    #[test]
+    fn counts_are_exact_while_the_keys_fit() {
+        let memory = memory();
+        let (list, _) = MostRefused::split_from(&memory).unwrap();
+        (1..=20).for_each(|user| (0..user).for_each(|_| refuse(list, user)));
+        let listed: Vec<_> = list
+            .read(0)
+            .into_iter()
+            .map(|key| (key.label.unwrap(), key.count))
+            .collect();
+        assert_eq!(
+            listed,
+            (1..=20)
+                .rev()
+                .map(|user| (format!("user:{user}"), user))
+                .collect::<Vec<_>>()
+        );
+    }
+
+    #[test]
+    fn heavy_keys_surface_in_a_flood_that_rarely_writes_a_label() {
+        let memory = memory();
+        let (list, _) = MostRefused::split_from(&memory).unwrap();
+        let mut labels = 0;
+        for light in 100..100_000 {
+            list.note(id_of(light), false, 0, |_| labels += 1);
+            if light > 50_000 && light % 10 == 0 {
+                refuse(list, light % 30 / 20);
+            }
+        }
+        assert_eq!(top(list, 2), ["user:0", "user:1"]);
+        assert_eq!(list.read(0).len(), PLACES);
+        assert!(labels < 10_000, "{labels}");
+    }
+
+    #[test]
+    fn keys_that_are_no_longer_refused_make_room() {
+        let memory = memory();
+        let (list, _) = MostRefused::split_from(&memory).unwrap();
+        (0..1000).for_each(|_| (0..20).for_each(|user| refuse(list, user)));
+        (0..10).for_each(|_| list.fade());
+        (0..50).for_each(|_| (100..120).for_each(|user| refuse(list, user)));
+        assert!(
+            list.read(0).iter().all(|key| key.count <= 50),
+            "{:?}",
+            list.read(0)
+        );
+    }
+
+    #[test]
+    fn callers_who_are_refused_now_enter_at_once_past_heavy_ones_that_have_stopped() {
+        let memory = memory();
+        let (list, _) = MostRefused::split_from(&memory).unwrap();
+        (0..20).for_each(|user| (0..1000 * (user + 1)).for_each(|_| refuse(list, user)));
+        (100..110).for_each(|user| list.note(id_of(user), user == 100, IDLE, |_| ()));
+        let now: Vec<_> = list
+            .read(IDLE)
+            .into_iter()
+            .filter(|key| key.idle == 0)
+            .map(|key| key.dry_runs)
+            .collect();
+        assert_eq!((now.len(), now.iter().sum()), (10, 1));
+    }
+
+    #[test]
+    fn a_label_that_is_torn_too_long_or_no_text_is_left_out() {
+        let memory = memory();
+        let (list, _) = MostRefused::split_from(&memory).unwrap();
+        list.note(1, false, 0, labelled("user:alice"));
+        list.label_words(0)[1].store(0, Relaxed);
+        list.note(2, false, 0, labelled("user:"));
+        list.note(3, false, 0, labelled(b"user:\xff"));
+        assert_eq!(top(list, 3), ["", "", ""]);
+    }
+}

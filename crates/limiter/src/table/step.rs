@@ -1,0 +1,116 @@
+//! The arithmetic of each kind of limit, once: from a key's state and a cost to its next state.
+
+use super::Table;
+use super::counter::{MAX_TICKS, QuotaState, RateState};
+use crate::claim::Reading;
+use crate::rule::{Pace, Quota, Rule};
+
+/// What a cost does to a key, whether or not it fits.
+#[derive(Clone, Copy)]
+pub(crate) struct Step {
+    pub reading: Reading,
+    /// The state without the cost. It is a new one only if the key was counted under another rule.
+    pub uncharged: u64,
+    pub charged: u64,
+}
+
+impl Table<'_> {
+    /// `state` is 0 for a new key, and `units` is the cost in the rule's units. It writes to no
+    /// slot.
+    #[inline]
+    pub(crate) fn step(&self, state: u64, rule: &Rule<'_>, units: u64, now: u64) -> Step {
+        match rule {
+            Rule::Rate(bucket) if self.is_at_pace(state, bucket.pace) => {
+                rate(state, bucket.pace, units.min(MAX_TICKS), now)
+            }
+            Rule::Rate(bucket) => self.rate_from_other_pace(state, bucket.pace, units, now),
+            Rule::Quota(rule) => quota(state, rule, self.period_index(rule), units, now),
+            Rule::Concurrency(_) => Step {
+                reading: Reading {
+                    spent: state,
+                    window_end: 0,
+                    now,
+                },
+                uncharged: state,
+                charged: state.saturating_add(units),
+            },
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_at_pace(&self, state: u64, pace: Pace) -> bool {
+        self.dictionary.get(RateState::unpack(state).pace_index) == pace.to_bits()
+    }
+
+    /// For a new key, and one whose rate a reload has changed.
+    fn rate_from_other_pace(&self, state: u64, pace: Pace, units: u64, now: u64) -> Step {
+        let (spent, uncharged) = match self.debt(state, now) {
+            None => (0, state),
+            Some((old, debt))
+                if self
+                    .nearest_pace(pace)
+                    .is_some_and(|(_, nearest)| nearest == old) =>
+            {
+                (pace.rescale_up(debt, old), state)
+            }
+            Some((old, debt)) => {
+                let debt = pace.convert(debt, old, pace.ticks_per_request());
+                (debt, self.rate_state(pace, debt, now))
+            }
+        };
+        let charged = self.rate_state(pace, spent.saturating_add(units), now);
+        Step {
+            reading: Reading {
+                spent,
+                window_end: 0,
+                now,
+            },
+            uncharged,
+            charged,
+        }
+    }
+}
+
+/// For a state that is counted at this pace, and at most [`MAX_TICKS`] units.
+#[inline]
+pub(crate) fn rate(state: u64, pace: Pace, units: u64, now: u64) -> Step {
+    let ticks = now.wrapping_mul(pace.ticks_per_ms());
+    let empty_at = ticks.max(state & MAX_TICKS);
+    Step {
+        reading: Reading {
+            spent: empty_at - ticks,
+            window_end: 0,
+            now,
+        },
+        uncharged: state,
+        charged: state & !MAX_TICKS | empty_at.wrapping_add(units).min(MAX_TICKS),
+    }
+}
+
+fn quota(state: u64, rule: &Quota<'_>, period: usize, units: u64, now: u64) -> Step {
+    let stored = QuotaState::unpack(state);
+    let end = rule.end_of_window(stored.end, now);
+    let (spent, window_end, uncharged) = if stored.end == end {
+        (stored.count, end, state)
+    } else if stored.end > now {
+        let moved = QuotaState { end, ..stored }.pack();
+        (stored.count, QuotaState::unpack(moved).end, moved)
+    } else {
+        (0, end, state)
+    };
+    let charged = QuotaState {
+        count: spent.saturating_add(units),
+        end: window_end,
+        period,
+    }
+    .pack();
+    Step {
+        reading: Reading {
+            spent,
+            window_end,
+            now,
+        },
+        uncharged,
+        charged,
+    }
+}

@@ -1,0 +1,110 @@
+//! A keyval, held against a plain map.
+
+mod fixture;
+
+use fixture::{WORKER, id, seeded};
+use limit_id_limiter::claim::Reading;
+use limit_id_limiter::keyval::{Entry, KeyUsage, Keyval, Spell, Topic};
+use limit_id_limiter::lock::Word;
+use proptest::prelude::*;
+use std::collections::BTreeMap;
+
+fn all(keyval: Keyval<'_>) -> BTreeMap<(u64, u8), Entry> {
+    let (mut found, mut cursor) = (Vec::new(), 0);
+    while let next @ 1.. = keyval.scan(cursor, WORKER, &mut found) {
+        cursor = next;
+    }
+    assert_eq!(found.len() as u64, keyval.fill().entries);
+    found
+        .into_iter()
+        .map(|entry| ((entry.id, entry.topic.0), entry))
+        .collect()
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn a_keyval_keeps_all_that_it_accepts_and_can_always_remove(
+        steps in prop::collection::vec((0..150u64, 1..3u8, 0..4u64, prop_oneof![0..50usize, 0..1200usize]), 0..400),
+    ) {
+        let memories = [3000, 9000].map(|words| (0..words).map(|_| Word::new(0)).collect::<Vec<_>>());
+        let ([keyval, larger], mut model) = (memories.each_ref().map(|it| Keyval::new(it, 0).unwrap()), BTreeMap::new());
+        for (key, topic, expiry, length) in steps {
+            let entry = Entry { id: id(key), topic: Topic(topic), expiry, bytes: vec![key as u8; length] };
+            prop_assert_eq!(Entry::decode(&entry.encode(3), 3), Some(entry.clone()));
+            match (keyval.open(WORKER).put(&entry, 0), expiry) {
+                (true, 0) => _ = model.remove(&(entry.id, topic)),
+                (false, 0) => panic!("a removal needs no room"),
+                (true, _) => _ = model.insert((entry.id, topic), entry),
+                (false, _) => prop_assert!(keyval.fill().used_bytes + length as u64 + 100 > keyval.fill().capacity_bytes),
+            }
+            prop_assert_eq!(keyval.lacks(id(key)), model.keys().all(|&(known, _)| known != id(key)));
+        }
+        prop_assert!(larger.copy_from(keyval, 0, WORKER));
+        prop_assert_eq!([all(keyval), all(larger)], [model.clone(), model.clone()]);
+        let mut cursor = 0;
+        while let next @ 1.. = keyval.sweep(cursor, 2, WORKER) {
+            cursor = next;
+        }
+        model.retain(|_, entry| entry.expiry > 2);
+        prop_assert_eq!(all(keyval), model);
+    }
+}
+
+#[test]
+fn a_larger_keyval_fetches_anew_what_a_full_copy_of_a_store_has_missed() {
+    for (entries, revision) in [(3, [7, 9]), (500, [0, 0])] {
+        let memories =
+            [3000, 90_000].map(|words| (0..words).map(|_| Word::new(0)).collect::<Vec<_>>());
+        let [copy, larger] = memories.each_ref().map(|it| Keyval::new(it, 0).unwrap());
+        for key in 0..entries {
+            copy.open(WORKER).restore(
+                &Entry {
+                    id: id(key),
+                    topic: Topic(1),
+                    expiry: 100,
+                    bytes: vec![0; 50],
+                },
+                0,
+            );
+        }
+        copy.open(WORKER).set_revision([7, 9]);
+        assert!(larger.copy_from(copy, 0, WORKER));
+        assert_eq!(larger.open(WORKER).revision(), revision);
+    }
+}
+
+#[test]
+fn a_request_that_outlasts_its_window_is_reported_in_that_window() {
+    let spell = |end, count| Spell {
+        end,
+        count,
+        ..Spell::default()
+    };
+    let usage = |latest, before| KeyUsage {
+        latest,
+        before,
+        ..KeyUsage::default()
+    };
+    // It was the fifth of the window that ended at 100, and ends at 110.
+    let (seen, now) = (usage(spell(100, 5), Spell::default()), 110);
+    let alone = usage(spell(100, 4), Spell::default()).noting(
+        seen,
+        Reading {
+            spent: 0,
+            window_end: 0,
+            now,
+        },
+    );
+    assert_eq!(alone, seen);
+    let overtaken = usage(spell(200, 1), spell(100, 4)).noting(
+        seen,
+        Reading {
+            spent: 1,
+            window_end: 200,
+            now,
+        },
+    );
+    assert_eq!(overtaken, usage(spell(200, 1), spell(100, 5)));
+}

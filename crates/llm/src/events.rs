@@ -1,0 +1,254 @@
+//! Tells JSON from server-sent events, hands the JSON in either to the scanner, and can take out
+//! the event that holds nothing but the usage.
+
+use crate::opening::Opening;
+use crate::scanner::Scanner;
+use crate::usage::Reported;
+use std::ops::Range;
+
+const DATA: &[u8] = b"data:";
+/// A longer event is not the one to take out, and goes on before its end.
+const MAX_HELD: usize = 8 << 10;
+
+/// What goes on in the place of a part of the response.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Edit {
+    pub before: Vec<u8>,
+    /// Then these bytes of the part itself.
+    pub kept: Range<usize>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Framing {
+    #[default]
+    Unknown,
+    Json,
+    Events,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Line {
+    /// It has so many bytes, which are those of [`DATA`].
+    Start(u8),
+    Data,
+    Other,
+}
+
+/// Of the latest line.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Kept,
+    Held,
+    Dropped,
+}
+
+pub struct Events {
+    pub scanner: Scanner,
+    pub reported: Reported,
+    framing: Framing,
+    opening: Opening,
+    line: Line,
+    is_after_carriage_return: bool,
+    hides_usage: bool,
+    fate: Fate,
+    /// What earlier parts had of an event that may be the one to take out.
+    pub held: Vec<u8>,
+}
+
+impl Events {
+    pub fn new(hides_usage: bool) -> Self {
+        Self {
+            scanner: Scanner::default(),
+            reported: Reported::default(),
+            framing: Framing::Unknown,
+            opening: Opening::default(),
+            line: Line::Start(0),
+            is_after_carriage_return: false,
+            hides_usage,
+            fate: Fate::Kept,
+            held: Vec::new(),
+        }
+    }
+
+    /// `None` if the part goes on as it is.
+    #[inline]
+    pub fn read(&mut self, part: &[u8]) -> Option<Box<Edit>> {
+        let skimmed = self.skim(part);
+        if skimmed == part.len() {
+            None
+        } else {
+            self.read_from(part, skimmed)
+        }
+    }
+
+    fn read_from(&mut self, part: &[u8], start: usize) -> Option<Box<Edit>> {
+        let start = if self.framing == Framing::Unknown {
+            self.find_framing(part)
+        } else {
+            start
+        };
+        if self.framing != Framing::Events {
+            self.scanner.scan(&part[start..], &mut self.reported);
+            return None;
+        }
+        let (mut edit, mut undecided, mut at) = (
+            Edit {
+                kept: 0..start,
+                ..Edit::default()
+            },
+            start,
+            start,
+        );
+        // Where the event starts, if that is in this part.
+        let mut event = self.is_between_lines().then_some(start);
+        while at < part.len() {
+            let skimmed = self.skim(&part[at..]);
+            let (length, text_start) = if skimmed > 0 {
+                (skimmed, None)
+            } else {
+                self.read_line(&part[at..])
+            };
+            if let Some((event, text_start)) = event.zip(text_start) {
+                self.opening.learn(&part[event..at + text_start]);
+            }
+            at += length;
+            if skimmed > 0 || part[..at].ends_with(b"\n\n") || part[..at].ends_with(b"\n\r\n") {
+                event = Some(at);
+            }
+            match self.fate {
+                Fate::Held if self.held.len() + at - undecided <= MAX_HELD => continue,
+                Fate::Dropped => self.held = Vec::new(),
+                Fate::Held | Fate::Kept => {
+                    self.fate = Fate::Kept;
+                    edit.keep(&mut self.held, part, undecided..at);
+                }
+            }
+            undecided = at;
+        }
+        self.held.extend_from_slice(&part[undecided..]);
+        (edit.kept.len() < part.len() || !edit.before.is_empty()).then(|| Box::new(edit))
+    }
+
+    #[inline]
+    fn is_between_lines(&self) -> bool {
+        self.line == Line::Start(0) && self.scanner.is_idle()
+    }
+
+    /// Passes over one whole event that opens as the last did, and gives its length or 0.
+    #[inline]
+    fn skim(&mut self, text: &[u8]) -> usize {
+        let may_skim = self.fate != Fate::Held && self.is_between_lines();
+        let Some((length, output)) = may_skim.then(|| self.opening.skim(text)).flatten() else {
+            return 0;
+        };
+        self.reported.output_seen.add_piece(output);
+        (self.fate, self.is_after_carriage_return) = (Fate::Kept, false);
+        length
+    }
+
+    /// Gives the length of the white space or byte-order mark before it.
+    #[cold]
+    fn find_framing(&mut self, part: &[u8]) -> usize {
+        let Some(start) = part
+            .iter()
+            .position(|byte| !matches!(byte, 0..=b' ' | 0xEF | 0xBB | 0xBF))
+        else {
+            return part.len();
+        };
+        self.reported.is_in_events = !matches!(part[start], b'{' | b'[');
+        self.framing = if self.reported.is_in_events {
+            Framing::Events
+        } else {
+            Framing::Json
+        };
+        start
+    }
+
+    /// Reads to the end of a line or of `text`, which is not empty. Gives how far that is, and
+    /// where in it the first output starts.
+    fn read_line(&mut self, text: &[u8]) -> (usize, Option<usize>) {
+        let end = memchr::memchr2(b'\n', b'\r', text);
+        let (line, is_after_carriage_return) = (
+            &text[..end.unwrap_or(text.len())],
+            self.is_after_carriage_return,
+        );
+        self.is_after_carriage_return = end.is_some_and(|end| text[end] == b'\r');
+        let mut output_start = None;
+        match (end, self.line) {
+            (Some(0), _) if is_after_carriage_return && text[0] == b'\n' => {}
+            (Some(0), Line::Start(0)) => self.end_event(),
+            _ => {
+                output_start = self
+                    .read_in_line(line)
+                    .map(|from_end| line.len() - from_end);
+                if end.is_some() {
+                    self.end_line();
+                }
+            }
+        }
+        (end.map_or(text.len(), |end| end + 1), output_start)
+    }
+
+    fn read_in_line(&mut self, mut text: &[u8]) -> Option<usize> {
+        if self.line == Line::Start(0) && self.fate != Fate::Held {
+            // `data`, `event`, `id` or `retry`. A comment goes on at once.
+            let may_start_event =
+                matches!(text, [b'd' | b'e' | b'i' | b'r', ..]) && self.scanner.is_idle();
+            self.fate = if self.hides_usage && may_start_event {
+                Fate::Held
+            } else {
+                Fate::Kept
+            };
+        }
+        while let (Line::Start(length), [byte, rest @ ..]) = (self.line, text) {
+            self.line = match &DATA[length.into()..] {
+                [wanted, ..] if wanted != byte => Line::Other,
+                [_] => Line::Data,
+                _ => Line::Start(length + 1),
+            };
+            text = rest;
+        }
+        (self.line == Line::Data)
+            .then(|| self.scanner.scan(text, &mut self.reported))
+            .flatten()
+    }
+
+    fn end_line(&mut self) {
+        if std::mem::replace(&mut self.line, Line::Start(0)) == Line::Data {
+            self.scanner.scan(b"\n", &mut self.reported);
+            if self.scanner.is_idle() {
+                let is_usage_alone = std::mem::take(&mut self.reported.was_usage_alone);
+                self.fate = if is_usage_alone && self.fate == Fate::Held {
+                    Fate::Dropped
+                } else {
+                    Fate::Kept
+                };
+            }
+        }
+    }
+
+    fn end_event(&mut self) {
+        if !self.scanner.is_idle() {
+            self.scanner.reset();
+            self.reported.give_up_document();
+        }
+        if self.fate == Fate::Held {
+            self.fate = Fate::Kept;
+        }
+    }
+}
+
+impl Edit {
+    /// What is `held` comes before all of the part.
+    #[inline]
+    fn keep(&mut self, held: &mut Vec<u8>, part: &[u8], range: Range<usize>) {
+        if !held.is_empty() {
+            self.before = std::mem::take(held);
+        }
+        if self.kept.end != range.start {
+            self.before.extend_from_slice(&part[self.kept.clone()]);
+            self.kept.start = range.start;
+        }
+        self.kept.end = range.end;
+    }
+}

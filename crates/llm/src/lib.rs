@@ -1,0 +1,48 @@
+//! What a call to a language model may use, and what it did use.
+//!
+//! The [`Route`] of a request says how its body is read, as an [`Ask`]. A [`Meter`] then finds the
+//! [`Usage`] in the response as it passes, and [`Prices`] turn that into money.
+
+mod ask;
+mod estimate;
+mod events;
+mod meter;
+mod object;
+mod opening;
+mod prices;
+mod route;
+mod scanner;
+mod usage;
+
+pub use ask::{Ask, Splice};
+pub use events::Edit;
+pub use meter::Meter;
+pub use prices::{Price, Prices};
+pub use route::{Format, Route, is_signed, needs_identity};
+
+/// In tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// With the three below.
+    pub input: u64,
+    pub cache_reads: u64,
+    pub cache_writes: u64,
+    /// Those of the writes that are kept for an hour.
+    pub long_cache_writes: u64,
+    /// With reasoning.
+    pub output: u64,
+    /// As the response names it.
+    pub tier: Option<Tier>,
+}
+
+/// A provider's class of service, such as `priority`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tier([u8; 16]);
+
+impl Tier {
+    pub fn named(name: &[u8]) -> Self {
+        Self(std::array::from_fn(|index| {
+            name.get(index).map_or(0, u8::to_ascii_lowercase)
+        }))
+    }
+}

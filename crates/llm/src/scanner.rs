@@ -1,0 +1,207 @@
+//! Follows JSON that comes in pieces, in constant memory. It checks nothing: a response is passed
+//! on whatever it holds.
+
+use crate::estimate::Estimate;
+use crate::usage::{Name, Reported};
+
+/// No usage and no output lies deeper.
+const MAX_PATH: usize = 8;
+/// Of the names and numbers that matter.
+const MAX_WORD: usize = 32;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Within {
+    #[default]
+    Nothing,
+    /// A number, `true`, `false` or `null`.
+    Bare,
+    Name,
+    /// A string that the model wrote.
+    Output,
+    Word,
+}
+
+#[derive(Default)]
+pub struct Scanner {
+    /// For each open object the name of its latest member.
+    path: [Name; MAX_PATH],
+    depth: usize,
+    within: Within,
+    is_after_name: bool,
+    is_after_backslash: bool,
+    word: [u8; MAX_WORD],
+    word_length: usize,
+    output: Estimate,
+}
+
+impl Scanner {
+    /// Whether it stands between two documents.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.depth == 0 && self.within == Within::Nothing
+    }
+
+    /// Gives how far from the end of `text` the first output starts that is not empty, if any does.
+    pub fn scan(&mut self, mut text: &[u8], reported: &mut Reported) -> Option<usize> {
+        let mut first_output = None;
+        while let Some((&sign, rest)) = text.split_first() {
+            text = match (self.within, sign) {
+                (Within::Nothing, b',' | b':' | ..=b' ') => rest,
+                (Within::Nothing, b'"') => {
+                    (self.within, self.word_length) = (self.kind_of_string(reported), 0);
+                    if self.within == Within::Output && !rest.starts_with(b"\"") {
+                        first_output = first_output.or(Some(rest.len()));
+                    }
+                    self.read_string(rest, reported)
+                }
+                (Within::Nothing, b'{' | b'[') => {
+                    self.open(
+                        if sign == b'[' {
+                            Name::Element
+                        } else {
+                            Name::Other
+                        },
+                        reported,
+                    );
+                    rest
+                }
+                (Within::Nothing, b'}' | b']') => {
+                    self.close(reported);
+                    rest
+                }
+                (Within::Nothing, _) => {
+                    (self.within, self.word_length) = (Within::Bare, 0);
+                    self.read_bare(text, reported)
+                }
+                (Within::Bare, _) => self.read_bare(text, reported),
+                _ => self.read_string(text, reported),
+            };
+        }
+        first_output
+    }
+
+    /// Gives up a document that was left open.
+    pub fn reset(&mut self) {
+        (
+            self.depth,
+            self.within,
+            self.is_after_name,
+            self.is_after_backslash,
+        ) = (0, Within::Nothing, false, false);
+    }
+
+    /// The output in a string that has not ended.
+    pub fn unfinished_output(&self) -> u64 {
+        self.output.tokens()
+    }
+
+    /// Empty where it is too deep to matter. The elements of an array at the top are documents.
+    fn path(&self) -> &[Name] {
+        match self.path.get(..self.depth).unwrap_or_default() {
+            [Name::Element, path @ ..] | path => path,
+        }
+    }
+
+    fn open(&mut self, first: Name, reported: &mut Reported) {
+        reported.note_start_of(self.path());
+        if let Some(place) = self.path.get_mut(self.depth) {
+            *place = first;
+        }
+        (self.depth, self.is_after_name) = (self.depth + 1, false);
+    }
+
+    fn close(&mut self, reported: &mut Reported) {
+        (self.depth, self.is_after_name) = (self.depth.saturating_sub(1), false);
+        if self.depth <= 1 && self.path().is_empty() {
+            reported.end_document();
+        }
+    }
+
+    fn kind_of_string(&self, reported: &Reported) -> Within {
+        match self.path() {
+            [.., last] if *last != Name::Element && !self.is_after_name => Within::Name,
+            path if reported.is_output(path) => Within::Output,
+            _ => Within::Word,
+        }
+    }
+
+    #[inline]
+    fn read_string<'t>(&mut self, text: &'t [u8], reported: &mut Reported) -> &'t [u8] {
+        let mut at = usize::from(self.is_after_backslash);
+        let end = loop {
+            match text
+                .get(at..)
+                .and_then(find_quote_or_backslash)
+                .map(|found| at + found)
+            {
+                Some(found) if text[found] == b'\\' => at = found + 2,
+                end => break end,
+            }
+        };
+        self.is_after_backslash = at > text.len();
+        let inside = &text[..end.unwrap_or(text.len())];
+        // Only a word that comes in pieces is copied.
+        let is_whole = end.is_some() && self.word_length == 0;
+        match self.within {
+            Within::Output => self.output.add_text(inside),
+            _ if is_whole => {}
+            _ => self.add_to_word(inside),
+        }
+        let Some(end) = end else { return &[] };
+        let (within, word) = (self.within, if is_whole { inside } else { self.word() });
+        match within {
+            Within::Name => self.path[self.depth - 1] = Name::of(word),
+            Within::Output => reported
+                .output_seen
+                .add_piece(std::mem::take(&mut self.output)),
+            _ if word.len() <= MAX_WORD => reported.note_word(self.path(), word),
+            _ => {}
+        }
+        (self.within, self.is_after_name) = (Within::Nothing, within == Within::Name);
+        let rest = &text[end + 1..];
+        rest.strip_prefix(b":").unwrap_or(rest)
+    }
+
+    fn read_bare<'t>(&mut self, text: &'t [u8], reported: &mut Reported) -> &'t [u8] {
+        let end = text
+            .iter()
+            .position(|byte| matches!(byte, 0..=b' ' | b',' | b'}' | b']' | b'{' | b'[' | b'"'));
+        self.add_to_word(&text[..end.unwrap_or(text.len())]);
+        let Some(end) = end else { return &[] };
+        (self.within, self.is_after_name) = (Within::Nothing, false);
+        match self.depth {
+            1 if self.word() == b"DONE" && self.path().is_empty() => reported.end_response(),
+            _ => reported.note_number(self.path(), self.word()),
+        }
+        &text[end..]
+    }
+
+    fn add_to_word(&mut self, piece: &[u8]) {
+        let start = self.word_length;
+        self.word_length = start.saturating_add(piece.len());
+        if let Some(place) = self.word.get_mut(start..self.word_length) {
+            place.copy_from_slice(piece);
+        }
+    }
+
+    /// Empty if it is too long to matter.
+    fn word(&self) -> &[u8] {
+        self.word.get(..self.word_length).unwrap_or_default()
+    }
+}
+
+/// Eight bytes at a time at first, since most strings are too short to pay for a call of `memchr`.
+#[inline]
+fn find_quote_or_backslash(text: &[u8]) -> Option<usize> {
+    const ONES: u64 = u64::MAX / 255;
+    let mut at = 0;
+    while let Some(&bytes) = text[at..].first_chunk().filter(|_| at < MAX_WORD) {
+        let zero_at = |byte: u8| u64::from_le_bytes(bytes) ^ (ONES * u64::from(byte));
+        let first_zero = |word: u64| word.wrapping_sub(ONES) & !word & ONES << 7;
+        match first_zero(zero_at(b'"')) | first_zero(zero_at(b'\\')) {
+            0 => at += bytes.len(),
+            found => return Some(at + found.trailing_zeros() as usize / 8),
+        }
+    }
+    Some(at + memchr::memchr2(b'"', b'\\', &text[at..])?)
+}

@@ -1,0 +1,229 @@
+use limit_id_identity::body::Unreadable::{self, *};
+use limit_id_llm::Format::{self, *};
+use limit_id_llm::{Ask, Splice};
+use serde_json::json;
+
+fn read(format: Format, body: &str) -> Result<Ask<'static>, Unreadable> {
+    Ask::read(format, body.as_bytes(), |model| Ok(model.to_owned().leak()))
+}
+
+fn input(content: serde_json::Value) -> u64 {
+    read(
+        Completions,
+        &json!({"messages": [{"content": content}]}).to_string(),
+    )
+    .unwrap()
+    .input
+}
+
+#[test]
+fn the_most_output_is_the_formats_own_cap_times_its_choices() {
+    for (format, body, most) in [
+        (Completions, r#"{"max_tokens":10,"n":3}"#, 30),
+        (
+            Completions,
+            r#"{"max_tokens":10,"max_completion_tokens":20.0,"n":null}"#,
+            20,
+        ),
+        (
+            Completions,
+            r#"{"max_tokens":10,"best_of":4,"n":2,"prompt":["a","b"]}"#,
+            80,
+        ),
+        (Completions, r#"{"max_tokens":10,"prompt":[1,2,3]}"#, 10),
+        (
+            Completions,
+            r#"{"n":2,"max_output_tokens":1,"options":{"num_predict":1}}"#,
+            1000,
+        ),
+        (Completions, r#"{"max_tokens":-1}"#, 500),
+        (
+            Completions,
+            r#"{"max_tokens":1e300,"n":1e300}"#,
+            1_000_000_000_000,
+        ),
+        (
+            Completions,
+            r#"{"max_\u0074okens":7,"messages":[{"max_tokens":1}]}"#,
+            7,
+        ),
+        (Responses, r#"{"max_output_tokens":16,"max_tokens":1}"#, 16),
+        (Embeddings, r#"{"input":"a"}"#, 0),
+        (Messages, r#"{"max_tokens":64}"#, 64),
+        (
+            Gemini,
+            r#"{"generationConfig":{"maxOutputTokens":5,"candidateCount":2}}"#,
+            10,
+        ),
+        (
+            Gemini,
+            r#"{"generation_config":{"max_output_tokens":5,"candidate_count":3}}"#,
+            15,
+        ),
+        (Ollama, r#"{"options":{"num_predict":9}}"#, 9),
+        (
+            Ollama,
+            r#"{"options":{"num_predict":-2},"max_tokens":1}"#,
+            500,
+        ),
+        (Bedrock, r#"{"inferenceConfig":{"maxTokens":33}}"#, 33),
+    ] {
+        assert_eq!(
+            read(format, body).map(|ask| ask.most_output(500)),
+            Ok(most),
+            "{body}"
+        );
+    }
+}
+
+#[test]
+fn a_setting_that_servers_might_read_differently_is_refused() {
+    for (format, body, why) in [
+        (
+            Completions,
+            r#"{"model":"a","model":"a"}"#,
+            Repeated("model"),
+        ),
+        (
+            Completions,
+            r#"{"model":"a","Model":"b"}"#,
+            Repeated("model"),
+        ),
+        (
+            Completions,
+            r#"{"stream":false,"ſtream":true}"#,
+            Repeated("stream"),
+        ),
+        (Completions, r#"{"MAX_TOKENS":1}"#, Mistyped("max_tokens")),
+        (Completions, r#"{"max_tokens":"9"}"#, Mistyped("max_tokens")),
+        (Completions, r#"{"max_tokens":-5}"#, Mistyped("max_tokens")),
+        (Completions, r#"{"n":1.5}"#, Mistyped("n")),
+        (Completions, r#"{"stream":1}"#, Mistyped("stream")),
+        (
+            Completions,
+            r#"{"stream":true,"stream_options":[]}"#,
+            Mistyped("stream_options"),
+        ),
+        (Completions, r#"{"model":["a"]}"#, Mistyped("model")),
+        (Completions, r#"{"model":"a\nb"}"#, Mistyped("model")),
+        (
+            Gemini,
+            r#"{"generationConfig":{},"generation_config":{}}"#,
+            Repeated("generationConfig"),
+        ),
+        (
+            Gemini,
+            r#"{"generationConfig":{"maxOutputTokens":1,"max_output_tokens":9}}"#,
+            Repeated("maxOutputTokens"),
+        ),
+        (
+            Ollama,
+            r#"{"options":{"num_predict":1,"num_predict":9}}"#,
+            Repeated("num_predict"),
+        ),
+        (Completions, "[{}]", NotAnObject),
+        (Completions, "", NotAnObject),
+        (Completions, "{} {}", MalformedJson { line: 1, column: 4 }),
+        (Completions, "{\0\"\0", NotUtf8),
+        (
+            Completions,
+            &format!("{{\"a\":{}", "[".repeat(200)),
+            TooDeep,
+        ),
+    ] {
+        assert_eq!(read(format, body), Err(why), "{body}");
+    }
+}
+
+#[test]
+fn a_stream_is_made_to_ask_for_its_usage_and_nothing_else_changes() {
+    let spliced = |format, body: &str| {
+        let Splice { start, end, text } = read(format, body).unwrap().splice?;
+        Some([&body[..start], text, &body[end..]].concat())
+    };
+    for (options, expected) in [
+        ("null", r#"{"include_usage":true}"#),
+        ("{ }", r#"{"include_usage":true }"#),
+        (r#"{"x":1}"#, r#"{"include_usage":true,"x":1}"#),
+        (r#"{"include_usage": false}"#, r#"{"include_usage": true}"#),
+        (r#"{"include_usage":null}"#, r#"{"include_usage":true}"#),
+    ] {
+        let body =
+            |options| format!("\u{feff}{{\"stream\": true, \"stream_options\": {options} }}");
+        assert_eq!(spliced(Completions, &body(options)), Some(body(expected)));
+    }
+    let asked = "\n{\"stream_options\":{\"include_usage\":true}, \"stream\":true}";
+    assert_eq!(
+        spliced(Completions, "\n{ \"stream\":true}").as_deref(),
+        Some(asked)
+    );
+    for (format, body) in [
+        (Completions, asked),
+        (Completions, r#"{"stream":false}"#),
+        (Messages, r#"{"stream":true}"#),
+    ] {
+        assert_eq!(spliced(format, body), None);
+    }
+}
+
+#[test]
+fn input_is_estimated_by_its_text_however_that_is_escaped() {
+    let (english, chinese) = (
+        "Each user gets twenty dollars a month. ".repeat(100),
+        "每位用户每月有二十美元的预算。".repeat(100),
+    );
+    assert!(
+        (700..1000).contains(&input(json!(english)))
+            && (1000..1500).contains(&input(json!(chinese)))
+    );
+    let escaped: String = chinese
+        .encode_utf16()
+        .map(|unit| format!("\\u{unit:04x}"))
+        .collect();
+    let ask = read(
+        Completions,
+        &format!(r#"{{"messages":[{{"content":"{escaped}"}}]}}"#),
+    );
+    assert_eq!(ask.unwrap().input, input(json!(chinese)));
+    assert_eq!(
+        read(
+            Embeddings,
+            &json!({"input": [vec![70_000; 300]]}).to_string()
+        )
+        .unwrap()
+        .input,
+        300
+    );
+}
+
+#[test]
+fn an_inline_file_counts_a_fixed_amount_and_a_prompt_cannot_pose_as_one() {
+    let (base64, prose) = ("QUJD".repeat(100_000), "many words ".repeat(10_000));
+    let url = format!("data:image/png;base64,{base64}");
+    for file in [
+        json!({"url": url}),
+        json!({"data": base64}),
+        json!({"file_data": url}),
+        json!({"images": [base64]}),
+    ] {
+        assert!((1000..1010).contains(&input(file)));
+    }
+    for text in [
+        json!(url),
+        json!({"data": prose}),
+        json!({"data": "字".repeat(30_000)}),
+    ] {
+        assert!(input(text) > 20_000);
+    }
+    let escaped = |text: &str| {
+        let body = format!(r#"{{"messages":[{{"data":"{}"}}]}}"#, text.repeat(30_000));
+        Ask::read::<Unreadable>(Format::Messages, body.as_bytes(), |_| Ok(""))
+            .unwrap()
+            .input
+    };
+    assert!(
+        escaped(r"\u5b57") > 20_000
+            && escaped(r"word\u0020") > 20_000
+            && escaped(r"QU\u002BJ\/") < 1010
+    );
+}

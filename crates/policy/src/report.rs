@@ -1,0 +1,229 @@
+//! What the API tells an operator: zones, stores and state files, as JSON or Prometheus text.
+
+mod metrics;
+mod spending;
+
+pub use spending::{Spending, amount, date};
+
+use crate::answer::Scope;
+use limit_id_identity::hash_label;
+use limit_id_limiter::keyval::Fill;
+use limit_id_limiter::queue::QueueReport;
+use limit_id_limiter::rule::{Kind, Unit};
+use limit_id_limiter::stats::{Refused, Status};
+use limit_id_limiter::table::{OnFull, Usage};
+use serde_json::{Value, json};
+
+/// Named counts, such as the results of requests.
+pub type Counts = Vec<(&'static str, u64)>;
+
+#[derive(Default)]
+pub struct Report {
+    pub zones: Vec<ZoneReport>,
+    pub confirmed: Vec<ConfirmedReport>,
+    pub stores: Vec<StoreReport>,
+    pub idempotency: Vec<IdempotencyReport>,
+    pub state_files: Vec<StateReport>,
+    /// With `limit_id_jwt`.
+    pub tokens: Option<TokenReport>,
+}
+
+pub struct TokenReport {
+    pub errors: Counts,
+    pub key_sets: Vec<KeySetReport>,
+}
+
+/// Of keys from a URL.
+pub struct KeySetReport {
+    pub url: String,
+    pub keys: u64,
+    /// In milliseconds since 1970; 0 if never.
+    pub fetched_at: u64,
+    pub is_failing: bool,
+    pub fetches: Counts,
+}
+
+pub struct ZoneReport {
+    pub name: String,
+    pub kind: Kind,
+    pub scope: Scope,
+    /// As the configuration has it, such as `5r/s` or `$plan_rate`.
+    pub limit: String,
+    /// Whether some place applies the zone in dry run.
+    pub is_dry_run: bool,
+    /// Whether some place enforces it.
+    pub is_enforced: bool,
+    pub store: Option<String>,
+    /// In the order of [`Status::ALL`].
+    pub requests: [u64; Status::ALL.len()],
+    /// Of the rejected ones, those that no limit was the cause of.
+    pub causes: Counts,
+    /// The id of a constant KEY.
+    pub shared_id: Option<u64>,
+    pub slides: bool,
+    pub on_full: OnFull,
+    pub overrides: Option<Fill>,
+    /// With `report_size=`.
+    pub report: Option<Fill>,
+    pub usage: Usage,
+    pub most_refused: Vec<Refused>,
+    pub metered: Option<MeteredReport>,
+    pub queue: Option<QueueReport>,
+    /// With `ban=`.
+    pub bans: Option<Counts>,
+    /// With `distinct=`, the marks of its values.
+    pub values: Option<Usage>,
+}
+
+/// Of a zone with `unit=`.
+pub struct MeteredReport {
+    pub unit: Unit,
+    /// What all calls that have ended were charged, as a count.
+    pub charged: u64,
+    pub calls: Counts,
+}
+
+/// The credentials that a key with `confirm=` knows.
+pub struct ConfirmedReport {
+    pub key: String,
+    pub usage: Usage,
+}
+
+pub struct StoreReport {
+    pub name: String,
+    pub is_up: bool,
+    pub on_error: &'static str,
+    pub calls: Counts,
+}
+
+pub struct IdempotencyReport {
+    pub name: String,
+    pub store: Option<String>,
+    pub records: u64,
+    pub used_bytes: u64,
+    pub capacity_bytes: u64,
+    pub requests: Counts,
+}
+
+pub struct StateReport {
+    /// The zone, or the key with its `$`.
+    pub name: String,
+    /// When the file was last known to be up to date, in milliseconds since 1970; 0 if never.
+    pub saved_at: u64,
+    pub failures: u64,
+}
+
+impl Report {
+    pub fn to_json(&self) -> Value {
+        let confirmed =
+            |key: &ConfirmedReport| json!({"key": key.key, "keys": usage_json(key.usage)});
+        let store = |store: &StoreReport| json!({"name": store.name, "up": store.is_up, "on_error": store.on_error, "calls": object(&store.calls)});
+        let state_file = |file: &StateReport| {
+            let saved_at = (file.saved_at > 0).then(|| spending::date(file.saved_at / 1000));
+            json!({"name": file.name, "saved_at": saved_at, "failures": file.failures})
+        };
+        let key_set = |set: &KeySetReport| {
+            let fetched_at = (set.fetched_at > 0).then(|| date(set.fetched_at / 1000));
+            json!({"url": set.url, "keys": set.keys, "fetched_at": fetched_at, "failing": set.is_failing, "fetches": object(&set.fetches)})
+        };
+        let tokens = |it: &TokenReport| json!({"errors": object(&it.errors), "key_sets": Value::from_iter(it.key_sets.iter().map(key_set))});
+        json!({
+            "tokens": self.tokens.as_ref().map(tokens),
+            "zones": Value::from_iter(self.zones.iter().map(ZoneReport::to_json)),
+            "confirmed": Value::from_iter(self.confirmed.iter().map(confirmed)),
+            "stores": Value::from_iter(self.stores.iter().map(store)),
+            "idempotency": Value::from_iter(self.idempotency.iter().map(IdempotencyReport::to_json)),
+            "state_files": Value::from_iter(self.state_files.iter().map(state_file)),
+        })
+    }
+}
+
+impl ZoneReport {
+    fn results(&self) -> Counts {
+        let name = |status| match status {
+            Status::Passed => "passed",
+            Status::DelayedDryRun => "delayed_dry_run",
+            Status::RejectedDryRun => "rejected_dry_run",
+            Status::Delayed => "delayed",
+            Status::Rejected => "rejected",
+        };
+        Status::ALL
+            .map(name)
+            .into_iter()
+            .zip(self.requests)
+            .collect()
+    }
+
+    pub fn to_json(&self) -> Value {
+        let refused = |key: &Refused| {
+            let id = id_text(key.id);
+            // A destination is somebody's address, even when it came from a trusted variable.
+            let label = key
+                .label
+                .as_ref()
+                .filter(|_| self.scope != Scope::Destination)
+                .unwrap_or(&id);
+            json!({"label": label, "id": id, "refused": key.count, "dry_run": key.dry_runs, "seconds_ago": key.idle / 1000})
+        };
+        json!({
+            "name": self.name,
+            "type": self.kind.name(),
+            "scope": self.scope.name(),
+            "limit": self.limit,
+            "unit": self.metered.as_ref().map_or(Unit::Requests, |it| it.unit).name(),
+            "llm": self.metered.as_ref().map(|it| json!({"charged": amount(it.charged, it.unit), "calls": object(&it.calls)})),
+            "queue": self.queue.as_ref().map(|it| json!({"depth": it.depth, "waits": object(&it.results)})),
+            "bans": self.bans.as_ref().map(object),
+            "values": self.values.map(usage_json),
+            "dry_run": self.is_dry_run,
+            "enforced": self.is_enforced,
+            "store": self.store,
+            "requests": object(&self.results()),
+            "rejected_for": object(&self.causes),
+            "sliding": self.slides,
+            "on_full": if self.on_full == OnFull::Refuse { "refuse" } else { "evict" },
+            "shared_id": self.shared_id.map(id_text),
+            "overrides": self.overrides.map(fill_json),
+            "report": self.report.map(fill_json),
+            "keys": usage_json(self.usage),
+            "most_refused": Value::from_iter(self.most_refused.iter().map(refused)),
+        })
+    }
+}
+
+impl IdempotencyReport {
+    fn to_json(&self) -> Value {
+        json!({
+            "name": self.name,
+            "store": self.store,
+            "records": self.records,
+            "used_bytes": self.used_bytes,
+            "capacity_bytes": self.capacity_bytes,
+            "requests": object(&self.requests),
+        })
+    }
+}
+
+/// The `hash:` label that any key also answers to. Unlike a user's name, it is safe in a URL.
+pub fn id_text(id: u64) -> String {
+    String::from_utf8_lossy(&hash_label(id)).into_owned()
+}
+
+fn usage_json(usage: Usage) -> Value {
+    json!({"live": usage.live, "capacity": usage.capacity, "forgotten": usage.forgotten})
+}
+
+fn fill_json(
+    Fill {
+        entries,
+        used_bytes,
+        capacity_bytes,
+        misses,
+    }: Fill,
+) -> Value {
+    json!({"entries": entries, "used_bytes": used_bytes, "capacity_bytes": capacity_bytes, "no_room": misses})
+}
+
+fn object(counts: &Counts) -> Value {
+    counts.iter().copied().collect()
+}

@@ -1,0 +1,345 @@
+//! The Prometheus text format. No series is about one key, so their number is fixed by the
+//! configuration.
+
+use super::{Counts, Report, TokenReport};
+use limit_id_limiter::queue::BOUNDS;
+use std::fmt::Display;
+
+impl Report {
+    pub fn to_prometheus(&self) -> String {
+        let mut metrics = Metrics(String::new());
+        self.write_zones(&mut metrics);
+        self.write_metered(&mut metrics);
+        self.write_queues(&mut metrics);
+        self.write_abuse(&mut metrics);
+        self.write_keyvals(&mut metrics);
+        self.write_confirmed(&mut metrics);
+        self.tokens
+            .iter()
+            .for_each(|tokens| tokens.write(&mut metrics));
+        self.write_stores(&mut metrics);
+        self.write_idempotency(&mut metrics);
+        self.write_state_files(&mut metrics);
+        metrics.0
+    }
+
+    fn write_zones(&self, metrics: &mut Metrics) {
+        let mut zones = metrics.about("zone", &self.zones, |zone| &zone.name);
+        zones.by_result(
+            "requests_total",
+            "Requests that the zone decided on.",
+            |zone| zone.results(),
+        );
+        zones.series(
+            "rejected_total",
+            "Rejected requests that were not over their limit.",
+            |zone| {
+                zone.causes
+                    .iter()
+                    .map(|&(cause, count)| (format!(",cause=\"{cause}\""), count))
+                    .collect()
+            },
+        );
+        zones.each("keys", "Keys that have spent something.", |zone| {
+            zone.usage.live
+        });
+        zones.each(
+            "keys_capacity",
+            "Keys that the zone has room for.",
+            |zone| zone.usage.capacity,
+        );
+        zones.each(
+            "forgotten_keys_total",
+            "Live keys that were forgotten to make room.",
+            |zone| zone.usage.forgotten,
+        );
+    }
+
+    fn write_metered(&self, metrics: &mut Metrics) {
+        let metered: Vec<_> = self
+            .zones
+            .iter()
+            .filter_map(|zone| Some((&zone.name, zone.metered.as_ref()?)))
+            .collect();
+        let mut zones = metrics.about("zone", &metered, |(name, _)| name);
+        zones.by_result(
+            "llm_calls_total",
+            "Calls to models, by how they were charged.",
+            |(_, it)| it.calls.clone(),
+        );
+        zones.series(
+            "llm_charged_total",
+            "What those calls were charged.",
+            |(_, it)| {
+                vec![(
+                    format!(",unit=\"{}\"", it.unit.name()),
+                    super::amount(it.charged, it.unit),
+                )]
+            },
+        );
+    }
+
+    fn write_queues(&self, metrics: &mut Metrics) {
+        let queues: Vec<_> = self
+            .zones
+            .iter()
+            .filter_map(|zone| Some((&zone.name, zone.queue.as_ref()?)))
+            .collect();
+        let mut zones = metrics.about("zone", &queues, |(name, _)| name);
+        zones.each(
+            "queue_depth",
+            "Requests that wait for a slot.",
+            |(_, it)| it.depth,
+        );
+        zones.by_result(
+            "queue_waits_total",
+            "Waits for a slot, by how they ended.",
+            |(_, it)| it.results.clone(),
+        );
+        zones.introduce(
+            "queue_wait_seconds",
+            "histogram",
+            "How long those waits took.",
+        );
+        let seconds = |milliseconds: u64| milliseconds as f64 / 1000.0;
+        zones.samples("queue_wait_seconds_bucket", |(_, it)| {
+            let bounds = BOUNDS
+                .iter()
+                .map(|&bound| seconds(bound).to_string())
+                .chain(["+Inf".to_owned()]);
+            let up_to = |(last, bound)| {
+                (
+                    format!(",le=\"{bound}\""),
+                    it.buckets.iter().take(last + 1).sum::<u64>(),
+                )
+            };
+            bounds.enumerate().map(up_to).collect()
+        });
+        zones.samples("queue_wait_seconds_sum", |(_, it)| {
+            vec![(String::new(), seconds(it.waited))]
+        });
+        zones.samples("queue_wait_seconds_count", |(_, it)| {
+            vec![(String::new(), it.buckets.iter().sum::<u64>())]
+        });
+    }
+
+    fn write_abuse(&self, metrics: &mut Metrics) {
+        let bans: Vec<_> = self
+            .zones
+            .iter()
+            .filter_map(|zone| Some((&zone.name, zone.bans.as_ref()?)))
+            .collect();
+        metrics.about("zone", &bans, |(name, _)| name).by_result(
+            "bans_total",
+            "Bans that were due.",
+            |it| it.1.clone(),
+        );
+        let values: Vec<_> = self
+            .zones
+            .iter()
+            .filter_map(|zone| Some((&zone.name, zone.values?)))
+            .collect();
+        let mut zones = metrics.about("zone", &values, |(name, _)| name);
+        zones.each(
+            "forgotten_values_total",
+            "Values of distinct= that were forgotten to make room.",
+            |it| it.1.forgotten,
+        );
+    }
+
+    fn write_keyvals(&self, metrics: &mut Metrics) {
+        let overrides: Vec<_> = self
+            .zones
+            .iter()
+            .filter_map(|zone| Some((&zone.name, zone.overrides?)))
+            .collect();
+        let mut zones = metrics.about("zone", &overrides, |(name, _)| name);
+        zones.each(
+            "overrides",
+            "Overrides and credits that the zone holds.",
+            |it| it.1.entries,
+        );
+        zones.each(
+            "overrides_no_room_total",
+            "Overrides and credits that found no room.",
+            |it| it.1.misses,
+        );
+        let reports: Vec<_> = self
+            .zones
+            .iter()
+            .filter_map(|zone| Some((&zone.name, zone.report?)))
+            .collect();
+        let mut zones = metrics.about("zone", &reports, |(name, _)| name);
+        zones.each(
+            "report_no_room_total",
+            "Times that a key did not fit the usage report.",
+            |it| it.1.misses,
+        );
+    }
+
+    fn write_confirmed(&self, metrics: &mut Metrics) {
+        let mut keys = metrics.about("variable", &self.confirmed, |key| &key.key);
+        keys.each(
+            "confirmed_credentials",
+            "Credentials that the application has accepted.",
+            |key| key.usage.live,
+        );
+        keys.each(
+            "confirmed_credentials_capacity",
+            "Credentials that there is room for.",
+            |key| key.usage.capacity,
+        );
+        keys.each(
+            "forgotten_credentials_total",
+            "Credentials forgotten to make room.",
+            |key| key.usage.forgotten,
+        );
+    }
+
+    fn write_stores(&self, metrics: &mut Metrics) {
+        let mut stores = metrics.about("store", &self.stores, |store| &store.name);
+        stores.each("store_up", "1 while the store answers.", |store| {
+            store.is_up.into()
+        });
+        stores.by_result("store_calls_total", "Calls to the store.", |store| {
+            store.calls.clone()
+        });
+    }
+
+    fn write_idempotency(&self, metrics: &mut Metrics) {
+        let mut zones = metrics.about("zone", &self.idempotency, |zone| &zone.name);
+        zones.by_result(
+            "idempotency_requests_total",
+            "Requests for an idempotency zone.",
+            |zone| zone.requests.clone(),
+        );
+        zones.each(
+            "idempotency_records",
+            "Records that the zone holds.",
+            |zone| zone.records,
+        );
+        zones.each(
+            "idempotency_used_bytes",
+            "Memory that the records take.",
+            |zone| zone.used_bytes,
+        );
+        zones.each(
+            "idempotency_capacity_bytes",
+            "Memory that records may take.",
+            |zone| zone.capacity_bytes,
+        );
+    }
+
+    fn write_state_files(&self, metrics: &mut Metrics) {
+        let mut files = metrics.about("zone", &self.state_files, |file| &file.name);
+        files.each(
+            "state_saved_timestamp_seconds",
+            "When the file was last up to date.",
+            |file| file.saved_at / 1000,
+        );
+        files.each(
+            "state_failures_total",
+            "Saves of the state file that failed.",
+            |file| file.failures,
+        );
+    }
+}
+
+impl TokenReport {
+    fn write(&self, metrics: &mut Metrics) {
+        metrics.about("reason", &self.errors, |it| it.0).each(
+            "token_errors_total",
+            "Requests whose token did not verify.",
+            |it| it.1,
+        );
+        let mut sets = metrics.about("url", &self.key_sets, |set| &set.url);
+        sets.each("jwt_keys", "Keys that a URL has given.", |set| set.keys);
+        sets.each(
+            "jwt_fetched_timestamp_seconds",
+            "When they were last fetched.",
+            |set| set.fetched_at / 1000,
+        );
+        sets.by_result("jwt_fetches_total", "Fetches of keys.", |set| {
+            set.fetches.clone()
+        });
+    }
+}
+
+struct Metrics(String);
+
+/// Families with one series, or one for each result, per item.
+struct About<'a, T> {
+    text: &'a mut String,
+    items: Vec<(String, &'a T)>,
+}
+
+impl Metrics {
+    fn about<'a, T>(
+        &'a mut self,
+        label: &str,
+        items: &'a [T],
+        name: fn(&T) -> &str,
+    ) -> About<'a, T> {
+        let escaped = |item| {
+            name(item)
+                .replace('\\', r"\\")
+                .replace('"', "\\\"")
+                .replace('\n', r"\n")
+        };
+        let items = items
+            .iter()
+            .map(|item| (format!("{label}=\"{}\"", escaped(item)), item))
+            .collect();
+        About {
+            text: &mut self.0,
+            items,
+        }
+    }
+}
+
+impl<T> About<'_, T> {
+    fn each(&mut self, name: &str, help: &str, value: fn(&T) -> u64) {
+        self.series(name, help, |item| vec![(String::new(), value(item))]);
+    }
+
+    fn by_result(&mut self, name: &str, help: &str, counts: fn(&T) -> Counts) {
+        let labelled = |(result, count)| (format!(",result=\"{result}\""), count);
+        self.series(name, help, |item| {
+            counts(item).into_iter().map(labelled).collect()
+        });
+    }
+
+    /// Each of an item's values comes with its further labels.
+    fn series<V: Display>(
+        &mut self,
+        name: &str,
+        help: &str,
+        values: impl Fn(&T) -> Vec<(String, V)>,
+    ) {
+        self.introduce(
+            name,
+            if name.ends_with("_total") {
+                "counter"
+            } else {
+                "gauge"
+            },
+            help,
+        );
+        self.samples(name, values);
+    }
+
+    fn samples<V: Display>(&mut self, name: &str, values: impl Fn(&T) -> Vec<(String, V)>) {
+        for (label, item) in &self.items {
+            for (more, value) in values(item) {
+                *self.text += &format!("limit_id_{name}{{{label}{more}}} {value}\n");
+            }
+        }
+    }
+
+    fn introduce(&mut self, name: &str, kind: &str, help: &str) {
+        if !self.items.is_empty() {
+            *self.text +=
+                &format!("# HELP limit_id_{name} {help}\n# TYPE limit_id_{name} {kind}\n");
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! A keyval in a store: the calls that `keyval.lua` answers, and their replies.
+
+use crate::{Call, Failure, Script, Value, from_redis_value, key};
+use limit_id_limiter::keyval::{Entry, Topic};
+
+static SCRIPT: Script = Script::new(include_str!("keyval/keyval.lua"));
+
+pub struct StoredKeyval {
+    keys: [String; 5],
+    flavor: u8,
+    keeping: Keeping,
+}
+
+#[derive(Clone, Copy)]
+pub enum Keeping {
+    /// So many entries.
+    UpTo(u64),
+    /// By each node, which finds room itself. An entry stays so many milliseconds past its end, for
+    /// all to learn of that.
+    Copied(u64),
+}
+
+/// An entry, to be written only if the `old` one is still there.
+pub struct Swap {
+    pub old: Option<Entry>,
+    pub new: Entry,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Swapped {
+    Done,
+    Changed,
+    Full,
+}
+
+pub struct Reply<const N: usize> {
+    /// On the store's clock.
+    pub now: u64,
+    pub numbers: [u64; N],
+    pub entries: Vec<Option<Entry>>,
+}
+
+fn field(id: u64, topic: Topic) -> String {
+    format!("{id:016x}:{}", topic.0)
+}
+
+fn number(text: &[u8]) -> Result<u64, Failure> {
+    str::from_utf8(text)
+        .ok()
+        .and_then(|text| text.parse().ok())
+        .ok_or_else(Failure::unexpected_reply)
+}
+
+impl StoredKeyval {
+    /// `fleet` is an id that only nodes with the same secret share.
+    pub fn new(fleet: u64, zone: &str, name: &str, flavor: u8, keeping: Keeping) -> Self {
+        let [entries, expiries, changes, missed] = ["", ":expiries", ":changes", ":missed"]
+            .map(|ending| key(fleet, zone, &format!("{name}{ending}")));
+        Self {
+            keys: [entries, expiries, changes, key(fleet, "", "r"), missed],
+            flavor,
+            keeping,
+        }
+    }
+
+    fn call(&self, operation: &str) -> Call {
+        Call::new(&SCRIPT, &self.keys).arg(operation)
+    }
+
+    /// Its reply has an entry or `None` for each id.
+    pub fn read(&self, ids: &[u64], topic: Topic) -> Call {
+        ids.iter()
+            .fold(self.call("read"), |call, &id| call.arg(field(id, topic)))
+    }
+
+    /// The store does nothing after the `deadline` on its clock.
+    pub fn swap(&self, swaps: &[Swap], deadline: u64) -> Call {
+        let call = self.call("swap").arg(deadline).arg(&match self.keeping {
+            Keeping::UpTo(capacity) => [capacity, 0],
+            Keeping::Copied(afterlife) => [0, afterlife],
+        });
+        swaps.iter().fold(call, |call, Swap { old, new }| {
+            let old = old
+                .as_ref()
+                .map(|old| old.encode(self.flavor))
+                .unwrap_or_default();
+            call.arg(field(new.id, new.topic))
+                .arg(old)
+                .arg(new.encode(self.flavor))
+                .arg(new.expiry)
+        })
+    }
+
+    /// Empty if the call came too late.
+    pub fn read_swaps(reply: Value) -> Result<Vec<Swapped>, Failure> {
+        let result = |word: String| match &*word {
+            "done" => Swapped::Done,
+            "full" => Swapped::Full,
+            _ => Swapped::Changed,
+        };
+        Ok(from_redis_value::<Vec<String>>(reply)?
+            .into_iter()
+            .skip(1)
+            .map(result)
+            .collect())
+    }
+
+    /// A walk starts and ends at 0. Its reply's numbers are where to go on, and 1 if an entry has
+    /// found no room.
+    pub fn scan(&self, cursor: u64) -> Call {
+        self.call("scan").arg(cursor)
+    }
+
+    /// Its reply's numbers are the revision that its entries lead to, and 1 if there are more.
+    pub fn changes_since(&self, number: u64) -> Call {
+        self.call("changes").arg(number)
+    }
+
+    pub fn read_reply<const N: usize>(&self, reply: Value) -> Result<Reply<N>, Failure> {
+        let words: Vec<Vec<u8>> = from_redis_value(reply)?;
+        let (now, words) = words.split_first().ok_or_else(Failure::unexpected_reply)?;
+        let (written, entries) = words
+            .split_first_chunk::<N>()
+            .ok_or_else(Failure::unexpected_reply)?;
+        let mut numbers = [0; N];
+        numbers
+            .iter_mut()
+            .zip(written)
+            .try_for_each(|(place, text)| number(text).map(|it| *place = it))?;
+        Ok(Reply {
+            now: number(now)?,
+            numbers,
+            entries: entries
+                .iter()
+                .map(|it| Entry::decode(it, self.flavor))
+                .collect(),
+        })
+    }
+
+    /// Ends that epoch, so that every node compares its whole copy.
+    pub fn renew(&self, epoch: u64) -> Call {
+        self.call("renew").arg(epoch)
+    }
+
+    /// Asks for the revision of all the fleet's copied keyvals.
+    pub fn poll(&self) -> Call {
+        Call::poll(&self.keys[3])
+    }
+
+    pub fn read_poll(reply: Value) -> Result<[u64; 2], Failure> {
+        let text: Option<String> = from_redis_value(reply)?;
+        let (epoch, count) = text
+            .as_deref()
+            .and_then(|text| text.split_once(' '))
+            .unwrap_or(("0", "0"));
+        Ok([number(epoch.as_bytes())?, number(count.as_bytes())?])
+    }
+}

@@ -1,0 +1,103 @@
+-- The limiter's keyval.rs: a hash of entries, and a sorted set of when each may go. Each reply starts with the time.
+--
+-- A keyval that nodes copy also has a sorted set of when each entry last changed. It counts by the revision, "EPOCH NUMBER",
+-- which all such keyvals of a fleet share. A removed entry stays for a while, so that every node learns of that.
+
+local entries, expiries, changes, revision, missed = unpack(KEYS)
+local operation, format = ARGV[1], string.format
+local STEP = 200
+
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local new_epoch = format('%d%06d', time[1], time[2])
+local reply = { format('%d', now) }
+
+local function add(value)
+  reply[#reply + 1] = value or ''
+end
+
+local function read_revision()
+  local epoch, number = string.match(redis.call('GET', revision) or '0 0', '(%d+) (%d+)')
+  return epoch, tonumber(number)
+end
+
+local function note_change(field)
+  local epoch, number = read_revision()
+  redis.call('SET', revision, format('%s %d', epoch == '0' and new_epoch or epoch, number + 1))
+  redis.call('ZADD', changes, format('%d', number + 1), field)
+end
+
+local function drop_expired()
+  local fields = redis.call('ZRANGEBYSCORE', expiries, '-inf', reply[1], 'LIMIT', 0, STEP)
+  if fields[1] then
+    redis.call('HDEL', entries, unpack(fields))
+    redis.call('ZREM', expiries, unpack(fields))
+    redis.call('ZREM', changes, unpack(fields))
+  end
+end
+
+local function keep_until(key, expiry)
+  if redis.call('PTTL', key) < expiry - now then
+    redis.call('PEXPIREAT', key, format('%d', expiry))
+  end
+end
+
+if operation == 'read' then
+  for index = 2, #ARGV do
+    add(redis.call('HGET', entries, ARGV[index]))
+  end
+
+-- Past the deadline, its node has stopped waiting and reported a failure.
+elseif operation == 'swap' and now <= tonumber(ARGV[2]) then
+  local capacity, afterlife, is_copied, latest = tonumber(ARGV[3]), tonumber(ARGV[4]), ARGV[4] ~= '0', 0
+  drop_expired()
+  for index = 5, #ARGV, 4 do
+    local field, old, new, expiry = ARGV[index], ARGV[index + 1], ARGV[index + 2], tonumber(ARGV[index + 3])
+    local found = redis.call('HGET', entries, field) or ''
+    if found ~= old then
+      add('changed')
+    elseif not is_copied and found == '' and redis.call('HLEN', entries) >= capacity and expiry > now then
+      redis.call('SETNX', missed, 1)
+      keep_until(missed, expiry)
+      add('full')
+    else
+      redis.call('HSET', entries, field, new)
+      redis.call('ZADD', expiries, is_copied and math.max(expiry, now) + afterlife or expiry, field)
+      if is_copied then
+        note_change(field)
+      else
+        latest = math.max(latest, expiry, now + 1)
+      end
+      add('done')
+    end
+  end
+  if latest > 0 then
+    keep_until(entries, latest)
+    keep_until(expiries, latest)
+  end
+
+elseif operation == 'renew' then
+  local epoch, number = read_revision()
+  if epoch == ARGV[2] then
+    redis.call('SET', revision, format('%s %d', new_epoch, number))
+  end
+
+elseif operation == 'scan' then
+  local found = redis.call('HSCAN', entries, ARGV[2], 'COUNT', 2 * STEP)
+  add(found[1])
+  add(tostring(redis.call('EXISTS', missed)))
+  for index = 2, #found[2], 2 do
+    add(found[2][index])
+  end
+
+elseif operation == 'changes' then
+  local epoch, number = read_revision()
+  local found = redis.call('ZRANGEBYSCORE', changes, '(' .. ARGV[2], '+inf', 'WITHSCORES', 'LIMIT', 0, STEP)
+  add(epoch)
+  add(#found == 2 * STEP and found[#found] or format('%d', number))
+  add(#found == 2 * STEP and '1' or '0')
+  for index = 1, #found, 2 do
+    add(redis.call('HGET', entries, found[index]))
+  end
+end
+return reply

@@ -1,0 +1,464 @@
+//! Keyvals of overrides, bans, usage and confirmed credentials, each in shared memory or in a
+//! store.
+
+mod copies;
+
+pub use copies::is_loading;
+
+use crate::memory::{self, SharedTable};
+use crate::nginx::{self, Conf, Cycle, Feature, Layout, Level, NewMemory, ProcessEvent, Shared};
+use crate::state::{self, Contents};
+use crate::store::Store;
+use crate::task;
+use limit_id_identity::Class;
+use limit_id_limiter::clock::DAY;
+use limit_id_limiter::keyval::{Entry, Keyval, Topic};
+use limit_id_limiter::rule::Unit;
+use limit_id_limiter::state::Persistent;
+use limit_id_policy::config::{Error, Host, Key, Keying, Zone};
+use limit_id_policy::steer::Overrides;
+use limit_id_store::keyval::{Keeping, Reply, StoredKeyval, Swap, Swapped};
+use limit_id_store::{Call, Failure, Value};
+use std::cell::Cell;
+use std::rc::Rc;
+
+/// A walk gives way after so many of the keyval's steps, which take well under a millisecond.
+const STEPS_A_TURN: usize = 8;
+/// About what a store needs for an entry.
+const STORED_ENTRY_BYTES: usize = 150;
+/// Each retry means that another writer has got through.
+const MAX_TRIES: usize = 200;
+
+pub struct Keyvals;
+
+#[derive(Default)]
+pub struct Main {
+    /// Whether some location has the API with `write=on`.
+    pub is_written: bool,
+    zones: Vec<Rc<KeyvalZone>>,
+    copies: copies::Copies,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Overrides,
+    Bans,
+    Report,
+    /// Of a key with `confirm=` and `store=`.
+    Confirmed,
+}
+
+impl Purpose {
+    fn name(self) -> &'static str {
+        ["overrides", "ban-list", "report", "confirmed"][self as usize]
+    }
+}
+
+/// Where one keyval is.
+pub struct KeyvalZone {
+    zone: String,
+    purpose: Purpose,
+    /// With a store, a copy of the overrides, and for another keyval only the count of what found
+    /// no room.
+    pub local: Shared<KeyvalLayout>,
+    stored: Option<(Rc<Store>, StoredKeyval)>,
+    /// Takes the copy of confirmed credentials, in the keyval's place.
+    table: Option<SharedTable>,
+    next_sweep: Cell<u32>,
+}
+
+pub struct KeyvalLayout;
+
+impl Layout for KeyvalLayout {
+    type Over<'m> = Keyval<'m>;
+
+    fn shorten<'a, 'm: 'a>(over: &'a Keyval<'m>) -> &'a Keyval<'a> {
+        over
+    }
+}
+
+impl Contents for Shared<KeyvalLayout> {
+    fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<&'c dyn Persistent> {
+        Some(self.get(cycle)?)
+    }
+}
+
+/// Why a write has not been made.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Unwritten {
+    NoRoom,
+    NoStore,
+    /// The store was lost between the write and its reply.
+    Unknown,
+}
+
+impl From<Failure> for Unwritten {
+    fn from(_: Failure) -> Self {
+        Self::NoStore
+    }
+}
+
+impl Feature for Keyvals {
+    type Main = Main;
+    type Location = ();
+    type Ctx<'r> = ();
+
+    fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
+        let zones = cycle.main_conf::<Self>().zones.iter();
+        let keyvals =
+            zones.filter_map(|keyval_zone| Some((keyval_zone, *keyval_zone.local.get(cycle)?)));
+        match event {
+            ProcessEvent::MasterStart => keyvals
+                .filter(|(keyval_zone, keyval)| {
+                    keyval_zone.purpose == Purpose::Overrides
+                        && keyval.is_incomplete(nginx::clock().wall)
+                })
+                .for_each(|(keyval_zone, _)| {
+                    cycle.log(
+                        Level::Error,
+                        format_args!("{}", too_small(&keyval_zone.zone)),
+                    )
+                }),
+            ProcessEvent::WorkerStart => {
+                keyvals.for_each(|(_, keyval)| keyval.recover(nginx::process()));
+                copies::start(cycle);
+            }
+            ProcessEvent::WorkerTick => keyvals.filter(|(_, keyval)| !keyval.is_empty()).for_each(
+                |(keyval_zone, keyval)| {
+                    let sweep = |start| keyval.sweep(start, nginx::clock().wall, nginx::process());
+                    (0..STEPS_A_TURN).for_each(|_| keyval_zone.next_sweep.update(sweep));
+                },
+            ),
+            _ => {}
+        }
+    }
+}
+
+fn too_small(zone: &str) -> String {
+    format!("limit_id: the zone \"{zone}\" is too small for all its overrides; give it more memory")
+}
+
+/// `None` where the zone can have no such keyval.
+pub fn add_zone(
+    conf: &mut Conf<'_>,
+    (keying, zone): (&Keying, &Zone),
+    purpose: Purpose,
+    store: Option<&Rc<Store>>,
+) -> Result<Option<Rc<KeyvalZone>>, Error> {
+    let (title, terms) = (purpose.name(), &zone.memory);
+    let (name, kind) = (
+        format!("{}/{title}", zone.name),
+        terms.kind.name_in(terms.unit),
+    );
+    let (memory_name, file) = (
+        memory::name_for(&name, kind, keying),
+        terms.state.as_ref().map(|it| format!("{it}.{title}")),
+    );
+    let may_have_overrides = || {
+        let is_saved = file
+            .iter()
+            .any(|file| conf.data_path(file).is_ok_and(|path| path.exists()));
+        conf.main_conf::<Keyvals>().is_written
+            || store.is_some()
+            || is_saved
+            || conf.previous_memory(&memory_name).is_some()
+    };
+    let size = match purpose {
+        Purpose::Overrides => may_have_overrides().then_some(terms.size),
+        Purpose::Bans => zone.ban.map(|_| terms.size),
+        Purpose::Report | Purpose::Confirmed => zone.report_size,
+    };
+    let Some(size) = size else { return Ok(None) };
+    let (flavor, is_copied) = (
+        2 * terms.kind as u8 + u8::from(terms.unit == Unit::Usd),
+        purpose == Purpose::Overrides,
+    );
+    let (is_here, complaint, locked) = (
+        is_copied || store.is_none(),
+        too_small(&zone.name),
+        zone.name.clone(),
+    );
+    let lay_out = move |NewMemory {
+                            cycle,
+                            words,
+                            replaced,
+                        }: NewMemory<'_, '_>| {
+        let (keyval, old) = (
+            Keyval::new(words, flavor)?,
+            replaced.and_then(|words| Keyval::new(words, flavor)),
+        );
+        if old.is_some_and(|old| !old.is_available(nginx::process())) {
+            cycle.log(
+                Level::Emergency,
+                format_args!("limit_id: zone \"{locked}\" cannot be resized while it is locked"),
+            );
+            return None;
+        }
+        let fits = old
+            .filter(|_| is_here)
+            .is_none_or(|old| keyval.copy_from(old, nginx::clock().wall, nginx::process()));
+        if is_copied && !fits {
+            cycle.log(Level::Emergency, format_args!("{complaint}"));
+        }
+        (fits || !is_copied).then_some(())
+    };
+    let local = conf.share::<KeyvalLayout>(
+        &memory_name,
+        if is_here { size } else { conf.min_zone_size() },
+        move |memory| {
+            let words = memory.words;
+            lay_out(memory).and_then(|()| Keyval::new(words, flavor))
+        },
+    )?;
+    let file = file.as_deref().filter(|_| is_here);
+    state::declare(conf, file)?;
+    state::keep(conf, file, keying, (&name, &memory_name), local.clone())?;
+    let (fleet, capacity) = (
+        keying.hasher.hash(Class::Text, b"books"),
+        (size / STORED_ENTRY_BYTES) as u64,
+    );
+    let in_store = StoredKeyval::new(
+        fleet,
+        &zone.name,
+        &format!("{kind}:{title}"),
+        flavor,
+        if is_copied {
+            Keeping::Copied(30 * DAY)
+        } else {
+            Keeping::UpTo(capacity)
+        },
+    );
+    let stored = store.map(|store| (Rc::clone(store), in_store));
+    let keyval_zone = Rc::new(KeyvalZone {
+        zone: zone.name.clone(),
+        purpose,
+        local,
+        stored,
+        table: None,
+        next_sweep: Cell::new(0),
+    });
+    conf.main_conf_mut::<Keyvals>()
+        .zones
+        .push(Rc::clone(&keyval_zone));
+    Ok(Some(keyval_zone))
+}
+
+pub fn add_confirmed(
+    conf: &mut Conf<'_>,
+    keying: &Keying,
+    key: &Key,
+    store: Rc<Store>,
+    table: SharedTable,
+) -> Result<Rc<KeyvalZone>, Error> {
+    let (purpose, name) = (Purpose::Confirmed, format!("${}", key.name));
+    // A resized table starts its copy again, in case the smaller one has forgotten some.
+    let memory_name = memory::name_for(
+        &name,
+        &format!("copy-{}", key.confirmed.as_ref().map_or(0, |it| it.size)),
+        keying,
+    );
+    let local = conf.share::<KeyvalLayout>(&memory_name, conf.min_zone_size(), |memory| {
+        Keyval::new(memory.words, 0)
+    })?;
+    let keyval = StoredKeyval::new(
+        keying.hasher.hash(Class::Text, b"confirmed"),
+        &name,
+        purpose.name(),
+        0,
+        Keeping::Copied(DAY),
+    );
+    let (stored, table) = (Some((store, keyval)), Some(table));
+    let keyval_zone = Rc::new(KeyvalZone {
+        zone: name,
+        purpose,
+        local,
+        stored,
+        table,
+        next_sweep: Cell::new(0),
+    });
+    conf.main_conf_mut::<Keyvals>()
+        .zones
+        .push(Rc::clone(&keyval_zone));
+    Ok(keyval_zone)
+}
+
+/// `None` if there are none.
+#[inline]
+pub fn overrides<'c>(
+    cycle: Cycle<'c>,
+    keyval_zone: Option<&'c Rc<KeyvalZone>>,
+) -> Option<Overrides<'c>> {
+    let keyval = keyval_zone?
+        .local
+        .get(cycle)
+        .filter(|keyval| !keyval.is_empty())?;
+    Some(Overrides {
+        keyval,
+        now: nginx::clock().wall,
+        process: nginx::process(),
+    })
+}
+
+async fn run(store: &Store, call: Call) -> Result<Value, Failure> {
+    task::reply(|done| store.run(call, done)).await
+}
+
+impl KeyvalZone {
+    /// The store to read it from.
+    fn source(&self) -> Option<&(Rc<Store>, StoredKeyval)> {
+        self.stored.as_ref().filter(|_| !self.is_copied())
+    }
+
+    fn get_here(&self, id: u64, topic: Topic) -> Option<Entry> {
+        self.local
+            .with(|keyval| keyval.open(nginx::process()).get(id, topic))
+            .flatten()
+    }
+
+    /// A live entry.
+    pub async fn get(&self, id: u64, topic: Topic) -> Result<Option<Entry>, Failure> {
+        let entry = match self.source() {
+            Some(_) => self.read(&[id], topic).await?.0.pop().flatten(),
+            None => self.get_here(id, topic),
+        };
+        Ok(entry.filter(|entry| entry.expiry > nginx::clock().wall))
+    }
+
+    /// Entries as they are, expired or not, and the deadline for a swap that follows at once.
+    pub async fn read(
+        &self,
+        ids: &[u64],
+        topic: Topic,
+    ) -> Result<(Vec<Option<Entry>>, u64), Failure> {
+        let Some((store, keyval)) = &self.stored else {
+            return Ok((
+                ids.iter().map(|&id| self.get_here(id, topic)).collect(),
+                u64::MAX,
+            ));
+        };
+        let Reply {
+            now,
+            entries,
+            numbers: [],
+        } = keyval.read_reply(run(store, keyval.read(ids, topic)).await?)?;
+        Ok((entries, now + store.timeout))
+    }
+
+    /// Empty if the store got it after the deadline.
+    pub async fn swap(&self, swaps: &[Swap], deadline: u64) -> Result<Vec<Swapped>, Failure> {
+        let swap_here = |Swap { old, new }: &Swap| {
+            let swapped = self
+                .local
+                .with(|keyval| match keyval.open(nginx::process()) {
+                    keyval if keyval.get(new.id, new.topic) != *old => Swapped::Changed,
+                    keyval if keyval.put(new, nginx::clock().wall) => {
+                        keyval.set_revision([0; 2]);
+                        Swapped::Done
+                    }
+                    _ => Swapped::Full,
+                });
+            swapped.unwrap_or(Swapped::Full)
+        };
+        let results = match &self.stored {
+            Some((store, keyval)) => {
+                StoredKeyval::read_swaps(run(store, keyval.swap(swaps, deadline)).await?)?
+            }
+            None => swaps.iter().map(swap_here).collect(),
+        };
+        swaps
+            .iter()
+            .zip(&results)
+            .filter(|(_, it)| **it == Swapped::Full)
+            .for_each(|(swap, _)| self.note_miss(&swap.new));
+        Ok(results)
+    }
+
+    /// A refused override leaves no list incomplete.
+    pub fn note_miss(&self, entry: &Entry) {
+        self.local.with(|keyval| {
+            keyval.note_miss(if self.purpose == Purpose::Overrides {
+                0
+            } else {
+                entry.expiry
+            })
+        });
+    }
+
+    /// Replaces an entry by what `change` makes of the live one, whoever else writes meanwhile.
+    pub async fn update(
+        &self,
+        id: u64,
+        topic: Topic,
+        change: impl Fn(Option<&Entry>) -> Entry,
+    ) -> Result<Entry, Unwritten> {
+        self.catch_up().await?;
+        for _ in 0..MAX_TRIES {
+            let ((mut found, deadline), now) =
+                (self.read(&[id], topic).await?, nginx::clock().wall);
+            let old = found.pop().flatten();
+            let swap = [Swap {
+                new: change(old.as_ref().filter(|entry| entry.expiry > now)),
+                old,
+            }];
+            let new = &swap[0].new;
+            let lacks_room = |keyval: &Keyval<'_>| {
+                new.expiry > now && !keyval.open(nginx::process()).has_room_for(new)
+            };
+            if self.is_copied() && self.local.with(lacks_room).unwrap_or(true) {
+                self.note_miss(new);
+                return Err(Unwritten::NoRoom);
+            }
+            let result = match self.swap(&swap, deadline).await {
+                Err(failure) if failure.may_have_run() => {
+                    let (found, _) = self.read(&[id], topic).await.or(Err(Unwritten::Unknown))?;
+                    match found.first() {
+                        Some(found) if found.as_ref() == Some(new) => Some(Swapped::Done),
+                        Some(found) if *found == swap[0].old => None,
+                        _ => return Err(Unwritten::Unknown),
+                    }
+                }
+                results => results?.pop(),
+            };
+            match result.ok_or(Unwritten::NoStore)? {
+                Swapped::Full => return Err(Unwritten::NoRoom),
+                Swapped::Changed => continue,
+                // The next poll does it, if this fails.
+                Swapped::Done => _ = self.catch_up().await,
+            }
+            return Ok(new.clone());
+        }
+        Err(Unwritten::NoStore)
+    }
+
+    /// One turn of a walk that starts and ends at 0: its entries, where to go on, and whether any
+    /// has found no room.
+    pub async fn scan(&self, cursor: u64) -> Result<(Vec<Entry>, u64, bool), Failure> {
+        let is_incomplete = self
+            .local
+            .with(|keyval| keyval.is_incomplete(nginx::clock().wall))
+            .unwrap_or(true);
+        if let Some((store, keyval)) = self.source() {
+            let Reply {
+                numbers: [next, missed],
+                entries,
+                ..
+            } = keyval.read_reply(run(store, keyval.scan(cursor)).await?)?;
+            return Ok((
+                entries.into_iter().flatten().collect(),
+                next,
+                is_incomplete || missed == 1,
+            ));
+        }
+        let (mut found, mut next) = (Vec::new(), cursor as u32);
+        for _ in 0..STEPS_A_TURN {
+            next = self
+                .local
+                .with(|keyval| keyval.scan(next, nginx::process(), &mut found))
+                .unwrap_or(0);
+            if next == 0 {
+                break;
+            }
+        }
+        Ok((found, next.into(), is_incomplete))
+    }
+}

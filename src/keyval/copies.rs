@@ -1,0 +1,226 @@
+//! Each node has a copy of a stored zone's overrides and of a key's confirmed credentials, so that
+//! no request asks the store for them.
+//!
+//! One of its workers polls the fleet's revision, and fetches what has changed since the copy's. A
+//! copy that is ahead of the store, as when that has restarted empty, is first added to it.
+
+use super::{KeyvalZone, Keyvals, Purpose, run, too_small};
+use crate::nginx::{self, Cycle, Level};
+use crate::task;
+use limit_id_limiter::keyval::{Entry, Keyval, Open};
+use limit_id_limiter::table;
+use limit_id_store::Failure;
+use limit_id_store::keyval::{Reply, StoredKeyval, Swap};
+use std::cell::{Cell, OnceCell};
+use std::rc::Rc;
+
+const POLL_MILLISECONDS: u64 = 250;
+const SWAPS_A_CALL: usize = 200;
+
+/// By store and purpose.
+#[derive(Default)]
+pub struct Copies(OnceCell<Vec<Rc<Polled>>>);
+
+struct Polled {
+    zones: Vec<Rc<KeyvalZone>>,
+    is_polling: Cell<bool>,
+    /// Requests wait for a worker's first poll, but no longer than this.
+    loading_until: Cell<u64>,
+}
+
+pub fn start(cycle: Cycle<'_>) {
+    let main = cycle.main_conf::<Keyvals>();
+    let store_of = |keyval_zone: &Rc<KeyvalZone>| {
+        keyval_zone
+            .stored
+            .as_ref()
+            .map(|(store, _)| (store.name.clone(), store.timeout, keyval_zone.purpose as u8))
+    };
+    let mut copied: Vec<_> = main
+        .zones
+        .iter()
+        .filter(|keyval_zone| keyval_zone.is_copied())
+        .cloned()
+        .collect();
+    copied.sort_by_key(store_of);
+    let polled = copied
+        .chunk_by(|a, b| store_of(a) == store_of(b))
+        .map(|zones| {
+            let until =
+                nginx::clock().steady + store_of(&zones[0]).map_or(0, |(_, timeout, _)| timeout);
+            Rc::new(Polled {
+                zones: zones.to_vec(),
+                is_polling: Cell::new(false),
+                loading_until: Cell::new(until),
+            })
+        });
+    if !main.copies.0.get_or_init(|| polled.collect()).is_empty() {
+        poll(cycle);
+        nginx::every(POLL_MILLISECONDS, poll);
+    }
+}
+
+fn all(cycle: Cycle<'_>) -> impl Iterator<Item = &Rc<Polled>> {
+    cycle
+        .main_conf::<Keyvals>()
+        .copies
+        .0
+        .get()
+        .into_iter()
+        .flatten()
+}
+
+/// Whether this worker is yet to learn a store's overrides.
+pub fn is_loading(cycle: Cycle<'_>) -> bool {
+    all(cycle).any(|polled| polled.loading_until.get() > nginx::clock().steady)
+}
+
+fn poll(cycle: Cycle<'_>) {
+    for polled in all(cycle)
+        .filter(|polled| !polled.is_polling.get())
+        .cloned()
+    {
+        let take_turn = |keyval: &Keyval<'_>| {
+            keyval.take_turn(nginx::clock().steady, POLL_MILLISECONDS * 4 / 5)
+        };
+        if polled.zones[0].local.get(cycle).is_some_and(take_turn) || polled.loading_until.get() > 0
+        {
+            polled.is_polling.set(true);
+            task::spawn(async move {
+                // The store's own line and metric tell of a failure.
+                let _ = catch_up(&polled.zones.iter().map(Rc::as_ref).collect::<Vec<_>>()).await;
+                polled.is_polling.set(false);
+                polled.loading_until.set(0);
+            });
+        }
+    }
+}
+
+/// For zones of one store and purpose.
+async fn catch_up(zones: &[&KeyvalZone]) -> Result<(), Failure> {
+    let Some((store, keyval)) = zones
+        .first()
+        .and_then(|keyval_zone| keyval_zone.stored.as_ref())
+    else {
+        return Ok(());
+    };
+    // Before the poll, so that no other worker's progress looks like the store's loss.
+    let copies: Vec<_> = zones
+        .iter()
+        .map(|keyval_zone| keyval_zone.standing())
+        .collect();
+    let head @ [epoch, number] = StoredKeyval::read_poll(run(store, keyval.poll()).await?)?;
+    // The store has gone back and will use its numbers again, which the other nodes must learn too.
+    if copies
+        .iter()
+        .any(|(seen, _)| seen[0] == epoch && seen[1] > number)
+    {
+        run(store, keyval.renew(epoch)).await?;
+    }
+    for (keyval_zone, (seen, is_empty)) in zones.iter().zip(copies) {
+        let is_ahead = seen[0] != epoch || seen[1] > number || epoch == 0;
+        if is_ahead && !is_empty {
+            keyval_zone.add_to_store().await?;
+        }
+        if seen != head || is_ahead && !is_empty {
+            keyval_zone.fetch(seen, is_ahead).await?;
+        }
+    }
+    Ok(())
+}
+
+impl KeyvalZone {
+    pub(super) fn is_copied(&self) -> bool {
+        matches!(self.purpose, Purpose::Overrides | Purpose::Confirmed) && self.stored.is_some()
+    }
+
+    pub(super) async fn catch_up(&self) -> Result<(), Failure> {
+        if self.purpose == Purpose::Overrides {
+            catch_up(&[self]).await
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The copy's revision, and whether it is empty.
+    fn standing(&self) -> ([u64; 2], bool) {
+        self.local
+            .with(|keyval| (keyval.open(nginx::process()).revision(), keyval.is_empty()))
+            .unwrap_or(([0; 2], true))
+    }
+
+    /// What the store has on a key stands, even if that is a removal.
+    async fn add_to_store(&self) -> Result<(), Failure> {
+        let mut cursor = Some(0);
+        while let Some(start) = cursor {
+            let (entries, next, _) = self.scan(start).await?;
+            let swaps: Vec<_> = entries
+                .into_iter()
+                .map(|new| Swap { old: None, new })
+                .collect();
+            // Even an empty call lets other requests run.
+            for swaps in swaps
+                .chunks(SWAPS_A_CALL)
+                .chain(swaps.is_empty().then_some(&[][..]))
+            {
+                self.swap(swaps, u64::MAX).await?;
+            }
+            cursor = Some(next).filter(|&next| next != 0);
+        }
+        Ok(())
+    }
+
+    fn copy(&self, keyval: &Open<'_>, entry: &Entry) {
+        let (clock, process) = (nginx::clock(), nginx::process());
+        let Some(table) = &self.table else {
+            return keyval.restore(entry, clock.wall);
+        };
+        table.with(|memory| match entry.expiry {
+            0 => memory.table.remove(entry.id, process),
+            end => memory.table.put(
+                entry.id,
+                table::Entry::Quota { count: 1, end },
+                clock,
+                process,
+            ),
+        });
+    }
+
+    async fn fetch(&self, mut seen: [u64; 2], from_the_start: bool) -> Result<(), Failure> {
+        let Some((store, stored)) = &self.stored else {
+            return Ok(());
+        };
+        let mut since = if from_the_start { [0; 2] } else { seen };
+        loop {
+            let reply = stored.read_reply(run(store, stored.changes_since(since[1])).await?)?;
+            let Reply {
+                numbers: [epoch, number, has_more],
+                entries,
+                ..
+            } = reply;
+            if since[1] != 0 && since[0] != epoch {
+                return Ok(());
+            }
+            let apply = |keyval: &Keyval<'_>| {
+                let (open, misses) = (keyval.open(nginx::process()), keyval.fill().misses);
+                // Otherwise another worker has got further, and these entries may be outdated.
+                if open.revision() == seen {
+                    entries
+                        .iter()
+                        .flatten()
+                        .for_each(|entry| self.copy(&open, entry));
+                    open.set_revision([epoch, number]);
+                }
+                (open.revision(), keyval.fill().misses > misses)
+            };
+            let (reached, has_missed) = self.local.with(apply).ok_or(Failure::Down)?;
+            if has_missed {
+                nginx::log(Level::Error, format_args!("{}", too_small(&self.zone)));
+            }
+            if reached[0] != epoch || reached[1] >= number && has_more == 0 {
+                return Ok(());
+            }
+            (seen, since) = (reached, reached);
+        }
+    }
+}
