@@ -11,16 +11,16 @@ mod recording;
 mod store_write;
 mod zone;
 
-use crate::limits::{self, Limits};
+pub use lookup::{Route, look_up};
+
 use crate::log;
 use crate::nginx::{
-    self, Conf, Context, Cycle, Directive, Feature, Flow, Level, Phase, ProcessEvent, Request,
-    ResponseEvent,
+    self, Conf, Context, Cycle, Directive, Feature, Level, ProcessEvent, Request, ResponseEvent,
 };
 use config::{Location, Main};
-use limit_id_policy::config::{Error, Stage};
+use limit_id_policy::config::Error;
 use limit_id_policy::report::Report;
-use lookup::{Progress, Route};
+use lookup::Progress;
 use std::cell::Cell;
 use std::rc::Rc;
 use zone::{Outcome, Zone};
@@ -69,18 +69,6 @@ impl Feature for Idempotency {
         inner: &mut Location,
     ) -> Result<(), Error> {
         inner.merge(conf, main, outer);
-        let limits = &conf.loc_conf::<Limits>().block;
-        // An internal redirect may bring a request with an Idempotency-Key into any location.
-        let early = limits
-            .limits(Stage::Early)
-            .chain(limits.limits(Stage::Slots))
-            .count();
-        if !main.zones.is_empty() && early > limits.limits(Stage::EarlyForReplay).count() {
-            conf.add_handler(Phase::Preaccess, preaccess);
-        }
-        if inner.zone.is_some() {
-            conf.add_handler(Phase::Precontent, precontent);
-        }
         Ok(())
     }
 
@@ -123,38 +111,19 @@ impl Feature for Idempotency {
     }
 }
 
+/// In the block that is being merged.
+pub fn is_on(conf: &Conf<'_>) -> bool {
+    conf.loc_conf::<Idempotency>().zone.is_some()
+}
+
+/// Whether the request may be a replay. An internal redirect takes its key into any location.
 #[inline]
-fn applies(request: Request<'_>) -> bool {
+pub fn applies(request: Request<'_>) -> bool {
     let location = request.loc_conf::<Idempotency>();
     Ctx::of(request).is_some()
         || location.zone.is_some()
             && request.is_post_or_patch()
             && (location.is_required || request.has_header(HEADER))
-}
-
-fn preaccess(request: Request<'_>) -> Flow {
-    Ok(limits::defer(request, applies(request))?)
-}
-
-#[inline]
-fn precontent(request: Request<'_>) -> Flow {
-    if applies(request) {
-        look_up_between_limits(request)
-    } else {
-        Ok(limits::defer(request, false)?)
-    }
-}
-
-/// A replay is held to rates, and spends nothing else.
-#[cold]
-fn look_up_between_limits(request: Request<'_>) -> Flow {
-    limits::defer(request, true)?;
-    limits::check(request, Stage::ForReplay)?;
-    match lookup::look_up(request)? {
-        Route::ToUpstream => limits::check(request, Stage::Unqueued)
-            .and_then(|()| limits::check(request, Stage::Queued)),
-        Route::ToReplay => Ok(()),
-    }
 }
 
 impl Ctx {

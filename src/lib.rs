@@ -1,5 +1,6 @@
 //! An nginx module that limits requests by identity. `docs/architecture.md` is the map.
 
+mod admission;
 mod api;
 mod confirm;
 mod fields;
@@ -28,8 +29,9 @@ features![
     queue::Queues,
     llm::Llm,
     limits::Limits,
+    idempotency::Idempotency,
+    admission::Admissions,
     fields::Fields,
     confirm::Confirm,
-    idempotency::Idempotency,
     api::Api,
 ];

@@ -1,27 +1,24 @@
 //! `limit_id_zone`, `limit_id` and their settings.
 //!
-//! nginx's [`phases`] each pick a [`stage`], which identifies the caller, decides, and may
-//! [`answer`] with a refusal. The response then [`settle`]s the cost.
+//! This feature owns the zones and each request's admission. `admission.rs` takes the request
+//! through nginx's phases, [`driver`] gives the admission what it needs, and [`answer`] words a
+//! refusal.
 
 mod answer;
 mod calls;
 mod ctx;
-mod fast;
+mod driver;
 mod log_lines;
-mod phases;
-mod screen;
-mod settle;
-mod stage;
 mod stats;
 mod stored;
 mod usage;
 mod variables;
-mod waiting;
 mod zone;
 
-pub use answer::{problem, read_body, replace_with_problem};
-pub use phases::defer;
-pub use stage::check;
+pub use answer::{problem, read_body, replace_with_problem, send_refusal};
+pub use calls::warn_of_unmetered_error_page;
+pub use ctx::{Awaited, Ctx};
+pub use stored::StoreCall;
 pub use zone::Zone;
 
 use crate::identity::Identity;
@@ -30,11 +27,10 @@ use crate::nginx::{
     Conf, Context, Cycle, Directive, Feature, Filtered, OutOfMemory, ProcessEvent, Request,
     ResponseEvent,
 };
+use crate::tokens::Tokens;
 use crate::{nginx, state};
 use limit_id_limiter::rule::Unit;
-use limit_id_policy::config::{
-    Block, Directives, Error, Linked, Stage, Surroundings, needs_prices,
-};
+use limit_id_policy::config::{Block, Directives, Error, Host, Linked, Surroundings, needs_prices};
 use limit_id_policy::report::Report;
 use std::rc::Rc;
 
@@ -53,12 +49,6 @@ pub struct Main {
 #[derive(Default)]
 pub struct Location {
     pub block: Block,
-    fast: fast::Stages,
-    /// `return` throws the body away, so a limit that needs it has it read first.
-    reads_body_for_return: bool,
-    /// Whether it has a first stage, and that is all that happens before the access checks.
-    is_plain: bool,
-    screen: screen::Screen,
 }
 
 impl Feature for Limits {
@@ -129,19 +119,25 @@ impl Feature for Limits {
         outer: &Location,
         inner: &mut Location,
     ) -> Result<(), Error> {
+        let mut address_variables = None;
+        if conf.main_conf::<Tokens>().is_used() {
+            address_variables = Some([
+                conf.variable("binary_remote_addr")?,
+                conf.variable("remote_addr")?,
+            ]);
+        }
         let around = Surroundings {
+            return_drops_body: conf.has_return() && !conf.has_content_handler(),
+            address_variables,
             is_location: conf.is_location(),
             is_part_of_location: conf.is_part_of_location(),
             filled_by_auth: conf.auth_request_variables(),
             llm: conf.loc_conf::<Llm>().clone(),
         };
         inner.block.merge(&outer.block, &main.linked, around)?;
-        for limit in inner.block.limits(Stage::All) {
+        for limit in inner.block.limits() {
             main.zones[limit.zone.index].note_use(inner.block.is_dry_run(limit));
         }
-        inner.fast = fast::Stages::new(&inner.block, &main.zones);
-        inner.screen = screen::Screen::new(conf, &inner.block)?;
-        phases::add_handlers(conf, inner);
         Ok(())
     }
 
@@ -175,7 +171,7 @@ impl Feature for Limits {
     }
 
     fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
-        settle::on_response(request, event);
+        driver::on_response(request, event);
     }
 
     fn filter_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory> {

@@ -15,7 +15,7 @@ const CAUSES: usize = Status::ALL.len();
 
 pub struct Memory<'m> {
     pub table: Table<'m>,
-    /// Requests by [`Status`], besides those that the table has counted.
+    /// Requests by [`Status`].
     counters: Counters<'m>,
     /// How the zone stands with a store under the newest configuration. Workers of an older one
     /// share the table.
@@ -109,8 +109,7 @@ impl<'m> Memory<'m> {
             .entries(clock)
             .for_each(|(id, entry)| self.table.put(id, entry, clock, process));
         self.counters.copy_from(old.counters);
-        self.counters
-            .add(Status::Passed as usize, old.table.fast_passes(), 0);
+
         self.most_refused.copy_from(old.most_refused);
         self.standing.store(old.standing.load(Relaxed), Relaxed);
     }
@@ -127,11 +126,6 @@ impl<'m> Memory<'m> {
 
     pub fn requests(&self, status: Status) -> u64 {
         self.counters.total(status as usize)
-            + if status == Status::Passed {
-                self.table.fast_passes()
-            } else {
-                0
-            }
     }
 
     #[inline]

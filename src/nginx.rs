@@ -38,7 +38,6 @@ pub mod wake;
 
 pub use clock::{clock, refresh_clock};
 pub use conf::Conf;
-pub use ctx::{Blank, Brief};
 pub use cycle::{Cycle, with_cycle};
 pub use editor::Passing;
 pub use feature::{Context, Directive, Feature, Features, Hooks, ProcessEvent, Registered};
@@ -50,7 +49,7 @@ pub use observer::{Ending, Interest, ResponseEvent, Source};
 pub use outcome::{Contact, Outcome};
 pub use park::{Until, Waker};
 pub use phases::{Flow, Phase, Step};
-pub use pool::{Pool, PoolVec, Room};
+pub use pool::Pool;
 pub use process::process;
 pub use request::Request;
 pub use shared::{Layout, NewMemory, Shared};

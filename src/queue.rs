@@ -8,7 +8,7 @@ use crate::memory::{self, SharedTable};
 use crate::nginx::{self, Conf, Cycle, Feature, Layout, Level, ProcessEvent, Shared, Waker, wake};
 use crate::store::StoredZone;
 use limit_id_limiter::queue::QueueReport;
-use limit_id_limiter::queue::{self, Ending, Locked, Place};
+use limit_id_limiter::queue::{self, Locked, Place};
 use limit_id_limiter::table::Entry;
 use limit_id_policy::config::{self, Error, Keying, QueueTerms};
 use std::cell::{Cell, OnceCell, RefCell};
@@ -34,6 +34,15 @@ pub struct Queue {
     /// The keys that the store is being asked about, and whether to ask again after that.
     asked: RefCell<BTreeMap<u64, bool>>,
     next_key: Cell<u64>,
+}
+
+/// It must be dropped before its place is given up, which another request may then get.
+pub struct TurnWatch(Rc<Queue>, Place);
+
+impl Drop for TurnWatch {
+    fn drop(&mut self) {
+        self.0.wakers.borrow_mut().remove(&self.1);
+    }
 }
 
 struct QueueLayout;
@@ -146,7 +155,7 @@ fn sweep(cycle: Cycle<'_>) {
                 .flatten();
             queue.next_key.set(key.map_or(0, |key| key.wrapping_add(1)));
             let Some(key) = key else { break };
-            queue.hand_on(cycle, key, None);
+            queue.change(cycle, key, |_| ());
         }
     }
     wake_waiters(cycle);
@@ -154,13 +163,8 @@ fn sweep(cycle: Cycle<'_>) {
 
 impl Queue {
     #[inline]
-    pub fn is_idle(&self, cycle: Cycle<'_>) -> bool {
-        self.shared.get(cycle).is_none_or(queue::Queue::is_idle)
-    }
-
-    /// The zone's fixed limit under the newest configuration.
-    pub fn limit(&self, cycle: Cycle<'_>) -> Option<u64> {
-        Some(self.shared.get(cycle)?.limit())
+    pub fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<&'c queue::Queue<'c>> {
+        self.shared.get(cycle)
     }
 
     pub fn with<R>(
@@ -174,22 +178,9 @@ impl Queue {
     }
 
     /// Has the request woken when it is called or displaced.
-    pub fn watch(&self, place: Place, waker: Waker) {
+    pub fn watch(self: &Rc<Self>, place: Place, waker: Waker) -> TurnWatch {
         self.wakers.borrow_mut().insert(place, waker);
-    }
-
-    /// Takes a `place` out of the queue, and calls waiters to the key's free slots.
-    pub fn hand_on(self: &Rc<Self>, cycle: Cycle<'_>, key: u64, place: Option<Place>) {
-        self.change(cycle, key, |locked| {
-            place
-                .into_iter()
-                .for_each(|place| self.forget(locked, place))
-        });
-    }
-
-    pub fn forget(&self, locked: &mut Locked<'_, '_>, place: Place) {
-        self.wakers.borrow_mut().remove(&place);
-        locked.leave(place);
+        TurnWatch(Rc::clone(self), place)
     }
 
     /// Calls waiters to the key's free slots after `work`: at once in a local zone, and else when
@@ -246,12 +237,6 @@ impl Queue {
         if is_outdated == Some(true) {
             self.ask_store(cycle, key);
         }
-    }
-
-    pub fn note(&self, cycle: Cycle<'_>, ending: Ending, milliseconds: u64) {
-        self.shared
-            .get(cycle)
-            .inspect(|shared| shared.waits.note(ending, milliseconds));
     }
 
     pub fn report(&self, cycle: Cycle<'_>) -> Option<QueueReport> {

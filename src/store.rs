@@ -5,6 +5,7 @@ mod health;
 mod moves;
 mod zone;
 
+pub use limit_id_policy::admission::OnError;
 pub use zone::{StoredZone, add_zone};
 
 use crate::nginx::wake::{Bell, without_signals};
@@ -32,13 +33,6 @@ pub struct Main {
     moves: Vec<moves::Move>,
     /// Only in a worker.
     limits: OnceCell<Rc<Limits>>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum OnError {
-    Local,
-    Allow,
-    Deny,
 }
 
 /// One `limit_id_store`.

@@ -96,6 +96,11 @@ impl<'r> View<'r> for Request<'r> {
         self.pool().copy(values)
     }
 
+    #[inline]
+    fn repeat<T: Copy>(self, value: T, count: usize) -> Result<&'r mut [T], OutOfMemory> {
+        self.pool().repeat(value, count)
+    }
+
     fn fault(self, zone: Option<&Zone>, message: Arguments<'_>) {
         log::fault(self, zone, message);
     }

@@ -4,7 +4,6 @@
 //! under way.
 
 use super::Zone;
-use super::ctx::Ctx;
 use crate::keyval::KeyvalZone;
 use crate::nginx::{self, Request};
 use crate::store::{self, StoredZone};
@@ -40,18 +39,20 @@ pub struct Reporter {
     is_sending: Cell<bool>,
 }
 
-#[cold]
-pub fn note<'r>(request: Request<'r>, ctx: &Ctx<'r>) {
-    for index in 0..ctx.claim_count() {
-        // A label is read with the claims in place, in case its variable depends on them.
-        let claim = ctx.with_claims(|claims| claims[index]);
-        let zone = Zone::of(request, &claim.tag.limit.zone);
+#[inline]
+pub fn note<'r>(request: Request<'r>, claims: &[Claim<'r>], is_refused: bool) {
+    for claim in claims {
+        let config = &*claim.tag.limit.zone;
         // A flood of refusals must not reach the store.
-        let is_of_interest =
-            claim.reading.now != 0 && (zone.stored.is_none() || ctx.answer.get().is_none());
-        if let (Some(reporter), Rule::Quota(_), true) = (&zone.reporter, claim.rule, is_of_interest)
+        if config.report_size.is_none()
+            || !claim.has_reading()
+            || is_refused && config.store.is_some()
         {
-            reporter.note(zone, &claim, kept_label(request, &zone.config, claim.id));
+            continue;
+        }
+        let zone = Zone::of(request, config);
+        if let Some(reporter) = &zone.reporter {
+            reporter.note(zone, claim, kept_label(request, config, claim.id));
         }
     }
 }

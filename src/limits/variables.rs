@@ -1,10 +1,9 @@
 //! The variables that tell what the limits did.
 
-use super::Limits;
-use super::ctx::Ctx;
-use crate::nginx::Conf;
+use super::{Limits, answer};
+use crate::nginx::{Conf, Request};
 use limit_id_limiter::rule::Unit;
-use limit_id_limiter::stats::Status;
+use limit_id_policy::admission::Summary;
 use limit_id_policy::answer::{Scope, fields};
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{Error, Zone};
@@ -24,64 +23,58 @@ const FIGURES: [(&str, Figure); 3] = [
     }),
 ];
 
+fn summary(request: Request<'_>) -> Option<Summary<'_>> {
+    request.ctx::<Limits>()?.admission.summary()
+}
+
 pub fn define(conf: &Conf<'_>) -> Result<(), Error> {
-    conf.define_variable("limit_id_status", |request| {
-        let passed_fast = (!request.brief::<Limits>().is_empty()).then_some(Status::Passed);
-        let status = passed_fast.or_else(|| request.ctx::<Limits>()?.status.get());
-        Ok(status.map(|status| status.name().as_bytes()))
+    define_text(conf, "limit_id_status", |it| {
+        Some(summary(it)?.status.name())
+    })?;
+    define_text(conf, "limit_id_name", |it| Some(&summary(it)?.zone?.name))?;
+    define_text(conf, "limit_id_type", type_name)?;
+    define_text(conf, "limit_id_scope", |it| {
+        Some(summary(it)?.zone?.scope.name())
     })?;
     conf.define_variable("limit_id_wait", |request| {
-        let waited = request.ctx::<Limits>().map_or(0, |ctx| ctx.waited.get());
-        Ok(Some(request.pool().copy(
-            format!("{}.{:03}", waited / 1000, waited % 1000).as_bytes(),
-        )?))
-    })?;
-    define_about_zone(conf, "limit_id_name", |zone| &zone.name)?;
-    conf.define_variable("limit_id_type", |request| {
-        let Some((ctx, zone)) = request
+        let waited = request
             .ctx::<Limits>()
-            .and_then(|ctx| Some((ctx, ctx.named.get()?)))
-        else {
-            return Ok(None);
-        };
-        let is_named =
-            |claim: &&Claim<'_>| claim.tag.limit.zone.index == zone.index && claim.is_refused();
-        let of_refusal = ctx.with_claims(|claims| {
-            let of_answer = ctx
-                .answer
-                .get()
-                .and_then(|answer| answer.culprit(claims))
-                .map(|(_, name)| name);
-            of_answer.or_else(|| claims.iter().find(is_named).map(Claim::type_name))
-        });
-        Ok(Some(
-            of_refusal
-                .unwrap_or(zone.allowance.kind().name())
-                .as_bytes(),
-        ))
+            .map_or(0, |ctx| ctx.admission.waited());
+        let seconds = format!("{}.{:03}", waited / 1000, waited % 1000);
+        Ok(Some(request.pool().copy(seconds.as_bytes())?))
     })?;
-    define_about_zone(conf, "limit_id_scope", |zone| zone.scope.name())?;
     conf.define_variable("limit_id_retry_after", |request| {
-        let seconds = request
-            .ctx::<Limits>()
-            .and_then(|ctx| ctx.retry_after.get());
-        seconds
-            .map(|seconds| request.pool().number(seconds))
-            .transpose()
+        let seconds = summary(request).and_then(|it| it.retry_after);
+        seconds.map(|it| request.pool().number(it)).transpose()
     })
 }
 
-fn define_about_zone(
+fn define_text(
     conf: &Conf<'_>,
     name: &str,
-    describe: fn(&Zone) -> &str,
+    text: fn(Request<'_>) -> Option<&str>,
 ) -> Result<(), Error> {
-    conf.define_variable(name, move |request| {
-        Ok(request
-            .ctx::<Limits>()
-            .and_then(|ctx| ctx.named.get())
-            .map(|zone| describe(zone).as_bytes()))
-    })
+    conf.define_variable(name, move |request| Ok(text(request).map(str::as_bytes)))
+}
+
+fn type_name(request: Request<'_>) -> Option<&str> {
+    let admission = &request.ctx::<Limits>()?.admission;
+    let zone = admission.summary()?.zone?;
+    let claims = admission.claims();
+    let claims = claims.as_deref().unwrap_or_default();
+    if let Some((_, name)) = admission
+        .refusal()
+        .and_then(|it| answer::culprit(&it, claims))
+    {
+        return Some(name);
+    }
+    let is_named = |it: &&Claim<'_>| it.tag.limit.zone.index == zone.index && it.is_refused();
+    Some(
+        claims
+            .iter()
+            .find(is_named)
+            .map_or(zone.allowance.kind().name(), Claim::type_name),
+    )
 }
 
 /// Defines those of `$limit_id_remaining_NAME` and its kin that the configuration uses, and has not
@@ -120,19 +113,21 @@ pub fn define_for_zones(conf: &Conf<'_>, zones: &[&super::Zone]) -> Result<(), E
             let is_shown = |claim: &&Claim<'_>| {
                 let zone = &claim.tag.limit.zone;
                 zone.index == index
-                    && claim.reading.now != 0
+                    && claim.has_reading()
                     && !claim.tag.steered.is_some_and(|steered| steered.is_off)
                     && (zone.scope != Scope::Destination || claim.is_refused())
             };
-            let of_tightest = |claims: &mut [Claim<'_>]| {
-                claims
-                    .iter()
-                    .filter(is_shown)
-                    .min_by_key(|claim| (!claim.is_refused(), claim.remaining()))
-                    .map(figure)
+            let Some(claims) = request
+                .ctx::<Limits>()
+                .and_then(|ctx| ctx.admission.claims())
+            else {
+                return Ok(None);
             };
-            Ctx::of(request)?
-                .with_claims(of_tightest)
+            claims
+                .iter()
+                .filter(is_shown)
+                .min_by_key(|claim| (!claim.is_refused(), claim.remaining()))
+                .map(figure)
                 .map(|(count, unit)| request.pool().amount(count, unit))
                 .transpose()
         })?;

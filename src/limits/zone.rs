@@ -11,9 +11,7 @@ use crate::queue::{self, Queue};
 use crate::store::{self, StoredZone};
 use limit_id_limiter::abuse;
 use limit_id_limiter::stats::{Cause, Status};
-use limit_id_limiter::table::Table;
 use limit_id_policy::config::{self, AbuseTable, Counted, Error, Keying, QueueTerms};
-use limit_id_policy::identify::Tables;
 use limit_id_policy::report::ZoneReport;
 use std::cell::Cell;
 use std::rc::Rc;
@@ -29,7 +27,7 @@ pub struct Zone {
     /// Only for the API to list. The table of [`AbuseTable::Bans`] decides.
     pub bans: Option<Rc<KeyvalZone>>,
     pub reporter: Option<Reporter>,
-    pub(super) queue: Option<Rc<Queue>>,
+    pub queue: Option<Rc<Queue>>,
     pub(super) calls: Option<Calls>,
     /// Whether some location enforces it.
     is_enforced: Cell<bool>,
@@ -114,7 +112,7 @@ impl Zone {
     }
 
     #[inline]
-    pub(super) fn of<'r>(request: Request<'r>, config: &config::Zone) -> &'r Rc<Self> {
+    pub fn of<'r>(request: Request<'r>, config: &config::Zone) -> &'r Rc<Self> {
         &request.main_conf::<Limits>().zones[config.index]
     }
 
@@ -124,21 +122,6 @@ impl Zone {
         which: AbuseTable,
     ) -> Option<&'c Memory<'c>> {
         self.abuse_tables[which as usize].as_ref()?.get(cycle)
-    }
-
-    #[inline]
-    pub(super) fn tables<'c>(
-        &'c self,
-        cycle: Cycle<'c>,
-    ) -> Option<Tables<'c, impl Fn(AbuseTable) -> Option<&'c Table<'c>>>> {
-        let (counts, abuse_tables) = (&self.memory.get(cycle)?.table, move |which| {
-            Some(&self.abuse_table(cycle, which)?.table)
-        });
-        Some(Tables {
-            counts,
-            abuse_tables,
-            overrides: keyval::overrides(cycle, self.overrides.as_ref()),
-        })
     }
 
     pub fn memories<'c>(

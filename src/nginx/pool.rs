@@ -1,13 +1,12 @@
 //! Memory that lasts as long as an nginx pool.
 
-use super::{OutOfMemory, guarded, private};
+use super::{OutOfMemory, guarded};
 use limit_id_limiter::rule::Unit;
 use limit_id_policy::answer::Text;
 use ngx::ffi::{NGX_ALIGNMENT, ngx_palloc, ngx_pool_cleanup_add, ngx_pool_t};
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::mem::{MaybeUninit, needs_drop};
-use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
 #[derive(Clone, Copy)]
@@ -82,10 +81,7 @@ impl<'p> Pool<'p> {
     }
 
     pub fn zeroed(self, length: usize) -> Result<&'p mut [u8], OutOfMemory> {
-        let memory = self.reserve::<u8>(length)?;
-        memory.fill(MaybeUninit::new(0));
-        // SAFETY: every byte was just written.
-        Ok(unsafe { std::slice::from_raw_parts_mut(memory.as_mut_ptr().cast(), length) })
+        self.repeat(0, length)
     }
 
     /// The number in decimal.
@@ -100,13 +96,13 @@ impl<'p> Pool<'p> {
     }
 
     #[inline]
-    pub fn room_for<T: Copy>(self, count: usize) -> Result<Room<'p, T>, OutOfMemory> {
-        // SAFETY: the pool is live.
-        let at_hand = unsafe { private::take_from_block(self.0, count) };
-        Ok(Room {
-            memory: at_hand.map_or_else(|| self.reserve(count), Ok)?,
-            length: 0,
-        })
+    pub fn repeat<T: Copy>(self, value: T, count: usize) -> Result<&'p mut [T], OutOfMemory> {
+        let memory = self.reserve::<T>(count)?;
+        for place in memory.iter_mut() {
+            place.write(value);
+        }
+        // SAFETY: every element was just written.
+        Ok(unsafe { std::slice::from_raw_parts_mut(memory.as_mut_ptr().cast(), count) })
     }
 
     pub fn copy<T: Copy>(self, values: &[T]) -> Result<&'p mut [T], OutOfMemory> {
@@ -116,86 +112,5 @@ impl<'p> Pool<'p> {
             memory.copy_from_nonoverlapping(values.as_ptr(), values.len());
             Ok(std::slice::from_raw_parts_mut(memory, values.len()))
         }
-    }
-}
-
-/// Room for so many values, and no more.
-pub struct Room<'p, T> {
-    memory: &'p mut [MaybeUninit<T>],
-    length: usize,
-}
-
-impl<'p, T: Copy> Room<'p, T> {
-    #[inline]
-    pub fn push(&mut self, value: T) {
-        self.memory[self.length].write(value);
-        self.length += 1;
-    }
-
-    #[inline]
-    pub fn into_slice(self) -> &'p mut [T] {
-        // SAFETY: `push` wrote the first `length` elements.
-        unsafe { std::slice::from_raw_parts_mut(self.memory.as_mut_ptr().cast(), self.length) }
-    }
-}
-
-/// A vector that grows in a pool.
-pub struct PoolVec<'p, T: Copy>(Room<'p, T>);
-
-impl<T: Copy> Default for PoolVec<'_, T> {
-    #[inline]
-    fn default() -> Self {
-        Self(Room {
-            memory: &mut [],
-            length: 0,
-        })
-    }
-}
-
-impl<'p, T: Copy> PoolVec<'p, T> {
-    #[inline]
-    pub fn with_capacity(pool: Pool<'p>, capacity: usize) -> Result<Self, OutOfMemory> {
-        pool.room_for(capacity).map(Self)
-    }
-
-    #[inline]
-    pub fn push(&mut self, pool: Pool<'p>, value: T) -> Result<(), OutOfMemory> {
-        if self.0.length >= self.0.memory.len() {
-            self.0.memory = Self::grown(pool, self.0.memory)?;
-        }
-        self.0.push(value);
-        Ok(())
-    }
-
-    #[cold]
-    fn grown(
-        pool: Pool<'p>,
-        old: &[MaybeUninit<T>],
-    ) -> Result<&'p mut [MaybeUninit<T>], OutOfMemory> {
-        let memory = pool.reserve(old.len() * 2 + 2)?;
-        memory[..old.len()].copy_from_slice(old);
-        Ok(memory)
-    }
-
-    pub fn into_slice(self) -> &'p mut [T] {
-        self.0.into_slice()
-    }
-}
-
-impl<T: Copy> Deref for PoolVec<'_, T> {
-    type Target = [T];
-
-    #[inline]
-    fn deref(&self) -> &[T] {
-        // SAFETY: `push` wrote the first `length` elements.
-        unsafe { std::slice::from_raw_parts(self.0.memory.as_ptr().cast(), self.0.length) }
-    }
-}
-
-impl<T: Copy> DerefMut for PoolVec<'_, T> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: `push` wrote the first `length` elements.
-        unsafe { std::slice::from_raw_parts_mut(self.0.memory.as_mut_ptr().cast(), self.0.length) }
     }
 }

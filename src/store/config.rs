@@ -117,17 +117,6 @@ fn read_endpoint(
     Ok(endpoint)
 }
 
-impl OnError {
-    fn named(name: &str) -> Option<Self> {
-        match name {
-            "local" => Some(Self::Local),
-            "allow" => Some(Self::Allow),
-            "deny" => Some(Self::Deny),
-            _ => None,
-        }
-    }
-}
-
 pub fn require_secret(conf: &Conf<'_>, main: &Main) -> Result<(), Error> {
     match main.stores.first() {
         Some(store) if conf.main_conf::<Identity>().keying()?.is_random => {

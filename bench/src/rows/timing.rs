@@ -2,8 +2,9 @@
 
 use std::time::Instant;
 
+use limit_id_limiter::claim::Claim;
 use limit_id_limiter::clock::Clock;
-use limit_id_limiter::decide::fast::{FastClaim, FastLimit, pass};
+use limit_id_limiter::decide::decide;
 use limit_id_limiter::lock::{Process, Word};
 use limit_id_limiter::rule::{Bucket, Kind, Rate, Rule};
 use limit_id_limiter::table::{OnFull, Table};
@@ -133,15 +134,11 @@ fn time_on_one_key(workers: usize) -> Figures {
             Clock { steady: 1, wall: 1 },
             Process::among_the_living(worker as u32 + 1),
         );
-        let limit = FastLimit::new((), rule, 1).expect("a cost of 1 can pass");
         let start = Instant::now();
-        (0..DECISIONS).for_each(|_| {
-            assert!(pass(
-                &mut [FastClaim::new(&limit, &table, ID)],
-                || clock,
-                process
-            ))
-        });
+        for _ in 0..DECISIONS {
+            let mut claims = [Claim::new((), &table, &rule, ID, 1)];
+            assert!(!decide(&mut claims, clock, process).refused);
+        }
         start.elapsed().as_nanos() as f64 / DECISIONS as f64
     });
     Figures::alone(median(times).round())

@@ -3,13 +3,12 @@
 use crate::Result;
 use crate::log::format::{Format, LatestTime, Record};
 use crate::report::notes_text;
-use crate::request::{Confirmed, Request};
+use crate::request::Request;
 use crate::route::Router;
 use crate::site::Site;
 use crate::site::scopes::{Action, Kind, Scope};
 use crate::sources::Sources;
 use crate::words::harmless;
-use limit_id_policy::config::Stage;
 
 fn heading(scope: &Scope) -> String {
     let names = scope.names.iter().map(|name| format!(" {name}"));
@@ -28,14 +27,9 @@ fn heading(scope: &Scope) -> String {
 
 fn describe(site: &Site, scope: &Scope, returns: bool, indent: &str) -> String {
     let block = &scope.block;
-    let stages: &[Stage] = if returns {
-        &[Stage::Return, Stage::QueuedForReturn]
-    } else {
-        &[Stage::All]
-    };
-    let mut limits: Vec<_> = stages
-        .iter()
-        .flat_map(|&stage| block.limits(stage))
+    let mut limits: Vec<_> = block
+        .limits()
+        .filter(|limit| !returns || block.applies_to_return(limit))
         .filter(|limit| !limit.is_for_reservations())
         .collect();
     limits.sort_by_key(|limit| limit.position);
@@ -159,24 +153,22 @@ pub fn of_url(site: &'static Site, url: &str) -> Result<String> {
             line + "\n" + value
         })
         .into_bytes();
-    let (sources, arena, confirmed) = (
-        Sources::new(site, format),
-        bumpalo::Bump::new(),
-        Confirmed::default(),
-    );
+    let arena = bumpalo::Bump::new();
+    let worker = Box::leak(Box::default());
+    let sources = Sources::new(site, format);
     let request = format
         .read(&mut record, &mut LatestTime::default())
-        .and_then(|()| Request::new(sources, &record, &arena, &confirmed));
+        .and_then(|()| Request::new(sources, &record, &arena, worker));
     let (request, mut text) = (
         request.ok_or("nginx would answer 400 to that path")?,
         String::new(),
     );
-    Router::new(sources, None)?.follow(request, |scope, returns| {
+    for (scope, returns) in Router::new(sources, None)?.follow(request) {
         if !url.contains(&*String::from_utf8_lossy(request.path.get())) {
             text += &format!("  as {}\n", harmless(request.path.get()));
         }
         text += &describe(site, scope, returns, "  ");
-    });
+    }
     let server = &site.scopes[request.server.get()];
     let text = if text.is_empty() {
         "  no limits, since nginx answers before any location\n".to_owned()

@@ -37,6 +37,11 @@ impl Gaps {
         *count += u64::from(std::mem::replace(latest, self.request.get()) != self.request.get());
     }
 
+    /// For a rare one, which is not worth keeping at hand.
+    pub fn note(&self, text: &str) {
+        self.touch(self.add(text.to_owned()));
+    }
+
     pub fn touched(&self) -> Vec<(String, u64)> {
         self.all
             .borrow()

@@ -83,7 +83,7 @@ fn suggest(input: &Input) -> Result<String> {
         replay.verdicts.clear();
         Ok(())
     })?;
-    replay.run_until(u64::MAX);
+    replay.finish();
     let notes = report::notes(&logs, &[&replay]);
     Ok(match input.json {
         true => {
@@ -168,11 +168,7 @@ fn replay(
         )
     })?;
     for replay in &mut replays {
-        replay.run_until(u64::MAX);
-        replay
-            .zones
-            .iter_mut()
-            .for_each(|zone| zone.tally.chart.add(replay.now - replay.start, 0));
+        replay.finish();
     }
     collect(&mut replays, None)?;
     let refused = if against.is_some() {

@@ -1,28 +1,28 @@
 //! A line of a log, as the request that limits see.
 
 use crate::log::format::Record;
+use crate::replay::Worker;
 use crate::site::names::{Part, Pattern, Script};
 use crate::sources::{Known, Source, Sources};
 use crate::words::harmless;
 use bumpalo::Bump;
 use limit_id_identity::id_of_label;
 use limit_id_limiter::rule::{Unit, parse_cost};
+use limit_id_policy::admission::Watch;
 use limit_id_policy::config::{Key, Template, Variable, Zone};
 use limit_id_policy::identify::{Ids, Notes, field_text, key_variable};
 use limit_id_policy::{Body, OutOfMemory, View};
-use rustc_hash::FxHashMap;
 use std::cell::Cell;
 use std::fmt::Arguments;
 use std::net::IpAddr;
-
-/// Until when each credential is confirmed, by its key's index and its id.
-pub type Confirmed = FxHashMap<(usize, u64), u64>;
 
 pub struct Request<'r> {
     pub sources: &'r Sources,
     pub record: &'r Record,
     arena: &'r Bump,
-    confirmed: &'r Confirmed,
+    pub worker: &'static Worker,
+    /// All that its limits have asked to be told.
+    pub watch: Cell<Watch>,
     method: &'r [u8],
     target: &'r [u8],
     pub path: Cell<&'r [u8]>,
@@ -45,7 +45,7 @@ impl<'r> Request<'r> {
         sources: &'r Sources,
         record: &'r Record,
         arena: &'r Bump,
-        confirmed: &'r Confirmed,
+        worker: &'static Worker,
     ) -> Option<&'r Self> {
         let values = arena.alloc_slice_fill_default(sources.of_variables.len());
         let (method, target, path, query, server, address, captures, notes) = Default::default();
@@ -53,7 +53,8 @@ impl<'r> Request<'r> {
             sources,
             record,
             arena,
-            confirmed,
+            worker,
+            watch: Cell::default(),
             method,
             target,
             path,
@@ -340,7 +341,9 @@ impl<'r> View<'r> for &'r Request<'r> {
     }
 
     fn is_confirmed(self, key: &Key, id: u64) -> bool {
-        self.confirmed
+        self.worker
+            .confirmed
+            .borrow()
             .get(&(key.index, id))
             .is_some_and(|&until| until > self.record.start)
     }
@@ -388,6 +391,10 @@ impl<'r> View<'r> for &'r Request<'r> {
 
     fn copy<T: Copy>(self, values: &[T]) -> Result<&'r mut [T], OutOfMemory> {
         Ok(self.arena.alloc_slice_copy(values))
+    }
+
+    fn repeat<T: Copy>(self, value: T, count: usize) -> Result<&'r mut [T], OutOfMemory> {
+        Ok(self.arena.alloc_slice_fill_copy(count, value))
     }
 
     fn fault(self, zone: Option<&Zone>, message: Arguments<'_>) {

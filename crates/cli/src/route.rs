@@ -8,7 +8,6 @@ use crate::site::maps::ByName;
 use crate::site::scopes::{Action, Condition, Kind, Rewrite, Scope, Test};
 use crate::sources::{Known, Source, Sources};
 use limit_id_policy::View;
-use limit_id_policy::config::Stage;
 use limit_id_policy::identify::is_true;
 
 /// As in nginx.
@@ -43,7 +42,7 @@ impl Router {
                 .find(|&next| next > server)
                 .unwrap_or(site.scopes.len());
             site.scopes[server..end].iter().any(|scope| {
-                scope.block.has(Stage::All)
+                scope.block.limits().len() > 0
                     && !scope.actions.iter().any(|it| matches!(it, Action::Return))
             })
         };
@@ -138,57 +137,67 @@ impl Router {
         })
     }
 
-    /// Hands `meet` each scope whose limits the request comes to, and whether `return` answers
-    /// there.
-    pub fn follow<'r>(&self, request: &'r Request<'r>, mut meet: impl FnMut(&'static Scope, bool)) {
-        let (site, server) = (self.site, self.server(request));
-        let (mut named, mut is_new, mut is_internal) = (None, true, false);
+    /// Each scope whose limits the request comes to, and whether `return` answers there. The
+    /// request's path and variables are those of the scope that was given last.
+    pub fn follow<'r>(
+        &self,
+        request: &'r Request<'r>,
+    ) -> impl Iterator<Item = (&'static Scope, bool)> {
+        let site = self.site;
+        let server = self.server(request);
         request.server.set(server);
-        for _ in 0..=MAX_CHANGES {
-            let (mut index, first_path) = (server, request.path());
-            if is_new && self.act(request, &mut index) == Ending::Returns {
-                return;
+        let mut changes = 0..=MAX_CHANGES;
+        let mut latest: Option<(_, bool)> = None;
+        let mut is_internal = false;
+        std::iter::from_fn(move || {
+            let mut named = None;
+            let mut is_new = true;
+            if let Some((scope, returns)) = latest {
+                let target = self.redirect(request, scope).filter(|_| !returns)?;
+                if target.starts_with(b"@") {
+                    let is_it = |it: &usize| matches!(&site.scopes[*it].kind, Kind::Named(name) if name.as_bytes() == target);
+                    named = site.scopes[server].inner.iter().copied().find(is_it);
+                    is_new = false;
+                } else {
+                    let mut parts = target.splitn(2, |&byte| byte == b'?');
+                    request.path.set(parts.next().unwrap_or_default());
+                    request.query.set(parts.next().unwrap_or_default());
+                }
             }
-            is_internal |= first_path != request.path();
-            index = named
-                .take()
-                .or_else(|| self.location(request, server).map(|(it, _)| it))
-                .unwrap_or(server);
-            let lacks_slash = matches!(&site.scopes[index].kind, Kind::Prefix(it, _) | Kind::Exact(it) if it.len() > request.path().len());
-            if lacks_slash || site.scopes[index].is_internal && !is_internal {
-                return;
+            loop {
+                changes.next()?;
+                let first_path = request.path();
+                let mut index = server;
+                if is_new && self.act(request, &mut index) == Ending::Returns {
+                    return None;
+                }
+                is_internal |= first_path != request.path();
+                index = named
+                    .take()
+                    .or_else(|| self.location(request, server).map(|(it, _)| it))
+                    .unwrap_or(server);
+                let lacks_slash = match &site.scopes[index].kind {
+                    Kind::Prefix(name, _) | Kind::Exact(name) => name.len() > request.path().len(),
+                    _ => false,
+                };
+                if lacks_slash || site.scopes[index].is_internal && !is_internal {
+                    return None;
+                }
+                let ending = if index == server {
+                    Ending::Stays
+                } else {
+                    self.act(request, &mut index)
+                };
+                let scope = &site.scopes[index];
+                is_new = false;
+                is_internal = true;
+                scope.gaps.iter().for_each(|&gap| site.gaps.touch(gap));
+                if ending != Ending::Moves {
+                    latest = Some((scope, ending == Ending::Returns));
+                    return latest;
+                }
             }
-            let ending = if index == server {
-                Ending::Stays
-            } else {
-                self.act(request, &mut index)
-            };
-            let scope = &site.scopes[index];
-            (is_new, is_internal) = (false, true);
-            scope.gaps.iter().for_each(|&gap| site.gaps.touch(gap));
-            if ending == Ending::Moves {
-                continue;
-            }
-            meet(scope, ending == Ending::Returns);
-            let Some(target) = self
-                .redirect(request, scope)
-                .filter(|_| ending == Ending::Stays)
-            else {
-                return;
-            };
-            if target.starts_with(b"@") {
-                named = site.scopes[server]
-                    .inner
-                    .iter()
-                    .copied()
-                    .find(|&it| matches!(&site.scopes[it].kind, Kind::Named(name) if name.as_bytes() == target));
-            } else {
-                let mut parts = target.splitn(2, |&byte| byte == b'?');
-                request.path.set(parts.next().unwrap_or_default());
-                request.query.set(parts.next().unwrap_or_default());
-                is_new = true;
-            }
-        }
+        })
     }
 
     /// Where `try_files` or `index` sends it.
@@ -206,7 +215,7 @@ impl Router {
                 };
                 if target.starts_with(b"@") && !scope.is_proxy {
                     if !request.logged(Known::UpstreamAddr).is_empty()
-                        || !scope.block.has(Stage::All) && has_met_limit()
+                        || scope.block.limits().len() == 0 && has_met_limit()
                     {
                         return Some(target);
                     } else if request.sources.column(Known::UpstreamAddr).is_some()

@@ -105,6 +105,7 @@ impl Site {
                 is_part_of_location,
                 filled_by_auth: Vec::new(),
                 llm,
+                ..Surroundings::default()
             };
             scope.block.merge(&outer.block, &self.linked, around)?;
         }

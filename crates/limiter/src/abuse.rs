@@ -152,12 +152,6 @@ pub fn forget_values(values: &Table<'_>, id: u64, end: u64, now: u64, process: P
 }
 
 impl AbuseCheck<'_> {
-    #[inline]
-    pub fn is_banned(&self, id: u64, now: u64) -> bool {
-        self.ban
-            .is_some_and(|(_, bans)| bans.mark(id, now).is_some())
-    }
-
     /// How many of its values are new. `None` without `distinct=`.
     #[inline]
     pub(crate) fn new_values(&self) -> Option<u64> {

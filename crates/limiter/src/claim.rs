@@ -1,6 +1,6 @@
 //! One key held against one limit, and what follows from the reading that it gets.
 
-use crate::abuse::AbuseCheck;
+use crate::abuse::{AbuseCheck, Value};
 use crate::clock::SECOND;
 use crate::lock::Word;
 use crate::rule::Rule;
@@ -47,6 +47,21 @@ impl Wait {
             Self::Forever => None,
         }
     }
+}
+
+/// What a store has made of a claim.
+#[derive(Clone, Debug)]
+pub struct StoreAnswer {
+    pub reading: Reading,
+    pub outcome: Outcome,
+    /// Names the slot or the lease that the charge came from.
+    pub receipt: u64,
+    /// 0 if the key is not banned.
+    pub banned_until: u64,
+    /// The milliseconds of a ban that this claim has started.
+    pub new_ban: u64,
+    /// For each value of `distinct=`, whether it is new.
+    pub new_values: Vec<bool>,
 }
 
 /// `T` is whatever the caller needs to know the claim again.
@@ -101,6 +116,31 @@ impl<'a, T> Claim<'a, T> {
             self.outcome,
             Outcome::Exceeded | Outcome::Held | Outcome::Banned | Outcome::Full
         )
+    }
+
+    /// All of the answer but a ban, for which there is [`Self::note_ban`].
+    pub fn take_answer(&mut self, answer: &StoreAnswer) {
+        self.reading = answer.reading;
+        self.outcome = answer.outcome;
+        let Some(abuse) = self.abuse else { return };
+        let values = abuse.values.map_or(&[][..], |(values, _)| values);
+        for (value, &is_new) in values.iter().zip(&answer.new_values) {
+            Value(value).set_new(is_new);
+        }
+        abuse.new_ban.set(answer.new_ban);
+        self.count_new_values();
+    }
+
+    /// It has none if it was never decided, as when its store did not answer.
+    #[inline]
+    pub fn has_reading(&self) -> bool {
+        self.reading.now != 0
+    }
+
+    /// Whether its charge lasts only as long as its request.
+    #[inline]
+    pub fn holds_slot(&self) -> bool {
+        matches!(self.rule, Rule::Concurrency(_))
     }
 
     /// As a refusal names it.

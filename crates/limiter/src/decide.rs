@@ -2,7 +2,6 @@
 
 #[cfg(all(test, not(feature = "loom")))]
 mod deaths;
-pub mod fast;
 #[cfg(all(test, feature = "loom"))]
 pub(crate) mod races;
 
@@ -104,6 +103,18 @@ pub fn decide<T>(claims: &mut [Claim<'_, T>], clock: Clock, process: Process) ->
         .filter(|claim| verdict.admits(claim.dry_run))
     {
         charge(claim, process);
+    }
+    verdict
+}
+
+/// As [`decide`], but charges nothing.
+pub fn look<T>(claims: &mut [Claim<'_, T>], clock: Clock, process: Process) -> Verdict {
+    for claim in claims.iter_mut() {
+        claim.cost = 0;
+    }
+    let verdict = decide(claims, clock, process);
+    for claim in claims {
+        claim.cost = claim.needs;
     }
     verdict
 }

@@ -95,19 +95,13 @@ pub(crate) fn acquire(word: &Word, process: Process) {
 }
 
 #[inline]
-pub(crate) fn try_acquire(word: &Word, process: Process) -> bool {
+fn try_acquire(word: &Word, process: Process) -> bool {
     take_from(word, 0, process)
 }
 
 #[inline]
 pub(crate) fn release(word: &Word) {
     word.store(0, Release);
-}
-
-pub(crate) fn release_if_own(word: &Word, process_id: u32) {
-    if word.load(Relaxed) == u64::from(process_id) {
-        release(word);
-    }
 }
 
 /// Frees the lock if a dead process holds it. The caller must hold no lock: one that bears its id

@@ -93,8 +93,7 @@ impl<'m> Table<'m> {
         })
     }
 
-    /// For a zone whose rate or quota differs from request to request. The fast path does not take
-    /// it.
+    /// For a zone whose rate or quota differs from request to request.
     pub fn with_plans(self, has_plans: bool) -> Self {
         Self { has_plans, ..self }
     }
@@ -154,15 +153,6 @@ impl<'m> Table<'m> {
         }
     }
 
-    /// The claims that [`fast::pass`](crate::decide::fast::pass) has charged. They are counted
-    /// beside the lock that it holds anyway, which takes no further atomic operation or cache line.
-    pub fn fast_passes(&self) -> u64 {
-        self.groups
-            .iter()
-            .map(|group| Group(group).passes().load(Relaxed))
-            .sum()
-    }
-
     /// The one of the two clocks that this table counts in.
     #[inline]
     pub(crate) fn time(&self, clock: Clock) -> u64 {
@@ -190,7 +180,7 @@ impl<'m> Table<'m> {
     }
 
     #[inline]
-    pub(crate) fn first_bucket(&self, id: u64) -> &'m Bucket {
+    fn first_bucket(&self, id: u64) -> &'m Bucket {
         self.bucket(id, id as u32)
     }
 
@@ -202,12 +192,7 @@ impl<'m> Table<'m> {
 
     #[inline]
     pub(crate) fn find(&self, id: u64) -> Option<Slot<'m>> {
-        self.find_from(self.first_bucket(id), id)
-    }
-
-    #[inline(always)]
-    pub(crate) fn find_from(&self, first_bucket: &'m Bucket, id: u64) -> Option<Slot<'m>> {
-        for slot in first_bucket {
+        for slot in self.first_bucket(id) {
             if Slot(slot).id() == id {
                 return Some(Slot(slot));
             }
@@ -283,24 +268,12 @@ impl<'m> Group<'m> {
         }
     }
 
-    /// Needs the lock.
-    #[inline]
-    pub fn count_pass(self) {
-        self.passes()
-            .store(self.passes().load(Relaxed).wrapping_add(1), Relaxed);
-    }
-
     fn keys(self) -> &'m Word {
         &self.0[2]
     }
 
     fn forgotten(self) -> &'m Word {
         &self.0[3]
-    }
-
-    #[inline]
-    fn passes(self) -> &'m Word {
-        &self.0[4]
     }
 
     /// Anything that was copied in may be one.

@@ -6,7 +6,6 @@ use fixture::{START, WORKER, Zone, id, quota, request, seeded};
 use limit_id_limiter::abuse::{AbuseCheck, Ban, forget_values};
 use limit_id_limiter::claim::{Claim, Outcome, Wait};
 use limit_id_limiter::clock::{Clock, HOUR};
-use limit_id_limiter::decide::fast::{FastClaim, FastLimit, pass};
 use limit_id_limiter::decide::{amend, decide};
 use limit_id_limiter::rule::{Kind, Quota, Rule, Window};
 use limit_id_limiter::table::{OnFull, Table};
@@ -59,23 +58,16 @@ proptest! {
     #[test]
     fn no_span_holds_more_than_the_limit_and_nothing_is_freed_over_an_eighth_late(
         length in 900..1100u64,
-        steps in prop::collection::vec((pause(), 1..5u64, prop::option::weighted(0.15, 0..4usize), any::<bool>()), 0..200),
+        steps in prop::collection::vec((pause(), 1..5u64, prop::option::weighted(0.15, 0..4usize)), 0..200),
     ) {
         let (zone, rule) = (Zone::new(Kind::Quota, 256), sliding(10, length));
         let table = zone.table(OnFull::Evict).with_parts(true);
         let (mut now, mut charges) = (0, Vec::<(u64, Claim<'_, ()>)>::new());
         let mut must_pass_at = None;
-        for (pause, cost, refund, is_fast) in steps {
+        for (pause, cost, refund) in steps {
             now += pause;
             let spent_within = |span| charges.iter().filter(|(time, _)| time + span > now).map(|(_, it)| it.cost).sum::<u64>();
-            let limit = FastLimit::new((), rule, cost).unwrap();
-            let mut claim = request(&table, &rule, 1, if is_fast { 0 } else { cost }, at(now));
-            if is_fast && pass(&mut [FastClaim::new(&limit, &table, id(1))], || at(now), WORKER) {
-                claim.cost = cost;
-            } else if is_fast {
-                claim = request(&table, &rule, 1, cost, at(now));
-                prop_assert!(claim.is_refused());
-            }
+            let claim = request(&table, &rule, 1, cost, at(now));
             if claim.is_refused() {
                 prop_assert!(spent_within(length + length / 8) + cost > 10);
                 prop_assert!(must_pass_at.is_none_or(|(time, its_cost)| now < time || cost > its_cost));
@@ -110,21 +102,18 @@ proptest! {
 
     #[test]
     fn distinct_counts_each_value_once_in_a_window(
-        steps in prop::collection::vec((pause(), prop::collection::btree_set(0..9u64, 0..3), 0..12u8, any::<bool>()), 0..200),
+        steps in prop::collection::vec((pause(), prop::collection::btree_set(0..9u64, 0..3), 0..12u8), 0..200),
     ) {
         let (zones, rule) = ([256, 256].map(|slots| Zone::new(Kind::Quota, slots)), quota(4, 1000));
         let [table, marks] = zones.each_ref().map(|zone| zone.table(OnFull::Evict));
         let (mut now, mut end, mut used) = (0, 0, BTreeSet::new());
-        for (pause, values, afterwards, may_be_fast) in steps {
+        for (pause, values, afterwards) in steps {
             now += pause;
             used.retain(|_| now < end);
             let cells: Vec<_> = values.iter().map(|&value| Cell::new(id(value))).collect();
             let abuse = AbuseCheck { values: Some((&cells, &marks)), ..AbuseCheck::default() };
-            let (limit, with_them) = (FastLimit::new((), rule, 1).unwrap(), &used | &values);
-            let mut fast = [FastClaim::new(&limit, &table, id(1))];
-            fast[0].abuse = Some(&abuse);
-            let is_fast = may_be_fast && values.len() == 1 && pass(&mut fast, || at(now), WORKER);
-            let mut claim = if is_fast { fast[0].claim(()) } else { with_abuse(&table, &rule, 1, &abuse, now) };
+            let with_them = &used | &values;
+            let mut claim = with_abuse(&table, &rule, 1, &abuse, now);
             prop_assert_eq!((claim.is_refused(), claim.reading.spent), (with_them.len() > 4, used.len() as u64));
             match afterwards {
                 0 => amend(&mut claim, 0, at(now), WORKER),

@@ -5,7 +5,6 @@ use crate::report::Spending;
 use limit_id_limiter::claim::{Outcome, Wait};
 use limit_id_limiter::clock::Clock;
 use limit_id_limiter::queue::Place;
-use limit_id_limiter::rule::Rule;
 use limit_id_limiter::stats::Status;
 use std::cmp::Reverse;
 
@@ -15,9 +14,7 @@ pub type Claim<'r> = limit_id_limiter::claim::Claim<'r, Tag<'r>>;
 #[derive(Clone, Copy)]
 pub struct Tag<'r> {
     pub limit: &'r Limit,
-    /// What a store gave for the charge, so that it can be amended there. 0 in the zone's own
-    /// table.
-    pub receipt: u64,
+    pub charged_to: ChargedTo,
     /// `settle=` has named a cost before the request's end. A later one can only raise it.
     pub is_settled: bool,
     /// The identity of `fair=`, and its weight.
@@ -28,6 +25,18 @@ pub struct Tag<'r> {
     pub has_waited: bool,
     /// `None` if its rule is just what the configuration gives.
     pub steered: Option<&'r Steered>,
+}
+
+/// Where a claim's charge is, so that it can be amended there.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ChargedTo {
+    /// The zone's own table.
+    Zone,
+    Store {
+        receipt: u64,
+    },
+    /// This node, in the place of a store that did not answer.
+    Fallback,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -44,7 +53,7 @@ impl<'r> Tag<'r> {
     pub fn of(limit: &'r Limit) -> Self {
         Self {
             limit,
-            receipt: 0,
+            charged_to: ChargedTo::Zone,
             is_settled: false,
             fair: None,
             place: None,
@@ -117,27 +126,17 @@ pub fn status(claim: &Claim<'_>, may_delay: bool) -> Status {
     }
 }
 
-/// Makes a queued line's claim undecided again. A dry run takes the slot that it would have waited
-/// for.
-pub fn renew_for_turn<'r>(claim: &mut Claim<'r>, rule: &'r Rule<'r>) {
-    let (needs, dry_run) = (
-        u64::from(!claim.dry_run || rule.capacity() == 0),
-        claim.dry_run,
-    );
-    *claim = Claim::new(claim.tag, claim.table, rule, claim.id, 1);
-    (claim.needs, claim.dry_run) = (needs, dry_run);
-}
-
-/// As a queued stage ends, for those of its claims that are dry runs.
-pub fn note_dry_waits(claims: &mut [Claim<'_>]) {
-    for claim in claims.iter_mut().filter(|claim| claim.dry_run) {
-        claim.tag.has_waited = claim.reading.spent >= claim.rule.capacity();
-    }
-}
-
-/// Whether no slot that comes free could help.
-pub fn is_hopeless(claim: &Claim<'_>) -> bool {
-    claim.outcome == Outcome::Full || claim.wait() == Wait::Forever
+/// Of the charged claims with this status, the one with the longest delay.
+#[inline]
+pub fn longest_delayed<'c, 'r>(
+    claims: &'c [Claim<'r>],
+    wanted: Status,
+    may_delay: bool,
+) -> Option<&'c Claim<'r>> {
+    claims
+        .iter()
+        .filter(|claim| claim.outcome == Outcome::Charged && status(claim, may_delay) == wanted)
+        .max_by_key(|claim| claim.delay())
 }
 
 /// The index of the refused claim that clears last. Among equals, the earliest line's.
@@ -187,7 +186,7 @@ pub fn in_config_order<'c, 'r>(
         };
         let is_shown = |claim: &Claim<'_>| {
             !claim.dry_run
-                && claim.reading.now != 0
+                && claim.has_reading()
                 && (!claim.tag.limit.is_for_reservations() || claim.is_refused())
         };
         let left = claims

@@ -6,7 +6,6 @@ mod field;
 mod key;
 mod label;
 mod plan;
-mod reader;
 mod sent;
 mod text;
 
@@ -15,18 +14,16 @@ pub use failure::{BodyReader, Failure};
 pub use field::field_text;
 pub use key::{Caller, key_ids};
 pub use label::{kept_label, label_of, put_label};
-pub use plan::steered_rule;
-pub use reader::{Found, Reader};
 pub use sent::{each_sent, sent_ids};
 pub use text::key_variable;
 
+use crate::admission::Driver;
 use crate::claim::{Claim, Tag};
 use crate::config::{AbuseTable, Block, Condition, Counted, Key, Limit, Queueing, Variable, Zone};
 use crate::steer::Overrides;
 use crate::{OutOfMemory, View};
 use limit_id_limiter::abuse::AbuseCheck;
 use limit_id_limiter::rule::Rule;
-use limit_id_limiter::table::Table;
 use std::cell::Cell;
 use std::rc::Rc;
 
@@ -94,15 +91,6 @@ impl<'r> Notes<'r> {
     }
 }
 
-/// A zone's shared memory.
-pub struct Tables<'r, S> {
-    pub counts: &'r Table<'r>,
-    /// Gives the table of a [`AbuseTable`].
-    pub abuse_tables: S,
-    /// `None` if there are none.
-    pub overrides: Option<Overrides<'r>>,
-}
-
 /// Finds a request's claims on one limit after another.
 #[derive(Default)]
 pub struct Identifier {
@@ -116,42 +104,30 @@ impl Identifier {
     #[inline]
     pub fn claims<'r>(
         &mut self,
-        request: impl View<'r>,
-        (block, limit): (&'r Block, &'r Limit),
-        tables: Tables<'r, impl Fn(AbuseTable) -> Option<&'r Table<'r>>>,
+        request: impl Driver<'r>,
+        block: &'r Block,
+        limit: &'r Limit,
         mut add: impl FnMut(Claim<'r>) -> Result<(), OutOfMemory>,
     ) -> Result<(), Failure<'r>> {
-        if !limit
-            .condition
-            .map_or(Ok(true), |condition| holds(request, condition))?
-        {
+        let zone = &*limit.zone;
+        if !applies(request, limit)? {
             return Ok(());
         }
-        limit
-            .body_variables
-            .iter()
-            .try_for_each(|&variable| probe(request, variable).map(drop))?;
-        let ids = self.ids(request, &limit.zone.counted, &limit.zone)?;
-        tables.overrides.map_or(Ok(()), |overrides| {
-            check_unconfirmed(request, &limit.zone, overrides)
-        })?;
+        for &variable in &limit.body_variables {
+            probe(request, variable)?;
+        }
+        let ids = self.ids(request, &zone.counted, zone)?;
+        let table = request.table(zone).ok_or(Failure::Misconfigured)?;
+        let overrides = request.overrides(zone);
+        if let Some(overrides) = overrides {
+            check_unconfirmed(request, zone, overrides)?;
+        }
         for &id in ids.as_slice() {
-            let given = tables
-                .overrides
-                .as_ref()
-                .and_then(|overrides| overrides.of(id));
-            let (rule, steered) = match given
-                .as_ref()
-                .map_or_else(|| plan::rule(request, limit), |_| Ok(None))?
-            {
-                Some(rule) => (rule, None),
-                None if given.is_none() && limit.zone.report_size.is_none() => continue,
-                None => match plan::steered_rule(request, limit, (id, &given.unwrap_or_default()))?
-                {
-                    Some((rule, steered)) => (&*request.put(rule)?, Some(&*request.put(steered)?)),
-                    None => continue,
-                },
+            let given = overrides.and_then(|overrides| overrides.of(id));
+            let Some((rule, steered)) = plan::rule_for(request, limit, id, given)? else {
+                continue;
             };
+            // Such a key is only counted for the report, so nothing may refuse it.
             let is_off = steered.is_some_and(|it| it.is_off);
             let terms = match terms(request, block, limit, rule) {
                 Ok(Some(terms)) => terms,
@@ -160,76 +136,42 @@ impl Identifier {
                 }
                 _ => continue,
             };
-            let fair = limit
-                .queue
-                .as_ref()
-                .map(|queue| self.fair(request, limit, queue))
-                .transpose()?
-                .flatten();
-            let mut claim = Claim::new(
-                Tag {
-                    fair,
-                    steered,
-                    ..Tag::of(limit)
-                },
-                tables.counts,
-                terms.rule,
-                id,
-                terms.cost,
-            );
-            (claim.needs, claim.dry_run) = if is_off {
-                (0, true)
-            } else {
-                (terms.needs, block.is_dry_run(limit))
-            };
-            if limit.zone.checks_abuse() {
-                let abuse = self.abuse(request, &limit.zone, &tables.abuse_tables)?;
+            let mut claim = Claim::new(Tag::of(limit), table, terms.rule, id, terms.cost);
+            claim.tag.steered = steered;
+            claim.needs = if is_off { 0 } else { terms.needs };
+            claim.dry_run = is_off || block.is_dry_run(limit);
+            if let Some(queue) = &limit.queue {
+                claim.tag.fair = self.fair(request, limit, queue)?;
+            }
+            if zone.checks_abuse() {
+                let abuse = self.abuse(request, zone)?;
                 abuse.ban.take_if(|_| is_off);
                 claim.abuse = Some(abuse);
             }
+            request.adjust(&mut claim);
             add(claim)?;
         }
         Ok(())
     }
 
-    /// For a request that does not meet the limit itself. Only [`Failure::Blocked`] is of interest.
-    pub fn check_blocks<'r>(
-        &mut self,
-        request: impl View<'r>,
-        limit: &'r Limit,
-        overrides: Overrides<'_>,
-    ) -> Result<(), Failure<'r>> {
-        if !limit
-            .condition
-            .map_or(Ok(true), |condition| holds(request, condition))?
-        {
-            return Ok(());
-        }
-        let ids = self.ids(request, &limit.zone.counted, &limit.zone)?;
-        check_unconfirmed(request, &limit.zone, overrides).and(refuse_blocked(ids, overrides))
-    }
-
     fn abuse<'r>(
         &mut self,
-        request: impl View<'r>,
+        request: impl Driver<'r>,
         zone: &'r Zone,
-        abuse_tables: impl Fn(AbuseTable) -> Option<&'r Table<'r>>,
     ) -> Result<&'r mut AbuseCheck<'r>, Failure<'r>> {
-        let table = |which| abuse_tables(which).ok_or(Failure::Misconfigured);
-        let mut abuse = AbuseCheck {
-            ban: zone
-                .ban
-                .map(|ban| table(AbuseTable::Bans).map(|bans| (ban, bans)))
-                .transpose()?,
-            ..AbuseCheck::default()
+        let table = |which| {
+            request
+                .abuse_table(zone, which)
+                .ok_or(Failure::Misconfigured)
         };
+        let mut abuse = AbuseCheck::default();
+        if let Some(ban) = zone.ban {
+            abuse.ban = Some((ban, table(AbuseTable::Bans)?));
+        }
         if let Some(distinct) = &zone.distinct {
-            let ids = self.ids(request, distinct, zone)?;
-            let values = request.copy(ids.as_slice())?;
-            abuse.values = Some((
-                Cell::from_mut(values).as_slice_of_cells(),
-                table(AbuseTable::Values)?,
-            ));
+            let values = request.copy(self.ids(request, distinct, zone)?.as_slice())?;
+            let values = Cell::from_mut(values).as_slice_of_cells();
+            abuse.values = Some((values, table(AbuseTable::Values)?));
         }
         Ok(request.put(abuse)?)
     }
@@ -288,6 +230,21 @@ impl Identifier {
     }
 }
 
+/// The [`Failure::Blocked`] of a request that does not meet the limit itself.
+pub fn find_block<'r>(request: impl Driver<'r>, limit: &'r Limit) -> Option<Failure<'r>> {
+    let zone = &*limit.zone;
+    let overrides = request.overrides(zone)?;
+    if !applies(request, limit).ok()? {
+        return None;
+    }
+    let ids = Identifier::default()
+        .ids(request, &zone.counted, zone)
+        .ok()?;
+    check_unconfirmed(request, zone, overrides)
+        .and(refuse_blocked(ids, overrides))
+        .err()
+}
+
 fn refuse_blocked<'r>(ids: Ids<'_>, overrides: Overrides<'_>) -> Result<(), Failure<'r>> {
     let blocked = |&id| {
         Some(Failure::Blocked {
@@ -300,7 +257,7 @@ fn refuse_blocked<'r>(ids: Ids<'_>, overrides: Overrides<'_>) -> Result<(), Fail
 
 /// A credential that `confirm=` does not know counts under its address, and a block on it holds all
 /// the same.
-pub fn check_unconfirmed<'r>(
+fn check_unconfirmed<'r>(
     request: impl View<'r>,
     zone: &'r Zone,
     overrides: Overrides<'_>,
@@ -359,13 +316,16 @@ fn terms<'r>(
     }))
 }
 
-fn holds<'r>(
-    request: impl View<'r>,
-    Condition {
+/// `if=`
+#[inline]
+fn applies<'r>(request: impl View<'r>, limit: &Limit) -> Result<bool, Failure<'r>> {
+    let Some(Condition {
         variable,
         may_need_body,
-    }: Condition,
-) -> Result<bool, Failure<'r>> {
+    }) = limit.condition
+    else {
+        return Ok(true);
+    };
     Ok(is_true(if may_need_body {
         probe(request, variable)?
     } else {

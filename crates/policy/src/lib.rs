@@ -1,9 +1,10 @@
 //! What the directives mean, with no knowledge of nginx.
 //!
-//! [`config`] turns the words of directives into a checked configuration that never changes.
-//! [`identify`] turns a [`View`] of a request into [`claim`]s, which the limiter decides, and
-//! [`settle`] says what they cost once the response is known.
+//! [`config`] turns the words of directives into a checked configuration that never changes. The
+//! [`admission`] takes a request through its limits: [`identify`] turns a [`View`] of it into
+//! [`claim`]s, which the limiter decides. [`answer`] and [`report`] put the results into words.
 
+pub mod admission;
 pub mod answer;
 pub mod claim;
 pub mod config;

@@ -1,60 +1,10 @@
-//! From what became of a request to what its claims cost in the end.
+//! What a response says about its request: the status, a cost, or what a model used.
 
 use crate::View;
-use crate::claim::Claim;
-use crate::config::{Limit, Settings};
+use crate::config::Limit;
 use crate::identify::Call;
-use limit_id_limiter::claim::Outcome;
-use limit_id_limiter::rule::{Kind, MAX_COUNT, Unit};
+use limit_id_limiter::rule::{MAX_COUNT, Unit};
 use limit_id_llm::Usage;
-
-/// What a stage's limits need of the response.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Duties {
-    pub adds_headers: bool,
-    pub needs_status: bool,
-    /// To refund a client that left, settle a cost, free a slot or report what was used.
-    pub acts_at_end: bool,
-    /// To read a model's usage.
-    pub meters: bool,
-}
-
-impl Duties {
-    pub(crate) fn of<'l>(settings: &Settings, limits: impl Iterator<Item = &'l Limit>) -> Self {
-        limits.fold(Self::default(), |others, limit| Self {
-            adds_headers: settings.headers().on_pass,
-            needs_status: others.needs_status || limit.needs_status(),
-            acts_at_end: others.acts_at_end
-                || limit.needs_status()
-                || limit.settle.is_some()
-                || limit.is_concurrency()
-                || limit.zone.report_size.is_some()
-                || limit.is_metered(),
-            meters: others.meters || limit.is_metered(),
-        })
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Occasion {
-    /// A later stage or another feature refused the request.
-    Refused,
-    /// With this status. The client may have left before it.
-    Answered(u16),
-    Ended,
-}
-
-/// Whether a claim's charge is taken back for good.
-#[inline]
-pub fn is_cancelled(claim: &Claim<'_>, occasion: Occasion) -> bool {
-    claim.outcome == Outcome::Charged
-        && match occasion {
-            // Rates of requests paid for work that is already done.
-            Occasion::Refused => claim.rule.kind() != Kind::Rate || claim.tag.limit.is_metered(),
-            Occasion::Answered(status) => claim.tag.limit.refund.has(status),
-            Occasion::Ended => claim.rule.kind() == Kind::Concurrency,
-        }
-}
 
 /// What a call to a model has used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -262,7 +262,7 @@ fn compare(
         )
     };
     let from_store = |(&(mut claim), stored): (&Claim<'_, Tag>, &StoredClaim)| {
-        stored.answer(&mut claim);
+        claim.take_answer(&stored.answer().unwrap());
         if stored.banned_until() > 0 {
             claim.note_ban(stored.banned_until(), now);
         }

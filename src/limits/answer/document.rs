@@ -1,12 +1,12 @@
 //! The words of an answer: its problem document, and what a flood of refusals can reuse.
 
 use super::headers::Fields;
-use super::{Answer, Reason};
 use crate::limits::Limits;
 use crate::nginx::{self, OutOfMemory, Request};
 use limit_id_limiter::claim::{Outcome, Wait};
 use limit_id_limiter::clock::SECOND;
-use limit_id_policy::answer::problem::{self, Budget, Particulars, Refusal};
+use limit_id_policy::admission::{Reason, Refusal};
+use limit_id_policy::answer::problem::{self, Budget, Document, Particulars};
 use limit_id_policy::answer::{MAX_NAME_LENGTH, Text};
 use limit_id_policy::claim::{Claim, in_config_order};
 use std::cell::RefCell;
@@ -33,14 +33,14 @@ struct Written {
 #[inline]
 pub fn word<'r>(
     request: Request<'r>,
-    answer: &Answer<'r>,
+    refusal: &Refusal<'r>,
     claims: &[Claim<'r>],
 ) -> Result<Wording<'r>, OutOfMemory> {
     let only_body = |body| Wording { body, fields: None };
-    let named = match answer.reason {
+    let named = match refusal.reason {
         Reason::Limit(named) => &claims[named],
         Reason::Blocked(zone) => {
-            let retry = answer
+            let retry = refusal
                 .wait
                 .and_then(Wait::seconds)
                 .map(|it| (it, nginx::clock().wall.div_ceil(SECOND) + it));
@@ -49,10 +49,10 @@ pub fn word<'r>(
             return write(request, 5 * MAX_NAME_LENGTH, put).map(only_body);
         }
         Reason::Problem(detail) => {
-            return error_body(request, answer.status, detail).map(only_body);
+            return error_body(request, refusal.status, detail).map(only_body);
         }
     };
-    let (limit, refusal) = (named.tag.limit, refusal(answer, named));
+    let (limit, document) = (named.tag.limit, document(refusal, named));
     let is_alone = || {
         claims
             .iter()
@@ -63,18 +63,18 @@ pub fn word<'r>(
         || limit.is_metered()
         || claims.len() > 1 && !is_alone()
     {
-        return refusal_body(request, &refusal, claims).map(only_body);
+        return refusal_body(request, &document, claims).map(only_body);
     }
     // Then nothing is left, and the fields tell of the same wait as the body.
     let has_fields = claims.len() == 1
         && (named.needs, named.cost) == (1, 1)
         && named.outcome == Outcome::Exceeded
-        && answer.wait != Some(Wait::Forever);
+        && refusal.wait != Some(Wait::Forever);
     let latest = &mut *request.main_conf::<Limits>().latest_refusals[limit.position]
         .0
         .borrow_mut();
-    if latest.particulars != Some((refusal.particulars, has_fields)) {
-        latest.rewrite(request, &refusal, claims, has_fields)?;
+    if latest.particulars != Some((document.particulars, has_fields)) {
+        latest.rewrite(request, &document, claims, has_fields)?;
     }
     let (body, fields) = request
         .pool()
@@ -92,11 +92,11 @@ impl Written {
     fn rewrite<'r>(
         &mut self,
         request: Request<'r>,
-        refusal: &Refusal<'_>,
+        document: &Document<'_>,
         claims: &[Claim<'r>],
         has_fields: bool,
     ) -> Result<(), OutOfMemory> {
-        let body = refusal_body(request, refusal, claims)?;
+        let body = refusal_body(request, document, claims)?;
         let Fields { policies, states } = if has_fields {
             Fields::of(request, claims)?
         } else {
@@ -107,7 +107,7 @@ impl Written {
             .into_iter()
             .for_each(|part| self.text.extend_from_slice(part));
         (self.particulars, self.lengths) = (
-            Some((refusal.particulars, has_fields)),
+            Some((document.particulars, has_fields)),
             (body.len(), policies.len()),
         );
         Ok(())
@@ -117,35 +117,35 @@ impl Written {
 /// The document's `detail`, as plain text.
 pub fn detail<'r>(
     request: Request<'r>,
-    answer: &Answer<'r>,
+    refusal: &Refusal<'r>,
     claims: &[Claim<'r>],
 ) -> Result<&'r [u8], OutOfMemory> {
-    match answer.reason {
+    match refusal.reason {
         Reason::Problem(detail) => Ok(detail.as_bytes()),
         Reason::Blocked(zone) => write(request, MAX_NAME_LENGTH, |text| {
             problem::put_blocked_detail(
                 text,
                 &zone.name,
-                answer.wait.and_then(Wait::seconds),
+                refusal.wait.and_then(Wait::seconds),
                 "\"",
             );
         }),
         Reason::Limit(named) => write(request, MAX_NAME_LENGTH, |text| {
-            refusal(answer, &claims[named]).put_detail(text, "\"")
+            document(refusal, &claims[named]).put_detail(text, "\"")
         }),
     }
 }
 
 #[inline]
-fn refusal<'r>(answer: &Answer<'r>, named: &Claim<'r>) -> Refusal<'r> {
-    let (zone, wait) = (&named.tag.limit.zone, answer.wait.unwrap_or(Wait::Forever));
-    let particulars = Particulars::new(answer.status, named, wait, nginx::clock().wall);
+fn document<'r>(refusal: &Refusal<'r>, named: &Claim<'r>) -> Document<'r> {
+    let (zone, wait) = (&named.tag.limit.zone, refusal.wait.unwrap_or(Wait::Forever));
+    let particulars = Particulars::new(refusal.status, named, wait, nginx::clock().wall);
     let budget = zone.unit().is_metered().then(|| Budget {
         unit: zone.unit(),
         left: named.remaining(),
         needed: named.needs,
     });
-    Refusal {
+    Document {
         name: &zone.name,
         scope: zone.scope,
         rule: named.rule,
@@ -156,7 +156,7 @@ fn refusal<'r>(answer: &Answer<'r>, named: &Claim<'r>) -> Refusal<'r> {
 
 fn refusal_body<'r>(
     request: Request<'r>,
-    refusal: &Refusal<'_>,
+    document: &Document<'_>,
     claims: &[Claim<'r>],
 ) -> Result<&'r [u8], OutOfMemory> {
     let names = claims
@@ -165,7 +165,7 @@ fn refusal_body<'r>(
         .sum::<usize>();
     let violated = in_config_order(claims).filter(|claim| claim.is_refused());
     write(request, 5 * names, |text| {
-        refusal.put_body(text, violated.map(|claim| &*claim.tag.limit.zone.name))
+        document.put_body(text, violated.map(|claim| &*claim.tag.limit.zone.name))
     })
 }
 

@@ -1,8 +1,9 @@
 //! The refusal of a gRPC call: a 200 with no body, whose headers carry the status.
 
-use super::{Answer, MAX_PATIENCE, Reason, document};
-use crate::nginx::{Filtered, OutOfMemory, PoolVec, Request};
+use super::{MAX_PATIENCE, document};
+use crate::nginx::{Filtered, OutOfMemory, Request};
 use limit_id_limiter::claim::Wait;
+use limit_id_policy::admission::{Reason, Refusal};
 use limit_id_policy::claim::Claim;
 
 const GRPC: &[u8] = b"application/grpc";
@@ -10,10 +11,10 @@ const GRPC: &[u8] = b"application/grpc";
 #[cold]
 pub fn answer<'r>(
     request: Request<'r>,
-    answer: &Answer<'r>,
+    refusal: &Refusal<'r>,
     claims: &[Claim<'r>],
 ) -> Result<Filtered<'r>, OutOfMemory> {
-    let status: &[u8] = match (answer.reason, answer.status) {
+    let status: &[u8] = match (refusal.reason, refusal.status) {
         (Reason::Limit(_), _) | (_, 413 | 429) => b"8",
         (_, 403) => b"7",
         (_, 409) => b"10",
@@ -33,9 +34,9 @@ pub fn answer<'r>(
     request.add_header(b"grpc-status", status)?;
     request.add_header(
         b"grpc-message",
-        percent_encoded(request, document::detail(request, answer, claims)?)?,
+        percent_encoded(request, document::detail(request, refusal, claims)?)?,
     )?;
-    match answer.wait {
+    match refusal.wait {
         Some(wait @ Wait::Milliseconds(time)) if wait <= MAX_PATIENCE => {
             request.add_header(
                 b"grpc-retry-pushback-ms",
@@ -50,16 +51,12 @@ pub fn answer<'r>(
 }
 
 fn percent_encoded<'r>(request: Request<'r>, text: &[u8]) -> Result<&'r [u8], OutOfMemory> {
-    let pool = request.pool();
-    let mut encoded = PoolVec::with_capacity(pool, text.len())?;
+    let mut encoded = Vec::with_capacity(text.len());
     for &byte in text {
-        let digit = |value: u8| b"0123456789ABCDEF"[usize::from(value)];
         match byte {
-            b' '..=b'~' if byte != b'%' => encoded.push(pool, byte)?,
-            _ => [b'%', digit(byte >> 4), digit(byte & 15)]
-                .into_iter()
-                .try_for_each(|byte| encoded.push(pool, byte))?,
+            b' '..=b'~' if byte != b'%' => encoded.push(byte),
+            _ => encoded.extend(format!("%{byte:02X}").bytes()),
         }
     }
-    Ok(encoded.into_slice())
+    Ok(request.pool().copy(&encoded)?)
 }

@@ -34,6 +34,15 @@ pub struct Record {
 }
 
 impl Record {
+    /// As `clone_from`, in the memory that it has.
+    pub fn copy_from(&mut self, other: &Self) {
+        self.line.clone_from(&other.line);
+        self.spans.clone_from(&other.spans);
+        self.start = other.start;
+        self.end = other.end;
+        self.number = other.number;
+    }
+
     /// With its escapes.
     pub fn written(&self, column: usize) -> &[u8] {
         &self.line[self.spans[column].start as usize..self.spans[column].end as usize]

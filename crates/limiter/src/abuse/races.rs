@@ -4,7 +4,6 @@ use super::{AbuseCheck, Ban, banned_until};
 use crate::claim::Claim;
 use crate::clock::HOUR;
 use crate::decide::decide;
-use crate::decide::fast::{FastClaim, FastLimit, pass};
 use crate::decide::races::{NOW, Zone, passes, quota, race, worker};
 use crate::lock::Process;
 use crate::rule::{Kind, Quota, Rule, Window};
@@ -16,7 +15,7 @@ fn zone_and_marks() -> [Zone; 2] {
     [(); 2].map(|()| Zone::new(Kind::Quota))
 }
 
-/// Under a limit of one value. Worker 1 tries the fast path first.
+/// Under a limit of one value.
 fn uses([zone, marks]: &[Zone; 2], value: u64, process: Process) -> bool {
     let (table, marks, values, rule) = (
         zone.table(),
@@ -28,11 +27,9 @@ fn uses([zone, marks]: &[Zone; 2], value: u64, process: Process) -> bool {
         values: Some((&values, &marks)),
         ..AbuseCheck::default()
     };
-    let limit = FastLimit::new((), rule, 1).unwrap();
-    let mut fast = [FastClaim::new(&limit, &table, KEY)];
-    fast[0].abuse = Some(&abuse);
-    process.id == 1 && pass(&mut fast, || NOW, process)
-        || !decide(&mut [fast[0].claim(())], NOW, process).refused
+    let mut claims = [Claim::new((), &table, &rule, KEY, 1)];
+    claims[0].abuse = Some(&abuse);
+    !decide(&mut claims, NOW, process).refused
 }
 
 #[test]

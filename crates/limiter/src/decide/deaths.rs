@@ -1,6 +1,5 @@
 //! A worker dies after each write of each operation in turn, and another carries on.
 
-use super::fast::{FastClaim, FastLimit, pass};
 use super::{amend, decide};
 use crate::claim::Claim;
 use crate::clock::{Clock, HOUR};
@@ -51,18 +50,6 @@ fn charge<'a>(
     let mut claims = [Claim::new((), table, rule, id, cost)];
     assert!(!decide(&mut claims, NOW, process).refused);
     claims[0]
-}
-
-fn pass_fast(table: &Table<'_>, rule: &Rule<'_>, id: u64, cost: u64) {
-    assert!(pass(
-        &mut [FastClaim::new(
-            &FastLimit::new((), *rule, cost).unwrap(),
-            table,
-            id
-        )],
-        || NOW,
-        VICTIM
-    ));
 }
 
 fn counts(table: &Table<'_>) -> Counts {
@@ -138,15 +125,6 @@ fn dying_in_a_charge() {
             _ = charge(table, &rule, 2, 5, VICTIM)
         })
     });
-}
-
-#[test]
-fn dying_on_the_fast_path() {
-    for_rate_and_quota(|rule| {
-        leaves_whole_counters(rule, 3, &[(2, 25)], |table| pass_fast(table, &rule, 2, 5));
-        leaves_whole_counters(rule, 3, &[(99, 5)], |table| pass_fast(table, &rule, 99, 5));
-    });
-    leaks_no_slot(|table, _| pass_fast(table, &AT_ONCE, 1, 1), &[0, 2]);
 }
 
 #[test]

@@ -1,6 +1,5 @@
 //! Workers that race for a table, in every order that loom can find. Run by `scripts/loom`.
 
-use super::fast::{FastClaim, FastLimit, pass};
 use super::{amend, decide};
 use crate::claim::Claim;
 use crate::clock::{Clock, HOUR};
@@ -173,7 +172,7 @@ fn overlapping_sets_of_locks_are_all_or_nothing_without_deadlock() {
 }
 
 #[test]
-fn fast_and_full_decisions_share_a_limit_all_or_nothing() {
+fn one_limit_and_two_share_a_known_key_all_or_nothing() {
     race(
         3,
         || {
@@ -181,19 +180,9 @@ fn fast_and_full_decisions_share_a_limit_all_or_nothing() {
             assert!(passes(&[&zones[0], &zones[1]], quota(2), 1, 1, worker(1)));
             zones
         },
-        |[a, b], process| {
-            let (tables, rule) = ([a.table(), b.table()], quota(2));
-            let limit = FastLimit::new((), rule, 1).unwrap();
-            match process.id {
-                1 => passes(&[b], rule, 1, 1, process),
-                _ => pass(
-                    &mut tables
-                        .each_ref()
-                        .map(|table| FastClaim::new(&limit, table, 1)),
-                    || NOW,
-                    process,
-                ),
-            }
+        |[a, b], process| match process.id {
+            1 => passes(&[b], quota(2), 1, 1, process),
+            _ => passes(&[a, b], quota(2), 1, 1, process),
         },
         |[a, b], passed| assert!((passed, b.count(1)) == (1, 2) && a.count(1) <= 2),
     );

@@ -1,7 +1,6 @@
 //! Random traffic through several limits at once, held against a naive model.
 
 mod bounds;
-mod fast_path;
 #[path = "../fixture/mod.rs"]
 mod fixture;
 mod model;

@@ -11,7 +11,7 @@ pub const SPACE: usize = 1536;
 pub const DETAIL_SPACE: usize = 6;
 
 /// A limit's refusal of a request.
-pub struct Refusal<'r> {
+pub struct Document<'r> {
     pub name: &'r str,
     pub scope: Scope,
     pub rule: &'r Rule<'r>,
@@ -73,7 +73,7 @@ impl Particulars {
     }
 }
 
-impl Refusal<'_> {
+impl Document<'_> {
     /// `violated` names every limit that refused.
     pub fn put_body<'n>(
         &self,

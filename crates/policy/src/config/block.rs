@@ -1,83 +1,10 @@
 //! What applies in one block: its own lines, and what it inherits.
 
 use super::{Error, Limit, Linked, Llm, Settings, Variable};
+use crate::admission::{self, Phase, Step};
 use crate::claim::{Claim, has_met};
-use crate::settle::Duties;
 use limit_id_limiter::rule::Unit;
 use std::rc::Rc;
-
-/// The limits that are decided together at one point of a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
-    /// Before the access checks.
-    Early,
-    /// After them, with the body at hand.
-    Late,
-    /// A location's own lines, as `return` answers.
-    Return,
-    /// Under stock's rules, concurrency limits follow [`Self::Early`] and its delay.
-    Slots,
-    /// The lines with `queue=`, which follow all others.
-    Queued,
-    QueuedForReturn,
-    /// A request that may be replayed meets these two, and the third and [`Self::Queued`] only if
-    /// it is not.
-    EarlyForReplay,
-    ForReplay,
-    Unqueued,
-    All,
-}
-
-impl Stage {
-    const EACH: [Self; 10] = {
-        use Stage::*;
-        [
-            Early,
-            Late,
-            Return,
-            Slots,
-            Queued,
-            QueuedForReturn,
-            EarlyForReplay,
-            ForReplay,
-            Unqueued,
-            All,
-        ]
-    };
-
-    fn includes(self, limit: &Limit, is_own: bool, has_stock_rules: bool) -> bool {
-        let follows = has_stock_rules && limit.is_concurrency();
-        match self {
-            Self::All => true,
-            _ if self.is_queued() != limit.queue.is_some() => false,
-            Self::Early => !limit.is_late && !follows,
-            Self::Late => limit.is_late || limit.may_be_late(),
-            Self::Return | Self::QueuedForReturn => is_own && !has_stock_rules,
-            Self::Slots => !limit.is_late && follows,
-            Self::EarlyForReplay => limit.applies_to_replays() && !limit.is_late,
-            Self::ForReplay => limit.applies_to_replays(),
-            Self::Queued | Self::Unqueued => true,
-        }
-    }
-
-    #[inline]
-    pub fn is_queued(self) -> bool {
-        matches!(self, Self::Queued | Self::QueuedForReturn)
-    }
-
-    /// Any other stage leaves out a limit that needs the body.
-    pub fn may_read_body(self) -> bool {
-        matches!(
-            self,
-            Self::Late | Self::Queued | Self::ForReplay | Self::Unqueued
-        )
-    }
-
-    #[inline]
-    fn bit(self) -> u16 {
-        1 << self as u8
-    }
-}
 
 /// What the rest of the configuration says about a block.
 #[derive(Default)]
@@ -88,6 +15,10 @@ pub struct Surroundings {
     /// The variables that `auth_request_set` fills here.
     pub filled_by_auth: Vec<Variable>,
     pub llm: Llm,
+    /// Whether `return` answers here, and no upstream would take the body.
+    pub return_drops_body: bool,
+    /// With any `limit_id_jwt`: the variables that hold the client's address, and so read no token.
+    pub address_variables: Option<[Variable; 2]>,
 }
 
 /// `http`, a server or a location.
@@ -97,12 +28,11 @@ pub struct Block {
     pub llm: Llm,
     /// What `auth_request_set` fills here, if an early limit might read it through a `map`.
     pub auth_variables: Vec<Variable>,
-    /// In the order of their locks. Each has a bit for each of its stages.
-    limits: Vec<(Rc<Limit>, u16)>,
-    /// The stages that have any limit.
-    stages: u16,
-    /// By stage.
-    duties: [Duties; Stage::EACH.len()],
+    /// In the order of their locks.
+    limits: Vec<Rc<Limit>>,
+    /// By phase, and by whether the request may be a replay.
+    steps: [[Box<[Step]>; 2]; 4],
+    is_location: bool,
     /// The positions of its lines.
     pub(super) own: Vec<usize>,
     inherited: Vec<usize>,
@@ -141,33 +71,28 @@ impl Block {
             };
             refuse_early_read(limit, &around.filled_by_auth)
                 .map_err(|error| error.at(&line.place))?;
-            // `count=` leaves a health check free by itself, and must see a `return 404`.
-            let is_own =
-                around.is_location && (self.own.contains(&position) || limit.count.is_given());
-            let stages = Stage::EACH
-                .into_iter()
-                .filter(|stage| stage.includes(limit, is_own, has_stock_rules))
-                .map(Stage::bit)
-                .sum();
             if limit.zone.unit() == Unit::Usd && around.is_location && around.llm.prices.is_none() {
                 return Err(needs_prices(&limit.zone.name).at(&line.place));
             }
-            self.limits.extend(
-                limit
-                    .reservations
-                    .iter()
-                    .chain([limit])
-                    .map(|limit| (Rc::clone(limit), stages)),
-            );
-            self.stages |= stages;
+            self.limits.extend(limit.reservations.clone());
+            self.limits.push(Rc::clone(limit));
         }
-        self.llm = around.llm;
         self.limits
-            .sort_by(|(a, _), (b, _)| a.zone.lock_order().cmp(&b.zone.lock_order()));
-        self.duties =
-            Stage::EACH.map(|stage| Duties::of(&self.settings, self.limits(stage).map(Rc::as_ref)));
+            .sort_by(|a, b| a.zone.lock_order().cmp(&b.zone.lock_order()));
+        self.is_location = around.is_location;
+        self.llm = around.llm.clone();
+        self.steps = [
+            Phase::Rewrite,
+            Phase::Return,
+            Phase::Preaccess,
+            Phase::Precontent,
+        ]
+        .map(|phase| {
+            [false, true]
+                .map(|may_replay| admission::steps(self, &around, phase, may_replay).into())
+        });
         if self
-            .limits(Stage::All)
+            .limits()
             .any(|limit| !limit.is_late && !limit.variables().is_empty())
         {
             self.auth_variables = around.filled_by_auth;
@@ -179,17 +104,20 @@ impl Block {
         self.inherited.iter().chain(&self.own).copied()
     }
 
-    #[inline]
-    pub fn has(&self, stage: Stage) -> bool {
-        self.stages & stage.bit() != 0
+    pub fn limits(&self) -> std::slice::Iter<'_, Rc<Limit>> {
+        self.limits.iter()
     }
 
     #[inline]
-    pub fn limits(&self, stage: Stage) -> impl Iterator<Item = &Rc<Limit>> {
-        self.limits
-            .iter()
-            .filter(move |(_, stages)| stages & stage.bit() != 0)
-            .map(|(limit, _)| limit)
+    pub fn steps(&self, phase: Phase, may_replay: bool) -> &[Step] {
+        &self.steps[phase as usize][usize::from(may_replay)]
+    }
+
+    /// `return` meets only its location's own lines, so that a health check is free of the
+    /// server's. `count=` leaves that free by itself, and must see a `return 404`.
+    pub fn applies_to_return(&self, limit: &Limit) -> bool {
+        let is_own = self.own.contains(&limit.position) || limit.count.is_given();
+        is_own && self.is_location && !self.settings.has_stock_rules()
     }
 
     /// Whether the `earlier` claims of a request excuse it from one of this block's limits.
@@ -200,7 +128,7 @@ impl Block {
         let is_own = |claim: &Claim<'_>| {
             self.limits
                 .iter()
-                .any(|(own, _)| own.position == claim.tag.limit.position)
+                .any(|own| own.position == claim.tag.limit.position)
         };
         let forestalls = |claim: &Claim<'_>| {
             let met = claim.tag.limit;
@@ -209,11 +137,6 @@ impl Block {
         };
         has_met(earlier, limit, self.is_dry_run(limit))
             || self.settings.has_stock_rules() && earlier.iter().any(forestalls)
-    }
-
-    #[inline]
-    pub fn duties(&self, stage: Stage) -> Duties {
-        self.duties[stage as usize]
     }
 
     #[inline]

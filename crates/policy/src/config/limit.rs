@@ -26,6 +26,9 @@ pub struct Limit {
     pub plan: Plan,
     /// Under `unit=`, what is reserved in the estimate's place.
     pub cost: Option<Value<u64>>,
+    /// Its cost, if nothing but the key and an override can change how it is decided, and that
+    /// happens in this node's table.
+    pub fixed_cost: Option<u64>,
     /// Whether the client names the cost itself, in a `limit_id_field`.
     pub is_cost_sent: bool,
     pub settle: Option<Variable>,
@@ -219,6 +222,7 @@ impl LimitDirective {
             count: Statuses::read(count)?,
             forgive: Statuses::read(forgive)?,
             dry_run,
+            fixed_cost: None,
             condition: None,
             body_variables: Vec::new(),
             is_late: zone.is_late || queue.is_some() || condition.is_some_and(is_from_body),
@@ -239,6 +243,7 @@ impl LimitDirective {
             variable,
             may_need_body: may_need_body(variable),
         });
+        limit.fixed_cost = limit.find_fixed_cost();
         let reserving = zones
             .iter()
             .find(|other| other.reserves_for == Some(zone.index));
@@ -385,24 +390,26 @@ impl Plan {
 }
 
 impl Limit {
-    /// The rule and the cost, if they are fixed and passing them is one step in this node's table.
-    pub fn plain_terms(&self) -> Option<(Rule<'static>, u64)> {
-        let is_plain = !self.dry_run
-            && self.settle.is_none()
-            && self.condition.is_none()
-            && self.zone.store.is_none();
+    fn find_fixed_cost(&self) -> Option<u64> {
+        let zone = &self.zone;
+        let varies =
+            self.rule.is_none() || self.condition.is_some() || !self.body_variables.is_empty();
+        let is_charged_later = self.settle.is_some() || self.count.is_given() || self.is_metered();
+        let has_more = zone.store.is_some()
+            || zone.report_size.is_some()
+            || zone.checks_abuse()
+            || self.queue.is_some();
         match self.cost {
-            _ if self.count.is_given() || self.zone.report_size.is_some() => None,
-            _ if !is_plain || self.is_metered() || !self.body_variables.is_empty() => None,
-            None => Some((self.rule?, 1)),
-            Some(Value::Fixed(cost)) => Some((self.rule?, cost)),
+            _ if varies || is_charged_later || has_more => None,
+            None => Some(1),
+            Some(Value::Fixed(cost)) => Some(cost),
             Some(Value::Variable(..)) => None,
         }
     }
 
     /// Rates of requests do, and so does a count of failures: an Idempotency-Key must not buy free
     /// guesses at a password.
-    pub(super) fn applies_to_replays(&self) -> bool {
+    pub fn applies_to_replays(&self) -> bool {
         !self.is_metered()
             && (self.zone.allowance.kind() == Kind::Rate
                 || self.count.is_given()
@@ -430,6 +437,19 @@ impl Limit {
             || self
                 .condition
                 .is_some_and(|condition| condition.may_need_body)
+    }
+
+    pub fn may_need_body(&self) -> bool {
+        self.body_keys().next().is_some() || self.may_be_late() || self.is_metered()
+    }
+
+    /// To refund a client that left, settle a cost, free a slot or report what was used.
+    pub fn acts_at_end(&self) -> bool {
+        self.needs_status()
+            || self.settle.is_some()
+            || self.is_concurrency()
+            || self.zone.report_size.is_some()
+            || self.is_metered()
     }
 
     /// Whether the response's status may change what it costs.

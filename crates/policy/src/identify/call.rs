@@ -75,14 +75,8 @@ pub(super) fn terms<'r>(
             Route::of(request.method(), request.path(), request.headers()),
             Route::Free
         );
-        let cost = plan::cost(request, limit)?
-            .unwrap_or(used)
-            .min(rule.capacity() / rule.unit());
-        return Ok((!is_free).then_some(Terms {
-            rule,
-            cost,
-            needs: cost.max(1),
-        }));
+        let wanted = plan::cost(request, limit)?.unwrap_or(used);
+        return Ok((!is_free).then(|| reservation(limit, rule, wanted, 1)));
     }
     let Some(mut call) = read(request, settings)? else {
         return Ok(None);
@@ -91,25 +85,31 @@ pub(super) fn terms<'r>(
         .most(limit.plan.unit)
         .ok_or(Failure::Unpriced(call.ask.model))?;
     let wanted = plan::cost(request, limit)?.unwrap_or(most);
-    let cost = wanted.min(rule.capacity() / rule.unit());
+
     let latest = &request.notes_or_new()?.call;
     // An earlier location's limit may be in dollars.
     call.price = call
         .price
         .or(latest.get().and_then(|earlier| earlier.price));
     latest.set(Some(request.put(call)?));
-    Ok(Some(match limit.is_for_reservations() {
-        true => Terms {
+    Ok(Some(reservation(limit, rule, wanted, (most > 0).into())))
+}
+
+/// It takes at most the whole limit, and needs room for at least `least`.
+fn reservation<'r>(limit: &Limit, rule: &'r Rule<'r>, wanted: u64, least: u64) -> Terms<'r> {
+    let cost = wanted.min(rule.capacity() / rule.unit());
+    if limit.is_for_reservations() {
+        return Terms {
             rule: &NO_LIMIT,
             cost,
             needs: 0,
-        },
-        false => Terms {
-            rule,
-            cost,
-            needs: cost.max((most > 0).into()),
-        },
-    }))
+        };
+    }
+    Terms {
+        rule,
+        cost,
+        needs: cost.max(least),
+    }
 }
 
 pub(super) fn read<'r>(

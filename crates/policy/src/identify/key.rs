@@ -6,7 +6,7 @@ use crate::View;
 use crate::config::{Key, Source};
 use limit_id_identity::spelling::bounded;
 use limit_id_identity::{Class, Hasher, Network, Prefixes};
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 
 /// A request, with what it takes to tell who sent it.
 #[derive(Clone, Copy)]
@@ -71,11 +71,9 @@ fn ids_by<'r, V: View<'r>>(
     for source in &key.sources {
         let ids = match *source {
             Source::Address(prefixes) => {
-                return Ok(Ids::One(address_id(
-                    caller.request,
-                    &prefixes,
-                    caller.hasher,
-                )));
+                return Ok(Ids::One(
+                    network(caller.request, prefixes).id(caller.hasher),
+                ));
             }
             Source::User(variable) => user_ids(caller, key, caller.request.variable(variable))?,
             Source::Sent if key.confirmed.is_some() => confirmed_ids(caller, key)?,
@@ -112,17 +110,6 @@ pub(super) fn network<'r>(request: impl View<'r>, prefixes: Prefixes) -> Network
             .unwrap_or(Ipv4Addr::UNSPECIFIED.into()),
         prefixes,
     )
-}
-
-#[inline(always)]
-pub(super) fn address_id<'r>(request: impl View<'r>, prefixes: &Prefixes, hasher: &Hasher) -> u64 {
-    fn of_any<'r>(request: impl View<'r>, prefixes: &Prefixes, hasher: &Hasher) -> u64 {
-        network(request, *prefixes).id(hasher)
-    }
-    match request.client_address() {
-        Some(address @ IpAddr::V4(_)) => Network::of(address, *prefixes).id(hasher),
-        _ => of_any(request, prefixes, hasher),
-    }
 }
 
 fn user_ids<'r>(

@@ -24,16 +24,28 @@ impl<'r> From<Failure<'r>> for NoRule<'r> {
     }
 }
 
-/// `None` if the plan is `off`.
+/// A key's rule, with what an operator has changed of it. `None` if it is `off` and in no report.
 #[inline]
-pub fn rule<'r>(
+pub fn rule_for<'r>(
     request: impl View<'r>,
     limit: &'r Limit,
-) -> Result<Option<&'r Rule<'r>>, Failure<'r>> {
-    limit
-        .rule
-        .as_ref()
-        .map_or_else(|| variable_rule(request, limit), |rule| Ok(Some(rule)))
+    id: u64,
+    given: Option<Given>,
+) -> Result<Option<(&'r Rule<'r>, Option<&'r Steered>)>, Failure<'r>> {
+    if given.is_none() {
+        let planned = match &limit.rule {
+            Some(rule) => Some(rule),
+            None => variable_rule(request, limit)?,
+        };
+        if planned.is_some() || limit.zone.report_size.is_none() {
+            return Ok(planned.map(|rule| (rule, None)));
+        }
+    }
+    let Some(own) = steered_rule(request, limit, id, &given.unwrap_or_default())? else {
+        return Ok(None);
+    };
+    let (rule, steered) = &*request.put(own)?;
+    Ok(Some((rule, Some(steered))))
 }
 
 /// `None` without `cost=`.
@@ -86,10 +98,11 @@ fn variable_rule<'r>(
 }
 
 /// The rule of a key that was `given` something, or that a report counts though its plan is `off`.
-pub fn steered_rule<'r>(
+fn steered_rule<'r>(
     request: impl View<'r>,
     limit: &'r Limit,
-    (id, given): (u64, &Given),
+    id: u64,
+    given: &Given,
 ) -> Result<Option<(Rule<'static>, Steered)>, Failure<'r>> {
     let (replacement, plan) = (given.replacement(), &limit.plan);
     let mut steered = Steered {

@@ -93,6 +93,12 @@ impl Config {
                 ["limit_id_zone", ref words @ ..] => lines.read_zone(&names, words).map(drop),
                 ["limit_id", ref words @ ..] => lines.read_limit(&names, block, words),
                 ["limit_id_status", ref words @ ..] => block.settings.read_status(words),
+                ["limit_id_stock_rules", ref words @ ..] => block.settings.read_stock_rules(words),
+                ["limit_id_jwt"] => {
+                    let address = names.variable("binary_remote_addr")?;
+                    around.address_variables = Some([address; 2]);
+                    continue;
+                }
                 ["limit_id_dry_run", ref words @ ..] => block.settings.read_dry_run(words),
                 ["auth_request_set", name] => names
                     .variable(&name[1..])
@@ -142,9 +148,9 @@ impl Config {
             .1
     }
 
-    pub fn zones(&self, block: &str, stage: Stage) -> Vec<&str> {
+    pub fn zones(&self, block: &str) -> Vec<&str> {
         self.block(block)
-            .limits(stage)
+            .limits()
             .map(|limit| &*limit.zone.name)
             .collect()
     }

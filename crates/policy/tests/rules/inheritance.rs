@@ -1,7 +1,6 @@
 //! Which lines apply in which block.
 
 use crate::config::Config;
-use limit_id_policy::config::Stage;
 
 fn site(blocks: &str) -> Config {
     Config::new(&format!(
@@ -19,8 +18,8 @@ fn site(blocks: &str) -> Config {
 #[test]
 fn limits_add_up_from_the_outside_in() {
     let config = site("/ {\n limit_id zone=a;\n }");
-    assert_eq!(config.zones("server", Stage::All), ["b", "c"]);
-    assert_eq!(config.zones("/", Stage::All), ["a", "b", "c"]);
+    assert_eq!(config.zones("server"), ["b", "c"]);
+    assert_eq!(config.zones("/"), ["a", "b", "c"]);
 }
 
 #[test]
@@ -29,14 +28,14 @@ fn an_inner_line_replaces_the_outer_one_for_its_zone() {
     let at_once = |block| {
         config
             .block(block)
-            .limits(Stage::All)
+            .limits()
             .next()
             .unwrap()
             .rule
             .map(|it| it.capacity() / it.unit())
     };
     assert_eq!((at_once("server"), at_once("/")), (Some(2), Some(10)));
-    assert_eq!(config.zones("/", Stage::All), ["b", "c"]);
+    assert_eq!(config.zones("/"), ["b", "c"]);
 }
 
 #[test]
@@ -44,16 +43,23 @@ fn off_drops_one_zone_or_all_that_is_inherited_also_further_in() {
     let config = site(
         "/one {\n limit_id zone=b off;\n /deep {\n }\n }\n /all {\n limit_id off;\n limit_id zone=a;\n }",
     );
-    assert_eq!(config.zones("/one", Stage::All), ["c"]);
-    assert_eq!(config.zones("/deep", Stage::All), ["c"]);
-    assert_eq!(config.zones("/all", Stage::All), ["a"]);
+    assert_eq!(config.zones("/one"), ["c"]);
+    assert_eq!(config.zones("/deep"), ["c"]);
+    assert_eq!(config.zones("/all"), ["a"]);
 }
 
 #[test]
 fn return_meets_the_lines_of_its_own_location_also_inside_an_if() {
     let config = site("/ {\n limit_id zone=a;\n if {\n }\n /nested {\n }\n }");
-    let zones =
-        ["server", "/", "if", "/nested"].map(|block| config.zones(block, Stage::Return).join(" "));
+    let zones = ["server", "/", "if", "/nested"].map(|name| {
+        let block = config.block(name);
+        let own = block
+            .limits()
+            .filter(|limit| block.applies_to_return(limit));
+        own.map(|limit| &*limit.zone.name)
+            .collect::<Vec<_>>()
+            .join(" ")
+    });
     assert_eq!(zones, ["", "a", "a", ""]);
 }
 

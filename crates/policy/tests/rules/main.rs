@@ -1,9 +1,10 @@
 //! What the directives mean, without an nginx.
 
+mod admission;
 mod claims;
 mod config;
+mod driver;
 mod errors;
 mod inheritance;
 mod request;
 mod settlement;
-mod stages;

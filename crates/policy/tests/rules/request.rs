@@ -3,17 +3,19 @@
 use crate::config::Config;
 use limit_id_limiter::clock::Clock;
 use limit_id_limiter::decide::decide;
-use limit_id_limiter::lock::{Process, Word};
+use limit_id_limiter::lock::Word;
+use limit_id_limiter::queue::Queue;
 use limit_id_limiter::table::Table;
+use limit_id_policy::admission::{Admission, Driver};
 use limit_id_policy::claim::Claim;
-use limit_id_policy::config::{Key, Stage, Template, Variable, Zone};
-use limit_id_policy::identify::{Failure, Identifier, Notes, Tables};
+use limit_id_policy::config::{Key, QueueTerms, Template, Variable, Zone};
+use limit_id_policy::identify::{Failure, Identifier, Notes};
 use limit_id_policy::{Body, OutOfMemory, View};
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt::Arguments;
 use std::net::IpAddr;
 
-const NOW: Clock = Clock {
+const START: Clock = Clock {
     steady: 86_400_000,
     wall: 1_798_761_600_000,
 };
@@ -21,40 +23,57 @@ const NOW: Clock = Clock {
 /// Everything is leaked, which a test can afford.
 pub struct Node {
     pub config: &'static Config,
-    tables: Vec<Table<'static>>,
+    pub clock: Cell<Clock>,
+    pub tables: Vec<Table<'static>>,
+    /// What a store would hold for each zone.
+    pub stored: Vec<Table<'static>>,
+    pub queues: Vec<Option<(Queue<'static>, QueueTerms)>>,
 }
 
 pub struct Request {
-    node: &'static Node,
-    /// Headers, `$variables` and `body`.
-    parts: Vec<(&'static str, &'static str)>,
+    pub node: &'static Node,
+    /// Headers, `$variables` and `body`. The last of a name counts.
+    pub parts: RefCell<Vec<(&'static str, &'static str)>>,
     notes: Notes<'static>,
     pub faults: RefCell<Vec<String>>,
+    pub admission: Admission<'static>,
+}
+
+fn words(count: usize) -> &'static [Word] {
+    Vec::from_iter(std::iter::repeat_with(Word::default).take(count)).leak()
 }
 
 impl Node {
     pub fn new(text: &str) -> &'static Self {
         let config = Box::leak(Box::new(Config::new(text)));
-        let table = |zone: &Zone| {
-            let words = std::iter::repeat_with(Word::default)
-                .take(4096)
-                .collect::<Vec<_>>()
-                .leak();
-            Table::new(words, zone.memory.kind, zone.memory.on_full).unwrap()
+        let zones = || config.linked.zones.iter();
+        let tables = || {
+            zones()
+                .map(|zone| zone.memory.table(words(4096)).unwrap())
+                .collect()
+        };
+        let queue = |zone: &Zone| {
+            let terms = config.linked.queue_terms(&config.names, zone).unwrap()?;
+            let queue = Queue::new(words(Queue::words_for(100)))?;
+            queue.set_limit(terms.limit?);
+            Some((queue, terms))
         };
         Box::leak(Box::new(Self {
-            tables: config.linked.zones.iter().map(|zone| table(zone)).collect(),
+            clock: Cell::new(START),
+            tables: tables(),
+            stored: tables(),
+            queues: zones().map(|zone| queue(zone)).collect(),
             config,
         }))
     }
 
     pub fn request(&'static self, parts: &[(&'static str, &'static str)]) -> &'static Request {
-        let (notes, faults) = Default::default();
         Box::leak(Box::new(Request {
             node: self,
-            parts: parts.to_vec(),
-            notes,
-            faults,
+            parts: RefCell::new(parts.to_vec()),
+            notes: Notes::default(),
+            faults: RefCell::default(),
+            admission: Admission::default(),
         }))
     }
 }
@@ -62,47 +81,37 @@ impl Node {
 impl Request {
     /// On all the limits of the block called `/`.
     pub fn claims(&'static self) -> Result<Vec<Claim<'static>>, Failure<'static>> {
-        let (block, mut identifier, mut claims) = (
-            self.node.config.block("/"),
-            Identifier::default(),
-            Vec::new(),
-        );
-        for limit in block.limits(Stage::All) {
-            identifier.claims(
-                self,
-                (block, limit),
-                Tables {
-                    counts: &self.node.tables[limit.zone.index],
-                    abuse_tables: |_| None,
-                    overrides: None,
-                },
-                |claim| {
-                    claims.push(claim);
-                    Ok(())
-                },
-            )?;
+        let block = self.node.config.block("/");
+        let mut identifier = Identifier::default();
+        let mut claims = Vec::new();
+        for limit in block.limits() {
+            identifier.claims(self, block, limit, |claim| {
+                claims.push(claim);
+                Ok(())
+            })?;
         }
         Ok(claims)
     }
 
     pub fn decided(&'static self) -> Vec<Claim<'static>> {
         let mut claims = self.claims().ok().unwrap();
-        decide(&mut claims, NOW, Process::among_the_living(1));
+        decide(&mut claims, self.clock(), self.process());
         claims
     }
 
-    fn part(&self, wanted: &str) -> Option<&'static [u8]> {
-        self.parts
-            .iter()
-            .find(|(name, _)| *name == wanted)
-            .map(|(_, value)| value.as_bytes())
+    pub fn part(&self, wanted: &str) -> Option<&'static [u8]> {
+        let parts = self.parts.borrow();
+        let part = parts.iter().rfind(|(name, _)| *name == wanted);
+        part.map(|(_, value)| value.as_bytes())
     }
 }
 
 impl View<'static> for &'static Request {
     fn headers(self) -> impl Iterator<Item = (&'static [u8], &'static [u8])> {
         self.parts
-            .iter()
+            .borrow()
+            .clone()
+            .into_iter()
             .map(|(name, value)| (name.as_bytes(), value.as_bytes()))
     }
 
@@ -182,6 +191,10 @@ impl View<'static> for &'static Request {
 
     fn copy<T: Copy>(self, values: &[T]) -> Result<&'static mut [T], OutOfMemory> {
         Ok(values.to_vec().leak())
+    }
+
+    fn repeat<T: Copy>(self, value: T, count: usize) -> Result<&'static mut [T], OutOfMemory> {
+        Ok(vec![value; count].leak())
     }
 
     fn fault(self, _: Option<&Zone>, message: Arguments<'_>) {

@@ -2,9 +2,7 @@
 
 use crate::request::Node;
 use limit_id_limiter::rule::MAX_COUNT;
-use limit_id_policy::settle::{
-    Occasion, final_cost, is_cancelled, status_of_grpc, status_of_upstreams,
-};
+use limit_id_policy::settle::{final_cost, status_of_grpc, status_of_upstreams};
 
 fn node(quota: &str) -> &'static Node {
     Node::new(&format!(
@@ -19,55 +17,46 @@ fn node(quota: &str) -> &'static Node {
     ))
 }
 
-fn cancelled(node: &'static Node, occasion: Occasion) -> Vec<&'static str> {
-    let claims = node.request(&[]).decided().into_iter();
-    claims
-        .filter(|claim| is_cancelled(claim, occasion))
-        .map(|claim| &*claim.tag.limit.zone.name)
-        .collect()
-}
-
-#[test]
-fn a_later_refusal_leaves_only_rates_charged() {
-    assert_eq!(cancelled(node(""), Occasion::Refused), ["quota", "slots"]);
-}
-
-#[test]
-fn the_end_frees_only_slots() {
-    assert_eq!(cancelled(node("refund=5xx"), Occasion::Ended), ["slots"]);
+/// Whether a request that is answered with this status gets its quota back.
+fn is_refunded(refund: &str, status: u16) -> bool {
+    let node = node(refund);
+    let request = node.request(&[]);
+    assert_eq!(request.arrive(), "pass");
+    request.admission.on_status(request, status, true);
+    request.admission.on_end(request);
+    let spent = node.spent();
+    assert!(spent.ends_with(" rate=1 slots=0"), "{spent}");
+    spent.starts_with("quota=0")
 }
 
 #[test]
 fn a_refund_takes_statuses_and_classes() {
-    for (status, is_refunded) in [
+    for (status, expected) in [
         (200, false),
         (403, false),
         (404, true),
         (500, true),
         (599, true),
     ] {
-        assert_eq!(
-            cancelled(node("refund=5xx,404"), Occasion::Answered(status)) == ["quota"],
-            is_refunded,
-            "{status}"
-        );
+        assert_eq!(is_refunded("refund=5xx,404", status), expected, "{status}");
     }
 }
 
 #[test]
 fn leaving_is_refunded_only_by_its_own_number() {
-    assert!(cancelled(node("refund=4xx"), Occasion::Answered(499)).is_empty());
-    assert_eq!(
-        cancelled(node("refund=499"), Occasion::Answered(499)),
-        ["quota"]
-    );
+    assert!(!is_refunded("refund=4xx", 499));
+    assert!(is_refunded("refund=499", 499));
 }
 
 #[test]
 fn what_was_not_charged_is_not_given_back() {
     let node = node("refund=4xx");
-    node.request(&[]).decided();
-    assert!(cancelled(node, Occasion::Answered(429)).is_empty());
+    assert_eq!(node.request(&[]).arrive(), "pass");
+    let refused = node.request(&[]);
+    assert_eq!(refused.arrive(), "429 by quota");
+    refused.admission.on_status(refused, 429, true);
+    refused.admission.on_end(refused);
+    assert_eq!(node.spent(), "quota=1 rate=1 slots=1");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use super::Zone;
 use limit_id_limiter::abuse::{Ban, Value};
-use limit_id_limiter::claim::{Claim, Outcome, Reading};
+use limit_id_limiter::claim::{Claim, Outcome, Reading, StoreAnswer};
 use limit_id_limiter::clock::Clock;
 use limit_id_limiter::rule::{Kind, Rule, Window};
 
@@ -149,21 +149,18 @@ pub struct StoredAbuseCheck {
 }
 
 impl StoredClaim {
-    /// Gives a claim the answer, but for a ban.
-    pub fn answer<T>(&self, claim: &mut Claim<'_, T>) {
-        (claim.reading, claim.outcome) = (self.reading, self.outcome);
-        let Some((answer, abuse)) = self.abuse.as_ref().zip(claim.abuse) else {
-            return;
-        };
-        let values = abuse
-            .values
-            .iter()
-            .flat_map(|(values, _)| values.iter().map(Value));
-        values
-            .zip(answer.values.iter().flatten())
-            .for_each(|(value, &(_, is_new))| value.set_new(is_new));
-        abuse.new_ban.set(answer.new_ban);
-        claim.count_new_values();
+    /// `None` if the store gave none.
+    pub fn answer(&self) -> Option<StoreAnswer> {
+        let abuse = self.abuse.as_deref();
+        let values = abuse.iter().flat_map(|abuse| abuse.values.iter().flatten());
+        (!self.failed).then(|| StoreAnswer {
+            reading: self.reading,
+            outcome: self.outcome,
+            receipt: self.receipt,
+            banned_until: self.banned_until(),
+            new_ban: abuse.map_or(0, |abuse| abuse.new_ban),
+            new_values: values.map(|&(_, is_new)| is_new).collect(),
+        })
     }
 
     pub fn banned_until(&self) -> u64 {

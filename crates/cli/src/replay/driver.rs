@@ -1,0 +1,200 @@
+//! A line of the log and its [`Worker`](super::Worker), as the admission sees them.
+
+use super::tally::{Caller, Counts};
+use super::worker::Timer;
+use crate::request::Request;
+use crate::sources::{Known, Source};
+use crate::words::harmless;
+use limit_id_limiter::abuse;
+use limit_id_limiter::claim::Outcome;
+use limit_id_limiter::clock::Clock;
+use limit_id_limiter::lock::Process;
+use limit_id_limiter::queue::{Locked, Queue};
+use limit_id_limiter::stats::Status;
+use limit_id_limiter::table::Table;
+use limit_id_policy::admission::{Driver, Notice, Watch};
+use limit_id_policy::claim::{self, Claim, by_limit};
+use limit_id_policy::config::{self, AbuseTable, Counted, Key, QueueTerms, Template};
+use limit_id_policy::identify::{Failure, label_of};
+use limit_id_policy::{OutOfMemory, View};
+
+const FULL: &str = "A zone is full, and forgets keys or turns them away. Give it more memory.";
+
+impl<'r> Driver<'r> for &'r Request<'r> {
+    fn clock(self) -> Clock {
+        self.worker.clock()
+    }
+
+    fn process(self) -> Process {
+        Process::among_the_living(1)
+    }
+
+    fn table(self, zone: &config::Zone) -> Option<&'r Table<'r>> {
+        let memory = &self.worker.memory[zone.index];
+        for &gap in &memory.gaps {
+            self.sources.site.gaps.touch(gap);
+        }
+        Some(&memory.table)
+    }
+
+    fn abuse_table(self, zone: &config::Zone, which: AbuseTable) -> Option<&'r Table<'r>> {
+        self.worker.memory[zone.index].abuse_tables[which as usize].as_ref()
+    }
+
+    fn queue(self, zone: &config::Zone) -> Option<(&'r Queue<'r>, QueueTerms)> {
+        let (queue, terms) = self.worker.memory[zone.index].queue.as_ref()?;
+        Some((queue, *terms))
+    }
+
+    fn with_queue<R>(
+        self,
+        zone: &config::Zone,
+        key: Option<u64>,
+        work: impl FnOnce(&mut Locked<'_, '_>) -> R,
+    ) -> Option<R> {
+        let worker = self.worker;
+        let memory = &worker.memory[zone.index];
+        let (result, _) = self.queue(zone)?.0.with(self.process(), |queue| {
+            let result = work(queue);
+            if let Some(key) = key {
+                queue.call(key, memory.table.in_flight(key, self.process()));
+            }
+            for place in queue.take_news() {
+                if let Some(&number) = memory.waiters.borrow().get(&place) {
+                    worker.set_timer(worker.now(), Timer::Turn, number);
+                }
+            }
+            result
+        });
+        Some(result)
+    }
+
+    fn forgive(self, zone: &config::Zone, id: u64) {
+        let memory = &self.worker.memory[zone.index];
+        let beside = memory.abuse_tables.each_ref().map(Option::as_ref);
+        abuse::forgive(
+            [&memory.table].into_iter(),
+            beside,
+            id,
+            self.clock(),
+            self.process(),
+        );
+    }
+
+    fn watch(self, watch: Watch) -> Result<(), OutOfMemory> {
+        if watch.status && self.status() == 0 {
+            let gap = self
+                .sources
+                .lacking("status", "nothing is refunded, counted or forgiven");
+            self.sources.site.gaps.touch(gap);
+        }
+        self.watch.update(|earlier| Watch {
+            end: earlier.end || watch.end,
+            ..watch
+        });
+        Ok(())
+    }
+
+    fn notify(self, notice: Notice<'_, 'r>) {
+        match notice {
+            Notice::Decided { claims, may_delay } => {
+                for claims in by_limit(claims) {
+                    count_decided(self, claims, may_delay);
+                }
+            }
+            Notice::Failed(Some(zone), _) => count(self, zone, Status::Rejected),
+            Notice::FailedInDryRun(zone, _) => count(self, zone, Status::RejectedDryRun),
+            _ => {}
+        }
+    }
+
+    /// The log's lack of it is no fault of the request's.
+    fn why_missing(self, key: &'r Key) -> Option<Failure<'r>> {
+        let is_unlogged = matches!(self.sources.of_keys[key.index], Some(Err(_)));
+        (!is_unlogged).then_some(Failure::Missing(key))
+    }
+
+    fn adjust(self, claim: &mut Claim<'r>) {
+        if self.worker.is_lifted
+            && let Some(zone) = self
+                .worker
+                .zones
+                .borrow_mut()
+                .get_mut(claim.tag.limit.zone.index)
+        {
+            claim.rule = zone.lift(claim.rule);
+        }
+    }
+}
+
+fn count(request: &Request<'_>, zone: &config::Zone, status: Status) {
+    let worker = request.worker;
+    let tally = &mut worker.zones.borrow_mut()[zone.index].tally;
+    tally.counts.add(status);
+    if matches!(status, Status::Rejected | Status::RejectedDryRun) {
+        tally.chart.add(worker.now() - worker.start(), 1);
+    }
+}
+
+/// Unlike the module's metrics, a replay also counts a request that another limit has refused.
+fn count_decided<'r>(request: &'r Request<'r>, claims: &[Claim<'r>], may_delay: bool) {
+    let limit = claims[0].tag.limit;
+    if limit.is_for_reservations() {
+        return;
+    }
+    let status = |claim| claim::status(claim, may_delay);
+    count(
+        request,
+        &limit.zone,
+        claims.iter().map(status).max().unwrap_or(Status::Passed),
+    );
+    let zone = &mut request.worker.zones.borrow_mut()[limit.zone.index];
+    for claim in claims {
+        let tally = &mut zone.tally;
+        let index = *tally.by_id.entry(claim.id).or_insert(tally.callers.len());
+        if index == tally.callers.len() {
+            tally.callers.push(Caller {
+                label: label(request, &limit.zone, claim.id).into(),
+                counts: Counts::default(),
+                first_refused: 0,
+            });
+        }
+        let caller = &mut tally.callers[index];
+        caller.counts.add(status(claim));
+        if claim.is_refused() && caller.first_refused == 0 {
+            caller.first_refused = request.worker.now();
+        }
+        if claim.evicts || claim.outcome == Outcome::Full {
+            request.sources.site.gaps.note(FULL);
+        }
+        zone.note_peak(claim, index);
+    }
+}
+
+/// As the module shows it, and with an address where that would be only a hash.
+fn label<'r>(request: &'r Request<'r>, zone: &'r config::Zone, id: u64) -> String {
+    let (sources, address) = (request.sources, harmless(request.logged(Known::RemoteAddr)));
+    let own = || harmless(label_of(request, zone, id).unwrap_or_default());
+    match &zone.counted {
+        Counted::Constant(_) => "everyone".to_owned(),
+        Counted::Key(key) => match sources.of_keys[key.index] {
+            Some(Ok(column)) => harmless(request.column(column)),
+            _ => own(),
+        },
+        Counted::Text(template, _) => {
+            let is_binary = matches!(template, Template::Single(it) if matches!(sources.of_variables[it.0], Source::BinaryAddress));
+            let text = request.evaluate(template).unwrap_or_default();
+            let octets = <[u8; 4]>::try_from(text)
+                .map(Into::into)
+                .or(<[u8; 16]>::try_from(text).map(Into::into));
+            let is_address = is_binary
+                || text.strip_prefix(b"ip:").unwrap_or(text) == address.as_bytes()
+                || octets.ok() == request.client_address();
+            if is_address {
+                format!("ip:{address}")
+            } else {
+                format!("{}, first from {address}", own())
+            }
+        }
+    }
+}

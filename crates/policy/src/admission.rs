@@ -1,0 +1,825 @@
+//! A request's way through its limits, from the first check to the last refund.
+//!
+//! The admission does no I/O. A [`Driver`] (nginx, the `limit-id` command or a test) tells it what
+//! has happened, and it answers with the [`Action`] to take next. Read this file from the top:
+//!
+//! 1. [`steps`] lists what happens in each of nginx's phases. Most steps check a [`Stage`]: some
+//!    limits that are decided together, all or nothing.
+//! 2. [`Admission::enter`] runs those steps until one must wait, and notes why in a [`State`].
+//!    [`Admission::resume`] goes on from there.
+//! 3. A stage is checked in four functions: `identify`, `decide`, `queue_or_answer` and `answer`.
+//! 4. The `on_…` functions follow the response, and give each charge its final cost.
+//!
+//! Take a call to a model with a budget in Redis and a slot to queue for. The budget needs the body,
+//! so it is in the late stage: `identify` has the body read, and `decide` has the store asked, which
+//! reserves the most that the call may cost. Only then, in the queued stage, does the request wait
+//! for its slot. If it times out there, or its client leaves, the reservation is given back. If it
+//! is served, `on_usage` replaces the reservation with what the call used, and `on_end` frees the
+//! slot for the next waiter.
+
+mod charge;
+mod claims;
+mod driver;
+mod queue;
+mod stage;
+mod store;
+
+pub use driver::{Driver, Notice, OnError};
+pub use stage::{Stage, Watch};
+
+use crate::OutOfMemory;
+use crate::claim::{self, Claim};
+use crate::config::{Block, Limit, Surroundings, Zone};
+use crate::identify::{self, Failure, Identifier};
+use crate::settle::{cost_so_far, final_cost};
+use claims::{Claims, ZoneSet};
+use limit_id_limiter::claim::{Outcome, StoreAnswer, Wait};
+use limit_id_limiter::clock::SECOND;
+use limit_id_limiter::decide::{self, Verdict};
+use limit_id_limiter::keyval::NEVER;
+use limit_id_limiter::queue::{Ending, Place};
+use limit_id_limiter::stats::Status;
+use queue::Waiting;
+use std::cell::{Cell, Ref, RefCell};
+
+/// The points in nginx's handling of a location at which limits run. An internal redirect takes a
+/// request through them again, in another location.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// Before `rewrite`, `if` and `return` run.
+    Rewrite,
+    /// `return` is about to answer. The later phases do not follow.
+    Return,
+    /// Before the access checks, such as `auth_request`.
+    Preaccess,
+    /// After them, just before the request is passed to the application.
+    Precontent,
+}
+
+pub enum Step {
+    /// Has the body read for these limits, because `return` would throw it away.
+    ReadBody(Stage),
+    /// While forged tokens arrive, lets the limits that need no token refuse before one is
+    /// verified. It charges nothing.
+    Precheck(Stage),
+    /// Refuses a key that is blocked in any of these zones. It charges nothing.
+    RefuseBlocked(Stage),
+    Check(Stage),
+    /// Looks for the recorded response to an `Idempotency-Key`. A replay ends here.
+    LookUpRecord,
+}
+
+/// The order of things in one phase of one location. `may_replay` is for a request with an
+/// `Idempotency-Key`: a replay is held to rates and spends nothing else, so the other limits wait
+/// until it is known that there is no record.
+pub(crate) fn steps(
+    block: &Block,
+    around: &Surroundings,
+    phase: Phase,
+    may_replay: bool,
+) -> Vec<Step> {
+    use Step::*;
+    let stage = |includes: &dyn Fn(&Limit) -> bool| Stage::new(block, phase, includes);
+    let queued = |limit: &Limit| limit.queue.is_some();
+    let for_replay = |limit: &Limit| limit.applies_to_replays();
+    let for_return = |limit: &Limit| block.applies_to_return(limit);
+    // A late limit needs the body, or a variable that the access checks set.
+    let early = |limit: &Limit| !limit.is_late;
+    let late = |limit: &Limit| limit.is_late || limit.may_be_late();
+    // Stock takes a connection's slot only after the delay of its rates.
+    let after_delay = |limit: &Limit| block.settings.has_stock_rules() && limit.is_concurrency();
+
+    let steps = match phase {
+        Phase::Rewrite => vec![ReadBody(stage(&|it| {
+            around.return_drops_body && for_return(it) && it.may_need_body()
+        }))],
+        Phase::Return => vec![
+            Check(stage(&|it| for_return(it) && !queued(it))),
+            Check(stage(&|it| for_return(it) && queued(it))),
+        ],
+        Phase::Preaccess => {
+            let now = |it: &Limit| early(it) && (!may_replay || for_replay(it));
+            let first = stage(&|it| now(it) && !after_delay(it));
+            vec![
+                Precheck(first.without_tokens(block, around)),
+                Check(first),
+                Check(stage(&|it| now(it) && after_delay(it))),
+            ]
+        }
+        Phase::Precontent if may_replay => vec![
+            RefuseBlocked(stage(&|it| !block.is_dry_run(it))),
+            Check(stage(&for_replay)),
+            LookUpRecord,
+            Check(stage(&|it| !queued(it))),
+            Check(stage(&queued)),
+        ],
+        // The queue comes last, so that nobody waits only to be refused by another limit.
+        Phase::Precontent => vec![
+            Check(stage(&|it| late(it) && !queued(it))),
+            Check(stage(&queued)),
+        ],
+    };
+    let has_work = |step: &Step| match step {
+        ReadBody(stage) | Precheck(stage) | RefuseBlocked(stage) | Check(stage) => {
+            !stage.limits.is_empty()
+        }
+        LookUpRecord => true,
+    };
+    steps.into_iter().filter(has_work).collect()
+}
+
+/// What the driver must do next. After each kind of wait it calls [`Admission::resume`].
+#[derive(Clone, Copy)]
+pub enum Action<'r> {
+    /// Let the request go on to nginx's next phase.
+    Pass,
+    /// Answer with [`Admission::refusal`].
+    Refuse,
+    /// Answer 500.
+    OutOfMemory,
+    /// Read the body, and refuse one that is over this size.
+    ReadBody(Option<usize>),
+    /// Wait for so many milliseconds.
+    Sleep(u64),
+    /// Have the store decide [`Admission::stored_claims`].
+    AskStore,
+    /// Wait until this place in the zone's queue is called, or for so many milliseconds.
+    WaitForTurn(&'r Zone, Place, u64),
+    /// Replay the recorded response if there is one, and else resume.
+    LookUpRecord,
+}
+
+/// What has ended a wait.
+#[derive(Clone, Copy)]
+pub enum Event<'e> {
+    /// The body came, the time is up, a turn came, or there is no record.
+    Woken,
+    /// An answer for each stored claim, in their order. A claim without one meets `on_error=`.
+    StoreAnswered(&'e [Option<StoreAnswer>]),
+}
+
+#[derive(Clone, Copy, Default)]
+enum State<'r> {
+    /// Not waiting for anything.
+    #[default]
+    Running,
+    /// Nothing of the current step is charged yet, so it starts again afterwards.
+    ReadingBody,
+    /// As for the body. A node that has just started is copying its store's overrides.
+    LoadingOverrides,
+    /// The stage's local claims are charged, and are given back if the store refuses.
+    AskingStore(Check<'r>),
+    /// It holds none of the stage's slots. Its earlier stages stay charged.
+    Queued(Check<'r>),
+    /// The stage has passed and is charged. A rate makes the request keep its pace.
+    Delayed,
+    LookingUpRecord,
+    /// For good: no limit is checked or charged again, also on the way to an error page.
+    Refused(Refusal<'r>),
+}
+
+/// A stage that is being checked.
+#[derive(Clone, Copy)]
+struct Check<'r> {
+    stage: &'r Stage,
+    /// Its claims are the request's from this index on.
+    first: usize,
+    verdict: Verdict,
+    /// Only in the stage of the limits with `queue=`.
+    waiting: Option<Waiting>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Refusal<'r> {
+    pub status: u16,
+    /// `None` if a retry is not a matter of time.
+    pub wait: Option<Wait>,
+    pub reason: Reason<'r>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Reason<'r> {
+    /// The index of the claim that clears last.
+    Limit(usize),
+    Blocked(&'r Zone),
+    /// In these words.
+    Problem(&'r str),
+}
+
+/// The most severe thing that any stage did: `$limit_id_status` and its kin.
+#[derive(Clone, Copy)]
+pub struct Summary<'r> {
+    pub status: Status,
+    pub zone: Option<&'r Zone>,
+    /// In seconds.
+    pub retry_after: Option<u64>,
+}
+
+/// One for each request, over all its internal redirects. Its fields are cells, because a limit may
+/// read one of our variables, which then looks in here.
+#[derive(Default)]
+pub struct Admission<'r> {
+    state: Cell<State<'r>>,
+    /// The location, and those steps of its phase that are not done.
+    position: Cell<Option<(&'r Block, &'r [Step])>>,
+    /// Of all stages so far.
+    claims: RefCell<Claims<'r>>,
+    summary: Cell<Option<Summary<'r>>>,
+    /// Where a stage was last checked.
+    checked_in: Cell<Option<&'r Block>>,
+    /// Milliseconds, in all queues.
+    waited: Cell<u64>,
+    /// The zones that passed the request uncounted, so that none reports that twice.
+    skipped: ZoneSet<'r>,
+}
+
+/// `Ok` goes on to the next step.
+type Flow<'r> = Result<(), Action<'r>>;
+
+impl From<OutOfMemory> for Action<'_> {
+    fn from(_: OutOfMemory) -> Self {
+        Self::OutOfMemory
+    }
+}
+
+/// Before the response.
+impl<'r> Admission<'r> {
+    /// A phase begins in a location.
+    #[inline]
+    pub fn enter(
+        &self,
+        driver: impl Driver<'r>,
+        block: &'r Block,
+        phase: Phase,
+        may_replay: bool,
+    ) -> Action<'r> {
+        // A request that was still waiting has lost its client, and is in its `post_action`.
+        if !matches!(self.state.get(), State::Running) {
+            self.on_client_left(driver);
+        }
+        // Another upstream is about to replace one whose answer may have named a cost.
+        if phase == Phase::Precontent && driver.has_had_upstream() {
+            charge::settle(driver, &self.claims, cost_so_far);
+        }
+        self.run(driver, block, block.steps(phase, may_replay))
+    }
+
+    /// The wait that the last action asked for is over.
+    pub fn resume(&self, driver: impl Driver<'r>, event: Event<'_>) -> Action<'r> {
+        let Some((block, steps)) = self.position.get() else {
+            return Action::Pass;
+        };
+        let flow = match (self.state.replace(State::Running), event) {
+            (State::ReadingBody | State::LoadingOverrides, _) => {
+                return self.run(driver, block, steps);
+            }
+            (State::AskingStore(check), Event::StoreAnswered(answers)) => {
+                self.hear_store(driver, check, answers)
+            }
+            (State::AskingStore(check), Event::Woken) => self.hear_store(driver, check, &[]),
+            (State::Queued(check), _) => self.decide(driver, check),
+            (State::Delayed | State::LookingUpRecord, _) => Ok(()),
+            (state @ (State::Running | State::Refused(_)), _) => {
+                self.state.set(state);
+                return Action::Pass;
+            }
+        };
+        match flow {
+            Ok(()) => self.run(driver, block, &steps[1..]),
+            Err(action) => action,
+        }
+    }
+
+    #[inline]
+    fn run(&self, driver: impl Driver<'r>, block: &'r Block, mut steps: &'r [Step]) -> Action<'r> {
+        let applies = self.limits_apply(driver, block);
+        while let [step, later @ ..] = steps {
+            let flow = match step {
+                Step::Check(stage) if applies => self.check(driver, block, stage),
+                Step::ReadBody(stage) if applies => self.read_body(driver, block, stage),
+                Step::Precheck(stage) if applies => self.precheck(driver, block, stage),
+                Step::RefuseBlocked(stage) if applies => self.refuse_blocked(driver, block, stage),
+                // Also on an error page, which may pass the request to another upstream.
+                Step::LookUpRecord if self.is_refused() => Err(Action::LookUpRecord),
+                Step::LookUpRecord => self.wait(State::LookingUpRecord, Action::LookUpRecord),
+                _ => Ok(()),
+            };
+            if let Err(action) = flow {
+                self.position.set(Some((block, steps)));
+                return action;
+            }
+            steps = later;
+        }
+        Action::Pass
+    }
+
+    /// An error page meets no limits, except under stock's rules.
+    #[inline]
+    fn limits_apply(&self, driver: impl Driver<'r>, block: &Block) -> bool {
+        !self.is_refused()
+            && (!driver.is_error_page()
+                || block.settings.has_stock_rules() && !driver.is_answered())
+    }
+
+    fn wait(&self, state: State<'r>, action: Action<'r>) -> Flow<'r> {
+        self.state.set(state);
+        Err(action)
+    }
+
+    #[inline]
+    fn check(&self, driver: impl Driver<'r>, block: &'r Block, stage: &'r Stage) -> Flow<'r> {
+        let mut check = self.identify(driver, block, stage)?;
+        // Before anything is charged, so that it is sure to be settled.
+        driver.watch(stage.watch)?;
+        if stage.is_queued {
+            check.waiting = Some(Waiting::since(driver.clock()));
+        }
+        self.decide(driver, check)
+    }
+
+    /// Makes a claim for each value of each limit's key. A zone that the request has already met,
+    /// in an earlier stage or location, is passed over.
+    #[inline]
+    fn identify(
+        &self,
+        driver: impl Driver<'r>,
+        block: &'r Block,
+        stage: &'r Stage,
+    ) -> Result<Check<'r>, Action<'r>> {
+        let first = self.claims.borrow().len();
+        let mut identifier = Identifier::default();
+        for limit in &stage.limits {
+            let has_met = first > 0 && block.excuses(&self.claims.borrow()[..first], limit);
+            if has_met || block.is_dry_run(limit) && self.skipped.contains(&limit.zone) {
+                continue;
+            }
+            let add = |claim| {
+                self.claims
+                    .borrow_mut()
+                    .push(driver, claim, stage.limits.len())
+            };
+            let flow = self.await_overrides(driver, limit).and_then(|()| {
+                match identifier.claims(driver, block, limit, add) {
+                    Ok(()) => Ok(()),
+                    Err(failure) => self.on_failure(driver, block, stage, limit, failure),
+                }
+            });
+            if let Err(action) = flow {
+                self.claims.borrow_mut().truncate(first);
+                return Err(action);
+            }
+        }
+        self.checked_in.set(Some(block));
+        Ok(Check {
+            stage,
+            first,
+            verdict: Verdict::default(),
+            waiting: None,
+        })
+    }
+
+    /// Charges the stage's claims if all of them fit. A queued request comes here again each time
+    /// that it is woken.
+    #[inline]
+    fn decide(&self, driver: impl Driver<'r>, mut check: Check<'r>) -> Flow<'r> {
+        let mut all = self.claims.borrow_mut();
+        let claims = &mut all[check.first..];
+        if let Some(waiting) = &mut check.waiting {
+            // It must not take a free slot ahead of those who already wait.
+            if let Some(awaited) = waiting.first_without_turn(driver, claims) {
+                drop(all);
+                return self.wait_for_turn(driver, check, awaited);
+            }
+            queue::renew(driver, claims);
+        }
+        // The local claims go first, so that a local refusal costs no round trip.
+        let (local, stored) = store::split(claims);
+        check.verdict = decide::decide(local, driver.clock(), driver.process());
+        if !stored.is_empty() && !check.verdict.refused {
+            if !store::meets_own_ban(stored, driver.clock()) {
+                return self.wait(State::AskingStore(check), Action::AskStore);
+            }
+            check.verdict.refused = true;
+            charge::give_back(driver, local, |_| true);
+        }
+        drop(all);
+        self.queue_or_answer(driver, check)
+    }
+
+    fn hear_store(
+        &self,
+        driver: impl Driver<'r>,
+        mut check: Check<'r>,
+        answers: &[Option<StoreAnswer>],
+    ) -> Flow<'r> {
+        let mut all = self.claims.borrow_mut();
+        let claims = &mut all[check.first..];
+        let denying = store::apply(driver, store::split(claims).1, answers, &mut check.verdict);
+        charge::give_back(driver, claims, |claim| {
+            denying.is_some() || !check.verdict.admits(claim.dry_run)
+        });
+        drop(all);
+        let Some(zone) = denying else {
+            return self.queue_or_answer(driver, check);
+        };
+        // The store did not answer, and its line says `on_error=deny`.
+        self.leave_queue(driver, &check, Ending::Left);
+        driver.notify(Notice::StoreDown(zone));
+        self.raise(Status::Rejected, Some(zone), Some(1));
+        let detail = format!(
+            "The limit \"{}\" cannot be checked right now. Try again in 1 second.",
+            zone.name
+        );
+        Err(self.refuse_with_problem(driver, 503, &detail, Some(1)))
+    }
+
+    /// A stage with `queue=` that lacks a slot waits for one. Any other is answered.
+    #[inline]
+    fn queue_or_answer(&self, driver: impl Driver<'r>, mut check: Check<'r>) -> Flow<'r> {
+        if let Some(waiting) = &mut check.waiting {
+            if !check.verdict.refused {
+                self.leave_queue(driver, &check, Ending::Served);
+                return self.answer(driver, check);
+            }
+            let awaited =
+                waiting.join_for_slot(driver, &mut self.claims.borrow_mut()[check.first..]);
+            if let Some(awaited) = awaited {
+                return self.wait_for_turn(driver, check, awaited);
+            }
+            self.leave_queue(driver, &check, Ending::Left);
+        }
+        self.answer(driver, check)
+    }
+
+    /// Waits in the queue of the stage's `awaited`th claim, unless the time is up or that is full.
+    fn wait_for_turn(
+        &self,
+        driver: impl Driver<'r>,
+        mut check: Check<'r>,
+        awaited: usize,
+    ) -> Flow<'r> {
+        let mut claims = self.claims.borrow_mut();
+        let turn = match &mut check.waiting {
+            Some(waiting) => waiting.wait_for(driver, &mut claims[check.first..], awaited),
+            None => Err(Ending::Left),
+        };
+        match turn {
+            Ok(action) => {
+                check.first = queue::give_up_earlier_slots(driver, &mut claims, check.first);
+                self.wait(State::Queued(check), action)
+            }
+            Err(ending) => {
+                drop(claims);
+                self.leave_queue(driver, &check, ending);
+                check.verdict = Verdict::REFUSED;
+                self.answer(driver, check)
+            }
+        }
+    }
+
+    fn leave_queue(&self, driver: impl Driver<'r>, check: &Check<'r>, ending: Ending) {
+        let Some(waiting) = check.waiting else { return };
+        let claims = &mut self.claims.borrow_mut()[check.first..];
+        if let Some((zone, waited)) = waiting.leave(driver, claims, ending) {
+            self.waited.update(|earlier| earlier + waited);
+            self.raise(Status::Delayed, Some(zone), None);
+        }
+    }
+
+    /// The stage is decided: reports that, and refuses, delays or passes the request.
+    #[inline]
+    fn answer(&self, driver: impl Driver<'r>, check: Check<'r>) -> Flow<'r> {
+        let Check { stage, verdict, .. } = check;
+        if stage.watch.usage {
+            claim::note_reservations(&mut self.claims.borrow_mut(), driver.clock());
+            if !verdict.refused {
+                driver.prepare_call()?;
+            }
+        }
+        let all = self.claims.borrow();
+        let claims = &all[check.first..];
+        if claims.is_empty() {
+            return Ok(());
+        }
+        // `return` has its answer ready, and is not held up.
+        let may_delay = stage.phase != Phase::Return;
+        driver.notify(Notice::Decided { claims, may_delay });
+        self.raise(Status::Passed, None, None);
+
+        if let Some(index) = claim::last_to_clear(claims, true) {
+            let claim = &claims[index];
+            driver.notify(Notice::Refused(claim));
+            let zone = &*claim.tag.limit.zone;
+            self.raise(Status::RejectedDryRun, Some(zone), claim.wait().seconds());
+        }
+        if verdict.refused {
+            let named = claim::last_to_clear(claims, false).unwrap_or(0);
+            driver.notify(Notice::Refused(&claims[named]));
+            drop(all);
+            return Err(self.refuse_by_limit(driver, stage, check.first + named));
+        }
+        for status in [Status::DelayedDryRun, Status::Delayed] {
+            let Some(claim) = claim::longest_delayed(claims, status, may_delay) else {
+                continue;
+            };
+            driver.notify(Notice::Delayed(claim));
+            self.raise(status, Some(&claim.tag.limit.zone), None);
+            if status == Status::Delayed && claim.delay() > 0 {
+                return self.wait(State::Delayed, Action::Sleep(claim.delay()));
+            }
+        }
+        Ok(())
+    }
+
+    fn read_body(&self, driver: impl Driver<'r>, block: &'r Block, stage: &'r Stage) -> Flow<'r> {
+        for limit in &stage.limits {
+            if let Err(failure) = identify::read_body_for(driver, block, limit) {
+                self.on_failure(driver, block, stage, limit, failure)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn precheck(&self, driver: impl Driver<'r>, block: &'r Block, stage: &'r Stage) -> Flow<'r> {
+        if !driver.has_suspect_token() {
+            return Ok(());
+        }
+        let mut check = self.identify(driver, block, stage)?;
+        let mut claims = self.claims.borrow_mut();
+        check.verdict = decide::look(&mut claims[check.first..], driver.clock(), driver.process());
+        if !check.verdict.refused {
+            claims.truncate(check.first);
+            return Ok(());
+        }
+        drop(claims);
+        self.answer(driver, check)
+    }
+
+    fn refuse_blocked(
+        &self,
+        driver: impl Driver<'r>,
+        block: &'r Block,
+        stage: &'r Stage,
+    ) -> Flow<'r> {
+        for limit in &stage.limits {
+            self.await_overrides(driver, limit)?;
+            if let Some(blocked) = identify::find_block(driver, limit) {
+                self.on_failure(driver, block, stage, limit, blocked)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn await_overrides(&self, driver: impl Driver<'r>, limit: &Limit) -> Flow<'r> {
+        if limit.zone.store.is_some() && driver.is_loading_overrides() {
+            return self.wait(State::LoadingOverrides, Action::Sleep(1));
+        }
+        Ok(())
+    }
+
+    /// The request cannot be held against the limit. `Ok` leaves the limit out of its stage.
+    #[cold]
+    fn on_failure(
+        &self,
+        driver: impl Driver<'r>,
+        block: &'r Block,
+        stage: &Stage,
+        limit: &'r Limit,
+        failure: Failure<'r>,
+    ) -> Flow<'r> {
+        let zone = &*limit.zone;
+        let dry_run = block.is_dry_run(limit);
+        let failure = match failure {
+            // The limit itself follows the one for its reservations, and meets the same failure.
+            _ if limit.is_for_reservations() => return Ok(()),
+            // It is in a later stage too, and is checked there.
+            Failure::NeedsBody(_) if !stage.may_read_body() => return Ok(()),
+            Failure::NeedsBody(reader) => {
+                let max_body = Some(reader.max_body).filter(|_| !dry_run);
+                return self.wait(State::ReadingBody, Action::ReadBody(max_body));
+            }
+            Failure::Missing(key) => match driver.why_missing(key) {
+                Some(failure) => failure,
+                None => return Ok(()),
+            },
+            failure => failure,
+        };
+        let is_allowed = matches!(failure, Failure::Unmetered) && !block.llm.refuses_other();
+        let passes = dry_run || is_allowed;
+        if passes && !self.skipped.insert(driver, zone)? {
+            return Ok(());
+        }
+        if let Failure::Unmetered = failure {
+            driver.notify(Notice::UnmeteredCall { zone, passes });
+        }
+        if is_allowed {
+            return Ok(());
+        }
+        if dry_run {
+            driver.notify(Notice::FailedInDryRun(zone, failure));
+            self.raise(Status::RejectedDryRun, Some(zone), None);
+            return Ok(());
+        }
+        Err(self.refuse_for(driver, Some(zone), failure))
+    }
+}
+
+/// Refusing. Each of these ends in [`State::Refused`].
+impl<'r> Admission<'r> {
+    #[inline]
+    fn refuse_by_limit(&self, driver: impl Driver<'r>, stage: &Stage, named: usize) -> Action<'r> {
+        let claims = &mut *self.claims.borrow_mut();
+        charge::give_back(driver, claims, charge::ends_with_refusal);
+        let claim = &claims[named];
+        let wait = claim::retry_after(claims, claim);
+        self.raise(
+            Status::Rejected,
+            Some(&claim.tag.limit.zone),
+            wait.seconds(),
+        );
+        self.state.set(State::Refused(Refusal {
+            status: if claim.outcome == Outcome::Full {
+                503
+            } else {
+                stage.status
+            },
+            wait: Some(wait),
+            reason: Reason::Limit(named),
+        }));
+        Action::Refuse
+    }
+
+    /// For a request that cannot be counted, or whose key is blocked.
+    pub fn refuse_for(
+        &self,
+        driver: impl Driver<'r>,
+        zone: Option<&'r Zone>,
+        failure: Failure<'r>,
+    ) -> Action<'r> {
+        driver.notify(Notice::Failed(zone, failure));
+        let (status, detail) = failure.describe();
+        let (Failure::Blocked { until, .. }, Some(zone)) = (failure, zone) else {
+            self.raise(Status::Rejected, zone, None);
+            return self.refuse_with_problem(driver, status, &detail, (status == 503).then_some(1));
+        };
+        let left = until.saturating_sub(driver.clock().wall);
+        let wait = (until != NEVER).then_some(Wait::Milliseconds(left));
+        self.raise(Status::Rejected, Some(zone), wait.and_then(Wait::seconds));
+        self.refuse(driver, status, wait, Reason::Blocked(zone))
+    }
+
+    /// Also for other features. `retry_after` is in seconds.
+    pub fn refuse_with_problem(
+        &self,
+        driver: impl Driver<'r>,
+        status: u16,
+        detail: &str,
+        retry_after: Option<u64>,
+    ) -> Action<'r> {
+        let wait = retry_after.map(|seconds| Wait::Milliseconds(seconds.saturating_mul(SECOND)));
+        let kept = driver.copy(detail.as_bytes()).ok();
+        let detail = kept.and_then(|it| str::from_utf8(it).ok());
+        self.refuse(driver, status, wait, Reason::Problem(detail.unwrap_or("")))
+    }
+
+    fn refuse(
+        &self,
+        driver: impl Driver<'r>,
+        status: u16,
+        wait: Option<Wait>,
+        reason: Reason<'r>,
+    ) -> Action<'r> {
+        let claims = &mut self.claims.borrow_mut();
+        charge::give_back(driver, claims, charge::ends_with_refusal);
+        self.state.set(State::Refused(Refusal {
+            status,
+            wait,
+            reason,
+        }));
+        Action::Refuse
+    }
+
+    #[inline]
+    fn raise(&self, status: Status, zone: Option<&'r Zone>, retry_after: Option<u64>) {
+        if self.summary.get().is_none_or(|it| it.status <= status) {
+            self.summary.set(Some(Summary {
+                status,
+                zone,
+                retry_after,
+            }));
+        }
+    }
+}
+
+/// During and after the response. A driver need only report what [`Driver::watch`] asked for.
+impl<'r> Admission<'r> {
+    /// The application has given its status, and the client has not seen it yet. `is_fresh` is false
+    /// for an answer from the cache, and for a replay.
+    pub fn on_status(&self, driver: impl Driver<'r>, status: u16, is_fresh: bool) {
+        if self.is_refused() {
+            return;
+        }
+        charge::give_back(driver, &mut self.claims.borrow_mut(), |claim| {
+            claim.tag.limit.refund.has(status)
+        });
+        charge::count_and_forgive(driver, &self.claims, status, is_fresh);
+    }
+
+    /// A model has said what the call used. `cost` gives that for a claim, in its zone's unit.
+    pub fn on_usage(&self, driver: impl Driver<'r>, cost: impl Fn(&Claim<'r>) -> u64) {
+        let claims = &mut *self.claims.borrow_mut();
+        for claim in claims.iter_mut() {
+            if claim.tag.limit.zone.unit().is_metered() {
+                let cost = cost(claim);
+                charge::amend(driver, claim, cost);
+            }
+        }
+        // Only now, so that no refusal takes a reservation for spent.
+        charge::give_back(driver, claims, |claim| {
+            claim.tag.limit.is_for_reservations()
+        });
+    }
+
+    /// The client has the whole response, while a `mirror` keeps the request alive.
+    pub fn on_sent(&self, driver: impl Driver<'r>) {
+        if !self.is_refused() {
+            charge::give_back(driver, &mut self.claims.borrow_mut(), Claim::holds_slot);
+            charge::settle(driver, &self.claims, cost_so_far);
+        }
+    }
+
+    /// Ends any wait. A request that leaves a queue pays as if it had been refused.
+    #[cold]
+    pub fn on_client_left(&self, driver: impl Driver<'r>) {
+        let state = self.state.get();
+        if let State::Queued(check) | State::AskingStore(check) = state
+            && check.waiting.is_some()
+        {
+            self.leave_queue(driver, &check, Ending::Left);
+            let claims = &mut self.claims.borrow_mut();
+            charge::give_back(driver, claims, charge::ends_with_refusal);
+        }
+        if !self.is_refused() {
+            self.state.set(State::Running);
+        }
+    }
+
+    /// The request is over, and every variable has its last value.
+    #[inline]
+    pub fn on_end(&self, driver: impl Driver<'r>) {
+        if !self.is_refused() {
+            charge::give_back(driver, &mut self.claims.borrow_mut(), Claim::holds_slot);
+            charge::settle(driver, &self.claims, final_cost);
+        }
+        store::keep_unsent(driver, &self.claims.borrow());
+    }
+}
+
+/// What the answer, the variables and the reports are made of.
+impl<'r> Admission<'r> {
+    /// `None` while they are being changed, as when a variable is read for a log line.
+    #[inline]
+    pub fn claims(&self) -> Option<Ref<'_, [Claim<'r>]>> {
+        Some(Ref::map(self.claims.try_borrow().ok()?, |it| &**it))
+    }
+
+    /// For [`Action::AskStore`], with the verdict on the stage's local claims.
+    pub fn stored_claims(&self) -> Option<(Ref<'_, [Claim<'r>]>, Verdict)> {
+        let State::AskingStore(check) = self.state.get() else {
+            return None;
+        };
+        let stored = Ref::map(self.claims()?, |all| {
+            let claims = &all[check.first..];
+            &claims[store::local_count(claims)..]
+        });
+        Some((stored, check.verdict))
+    }
+
+    #[inline]
+    pub fn refusal(&self) -> Option<Refusal<'r>> {
+        match self.state.get() {
+            State::Refused(refusal) => Some(refusal),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn is_refused(&self) -> bool {
+        matches!(self.state.get(), State::Refused(_))
+    }
+
+    pub fn summary(&self) -> Option<Summary<'r>> {
+        self.summary.get()
+    }
+
+    /// The location whose settings shape the response's headers.
+    pub fn checked_in(&self) -> Option<&'r Block> {
+        self.checked_in.get()
+    }
+
+    /// Milliseconds, in all queues.
+    pub fn waited(&self) -> u64 {
+        self.waited.get()
+    }
+}

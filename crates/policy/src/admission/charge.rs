@@ -1,0 +1,96 @@
+//! Changing what a claim costs after it was charged.
+
+use super::claims::Claims;
+use super::{Driver, queue};
+use crate::claim::{ChargedTo, Claim};
+use crate::config::Limit;
+use crate::identify::{counted_cost, names_one_account};
+use limit_id_limiter::claim::Outcome;
+use limit_id_limiter::decide;
+use limit_id_limiter::rule::Kind;
+use std::cell::RefCell;
+
+/// A rate of requests has paid for work that is already done, and stays charged.
+#[inline]
+pub fn ends_with_refusal(claim: &Claim<'_>) -> bool {
+    claim.rule.kind() != Kind::Rate || claim.tag.limit.is_metered()
+}
+
+pub fn amend<'r>(driver: impl Driver<'r>, claim: &mut Claim<'r>, cost: u64) {
+    if claim.outcome != Outcome::Charged || claim.cost == cost {
+        return;
+    }
+    if let ChargedTo::Store { .. } = claim.tag.charged_to {
+        driver.amend_in_store(claim, cost);
+        claim.cost = cost;
+    } else {
+        decide::amend(claim, cost, driver.clock(), driver.process());
+    }
+}
+
+/// Takes back the charges of the `chosen` claims for good. A slot goes to the next waiter.
+#[inline]
+pub fn give_back<'r>(
+    driver: impl Driver<'r>,
+    claims: &mut [Claim<'r>],
+    chosen: impl Fn(&Claim<'r>) -> bool,
+) {
+    for claim in claims {
+        if claim.outcome == Outcome::Charged && chosen(claim) {
+            // The headers still tell what it would have cost.
+            let cost = claim.cost;
+            amend(driver, claim, 0);
+            claim.cost = cost;
+            claim.outcome = Outcome::Uncharged;
+            queue::hand_on(driver, claim);
+        }
+    }
+}
+
+/// `settle=`. Its variable may be made of ours, so the claims are not borrowed while it is read.
+#[inline]
+pub fn settle<'r, D: Driver<'r>>(
+    driver: D,
+    claims: &RefCell<Claims<'r>>,
+    read_cost: impl Fn(D, &Limit) -> Option<u64>,
+) {
+    let count = claims.borrow().len();
+    for index in 0..count {
+        let limit = claims.borrow()[index].tag.limit;
+        let Some(cost) = read_cost(driver, limit) else {
+            continue;
+        };
+        let claim = &mut claims.borrow_mut()[index];
+        let least = if claim.tag.is_settled { claim.cost } else { 0 };
+        claim.tag.is_settled = true;
+        amend(driver, claim, cost.max(least));
+    }
+}
+
+/// `count=` and `forgive=`.
+pub fn count_and_forgive<'r>(
+    driver: impl Driver<'r>,
+    claims: &RefCell<Claims<'r>>,
+    status: u16,
+    is_fresh: bool,
+) {
+    let count = claims.borrow().len();
+    for index in 0..count {
+        let limit = claims.borrow()[index].tag.limit;
+        if limit.count.has(status) {
+            let cost = counted_cost(driver, limit);
+            amend(driver, &mut claims.borrow_mut()[index], cost);
+        }
+        if !is_fresh || !limit.forgive.has(status) {
+            continue;
+        }
+        // With several values, one good password would clear them all.
+        let is_of_limit = |claim: &&Claim<'r>| std::ptr::eq(claim.tag.limit, limit);
+        let values = claims.borrow().iter().filter(is_of_limit).count();
+        if values == 1 && names_one_account(driver, &limit.zone) {
+            let claim = &mut claims.borrow_mut()[index];
+            driver.forgive(&limit.zone, claim.id);
+            claim.outcome = Outcome::Uncharged;
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! What the admission needs from the program that drives it. None of these calls may block.
+
+use super::Watch;
+use crate::claim::Claim;
+use crate::config::{AbuseTable, Key, QueueTerms, Zone};
+use crate::identify::Failure;
+use crate::steer::Overrides;
+use crate::{OutOfMemory, View};
+use limit_id_limiter::clock::Clock;
+use limit_id_limiter::lock::Process;
+use limit_id_limiter::queue::{Locked, Queue};
+use limit_id_limiter::table::Table;
+
+/// A request, and the worker that has it. The methods with a body suit a driver that has no store,
+/// overrides, tokens or error pages.
+pub trait Driver<'r>: View<'r> {
+    fn clock(self) -> Clock;
+    fn process(self) -> Process;
+
+    fn table(self, zone: &Zone) -> Option<&'r Table<'r>>;
+    fn abuse_table(self, zone: &Zone, which: AbuseTable) -> Option<&'r Table<'r>>;
+    fn queue(self, zone: &Zone) -> Option<(&'r Queue<'r>, QueueTerms)>;
+    /// Runs `work` under the queue's lock. Then calls waiters to the free slots of `key`, if one is
+    /// given, and wakes those whose turn has come.
+    fn with_queue<R>(
+        self,
+        zone: &Zone,
+        key: Option<u64>,
+        work: impl FnOnce(&mut Locked<'_, '_>) -> R,
+    ) -> Option<R>;
+    /// Clears a key with its ban and its values, in the zone's store too.
+    fn forgive(self, zone: &Zone, id: u64);
+
+    /// Arranges to call the admission's `on_…` functions that these need.
+    fn watch(self, watch: Watch) -> Result<(), OutOfMemory>;
+    /// For counters and the log.
+    fn notify(self, notice: Notice<'_, 'r>);
+
+    /// Whether `error_page` or `post_action` has brought the request to this location.
+    fn is_error_page(self) -> bool {
+        false
+    }
+
+    /// Whether the response's head is out.
+    fn is_answered(self) -> bool {
+        false
+    }
+
+    /// Whether an earlier location has passed the request on.
+    fn has_had_upstream(self) -> bool {
+        false
+    }
+
+    /// Whether it has a token that is still to be verified, while this worker meets bad ones.
+    fn has_suspect_token(self) -> bool {
+        false
+    }
+
+    /// What to make of a `required` key that has no value. `None` leaves its limit out.
+    fn why_missing(self, key: &'r Key) -> Option<Failure<'r>> {
+        Some(Failure::Missing(key))
+    }
+
+    /// Lets `limit-id suggest` lift a claim's limit before it is decided.
+    fn adjust(self, _: &mut Claim<'r>) {}
+
+    /// For a call to a model that has passed: asks for a response whose usage can be read.
+    fn prepare_call(self) -> Result<(), OutOfMemory> {
+        Ok(())
+    }
+
+    /// `None` if the zone has none.
+    fn overrides(self, _: &Zone) -> Option<Overrides<'r>> {
+        None
+    }
+
+    fn is_loading_overrides(self) -> bool {
+        false
+    }
+
+    fn on_error(self, _: &Zone) -> OnError {
+        OnError::Local
+    }
+
+    /// For a stored rate or quota: what the store said last, and what it has not been told.
+    fn seen_and_unsent(self, _: &Zone) -> Option<(&'r Table<'r>, &'r Table<'r>)> {
+        None
+    }
+
+    /// Sends the store a new cost for a claim that it has charged.
+    fn amend_in_store(self, _: &Claim<'r>, _cost: u64) {}
+}
+
+/// What becomes of a claim that its store does not answer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnError {
+    Local,
+    Allow,
+    Deny,
+}
+
+impl OnError {
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            "local" => Some(Self::Local),
+            "allow" => Some(Self::Allow),
+            "deny" => Some(Self::Deny),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Notice<'n, 'r> {
+    /// All the claims of a stage, whether it passed or not.
+    Decided {
+        claims: &'n [Claim<'r>],
+        may_delay: bool,
+    },
+    /// Of a stage's refused claims, the one that clears last. The dry runs have their own.
+    Refused(&'n Claim<'r>),
+    /// Likewise the one with the longest delay.
+    Delayed(&'n Claim<'r>),
+    /// The request is refused, though no limit is exceeded.
+    Failed(Option<&'r Zone>, Failure<'r>),
+    FailedInDryRun(&'r Zone, Failure<'r>),
+    StoreDown(&'r Zone),
+    /// A request that may cost money which the zone cannot see.
+    UnmeteredCall {
+        zone: &'r Zone,
+        passes: bool,
+    },
+}

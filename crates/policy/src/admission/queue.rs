@@ -1,0 +1,304 @@
+//! A request's dealings with the queues of its stage. It waits in one at a time, and holds no slot
+//! of any other meanwhile. A dry run never waits, so these functions pass over its claims.
+
+use super::{Action, Driver, Watch, charge};
+use crate::claim::{ChargedTo, Claim};
+use crate::config::{Counted, Queueing, Zone};
+use limit_id_limiter::claim::{Outcome, Reading, Wait};
+use limit_id_limiter::clock::Clock;
+use limit_id_limiter::queue::{Ending, Locked, State, Waiter};
+use limit_id_limiter::rule::Rule;
+use std::num::NonZero;
+
+/// A request that needs two busy zones could go back and forth between them for ever. After so many
+/// moves it keeps its turn in one while it waits in the other.
+const MAX_MOVES: u8 = 2;
+
+#[derive(Clone, Copy)]
+pub struct Waiting {
+    since: u64,
+    /// From the first queue that it has joined, and 0 before.
+    ticket: u64,
+    /// From one queue to another.
+    moves: u8,
+}
+
+/// The claims that may have to wait, each with its index.
+fn enforced<'c, 'r>(
+    claims: &'c mut [Claim<'r>],
+) -> impl Iterator<Item = (usize, &'c mut Claim<'r>)> {
+    claims.iter_mut().enumerate().filter(|(_, it)| !it.dry_run)
+}
+
+fn zone_of<'r>(claim: &Claim<'r>) -> &'r Zone {
+    &claim.tag.limit.zone
+}
+
+fn params_of<'r>(claim: &Claim<'r>) -> Option<&'r Queueing> {
+    claim.tag.limit.queue.as_ref()
+}
+
+/// Whether its limit is the zone's own, which a reload may change while it waits.
+fn follows_zone(claim: &Claim<'_>) -> bool {
+    params_of(claim).is_some_and(|it| it.follows_zone) && claim.tag.steered.is_none()
+}
+
+fn is_idle<'r>(driver: impl Driver<'r>, zone: &Zone) -> bool {
+    driver.queue(zone).is_none_or(|(queue, _)| queue.is_idle())
+}
+
+fn state_of<'r>(driver: impl Driver<'r>, claim: &Claim<'r>) -> State {
+    let state = |place| driver.with_queue(zone_of(claim), None, |queue| queue.state(place));
+    claim.tag.place.and_then(state).unwrap_or(State::Displaced)
+}
+
+impl Waiting {
+    pub fn since(clock: Clock) -> Self {
+        Self {
+            since: clock.steady,
+            ticket: 0,
+            moves: 0,
+        }
+    }
+
+    /// Joins each queue where others wait for the same slots. Gives the index of the first claim
+    /// whose turn has not come.
+    pub fn first_without_turn<'r>(
+        &mut self,
+        driver: impl Driver<'r>,
+        claims: &mut [Claim<'r>],
+    ) -> Option<usize> {
+        for (index, claim) in enforced(claims) {
+            if claim.tag.place.is_some() && state_of(driver, claim) != State::Called {
+                return Some(index);
+            }
+        }
+        for (index, claim) in enforced(claims) {
+            let zone = zone_of(claim);
+            if claim.tag.place.is_some() || claim.rule.capacity() == 0 || is_idle(driver, zone) {
+                continue;
+            }
+            if driver.with_queue(zone, None, |queue| queue.has_line(claim.id)) == Some(true) {
+                self.join(driver, claim);
+                if state_of(driver, claim) != State::Called {
+                    return Some(index);
+                }
+            }
+        }
+        None
+    }
+
+    /// For a stage that was refused: gets in line for the first slot that it lacks, and gives that
+    /// claim's index. `None` if no slot that comes free could help.
+    pub fn join_for_slot<'r>(
+        &mut self,
+        driver: impl Driver<'r>,
+        claims: &mut [Claim<'r>],
+    ) -> Option<usize> {
+        if enforced(claims).any(|(_, it)| it.outcome == Outcome::Full || it.wait() == Wait::Forever)
+        {
+            return None;
+        }
+        let (index, claim) = enforced(claims).find(|(_, claim)| claim.is_refused())?;
+        if let Some(place) = claim.tag.place {
+            // It was called, and another took the slot first.
+            driver.with_queue(zone_of(claim), Some(claim.id), |queue| {
+                queue.put_back(place)
+            });
+        } else {
+            self.join(driver, claim);
+        }
+        Some(index)
+    }
+
+    /// A claim that gets no place counts as displaced.
+    fn join<'r>(&mut self, driver: impl Driver<'r>, claim: &mut Claim<'r>) {
+        let watched = driver.watch(Watch {
+            leaving: true,
+            ..Watch::default()
+        });
+        let (Ok(()), Some(params)) = (watched, params_of(claim)) else {
+            return;
+        };
+        let zone = zone_of(claim);
+        let place = driver.with_queue(zone, Some(claim.id), |queue| {
+            let waiter = self.waiter(claim, queue);
+            queue.join(waiter)
+        });
+        claim.tag.place = place.flatten();
+        // Only now, so that one who is called at once displaces nobody.
+        if let Some(place) = claim.tag.place {
+            driver.with_queue(zone, None, |queue| queue.trim(place, params.max_queue));
+        }
+    }
+
+    fn waiter(&mut self, claim: &Claim<'_>, queue: &mut Locked<'_, '_>) -> Waiter {
+        if self.ticket == 0 {
+            self.ticket = queue.ticket(self.since);
+        }
+        let (identity, weight) = claim.tag.fair.copied().unwrap_or((0, 1));
+        Waiter {
+            key: claim.id,
+            limit: NonZero::new(claim.rule.capacity()).filter(|_| !follows_zone(claim)),
+            identity,
+            weight,
+            ticket: self.ticket,
+        }
+    }
+
+    /// The wait for one claim's turn. The error says why there is none, and that claim is refused.
+    pub fn wait_for<'r>(
+        &mut self,
+        driver: impl Driver<'r>,
+        claims: &mut [Claim<'r>],
+        awaited: usize,
+    ) -> Result<Action<'r>, Ending> {
+        self.give_up_turns(driver, claims, awaited);
+        let clock = driver.clock();
+        let claim = &mut claims[awaited];
+        claim.tag.has_waited = true;
+        let deadline = self.since + params_of(claim).map_or(0, |it| it.time);
+        let time_left = deadline.saturating_sub(clock.steady);
+        let ending = match claim.tag.place {
+            Some(place) if state_of(driver, claim) != State::Displaced => {
+                if time_left > 0 {
+                    return Ok(Action::WaitForTurn(zone_of(claim), place, time_left));
+                }
+                Ending::TimedOut
+            }
+            _ => Ending::Displaced,
+        };
+        claim.outcome = Outcome::Exceeded;
+        claim.reading = Reading {
+            spent: claim.rule.capacity(),
+            window_end: 0,
+            now: clock.wall,
+        };
+        Err(ending)
+    }
+
+    /// Turns are kept in one order, so that no two requests wait for each other. A caller's own zone
+    /// comes first, where a slot that idles costs nobody else.
+    fn give_up_turns<'r>(
+        &mut self,
+        driver: impl Driver<'r>,
+        claims: &mut [Claim<'r>],
+        awaited: usize,
+    ) {
+        let rank = |claim: &Claim<'r>| {
+            let zone = zone_of(claim);
+            let is_shared = matches!(zone.counted, Counted::Constant(_));
+            (is_shared, zone.lock_order(), claim.id)
+        };
+        let awaited_rank = rank(&claims[awaited]);
+        let moves = self.moves;
+        for (index, claim) in enforced(claims) {
+            claim.outcome = Outcome::Uncharged;
+            let may_keep_turn = moves >= MAX_MOVES && rank(claim) <= awaited_rank;
+            if index != awaited && claim.tag.place.is_some() && !may_keep_turn {
+                self.moves = moves.saturating_add(1);
+                hand_on(driver, claim);
+            }
+        }
+    }
+
+    /// Gives up every turn. Returns the last zone that it has waited for, with the milliseconds.
+    pub fn leave<'r>(
+        mut self,
+        driver: impl Driver<'r>,
+        claims: &mut [Claim<'r>],
+        ending: Ending,
+    ) -> Option<(&'r Zone, u64)> {
+        let waited = driver.clock().steady.saturating_sub(self.since);
+        let mut waited_for = None;
+        for claim in claims {
+            let zone = zone_of(claim);
+            if claim.dry_run {
+                claim.tag.has_waited = claim.reading.spent >= claim.rule.capacity();
+                continue;
+            }
+            let Some((queue, terms)) = driver.queue(zone) else {
+                continue;
+            };
+            if claim.tag.has_waited {
+                queue.waits.note(ending, waited);
+                waited_for = Some((zone, waited));
+            }
+            // With `fair=`, the queue goes on counting who holds its slots.
+            let is_holder = terms.is_fair && claim.outcome == Outcome::Charged;
+            let turn = claim.tag.place.take();
+            if turn.is_none() && !is_holder {
+                continue;
+            }
+            let place = driver.with_queue(zone, Some(claim.id), |queue| {
+                let waiter = self.waiter(claim, queue);
+                let place = if is_holder {
+                    queue.hold(waiter, terms.max_queue)
+                } else {
+                    None
+                };
+                if let Some(turn) = turn {
+                    queue.leave(turn);
+                }
+                place
+            });
+            claim.tag.place = place.flatten();
+            if is_holder && claim.tag.place.is_none() {
+                let fault = "its queue cannot count who holds all the slots, so fair= is inexact";
+                driver.fault(Some(zone), format_args!("{fault}; give it more memory"));
+            }
+        }
+        waited_for
+    }
+}
+
+/// Makes the claims undecided again, under the limit that each zone has now.
+pub fn renew<'r>(driver: impl Driver<'r>, claims: &mut [Claim<'r>]) {
+    for claim in claims {
+        let mut rule = claim.rule;
+        if follows_zone(claim)
+            && let Some((queue, _)) = driver.queue(zone_of(claim))
+            && queue.limit() != rule.capacity()
+            && let Ok(newer) = driver.put(Rule::Concurrency(queue.limit()))
+        {
+            rule = newer;
+        }
+        let dry_run = claim.dry_run;
+        *claim = Claim::new(claim.tag, claim.table, rule, claim.id, 1);
+        claim.tag.charged_to = ChargedTo::Zone;
+        claim.dry_run = dry_run;
+        // A dry run takes the slot that it would have waited for.
+        claim.needs = u64::from(!dry_run || rule.capacity() == 0);
+    }
+}
+
+/// The slots that a waiter took from queues in an earlier location join its stage, and are taken
+/// again with it. Gives the new index of the stage's first claim.
+pub fn give_up_earlier_slots<'r>(
+    driver: impl Driver<'r>,
+    all: &mut [Claim<'r>],
+    first: usize,
+) -> usize {
+    let is_held = |it: &Claim<'_>| params_of(it).is_some() && it.outcome == Outcome::Charged;
+    all[..first].sort_by_key(is_held);
+    let kept = all[..first].partition_point(|claim| !is_held(claim));
+    if kept < first {
+        charge::give_back(driver, &mut all[kept..], |_| true);
+        all[kept..].sort_by_key(|claim| (zone_of(claim).lock_order(), claim.id));
+    }
+    kept
+}
+
+/// Takes the claim out of its zone's queue, and calls the next waiter to its slot.
+#[inline]
+pub fn hand_on<'r>(driver: impl Driver<'r>, claim: &mut Claim<'r>) {
+    let zone = zone_of(claim);
+    let place = claim.tag.place.take();
+    if place.is_some() || !is_idle(driver, zone) {
+        driver.with_queue(zone, Some(claim.id), |queue| {
+            if let Some(place) = place {
+                queue.leave(place);
+            }
+        });
+    }
+}

@@ -1,0 +1,196 @@
+//! Drives a request's admission one action at a time, beside a model of a store.
+
+use crate::request::{Node, Request};
+use limit_id_limiter::claim::{Claim as AnyClaim, StoreAnswer};
+use limit_id_limiter::clock::Clock;
+use limit_id_limiter::decide::{amend, decide};
+use limit_id_limiter::lock::Process;
+use limit_id_limiter::queue::{Locked, Queue};
+use limit_id_limiter::table::Table;
+use limit_id_policy::OutOfMemory;
+use limit_id_policy::admission::{Action, Driver, Event, Notice, OnError, Phase, Watch};
+use limit_id_policy::claim::Claim;
+use limit_id_policy::config::{AbuseTable, Counted, QueueTerms, Zone};
+use limit_id_policy::report::Spending;
+
+impl Driver<'static> for &'static Request {
+    fn clock(self) -> Clock {
+        self.node.clock.get()
+    }
+
+    fn process(self) -> Process {
+        Process::among_the_living(1)
+    }
+
+    fn table(self, zone: &Zone) -> Option<&'static Table<'static>> {
+        self.node.tables.get(zone.index)
+    }
+
+    fn abuse_table(self, _: &Zone, _: AbuseTable) -> Option<&'static Table<'static>> {
+        None
+    }
+
+    fn queue(self, zone: &Zone) -> Option<(&'static Queue<'static>, QueueTerms)> {
+        let (queue, terms) = self.node.queues[zone.index].as_ref()?;
+        Some((queue, *terms))
+    }
+
+    fn with_queue<R>(
+        self,
+        zone: &Zone,
+        key: Option<u64>,
+        work: impl FnOnce(&mut Locked<'_, '_>) -> R,
+    ) -> Option<R> {
+        let (result, _) = self.queue(zone)?.0.with(self.process(), |queue| {
+            let result = work(queue);
+            if let Some(key) = key {
+                queue.call(key, self.node.counts(zone).in_flight(key, self.process()));
+            }
+            result
+        });
+        Some(result)
+    }
+
+    fn forgive(self, zone: &Zone, id: u64) {
+        self.node.counts(zone).remove(id, self.process());
+    }
+
+    fn watch(self, _: Watch) -> Result<(), OutOfMemory> {
+        Ok(())
+    }
+
+    fn notify(self, _: Notice<'_, 'static>) {}
+
+    fn is_error_page(self) -> bool {
+        self.part("error_page").is_some()
+    }
+
+    fn has_suspect_token(self) -> bool {
+        self.part("forged").is_some()
+    }
+
+    fn on_error(self, _: &Zone) -> OnError {
+        let name = self.part("on_error").and_then(|it| str::from_utf8(it).ok());
+        name.and_then(OnError::named).unwrap_or(OnError::Local)
+    }
+
+    fn amend_in_store(self, claim: &Claim<'static>, cost: u64) {
+        // The store's own record of a slot is the worker's share, which a claim of 0 finds.
+        let mut stored = [AnyClaim::new(
+            (),
+            self.node.counts(&claim.tag.limit.zone),
+            claim.rule,
+            claim.id,
+            0,
+        )];
+        decide(&mut stored, self.clock(), self.process());
+        let [mut stored] = stored;
+        stored.cost = claim.cost;
+        stored.reading = claim.reading;
+        amend(&mut stored, cost, self.clock(), self.process());
+    }
+}
+
+impl Node {
+    fn counts(&'static self, zone: &Zone) -> &'static Table<'static> {
+        let tables = if zone.store.is_some() {
+            &self.stored
+        } else {
+            &self.tables
+        };
+        &tables[zone.index]
+    }
+
+    /// What all keys have spent in each zone that a line defines, such as `daily=1 slots=0`.
+    pub fn spent(&'static self) -> String {
+        let clock = self.clock.get();
+        let of_zone = |zone: &Zone| {
+            let table = self.counts(zone);
+            let entries = match zone.counted {
+                Counted::Constant(id) => Vec::from_iter(table.get(id, clock)),
+                _ => table.entries(clock).map(|(_, entry)| entry).collect(),
+            };
+            let spent = entries
+                .into_iter()
+                .map(|it| Spending::of(Some(it), clock).spent);
+            format!("{}={}", zone.name, spent.sum::<u64>())
+        };
+        let defined = self
+            .config
+            .linked
+            .zones
+            .iter()
+            .filter(|it| it.reserves_for.is_none());
+        Vec::from_iter(defined.map(|zone| of_zone(zone))).join(" ")
+    }
+
+    pub fn wait(&self, milliseconds: u64) {
+        self.clock.set(self.clock.get().after(milliseconds));
+    }
+}
+
+/// Each function gives the admission's next action in words.
+impl Request {
+    pub fn enter(&'static self, block: &str, phase: Phase) -> String {
+        let block = self.node.config.block(block);
+        let may_replay = self.part("Idempotency-Key").is_some();
+        self.describe(self.admission.enter(self, block, phase, may_replay))
+    }
+
+    /// Both phases of `/`, as far as it gets.
+    pub fn arrive(&'static self) -> String {
+        match self.enter("/", Phase::Preaccess) {
+            pass if pass == "pass" => self.enter("/", Phase::Precontent),
+            other => other,
+        }
+    }
+
+    pub fn wake(&'static self) -> String {
+        self.describe(self.admission.resume(self, Event::Woken))
+    }
+
+    pub fn set(&'static self, name: &'static str, value: &'static str) -> &'static Self {
+        self.parts.borrow_mut().push((name, value));
+        self
+    }
+
+    pub fn hear_store(&'static self) -> String {
+        let mut claims = self.admission.stored_claims().unwrap().0.to_vec();
+        for claim in &mut claims {
+            claim.table = self.node.counts(&claim.tag.limit.zone);
+        }
+        decide(&mut claims, self.clock(), self.process());
+        let answer = |claim: &Claim<'_>| {
+            Some(StoreAnswer {
+                reading: claim.reading,
+                outcome: claim.outcome,
+                receipt: 0,
+                banned_until: 0,
+                new_ban: 0,
+                new_values: Vec::new(),
+            })
+        };
+        let answers: Vec<_> = claims.iter().map(answer).collect();
+        self.describe(self.admission.resume(self, Event::StoreAnswered(&answers)))
+    }
+
+    fn describe(&self, action: Action<'_>) -> String {
+        match action {
+            Action::Pass => "pass".to_owned(),
+            Action::Refuse => {
+                let zone = self.admission.summary().and_then(|it| it.zone).unwrap();
+                format!(
+                    "{} by {}",
+                    self.admission.refusal().unwrap().status,
+                    zone.name
+                )
+            }
+            Action::OutOfMemory => "out of memory".to_owned(),
+            Action::ReadBody(_) => "read the body".to_owned(),
+            Action::Sleep(time) => format!("sleep {time}"),
+            Action::AskStore => "ask the store".to_owned(),
+            Action::WaitForTurn(zone, _, time) => format!("wait {time} for {}", zone.name),
+            Action::LookUpRecord => "look up the record".to_owned(),
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Drives each request's [`Admission`] from nginx's phases: does what it asks, and parks the request
+//! while it waits. All the deciding is in `crates/policy/src/admission.rs`.
+
+use crate::idempotency::{self, Route};
+use crate::limits::{self, Awaited, Ctx, Limits, StoreCall, Zone};
+use crate::log;
+use crate::nginx::{self, Conf, Feature, Flow, OutOfMemory, Request, Step};
+use limit_id_policy::admission::{Action, Admission, Event, Phase};
+use limit_id_policy::config::{Block, Error};
+
+pub struct Admissions;
+
+impl Feature for Admissions {
+    type Main = ();
+    type Location = ();
+    type Ctx<'r> = ();
+
+    /// Only the phases that some location needs get a handler.
+    fn merge(conf: &mut Conf<'_>, (): &mut (), (): &(), (): &mut ()) -> Result<(), Error> {
+        let block = &conf.loc_conf::<Limits>().block;
+        let has_steps = |phase| !block.steps(phase, false).is_empty();
+        let [rewrite, on_return, before_access, before_content] = [
+            Phase::Rewrite,
+            Phase::Return,
+            Phase::Preaccess,
+            Phase::Precontent,
+        ]
+        .map(has_steps);
+        let settles = block.limits().any(|limit| limit.settle.is_some());
+        let acts_at_end = block
+            .limits()
+            .any(|it| it.acts_at_end() || it.zone.store.is_some());
+
+        if rewrite {
+            conf.add_handler(nginx::Phase::Rewrite, |it| {
+                handle(it, Phase::Rewrite, false)
+            });
+        }
+        if on_return && conf.may_return() {
+            conf.add_handler(nginx::Phase::Return, |it| handle(it, Phase::Return, false));
+        }
+        if before_access {
+            conf.add_handler(nginx::Phase::Preaccess, preaccess);
+        }
+        if before_content || settles || idempotency::is_on(conf) {
+            conf.add_handler(nginx::Phase::Precontent, precontent);
+        }
+        if acts_at_end {
+            conf.need_log_phase();
+        }
+        Ok(())
+    }
+}
+
+fn preaccess(request: Request<'_>) -> Flow {
+    let block = &request.loc_conf::<Limits>().block;
+    if block.auth_variables.is_empty() {
+        return handle(request, Phase::Preaccess, idempotency::applies(request));
+    }
+    preaccess_beside_auth(request, block)
+}
+
+/// nginx does not tell what a `map` reads, so this mistake shows only while a request is checked.
+#[cold]
+fn preaccess_beside_auth(request: Request<'_>, block: &Block) -> Flow {
+    let variables = block.auth_variables.iter();
+    let touched = || {
+        variables
+            .clone()
+            .filter(|it| request.has_touched(**it))
+            .count()
+    };
+    let touched_before = touched();
+    let flow = handle(request, Phase::Preaccess, idempotency::applies(request));
+    if touched() > touched_before {
+        let fault = "a limit read a variable before \"auth_request_set\" filled it";
+        let advice = "add after_auth to the \"limit_id_zone\" that depends on it";
+        log::fault(request, None, format_args!("{fault}: {advice}"));
+    }
+    flow
+}
+
+fn precontent(request: Request<'_>) -> Flow {
+    let may_replay = idempotency::applies(request);
+    if request.is_error_page() {
+        limits::warn_of_unmetered_error_page(request);
+    }
+    handle(request, Phase::Precontent, may_replay)
+}
+
+/// nginx calls the same handler again after a request was parked.
+#[inline]
+fn handle(request: Request<'_>, phase: Phase, may_replay: bool) -> Flow {
+    let block = &request.loc_conf::<Limits>().block;
+    let ctx = match request.ctx::<Limits>() {
+        Some(ctx) => ctx,
+        None if block.steps(phase, may_replay).is_empty() => return Ok(()),
+        None => request.ctx_or_new::<Limits>()?,
+    };
+    let admission = &ctx.admission;
+    let action = match ctx.unpark(request) {
+        None => admission.enter(request, block, phase, may_replay),
+        Some(parked) => go_on(request, ctx, parked)?,
+    };
+    match action {
+        Action::Pass => Ok(()),
+        action => act(request, ctx, action),
+    }
+}
+
+fn go_on<'r>(request: Request<'r>, ctx: &Ctx<'r>, parked: Awaited) -> Result<Action<'r>, Step> {
+    match parked {
+        Awaited::Store(call) => hear_store(request, ctx, call),
+        Awaited::Record => Ok(Action::LookUpRecord),
+        Awaited::Turn(watch) => {
+            drop(watch);
+            Ok(ctx.admission.resume(request, Event::Woken))
+        }
+        Awaited::BodyOrTime => Ok(ctx.admission.resume(request, Event::Woken)),
+    }
+}
+
+/// Does what the admission asks, until the request passes, is refused or must be parked.
+fn act<'r>(request: Request<'r>, ctx: &Ctx<'r>, mut action: Action<'r>) -> Flow {
+    let admission: &Admission<'r> = &ctx.admission;
+    loop {
+        action = match action {
+            Action::Pass => return Ok(()),
+            Action::Refuse => return Err(limits::send_refusal(request, admission)),
+            Action::OutOfMemory => return Err(OutOfMemory.into()),
+            Action::ReadBody(max_body) => {
+                ctx.park(request, Awaited::BodyOrTime)?;
+                return Err(limits::read_body(request, max_body));
+            }
+            Action::Sleep(milliseconds) => {
+                // A delay counts from the zone's time, which another worker or a store may have
+                // moved past ours.
+                nginx::refresh_clock();
+                ctx.park(request, Awaited::BodyOrTime)?;
+                return Err(Step::wait(milliseconds));
+            }
+            Action::WaitForTurn(zone, place, milliseconds) => {
+                let queue = Zone::of(request, zone)
+                    .queue
+                    .as_ref()
+                    .ok_or(Step::Fail(500))?;
+                ctx.park(request, Awaited::Turn(queue.watch(place, request.waker()?)))?;
+                return Err(Step::wait(milliseconds));
+            }
+            Action::AskStore => match StoreCall::send(request, admission) {
+                Some(call) => hear_store(request, ctx, call)?,
+                None => admission.resume(request, Event::StoreAnswered(&[])),
+            },
+            Action::LookUpRecord => match idempotency::look_up(request) {
+                Ok(Route::ToUpstream) => admission.resume(request, Event::Woken),
+                Ok(Route::ToReplay) => Action::Pass,
+                Err(step) => {
+                    if let Step::Park(_) = step {
+                        ctx.park(request, Awaited::Record)?;
+                    }
+                    return Err(step);
+                }
+            },
+        };
+    }
+}
+
+/// A lease answers at once. Otherwise the request is parked until the answers are in.
+fn hear_store<'r>(
+    request: Request<'r>,
+    ctx: &Ctx<'r>,
+    call: StoreCall,
+) -> Result<Action<'r>, Step> {
+    if let Some(answers) = call.answers() {
+        drop(call);
+        return Ok(ctx
+            .admission
+            .resume(request, Event::StoreAnswered(&answers)));
+    }
+    let wait = call.wake_when_done(request.waker()?);
+    ctx.park(request, Awaited::Store(call))?;
+    Err(wait)
+}

@@ -1,0 +1,165 @@
+//! nginx's request and worker, as the admission sees them.
+
+use super::{Limits, Zone, calls, stats, stored};
+use crate::nginx::{self, Interest, OutOfMemory, Request, ResponseEvent, Source};
+use crate::{keyval, llm, tokens};
+use limit_id_limiter::clock::Clock;
+use limit_id_limiter::lock::Process;
+use limit_id_limiter::queue::{Locked, Queue};
+use limit_id_limiter::table::Table;
+use limit_id_policy::admission::{Driver, Notice, OnError, Watch};
+use limit_id_policy::claim::Claim;
+use limit_id_policy::config::{self, AbuseTable, Key, QueueTerms};
+use limit_id_policy::identify::Failure;
+use limit_id_policy::steer::Overrides;
+
+impl<'r> Driver<'r> for Request<'r> {
+    #[inline]
+    fn clock(self) -> Clock {
+        nginx::clock()
+    }
+
+    #[inline]
+    fn process(self) -> Process {
+        nginx::process()
+    }
+
+    #[inline]
+    fn table(self, zone: &config::Zone) -> Option<&'r Table<'r>> {
+        Some(&Zone::of(self, zone).memory.get(self.cycle())?.table)
+    }
+
+    fn abuse_table(self, zone: &config::Zone, which: AbuseTable) -> Option<&'r Table<'r>> {
+        Some(&Zone::of(self, zone).abuse_table(self.cycle(), which)?.table)
+    }
+
+    #[inline]
+    fn queue(self, zone: &config::Zone) -> Option<(&'r Queue<'r>, QueueTerms)> {
+        let queue = Zone::of(self, zone).queue.as_ref()?;
+        Some((queue.get(self.cycle())?, queue.terms))
+    }
+
+    fn with_queue<R>(
+        self,
+        zone: &config::Zone,
+        key: Option<u64>,
+        work: impl FnOnce(&mut Locked<'_, '_>) -> R,
+    ) -> Option<R> {
+        let queue = Zone::of(self, zone).queue.as_ref()?;
+        match key {
+            Some(key) => queue.change(self.cycle(), key, work),
+            None => queue.with(self.cycle(), work),
+        }
+    }
+
+    fn forgive(self, zone: &config::Zone, id: u64) {
+        let zone = Zone::of(self, zone);
+        zone.forgive(self.cycle(), id);
+        if let Some(stored) = &zone.stored {
+            // The store's own log line and metric tell of a failure.
+            let _ = stored.forgive(id, u64::MAX, drop);
+        }
+    }
+
+    #[inline]
+    fn watch(self, watch: Watch) -> Result<(), OutOfMemory> {
+        if watch.usage {
+            llm::watch(self, calls::on_bill)?;
+        }
+        for (is_wanted, interest) in [
+            (watch.headers, Interest::Filter),
+            (watch.status, Interest::Outcome),
+            (watch.leaving, Interest::End),
+            (watch.end, Interest::Logged),
+        ] {
+            if is_wanted {
+                self.observe::<Limits>(interest)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn notify(self, notice: Notice<'_, 'r>) {
+        stats::record(self, notice);
+    }
+
+    #[inline]
+    fn is_error_page(self) -> bool {
+        Request::is_error_page(self)
+    }
+
+    fn is_answered(self) -> bool {
+        Request::is_answered(self)
+    }
+
+    fn has_had_upstream(self) -> bool {
+        Request::has_had_upstream(self)
+    }
+
+    fn has_suspect_token(self) -> bool {
+        tokens::has_suspect_token(self)
+    }
+
+    fn why_missing(self, key: &'r Key) -> Option<Failure<'r>> {
+        if key.variables().next().is_some() && tokens::lacks_keys(self) {
+            return Some(Failure::NoKeys);
+        }
+        Some(Failure::Missing(key))
+    }
+
+    fn prepare_call(self) -> Result<(), OutOfMemory> {
+        llm::prepare(self)
+    }
+
+    #[inline]
+    fn overrides(self, zone: &config::Zone) -> Option<Overrides<'r>> {
+        keyval::overrides(self.cycle(), Zone::of(self, zone).overrides.as_ref())
+    }
+
+    fn is_loading_overrides(self) -> bool {
+        keyval::is_loading(self.cycle())
+    }
+
+    fn on_error(self, zone: &config::Zone) -> OnError {
+        let stored = Zone::of(self, zone).stored.as_ref();
+        stored
+            .and_then(|it| it.store.on_error)
+            .unwrap_or(OnError::Local)
+    }
+
+    fn seen_and_unsent(self, zone: &config::Zone) -> Option<(&'r Table<'r>, &'r Table<'r>)> {
+        Zone::of(self, zone).stored.as_ref()?.tables(self.cycle())
+    }
+
+    fn amend_in_store(self, claim: &Claim<'r>, cost: u64) {
+        stored::amend(self, claim, cost);
+    }
+}
+
+/// Tells the admission of what it has asked to watch.
+pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
+    let Some(ctx) = request.ctx::<Limits>() else {
+        return;
+    };
+    let admission = &ctx.admission;
+    match event {
+        ResponseEvent::Outcome(outcome) => {
+            let is_fresh = request.source() == Source::Application && !outcome.is_cached;
+            admission.on_status(request, outcome.status, is_fresh);
+        }
+        ResponseEvent::Done => admission.on_sent(request),
+        ResponseEvent::End => {
+            drop(ctx.unpark(request));
+            admission.on_client_left(request);
+        }
+        ResponseEvent::Logged => {
+            admission.on_end(request);
+            if let Some(claims) = admission.claims() {
+                calls::count_call(request, &claims, admission.is_refused());
+                super::usage::note(request, &claims, admission.is_refused());
+            }
+        }
+        _ => {}
+    }
+}
