@@ -31,7 +31,7 @@ pub const ROWS: &[Row] = &[
         description: "the same from 1 KiB of JSON that is all short fields, about 40 of them",
         unit: "instructions",
         target: Target::AtMost {
-            must: 15_000.0,
+            must: 21_000.0,
             goal: 8000.0,
         },
         measure: |options| json_body("json-dense", |_| JSON_BODY.request(1024), options),

@@ -86,9 +86,24 @@ fn json_yields_every_member_that_a_parser_might_take() {
             ),
             (r#"{"email":1.50e3}"#, &["1.50e3", "1500"]),
             (r#"{"emails":"a","user":{"email":"b"},"big":1e999}"#, &[]),
+            (
+                r#"[1e999,"\ud800",[[],{}],{"\ud800":[1],"x":"["},[{"email":"a"}]]"#,
+                &["a"],
+            ),
             ("null", &[]),
             (" \r\n", &[]),
         ],
+    );
+}
+
+#[test]
+fn a_number_may_have_any_length_and_half_a_surrogate_pair_is_refused_only_in_the_field() {
+    let long = "7".repeat(5000);
+    let body = format!(r#"{{"x":{long},"y":"\udc00","email":[{long},"a"]}}"#);
+    assert_eq!(email(JSON, body).unwrap(), [&long, "a"]);
+    assert_eq!(
+        email(JSON, r#"{"email":"\udc00"}"#),
+        Err(Unreadable::NotUtf8)
     );
 }
 

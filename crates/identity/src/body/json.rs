@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use super::{Aspect, Found, Unreadable};
 use crate::{fields::FieldName, spelling::fold_case};
 pub use tokens::{Token, tokens};
-use walk::{Step, Walk};
+use walk::Step;
 
 pub const MAX_DEPTH: usize = 128;
 
@@ -78,29 +78,14 @@ pub fn read(
     body: &[u8],
     found: &mut Found<'_>,
 ) -> Result<(), Unreadable> {
-    let text = str::from_utf8(body).map_err(|_| Unreadable::NotUtf8)?;
+    let text = checked(body)?;
     for Pointer(steps) in pointers {
-        let mut outcome = Ok(());
-        let mut at_end = |value: &str| {
-            outcome = match aspect {
-                Aspect::Length => found(length(value).to_string().as_bytes()),
-                _ => scalars(value, aspect, found),
-            };
-            outcome.is_ok()
-        };
-        if !(Walk {
-            text,
-            at_end: &mut at_end,
-        })
-        .follow(steps)
-        {
-            outcome?;
-            // serde_json names the place.
-            let fault =
-                check_depth(text).and_then(|()| Ok(serde_json::from_str::<IgnoredAny>(text)?));
-            return Err(fault
-                .err()
-                .unwrap_or(Unreadable::MalformedJson { line: 1, column: 1 }));
+        for place in walk::find(text, steps)? {
+            let value = &text[place];
+            match aspect {
+                Aspect::Length => found(length(value).to_string().as_bytes())?,
+                _ => scalars(value, aspect, found)?,
+            }
         }
     }
     Ok(())
@@ -135,7 +120,7 @@ pub fn checked(body: &[u8]) -> Result<&str, Unreadable> {
     check_depth(text).map(|()| text)
 }
 
-/// serde_json does not limit the depth of what it skips.
+/// The parsers have other limits, and serde_json has none for what it skips.
 fn check_depth(text: &str) -> Result<(), Unreadable> {
     // `[` and `{` differ in one bit. Summed as bytes, which the compiler does 16 at a time.
     let opened = |chunk: &[u8]| {
