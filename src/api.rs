@@ -54,7 +54,8 @@ impl Feature for Api {
         }
         let Some(access) = inner else { return Ok(()) };
         if conf.has_content_handler() {
-            let message = "\"limit_id_api\" needs a location of its own: another directive already answers there";
+            let message = "\"limit_id_api\" needs a location of its own: \
+                           another directive already answers there";
             return Err(Error::from(message).at(&access.place));
         }
         conf.serve_location(serve);
@@ -80,9 +81,11 @@ fn read(
             ["off", "on"].iter().position(|&known| known == word)
         })
     };
-    let (may_write, is_remote) = (is_on("write")? == Some(1), is_on("remote")? == Some(1));
+    let may_write = is_on("write")? == Some(1);
+    let is_remote = is_on("remote")? == Some(1);
     params.finish("write= or remote=")?;
-    let needs_prefix = "\"limit_id_api\" serves the paths below its location, so it needs a prefix such as /limits/";
+    let needs_prefix = "\"limit_id_api\" serves the paths below its location, \
+                        so it needs a prefix such as /limits/";
     let access = Access {
         prefix: conf.location_prefix().ok_or(needs_prefix)?.to_vec(),
         may_write,
@@ -92,9 +95,10 @@ fn read(
     main.get_or_insert_default();
     conf.main_conf_mut::<Keyvals>().is_written |= may_write;
     conf.need_upkeep();
-    location
-        .replace(access)
-        .map_or(Ok(()), |_| Err(duplicate("limit_id_api")))
+    if location.replace(access).is_some() {
+        return Err(duplicate("limit_id_api"));
+    }
+    Ok(())
 }
 
 struct Reply {

@@ -19,7 +19,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 const CONFIRMED_FOR: u64 = DAY;
-/// A store's lasts so much longer, and so is written no more often than this.
+/// A confirmation lasts so much longer in a store, so it is written no more often than this.
 const SHARED_LONGER: u64 = HOUR;
 
 pub struct Confirm;
@@ -36,11 +36,11 @@ pub struct Main {
 pub struct Location {
     /// Each with its key as it is written.
     lines: Vec<(String, Option<Variable>, Place)>,
-    rules: Vec<Rule>,
+    rules: Vec<ConfirmRule>,
 }
 
 #[derive(Clone)]
-struct Rule {
+struct ConfirmRule {
     key: Rc<Key>,
     condition: Option<Variable>,
     hasher: Rc<Hasher>,
@@ -57,8 +57,8 @@ impl Feature for Confirm {
 
     fn link(conf: &mut Conf<'_>, Main { names, keyvals }: &mut Main) -> Result<(), Error> {
         let identity = conf.main_conf::<Identity>();
-        let (keying, keys): (_, Vec<_>) =
-            (identity.keying()?, identity.keys.iter().cloned().collect());
+        let keying = identity.keying()?;
+        let keys: Vec<_> = identity.keys.iter().cloned().collect();
         for key in &keys {
             let table = conf.main_conf::<Identity>().confirmed(key).cloned();
             let share = |(name, table)| {
@@ -83,11 +83,9 @@ impl Feature for Confirm {
             .iter()
             .filter(|key| key.confirmed.is_some() && !names.contains(&key.name))
         {
-            let (name, place, fault) = (
-                &key.name,
-                &key.place,
-                "has confirm=, but no location has \"limit_id_confirm\" for it",
-            );
+            let name = &key.name;
+            let place = &key.place;
+            let fault = "has confirm=, but no location has \"limit_id_confirm\" for it";
             conf.log(
                 Level::Warn,
                 format_args!("\"${name}\" {fault}, so it ignores every credential in {place}"),
@@ -117,7 +115,7 @@ impl Feature for Confirm {
                     ))
                     .at(place)
                 })?;
-            inner.rules.push(Rule {
+            inner.rules.push(ConfirmRule {
                 key: Rc::clone(key),
                 condition: *condition,
                 hasher: identity.keying()?.hasher,
@@ -191,18 +189,19 @@ fn enter(request: Request<'_>) -> Flow {
 
 fn learn<'r>(
     request: Request<'r>,
-    Rule {
+    ConfirmRule {
         key,
         condition,
         hasher,
-    }: &'r Rule,
+    }: &'r ConfirmRule,
     is_accepted: bool,
 ) -> Option<()> {
     let table = &identity::confirmed(request.cycle(), key)?.table;
     let Ok(Ids::One(id)) = sent_ids(Caller { request, hasher }, key) else {
         return None;
     };
-    let (clock, process) = (nginx::clock(), nginx::process());
+    let clock = nginx::clock();
+    let process = nginx::process();
     let end = clock.wall + CONFIRMED_FOR;
     match table.get(id, clock) {
         Some(_) if !is_accepted => {

@@ -54,15 +54,15 @@ impl Purpose {
     }
 }
 
-/// Where one keyval is.
+/// One keyval, in shared memory or in a store.
 pub struct KeyvalZone {
     zone: String,
     purpose: Purpose,
-    /// With a store, a copy of the overrides, and for another keyval only the count of what found
-    /// no room.
+    /// The keyval itself. With a store it is a copy of the overrides, or for any other purpose only
+    /// a count of the entries that found no room.
     pub local: Shared<KeyvalLayout>,
     stored: Option<(Rc<Store>, StoredKeyval)>,
-    /// Takes the copy of confirmed credentials, in the keyval's place.
+    /// Confirmed credentials are copied into this table instead of `local`.
     table: Option<SharedTable>,
     next_sweep: Cell<u32>,
 }
@@ -105,30 +105,31 @@ impl Feature for Keyvals {
 
     fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
         let zones = cycle.main_conf::<Self>().zones.iter();
-        let keyvals =
-            zones.filter_map(|keyval_zone| Some((keyval_zone, *keyval_zone.local.get(cycle)?)));
+        let keyvals = zones.filter_map(|zone| Some((zone, *zone.local.get(cycle)?)));
         match event {
-            ProcessEvent::MasterStart => keyvals
-                .filter(|(keyval_zone, keyval)| {
-                    keyval_zone.purpose == Purpose::Overrides
+            ProcessEvent::MasterStart => {
+                for (zone, keyval) in keyvals {
+                    if zone.purpose == Purpose::Overrides
                         && keyval.is_incomplete(nginx::clock().wall)
-                })
-                .for_each(|(keyval_zone, _)| {
-                    cycle.log(
-                        Level::Error,
-                        format_args!("{}", too_small(&keyval_zone.zone)),
-                    )
-                }),
+                    {
+                        cycle.log(Level::Error, format_args!("{}", too_small(&zone.zone)));
+                    }
+                }
+            }
             ProcessEvent::WorkerStart => {
-                keyvals.for_each(|(_, keyval)| keyval.recover(nginx::process()));
+                for (_, keyval) in keyvals {
+                    keyval.recover(nginx::process());
+                }
                 copies::start(cycle);
             }
-            ProcessEvent::WorkerTick => keyvals.filter(|(_, keyval)| !keyval.is_empty()).for_each(
-                |(keyval_zone, keyval)| {
+            ProcessEvent::WorkerTick => {
+                for (zone, keyval) in keyvals.filter(|(_, keyval)| !keyval.is_empty()) {
                     let sweep = |start| keyval.sweep(start, nginx::clock().wall, nginx::process());
-                    (0..STEPS_A_TURN).for_each(|_| keyval_zone.next_sweep.update(sweep));
-                },
-            ),
+                    for _ in 0..STEPS_A_TURN {
+                        zone.next_sweep.update(sweep);
+                    }
+                }
+            }
             _ => {}
         }
     }
@@ -145,15 +146,12 @@ pub fn add_zone(
     purpose: Purpose,
     store: Option<&Rc<Store>>,
 ) -> Result<Option<Rc<KeyvalZone>>, Error> {
-    let (title, terms) = (purpose.name(), &zone.memory);
-    let (name, kind) = (
-        format!("{}/{title}", zone.name),
-        terms.kind.name_in(terms.unit),
-    );
-    let (memory_name, file) = (
-        memory::name_for(&name, kind, keying),
-        terms.state.as_ref().map(|it| format!("{it}.{title}")),
-    );
+    let title = purpose.name();
+    let terms = &zone.memory;
+    let name = format!("{}/{title}", zone.name);
+    let kind = terms.kind.name_in(terms.unit);
+    let memory_name = memory::name_for(&name, kind, keying);
+    let file = terms.state.as_ref().map(|it| format!("{it}.{title}"));
     let may_have_overrides = || {
         let is_saved = file
             .iter()
@@ -169,28 +167,21 @@ pub fn add_zone(
         Purpose::Report | Purpose::Confirmed => zone.report_size,
     };
     let Some(size) = size else { return Ok(None) };
-    let (flavor, is_copied) = (
-        2 * terms.kind as u8 + u8::from(terms.unit == Unit::Usd),
-        purpose == Purpose::Overrides,
-    );
-    let (is_here, complaint, locked) = (
-        is_copied || store.is_none(),
-        too_small(&zone.name),
-        zone.name.clone(),
-    );
+    let flavor = 2 * terms.kind as u8 + u8::from(terms.unit == Unit::Usd);
+    let is_copied = purpose == Purpose::Overrides;
+    let is_here = is_copied || store.is_none();
+    let zone_name = zone.name.clone();
     let lay_out = move |NewMemory {
                             cycle,
                             words,
                             replaced,
                         }: NewMemory<'_, '_>| {
-        let (keyval, old) = (
-            Keyval::new(words, flavor)?,
-            replaced.and_then(|words| Keyval::new(words, flavor)),
-        );
+        let keyval = Keyval::new(words, flavor)?;
+        let old = replaced.and_then(|words| Keyval::new(words, flavor));
         if old.is_some_and(|old| !old.is_available(nginx::process())) {
             cycle.log(
                 Level::Emergency,
-                format_args!("limit_id: zone \"{locked}\" cannot be resized while it is locked"),
+                format_args!("limit_id: zone \"{zone_name}\" cannot be resized while it is locked"),
             );
             return None;
         }
@@ -198,9 +189,10 @@ pub fn add_zone(
             .filter(|_| is_here)
             .is_none_or(|old| keyval.copy_from(old, nginx::clock().wall, nginx::process()));
         if is_copied && !fits {
-            cycle.log(Level::Emergency, format_args!("{complaint}"));
+            cycle.log(Level::Emergency, format_args!("{}", too_small(&zone_name)));
+            return None;
         }
-        (fits || !is_copied).then_some(())
+        Some(())
     };
     let local = conf.share::<KeyvalLayout>(
         &memory_name,
@@ -213,10 +205,9 @@ pub fn add_zone(
     let file = file.as_deref().filter(|_| is_here);
     state::declare(conf, file)?;
     state::keep(conf, file, keying, (&name, &memory_name), local.clone())?;
-    let (fleet, capacity) = (
-        keying.hasher.hash(Class::Text, b"books"),
-        (size / STORED_ENTRY_BYTES) as u64,
-    );
+    // This text is hashed into the store's keys, so it must not change.
+    let fleet = keying.hasher.hash(Class::Text, b"books");
+    let capacity = (size / STORED_ENTRY_BYTES) as u64;
     let in_store = StoredKeyval::new(
         fleet,
         &zone.name,
@@ -250,7 +241,8 @@ pub fn add_confirmed(
     store: Rc<Store>,
     table: SharedTable,
 ) -> Result<Rc<KeyvalZone>, Error> {
-    let (purpose, name) = (Purpose::Confirmed, format!("${}", key.name));
+    let purpose = Purpose::Confirmed;
+    let name = format!("${}", key.name);
     // A resized table starts its copy again, in case the smaller one has forgotten some.
     let memory_name = memory::name_for(
         &name,
@@ -267,13 +259,12 @@ pub fn add_confirmed(
         0,
         Keeping::Copied(DAY),
     );
-    let (stored, table) = (Some((store, keyval)), Some(table));
     let keyval_zone = Rc::new(KeyvalZone {
         zone: name,
         purpose,
         local,
-        stored,
-        table,
+        stored: Some((store, keyval)),
+        table: Some(table),
         next_sweep: Cell::new(0),
     });
     conf.main_conf_mut::<Keyvals>()
@@ -365,11 +356,11 @@ impl KeyvalZone {
             }
             None => swaps.iter().map(swap_here).collect(),
         };
-        swaps
-            .iter()
-            .zip(&results)
-            .filter(|(_, it)| **it == Swapped::Full)
-            .for_each(|(swap, _)| self.note_miss(&swap.new));
+        for (swap, result) in swaps.iter().zip(&results) {
+            if *result == Swapped::Full {
+                self.note_miss(&swap.new);
+            }
+        }
         Ok(results)
     }
 
@@ -393,8 +384,8 @@ impl KeyvalZone {
     ) -> Result<Entry, Unwritten> {
         self.catch_up().await?;
         for _ in 0..MAX_TRIES {
-            let ((mut found, deadline), now) =
-                (self.read(&[id], topic).await?, nginx::clock().wall);
+            let (mut found, deadline) = self.read(&[id], topic).await?;
+            let now = nginx::clock().wall;
             let old = found.pop().flatten();
             let swap = [Swap {
                 new: change(old.as_ref().filter(|entry| entry.expiry > now)),
@@ -449,7 +440,8 @@ impl KeyvalZone {
                 is_incomplete || missed == 1,
             ));
         }
-        let (mut found, mut next) = (Vec::new(), cursor as u32);
+        let mut found = Vec::new();
+        let mut next = cursor as u32;
         for _ in 0..STEPS_A_TURN {
             next = self
                 .local

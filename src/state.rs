@@ -26,11 +26,11 @@ pub struct State;
 
 #[derive(Default)]
 pub struct Main {
-    files: Vec<File>,
+    files: Vec<DeclaredFile>,
     ownership: RefCell<Ownership>,
 }
 
-struct File {
+struct DeclaredFile {
     written: String,
     /// With the links among its directories resolved.
     real_path: PathBuf,
@@ -53,7 +53,11 @@ impl Feature for State {
         match event {
             ProcessEvent::MasterStart => load(cycle),
             ProcessEvent::Upkeep => save_what_is_due(cycle),
-            ProcessEvent::MasterStop => keepers(cycle).for_each(|keeper| keeper.save()),
+            ProcessEvent::MasterStop => {
+                for keeper in keepers(cycle) {
+                    keeper.save();
+                }
+            }
             _ => {}
         }
     }
@@ -82,14 +86,14 @@ pub fn declare(conf: &mut Conf<'_>, written: Option<&str>) -> Result<(), Error> 
         )));
     }
     let real_path = real_path(&disk);
-    let is_same = |other: &&File| other.real_path.as_os_str() == real_path;
+    let is_same = |other: &&DeclaredFile| other.real_path.as_os_str() == real_path;
     if let Some(first) = conf.main_conf::<State>().files.iter().find(is_same) {
         return Err(invalid(&format!(
             "that file is already used at {},",
             first.place
         )));
     }
-    let file = File {
+    let file = DeclaredFile {
         written: written.to_owned(),
         real_path,
         disk,
@@ -134,25 +138,25 @@ pub fn keep(
             .ok()
             .map(|()| memory.words)
     })?;
-    let (file, keying) = (
-        &mut conf.main_conf_mut::<State>().files[index],
-        keying.for_state_file(),
-    );
+    let file = &mut conf.main_conf_mut::<State>().files[index];
+    let keying = keying.for_state_file();
     file.kept = Some(Kept::new(name, keying, Box::new(contents), status));
     Ok(())
 }
 
-impl File {
+impl DeclaredFile {
     fn check(&self, cycle: Cycle<'_>) -> io::Result<()> {
         let checked = make_directory(cycle, self.disk.directory())
             .and_then(|()| cycle.as_worker(|| self.disk.check()));
-        checked.inspect_err(|error| {
-            let (path, place) = (self.disk.path().display(), &self.place);
+        if let Err(error) = &checked {
+            let path = self.disk.path().display();
+            let place = &self.place;
             let message = format!(
                 "the workers' user cannot write the state file \"{path}\": {error} in {place}"
             );
             cycle.log(Level::Emergency, format_args!("{message}"));
-        })
+        }
+        checked
     }
 }
 
@@ -189,9 +193,9 @@ fn keepers(cycle: Cycle<'_>) -> impl Iterator<Item = Keeper<'_>> {
 fn save_what_is_due(cycle: Cycle<'_>) {
     let ownership = &cycle.main_conf::<State>().ownership;
     let is_asked = ownership.borrow().is_asked_for_save();
-    keepers(cycle)
-        .filter(|keeper| is_asked || keeper.is_due())
-        .for_each(|keeper| keeper.save());
+    for keeper in keepers(cycle).filter(|keeper| is_asked || keeper.is_due()) {
+        keeper.save();
+    }
     if is_asked {
         ownership.borrow().answer();
     }
@@ -199,16 +203,20 @@ fn save_what_is_due(cycle: Cycle<'_>) {
 
 /// In the master, before a configuration's workers start.
 fn load(cycle: Cycle<'_>) {
-    keepers(cycle).for_each(|keeper| keeper.ask_for_handover());
+    for keeper in keepers(cycle) {
+        keeper.ask_for_handover();
+    }
     let start = Instant::now();
     while keepers(cycle).any(|keeper| keeper.awaits_handover()) && start.elapsed() < HANDOVER {
         std::thread::sleep(HANDOVER_POLL);
     }
-    keepers(cycle).for_each(|keeper| keeper.seize());
+    for keeper in keepers(cycle) {
+        keeper.seize();
+    }
     // An upgrade can only find a random secret in a file. The others are made off the master's
     // time.
-    keepers(cycle)
-        .take(1)
-        .for_each(|keeper| keeper.save_if_missing());
+    if let Some(keeper) = keepers(cycle).next() {
+        keeper.save_if_missing();
+    }
     nginx::refresh_clock();
 }

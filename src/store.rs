@@ -77,16 +77,24 @@ impl Feature for Stores {
                     );
                 }
                 nginx::every(TICK, |cycle| {
-                    limits().iter().for_each(|limits| tick(cycle, limits))
+                    if let Ok(limits) = limits() {
+                        tick(cycle, &limits);
+                    }
                 });
             }
-            ProcessEvent::WorkerStop => limits().iter().for_each(|limits| {
-                limits.stop(EXIT_PATIENCE);
-                limits
-                    .uncarried()
-                    .for_each(|(zone, taken)| main.zones[zone].put_back(cycle, taken));
-            }),
-            ProcessEvent::MasterStart => main.moves.iter().for_each(|zone| zone.make(cycle)),
+            ProcessEvent::WorkerStop => {
+                if let Ok(limits) = limits() {
+                    limits.stop(EXIT_PATIENCE);
+                    for (zone, taken) in limits.uncarried() {
+                        main.zones[zone].put_back(cycle, taken);
+                    }
+                }
+            }
+            ProcessEvent::MasterStart => {
+                for zone in &main.moves {
+                    zone.make(cycle);
+                }
+            }
             _ => {}
         }
     }
@@ -113,17 +121,19 @@ pub fn limits() -> Result<Rc<Limits>, Failure> {
 
 fn tick(cycle: Cycle<'_>, limits: &Rc<Limits>) {
     limits.tick();
-    cycle
-        .main_conf::<Stores>()
-        .zones
-        .iter()
-        .for_each(|zone| zone.carry_some(cycle, limits));
+    for zone in &cycle.main_conf::<Stores>().zones {
+        zone.carry_some(cycle, limits);
+    }
 }
 
 fn connect(main: &Main) -> std::io::Result<Rc<Limits>> {
     let stores = main.stores.clone();
     let endpoints = stores.iter().map(|store| store.endpoint.clone()).collect();
-    let bell = Bell::install(|_| limits().iter().for_each(|limits| limits.link().deliver()))?;
+    let bell = Bell::install(|_| {
+        if let Ok(limits) = limits() {
+            limits.link().deliver();
+        }
+    })?;
     let link = without_signals(|| {
         Link::start(
             endpoints,
@@ -131,7 +141,11 @@ fn connect(main: &Main) -> std::io::Result<Rc<Limits>> {
             move |index, event| stores[index].health.note(&stores[index].name, event),
         )
     })?;
-    let flush_soon = nginx::at_end_of_turn(|_| limits().iter().for_each(Limits::flush));
+    let flush_soon = nginx::at_end_of_turn(|_| {
+        if let Ok(limits) = limits() {
+            limits.flush();
+        }
+    });
     Limits::new(
         link,
         main.zones.iter().map(|zone| zone.config.clone()).collect(),

@@ -56,11 +56,10 @@ pub fn spawn(future: impl Future<Output = ()> + 'static) {
 pub async fn reply<T: 'static>(
     ask: impl FnOnce(Box<dyn FnOnce(Result<T, Failure>)>) -> Result<(), Failure>,
 ) -> Result<T, Failure> {
-    let (task, place) = (
-        RUNNING.with_borrow(Clone::clone).ok_or(Failure::Down)?,
-        Rc::new(Cell::new(None)),
-    );
-    let (filled, owner) = (Rc::clone(&place), Rc::downgrade(&task));
+    let task = RUNNING.with_borrow(Clone::clone).ok_or(Failure::Down)?;
+    let place = Rc::new(Cell::new(None));
+    let filled = Rc::clone(&place);
+    let owner = Rc::downgrade(&task);
     ask(Box::new(move |reply| {
         filled.set(Some(reply));
         task.awaits_reply.set(false);
@@ -70,9 +69,9 @@ pub async fn reply<T: 'static>(
     }))?;
     poll_fn(|_| {
         let reply = place.take();
-        owner
-            .upgrade()
-            .inspect(|task| task.awaits_reply.set(reply.is_none()));
+        if let Some(task) = owner.upgrade() {
+            task.awaits_reply.set(reply.is_none());
+        }
         reply.map_or(Poll::Pending, Poll::Ready)
     })
     .await

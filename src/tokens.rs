@@ -32,14 +32,14 @@ pub struct Main {
     remotes: Vec<Remote>,
     issuers: Rc<[Issuer]>,
     /// In the order of their first lines.
-    places: Vec<Place>,
+    places: Vec<TokenSource>,
     /// By [`TokenError`].
     errors: Option<Shared<[Word]>>,
     quiet_until: [Cell<u64>; TokenError::NAMES.len()],
 }
 
 /// Where a request may have a token.
-struct Place {
+struct TokenSource {
     /// `None` for the Authorization header.
     variable: Option<Variable>,
     verifier: Verifier,
@@ -57,9 +57,9 @@ impl Feature for Tokens {
         Context::Http,
         |conf, main, (), words| {
             let line = JwtDirective::read(conf, words, main.lines.first())?;
-            line.warnings.iter().for_each(|warning| {
+            for warning in &line.warnings {
                 conf.log(Level::Warn, format_args!("{warning} in {}", conf.place()))
-            });
+            }
             remote::add(conf, &mut main.remotes, &line, main.lines.len())?;
             main.lines.push(line);
             Ok(())
@@ -112,16 +112,19 @@ impl Feature for Tokens {
     fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
         let main = cycle.main_conf::<Self>();
         match event {
-            ProcessEvent::MasterStart => main
-                .remotes
-                .iter()
-                .for_each(|remote| remote.make_due(cycle)),
+            ProcessEvent::MasterStart => {
+                for remote in &main.remotes {
+                    remote.make_due(cycle);
+                }
+            }
             ProcessEvent::WorkerStart if !main.remotes.is_empty() => {
                 tick(cycle);
                 nginx::every(TICK_MILLISECONDS, tick);
             }
             ProcessEvent::WorkerStop => {
-                main.remotes.iter().for_each(|remote| remote.give_up(cycle))
+                for remote in &main.remotes {
+                    remote.give_up(cycle);
+                }
             }
             _ => {}
         }
@@ -162,7 +165,7 @@ impl Main {
                     .filter(|&index| variables[index] == variable)
                     .collect();
                 let verifier = Verifier::new(Rc::clone(&self.issuers), own, Rc::clone(&wanted));
-                self.places.push(Place {
+                self.places.push(TokenSource {
                     variable,
                     verifier,
                     hasher: Rc::clone(&hasher),
@@ -178,19 +181,18 @@ fn tick(cycle: Cycle<'_>) {
     let main = cycle.main_conf::<Tokens>();
     for remote in &main.remotes {
         if let Some(keys) = remote.tend(cycle) {
-            remote
-                .lines
-                .iter()
-                .for_each(|&line| _ = main.issuers[line].keys.replace(Some(Rc::clone(&keys))));
-            main.places
-                .iter()
-                .for_each(|place| place.verifier.forget_tokens());
+            for &line in &remote.lines {
+                main.issuers[line].keys.replace(Some(Rc::clone(&keys)));
+            }
+            for place in &main.places {
+                place.verifier.forget_tokens();
+            }
         }
     }
 }
 
-impl Place {
-    /// With its id. It keeps its scheme, which a cached token need not have read.
+impl TokenSource {
+    /// The token's id and text. The scheme stays on, so that a cached token needs no parsing.
     #[inline]
     fn token<'r>(&self, request: Request<'r>) -> Option<(u64, &'r [u8])> {
         let written = self.variable.map_or_else(
@@ -233,13 +235,19 @@ fn read<'r, R>(
             Err(rejection) => closest = closest.max(meant_as_token(request, place, rejection)),
         }
     }
-    closest.and_then(|rejection| note(request, rejection));
+    if let Some(rejection) = closest {
+        note(request, rejection);
+    }
     None
 }
 
 /// A password or a signature is no broken token.
 #[cold]
-fn meant_as_token(request: Request<'_>, place: &Place, rejection: Rejection) -> Option<Rejection> {
+fn meant_as_token(
+    request: Request<'_>,
+    place: &TokenSource,
+    rejection: Rejection,
+) -> Option<Rejection> {
     let is_bearer = |header: &[u8]| {
         header
             .get(..6)
@@ -252,7 +260,8 @@ fn meant_as_token(request: Request<'_>, place: &Place, rejection: Rejection) -> 
 
 #[cold]
 fn note(request: Request<'_>, (error, line): Rejection) -> Option<()> {
-    let (main, now) = (request.main_conf::<Tokens>(), nginx::clock().steady);
+    let main = request.main_conf::<Tokens>();
+    let now = nginx::clock().steady;
     request.ctx_or_new::<Tokens>().ok()?.set(Some(error));
     main.errors
         .as_ref()?
@@ -266,10 +275,9 @@ fn note(request: Request<'_>, (error, line): Rejection) -> Option<()> {
                 .iter()
                 .any(|&it| main.issuers[it].name == main.issuers[line].name)
         };
-        main.remotes
-            .iter()
-            .filter(is_its)
-            .for_each(|remote| remote.look_for_new_keys(request.cycle()));
+        for remote in main.remotes.iter().filter(is_its) {
+            remote.look_for_new_keys(request.cycle());
+        }
     }
     if now >= main.quiet_until[error as usize].get() {
         main.quiet_until[error as usize].set(now + MINUTE);
@@ -317,7 +325,7 @@ pub fn has_suspect_token(request: Request<'_>) -> bool {
         .main_conf::<Tokens>()
         .places
         .iter()
-        .any(|place @ Place { verifier, .. }| {
+        .any(|place @ TokenSource { verifier, .. }| {
             verifier.has_just_met_bad_token(nginx::clock().wall)
                 && place
                     .token(request)

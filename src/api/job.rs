@@ -8,15 +8,15 @@ use limit_id_limiter::clock::MINUTE;
 use std::cell::Cell;
 use std::rc::Rc;
 
-pub struct Job(Rc<Task>, Rc<Outcome>);
+pub struct Job(Rc<Task>, Rc<JobResult>);
 
 pub type Awaited<'r> = Cell<Option<&'r Job>>;
 
 #[derive(Default)]
-struct Outcome(Cell<Option<Result<Reply, Stop>>>);
+struct JobResult(Cell<Option<Result<Reply, Stop>>>);
 
 /// A write goes on when its client leaves, and is logged all the same.
-impl Drop for Outcome {
+impl Drop for JobResult {
     fn drop(&mut self) {
         if let Some(Ok(Reply {
             log: Some((deed, label)),
@@ -35,7 +35,8 @@ pub(super) fn start(
     request: Request<'_>,
     work: impl Future<Output = Result<Reply, Stop>> + 'static,
 ) -> Result<Reply, Stop> {
-    let (outcome, waker) = (Rc::<Outcome>::default(), request.waker()?);
+    let outcome = Rc::<JobResult>::default();
+    let waker = request.waker()?;
     let place = Rc::clone(&outcome);
     let task = Task::new(async move { place.0.set(Some(work.await)) }, move || {
         waker.wake()
@@ -60,7 +61,9 @@ impl Job {
                 0
             })));
         };
-        request.ctx::<Api>().inspect(|awaited| awaited.set(None));
+        if let Some(awaited) = request.ctx::<Api>() {
+            awaited.set(None);
+        }
         if let Ok(Reply {
             log: Some((deed, label)),
             ..

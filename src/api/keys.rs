@@ -48,7 +48,8 @@ pub(super) async fn look_up(zone: Rc<Zone>, candidates: Vec<Candidate>) -> Resul
 
 /// Leaves out a zone with a constant KEY, which counts no value.
 pub(super) async fn look_up_everywhere(zones: Vec<Rc<Zone>>, text: Vec<u8>) -> Result<Reply, Stop> {
-    let (mut found, mut unreachable) = (Vec::new(), Vec::new());
+    let mut found = Vec::new();
+    let mut unreachable = Vec::new();
     for zone in zones
         .iter()
         .filter(|zone| !matches!(zone.config.counted, Counted::Constant(_)))
@@ -75,24 +76,18 @@ pub(super) async fn look_up_everywhere(zones: Vec<Rc<Zone>>, text: Vec<u8>) -> R
         standings.retain(|it| {
             !is_user || it.candidate.class != Some(Class::Sent) || known.contains(&it.candidate.id)
         });
-        standings
-            .iter_mut()
-            .for_each(|it| it.candidate.is_guess &= !known.contains(&it.candidate.id));
+        for it in standings.iter_mut() {
+            it.candidate.is_guess &= !known.contains(&it.candidate.id);
+        }
         let surest = standings
             .iter()
             .position(|it| known.contains(&it.candidate.id));
-        let surest = surest.or_else(|| {
-            standings
-                .first()
-                .is_some_and(|it| it.candidate.is_sure)
-                .then_some(0)
-        });
-        keys.extend(
-            surest
-                .map_or(&standings[..], |it| &standings[it..=it])
-                .iter()
-                .map(|it| it.to_json(zone)),
-        );
+        let shown = match surest {
+            Some(index) => &standings[index..=index],
+            None if standings.first().is_some_and(|it| it.candidate.is_sure) => &standings[..1],
+            None => standings,
+        };
+        keys.extend(shown.iter().map(|it| it.to_json(zone)));
     }
     Ok(json!({"keys": keys, "unreachable": unreachable}).into())
 }
@@ -150,19 +145,18 @@ pub fn override_json(entry: &keyval::Entry, unit: Unit) -> Option<Value> {
         note,
         ..
     } = entry.read()?;
-    let (burst, ends_at) = (
-        burst.map(|it| report::amount(it, unit)),
-        date_of(entry.expiry),
-    );
-    Some(
-        json!({"limit": limit, "burst": burst, "note": note, "set_at": date(set_at), "ends_at": ends_at}),
-    )
+    Some(json!({
+        "limit": limit,
+        "burst": burst.map(|it| report::amount(it, unit)),
+        "note": note,
+        "set_at": date(set_at),
+        "ends_at": date_of(entry.expiry),
+    }))
 }
 
 pub fn ban_json(entry: &keyval::Entry) -> Option<Value> {
-    Some(
-        json!({"ends_at": date_of(entry.expiry), "dry_run": entry.read::<BanNote<'_>>()?.is_dry_run}),
-    )
+    let note = entry.read::<BanNote<'_>>()?;
+    Some(json!({"ends_at": date_of(entry.expiry), "dry_run": note.is_dry_run}))
 }
 
 impl Standing {
@@ -229,7 +223,8 @@ impl Standing {
 
     /// The best that is known for it, also where it was asked for by its hash.
     pub fn label(&self, zone: &Zone) -> String {
-        let (asked, id) = (self.candidate.label(self.is_known()), self.candidate.id);
+        let asked = self.candidate.label(self.is_known());
+        let id = self.candidate.id;
         let of_override = self
             .given
             .replacement
@@ -313,11 +308,14 @@ impl Standing {
     }
 
     pub fn to_json(&self, zone: &Zone) -> Value {
-        let (config, clock, unit) = (&*zone.config, nginx::clock(), zone.config.unit());
+        let config = &*zone.config;
+        let clock = nginx::clock();
+        let unit = zone.config.unit();
         let spending = Spending::of(self.counter, clock);
         let remaining = self
             .quota(config)
             .map(|quota| (quota.limit + self.given.credit).saturating_sub(spending.spent));
+        let replacement = self.given.replacement.as_ref();
         let mut json = spending.to_json(unit, clock);
         let more = json!({
             "zone": config.name,
@@ -329,7 +327,7 @@ impl Standing {
             "limit": self.limit(config).unwrap_or_else(|| config.written_limit.clone()),
             "remaining": remaining.map(|it| report::amount(it, unit)),
             "credit": report::amount(self.given.credit, unit),
-            "override": self.given.replacement.as_ref().and_then(|entry| override_json(entry, unit)),
+            "override": replacement.and_then(|entry| override_json(entry, unit)),
             "ban": self.ban.as_ref().and_then(ban_json),
             "confirmed": self.is_confirmed(config),
         });

@@ -13,27 +13,20 @@ use serde_json::{Value, json};
 use std::rc::Rc;
 
 pub(super) async fn keys(query: Query, zone: Rc<Zone>) -> Result<Reply, Stop> {
-    match (
-        &zone.reporter,
-        zone.config.memory.slides && query.is_previous,
-    ) {
-        (None, _) => Err(Stop::problem(
+    if zone.reporter.is_none() {
+        return Err(Stop::problem(
             409,
             "Only a quota zone with report_size= lists its keys.",
-        )),
-        (_, true) => Err(Stop::problem(409, "A sliding window has no previous one.")),
-        _ => {
-            page(
-                Keys {
-                    min: query.min,
-                    is_previous: query.is_previous,
-                },
-                vec![zone],
-                query,
-            )
-            .await
-        }
+        ));
     }
+    if zone.config.memory.slides && query.is_previous {
+        return Err(Stop::problem(409, "A sliding window has no previous one."));
+    }
+    let keys = Keys {
+        min: query.min,
+        is_previous: query.is_previous,
+    };
+    page(keys, vec![zone], query).await
 }
 
 pub(super) async fn overrides(zones: Vec<Rc<Zone>>, query: Query) -> Result<Reply, Stop> {
@@ -50,27 +43,27 @@ struct Keys {
 }
 
 impl Keys {
-    /// The current one is under what the key has been given since its last request, and says
-    /// whether that is a block.
+    /// The window to list, and whether the key is blocked. The current window shows overrides and
+    /// credit that came after the key's last request.
     fn window(&self, zone: &Zone, entry: &Entry) -> Option<(Spell, bool)> {
-        let (usage, clock) = (entry.read::<KeyUsage<'_>>()?, nginx::clock());
+        let usage = entry.read::<KeyUsage<'_>>()?;
+        let clock = nginx::clock();
         if self.is_previous {
             return Some((
                 usage.previous(zone.config.allowance.calendar()?, clock.wall)?,
                 false,
             ));
         }
-        let (mut spell, given) = (usage.current(clock.wall)?, given(zone, entry.id));
+        let mut spell = usage.current(clock.wall)?;
+        let given = given(zone, entry.id);
         let quota = match given.replacement() {
             Some(replacement) if replacement.limit == OFF => Some(None),
             Some(replacement) => quota_of(&zone.config, replacement).map(Some),
             None => zone.config.allowance.fixed_quota().map(Some),
         };
         if let Some(quota) = quota {
-            (spell.limit, spell.period) = (
-                quota.map(|it| it.limit),
-                quota.map_or(spell.period, |it| it.period()),
-            );
+            spell.limit = quota.map(|it| it.limit);
+            spell.period = quota.map_or(spell.period, |it| it.period());
         }
         if zone.config.memory.slides && zone.stored.is_none() {
             spell.count = Spending::of(
@@ -117,7 +110,8 @@ impl List for Keys {
     }
 
     fn row<'e>(&self, zone: &Zone, entry: &'e Entry, count: u64) -> Option<(&'e str, Value)> {
-        let ((spell, is_blocked), unit) = (self.window(zone, entry)?, zone.config.unit());
+        let (spell, is_blocked) = self.window(zone, entry)?;
+        let unit = zone.config.unit();
         let limit = match spell.limit {
             _ if is_blocked => BLOCKED.to_owned(),
             Some(_) => spell.quota(zone.config.allowance.calendar()?).written(unit),

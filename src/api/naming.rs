@@ -78,17 +78,17 @@ pub fn of_label(zone: &Zone, label: &[u8]) -> Vec<Candidate> {
 pub fn of_text(zone: &Zone, text: &[u8]) -> Vec<Candidate> {
     let mut found = of_label(zone, text);
     found.extend(of_address(zone, text));
-    found
-        .iter_mut()
-        .for_each(|candidate| candidate.is_sure = true);
+    for candidate in &mut found {
+        candidate.is_sure = true;
+    }
     match zone.counted {
         Counted::Constant(id) => found.push(Candidate::hashed(id, None)),
         Counted::Text(..) => found.push(Candidate::of(zone, Class::Text, text)),
         Counted::Key(ref key) => {
             if key.has_sent_source() {
-                found
-                    .iter_mut()
-                    .for_each(|labelled| labelled.is_guess = text.starts_with(b"user:"));
+                for labelled in &mut found {
+                    labelled.is_guess = text.starts_with(b"user:");
+                }
             }
             for source in &key.sources {
                 match source {

@@ -18,7 +18,7 @@ const MAX_ROWS: usize = 10_000;
 const ROWS_A_TURN: usize = 200;
 
 /// What a list is sorted by, then the zone's index and the id.
-type Place = (Reverse<u64>, usize, u64);
+type Position = (Reverse<u64>, usize, u64);
 
 #[derive(Default)]
 pub struct Query {
@@ -26,7 +26,7 @@ pub struct Query {
     pub is_previous: bool,
     is_csv: bool,
     limit: Option<usize>,
-    after: Option<Place>,
+    after: Option<Position>,
     /// All but the cursor.
     kept: String,
 }
@@ -47,10 +47,8 @@ pub trait List {
 impl Query {
     /// `own` are the parameters that not every list has.
     pub(super) fn read(text: &[u8], own: &[&str]) -> Result<Self, Stop> {
-        let (mut query, mut kept) = (
-            Self::default(),
-            form_urlencoded::Serializer::new(String::new()),
-        );
+        let mut query = Self::default();
+        let mut kept = form_urlencoded::Serializer::new(String::new());
         let known = [own, &["format", "limit", "cursor"]].concat();
         for (name, value) in form_urlencoded::parse(text) {
             let choice = |words: [&str; 2]| {
@@ -112,7 +110,7 @@ impl Query {
     }
 }
 
-fn read_cursor(text: &str) -> Option<Place> {
+fn read_cursor(text: &str) -> Option<Position> {
     let numbers: Vec<_> = text
         .split('-')
         .map(|it| u64::from_str_radix(it, 16).ok())
@@ -137,10 +135,13 @@ pub(super) async fn page<L: List>(
         .limit
         .unwrap_or(if query.is_csv { MAX_ROWS } else { USUAL_ROWS });
     let (mut first, is_incomplete) = first_entries(&list, &zones, query.after, limit + 1).await?;
-    let last = (first.len() > limit)
-        .then(|| first.pop_last().and(first.last_key_value()))
-        .flatten();
-    let cursor = last.map(|((Reverse(rank), zone, id), _)| format!("{rank:x}-{zone:x}-{id:x}"));
+    let mut cursor = None;
+    if first.len() > limit {
+        first.pop_last();
+        cursor = first
+            .last_key_value()
+            .map(|((Reverse(rank), zone, id), _)| format!("{rank:x}-{zone:x}-{id:x}"));
+    }
     let columns = [&["zone", "label", "id"], L::COLUMNS].concat();
     let mut rows = if query.is_csv {
         columns.join(",") + "\r\n"
@@ -160,28 +161,23 @@ pub(super) async fn page<L: List>(
             &mut row,
             json!({"zone": zones[zone].config.name, "label": label, "id": id_text(id)}),
         );
-        rows += &match query.is_csv {
-            true => {
-                columns
-                    .iter()
-                    .map(|&name| cell(&row[name]))
-                    .collect::<Vec<_>>()
-                    .join(",")
-                    + "\r\n"
-            }
-            false => format!("{}{row}", if rows.is_empty() { "" } else { "," }),
-        };
+        if query.is_csv {
+            let cells: Vec<_> = columns.iter().map(|&name| cell(&row[name])).collect();
+            rows += &(cells.join(",") + "\r\n");
+        } else {
+            rows += &format!("{}{row}", if rows.is_empty() { "" } else { "," });
+        }
         if count % ROWS_A_TURN == 0 {
             task::next_turn().await;
         }
     }
-    let next = cursor
-        .as_ref()
-        .map(|cursor| ("Link", format!("<?{}{cursor}>; rel=\"next\"", query.kept)));
-    let headers = next
-        .into_iter()
-        .chain(is_incomplete.then(|| ("X-Incomplete", "true".to_owned())))
-        .collect();
+    let mut headers = Vec::new();
+    if let Some(cursor) = &cursor {
+        headers.push(("Link", format!("<?{}{cursor}>; rel=\"next\"", query.kept)));
+    }
+    if is_incomplete {
+        headers.push(("X-Incomplete", "true".to_owned()));
+    }
     if query.is_csv {
         return Ok(Reply {
             headers,
@@ -203,38 +199,38 @@ pub(super) async fn page<L: List>(
 async fn first_entries<L: List>(
     list: &L,
     zones: &[Rc<Zone>],
-    after: Option<Place>,
+    after: Option<Position>,
     count: usize,
-) -> Result<(BTreeMap<Place, Entry>, bool), Stop> {
-    let (mut first, mut is_incomplete) = (BTreeMap::new(), false);
+) -> Result<(BTreeMap<Position, Entry>, bool), Stop> {
+    let mut first = BTreeMap::new();
+    let mut is_incomplete = false;
     for (index, zone) in zones.iter().enumerate() {
         let mut cursor = Some(0);
         while let Some((keyval_zone, start)) = L::keyval_zone(zone).zip(cursor) {
-            let ((entries, next, lacks_some), now) = (
-                keyval_zone.scan(start).await.map_err(|_| is_down(zone))?,
-                nginx::clock().wall,
-            );
+            let (entries, next, lacks_some) =
+                keyval_zone.scan(start).await.map_err(|_| is_down(zone))?;
+            let now = nginx::clock().wall;
             for entry in entries.into_iter().filter(|entry| entry.expiry > now) {
-                let Some(place) = list
+                let Some(position) = list
                     .rank(zone, &entry)
                     .map(|rank| (Reverse(rank), index, entry.id))
                 else {
                     continue;
                 };
-                if Some(place) > after
+                if Some(position) > after
                     && (first.len() < count
                         || first
                             .last_key_value()
-                            .is_some_and(|(last, _)| place < *last))
+                            .is_some_and(|(last, _)| position < *last))
                 {
-                    first.insert(place, entry);
-                    (first.len() > count).then(|| first.pop_last());
+                    first.insert(position, entry);
+                    if first.len() > count {
+                        first.pop_last();
+                    }
                 }
             }
-            (cursor, is_incomplete) = (
-                Some(next).filter(|&next| next != 0),
-                is_incomplete || lacks_some,
-            );
+            cursor = Some(next).filter(|&next| next != 0);
+            is_incomplete |= lacks_some;
             task::next_turn().await;
         }
     }

@@ -26,8 +26,9 @@ const PAGE: &str = concat!(
     include_str!("page/main.js"),
     "</script>\n",
 );
-const ROUTES: &str = "/, /metrics, /lookup, /overrides, /bans, /zones, /zones/NAME, /zones/NAME/lookup, /zones/NAME/keys, \
-    and /zones/NAME/keys/LABEL, alone or with /override or /credit";
+const ROUTES: &str = "/, /metrics, /lookup, /overrides, /bans, /zones, /zones/NAME, \
+                      /zones/NAME/lookup, /zones/NAME/keys, \
+                      and /zones/NAME/keys/LABEL, alone or with /override or /credit";
 const MAX_BODY: usize = 64 << 10;
 
 pub(super) fn route(request: Request<'_>) -> Result<Reply, Stop> {
@@ -41,7 +42,8 @@ pub(super) fn route(request: Request<'_>) -> Result<Reply, Stop> {
         .ok_or_else(not_found)?
         .splitn(5, |&byte| byte == b'/')
         .collect();
-    let (cycle, reading) = (request.cycle(), || allow(request, "GET, HEAD"));
+    let cycle = request.cycle();
+    let reading = || allow(request, "GET, HEAD");
     let zones = || {
         request
             .main_conf::<Limits>()
@@ -74,22 +76,16 @@ pub(super) fn route(request: Request<'_>) -> Result<Reply, Stop> {
             reading().and_then(|()| Ok(zone(request, name)?.report(cycle).to_json().into()))
         }
         [b"", b"zones", name, b"lookup"] => {
-            let (zone, text) = (
-                allow(request, "POST").and_then(|()| zone(request, name))?,
-                value()?,
-            );
-            let candidates =
-                Some(naming::of_text(&zone.config, &text)).filter(|found| !found.is_empty());
-            let not_counted = || {
-                Stop::problem(
+            let zone = allow(request, "POST").and_then(|()| zone(request, name))?;
+            let text = value()?;
+            let candidates = naming::of_text(&zone.config, &text);
+            if candidates.is_empty() {
+                return Err(Stop::problem(
                     400,
                     "The body is not an address or other value that this zone's key counts.",
-                )
-            };
-            job::start(
-                request,
-                keys::look_up(zone, candidates.ok_or_else(not_counted)?),
-            )
+                ));
+            }
+            job::start(request, keys::look_up(zone, candidates))
         }
         [b"", b"zones", name, b"keys"] | [b"", b"zones", name, b"keys", b""] => job::start(
             request,
@@ -123,7 +119,8 @@ fn route_key(
     )?;
     let zone = zone(request, name)?;
     let candidates = naming::of_label(&zone.config, &rest[..rest.len() - action.len()]);
-    let (method, invalid) = (request.method_name(), |why| Stop::problem(400, why));
+    let method = request.method_name();
+    let invalid = |why| Stop::problem(400, why);
     if !access.may_write && !matches!(method, b"GET" | b"HEAD") {
         return Err(Stop::problem(
             403,
@@ -132,7 +129,9 @@ fn route_key(
     }
     if candidates.is_empty() {
         return Err(invalid(
-            "That is no user:, ip: or hash: label of this zone. POST a raw value to /zones/NAME/lookup.".into(),
+            "That is no user:, ip: or hash: label of this zone. \
+             POST a raw value to /zones/NAME/lookup."
+                .into(),
         ));
     }
     let write = match (method, action) {
@@ -175,23 +174,20 @@ fn zone(request: Request<'_>, name: &[u8]) -> Result<Rc<Zone>, Stop> {
 
 /// nginx merges slashes even if they were escaped, and a user's name may be a URL.
 fn exact_rest<'r>(request: Request<'r>, zone: &[u8]) -> Result<Option<&'r [u8]>, OutOfMemory> {
-    let (path, before) = (
-        request.decoded_original_path()?,
-        [b"/zones/", zone, b"/keys/"].concat(),
-    );
+    let path = request.decoded_original_path()?;
+    let before = [b"/zones/", zone, b"/keys/"].concat();
     Ok(memchr::memmem::find(path, &before).map(|start| &path[start + before.len()..]))
 }
 
 fn read_value(request: Request<'_>) -> Result<Vec<u8>, Stop> {
-    let is_empty = || {
-        Stop::problem(
+    let text = read_text(request)?;
+    if text.is_empty() {
+        return Err(Stop::problem(
             400,
             "The body is empty. Send a credential, an address or a label in it.",
-        )
-    };
-    Some(read_text(request)?)
-        .filter(|text| !text.is_empty())
-        .ok_or_else(is_empty)
+        ));
+    }
+    Ok(text)
 }
 
 /// Without a byte-order mark, or white space around it.

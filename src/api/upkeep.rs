@@ -32,17 +32,19 @@ impl Schedule {
             .iter()
             .filter_map(|key| identity::confirmed(cycle, key));
         let turn = self.turn.replace(self.turn.get().wrapping_add(1));
-        zones
-            .clone()
-            .chain(confirmed)
-            .for_each(|memory| sweep(&memory.table, turn));
+        for memory in zones.clone().chain(confirmed) {
+            sweep(&memory.table, turn);
+        }
 
-        let (now, due) = (nginx::clock().steady, self.next_fade.get());
+        let now = nginx::clock().steady;
+        let due = self.next_fade.get();
         if due.is_none_or(|due| now >= due) {
             self.next_fade.set(Some(now + MINUTE));
         }
         if due.is_some_and(|due| now >= due) {
-            zones.for_each(|memory| memory.most_refused.fade());
+            for memory in zones {
+                memory.most_refused.fade();
+            }
         }
     }
 }

@@ -20,8 +20,8 @@ use std::rc::Rc;
 
 const NOT_KEPT: &str =
     "A restart of nginx will end this, because the zone has neither state= nor store=.";
-const ENDS_SOONER: &str =
-    "This limit's window ends sooner than the key's own, and what the key has spent ends with it.";
+const ENDS_SOONER: &str = "This limit's window ends sooner than the key's own, \
+                           and what the key has spent ends with it.";
 const STILL_BANNED: &str = "The key's ban stands until it ends or is forgiven.";
 
 /// Each has its note.
@@ -37,7 +37,8 @@ pub(super) async fn apply(
     candidates: Vec<Candidate>,
     write: Write,
 ) -> Result<Reply, Stop> {
-    let (config, kind) = (&*zone.config, zone.config.allowance.kind());
+    let config = &*zone.config;
+    let kind = zone.config.allowance.kind();
     let (deed, note) = match &write {
         Write::Forgive(_) if kind == Kind::Concurrency => {
             return Err(Stop::problem(
@@ -97,10 +98,8 @@ pub(super) async fn apply(
             .filter_map(|&(holds, text)| holds.then_some(text))
             .collect::<Vec<_>>()
             .join(" ");
-        (json["survives_restart"], json["warning"]) = (
-            is_kept.into(),
-            Some(warning).filter(|it| !it.is_empty()).into(),
-        );
+        json["survives_restart"] = is_kept.into();
+        json["warning"] = Some(warning).filter(|it| !it.is_empty()).into();
     }
     // `Escaped` cuts a long text short.
     let note: String = note
@@ -149,7 +148,9 @@ async fn forgive(zone: &Zone, standing: &mut Standing) -> Result<(), Unwritten> 
     }
     with_cycle(|cycle| zone.forgive(cycle, id));
     standing.counter = None;
-    if let Some(bans) = zone.bans.as_ref().filter(|_| standing.ban.take().is_some()) {
+    if let Some(bans) = &zone.bans
+        && standing.ban.take().is_some()
+    {
         // The ban is lifted, whether or not the list learns of it.
         let _ = bans
             .update(id, BanNote::TOPIC, |_| Entry::removal(id, BanNote::TOPIC))
@@ -161,7 +162,7 @@ async fn forgive(zone: &Zone, standing: &mut Standing) -> Result<(), Unwritten> 
     Ok(())
 }
 
-fn keyval_zone(zone: &Zone) -> Result<&Rc<KeyvalZone>, Unwritten> {
+fn overrides(zone: &Zone) -> Result<&Rc<KeyvalZone>, Unwritten> {
     zone.overrides.as_ref().ok_or(Unwritten::NoRoom)
 }
 
@@ -170,18 +171,11 @@ async fn set_override(
     standing: &mut Standing,
     new: Option<(&NewOverride, &str)>,
 ) -> Result<(), Unwritten> {
-    let (id, now) = (standing.candidate.id, nginx::clock().wall);
-    let entry = new.map_or(
-        Entry::removal(id, Override::TOPIC),
-        |(
-            NewOverride {
-                limit,
-                burst,
-                ttl,
-                note,
-            },
-            label,
-        )| {
+    let id = standing.candidate.id;
+    let now = nginx::clock().wall;
+    let entry = match new {
+        None => Entry::removal(id, Override::TOPIC),
+        Some((new, label)) => {
             let label = if label.len() > MAX_LABEL || label.starts_with("hash:") {
                 ""
             } else {
@@ -189,17 +183,17 @@ async fn set_override(
             };
             let replacement = Override {
                 terms: Replacement {
-                    limit,
-                    burst: *burst,
+                    limit: &new.limit,
+                    burst: new.burst,
                 },
                 set_at: now / SECOND,
                 label,
-                note,
+                note: &new.note,
             };
-            Entry::new(id, ttl.map_or(NEVER, |ttl| now + ttl), &replacement)
-        },
-    );
-    let entry = keyval_zone(zone)?
+            Entry::new(id, new.ttl.map_or(NEVER, |ttl| now + ttl), &replacement)
+        }
+    };
+    let entry = overrides(zone)?
         .update(id, Override::TOPIC, |_| entry.clone())
         .await?;
     standing.given.replacement = new.map(|_| entry);
@@ -217,14 +211,15 @@ async fn credit(
         Entry::new(id, end, &Credit((credit_in(old) + amount).min(MAX_COUNT)))
     };
     standing.given.credit = credit_in(Some(
-        &keyval_zone(zone)?.update(id, Credit::TOPIC, add).await?,
+        &overrides(zone)?.update(id, Credit::TOPIC, add).await?,
     ));
     Ok(())
 }
 
 /// Of the window that a request would now fall in.
 fn end_of_window(zone: &Zone, standing: &Standing) -> Result<u64, Stop> {
-    let (quota, slides) = (standing.quota(&zone.config), zone.config.memory.slides);
+    let quota = standing.quota(&zone.config);
+    let slides = zone.config.memory.slides;
     let end_of = |quota: Quota<'_>| {
         if slides { quota.sliding() } else { quota }
             .window_at(nginx::clock().wall)
@@ -246,7 +241,8 @@ fn end_of_window(zone: &Zone, standing: &Standing) -> Result<u64, Stop> {
         (_, Some(quota), _) => Ok(end_of(quota)),
         _ => Err(Stop::problem(
             409,
-            "The key has no open window, and only a request would tell its plan. Set an override, or try again after one.",
+            "The key has no open window, and only a request would tell its plan. \
+             Set an override, or try again after one.",
         )),
     }
 }

@@ -53,7 +53,8 @@ impl Location {
         if conf.is_part_of_location() {
             self.clone_from(outer);
         } else if !self.is_turned_off && self.zone_name.is_none() {
-            (self.zone_name, self.is_required) = (outer.zone_name.clone(), outer.is_required);
+            self.zone_name = outer.zone_name.clone();
+            self.is_required = outer.is_required;
         }
         self.zone = main
             .zones
@@ -95,7 +96,8 @@ pub fn read_zone(
         &format!("a size up to {}m", MAX_BODY_BYTES >> 20),
         |text| units::size(text).filter(|&size| size <= MAX_BODY_BYTES),
     )?;
-    let (state, store) = (params.take("state")?, params.take("store")?);
+    let state = params.take("state")?;
+    let store = params.take("store")?;
     params.finish("ttl=, lock_timeout=, max_response=, per_key=, state= or store=")?;
 
     if let Some(first) = main.lines.iter().find(|other| other.name == name) {
@@ -108,11 +110,9 @@ pub fn read_zone(
     let [state, store] =
         [state, store].map(|param| param.map(|param: Param<'_>| param.value.to_owned()));
     state::declare(conf, state.as_deref())?;
-    let (key, name, max_response) = (
-        key.to_owned(),
-        name.to_owned(),
-        max_response.unwrap_or(DEFAULT_MAX_RESPONSE),
-    );
+    let key = key.to_owned();
+    let name = name.to_owned();
+    let max_response = max_response.unwrap_or(DEFAULT_MAX_RESPONSE);
     main.lines.push(ZoneLine {
         place: conf.place(),
         key,
@@ -141,13 +141,15 @@ pub fn read_use(
         return Ok(());
     }
     let mut params = Params::new(words);
-    let (zone, is_required) = (params.take("zone")?, params.flag("required")?.is_some());
+    let zone = params.take("zone")?;
+    let is_required = params.flag("required")?.is_some();
     params.finish(ALLOWED)?;
     let name = zone
         .ok_or_else(|| format!("\"{USE}\" needs {ALLOWED}"))?
         .value;
     main.uses.push((name.to_owned(), conf.place()));
-    (location.zone_name, location.is_required) = (Some(name.to_owned()), is_required);
+    location.zone_name = Some(name.to_owned());
+    location.is_required = is_required;
     Ok(())
 }
 
@@ -162,12 +164,13 @@ impl Main {
             .uses
             .iter()
             .find(|(name, _)| self.zones.iter().all(|zone| zone.name != *name));
-        unknown.map_or(Ok(()), |(name, place)| {
-            let message = format!(
-                "unknown zone \"{name}\": expected the NAME of a \"limit_id_idempotency_zone\""
-            );
-            Err(Error::from(message).at(place))
-        })
+        let Some((name, place)) = unknown else {
+            return Ok(());
+        };
+        let message = format!(
+            "unknown zone \"{name}\": expected the NAME of a \"limit_id_idempotency_zone\""
+        );
+        Err(Error::from(message).at(place))
     }
 }
 
@@ -186,10 +189,8 @@ impl ZoneLine {
                 format!("duplicate zone \"{name}\": a \"limit_id_zone\" has that name").into(),
             );
         }
-        let (identity, keying) = (
-            conf.main_conf::<Identity>(),
-            conf.main_conf::<Identity>().keying()?,
-        );
+        let identity = conf.main_conf::<Identity>();
+        let keying = identity.keying()?;
         let owner = Counted::link(conf, &self.key, &identity.keys, &keying.hasher)?;
         if let Some(key) = owner
             .keys()
@@ -205,7 +206,8 @@ impl ZoneLine {
         }
         if let Some(key) = owner.keys().iter().find(|key| key.sent.auth_name) {
             return Err(format!(
-                "\"${}\" has the source auth_name, which is never an owner: anyone can claim a name",
+                "\"${}\" has the source auth_name, which is never an owner: \
+                 anyone can claim a name",
                 key.name
             )
             .into());

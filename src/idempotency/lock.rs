@@ -73,7 +73,8 @@ impl Lock {
     }
 
     pub fn finish_on_this_node(&self, forms: impl IntoIterator<Item = Vec<u8>>) {
-        let (now, process) = (nginx::clock().wall, nginx::process());
+        let now = nginx::clock().wall;
+        let process = nginx::process();
         self.with_records(|records| {
             let mut results = forms
                 .into_iter()
@@ -112,7 +113,8 @@ impl Lock {
                 .run(self.zone.stored().renew(&self.attempt), drop)
                 .is_ok();
         }
-        let (now, process) = (nginx::clock().wall, nginx::process());
+        let now = nginx::clock().wall;
+        let process = nginx::process();
         self.with_records(|records| records.renew(&self.attempt, &self.zone.policy, now, process))
             .is_some()
     }

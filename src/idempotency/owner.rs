@@ -108,10 +108,23 @@ impl Owner {
 /// claims.
 fn has_unfit_label(caller: Caller<'_>, text: &[u8]) -> bool {
     let has = |label: &[u8]| memchr::memmem::find(text, label).is_some();
-    caller.request.main_conf::<Identity>().keys.iter().any(|key| {
-        let claims_name = || sent_ids(caller, key).is_ok_and(|ids| ids.as_slice().iter().any(|&id| has(&hash_label(id))));
-        key.sent.auth_name && claims_name()
-            || matches!((key.sources.last(), caller.request.client_address()), (Some(&Source::Address(prefixes)), Some(address))
-                if has(format!("ip:{}", Network::of(address, prefixes)).as_bytes()))
-    })
+    caller
+        .request
+        .main_conf::<Identity>()
+        .keys
+        .iter()
+        .any(|key| {
+            if key.sent.auth_name
+                && let Ok(ids) = sent_ids(caller, key)
+                && ids.as_slice().iter().any(|&id| has(&hash_label(id)))
+            {
+                return true;
+            }
+            let Some(&Source::Address(prefixes)) = key.sources.last() else {
+                return false;
+            };
+            caller.request.client_address().is_some_and(|address| {
+                has(format!("ip:{}", Network::of(address, prefixes)).as_bytes())
+            })
+        })
 }

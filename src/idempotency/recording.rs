@@ -63,10 +63,8 @@ pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
         (ResponseEvent::BodyEnd(ending), Progress::Recording(lock, recording))
             if ending != Ending::CutShort =>
         {
-            let (trailers, body) = (
-                request.response_trailers(),
-                (ending == Ending::Whole).then_some(&recording.body[..]),
-            );
+            let trailers = request.response_trailers();
+            let body = (ending == Ending::Whole).then_some(&recording.body[..]);
             lock.finish(
                 Response {
                     trailers,

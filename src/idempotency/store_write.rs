@@ -26,7 +26,7 @@ thread_local! {
 pub struct StoreWrite {
     lock: Lock,
     store: Rc<Store>,
-    /// The sealed forms of the response, fullest first. None frees the key.
+    /// The sealed forms of the response, fullest first. Empty to free the key.
     forms: VecDeque<Vec<u8>>,
     failures: u8,
     /// The steady time after which it no longer matters.
@@ -62,11 +62,9 @@ impl StoreWrite {
     }
 
     fn run(self, hold: Option<Hold>) {
-        let (store, records, attempt) = (
-            Rc::clone(&self.store),
-            self.lock.zone.stored(),
-            &self.lock.attempt,
-        );
+        let store = Rc::clone(&self.store);
+        let records = self.lock.zone.stored();
+        let attempt = &self.lock.attempt;
         let call = self.forms.front().map_or_else(
             || records.free(attempt),
             |form| records.finish(attempt, form),
@@ -78,8 +76,10 @@ impl StoreWrite {
                 write.on_reply(reply, hold);
             }
         };
-        if store.run(call, on_reply).is_err() {
-            unsent.take().into_iter().for_each(Self::put_off);
+        if store.run(call, on_reply).is_err()
+            && let Some(write) = unsent.take()
+        {
+            write.put_off();
         }
     }
 
@@ -99,18 +99,14 @@ impl StoreWrite {
                 zone.check_finish(finish);
             }
             Err(failure) if !failure.may_have_run() => self.put_off(),
-            Err(_) if self.failures + 1 < MAX_FAILURES => Self {
-                failures: self.failures + 1,
-                ..self
+            Err(_) if self.failures + 1 < MAX_FAILURES => {
+                self.failures += 1;
+                self.put_off();
             }
-            .put_off(),
             Err(_) if self.forms.len() > 1 => {
                 self.forms.pop_front();
-                Self {
-                    failures: 0,
-                    ..self
-                }
-                .put_off();
+                self.failures = 0;
+                self.put_off();
             }
             Err(failure) => self.give_up(&format!("its store failed: {failure}")),
         }
@@ -156,10 +152,9 @@ pub fn hand_over() {
     for write in BACKLOG.take() {
         if !write.forms.is_empty() {
             write.lock.finish_on_this_node(write.forms.clone());
-            let (zone, kept) = (
-                &write.lock.zone.name,
-                "a response stays on this node until its store is back, unless the zone was resized",
-            );
+            let zone = &write.lock.zone.name;
+            let kept = "a response stays on this node until its store is back, \
+                 unless the zone was resized";
             nginx::log(
                 Level::Warn,
                 format_args!("limit_id: zone \"{zone}\": {kept}"),

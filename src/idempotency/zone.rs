@@ -137,22 +137,20 @@ impl Zone {
     pub fn report(&self, cycle: Cycle<'_>) -> Option<IdempotencyReport> {
         let memory = self.memory.get(cycle)?;
         let [records, used_bytes] = memory.in_store.each_ref().map(|word| word.load(Relaxed));
-        let stored = self.store.as_ref().map(|_| Usage {
-            records,
-            used_bytes,
-            capacity_bytes: self.size as u64,
-        });
-        let Usage {
-            records,
-            used_bytes,
-            capacity_bytes,
-        } = stored.unwrap_or_else(|| memory.records.usage());
+        let usage = match self.store {
+            Some(_) => Usage {
+                records,
+                used_bytes,
+                capacity_bytes: self.size as u64,
+            },
+            None => memory.records.usage(),
+        };
         Some(IdempotencyReport {
             name: self.name.to_owned(),
             store: self.store.as_ref().map(|store| store.name.to_owned()),
-            records,
-            used_bytes,
-            capacity_bytes,
+            records: usage.records,
+            used_bytes: usage.used_bytes,
+            capacity_bytes: usage.capacity_bytes,
             requests: NAMES
                 .iter()
                 .zip(memory.outcomes)
@@ -169,7 +167,8 @@ pub fn share(
     size: usize,
     file: Option<&str>,
 ) -> Result<Shared<RecordsLayout>, Error> {
-    let (memory_name, zone) = (memory::name_for(name, "records", keying), name.to_owned());
+    let memory_name = memory::name_for(name, "records", keying);
+    let zone = name.to_owned();
     let shared = conf.share::<RecordsLayout>(
         &memory_name,
         size,
@@ -178,7 +177,8 @@ pub fn share(
                   words,
                   replaced,
               }| {
-            let (memory, old) = (Memory::over(words)?, replaced.and_then(Memory::over));
+            let memory = Memory::over(words)?;
+            let old = replaced.and_then(Memory::over);
             if old
                 .as_ref()
                 .is_some_and(|old| !old.records.is_available(nginx::process()))
@@ -222,12 +222,18 @@ impl<'m> Memory<'m> {
             .iter()
             .zip(old.outcomes)
             .chain(self.in_store.iter().zip(old.in_store));
-        pairs.for_each(|(new, old)| new.store(old.load(Relaxed), Relaxed));
+        for (new, old) in pairs {
+            new.store(old.load(Relaxed), Relaxed);
+        }
         self.records
             .copy_from(old.records, nginx::clock().wall, nginx::process())
     }
 
     pub fn sweep(&self) {
-        (0..SWEEPS_A_TICK).all(|_| self.records.sweep(nginx::clock().wall, nginx::process()));
+        for _ in 0..SWEEPS_A_TICK {
+            if !self.records.sweep(nginx::clock().wall, nginx::process()) {
+                break;
+            }
+        }
     }
 }

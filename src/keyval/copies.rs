@@ -30,16 +30,15 @@ struct Polled {
 
 pub fn start(cycle: Cycle<'_>) {
     let main = cycle.main_conf::<Keyvals>();
-    let store_of = |keyval_zone: &Rc<KeyvalZone>| {
-        keyval_zone
-            .stored
+    let store_of = |zone: &Rc<KeyvalZone>| {
+        zone.stored
             .as_ref()
-            .map(|(store, _)| (store.name.clone(), store.timeout, keyval_zone.purpose as u8))
+            .map(|(store, _)| (store.name.clone(), store.timeout, zone.purpose as u8))
     };
     let mut copied: Vec<_> = main
         .zones
         .iter()
-        .filter(|keyval_zone| keyval_zone.is_copied())
+        .filter(|zone| zone.is_copied())
         .cloned()
         .collect();
     copied.sort_by_key(store_of);
@@ -98,17 +97,11 @@ fn poll(cycle: Cycle<'_>) {
 
 /// For zones of one store and purpose.
 async fn catch_up(zones: &[&KeyvalZone]) -> Result<(), Failure> {
-    let Some((store, keyval)) = zones
-        .first()
-        .and_then(|keyval_zone| keyval_zone.stored.as_ref())
-    else {
+    let Some((store, keyval)) = zones.first().and_then(|zone| zone.stored.as_ref()) else {
         return Ok(());
     };
     // Before the poll, so that no other worker's progress looks like the store's loss.
-    let copies: Vec<_> = zones
-        .iter()
-        .map(|keyval_zone| keyval_zone.standing())
-        .collect();
+    let copies: Vec<_> = zones.iter().map(|zone| zone.copy_state()).collect();
     let head @ [epoch, number] = StoredKeyval::read_poll(run(store, keyval.poll()).await?)?;
     // The store has gone back and will use its numbers again, which the other nodes must learn too.
     if copies
@@ -117,13 +110,13 @@ async fn catch_up(zones: &[&KeyvalZone]) -> Result<(), Failure> {
     {
         run(store, keyval.renew(epoch)).await?;
     }
-    for (keyval_zone, (seen, is_empty)) in zones.iter().zip(copies) {
+    for (zone, (seen, is_empty)) in zones.iter().zip(copies) {
         let is_ahead = seen[0] != epoch || seen[1] > number || epoch == 0;
         if is_ahead && !is_empty {
-            keyval_zone.add_to_store().await?;
+            zone.add_to_store().await?;
         }
         if seen != head || is_ahead && !is_empty {
-            keyval_zone.fetch(seen, is_ahead).await?;
+            zone.fetch(seen, is_ahead).await?;
         }
     }
     Ok(())
@@ -143,7 +136,7 @@ impl KeyvalZone {
     }
 
     /// The copy's revision, and whether it is empty.
-    fn standing(&self) -> ([u64; 2], bool) {
+    fn copy_state(&self) -> ([u64; 2], bool) {
         self.local
             .with(|keyval| (keyval.open(nginx::process()).revision(), keyval.is_empty()))
             .unwrap_or(([0; 2], true))
@@ -171,7 +164,8 @@ impl KeyvalZone {
     }
 
     fn copy(&self, keyval: &Open<'_>, entry: &Entry) {
-        let (clock, process) = (nginx::clock(), nginx::process());
+        let clock = nginx::clock();
+        let process = nginx::process();
         let Some(table) = &self.table else {
             return keyval.restore(entry, clock.wall);
         };
@@ -202,13 +196,13 @@ impl KeyvalZone {
                 return Ok(());
             }
             let apply = |keyval: &Keyval<'_>| {
-                let (open, misses) = (keyval.open(nginx::process()), keyval.fill().misses);
+                let open = keyval.open(nginx::process());
+                let misses = keyval.fill().misses;
                 // Otherwise another worker has got further, and these entries may be outdated.
                 if open.revision() == seen {
-                    entries
-                        .iter()
-                        .flatten()
-                        .for_each(|entry| self.copy(&open, entry));
+                    for entry in entries.iter().flatten() {
+                        self.copy(&open, entry);
+                    }
                     open.set_revision([epoch, number]);
                 }
                 (open.revision(), keyval.fill().misses > misses)
@@ -220,7 +214,8 @@ impl KeyvalZone {
             if reached[0] != epoch || reached[1] >= number && has_more == 0 {
                 return Ok(());
             }
-            (seen, since) = (reached, reached);
+            seen = reached;
+            since = reached;
         }
     }
 }

@@ -50,16 +50,15 @@ impl Kept {
         contents: Box<dyn Contents>,
         status: Shared<[Word]>,
     ) -> Self {
-        let (tenure, saved, next_save, next_complaint) = Default::default();
         Self {
             name: name.to_owned(),
             secret,
             contents,
             status,
-            tenure,
-            saved,
-            next_save,
-            next_complaint,
+            tenure: Cell::new(None),
+            saved: Cell::new(None),
+            next_save: Cell::new(0),
+            next_complaint: Cell::new(None),
         }
     }
 }
@@ -82,16 +81,14 @@ impl<'c> Keeper<'c> {
     ) -> Option<Self> {
         let [edition, is_saving, up_to_date_at, failures, summary @ ..] =
             kept.status.get(cycle)?.first_chunk::<6>()?;
-        let (contents, status) = (
-            kept.contents.get(cycle)?,
-            Status {
-                edition,
-                is_saving,
-                up_to_date_at,
-                failures,
-                summary,
-            },
-        );
+        let contents = kept.contents.get(cycle)?;
+        let status = Status {
+            edition,
+            is_saving,
+            up_to_date_at,
+            failures,
+            summary,
+        };
         Some(Self {
             cycle,
             file,
@@ -185,11 +182,9 @@ impl<'c> Keeper<'c> {
 
     fn load_if_unknown(&self) -> io::Result<()> {
         // Loading what came from the contents would bring back a key that has been forgiven since.
-        let (is_saving, edition, clock) = (
-            self.status.is_saving.load(SeqCst) == 1,
-            self.file.edition(),
-            now(),
-        );
+        let is_saving = self.status.is_saving.load(SeqCst) == 1;
+        let edition = self.file.edition();
+        let clock = now();
         if is_saving || edition == Some(Edition(self.status.edition.load(Relaxed))) {
             return Ok(());
         }
@@ -228,11 +223,9 @@ impl<'c> Keeper<'c> {
     }
 
     fn write_and_note(&self) -> io::Result<()> {
-        let (clock, source, [summary, its_edition]) = (
-            now(),
-            (self.contents, self.kept.secret),
-            self.status.summary,
-        );
+        let clock = now();
+        let source = (self.contents, self.kept.secret);
+        let [summary, its_edition] = self.status.summary;
         let by_another =
             || Saved::from_summary(Edition(its_edition.load(Relaxed)), summary.load(Relaxed));
         let last = self.kept.saved.take().unwrap_or_else(by_another);
@@ -275,7 +268,8 @@ impl<'c> Keeper<'c> {
     }
 
     fn log(&self, level: Level, did: &str, why: Arguments<'_>) {
-        let (name, path) = (&self.kept.name, self.file.path().display());
+        let name = &self.kept.name;
+        let path = self.file.path().display();
         self.cycle.log(
             level,
             format_args!("limit_id: \"{name}\" {did} the state file \"{path}\": {why}"),

@@ -51,7 +51,9 @@ pub fn read(
         )
         .into());
     }
-    let (index, place, health) = (main.stores.len(), conf.place(), Health::share(conf, name)?);
+    let index = main.stores.len();
+    let place = conf.place();
+    let health = Health::share(conf, name)?;
     main.stores.push(Rc::new(Store {
         name: name.to_owned(),
         on_error,

@@ -14,7 +14,7 @@ const LAYOUT_VERSION: u32 = 1;
 /// How a call can end. `skipped` and `queue_full` were never sent.
 const RESULTS: [&str; 5] = ["answered", "failed", "timed_out", "skipped", "queue_full"];
 
-struct Memory<'m> {
+struct Tallies<'m> {
     calls: Counters<'m>,
     /// Counts the keys that were forgiven through this node.
     pardons: &'m Word,
@@ -40,9 +40,9 @@ impl Health {
         })
     }
 
-    fn memory<'c>(&'c self, cycle: Cycle<'c>) -> Option<Memory<'c>> {
+    fn memory<'c>(&'c self, cycle: Cycle<'c>) -> Option<Tallies<'c>> {
         let (calls, rest) = Counters::split_from(self.words.get(cycle)?)?;
-        Some(Memory {
+        Some(Tallies {
             calls,
             pardons: rest.first()?,
         })

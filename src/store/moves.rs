@@ -39,7 +39,9 @@ impl Move {
 }
 
 fn merge(from: &Table<'_>, into: &Table<'_>, combine: fn(u64, u64) -> u64) {
-    let (clock, process) = (nginx::clock(), nginx::process());
-    from.entries(clock)
-        .for_each(|(id, entry)| into.merge(id, entry, combine, clock, process));
+    let clock = nginx::clock();
+    let process = nginx::process();
+    for (id, entry) in from.entries(clock) {
+        into.merge(id, entry, combine, clock, process);
+    }
 }

@@ -48,15 +48,16 @@ pub fn add_zone(
         .transpose()?;
     let has_seen = wanted.kind != Kind::Concurrency
         && (store.is_some() || memory::is_in_use(conf, keying, &name, &wanted));
-    let seen = has_seen
-        .then(|| memory::share(conf, keying, &name, &wanted))
-        .transpose()?;
-    let moved = seen.clone().map(|seen| Move {
-        own: own.clone(),
-        seen,
-        has_store: store.is_some(),
-    });
-    conf.main_conf_mut::<Stores>().moves.extend(moved);
+    let mut seen = None;
+    if has_seen {
+        let table = memory::share(conf, keying, &name, &wanted)?;
+        seen = Some(table.clone());
+        conf.main_conf_mut::<Stores>().moves.push(Move {
+            own: own.clone(),
+            seen: table,
+            has_store: store.is_some(),
+        });
+    }
     let Some(store) = store else { return Ok(None) };
     let config = limit_id_store::Zone {
         store: store.index,
@@ -67,14 +68,13 @@ pub fn add_zone(
         slides: wanted.slides,
     };
     let zones = &mut conf.main_conf_mut::<Stores>().zones;
-    let (index, unsent, next_bucket) = (zones.len(), own.clone(), Cell::new(0));
     zones.push(Rc::new(StoredZone {
         store,
-        index,
+        index: zones.len(),
         config,
-        unsent,
+        unsent: own.clone(),
         seen,
-        next_bucket,
+        next_bucket: Cell::new(0),
     }));
     Ok(zones.last().cloned())
 }
@@ -100,10 +100,9 @@ impl StoredZone {
     /// Before a call about the key, so that the store knows all that the key has spent.
     pub fn carry(&self, cycle: Cycle<'_>, limits: &Rc<Limits>, id: u64) {
         if let Some(unsent) = self.to_carry(cycle, limits) {
-            unsent
-                .take(id, nginx::clock(), nginx::process())
-                .into_iter()
-                .for_each(|taken| self.send(cycle, limits, taken));
+            for taken in unsent.take(id, nginx::clock(), nginx::process()) {
+                self.send(cycle, limits, taken);
+            }
         }
     }
 
@@ -119,15 +118,13 @@ impl StoredZone {
             .min(unsent.bucket_count())
             .div_ceil(BUCKETS_A_STEP);
         for _ in (0..steps).take_while(|_| limits.room_to_carry(self.index) > 0) {
-            let (start, end) = (
-                self.next_bucket.get(),
-                self.next_bucket.get() + BUCKETS_A_STEP,
-            );
+            let start = self.next_bucket.get();
+            let end = start + BUCKETS_A_STEP;
             self.next_bucket
                 .set(if end < unsent.bucket_count() { end } else { 0 });
-            unsent
-                .take_from(start..end, nginx::clock(), nginx::process())
-                .for_each(|taken| self.send(cycle, limits, taken));
+            for taken in unsent.take_from(start..end, nginx::clock(), nginx::process()) {
+                self.send(cycle, limits, taken);
+            }
         }
     }
 

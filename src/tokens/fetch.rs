@@ -18,7 +18,7 @@ const MAX_REDIRECTS: usize = 3;
 const USUAL_LIFETIME: u64 = 10 * MINUTE;
 
 #[derive(Clone)]
-pub struct Source {
+pub struct Provider {
     pub url: Url,
     /// `None` for the system's.
     authorities: Option<Vec<Certificate<'static>>>,
@@ -32,7 +32,7 @@ pub struct Fetched {
     pub faults: Vec<KeyError>,
 }
 
-impl Source {
+impl Provider {
     /// `None` if the PEM holds no certificate.
     pub fn new(url: &Url, pem: Option<&[u8]>) -> Option<Self> {
         let certificate = |item| {
@@ -48,13 +48,13 @@ impl Source {
                 .collect()
         };
         let authorities: Option<Vec<_>> = pem.map(read);
-        authorities
-            .as_ref()
-            .is_none_or(|it| !it.is_empty())
-            .then(|| Self {
-                url: url.clone(),
-                authorities,
-            })
+        if authorities.as_ref().is_some_and(Vec::is_empty) {
+            return None;
+        }
+        Some(Self {
+            url: url.clone(),
+            authorities,
+        })
     }
 
     pub fn trusts_the_same(&self, other: &Self) -> bool {
@@ -65,7 +65,8 @@ impl Source {
 
     /// The error is fit for the log.
     pub fn fetch(self) -> Result<Fetched, String> {
-        let (agent, deadline) = (self.agent(), Instant::now() + TIMEOUT);
+        let agent = self.agent();
+        let deadline = Instant::now() + TIMEOUT;
         let (mut text, mut lifetime) = get(&agent, self.url.clone(), deadline)?;
         let document = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
         if let Some(named) = serde_json::from_slice::<serde_json::Value>(document)

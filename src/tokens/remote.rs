@@ -1,7 +1,7 @@
 //! Keys from a URL. One worker fetches them on a thread, and puts their text into shared memory for
 //! all.
 
-use super::fetch::{self, Fetched, MAX_BYTES, Source};
+use super::fetch::{self, Fetched, MAX_BYTES, Provider};
 use crate::nginx::{self, Conf, Cycle, Level, Shared, wake};
 use limit_id_identity::jwt::KeySet;
 use limit_id_limiter::clock::{MINUTE, SECOND};
@@ -21,8 +21,8 @@ const PAUSE: u64 = 10 * SECOND;
 const LONGEST_FETCH: u64 = fetch::TIMEOUT.as_millis() as u64 + 2 * SECOND;
 
 pub struct Remote {
-    source: Source,
-    /// The indexes of those that name it.
+    provider: Provider,
+    /// The indexes of the `limit_id_jwt` lines that name its URL.
     pub lines: Vec<usize>,
     words: Shared<[Word]>,
     fetching: RefCell<Option<JoinHandle<Result<Fetched, String>>>>,
@@ -31,7 +31,7 @@ pub struct Remote {
     key_count: Cell<u64>,
 }
 
-struct Memory<'m> {
+struct SharedKeys<'m> {
     lock: &'m Word,
     /// Counts the changes of the text.
     edition: &'m Word,
@@ -55,10 +55,13 @@ pub fn add(
     index: usize,
 ) -> Result<(), Error> {
     let Some(url) = &line.url else { return Ok(()) };
-    let source = Source::new(url, line.authorities.as_deref())
+    let provider = Provider::new(url, line.authorities.as_deref())
         .ok_or("invalid ca_file=: expected certificates in PEM format")?;
-    if let Some(known) = remotes.iter_mut().find(|remote| remote.source.url == *url) {
-        if !known.source.trusts_the_same(&source) {
+    if let Some(known) = remotes
+        .iter_mut()
+        .find(|remote| remote.provider.url == *url)
+    {
+        if !known.provider.trusts_the_same(&provider) {
             return Err("lines that name one URL need the same ca_file=".into());
         }
         known.lines.push(index);
@@ -71,19 +74,18 @@ pub fn add(
     let words = conf.share::<[Word]>(&name, MAX_BYTES + 2 * conf.min_zone_size(), |memory| {
         Some(memory.words)
     })?;
-    let (fetching, edition, key_count) = Default::default();
     remotes.push(Remote {
-        source,
+        provider,
         lines: vec![index],
         words,
-        fetching,
-        edition,
-        key_count,
+        fetching: RefCell::new(None),
+        edition: Cell::new(0),
+        key_count: Cell::new(0),
     });
     Ok(())
 }
 
-impl Memory<'_> {
+impl SharedKeys<'_> {
     fn read(&self) -> Vec<u8> {
         let length = self.length.load(Relaxed) as usize;
         self.text
@@ -113,7 +115,7 @@ impl Memory<'_> {
 }
 
 impl Remote {
-    fn memory<'c>(&'c self, cycle: Cycle<'c>) -> Option<Memory<'c>> {
+    fn memory<'c>(&'c self, cycle: Cycle<'c>) -> Option<SharedKeys<'c>> {
         let [
             lock,
             edition,
@@ -130,7 +132,7 @@ impl Remote {
         else {
             return None;
         };
-        Some(Memory {
+        Some(SharedKeys {
             lock,
             edition,
             length,
@@ -146,15 +148,15 @@ impl Remote {
     }
 
     pub fn make_due(&self, cycle: Cycle<'_>) {
-        self.memory(cycle)
-            .inspect(|memory| memory.due_at.store(0, Relaxed));
+        if let Some(memory) = self.memory(cycle) {
+            memory.due_at.store(0, Relaxed);
+        }
     }
 
     pub fn look_for_new_keys(&self, cycle: Cycle<'_>) {
         let now = nginx::clock().steady;
-        if let Some(memory) = self
-            .memory(cycle)
-            .filter(|memory| take_turn(memory.next_look, now, PAUSE))
+        if let Some(memory) = self.memory(cycle)
+            && take_turn(memory.next_look, now, PAUSE)
         {
             memory.due_at.store(0, Relaxed);
             self.start_if_due(&memory);
@@ -163,9 +165,8 @@ impl Remote {
 
     /// Leaves a fetch that is under way to another worker.
     pub fn give_up(&self, cycle: Cycle<'_>) {
-        if let Some(memory) = self
-            .memory(cycle)
-            .filter(|_| self.fetching.take().is_some())
+        if let Some(memory) = self.memory(cycle)
+            && self.fetching.take().is_some()
         {
             memory.busy_until.store(0, Relaxed);
         }
@@ -187,18 +188,19 @@ impl Remote {
             ),
             None => self.start_if_due(&memory),
         }
-        (memory.edition.load(Relaxed) != self.edition.get()).then_some(())?;
+        if memory.edition.load(Relaxed) == self.edition.get() {
+            return None;
+        }
         let guard = lock(memory.lock, nginx::process());
         self.edition.set(memory.edition.load(Relaxed));
         let text = memory.read();
         drop(guard);
-        KeySet::parse(&text, true)
-            .ok()
-            .inspect(|keys| self.key_count.set(keys.count() as u64))
-            .map(Rc::new)
+        let keys = KeySet::parse(&text, true).ok()?;
+        self.key_count.set(keys.count() as u64);
+        Some(Rc::new(keys))
     }
 
-    fn start_if_due(&self, memory: &Memory<'_>) {
+    fn start_if_due(&self, memory: &SharedKeys<'_>) {
         let now = nginx::clock().steady;
         let is_due = || memory.due_at.load(Relaxed) <= now;
         if self.fetching.borrow().is_some()
@@ -211,23 +213,21 @@ impl Remote {
         if !is_due() {
             return memory.busy_until.store(0, Relaxed);
         }
-        let source = self.source.clone();
+        let provider = self.provider.clone();
         match wake::without_signals(|| {
             thread::Builder::new()
                 .stack_size(8 << 20)
-                .spawn(move || source.fetch())
+                .spawn(move || provider.fetch())
         }) {
             Ok(thread) => _ = self.fetching.replace(Some(thread)),
             Err(error) => self.finish(memory, Err(format!("no thread: {error}"))),
         }
     }
 
-    fn finish(&self, memory: &Memory<'_>, result: Result<Fetched, String>) {
-        let (url, clock, edition) = (
-            shown(&self.source.url),
-            nginx::clock(),
-            memory.edition.load(Relaxed),
-        );
+    fn finish(&self, memory: &SharedKeys<'_>, result: Result<Fetched, String>) {
+        let url = shown(&self.provider.url);
+        let clock = nginx::clock();
+        let edition = memory.edition.load(Relaxed);
         let pause = match result {
             Ok(Fetched {
                 text,
@@ -242,12 +242,12 @@ impl Remote {
                         Level::Notice,
                         format_args!("limit_id: fetched keys from {url}"),
                     );
-                    faults.iter().take(5).for_each(|why| {
+                    for why in faults.iter().take(5) {
                         nginx::log(
                             Level::Warn,
                             format_args!("limit_id: {url}: a key is passed over: {why}"),
                         )
-                    });
+                    }
                 }
                 memory.fetches.fetch_add(1, Relaxed);
                 memory.fetched_at.store(clock.wall, Relaxed);
@@ -277,7 +277,7 @@ impl Remote {
     }
 
     pub fn report(&self, cycle: Cycle<'_>) -> Option<KeySetReport> {
-        let Memory {
+        let SharedKeys {
             fetched_at,
             fetches,
             failures,
@@ -285,7 +285,7 @@ impl Remote {
             ..
         } = self.memory(cycle)?;
         Some(KeySetReport {
-            url: shown(&self.source.url),
+            url: shown(&self.provider.url),
             keys: self.key_count.get(),
             fetched_at: fetched_at.load(Relaxed),
             is_failing: failures_in_a_row.load(Relaxed) > 0,

@@ -119,11 +119,10 @@ fn parameters(mut text: &[u8]) -> impl Iterator<Item = (&[u8], Vec<u8>)> {
     let is_gap = |byte: &u8| *byte == b',' || byte.is_ascii_whitespace();
     std::iter::from_fn(move || {
         let (start, rest) = text.split_at(memchr::memchr(b'=', text)?);
-        let (name, rest) = (
-            start.trim_ascii_end().rsplit(is_gap).next()?,
-            rest[1..].trim_ascii_start(),
-        );
-        let (mut bytes, mut value) = (rest.iter(), Vec::new());
+        let name = start.trim_ascii_end().rsplit(is_gap).next()?;
+        let rest = rest[1..].trim_ascii_start();
+        let mut bytes = rest.iter();
+        let mut value = Vec::new();
         if rest.starts_with(b"\"") {
             bytes.next();
             while let Some(&byte) = bytes.next().filter(|&&byte| byte != b'"') {

@@ -84,9 +84,11 @@ impl Fields {
             return Ok(());
         }
         let content_type = content_type.unwrap_or_default();
-        let (charset, mut bounded) = (Charset::of(content_type)?, trimmed_and_bounded(found));
+        let charset = Charset::of(content_type)?;
+        let mut bounded = trimmed_and_bounded(found);
         let found = &mut |value: &[u8]| bounded(charset.check(value)?);
-        let (reads_json, reads_forms) = (!self.pointers.is_empty(), !self.names.is_empty());
+        let reads_json = !self.pointers.is_empty();
+        let reads_forms = !self.names.is_empty();
         let is_json = reads_json && json::opens(text);
         let unknown = Unreadable::UnknownFormat {
             reads_json,

@@ -66,9 +66,9 @@ pub struct Issuer {
 
 /// For the tokens from one place in a request.
 pub struct Verifier {
-    /// Those of all places, the first line's first.
+    /// Every `limit_id_jwt` line, in the order of the configuration.
     issuers: Rc<[Issuer]>,
-    /// The indexes of this place's.
+    /// The indexes of the issuers whose tokens come from this place.
     own: Vec<usize>,
     /// The claims that the cache keeps.
     wanted: Rc<[String]>,
@@ -105,14 +105,12 @@ impl Verifier {
             None => cache.learn(id, now, || self.verify(token))?,
         };
         if !verified.valid.contains(&now) {
-            return Err((
-                if now < verified.valid.start {
-                    TokenError::NotYetValid
-                } else {
-                    TokenError::Expired
-                },
-                0,
-            ));
+            let error = if now < verified.valid.start {
+                TokenError::NotYetValid
+            } else {
+                TokenError::Expired
+            };
+            return Err((error, 0));
         }
         Ok(use_claim(
             verified.claims.get(index).and_then(Option::as_deref),
@@ -144,7 +142,6 @@ impl Verifier {
     }
 
     /// Checks all but the time, so that the answer holds as long as the keys do.
-    #[cold]
     fn verify(&self, token: &[u8]) -> Result<Verified, Rejection> {
         let token = Token::split(Credential::from_authorization(token).text())
             .ok_or((TokenError::Malformed, 0))?;
@@ -210,10 +207,8 @@ impl<'t> Token<'t> {
         let (signed, signature) = str::from_utf8(token).ok()?.rsplit_once('.')?;
         let (header, payload) = signed.split_once('.')?;
         // `crit` lists extensions that a verifier must understand, and we know none.
-        let (header, payload) = (
-            object(header).filter(|it| !it.contains_key("crit"))?,
-            object(payload)?,
-        );
+        let header = object(header).filter(|it| !it.contains_key("crit"))?;
+        let payload = object(payload)?;
         let times = (
             claims::time(&payload, "nbf", 0)?,
             claims::time(&payload, "exp", u64::MAX)?,

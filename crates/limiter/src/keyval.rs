@@ -23,7 +23,7 @@ use std::sync::atomic::Ordering::Relaxed;
 /// An id, an expiry, the next entry of the bucket, the length and the topic.
 const HEAD_BYTES: usize = 24;
 const NEXT: u32 = 4;
-/// Kept from entries that are new or grow, so that a full keyval can still replace the largest.
+/// New and growing entries leave these free, so that a full keyval can still replace any entry.
 const SPARE_BLOCKS: u32 = (MAX_LABEL + MAX_NOTE + 200).div_ceil(BLOCK_BYTES) as u32;
 /// A walk lets go of the lock after so many.
 const STEP_BUCKETS: u32 = 128;
@@ -33,7 +33,7 @@ pub struct Keyval<'m> {
     layout: Layout<'m>,
     /// Tells the entries of zones apart whose limits are of different types.
     flavor: u8,
-    /// How far the keyval has followed a store's.
+    /// The store's revision that this copy has reached.
     revision: &'m [Word; 2],
     next_poll: &'m Word,
     misses: &'m Word,
@@ -50,7 +50,10 @@ pub struct Fill {
 }
 
 /// A keyval whose lock is held.
-pub struct Open<'m>(Keyval<'m>, Memory<'m>);
+pub struct Open<'m> {
+    keyval: Keyval<'m>,
+    memory: Memory<'m>,
+}
 
 impl<'m> Keyval<'m> {
     pub fn new(memory: &'m [Word], flavor: u8) -> Option<Self> {
@@ -67,7 +70,10 @@ impl<'m> Keyval<'m> {
     }
 
     pub fn open(self, process: Process) -> Open<'m> {
-        Open(self, self.layout.lock(process))
+        Open {
+            keyval: self,
+            memory: self.layout.lock(process),
+        }
     }
 
     #[inline]
@@ -108,18 +114,13 @@ impl<'m> Keyval<'m> {
     }
 
     pub fn fill(&self) -> Fill {
-        let ((entries, used), bytes) = (self.layout.counts(), |blocks| {
-            u64::from(blocks) * BLOCK_BYTES as u64
-        });
-        let (capacity_bytes, misses) = (
-            bytes(self.layout.blocks - SPARE_BLOCKS),
-            self.misses.load(Relaxed),
-        );
+        let (entries, used) = self.layout.counts();
+        let bytes = |blocks| u64::from(blocks) * BLOCK_BYTES as u64;
         Fill {
             entries: entries.into(),
             used_bytes: bytes(used),
-            capacity_bytes,
-            misses,
+            capacity_bytes: bytes(self.layout.blocks - SPARE_BLOCKS),
+            misses: self.misses.load(Relaxed),
         }
     }
 
@@ -133,7 +134,7 @@ impl<'m> Keyval<'m> {
         self.incomplete_until.load(Relaxed) > now
     }
 
-    /// For one process in each `interval`.
+    /// True for only one process in each `interval`.
     pub fn take_turn(&self, now: u64, interval: u64) -> bool {
         lock::take_turn(self.next_poll, now, interval)
     }
@@ -141,18 +142,15 @@ impl<'m> Keyval<'m> {
     /// Hands some buckets' entries, expired ones too, to `each`. Gives where to go on, and 0 at the
     /// end.
     fn step(self, start: u32, process: Process, mut each: impl FnMut(&Open<'m>, Entry)) -> u32 {
-        let (keyval, end) = (
-            self.open(process),
-            start
-                .saturating_add(STEP_BUCKETS)
-                .min(self.layout.wide_bucket_count()),
-        );
+        let keyval = self.open(process);
+        let end = start
+            .saturating_add(STEP_BUCKETS)
+            .min(self.layout.wide_bucket_count());
         let blocks = (start..end).flat_map(|index| keyval.chain(self.layout.wide_bucket(index)));
-        blocks
-            .map(|(_, block)| keyval.read(block))
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|entry| each(&keyval, entry));
+        let entries: Vec<_> = blocks.map(|(_, block)| keyval.read(block)).collect();
+        for entry in entries {
+            each(&keyval, entry);
+        }
         if end < self.layout.wide_bucket_count() && !self.is_empty() {
             end
         } else {
@@ -168,7 +166,9 @@ impl<'m> Keyval<'m> {
     /// One step of such a walk, which frees what has expired.
     pub fn sweep(self, start: u32, now: u64, process: Process) -> u32 {
         self.step(start, process, |keyval, entry| {
-            _ = entry.expiry <= now && keyval.put(&entry, now)
+            if entry.expiry <= now {
+                keyval.put(&entry, now);
+            }
         })
     }
 
@@ -190,9 +190,9 @@ impl<'m> Keyval<'m> {
             self.incomplete_until
                 .fetch_max(other.incomplete_until.load(Relaxed), Relaxed);
         }
-        other
-            .entries(now, process)
-            .for_each(|entry| self.open(process).restore(&entry, now));
+        for entry in other.entries(now, process) {
+            self.open(process).restore(&entry, now);
+        }
         self.misses.fetch_add(other.misses.load(Relaxed), Relaxed) == 0
     }
 }
@@ -208,7 +208,7 @@ impl Open<'_> {
         std::iter::successors(at(bucket), move |&(_, block)| at(self.1.field(block, NEXT)))
     }
 
-    /// Without its bytes, and their number.
+    /// The entry without its bytes, and how many bytes it has.
     fn head(&self, block: Block) -> (Entry, usize) {
         let word = |index: usize| {
             self.0
@@ -270,30 +270,26 @@ impl Open<'_> {
     }
 
     fn write(&self, entry: &Entry, now: u64) -> bool {
-        let (memory, old, is_live) = (
-            &self.1,
-            self.find(entry.id, entry.topic),
-            entry.expiry > now,
-        );
-        let (blocks, place) = (
-            blocks_for(entry.bytes.len()),
-            old.map_or(self.0.bucket(entry.id), |(cell, _)| cell),
-        );
+        let memory = &self.1;
+        let old = self.find(entry.id, entry.topic);
+        let is_live = entry.expiry > now;
+        let blocks = blocks_for(entry.bytes.len());
+        let place = old.map_or(self.0.bucket(entry.id), |(cell, _)| cell);
         if is_live && blocks > memory.free_blocks().min(SPARE_BLOCKS) || !is_live && old.is_none() {
             return !is_live;
         }
         let mut next = memory.get(old.map_or(place, |(_, block)| memory.field(block, NEXT)));
         if is_live {
-            let (block, rest) = (
-                memory.allocate(blocks),
-                u64::from(entry.topic.0) << 48 | (entry.bytes.len() as u64) << 32,
-            );
+            let block = memory.allocate(blocks);
+            let rest = u64::from(entry.topic.0) << 48 | (entry.bytes.len() as u64) << 32;
             let head = [entry.id, entry.expiry, rest | u64::from(next)].map(u64::to_le_bytes);
             memory.write_chain(block, &[head.as_flattened(), &entry.bytes].concat());
             next = block.0;
         }
         memory.set(place, next);
-        old.inspect(|&(_, block)| memory.release(block, blocks_for(self.head(block).1)));
+        if let Some((_, block)) = old {
+            memory.release(block, blocks_for(self.head(block).1));
+        }
         memory.add(RECORDS, i32::from(is_live) - i32::from(old.is_some()));
         memory.commit();
         true
@@ -305,12 +301,9 @@ impl Open<'_> {
     }
 
     pub fn set_revision(&self, revision: [u64; 2]) {
-        self.0
-            .revision
-            .iter()
-            .zip(revision)
-            .rev()
-            .for_each(|(word, value)| word.store(value, Relaxed));
+        for (word, value) in self.0.revision.iter().zip(revision).rev() {
+            word.store(value, Relaxed);
+        }
     }
 }
 
@@ -349,11 +342,12 @@ impl Persistent for Keyval<'_> {
         process: Process,
     ) {
         let keyval = self.open(process);
-        let is_wanted =
-            |entry: &Entry| wanted(entry.id) && keyval.find(entry.id, entry.topic).is_none();
-        Entry::decode(block, self.flavor)
-            .filter(is_wanted)
-            .inspect(|entry| keyval.restore(entry, clock.wall));
+        if let Some(entry) = Entry::decode(block, self.flavor)
+            && wanted(entry.id)
+            && keyval.find(entry.id, entry.topic).is_none()
+        {
+            keyval.restore(&entry, clock.wall);
+        }
     }
 
     fn revision(&self) -> Option<u64> {

@@ -109,9 +109,11 @@ impl<'m> Queue<'m> {
     /// Whether no worker has swept for so long. It then falls to this one.
     pub fn take_sweep(&self, now: u64, interval: u64) -> bool {
         let swept_at = self.word(Header::SweptAt);
-        (swept_at.get().abs_diff(now) >= interval)
-            .then(|| swept_at.set(now))
-            .is_some()
+        let is_due = swept_at.get().abs_diff(now) >= interval;
+        if is_due {
+            swept_at.set(now);
+        }
+        is_due
     }
 
     /// Drops the entries of workers that have died. `is_starting` says that any with this one's id
@@ -124,16 +126,15 @@ impl<'m> Queue<'m> {
             self.entries()
                 .filter_map(|entry| Some((entry, entry.owned()?.0)))
         };
-        let mut dead = BTreeSet::new();
-        dead.extend(owners().map(|(_, owner)| owner));
+        let mut dead: BTreeSet<_> = owners().map(|(_, owner)| owner).collect();
         dead.retain(|&owner| is_starting && owner == process.id || process.has_outlived(owner));
         if dead.is_empty() && self.word(Header::IsChanging).get() == 0 {
             return Vec::new();
         }
         let drop_them = |locked: &mut Locked<'_, 'm>| {
-            owners()
-                .filter(|(_, owner)| dead.contains(owner))
-                .for_each(|(entry, _)| locked.remove(entry));
+            for (entry, _) in owners().filter(|(_, owner)| dead.contains(owner)) {
+                locked.remove(entry);
+            }
         };
         self.with(process, drop_them).1
     }
@@ -166,8 +167,10 @@ impl<'m> Locked<'_, 'm> {
 
     /// Notes that a request has taken a slot, unless that would leave no room for so many waiters.
     pub fn hold(&mut self, waiter: Waiter, max_queue: u64) -> Option<Place> {
-        let has_room = self.queue.word(Header::Holding).get() + max_queue < self.queue.capacity();
-        has_room.then(|| self.add(waiter, State::Holding))?
+        if self.queue.word(Header::Holding).get() + max_queue >= self.queue.capacity() {
+            return None;
+        }
+        self.add(waiter, State::Holding)
     }
 
     pub fn state(&self, place: Place) -> State {
@@ -193,18 +196,18 @@ impl<'m> Locked<'_, 'm> {
     /// If a `newcomer` waits past `max_queue`, displaces the newest request of the identity with
     /// most waiting.
     pub fn trim(&mut self, newcomer: Place, max_queue: u64) {
-        if let Some((newcomer, State::Waiting)) = self
-            .own(newcomer)
-            .filter(|_| self.queue.depth() > max_queue)
+        if let Some((newcomer, State::Waiting)) = self.own(newcomer)
+            && self.queue.depth() > max_queue
+            && let Some(entry) = self.queue.newest_of_longest(newcomer)
         {
-            self.queue
-                .newest_of_longest(newcomer)
-                .inspect(|&entry| self.change(entry, State::Displaced));
+            self.change(entry, State::Displaced);
         }
     }
 
     pub fn leave(&mut self, place: Place) {
-        self.own(place).inspect(|&(entry, _)| self.remove(entry));
+        if let Some((entry, _)) = self.own(place) {
+            self.remove(entry);
+        }
     }
 
     /// This worker's waiters that were called or displaced since it last asked, oldest first.
@@ -212,9 +215,11 @@ impl<'m> Locked<'_, 'm> {
         let news = self.queue.news();
         let next = || {
             let entry = self.queue.entry(news.first_from((self.worker, 0))?)?;
-            (entry.owned()?.0 == self.worker)
-                .then(|| news.remove(entry.place))
-                .map(|()| entry.place)
+            if entry.owned()?.0 != self.worker {
+                return None;
+            }
+            news.remove(entry.place);
+            Some(entry.place)
         };
         std::iter::from_fn(next).collect()
     }
@@ -228,10 +233,10 @@ impl<'m> Locked<'_, 'm> {
     }
 
     fn add(&mut self, waiter: Waiter, state: State) -> Option<Place> {
-        let entry = self
-            .queue
-            .has_spare_flow()
-            .then(|| self.queue.new_entry())??;
+        if !self.queue.has_spare_flow() {
+            return None;
+        }
+        let entry = self.queue.new_entry()?;
         entry.fill(waiter, self.worker, state);
         self.link(entry);
         Some(entry.place)
@@ -255,21 +260,24 @@ impl<'m> Locked<'_, 'm> {
     fn tell_owner(&mut self, entry: Entry<'m>) {
         if let Some((owner, State::Called | State::Displaced)) = entry.owned() {
             self.queue.news().insert(entry.place);
-            self.to_wake
-                .extend(Some(owner).filter(|owner| !self.to_wake.contains(owner)));
+            if !self.to_wake.contains(&owner) {
+                self.to_wake.push(owner);
+            }
         }
     }
 
-    #[cold]
     fn rebuild(&mut self) {
         self.queue.clear_indexes();
         let (mut taken, free): (Vec<_>, Vec<_>) = self
             .queue
             .entries()
             .partition(|entry| entry.owned().is_some());
-        free.into_iter()
-            .for_each(|entry| self.queue.free_entry(entry));
+        for entry in free {
+            self.queue.free_entry(entry);
+        }
         taken.sort_by_key(|entry| entry.waiter().ticket);
-        taken.into_iter().for_each(|entry| self.link(entry));
+        for entry in taken {
+            self.link(entry);
+        }
     }
 }

@@ -130,13 +130,17 @@ impl<'m> Records<'m> {
 
     /// The same without claiming a key that is free.
     pub fn look_up(self, attempt: &Attempt, now: u64, process: Process) -> Option<Lookup> {
-        (self.usage().records > 0).then(|| self.0.lock(process).look_up(attempt, now))?
+        if self.usage().records == 0 {
+            return None;
+        }
+        self.0.lock(process).look_up(attempt, now)
     }
 
     /// A few finished records with their sealed responses, to be moved elsewhere and then
     /// [forgotten](Self::forget).
     pub fn some_finished(self, now: u64, process: Process) -> Vec<(Attempt, Vec<u8>)> {
-        let (memory, mut bytes) = (self.0.lock(process), 0);
+        let memory = self.0.lock(process);
+        let mut bytes = 0;
         let entries = memory
             .latest_queued()
             .take(4 * SWEEP_STEP)

@@ -4,9 +4,10 @@ use crate::clock::{DAY, HOUR, MINUTE, SECOND};
 
 /// Digits only: no sign, space or fraction.
 pub fn whole_number(text: &str) -> Option<u64> {
-    text.bytes()
-        .all(|byte| byte.is_ascii_digit())
-        .then(|| text.parse().ok())?
+    if !text.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    text.parse().ok()
 }
 
 /// `512`, `64k`, `10m` or `1g`, in bytes.
@@ -25,14 +26,17 @@ pub fn size(text: &str) -> Option<usize> {
 
 /// `90`, `500ms` or `1h 30m`, in milliseconds. Units go from larger to smaller.
 pub fn duration(text: &str) -> Option<u64> {
-    let (mut rest, mut total, mut previous_unit) = (text, 0u64, u64::MAX);
+    let mut rest = text;
+    let mut total = 0u64;
+    let mut previous_unit = u64::MAX;
     loop {
         let (digits, tail) = split_digits(rest);
         let unit_length = tail.bytes().take_while(u8::is_ascii_alphabetic).count();
         let (unit, tail) = tail.split_at(unit_length);
         let unit = time_unit(unit).filter(|&unit| unit < previous_unit)?;
         total = total.checked_add(whole_number(digits)?.checked_mul(unit)?)?;
-        (rest, previous_unit) = (tail.trim_start_matches(' '), unit);
+        rest = tail.trim_start_matches(' ');
+        previous_unit = unit;
         if rest.is_empty() {
             return Some(total);
         }

@@ -38,7 +38,7 @@ pub struct Splice {
 }
 
 impl<'a> Ask<'a> {
-    /// `keep` gives the model's name its place.
+    /// `keep` copies the model's name to memory that outlives the body.
     pub fn read<E: From<Unreadable>>(
         format: Format,
         body: &[u8],
@@ -56,8 +56,7 @@ impl<'a> Ask<'a> {
         if let Some(prompt) = top.raw("prompt") {
             weigh(prompt, &mut input);
         }
-        let splice =
-            (is_stream && format == Format::Completions).then(|| ask_for_usage(body, text, &top));
+
         Ok(Self {
             input: input.tokens().max(1),
             cap,
@@ -70,7 +69,11 @@ impl<'a> Ask<'a> {
             ),
             is_background: format == Format::Responses
                 && top.get::<bool>("background")? == Some(true),
-            splice: splice.transpose()?.flatten(),
+            splice: if is_stream && format == Format::Completions {
+                ask_for_usage(body, text, &top)?
+            } else {
+                None
+            },
             model: keep(&model)?,
         })
     }

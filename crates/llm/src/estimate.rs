@@ -6,7 +6,8 @@ const TOKEN: u64 = 100;
 
 /// By a character's first byte in UTF-8.
 const WEIGHTS: [u8; 256] = {
-    let (mut weights, mut byte) = ([0; 256], 0);
+    let mut weights = [0; 256];
+    let mut byte = 0;
     while byte < weights.len() {
         weights[byte] = match byte as u8 {
             b' ' => 15,
@@ -63,7 +64,9 @@ impl Estimate {
     }
 
     pub fn add_text(&mut self, text: &[u8]) {
-        text.iter().for_each(|&byte| self.add_byte(byte));
+        for &byte in text {
+            self.add_byte(byte);
+        }
     }
 
     #[inline]
@@ -102,10 +105,9 @@ impl Estimate {
         if usize::from(self.escaped) == r"\u0000".len() {
             // Half of a surrogate pair is no character.
             let character = char::from_u32(self.code.into()).unwrap_or(char::REPLACEMENT_CHARACTER);
-            character
-                .encode_utf8(&mut [0; 4])
-                .bytes()
-                .for_each(|byte| self.add_unescaped(byte));
+            for byte in character.encode_utf8(&mut [0; 4]).bytes() {
+                self.add_unescaped(byte);
+            }
         }
     }
 

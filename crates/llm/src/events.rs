@@ -27,14 +27,14 @@ enum Framing {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Line {
+enum LineState {
     /// It has so many bytes, which are those of [`DATA`].
     Start(u8),
     Data,
     Other,
 }
 
-/// Of the latest line.
+/// What becomes of the latest line.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Fate {
     Kept,
@@ -47,7 +47,7 @@ pub struct Events {
     pub reported: Reported,
     framing: Framing,
     opening: Opening,
-    line: Line,
+    line: LineState,
     is_after_carriage_return: bool,
     hides_usage: bool,
     fate: Fate,
@@ -62,7 +62,7 @@ impl Events {
             reported: Reported::default(),
             framing: Framing::Unknown,
             opening: Opening::default(),
-            line: Line::Start(0),
+            line: LineState::Start(0),
             is_after_carriage_return: false,
             hides_usage,
             fate: Fate::Kept,
@@ -91,14 +91,12 @@ impl Events {
             self.scanner.scan(&part[start..], &mut self.reported);
             return None;
         }
-        let (mut edit, mut undecided, mut at) = (
-            Edit {
-                kept: 0..start,
-                ..Edit::default()
-            },
-            start,
-            start,
-        );
+        let mut edit = Edit {
+            kept: 0..start,
+            ..Edit::default()
+        };
+        let mut undecided = start;
+        let mut at = start;
         // Where the event starts, if that is in this part.
         let mut event = self.is_between_lines().then_some(start);
         while at < part.len() {
@@ -131,18 +129,22 @@ impl Events {
 
     #[inline]
     fn is_between_lines(&self) -> bool {
-        self.line == Line::Start(0) && self.scanner.is_idle()
+        self.line == LineState::Start(0) && self.scanner.is_idle()
     }
 
     /// Passes over one whole event that opens as the last did, and gives its length or 0.
     #[inline]
     fn skim(&mut self, text: &[u8]) -> usize {
         let may_skim = self.fate != Fate::Held && self.is_between_lines();
-        let Some((length, output)) = may_skim.then(|| self.opening.skim(text)).flatten() else {
+        if !may_skim {
+            return 0;
+        }
+        let Some((length, output)) = self.opening.skim(text) else {
             return 0;
         };
         self.reported.output_seen.add_piece(output);
-        (self.fate, self.is_after_carriage_return) = (Fate::Kept, false);
+        self.fate = Fate::Kept;
+        self.is_after_carriage_return = false;
         length
     }
 
@@ -168,15 +170,13 @@ impl Events {
     /// where in it the first output starts.
     fn read_line(&mut self, text: &[u8]) -> (usize, Option<usize>) {
         let end = memchr::memchr2(b'\n', b'\r', text);
-        let (line, is_after_carriage_return) = (
-            &text[..end.unwrap_or(text.len())],
-            self.is_after_carriage_return,
-        );
+        let line = &text[..end.unwrap_or(text.len())];
+        let is_after_carriage_return = self.is_after_carriage_return;
         self.is_after_carriage_return = end.is_some_and(|end| text[end] == b'\r');
         let mut output_start = None;
         match (end, self.line) {
             (Some(0), _) if is_after_carriage_return && text[0] == b'\n' => {}
-            (Some(0), Line::Start(0)) => self.end_event(),
+            (Some(0), LineState::Start(0)) => self.end_event(),
             _ => {
                 output_start = self
                     .read_in_line(line)
@@ -190,7 +190,7 @@ impl Events {
     }
 
     fn read_in_line(&mut self, mut text: &[u8]) -> Option<usize> {
-        if self.line == Line::Start(0) && self.fate != Fate::Held {
+        if self.line == LineState::Start(0) && self.fate != Fate::Held {
             // `data`, `event`, `id` or `retry`. A comment goes on at once.
             let may_start_event =
                 matches!(text, [b'd' | b'e' | b'i' | b'r', ..]) && self.scanner.is_idle();
@@ -200,21 +200,22 @@ impl Events {
                 Fate::Kept
             };
         }
-        while let (Line::Start(length), [byte, rest @ ..]) = (self.line, text) {
+        while let (LineState::Start(length), [byte, rest @ ..]) = (self.line, text) {
             self.line = match &DATA[length.into()..] {
-                [wanted, ..] if wanted != byte => Line::Other,
-                [_] => Line::Data,
-                _ => Line::Start(length + 1),
+                [wanted, ..] if wanted != byte => LineState::Other,
+                [_] => LineState::Data,
+                _ => LineState::Start(length + 1),
             };
             text = rest;
         }
-        (self.line == Line::Data)
-            .then(|| self.scanner.scan(text, &mut self.reported))
-            .flatten()
+        if self.line != LineState::Data {
+            return None;
+        }
+        self.scanner.scan(text, &mut self.reported)
     }
 
     fn end_line(&mut self) {
-        if std::mem::replace(&mut self.line, Line::Start(0)) == Line::Data {
+        if std::mem::replace(&mut self.line, LineState::Start(0)) == LineState::Data {
             self.scanner.scan(b"\n", &mut self.reported);
             if self.scanner.is_idle() {
                 let is_usage_alone = std::mem::take(&mut self.reported.was_usage_alone);

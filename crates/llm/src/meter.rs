@@ -14,7 +14,7 @@ enum Coding {
     Plain,
     Gzip(Box<MultiGzDecoder<Vec<u8>>>),
     Deflate(Box<ZlibDecoder<Vec<u8>>>),
-    /// Or damaged from here on.
+    /// An unknown coding, or a stream that is damaged from here on.
     Unreadable,
 }
 
@@ -48,8 +48,9 @@ impl Meter {
         if let Coding::Plain = self.coding {
             return self.events.read(part);
         }
-        part.chunks(COMPRESSED_BYTES_AT_ONCE)
-            .for_each(|piece| self.read_compressed(piece));
+        for piece in part.chunks(COMPRESSED_BYTES_AT_ONCE) {
+            self.read_compressed(piece);
+        }
         None
     }
 
@@ -78,12 +79,13 @@ impl Meter {
         if is_whole {
             events.reported.end_response();
         }
-        (!events.held.is_empty()).then(|| {
-            Box::new(Edit {
-                before: std::mem::take(&mut events.held),
-                kept: 0..0,
-            })
-        })
+        if events.held.is_empty() {
+            return None;
+        }
+        Some(Box::new(Edit {
+            before: std::mem::take(&mut events.held),
+            kept: 0..0,
+        }))
     }
 
     /// Changes each time that the response states its final usage.
@@ -103,10 +105,8 @@ impl Meter {
         let Events {
             reported, scanner, ..
         } = &self.events;
-        let (stated, seen) = (
-            reported.usage(),
-            reported.output_seen.tokens() + scanner.unfinished_output(),
-        );
+        let stated = reported.usage();
+        let seen = reported.output_seen.tokens() + scanner.unfinished_output();
         Usage {
             output: stated.output.max(seen),
             ..stated

@@ -18,7 +18,8 @@ impl<'t> Object<'t> {
         if !text.trim_ascii_start().starts_with('{') {
             return Err(Unreadable::NotAnObject);
         }
-        let (mut parser, mut refusal) = (serde_json::Deserializer::from_str(text), None);
+        let mut parser = serde_json::Deserializer::from_str(text);
+        let mut refusal = None;
         let object = parser.deserialize_map(Members {
             wanted,
             other,
@@ -102,22 +103,18 @@ impl<'t> Visitor<'t> for Members<'_> {
         let mut object = Object::default();
         while let Some((name, value)) = members.next_entry::<String, &RawValue>()? {
             // Go reads a name in any case, and other servers would pass over it.
-            *self.refusal = match self
-                .wanted
-                .iter()
-                .find(|wanted| json::is_same_name(&name, wanted))
-            {
-                Some(wanted) if object.raw(wanted).is_some() => Some(Unreadable::Repeated(wanted)),
-                Some(wanted) if *wanted != name => Some(Unreadable::Mistyped(wanted)),
-                Some(wanted) => {
-                    object.0.push((wanted, value.get()));
-                    continue;
-                }
-                None => {
-                    (self.other)(value.get());
-                    continue;
-                }
+            let Some(wanted) = self.wanted.iter().find(|it| json::is_same_name(&name, it)) else {
+                (self.other)(value.get());
+                continue;
             };
+            if object.raw(wanted).is_some() {
+                *self.refusal = Some(Unreadable::Repeated(wanted));
+            } else if *wanted != name {
+                *self.refusal = Some(Unreadable::Mistyped(wanted));
+            } else {
+                object.0.push((wanted, value.get()));
+                continue;
+            }
             return Err(Error::custom("refused"));
         }
         Ok(object)

@@ -36,7 +36,7 @@ const ITEMS: [(&str, Item); 6] = [
 ];
 
 #[derive(PartialEq, Eq)]
-struct Line {
+struct Tariff {
     item: Item,
     /// It holds for a call with at least so much input.
     from: u64,
@@ -46,7 +46,7 @@ struct Line {
 
 /// One model's prices.
 #[derive(Default, PartialEq, Eq)]
-pub struct Price(Vec<Line>);
+pub struct Price(Vec<Tariff>);
 
 #[derive(Default)]
 pub struct Prices {
@@ -61,10 +61,7 @@ impl Prices {
         let entries: Map<String, Value> = serde_json::from_slice(text).map_err(|error| {
             format!("it is not a JSON object with an entry for each model: {error}")
         })?;
-        let mut prices = Self {
-            by_name: HashMap::new(),
-            by_model: HashMap::new(),
-        };
+        let mut prices = Self::default();
         // That entry describes the format.
         for (name, entry) in entries
             .into_iter()
@@ -116,7 +113,8 @@ impl Prices {
                     .filter_map(|name| named(name));
                 // Or naming a model that is free elsewhere would get this server's for nothing.
                 known.next().filter(|first| {
-                    first.0.iter().any(|line| line.parts > 0) && known.all(|other| other == *first)
+                    first.0.iter().any(|tariff| tariff.parts > 0)
+                        && known.all(|other| other == *first)
                 })
             }
         };
@@ -131,21 +129,16 @@ impl Prices {
 
 impl Price {
     fn parse(entry: &Value) -> Result<Self, String> {
-        let (entry, mut price) = (
-            entry.as_object().ok_or("is not an object")?,
-            Self::default(),
-        );
+        let entry = entry.as_object().ok_or("is not an object")?;
+        let mut price = Self::default();
         price.add(entry, 0)?;
         let bad_steps = || {
             "needs a list in \"tiered_pricing\", each with a \"range\" of two numbers".to_owned()
         };
-        let steps = entry.get("tiered_pricing").filter(|steps| !steps.is_null());
-        for step in steps
-            .map(|steps| steps.as_array().ok_or_else(bad_steps))
-            .transpose()?
-            .into_iter()
-            .flatten()
-        {
+        let Some(steps) = entry.get("tiered_pricing").filter(|steps| !steps.is_null()) else {
+            return Ok(price);
+        };
+        for step in steps.as_array().ok_or_else(bad_steps)? {
             let step = step.as_object().ok_or_else(bad_steps)?;
             if step.contains_key("input_cost_per_token") {
                 let above = step
@@ -160,7 +153,7 @@ impl Price {
 
     fn add(&mut self, members: &Map<String, Value>, from: u64) -> Result<(), String> {
         for (name, value) in members.iter().filter(|(_, value)| !value.is_null()) {
-            let Some(line) = Line::named(name, from) else {
+            let Some(tariff) = Tariff::named(name, from) else {
                 continue;
             };
             let dollars = value
@@ -172,9 +165,9 @@ impl Price {
                         Escaped(name.as_bytes())
                     )
                 })?;
-            self.0.push(Line {
+            self.0.push(Tariff {
                 parts: (dollars * 1e6 * PARTS_OF_A_MILLIONTH as f64).round() as u64,
-                ..line
+                ..tariff
             });
         }
         Ok(())
@@ -186,14 +179,16 @@ impl Price {
     }
 
     fn find(&self, item: Item, input: u64, tier: Option<Tier>) -> Option<u64> {
-        let holds = |line: &&Line| {
-            line.item == item && input >= line.from && (line.tier.is_none() || line.tier == tier)
+        let holds = |tariff: &&Tariff| {
+            tariff.item == item
+                && input >= tariff.from
+                && (tariff.tier.is_none() || tariff.tier == tier)
         };
         self.0
             .iter()
             .filter(holds)
-            .max_by_key(|line| (line.from, line.tier.is_some()))
-            .map(|line| line.parts)
+            .max_by_key(|tariff| (tariff.from, tariff.tier.is_some()))
+            .map(|tariff| tariff.parts)
     }
 
     /// In millionths of a dollar, rounded up. A tier that only the request has named can raise it,
@@ -237,7 +232,7 @@ impl Price {
     }
 }
 
-impl Line {
+impl Tariff {
     /// From a name such as `input_cost_per_token_above_200k_tokens_priority`, and without its
     /// price.
     fn named(name: &str, mut from: u64) -> Option<Self> {
@@ -248,7 +243,8 @@ impl Line {
             .strip_prefix("_above_")
             .and_then(|rest| rest.split_once("k_tokens"))
         {
-            (from, rest) = (u64::from(thousands.parse::<u32>().ok()?) * 1000 + 1, after);
+            from = u64::from(thousands.parse::<u32>().ok()?) * 1000 + 1;
+            rest = after;
         }
         let tier = if rest.is_empty() {
             None

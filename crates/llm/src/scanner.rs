@@ -48,7 +48,8 @@ impl Scanner {
             text = match (self.within, sign) {
                 (Within::Nothing, b',' | b':' | ..=b' ') => rest,
                 (Within::Nothing, b'"') => {
-                    (self.within, self.word_length) = (self.kind_of_string(reported), 0);
+                    self.within = self.kind_of_string(reported);
+                    self.word_length = 0;
                     if self.within == Within::Output && !rest.starts_with(b"\"") {
                         first_output = first_output.or(Some(rest.len()));
                     }
@@ -70,7 +71,8 @@ impl Scanner {
                     rest
                 }
                 (Within::Nothing, _) => {
-                    (self.within, self.word_length) = (Within::Bare, 0);
+                    self.within = Within::Bare;
+                    self.word_length = 0;
                     self.read_bare(text, reported)
                 }
                 (Within::Bare, _) => self.read_bare(text, reported),
@@ -82,12 +84,10 @@ impl Scanner {
 
     /// Gives up a document that was left open.
     pub fn reset(&mut self) {
-        (
-            self.depth,
-            self.within,
-            self.is_after_name,
-            self.is_after_backslash,
-        ) = (0, Within::Nothing, false, false);
+        self.depth = 0;
+        self.within = Within::Nothing;
+        self.is_after_name = false;
+        self.is_after_backslash = false;
     }
 
     /// The output in a string that has not ended.
@@ -107,11 +107,13 @@ impl Scanner {
         if let Some(place) = self.path.get_mut(self.depth) {
             *place = first;
         }
-        (self.depth, self.is_after_name) = (self.depth + 1, false);
+        self.depth += 1;
+        self.is_after_name = false;
     }
 
     fn close(&mut self, reported: &mut Reported) {
-        (self.depth, self.is_after_name) = (self.depth.saturating_sub(1), false);
+        self.depth = self.depth.saturating_sub(1);
+        self.is_after_name = false;
         if self.depth <= 1 && self.path().is_empty() {
             reported.end_document();
         }
@@ -148,7 +150,8 @@ impl Scanner {
             _ => self.add_to_word(inside),
         }
         let Some(end) = end else { return &[] };
-        let (within, word) = (self.within, if is_whole { inside } else { self.word() });
+        let within = self.within;
+        let word = if is_whole { inside } else { self.word() };
         match within {
             Within::Name => self.path[self.depth - 1] = Name::of(word),
             Within::Output => reported
@@ -157,7 +160,8 @@ impl Scanner {
             _ if word.len() <= MAX_WORD => reported.note_word(self.path(), word),
             _ => {}
         }
-        (self.within, self.is_after_name) = (Within::Nothing, within == Within::Name);
+        self.within = Within::Nothing;
+        self.is_after_name = within == Within::Name;
         let rest = &text[end + 1..];
         rest.strip_prefix(b":").unwrap_or(rest)
     }
@@ -168,7 +172,8 @@ impl Scanner {
             .position(|byte| matches!(byte, 0..=b' ' | b',' | b'}' | b']' | b'{' | b'[' | b'"'));
         self.add_to_word(&text[..end.unwrap_or(text.len())]);
         let Some(end) = end else { return &[] };
-        (self.within, self.is_after_name) = (Within::Nothing, false);
+        self.within = Within::Nothing;
+        self.is_after_name = false;
         match self.depth {
             1 if self.word() == b"DONE" && self.path().is_empty() => reported.end_response(),
             _ => reported.note_number(self.path(), self.word()),

@@ -245,10 +245,8 @@ impl Reported {
     pub fn usage(&self) -> Usage {
         use Figure::*;
         let figures = self.steps.as_deref().unwrap_or(&self.figures);
-        let (stated, count) = (
-            |it: Figure| figures[it as usize],
-            |it: Figure| figures[it as usize].unwrap_or(0),
-        );
+        let stated = |it: Figure| figures[it as usize];
+        let count = |it: Figure| figures[it as usize].unwrap_or(0);
         let input = match stated(Input).or(stated(BilledInput)) {
             Some(input) if count(Prompt) == 0 => input + count(CacheReads) + count(CacheWrites),
             _ => {

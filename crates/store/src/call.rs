@@ -74,12 +74,9 @@ impl Call {
     }
 
     fn words(&self) -> impl Iterator<Item = &[u8]> {
-        self.by_digest.args_iter().filter_map(|word| {
-            if let Arg::Simple(bytes) = word {
-                Some(bytes)
-            } else {
-                None
-            }
+        self.by_digest.args_iter().filter_map(|word| match word {
+            Arg::Simple(bytes) => Some(bytes),
+            _ => None,
         })
     }
 

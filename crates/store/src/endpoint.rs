@@ -61,7 +61,8 @@ impl Endpoint {
         if !self.url.uses_tls {
             return Err(BadAccess::NoTls);
         }
-        let (pem, mut trusted) = (without_bom(file), RootCertStore::empty());
+        let pem = without_bom(file);
+        let mut trusted = RootCertStore::empty();
         let are_sound = CertificateDer::pem_slice_iter(pem)
             .all(|read| read.is_ok_and(|one| trusted.add(one).is_ok()));
         if !are_sound || trusted.is_empty() {
@@ -76,7 +77,8 @@ impl Endpoint {
         if !self.url.uses_tls {
             return Err(BadAccess::NoTls);
         }
-        let (certificates, key) = (without_bom(certificates), without_bom(key));
+        let certificates = without_bom(certificates);
+        let key = without_bom(key);
         let chain = CertificateDer::pem_slice_iter(certificates)
             .collect::<Result<Vec<_>, _>>()
             .ok();

@@ -13,10 +13,10 @@ pub struct StoredKeyval {
 
 #[derive(Clone, Copy)]
 pub enum Keeping {
-    /// So many entries.
+    /// The store keeps at most so many entries.
     UpTo(u64),
-    /// By each node, which finds room itself. An entry stays so many milliseconds past its end, for
-    /// all to learn of that.
+    /// Each node keeps a copy, and finds room itself. An entry stays so many milliseconds past its
+    /// end, so that every node learns of that.
     Copied(u64),
 }
 
@@ -123,10 +123,9 @@ impl StoredKeyval {
             .split_first_chunk::<N>()
             .ok_or_else(Failure::unexpected_reply)?;
         let mut numbers = [0; N];
-        numbers
-            .iter_mut()
-            .zip(written)
-            .try_for_each(|(place, text)| number(text).map(|it| *place = it))?;
+        for (place, text) in numbers.iter_mut().zip(written) {
+            *place = number(text)?;
+        }
         Ok(Reply {
             now: number(now)?,
             numbers,

@@ -117,7 +117,8 @@ impl Limits {
         id: u64,
         on_reply: impl FnOnce(Result<Option<Entry>, Failure>) + 'static,
     ) -> Result<(), Failure> {
-        let (key, kind) = (Key { zone, id }, self.zones[zone].kind);
+        let key = Key { zone, id };
+        let kind = self.zones[zone].kind;
         let read = move |reply| script::read_entry(reply, kind);
         self.run(key, script::look_up(key, &self.zones), move |reply| {
             on_reply(reply.and_then(read))
@@ -133,9 +134,8 @@ impl Limits {
         deadline: u64,
         on_reply: impl FnOnce(Result<u64, Failure>) + 'static,
     ) -> Result<(), Failure> {
-        let (key, read) = (Key { zone, id }, |reply| {
-            Ok(crate::from_redis_value(reply)?)
-        });
+        let key = Key { zone, id };
+        let read = |reply| Ok(crate::from_redis_value(reply)?);
         self.run(
             key,
             script::forgive(key, deadline, &self.zones),

@@ -80,7 +80,7 @@ impl Inbox {
     }
 }
 
-struct Pending {
+struct PendingCall {
     store: usize,
     /// `None` for a poll, which counts toward nothing.
     bytes: Option<usize>,
@@ -88,7 +88,7 @@ struct Pending {
 }
 
 #[derive(Default)]
-struct Queue {
+struct StoreState {
     timeout: Duration,
     /// False until that is known.
     is_one_server: Cell<bool>,
@@ -104,8 +104,8 @@ type Observer = Box<dyn Fn(usize, Event<'_>)>;
 pub struct Link {
     jobs: mpsc::UnboundedSender<Job>,
     inbox: Arc<Inbox>,
-    queues: Vec<Queue>,
-    pending: RefCell<HashMap<u64, Pending>>,
+    queues: Vec<StoreState>,
+    pending: RefCell<HashMap<u64, PendingCall>>,
     last_number: Cell<u64>,
     observe: Observer,
 }
@@ -125,9 +125,9 @@ impl Link {
         });
         let queues = endpoints
             .iter()
-            .map(|endpoint| Queue {
+            .map(|endpoint| StoreState {
                 timeout: endpoint.timeout,
-                ..Queue::default()
+                ..StoreState::default()
             })
             .collect();
         let jobs = thread::start(endpoints, Arc::clone(&inbox))?;
@@ -151,7 +151,8 @@ impl Link {
         call: Call,
         on_reply: impl FnOnce(Result<Value, Failure>) + 'static,
     ) -> Result<(), Failure> {
-        let (queue, number) = (&self.queues[store], self.last_number.get() + 1);
+        let queue = &self.queues[store];
+        let number = self.last_number.get() + 1;
         let bytes = (!call.is_poll()).then(|| call.size());
         let queued = if queue.is_down.get() {
             Err(Failure::Down)
@@ -166,9 +167,12 @@ impl Link {
                 })
                 .map_err(|_| Failure::Down)
         };
-        queued.inspect_err(|failure| {
-            _ = bytes.inspect(|_| (self.observe)(store, Event::Failed(failure)))
-        })?;
+        if let Err(failure) = queued {
+            if bytes.is_some() {
+                (self.observe)(store, Event::Failed(&failure));
+            }
+            return Err(failure);
+        }
         self.last_number.set(number);
         if let Some(bytes) = bytes {
             queue.calls.update(|calls| calls + 1);
@@ -176,7 +180,7 @@ impl Link {
         }
         self.pending.borrow_mut().insert(
             number,
-            Pending {
+            PendingCall {
                 store,
                 bytes,
                 on_reply: Box::new(on_reply),
@@ -222,7 +226,7 @@ impl Link {
     }
 
     fn deliver_reply(&self, number: u64, reply: Result<Value, Failure>) {
-        let Some(Pending {
+        let Some(PendingCall {
             store,
             bytes,
             on_reply,

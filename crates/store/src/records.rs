@@ -35,10 +35,8 @@ impl StoredRecords<'_> {
     }
 
     fn call(&self, action: &str, attempt: &Attempt) -> Call {
-        let (name, owner) = (
-            format!("{:032x}", attempt.name),
-            format!("{:016x}", attempt.owner),
-        );
+        let name = format!("{:032x}", attempt.name);
+        let owner = format!("{:016x}", attempt.owner);
         // Any number does that is the same on every node, and tends to differ between zones.
         let slot = self
             .zone

@@ -44,22 +44,18 @@ impl Cache {
         if let Some(&rejection) = self.bad.get(&id) {
             return Err(rejection);
         }
-        let unless_expired = |it: Verified| {
-            if now < it.valid.end {
-                Ok(it)
-            } else {
-                Err((TokenError::Expired, 0))
-            }
-        };
-        let verified = verify()
-            .and_then(unless_expired)
-            .inspect_err(|&rejection| {
+        let verified = match verify() {
+            Ok(verified) if now < verified.valid.end => verified,
+            outcome => {
+                let rejection = outcome.err().unwrap_or((TokenError::Expired, 0));
                 if self.bad.len() == MAX_BAD {
                     self.bad.clear();
                 }
                 self.bad.insert(id, rejection);
                 self.latest_bad = now;
-            })?;
+                return Err(rejection);
+            }
+        };
         if self.good.len() == MAX_GOOD {
             self.make_room(id, now);
         }

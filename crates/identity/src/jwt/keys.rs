@@ -116,7 +116,9 @@ impl KeySet {
                 .zip(key.id.as_deref())
                 .is_none_or(|(asked, own)| asked == own)
         });
-        named.clone().next().ok_or(TokenError::UnknownKey)?;
+        if named.clone().next().is_none() {
+            return Err(TokenError::UnknownKey);
+        }
         let mut fitting = named
             .filter(|key| key.algorithms.contains(&algorithm))
             .peekable();
@@ -134,9 +136,9 @@ impl KeySet {
 }
 
 /// `None` for a key of no use here.
-type Read = Result<Option<Key>, KeyError>;
+type ParsedKey = Result<Option<Key>, KeyError>;
 
-fn from_json(text: &str) -> Result<Vec<Read>, KeyError> {
+fn from_json(text: &str) -> Result<Vec<ParsedKey>, KeyError> {
     let set: Object = serde_json::from_str(text).map_err(|error| KeyError::MalformedJson {
         line: error.line(),
         column: error.column(),
@@ -164,10 +166,11 @@ fn from_json(text: &str) -> Result<Vec<Read>, KeyError> {
     Ok(set.iter().zip(1..).map(of_member).collect())
 }
 
-fn from_pem_text(text: &str, first_number: usize) -> Result<Vec<Read>, KeyError> {
-    let count = Some(text.matches("-----BEGIN").count())
-        .filter(|&count| count > 0)
-        .ok_or(KeyError::UnknownFormat)?;
+fn from_pem_text(text: &str, first_number: usize) -> Result<Vec<ParsedKey>, KeyError> {
+    let count = text.matches("-----BEGIN").count();
+    if count == 0 {
+        return Err(KeyError::UnknownFormat);
+    }
     let blocks = pem::parse_many(text)
         .ok()
         .filter(|blocks| blocks.len() == count)
@@ -179,7 +182,7 @@ fn from_pem_text(text: &str, first_number: usize) -> Result<Vec<Read>, KeyError>
         .collect())
 }
 
-fn from_jwk(jwk: &Value, number: usize) -> Read {
+fn from_jwk(jwk: &Value, number: usize) -> ParsedKey {
     let bytes = |member, length: Option<usize>| {
         // Hand-made files often have plain base64 where base64url belongs.
         let text = jwk[member]
@@ -251,7 +254,7 @@ fn from_jwk(jwk: &Value, number: usize) -> Read {
 }
 
 /// jsonwebtoken's own PEM reader takes private keys and other curves, which then verify nothing.
-fn from_pem(block: &pem::Pem, number: usize) -> Read {
+fn from_pem(block: &pem::Pem, number: usize) -> ParsedKey {
     const RSA_KEY: &[u64] = &[1, 2, 840, 113_549, 1, 1, 1];
     const P_256: &[u64] = &[1, 2, 840, 10_045, 3, 1, 7];
     const P_384: &[u64] = &[1, 3, 132, 0, 34];

@@ -37,9 +37,9 @@ impl Keyring {
         let mut context = hmac::Context::with_key(&self.0);
         context.update(&[class as u8]);
         context.update(&(values.len() as u64).to_le_bytes());
-        values
-            .iter()
-            .for_each(|value| delimit(value, |bytes| context.update(bytes)));
+        for value in values {
+            delimit(value, |bytes| context.update(bytes));
+        }
         let owner = context.clone().sign();
         delimit(idempotency_key, |bytes| context.update(bytes));
         let record = context.sign();
@@ -75,9 +75,9 @@ impl RecordKey {
     pub fn fingerprint(&self, method: &[u8], host: &[u8], uri: &[u8]) -> Fingerprint {
         let mut context = digest::Context::new(&digest::SHA256);
         context.update(&self.fingerprint_key);
-        [method, host, uri]
-            .into_iter()
-            .for_each(|field| delimit(field, |bytes| context.update(bytes)));
+        for field in [method, host, uri] {
+            delimit(field, |bytes| context.update(bytes));
+        }
         Fingerprint(context)
     }
 
@@ -90,10 +90,8 @@ impl RecordKey {
         sealed.push(VERSION);
         sealed.extend(nonce);
         response.encode(&mut sealed);
-        let (nonce, text) = (
-            Nonce::assume_unique_for_key(nonce),
-            &mut sealed[1 + NONCE_LEN..],
-        );
+        let nonce = Nonce::assume_unique_for_key(nonce);
+        let text = &mut sealed[1 + NONCE_LEN..];
         let tag = self
             .cipher()?
             .seal_in_place_separate_tag(nonce, Aad::from([VERSION]), text)

@@ -112,10 +112,10 @@ impl<'a> Response<'a> {
         put_text(self.status_line, put);
         for fields in [&self.headers, &self.trailers] {
             put(&(fields.len() as u32).to_le_bytes());
-            fields
-                .iter()
-                .flat_map(|&(name, value)| [name, value])
-                .for_each(|text| put_text(text, put));
+            for (name, value) in fields {
+                put_text(name, put);
+                put_text(value, put);
+            }
         }
         put(self.body.unwrap_or_default());
     }

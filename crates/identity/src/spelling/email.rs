@@ -19,7 +19,7 @@ pub fn each(mut text: &str, found: &mut Found<'_>) -> Result<(), Unreadable> {
         return found(mailbox(untagged(local), &mapped(domain)).as_bytes());
     }
     while !text.is_empty() {
-        let (entry, rest) = Entry::split_off(text);
+        let (entry, rest) = ListItem::split_off(text);
         let written = &text[..text.len() - rest.len()];
         let is_crowded = is_crowded(written);
         let mut has_address = false;
@@ -33,14 +33,13 @@ pub fn each(mut text: &str, found: &mut Found<'_>) -> Result<(), Unreadable> {
         // It may find none where a second `<` starts anew.
         has_address &= entry.words.matches('<').count() + entry.empty_pairs < 2;
         let loose = if has_address { &entry.loose } else { written };
-        loose
-            .split(ends_run)
-            .try_for_each(|run| report(run, !has_address, found).map(drop))?;
+        for run in loose.split(ends_run) {
+            report(run, !has_address, found)?;
+        }
         if !has_address && written.contains('\\') {
-            written
-                .replace('\\', "")
-                .split(ends_run)
-                .try_for_each(|run| report(run, true, found).map(drop))?;
+            for run in written.replace('\\', "").split(ends_run) {
+                report(run, true, found)?;
+            }
         }
         // An application that tidies its input drops all white space.
         if written.trim().contains(char::is_whitespace) && written.matches('@').count() == 1 {
@@ -72,7 +71,7 @@ fn is_crowded(entry: &str) -> bool {
 
 /// One entry of a list.
 #[derive(Default)]
-struct Entry {
+struct ListItem {
     /// Its words by RFC 5322, with seams for comments, quotes and the spaces around `.` and `@`.
     words: String,
     /// Its text without the comments and display name that every parser knows for such.
@@ -81,7 +80,7 @@ struct Entry {
     empty_pairs: usize,
 }
 
-impl Entry {
+impl ListItem {
     fn split_off(mut text: &str) -> (Self, &str) {
         let mut entry = Self::default();
         while let Some(letter) = text.chars().next() {
@@ -110,10 +109,11 @@ impl Entry {
                     entry.follows_space = false;
                     entry.push_seam();
                 }
-                '"' => piece
-                    .chars()
-                    .filter(|&letter| letter != '\\')
-                    .for_each(|letter| entry.push(letter)),
+                '"' => {
+                    for letter in piece.chars().filter(|&letter| letter != '\\') {
+                        entry.push(letter);
+                    }
+                }
                 _ => entry.push(letter),
             }
         }
@@ -200,7 +200,8 @@ fn report(word: &str, searches: bool, found: &mut Found<'_>) -> Result<bool, Unr
     let is_dropped = |letter: char| searches && !letter.is_ascii_alphanumeric() && letter != '_';
     let mut has_address = false;
     for (before, after) in word.split('@').zip(word.split('@').skip(1)) {
-        let (before, after) = (before.trim_matches(SEAM), after.trim_matches(SEAM));
+        let before = before.trim_matches(SEAM);
+        let after = after.trim_matches(SEAM);
         let starts = before.match_indices(SEAM).map(|(at, _)| &before[at + 1..]);
         let locals = readings(before, starts, |local| local.trim_start_matches(is_dropped))?;
         if locals.is_empty() {
@@ -274,10 +275,10 @@ fn mapped(domain: &str) -> Cow<'_, str> {
     let is_number = |byte: u8| byte.is_ascii_hexdigit() || matches!(byte, b'x' | b'.');
     let may_be_address =
         name.starts_with(|first: char| first.is_ascii_digit()) && name.bytes().all(is_number);
-    match may_be_address.then(|| url::Host::parse(&name)) {
-        Some(Ok(url::Host::Ipv4(address))) => address.to_string().into(),
-        _ => name,
+    if may_be_address && let Ok(url::Host::Ipv4(address)) = url::Host::parse(&name) {
+        return address.to_string().into();
     }
+    name
 }
 
 /// By UTS 46, to Unicode because making Punycode takes quadratic time. Folding once more joins `ß`

@@ -91,7 +91,7 @@ impl Entry {
         }
     }
 
-    /// To put in the place of one that is to go.
+    /// Writing this removes the key's entry on that topic.
     pub fn removal(id: u64, topic: Topic) -> Self {
         Self {
             id,
@@ -103,7 +103,10 @@ impl Entry {
 
     /// `None` if it is on another topic.
     pub fn read<'e, S: Subject<'e>>(&'e self) -> Option<S> {
-        (self.topic == S::TOPIC).then(|| postcard::from_bytes(&self.bytes).ok())?
+        if self.topic != S::TOPIC {
+            return None;
+        }
+        postcard::from_bytes(&self.bytes).ok()
     }
 
     pub fn encode(&self, flavor: u8) -> Vec<u8> {

@@ -61,7 +61,9 @@ impl<'e> KeyUsage<'e> {
             }
         }
         if is_open || spent > 0 {
-            self.before = if is_open { self.before } else { self.latest };
+            if !is_open {
+                self.before = self.latest;
+            }
             self.latest = Spell {
                 end: window_end,
                 count: spent,

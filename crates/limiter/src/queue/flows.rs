@@ -59,17 +59,20 @@ impl<'m> Queue<'m> {
     }
 
     pub(super) fn link(&self, entry: Entry<'m>) {
-        let (Some((_, state)), waiter) = (entry.owned(), entry.waiter()) else {
+        let Some((_, state)) = entry.owned() else {
             return;
         };
+        let waiter = entry.waiter();
         let name = (
             waiter.key,
             waiter.limit.map_or(0, NonZero::get),
             waiter.identity,
         );
-        let flow = (state != State::Displaced)
-            .then(|| self.find_or_add(name))
-            .flatten();
+        let flow = if state == State::Displaced {
+            None
+        } else {
+            self.find_or_add(name)
+        };
         entry.flow().set_place(flow.map(|flow| flow.place));
         self.change_flow_of(entry, |flow| {
             flow.weight().set(waiter.weight);
@@ -134,7 +137,9 @@ impl<'m> Queue<'m> {
             Some((_, State::Holding)) => [flow.held(), self.word(Header::Holding)],
             Some((_, State::Displaced)) | None => return,
         };
-        words.into_iter().for_each(|word| word.add(change));
+        for word in words {
+            word.add(change);
+        }
     }
 
     fn find(&self, name: Name) -> Option<Flow<'m>> {
@@ -144,8 +149,9 @@ impl<'m> Queue<'m> {
 
     fn find_or_add(&self, name: Name) -> Option<Flow<'m>> {
         self.find(name).or_else(|| {
-            self.new_flow(name)
-                .inspect(|flow| self.by_name().insert(flow.place))
+            let flow = self.new_flow(name)?;
+            self.by_name().insert(flow.place);
+            Some(flow)
         })
     }
 
@@ -154,8 +160,9 @@ impl<'m> Queue<'m> {
     }
 
     fn change_flow_of(&self, entry: Entry<'m>, change: impl FnOnce(Flow<'m>)) {
-        self.flow_of(entry)
-            .inspect(|&flow| self.change_flow(flow, change));
+        if let Some(flow) = self.flow_of(entry) {
+            self.change_flow(flow, change);
+        }
     }
 
     /// Keeps it in its places in the trees, and frees it once it is empty.

@@ -101,7 +101,7 @@ pub(super) type Name = (u64, u64, u64);
 const NEXT_FREE: usize = 1;
 
 impl<'m> Entry<'m> {
-    /// With the worker. `None` if it is free.
+    /// Its worker and state. `None` if it is free.
     pub fn owned(self) -> Option<(u32, State)> {
         let word = self.words[0].get();
         let states = [
@@ -124,10 +124,13 @@ impl<'m> Entry<'m> {
 
     pub fn fill(self, waiter: Waiter, worker: u32, state: State) {
         let terms = waiter.limit.map_or(0, NonZero::get) << 16 | waiter.weight & 0xffff;
-        self.words[1..]
-            .iter()
-            .zip([waiter.ticket, waiter.key, waiter.identity, terms])
-            .for_each(|(it, to)| it.set(to));
+        for (word, value) in
+            self.words[1..]
+                .iter()
+                .zip([waiter.ticket, waiter.key, waiter.identity, terms])
+        {
+            word.set(value);
+        }
         self.words[0].set(u64::from(worker) << 8 | state as u64);
     }
 
@@ -225,9 +228,9 @@ impl<'m> Queue<'m> {
     }
 
     pub(super) fn clear_indexes(&self) {
-        self.header[Header::FreeEntry as usize..]
-            .iter()
-            .for_each(|word| word.set(0));
+        for word in self.header[Header::FreeEntry as usize..].iter() {
+            word.set(0);
+        }
     }
 
     pub(super) fn entry(&self, place: Place) -> Option<Entry<'m>> {
@@ -274,10 +277,9 @@ impl<'m> Queue<'m> {
             self.word(Header::UsedFlows),
             self.word(Header::FreeFlow),
         )?)?;
-        flow.words
-            .iter()
-            .zip([key, limit, identity, 0, 0])
-            .for_each(|(word, value)| word.set(value));
+        for (word, value) in flow.words.iter().zip([key, limit, identity, 0, 0]) {
+            word.set(value);
+        }
         Some(flow)
     }
 
@@ -344,7 +346,10 @@ fn take<const N: usize>(records: &[[Word; N]], used: &Word, free: &Word) -> Opti
         free.set(records.get(place.get() as usize - 1)?[NEXT_FREE].get());
         return Some(place);
     }
-    (used.get() < records.len() as u64).then(|| used.add(1))?;
+    if used.get() >= records.len() as u64 {
+        return None;
+    }
+    used.add(1);
     used.place()
 }
 

@@ -45,10 +45,13 @@ impl<'m, const N: usize, K: Ord, F: Fn(&'m [Word; N]) -> K> Tree<'m, N, F> {
 
     /// The record furthest to one `side` of those that fit.
     fn nearest(&self, side: usize, fits: impl Fn(K) -> bool) -> Node {
-        let (mut node, mut found) = (self.root.place(), None);
+        let mut node = self.root.place();
+        let mut found = None;
         while let Some(place) = node {
             let does_fit = fits(self.key_of(place).0);
-            found = if does_fit { node } else { found };
+            if does_fit {
+                found = node;
+            }
             node = self.children(place)[if does_fit { side } else { 1 - side }];
         }
         found
@@ -77,13 +80,15 @@ impl<'m, const N: usize, K: Ord, F: Fn(&'m [Word; N]) -> K> Tree<'m, N, F> {
         let Some(top) = node.filter(|&top| rank(top) > rank(new.1)) else {
             return self.over(new.1, self.split(node, new));
         };
-        let (mut children, side) = (self.children(top), usize::from(*new > self.key_of(top)));
+        let mut children = self.children(top);
+        let side = usize::from(*new > self.key_of(top));
         children[side] = self.with(children[side], new);
         self.over(top, children)
     }
 
     fn without(&self, node: Node, key: &(K, Place)) -> Node {
-        let (top, [lower, higher]) = (node?, self.children(node?));
+        let top = node?;
+        let [lower, higher] = self.children(node?);
         match key.cmp(&self.key_of(top)) {
             Ordering::Equal => self.joined(lower, higher),
             Ordering::Less => self.over(top, [self.without(lower, key), higher]),
@@ -94,7 +99,8 @@ impl<'m, const N: usize, K: Ord, F: Fn(&'m [Word; N]) -> K> Tree<'m, N, F> {
     /// Those below the key, and those above it.
     fn split(&self, node: Node, key: &(K, Place)) -> [Node; 2] {
         let Some(top) = node else { return [None; 2] };
-        let (mut children, side) = (self.children(top), usize::from(*key > self.key_of(top)));
+        let mut children = self.children(top);
+        let side = usize::from(*key > self.key_of(top));
         let mut parts = self.split(children[side], key);
         children[side] = parts[1 - side];
         parts[1 - side] = self.over(top, children);
@@ -105,11 +111,12 @@ impl<'m, const N: usize, K: Ord, F: Fn(&'m [Word; N]) -> K> Tree<'m, N, F> {
         let (Some(low), Some(high)) = (lower, higher) else {
             return lower.or(higher);
         };
-        let ([lowest, low_middle], [high_middle, highest]) =
-            (self.children(low), self.children(high));
-        match rank(low) > rank(high) {
-            true => self.over(low, [lowest, self.joined(low_middle, higher)]),
-            false => self.over(high, [self.joined(lower, high_middle), highest]),
+        let [lowest, low_middle] = self.children(low);
+        let [high_middle, highest] = self.children(high);
+        if rank(low) > rank(high) {
+            self.over(low, [lowest, self.joined(low_middle, higher)])
+        } else {
+            self.over(high, [self.joined(lower, high_middle), highest])
         }
     }
 }

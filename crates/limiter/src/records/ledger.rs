@@ -223,7 +223,8 @@ impl Memory<'_> {
 
     /// Puts a new chain into the hash table.
     fn enter(&self, name: u128, state: u32, size: u32) -> Block {
-        let (block, bucket) = (self.allocate(size), self.bucket_of(name));
+        let block = self.allocate(size);
+        let bucket = self.bucket_of(name);
         self.write_wide(block, NAME, name as u64);
         self.write_wide(block, NAME + 2, (name >> 64) as u64);
         self.write(block, STATE, state);
@@ -245,9 +246,9 @@ impl Memory<'_> {
 
     fn open_account(&self, owner: u64) -> Block {
         let account = self.enter(owner.into(), IS_ACCOUNT, 1);
-        [RECORD_COUNT, BLOCK_COUNT, OLDEST]
-            .into_iter()
-            .for_each(|field| self.write(account, field, 0));
+        for field in [RECORD_COUNT, BLOCK_COUNT, OLDEST] {
+            self.write(account, field, 0);
+        }
         account
     }
 

@@ -102,7 +102,7 @@ impl<'m> Layout<'m> {
         found.filter(|_| self.words[JOURNAL_LENGTH].load(Acquire) == 0 && self.changes() == before)
     }
 
-    /// For those who keep no queue, and have its cells as further buckets.
+    /// A keyval has no queue of expiries, and uses those cells as further buckets.
     #[inline]
     pub fn wide_bucket_count(self) -> u32 {
         self.blocks / 2 + self.bucket_count()
@@ -168,7 +168,8 @@ impl Memory<'_> {
     }
 
     fn overwrite(&self, cell: Cell, value: u32) {
-        let (index, shift) = (cell.0 as usize / 2, cell.0 % 2 * 32);
+        let index = cell.0 as usize / 2;
+        let shift = cell.0 % 2 * 32;
         let other_half = self.layout.words[index].load(Relaxed) & !(u64::from(u32::MAX) << shift);
         self.store(index, other_half | u64::from(value) << shift);
     }

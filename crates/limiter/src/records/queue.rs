@@ -46,7 +46,8 @@ impl Memory<'_> {
 
     /// Moves the gap at `place` up or down to where the record belongs, and puts it there.
     fn sift(&self, record: Block, mut place: u32) {
-        let (expiry, length) = (self.expiry(record), self.get(RECORDS));
+        let expiry = self.expiry(record);
+        let length = self.get(RECORDS);
         let expiry_at = |place: u32| self.expiry(self.queued(place));
         loop {
             let parent = place

@@ -42,7 +42,9 @@ impl Records<'_> {
     ) -> Result<(), E> {
         let mut buckets = 0..self.0.bucket_count();
         while !buckets.is_empty() {
-            let (memory, mut bytes, mut found) = (self.0.lock(process), 0, Vec::new());
+            let memory = self.0.lock(process);
+            let mut bytes = 0;
+            let mut found = Vec::new();
             for bucket in buckets.by_ref().take(STEP_BUCKETS) {
                 for record in memory
                     .records_in(memory.bucket(bucket))
@@ -67,9 +69,9 @@ impl Records<'_> {
                 }
             }
             drop(memory);
-            found
-                .iter()
-                .try_for_each(|(entry, response)| each(&encode(entry, response)))?;
+            for (entry, response) in &found {
+                each(&encode(entry, response))?;
+            }
         }
         Ok(())
     }

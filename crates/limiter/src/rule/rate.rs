@@ -19,7 +19,8 @@ pub struct Pace(u64);
 impl Pace {
     fn of(requests: u64, period: u64) -> Self {
         let divisor = greatest_common_divisor(requests, period);
-        let (mut per_ms, mut per_request) = (requests / divisor, period / divisor);
+        let mut per_ms = requests / divisor;
+        let mut per_request = period / divisor;
         if per_ms > MAX_TICKS_PER_MS {
             // The nearest slower fraction that fits: off by less than 1 in 8,000.
             per_request = scale(MAX_TICKS_PER_MS, period, requests);
@@ -55,10 +56,8 @@ impl Pace {
     /// As a configuration could have it. `None` for a rate that is no whole number in a day.
     pub fn written(self, unit: Unit) -> Option<String> {
         ["s", "m", "h", "d"].into_iter().find_map(|name| {
-            let (ticks, each) = (
-                self.ticks_per_ms() * time_unit(name)?,
-                self.ticks_per_request(),
-            );
+            let ticks = self.ticks_per_ms() * time_unit(name)?;
+            let each = self.ticks_per_request();
             ticks
                 .is_multiple_of(each)
                 .then(|| format!("{}r/{name}", unit.written(ticks / each)))

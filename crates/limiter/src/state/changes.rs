@@ -77,13 +77,11 @@ impl Digests {
         if parts.len() > differs.len() / 2 {
             return Ok(None);
         }
-        let (mut update, secret) = (
-            Vec::new(),
-            SecretRecord {
-                fingerprint: file_saved_at,
-                random_secret: None,
-            },
-        );
+        let mut update = Vec::new();
+        let secret = SecretRecord {
+            fingerprint: file_saved_at,
+            random_secret: None,
+        };
         let mut writer = Writer::new(
             &mut update,
             &Header {
@@ -99,11 +97,15 @@ impl Digests {
             .collect();
         writer.block(numbers.as_flattened())?;
         // The items may have changed again since `current` was taken.
-        parts.iter().for_each(|&part| current.0[part as usize] = 0);
+        for part in parts {
+            current.0[part as usize] = 0;
+        }
         let mut choose = |id, digest| {
-            differs[self.part_of(id)]
-                .then(|| current.add(id, digest))
-                .is_some()
+            let has_changed = differs[self.part_of(id)];
+            if has_changed {
+                current.add(id, digest);
+            }
+            has_changed
         };
         source.save(clock, process, &mut choose, &mut |block| {
             writer.block(block)
@@ -131,11 +133,12 @@ impl Replaced {
         process: Process,
     ) -> Self {
         let read = || {
-            let ((header, mut reader), mut blocks) = (Reader::new(&mut updates).ok()?, Vec::new());
+            let (header, mut reader) = Reader::new(&mut updates).ok()?;
+            let mut blocks = Vec::new();
             reader
                 .read_blocks(|block| blocks.push(block.to_vec()))
-                .ok()
-                .map(|()| (header, blocks))
+                .ok()?;
+            Some((header, blocks))
         };
         let own = std::iter::from_fn(read)
             .filter(|(header, _)| header.secret.fingerprint == file.saved_at);
@@ -151,9 +154,9 @@ impl Replaced {
                 .map(|&bytes| u32::from_le_bytes(bytes));
             replaced.bits = numbers.next().unwrap_or(0).min(u32::BITS);
             let wanted = |id| replaced.lacks(id);
-            blocks
-                .iter()
-                .for_each(|block| target.load(block, header.saved_at, &wanted, clock, process));
+            for block in blocks {
+                target.load(block, header.saved_at, &wanted, clock, process);
+            }
             replaced.parts.extend(numbers);
         }
         replaced

@@ -33,7 +33,8 @@ impl Persistent for Table<'_> {
         if self.usage().live == 0 {
             return Ok(());
         }
-        let (now, mut batch) = (self.time(clock), Vec::<Key>::new());
+        let now = self.time(clock);
+        let mut batch = Vec::<Key>::new();
         for (id, state) in self
             .live_states(now)
             .filter(|&(id, state)| choose(id, mix([id, state])))

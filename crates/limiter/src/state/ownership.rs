@@ -22,7 +22,8 @@ pub struct Ownership(Vec<(File, PathBuf)>);
 impl Ownership {
     /// Takes the file from whoever owns it.
     pub fn seize(&mut self, file: &StateFile) -> io::Result<()> {
-        let (draft_path, path) = (file.sibling(".owner-tmp"), file.sibling(OWNER));
+        let draft_path = file.sibling(".owner-tmp");
+        let path = file.sibling(OWNER);
         // Only a crash leaves one.
         let _ = fs::remove_file(&draft_path);
         // A link fails across file systems, and on some of them.
@@ -77,7 +78,9 @@ impl Ownership {
     /// Once every file is saved.
     pub fn answer(&self) {
         // If this fails, the one who asked gives up after a while.
-        self.0.iter().for_each(|(lock, _)| _ = lock.set_len(0));
+        for (lock, _) in &self.0 {
+            let _ = lock.set_len(0);
+        }
     }
 }
 

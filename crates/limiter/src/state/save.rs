@@ -58,21 +58,18 @@ impl StateFile {
         process: Process,
         is_wanted: impl Fn() -> bool,
     ) -> io::Result<Option<Saved>> {
-        let (last, revision) = (
-            last.filter(|last| Some(last.edition) == self.edition()),
-            source.revision(),
-        );
+        let last = last.filter(|last| Some(last.edition) == self.edition());
+        let revision = source.revision();
         if last
             .as_ref()
             .is_some_and(|last| revision.is_some() && revision == last.revision)
         {
             return Ok(last);
         }
-        let (mut digests, mut items) = (
-            last.as_ref()
-                .map_or(Digests::for_items(0), |last| last.digests.empty_like()),
-            0,
-        );
+        let mut digests = last
+            .as_ref()
+            .map_or(Digests::for_items(0), |last| last.digests.empty_like());
+        let mut items = 0;
         let mut note = |id, digest| {
             digests.add(id, digest);
             items += 1;
@@ -87,10 +84,11 @@ impl StateFile {
                         .update(&mut digests, source, last.saved_at, clock, process)?;
                 if let Some(update) = update.filter(|update| update.len() as u64 <= last.room) {
                     let room = last.room - update.len() as u64;
-                    let edition = is_wanted()
-                        .then(|| self.append(&update, !last.has_changes))
-                        .transpose()?;
-                    return Ok(edition.map(|edition| Saved {
+                    if !is_wanted() {
+                        return Ok(None);
+                    }
+                    let edition = self.append(&update, !last.has_changes)?;
+                    return Ok(Some(Saved {
                         edition,
                         digests,
                         revision,
@@ -102,14 +100,12 @@ impl StateFile {
             }
             _ => {}
         }
-        let (header, mut digests) = (
-            Header {
-                content: source.content(),
-                saved_at: clock.wall,
-                secret,
-            },
-            Digests::for_items(items),
-        );
+        let header = Header {
+            content: source.content(),
+            saved_at: clock.wall,
+            secret,
+        };
+        let mut digests = Digests::for_items(items);
         let mut note = |id, digest| {
             digests.add(id, digest);
             true
@@ -119,19 +115,13 @@ impl StateFile {
             |output| source.save(clock, process, &mut note, output),
             is_wanted,
         )?;
-        Ok(written.map(|file| {
-            let (edition, room) = (
-                Edition::of(&file, None),
-                if file.len() > SMALL { file.len() } else { 0 },
-            );
-            Saved {
-                edition,
-                digests,
-                revision,
-                saved_at: clock.wall,
-                room,
-                has_changes: false,
-            }
+        Ok(written.map(|file| Saved {
+            edition: Edition::of(&file, None),
+            digests,
+            revision,
+            saved_at: clock.wall,
+            room: if file.len() > SMALL { file.len() } else { 0 },
+            has_changes: false,
         }))
     }
 
@@ -170,9 +160,11 @@ impl StateFile {
             writer.finish()?;
             draft.sync_all()?;
             let metadata = draft.metadata()?;
-            is_wanted()
-                .then(|| fs::rename(&draft_path, self.path()).map(|()| metadata))
-                .transpose()
+            if !is_wanted() {
+                return Ok(None);
+            }
+            fs::rename(&draft_path, self.path())?;
+            Ok(Some(metadata))
         };
         let saved = write();
         if let Ok(Some(_)) = saved {

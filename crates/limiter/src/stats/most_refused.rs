@@ -111,9 +111,8 @@ impl<'m> MostRefused<'m> {
             return None;
         }
         if found != id && tenant != 0 {
-            [COUNTS, DRY_RUNS]
-                .into_iter()
-                .for_each(|column| self.0[column + place].store(0, Relaxed));
+            self.0[COUNTS + place].store(0, Relaxed);
+            self.0[DRY_RUNS + place].store(0, Relaxed);
             self.0[BIASES + place].store(weight, Relaxed);
             // Uneven gaps, so that traffic with a period cannot always fall between the samples.
             self.0[GAP].store(weight.min(id % MAX_GAP), Relaxed);
@@ -145,32 +144,25 @@ impl<'m> MostRefused<'m> {
     }
 
     pub fn copy_from(self, other: MostRefused<'_>) {
-        self.0
-            .iter()
-            .zip(other.0)
-            .for_each(|(word, source)| word.store(source.load(Relaxed), Relaxed));
+        for (word, source) in self.0.iter().zip(other.0) {
+            word.store(source.load(Relaxed), Relaxed);
+        }
     }
 
     /// The listed keys, most refused first.
     pub fn read(self, now: u64) -> Vec<Refused> {
         let mut listed: Vec<Refused> = Vec::new();
         for place in 0..PLACES {
-            let (id, count) = (
-                self.0[IDS + place].load(Relaxed),
-                self.0[COUNTS + place].load(Relaxed),
-            );
-            let (dry_runs, idle) = (
-                self.0[DRY_RUNS + place].load(Relaxed).min(count),
-                self.idle(place, now),
-            );
+            let id = self.0[IDS + place].load(Relaxed);
+            let count = self.0[COUNTS + place].load(Relaxed);
+            let dry_runs = self.0[DRY_RUNS + place].load(Relaxed).min(count);
+            let idle = self.idle(place, now);
             // Two workers may have admitted one key at the same moment.
             match listed.iter_mut().find(|key| key.id == id) {
                 Some(key) => {
-                    (key.count, key.dry_runs, key.idle) = (
-                        key.count + count,
-                        key.dry_runs + dry_runs,
-                        key.idle.min(idle),
-                    )
+                    key.count += count;
+                    key.dry_runs += dry_runs;
+                    key.idle = key.idle.min(idle);
                 }
                 None if count > 0 => listed.push(Refused {
                     id,

@@ -28,38 +28,41 @@ impl Table<'_> {
     ) -> Option<()> {
         let _guard = lock(self.group(id).lock(), process);
         let slot = self.find(id).or_else(|| {
-            let [vacancy, ..] = (count > 0).then(|| self.lightest(id, now, |_| false))?;
+            if count == 0 {
+                return None;
+            }
+            let [vacancy, ..] = self.lightest(id, now, |_| false);
             if vacancy.is_none_or(|vacancy| vacancy.spent > 0.0) {
                 self.count_forgotten(id);
             }
             vacancy.map(|vacancy| vacancy.slot)
-        });
-        slot.map(|slot| {
-            self.write(
-                slot,
-                id,
-                QuotaState {
-                    count,
-                    end,
-                    period: 0,
-                }
-                .pack(),
-            )
-        })
+        })?;
+        let state = QuotaState {
+            count,
+            end,
+            period: 0,
+        };
+        self.write(slot, id, state.pack());
+        Some(())
     }
 
     /// Adds one to an even count.
     pub(crate) fn raise_mark(&self, id: u64, process: Process) {
         let _guard = lock(self.group(id).lock(), process);
-        self.find(id)
-            .filter(|slot| slot.state() != 0)
-            .inspect(|slot| slot.set_state(slot.state() | 1));
+        if let Some(slot) = self.find(id)
+            && slot.state() != 0
+        {
+            slot.set_state(slot.state() | 1);
+        }
     }
 
-    /// One of a kind that most groups have none of, and are not searched for.
+    /// Like [`Self::mark`], but skips the search in a group that has no live rare mark.
     #[inline]
     pub(crate) fn rare_mark(&self, id: u64, now: u64) -> Option<(u64, u64)> {
-        (self.group(id).rare_marks_until().load(Relaxed) > now).then(|| self.mark(id, now))?
+        if self.group(id).rare_marks_until().load(Relaxed) <= now {
+            return None;
+        }
+        self.mark(id, now)
     }
 
     pub(crate) fn set_rare_mark(

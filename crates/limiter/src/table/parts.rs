@@ -26,7 +26,8 @@ impl<'m> Table<'m> {
         quota: &Quota<'_>,
         now: u64,
     ) -> impl Iterator<Item = (Slot<'m>, QuotaState)> {
-        let (period, (_, end)) = (quota.period(), quota.window_at(now));
+        let period = quota.period();
+        let (_, end) = quota.window_at(now);
         self.parts(id, now).filter(move |(_, part)| {
             !self.has_plans
                 || self.dictionary.get(part.period) <= period
@@ -36,7 +37,8 @@ impl<'m> Table<'m> {
 
     /// The part that a charge goes into, and what the others hold. Needs the lock.
     pub(super) fn current_part(&self, id: u64, quota: &Quota<'_>, now: u64) -> Counter<'m> {
-        let ((_, end), period) = (quota.window_at(now), self.period_index(quota));
+        let (_, end) = quota.window_at(now);
+        let period = self.period_index(quota);
         let mut counter = Counter::default();
         for (slot, part) in self.parts_under(id, quota, now) {
             match counter.slot {
@@ -89,11 +91,11 @@ impl<'m> Table<'m> {
         but_for: Option<Slot<'m>>,
         now: u64,
     ) -> Option<Slot<'m>> {
-        let others = self
-            .slides
-            .then(|| self.parts(id, now))?
-            .filter(|&(slot, _)| Some(slot) != but_for);
-        others
+        if !self.slides {
+            return None;
+        }
+        self.parts(id, now)
+            .filter(|&(slot, _)| Some(slot) != but_for)
             .max_by_key(|(_, part)| part.end)
             .map(|(slot, _)| slot)
     }
@@ -102,8 +104,9 @@ impl<'m> Table<'m> {
     #[cold]
     pub(crate) fn evict(&self, slot: Slot<'m>, now: u64) {
         self.count_forgotten(slot.id());
-        self.latest_part(slot.id(), Some(slot), now)
-            .inspect(|&latest| self.fold(slot, latest));
+        if let Some(latest) = self.latest_part(slot.id(), Some(slot), now) {
+            self.fold(slot, latest);
+        }
     }
 
     fn fold(&self, slot: Slot<'m>, into: Slot<'m>) {
@@ -112,7 +115,8 @@ impl<'m> Table<'m> {
     }
 
     pub(super) fn add_to_part(&self, slot: Slot<'m>, state: u64) {
-        let (part, other) = (QuotaState::unpack(slot.state()), QuotaState::unpack(state));
+        let part = QuotaState::unpack(slot.state());
+        let other = QuotaState::unpack(state);
         slot.set_state(
             QuotaState {
                 count: part.count + other.count,

@@ -39,12 +39,10 @@ impl<'m> Table<'m> {
         process: Process,
         spent: impl FnOnce(u64) -> u64,
     ) {
-        let (
-            Claim {
-                id, rule, reading, ..
-            },
-            group,
-        ) = (claim, self.group(claim.id));
+        let Claim {
+            id, rule, reading, ..
+        } = claim;
+        let group = self.group(*id);
         let _guard = lock(group.lock(), process);
         let now = self.time(group.advance_to(clock));
         let Counter {

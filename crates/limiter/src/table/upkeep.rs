@@ -16,7 +16,8 @@ const BUCKETS_PER_LOOK_AT_CLOCK: usize = 256;
 /// Gives way between turns. A worker that wakes on the same CPU would otherwise wait for the
 /// scheduler's next tick, some 5 ms later.
 fn giving_way<T>(buckets: impl Iterator<Item = T>) -> impl Iterator<Item = T> {
-    let (mut count, mut since) = (0_usize, Instant::now());
+    let mut count = 0_usize;
+    let mut since = Instant::now();
     buckets.inspect(move |_| {
         count += 1;
         if count.is_multiple_of(BUCKETS_PER_LOOK_AT_CLOCK) && since.elapsed() >= TURN {
@@ -218,9 +219,11 @@ impl<'m> Table<'m> {
     /// Forgets what a key has spent under any plan. Requests in flight stay counted until they end.
     pub fn remove(&self, id: u64, process: Process) {
         let _guard = lock(self.group(id).lock(), process);
-        self.slots_of(id)
-            .filter(|_| self.kind != Kind::Concurrency)
-            .for_each(|slot| self.write(slot, id, 0));
+        if self.kind != Kind::Concurrency {
+            for slot in self.slots_of(id) {
+                self.write(slot, id, 0);
+            }
+        }
     }
 
     pub fn bucket_count(&self) -> usize {

@@ -48,10 +48,9 @@ impl Limits {
 
     /// Sends the decisions that have gathered.
     pub fn flush(self: &Rc<Self>) {
-        self.batches
-            .take()
-            .into_iter()
-            .for_each(|(store, batch)| self.send(store, batch));
+        for (store, batch) in self.batches.take() {
+            self.send(store, batch);
+        }
     }
 
     /// Not the cached time, which may be older than a timeout.
@@ -68,23 +67,18 @@ impl Limits {
     }
 
     fn send(self: &Rc<Self>, store: usize, batch: Batch) {
-        let (sent_at, deadline) = (self.elapsed(), self.deadline(store));
-        let (call, batch) = (batch.requests.call(deadline), Rc::new(batch));
-        let (limits, sent) = (Rc::clone(self), Rc::clone(&batch));
+        let sent_at = self.elapsed();
+        let deadline = self.deadline(store);
+        let call = batch.requests.call(deadline);
+        let batch = Rc::new(batch);
+        let limits = Rc::clone(self);
+        let sent = Rc::clone(&batch);
         let on_reply = move |reply: Result<Value, Failure>| {
             let numbers = reply.and_then(|reply| Ok(from_redis_value::<Vec<u64>>(reply)?));
-            if let Some(lead) = numbers
-                .iter()
-                .flatten()
-                .next()
-                .map(|time| time.saturating_sub(sent_at))
-            {
-                limits
-                    .clock_leads
-                    .borrow_mut()
-                    .entry(store)
-                    .and_modify(|most| *most = lead.max(*most))
-                    .or_insert(lead);
+            if let Ok([time, ..]) = numbers.as_deref() {
+                let mut leads = limits.clock_leads.borrow_mut();
+                let most = leads.entry(store).or_default();
+                *most = time.saturating_sub(sent_at).max(*most);
             }
             limits.share_out(&sent, numbers);
         };

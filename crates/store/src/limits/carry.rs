@@ -56,21 +56,15 @@ impl Limits {
     pub(super) fn carry_again(self: &Rc<Self>) {
         let is_due = |_: &u64, carry: &mut Carry| !carry.is_under_way && !self.is_down(carry.key);
         let due: Vec<_> = self.carries.borrow_mut().extract_if(is_due).collect();
-        due.into_iter()
-            .for_each(|(token, carry)| self.send_carry(token, carry));
+        for (token, carry) in due {
+            self.send_carry(token, carry);
+        }
     }
 
     fn send_carry(self: &Rc<Self>, token: u64, carry: Carry) {
-        let (
-            limits,
-            Carry {
-                key,
-                taken,
-                has_plans,
-                ..
-            },
-        ) = (Rc::clone(self), carry);
-        let call = script::carry(key, taken, has_plans, token, &self.zones)
+        let limits = Rc::clone(self);
+        let key = carry.key;
+        let call = script::carry(key, carry.taken, carry.has_plans, token, &self.zones)
             .arg(self.deadline(self.zones[key.zone].store));
         let sent = self.run(key, call, move |reply| {
             let mut carries = limits.carries.borrow_mut();

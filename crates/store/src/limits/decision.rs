@@ -19,7 +19,7 @@ pub const MAX_ROUND_TRIPS: u64 = MAX_WAITS_FOR_LEASE as u64 + 1;
 #[derive(Default)]
 pub(super) struct Progress {
     pub claims: RefCell<Vec<StoredClaim>>,
-    /// Of the claims that were decided elsewhere.
+    /// The verdict on the request's claims that were decided elsewhere.
     others: Verdict,
     waits_for_lease: Cell<u8>,
     calls: Cell<usize>,
@@ -31,20 +31,18 @@ pub(super) struct Progress {
 impl Progress {
     fn verdict(&self) -> Verdict {
         let mut verdict = self.others;
-        let claims = self.claims.borrow();
-        claims
-            .iter()
-            .filter(|claim| claim.outcome == Outcome::Exceeded)
-            .for_each(|claim| verdict.note_refusal(claim.dry_run));
+        for claim in self.claims.borrow().iter() {
+            if claim.outcome == Outcome::Exceeded {
+                verdict.note_refusal(claim.dry_run);
+            }
+        }
         verdict
     }
 
     pub fn fail(&self, key: Key) {
-        self.claims
-            .borrow_mut()
-            .iter_mut()
-            .filter(|claim| claim.key == key)
-            .for_each(|claim| claim.failed = true);
+        for claim in self.claims.borrow_mut().iter_mut() {
+            claim.failed |= claim.key == key;
+        }
     }
 }
 
@@ -144,8 +142,10 @@ impl Limits {
     }
 
     fn ask_stores(self: &Rc<Self>, progress: &Rc<Progress>) {
-        let (refused_in_dry_run, asked_at) = (progress.verdict().refused_in_dry_run, self.now());
-        let (claims, mut parts) = (progress.claims.borrow(), Vec::new());
+        let refused_in_dry_run = progress.verdict().refused_in_dry_run;
+        let asked_at = self.now();
+        let claims = progress.claims.borrow();
+        let mut parts = Vec::new();
         let mut open: Vec<usize> = (0..claims.len())
             .filter(|&index| claims[index].is_open())
             .collect();
@@ -168,9 +168,9 @@ impl Limits {
         if parts.is_empty() {
             self.finish(progress);
         }
-        parts
-            .into_iter()
-            .for_each(|(store, part)| self.submit(store, part, refused_in_dry_run));
+        for (store, part) in parts {
+            self.submit(store, part, refused_in_dry_run);
+        }
     }
 
     /// Among shards, a script reaches only one identity's keys.
@@ -208,16 +208,16 @@ impl Limits {
                 _ => {}
             }
         }
-        // Those may come free at any moment, and a refusal from memory would not know of them.
+        // Reservations may come free at any moment, which a remembered refusal would miss.
         let claims = progress.claims.borrow();
         if was_refused
             && indices
                 .iter()
                 .any(|&index| claims[index].finds_reservations())
         {
-            indices
-                .iter()
-                .for_each(|&index| self.refusals.borrow_mut().forget(claims[index].key));
+            for &index in indices {
+                self.refusals.borrow_mut().forget(claims[index].key);
+            }
         }
         drop(claims);
         progress.calls.update(|calls| calls - 1);
@@ -244,11 +244,10 @@ impl Limits {
     }
 
     fn give_back_provisional(self: &Rc<Self>, progress: &Progress) {
-        progress
-            .claims
-            .take()
-            .iter()
-            .filter(|claim| claim.is_provisional)
-            .for_each(|claim| self.amend(claim, 0));
+        for claim in progress.claims.take() {
+            if claim.is_provisional {
+                self.amend(&claim, 0);
+            }
+        }
     }
 }

@@ -95,8 +95,9 @@ impl Lease {
         };
         if self.balance() >= claim.cost.max(claim.needs) {
             self.used += claim.cost;
-            (claim.reading, claim.outcome, claim.receipt) =
-                (reading, Outcome::Charged, self.receipt);
+            claim.reading = reading;
+            claim.outcome = Outcome::Charged;
+            claim.receipt = self.receipt;
         } else if self.ran_dry && self.renewing.is_none() {
             // Refilling at most half of a bucket, so that the pause loses none of the rate.
             let pause = (claim.terms.capacity / 2)
@@ -107,7 +108,8 @@ impl Lease {
                 .reading(if age < pause { 0 } else { age })
                 .map_or(0, |reading| reading.spent);
             if !claim.fits(Reading { spent, ..reading }) {
-                (claim.reading, claim.outcome) = (Reading { spent, ..reading }, Outcome::Exceeded);
+                claim.reading = Reading { spent, ..reading };
+                claim.outcome = Outcome::Exceeded;
             }
         }
     }
@@ -146,8 +148,11 @@ impl Lease {
         if reading.window_end != self.reading.window_end && self.reading.window_end <= reading.now {
             self.used = 0;
         }
-        (self.reading, self.granted, self.asked_at) = (reading, granted, asked_at);
-        (self.ran_dry, self.renewing) = (granted < needed, None);
+        self.reading = reading;
+        self.granted = granted;
+        self.asked_at = asked_at;
+        self.ran_dry = granted < needed;
+        self.renewing = None;
     }
 }
 
@@ -160,7 +165,8 @@ impl Limits {
             let lease = leases
                 .entry(key)
                 .or_insert_with(|| Lease::new(claim.clone(), self.token()));
-            (lease.claim, lease.requests) = (claim.clone(), lease.requests + 1);
+            lease.claim = claim.clone();
+            lease.requests += 1;
             lease.demand = lease.demand.saturating_add(claim.cost.max(claim.needs));
         }
     }
@@ -195,12 +201,13 @@ impl Limits {
     /// Puts `cost` of a charge back, unless the store has been told of it.
     pub(super) fn give_back_to_lease(&self, claim: &StoredClaim, cost: u64) -> bool {
         let mut leases = self.leases.borrow_mut();
-        let lease = leases
-            .get_mut(&(claim.key, claim.terms))
-            .filter(|lease| lease.receipt == claim.receipt);
-        lease
-            .map(|lease| lease.used = lease.used.saturating_sub(cost))
-            .is_some()
+        if let Some(lease) = leases.get_mut(&(claim.key, claim.terms))
+            && lease.receipt == claim.receipt
+        {
+            lease.used = lease.used.saturating_sub(cost);
+            return true;
+        }
+        false
     }
 
     fn renew_if_low(self: &Rc<Self>, key: LeaseKey) {
@@ -216,16 +223,15 @@ impl Limits {
     }
 
     fn renew(self: &Rc<Self>, key: LeaseKey, wanted: u64) {
-        let (now, mut leases) = (self.now(), self.leases.borrow_mut());
+        let now = self.now();
+        let mut leases = self.leases.borrow_mut();
         let Some(lease) = leases.get_mut(&key) else {
             return;
         };
         let renewal = lease.report(wanted, now);
         lease.receipt = self.token();
-        let (call, limits) = (
-            script::lease(lease.holder, renewal, &lease.claim, &self.zones),
-            Rc::clone(self),
-        );
+        let call = script::lease(lease.holder, renewal, &lease.claim, &self.zones);
+        let limits = Rc::clone(self);
         drop(leases);
         let on_reply = move |reply: Result<_, _>| {
             limits.renewed(key, reply.and_then(script::read_lease), renewal, now)
@@ -267,7 +273,8 @@ impl Limits {
 
     /// Hands back the blocks that are `min_age` old, and forgets idle keys.
     fn return_leases(self: &Rc<Self>, min_age: u64) {
-        let (now, mut due) = (self.now(), Vec::new());
+        let now = self.now();
+        let mut due = Vec::new();
         self.leases.borrow_mut().retain(|&key, lease| {
             if lease.granted > 0
                 && lease.renewing.is_none()
@@ -275,10 +282,13 @@ impl Limits {
             {
                 due.push(key);
             }
-            (lease.requests, lease.demand) = (lease.requests / 2, lease.demand / 2);
+            lease.requests /= 2;
+            lease.demand /= 2;
             lease.requests > 0 || lease.granted > 0 || lease.renewing.is_some()
         });
-        due.into_iter().for_each(|key| self.renew(key, 0));
+        for key in due {
+            self.renew(key, 0);
+        }
     }
 
     pub(super) fn tend_leases(self: &Rc<Self>) {
@@ -291,9 +301,8 @@ impl Limits {
 
     /// Has keys that ran dry asked for again.
     pub(super) fn forget_dry_leases(&self) {
-        self.leases
-            .borrow_mut()
-            .values_mut()
-            .for_each(|lease| lease.ran_dry = false);
+        for lease in self.leases.borrow_mut().values_mut() {
+            lease.ran_dry = false;
+        }
     }
 }

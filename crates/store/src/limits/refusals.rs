@@ -12,7 +12,7 @@ const FLOOD: u32 = 3;
 /// A slot may come free at any moment.
 const MAX_TRUST_IN_SLOTS: u64 = 50;
 
-struct Memory {
+struct Refusal {
     terms: Terms,
     reading: Reading,
     banned_until: u64,
@@ -20,7 +20,7 @@ struct Memory {
     refusals: u32,
 }
 
-impl Memory {
+impl Refusal {
     /// For how many milliseconds the reading stands in for the store. Doubles with each refusal.
     fn trust(&self) -> u64 {
         let longest = if self.terms.shape == Shape::Concurrency {
@@ -37,30 +37,30 @@ impl Memory {
 }
 
 #[derive(Default)]
-pub(super) struct Refusals(HashMap<Key, Memory>);
+pub(super) struct Refusals(HashMap<Key, Refusal>);
 
 impl Refusals {
     /// What the store would read for the claim, as far as that is known, and when its ban ends.
     /// Only the store can start a ban, or tell a new value.
     pub fn recall(&self, claim: &StoredClaim, now: u64) -> Option<(Reading, u64)> {
-        let memory = self
+        let refusal = self
             .0
             .get(&claim.key)
-            .filter(|memory| memory.terms == claim.terms)?;
-        let age = now.saturating_sub(memory.read_at);
-        let reading = memory
+            .filter(|refusal| refusal.terms == claim.terms)?;
+        let age = now.saturating_sub(refusal.read_at);
+        let reading = refusal
             .terms
-            .aged(memory.reading, age)
-            .filter(|_| age < memory.trust())?;
-        (claim.abuse.is_none() || memory.banned_until > reading.now)
-            .then_some((reading, memory.banned_until))
+            .aged(refusal.reading, age)
+            .filter(|_| age < refusal.trust())?;
+        (claim.abuse.is_none() || refusal.banned_until > reading.now)
+            .then_some((reading, refusal.banned_until))
     }
 
     /// Takes note of the store's answer, which was asked for at `asked_at`. The claims beside a
     /// refused one are remembered too, for the headers of the next refusal.
     pub fn note(&mut self, claim: &StoredClaim, request_was_refused: bool, asked_at: u64) {
         let refusals = match self.0.get(&claim.key) {
-            Some(memory) => memory.refusals,
+            Some(refusal) => refusal.refusals,
             None if request_was_refused && self.0.len() < MAX_KEYS => 0,
             None => return,
         };
@@ -71,7 +71,7 @@ impl Refusals {
         let refusals = refusals.saturating_add(request_was_refused.into());
         self.0.insert(
             claim.key,
-            Memory {
+            Refusal {
                 terms: claim.terms,
                 reading: claim.reading_after(),
                 banned_until: claim.banned_until(),
@@ -89,9 +89,10 @@ impl Refusals {
         self.0.clear();
     }
 
-    /// Keeps a memory a little past its use, so that a flood that goes on is still known as one.
+    /// Keeps a refusal a little past its use, so that a flood that goes on is still known as one.
     pub fn sweep(&mut self, now: u64) {
-        self.0
-            .retain(|_, memory| now.saturating_sub(memory.read_at) < memory.trust() + SECOND / 2);
+        self.0.retain(|_, refusal| {
+            now.saturating_sub(refusal.read_at) < refusal.trust() + SECOND / 2
+        });
     }
 }

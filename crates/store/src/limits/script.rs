@@ -23,7 +23,7 @@ pub(super) fn slot_name(token: u64, cost: u64) -> String {
     format!("{token:x}:{cost}")
 }
 
-/// As the script's `CLAIM`. Its text is a slot's name, or the abuse.
+/// As the script's `CLAIM`. Its text is a slot's name, or the ban and values to check.
 fn pack_claim(packed: &mut Vec<u8>, claim: &StoredClaim) {
     let (kind, [a, b, c]) = match claim.terms.shape {
         Shape::Rate { drain, unit } => ("rate\0", [drain, unit, 0]),
@@ -50,11 +50,9 @@ fn pack_claim(packed: &mut Vec<u8>, claim: &StoredClaim) {
     } else if let Some(abuse) = &claim.abuse {
         let Ban { time, max } = abuse.ban.unwrap_or(Ban { time: 0, max: 0 });
         packed.extend(format!("{time} {max} {}", u8::from(abuse.values.is_some())).as_bytes());
-        abuse
-            .values
-            .iter()
-            .flatten()
-            .for_each(|(id, _)| packed.extend(format!(" {id:x}").as_bytes()));
+        for (id, _) in abuse.values.iter().flatten() {
+            packed.extend(format!(" {id:x}").as_bytes());
+        }
     }
     packed.push(0);
 }
@@ -69,7 +67,7 @@ fn packed(claim: &StoredClaim) -> Vec<u8> {
 #[derive(Default)]
 pub(super) struct Requests {
     keys: Vec<String>,
-    side_keys: Vec<String>,
+    abuse_keys: Vec<String>,
     packed: Vec<u8>,
     /// For each claim, how many further numbers the reply has at its end.
     extra_numbers: Vec<usize>,
@@ -93,8 +91,8 @@ impl Requests {
                 .map(|abuse| abuse.values.as_ref().map_or(0, Vec::len));
             self.extra_numbers
                 .push(values.map_or(0, |values| 2 + values));
-            self.side_keys
-                .extend(values.iter().flat_map(|_| side_keys(claim.key, zones)));
+            self.abuse_keys
+                .extend(values.iter().flat_map(|_| abuse_keys(claim.key, zones)));
         }
     }
 
@@ -104,9 +102,12 @@ impl Requests {
 
     /// After the `deadline` on its own clock, the store answers with nothing but the time.
     pub fn call(&self, deadline: u64) -> Call {
-        let with_sides =
-            (!self.side_keys.is_empty()).then(|| [&self.keys[..], &self.side_keys].concat());
-        Call::new(&SCRIPT, with_sides.as_ref().unwrap_or(&self.keys))
+        let keys = if self.abuse_keys.is_empty() {
+            &self.keys
+        } else {
+            &[&self.keys[..], &self.abuse_keys].concat()
+        };
+        Call::new(&SCRIPT, keys)
             .arg("decide")
             .arg(&self.packed)
             .arg(deadline)
@@ -152,11 +153,11 @@ impl Requests {
     }
 }
 
-/// With the numbers for a claim's abuse.
+/// The numbers are the result of the claim's abuse check.
 pub(super) type Answer<'n> = (Reading, Outcome, &'n [u64]);
 
 /// A script must name each key that it touches.
-fn side_keys(key: Key, zones: &[Zone]) -> [String; 2] {
+fn abuse_keys(key: Key, zones: &[Zone]) -> [String; 2] {
     [":ban", ":values"].map(|ending| key.name(zones) + ending)
 }
 
@@ -197,7 +198,7 @@ pub(super) fn give_back(claim: &StoredClaim, cost: u64, zones: &[Zone]) -> Call 
         .filter(|(_, is_new)| *is_new)
         .map(|(id, _)| format!("{id:x}"))
         .collect();
-    let [_, of_values] = side_keys(claim.key, zones);
+    let [_, of_values] = abuse_keys(claim.key, zones);
     let keys = [claim.key.name(zones), of_values];
     let call = Call::new(&SCRIPT, &keys[..1 + new.len().min(1)]).arg("give_back");
     call.arg(&[cost, spent, now, window_end])
@@ -276,7 +277,7 @@ pub(super) fn release(key: Key, slot: &str, zones: &[Zone]) -> Call {
 }
 
 pub(super) fn forgive(key: Key, deadline: u64, zones: &[Zone]) -> Call {
-    let [ban, values] = side_keys(key, zones);
+    let [ban, values] = abuse_keys(key, zones);
     Call::new(&SCRIPT, &[key.name(zones), ban, values])
         .arg("forgive")
         .arg(deadline)

@@ -15,7 +15,7 @@ const RELEASE_PATIENCE: u64 = 4 * HEARTBEAT;
 const MAX_CALLS_PER_TICK: usize = 4000;
 
 #[derive(Clone, Copy)]
-struct Slot {
+struct HeldSlot {
     key: Key,
     cost: u64,
     /// When it was last held, or when its request ended.
@@ -25,16 +25,16 @@ struct Slot {
 /// Both by token.
 #[derive(Default)]
 pub(super) struct Slots {
-    held: HashMap<u64, Slot>,
+    held: HashMap<u64, HeldSlot>,
     /// Their requests have ended, but the store could not be told.
-    unreleased: HashMap<u64, Slot>,
+    unreleased: HashMap<u64, HeldSlot>,
 }
 
 impl Limits {
     pub(super) fn keep_slot(&self, claim: &StoredClaim) {
         self.slots.borrow_mut().held.insert(
             claim.receipt,
-            Slot {
+            HeldSlot {
                 key: claim.key,
                 cost: claim.cost,
                 since: self.now(),
@@ -47,7 +47,7 @@ impl Limits {
         self.slots.borrow_mut().held.remove(&claim.receipt);
         self.send_release(
             claim.receipt,
-            Slot {
+            HeldSlot {
                 key: claim.key,
                 cost: claim.cost,
                 since: self.now(),
@@ -57,35 +57,41 @@ impl Limits {
 
     pub(super) fn release_all_slots(self: &Rc<Self>) {
         let Slots { held, unreleased } = self.slots.take();
-        held.into_iter()
-            .chain(unreleased)
-            .for_each(|(token, slot)| self.send_release(token, slot));
+        for (token, slot) in held.into_iter().chain(unreleased) {
+            self.send_release(token, slot);
+        }
     }
 
-    fn send_release(self: &Rc<Self>, token: u64, slot: Slot) {
+    fn send_release(self: &Rc<Self>, token: u64, slot: HeldSlot) {
         let call = script::release(slot.key, &script::slot_name(token, slot.cost), &self.zones);
         let limits = Rc::clone(self);
         let try_later =
             move |limits: &Self| _ = limits.slots.borrow_mut().unreleased.insert(token, slot);
         let sent = self.run(slot.key, call, move |reply| {
-            reply.map_or_else(|_| try_later(&limits), drop)
+            if reply.is_err() {
+                try_later(&limits);
+            }
         });
-        sent.unwrap_or_else(|_| try_later(self));
+        if sent.is_err() {
+            try_later(self);
+        }
     }
 
     pub(super) fn tend_slots(self: &Rc<Self>) {
-        let (now, mut slots) = (self.now(), self.slots.borrow_mut());
+        let now = self.now();
+        let mut slots = self.slots.borrow_mut();
         slots
             .unreleased
             .retain(|_, slot| now.saturating_sub(slot.since) < RELEASE_PATIENCE);
         let reachable = slots
             .unreleased
             .extract_if(|_, slot| !self.is_down(slot.key));
-        let releases: Vec<(u64, Slot)> = reachable.take(MAX_CALLS_PER_TICK).collect();
+        let releases: Vec<(u64, HeldSlot)> = reachable.take(MAX_CALLS_PER_TICK).collect();
 
         let mut heartbeats: HashMap<Key, Vec<String>> = HashMap::new();
-        let is_due =
-            |slot: &Slot| now.saturating_sub(slot.since) >= HEARTBEAT && !self.is_down(slot.key);
+        let is_due = |slot: &HeldSlot| {
+            now.saturating_sub(slot.since) >= HEARTBEAT && !self.is_down(slot.key)
+        };
         for (&token, slot) in slots
             .held
             .iter_mut()
@@ -100,11 +106,11 @@ impl Limits {
         }
         drop(slots);
 
-        releases
-            .into_iter()
-            .for_each(|(token, slot)| self.send_release(token, slot));
-        heartbeats
-            .into_iter()
-            .for_each(|(key, names)| self.tell(key, script::hold(key, &names, &self.zones)));
+        for (token, slot) in releases {
+            self.send_release(token, slot);
+        }
+        for (key, names) in heartbeats {
+            self.tell(key, script::hold(key, &names, &self.zones));
+        }
     }
 }

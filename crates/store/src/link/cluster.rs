@@ -25,7 +25,7 @@ const MAX_REDIRECTS: usize = 4;
 /// An address, and the host name that is announced beside it.
 type Node = (Host, Option<String>);
 
-struct Range {
+struct SlotRange {
     slots: RangeInclusive<u16>,
     master: Node,
     replicas: Vec<Node>,
@@ -41,7 +41,7 @@ struct Shard {
 pub(super) struct Cluster {
     pub endpoint: Rc<Endpoint>,
     /// In the order of their slots.
-    ranges: RefCell<Vec<Range>>,
+    ranges: RefCell<Vec<SlotRange>>,
     /// Gets a permit once the first attempt to learn the ranges has ended.
     starting: Semaphore,
     shards: RefCell<BTreeMap<Host, Shard>>,
@@ -51,24 +51,22 @@ pub(super) struct Cluster {
 
 impl Cluster {
     pub fn new(endpoint: Rc<Endpoint>, report: impl Fn(Health) + 'static) -> Self {
-        let (ranges, shards, is_stale) = (RefCell::default(), RefCell::default(), Notify::new());
         Self {
             endpoint,
-            ranges,
+            ranges: RefCell::default(),
             starting: Semaphore::new(0),
-            shards,
-            is_stale,
+            shards: RefCell::default(),
+            is_stale: Notify::new(),
             report: Box::new(report),
         }
     }
 
     pub async fn run(self: &Rc<Self>, call: &Call) -> Result<Value, Failure> {
         let _ = self.starting.acquire().await;
-        let (mut node, mut is_asked) = (
-            self.master_of(slot(call.first_key()))
-                .ok_or(Failure::Down)?,
-            false,
-        );
+        let mut node = self
+            .master_of(slot(call.first_key()))
+            .ok_or(Failure::Down)?;
+        let mut is_asked = false;
         for _ in 0..MAX_REDIRECTS {
             let error = match self.server(&node).run(call, is_asked).await? {
                 Ok(reply) => return Ok(reply),
@@ -82,10 +80,8 @@ impl Cluster {
             {
                 Some((host, port)) => {
                     let port = port.parse().map_err(|_| Failure::unexpected_reply())?;
-                    (node, is_asked) = (
-                        ((announced(host, &node.0), port), None),
-                        error.code() == Some("ASK"),
-                    );
+                    node = ((announced(host, &node.0), port), None);
+                    is_asked = error.code() == Some("ASK");
                 }
                 None if error.code() == Some("TRYAGAIN") => sleep(MIN_PROBE_INTERVAL / 5).await,
                 None => return Err(error.into()),
@@ -102,21 +98,15 @@ impl Cluster {
 
     fn server(self: &Rc<Self>, node: &Node) -> Rc<Server> {
         let start = || {
-            let (server, cluster, host) = (
-                Rc::new(Server::new(self.endpoint.timeout)),
-                Rc::clone(self),
-                node.0.clone(),
-            );
-            let (watched, dialer) = (
-                Rc::clone(&server),
-                Dialer::new(&self.endpoint, Some(node.clone())),
-            );
+            let server = Rc::new(Server::new(self.endpoint.timeout));
+            let cluster = Rc::clone(self);
+            let host = node.0.clone();
+            let watched = Rc::clone(&server);
+            let dialer = Dialer::new(&self.endpoint, Some(node.clone()));
             let report = move |health| {
-                cluster
-                    .shards
-                    .borrow_mut()
-                    .entry(host.clone())
-                    .and_modify(|shard| shard.health = Some(health));
+                if let Some(shard) = cluster.shards.borrow_mut().get_mut(&host) {
+                    shard.health = Some(health);
+                }
                 cluster.report_health();
             };
             let watcher = spawn_local(async move { watched.keep_connected(dialer, report).await })
@@ -138,26 +128,24 @@ impl Cluster {
     }
 
     fn report_health(&self) {
-        let (ranges, shards) = (self.ranges.borrow(), self.shards.borrow());
-        let health_of = |range: &Range| shards.get(&range.master.0)?.health.clone();
+        let ranges = self.ranges.borrow();
+        let shards = self.shards.borrow();
+        let health_of = |range: &SlotRange| shards.get(&range.master.0)?.health.clone();
         let Some(healths) = ranges.iter().map(health_of).collect::<Option<Vec<_>>>() else {
             return;
         };
-        let fault = ranges.iter().zip(&healths).find_map(
-            |(
-                Range {
-                    master: ((host, port), _),
-                    ..
-                },
-                health,
-            )| match health {
+        let mut fault = ranges.iter().zip(&healths).find_map(|(range, health)| {
+            let (host, port) = &range.master.0;
+            match health {
                 Health::Down(why) => Some(format!("the shard {host}:{port}: {why}")),
                 _ => None,
-            },
-        );
+            }
+        });
         let is_covered =
             ranges.iter().map(|range| range.slots.len()).sum::<usize>() >= SLOTS.into();
-        let fault = fault.or_else(|| (!is_covered).then(|| "some slots have no master".to_owned()));
+        if fault.is_none() && !is_covered {
+            fault = Some("some slots have no master".to_owned());
+        }
         (self.report)(match fault.map(Failure::Error) {
             None => Health::Up { is_sharded: true },
             Some(fault)
@@ -181,11 +169,10 @@ impl Cluster {
             if let Some((host, connection)) = up.get(turn % up.len().max(1)) {
                 ranges = within(CONNECT_TIMEOUT, ask_for_ranges(connection, host)).await;
             }
-            match if ranges.is_ok() {
-                ranges
-            } else {
-                self.ask_any_node().await
-            } {
+            if ranges.is_err() {
+                ranges = self.ask_any_node().await;
+            }
+            match ranges {
                 Ok(ranges) => self.adopt(ranges),
                 Err(failure) if self.shards.borrow().is_empty() => {
                     (self.report)(Health::Down(failure));
@@ -207,7 +194,7 @@ impl Cluster {
         }
     }
 
-    async fn ask_any_node(&self) -> Result<Vec<Range>, Failure> {
+    async fn ask_any_node(&self) -> Result<Vec<SlotRange>, Failure> {
         let mut nodes: Vec<Node> = self
             .endpoint
             .url
@@ -235,8 +222,8 @@ impl Cluster {
         .0)
     }
 
-    fn adopt(self: &Rc<Self>, ranges: Vec<Range>) {
-        for Range { master, .. } in &ranges {
+    fn adopt(self: &Rc<Self>, ranges: Vec<SlotRange>) {
+        for SlotRange { master, .. } in &ranges {
             let is_served = |key: &String| {
                 let slot = slot(key.as_bytes());
                 ranges
@@ -267,7 +254,7 @@ impl Cluster {
     }
 }
 
-async fn ask_for_ranges(connection: &Connection, asked: &Host) -> Result<Vec<Range>, Failure> {
+async fn ask_for_ranges(connection: &Connection, asked: &Host) -> Result<Vec<SlotRange>, Failure> {
     let node = |value: &Value| {
         let [host, port, rest @ ..] = value.as_sequence()? else {
             return None;
@@ -290,7 +277,7 @@ async fn ask_for_ranges(connection: &Connection, asked: &Host) -> Result<Vec<Ran
             return None;
         };
         let slots = u16::try_from(*first).ok()?..=u16::try_from(*last).ok()?;
-        Some(Range {
+        Some(SlotRange {
             slots,
             master: node(master)?,
             replicas: replicas.iter().filter_map(node).collect(),

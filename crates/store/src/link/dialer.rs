@@ -66,10 +66,9 @@ impl Dialer {
             Err(error) => Failure::from(error),
         };
         // Clusters and sentinels announce addresses, while certificates bear names.
-        if let (Ok(address), true) = (
-            server.0.parse(),
-            failure.to_string().contains("not valid for name"),
-        ) {
+        if let Ok(address) = server.0.parse()
+            && failure.to_string().contains("not valid for name")
+        {
             let named = self.endpoint.url.hosts.iter().map(|(name, _)| name.clone());
             for name in name
                 .into_iter()
@@ -94,7 +93,8 @@ impl Dialer {
         else {
             return false;
         };
-        let (name, known) = (name.clone(), master.clone());
+        let name = name.clone();
+        let known = master.clone();
         match timeout(CONNECT_TIMEOUT, ask_for_master(sentinel, &name)).await {
             Ok(Ok(Some(master))) => master != known,
             _ => self

@@ -29,10 +29,9 @@ pub(super) struct Server {
 
 impl Server {
     pub fn new(timeout: Duration) -> Self {
-        let (probe_key, connection) = (probe_key(0).into(), RefCell::new(None));
         Self {
-            probe_key,
-            connection,
+            probe_key: probe_key(0).into(),
+            connection: RefCell::new(None),
             starting: Semaphore::new(0),
             trouble: Notify::new(),
             timeout,

@@ -42,7 +42,8 @@ async fn serve(
         inbox,
     });
     let start = |(store, endpoint)| {
-        let (outbox, reported) = (Rc::clone(&outbox), RefCell::new(None));
+        let outbox = Rc::clone(&outbox);
+        let reported = RefCell::new(None);
         Store::start(Rc::new(endpoint), move |health| {
             if reported.replace(Some(health.clone())).as_ref() != Some(&health) {
                 outbox.send(Message::Health { store, health });
@@ -56,7 +57,8 @@ async fn serve(
         call,
     }) = jobs.recv().await
     {
-        let (store, outbox) = (stores[store].clone(), Rc::clone(&outbox));
+        let store = stores[store].clone();
+        let outbox = Rc::clone(&outbox);
         spawn_local(async move {
             outbox.send(Message::Reply {
                 number,
