@@ -15,7 +15,7 @@ pub use usage::{KeyUsage, Spell};
 
 use crate::clock::Clock;
 use crate::lock::{self, Process, Word};
-use crate::records::memory::{BLOCK_BYTES, Block, Cell, Layout, Memory, RECORDS};
+use crate::records::memory::{BLOCK_BYTES, Block, Cell, Layout, RECORDS, Transaction};
 use crate::state::{Choice, Content, Output, Persistent, mix};
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
@@ -52,7 +52,7 @@ pub struct Fill {
 /// A keyval whose lock is held.
 pub struct Open<'m> {
     keyval: Keyval<'m>,
-    memory: Memory<'m>,
+    memory: Transaction<'m>,
 }
 
 impl<'m> Keyval<'m> {
@@ -204,14 +204,16 @@ fn blocks_for(length: usize) -> u32 {
 impl Open<'_> {
     /// A bucket's blocks, each with the cell that refers to it.
     fn chain(&self, bucket: Cell) -> impl Iterator<Item = (Cell, Block)> {
-        let at = |cell| Some((cell, self.1.block_at(cell)?));
-        std::iter::successors(at(bucket), move |&(_, block)| at(self.1.field(block, NEXT)))
+        let at = |cell| Some((cell, self.memory.block_at(cell)?));
+        std::iter::successors(at(bucket), move |&(_, block)| {
+            at(self.memory.field(block, NEXT))
+        })
     }
 
     /// The entry without its bytes, and how many bytes it has.
     fn head(&self, block: Block) -> (Entry, usize) {
         let word = |index: usize| {
-            self.0
+            self.keyval
                 .layout
                 .words_of(block)
                 .map_or(0, |words| words[index].load(Relaxed))
@@ -227,13 +229,13 @@ impl Open<'_> {
 
     fn read(&self, block: Block) -> Entry {
         let (entry, length) = self.head(block);
-        let mut bytes = self.1.read_chain(block, HEAD_BYTES + length);
+        let mut bytes = self.memory.read_chain(block, HEAD_BYTES + length);
         bytes.drain(..HEAD_BYTES);
         Entry { bytes, ..entry }
     }
 
     fn find(&self, id: u64, topic: Topic) -> Option<(Cell, Block)> {
-        self.chain(self.0.bucket(id)).find(
+        self.chain(self.keyval.bucket(id)).find(
             |&(_, block)| matches!(self.head(block), (it, _) if (it.id, it.topic) == (id, topic)),
         )
     }
@@ -248,7 +250,7 @@ impl Open<'_> {
             .find(entry.id, entry.topic)
             .map_or(0, |(_, block)| blocks_for(self.head(block).1));
         let blocks = blocks_for(entry.bytes.len());
-        self.1.free_blocks()
+        self.memory.free_blocks()
             >= if blocks > held {
                 blocks - held + SPARE_BLOCKS
             } else {
@@ -265,16 +267,16 @@ impl Open<'_> {
     /// For an entry that is already accepted, which may take the last room.
     pub fn restore(&self, entry: &Entry, now: u64) {
         if !self.write(entry, now) {
-            self.0.note_miss(entry.expiry);
+            self.keyval.note_miss(entry.expiry);
         }
     }
 
     fn write(&self, entry: &Entry, now: u64) -> bool {
-        let memory = &self.1;
+        let memory = &self.memory;
         let old = self.find(entry.id, entry.topic);
         let is_live = entry.expiry > now;
         let blocks = blocks_for(entry.bytes.len());
-        let place = old.map_or(self.0.bucket(entry.id), |(cell, _)| cell);
+        let place = old.map_or(self.keyval.bucket(entry.id), |(cell, _)| cell);
         if is_live && blocks > memory.free_blocks().min(SPARE_BLOCKS) || !is_live && old.is_none() {
             return !is_live;
         }
@@ -297,11 +299,14 @@ impl Open<'_> {
 
     /// Zeros for a keyval that no store has seen.
     pub fn revision(&self) -> [u64; 2] {
-        self.0.revision.each_ref().map(|word| word.load(Relaxed))
+        self.keyval
+            .revision
+            .each_ref()
+            .map(|word| word.load(Relaxed))
     }
 
     pub fn set_revision(&self, revision: [u64; 2]) {
-        for (word, value) in self.0.revision.iter().zip(revision).rev() {
+        for (word, value) in self.keyval.revision.iter().zip(revision).rev() {
             word.store(value, Relaxed);
         }
     }

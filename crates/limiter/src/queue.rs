@@ -21,7 +21,7 @@ pub use memory::Queue;
 pub use waits::{BOUNDS, Ending, QueueReport, Waits};
 
 use crate::lock::{self, Guard, Process};
-use memory::{Entry, Header, Value};
+use memory::{OrderedWord, QueueEntry, Register};
 use std::collections::BTreeSet;
 use std::num::NonZero;
 
@@ -68,21 +68,21 @@ impl<'m> Queue<'m> {
         process: Process,
         work: impl FnOnce(&mut Locked<'_, 'm>) -> R,
     ) -> (R, Vec<u32>) {
-        let _guard = lock::lock(self.word(Header::Lock), process);
+        let _guard = lock::lock(self.word(Register::Lock), process);
         let mut locked = Locked {
             queue: self,
             worker: process.id,
             to_wake: Vec::new(),
             _guard,
         };
-        match self.word(Header::IsChanging).get() {
-            0 => self.word(Header::IsChanging).set(1),
+        match self.word(Register::IsChanging).get() {
+            0 => self.word(Register::IsChanging).set(1),
             _ => locked.rebuild(),
         }
         let result = work(&mut locked);
-        self.word(Header::IsActive)
-            .set(self.depth() | self.word(Header::Called).get());
-        self.word(Header::IsChanging).set(0);
+        self.word(Register::IsActive)
+            .set(self.depth() | self.word(Register::Called).get());
+        self.word(Register::IsChanging).set(0);
         (result, locked.to_wake)
     }
 
@@ -90,25 +90,25 @@ impl<'m> Queue<'m> {
     /// waiter behind, provided that a newcomer reads the table under its lock after joining.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.word(Header::IsActive).get() == 0
+        self.word(Register::IsActive).get() == 0
     }
 
     pub fn depth(&self) -> u64 {
-        self.word(Header::Waiting).get()
+        self.word(Register::Waiting).get()
     }
 
     /// The zone's limit under the newest configuration.
     pub fn limit(&self) -> u64 {
-        self.word(Header::Limit).get()
+        self.word(Register::Limit).get()
     }
 
     pub fn set_limit(&self, limit: u64) {
-        self.word(Header::Limit).set(limit);
+        self.word(Register::Limit).set(limit);
     }
 
     /// Whether no worker has swept for so long. It then falls to this one.
     pub fn take_sweep(&self, now: u64, interval: u64) -> bool {
-        let swept_at = self.word(Header::SweptAt);
+        let swept_at = self.word(Register::SweptAt);
         let is_due = swept_at.get().abs_diff(now) >= interval;
         if is_due {
             swept_at.set(now);
@@ -120,7 +120,7 @@ impl<'m> Queue<'m> {
     /// are such.
     pub fn drop_the_dead(&self, process: Process, is_starting: bool) -> Vec<u32> {
         if is_starting {
-            lock::release_if_abandoned(self.word(Header::Lock), process);
+            lock::release_if_abandoned(self.word(Register::Lock), process);
         }
         let owners = || {
             self.entries()
@@ -128,7 +128,7 @@ impl<'m> Queue<'m> {
         };
         let mut dead: BTreeSet<_> = owners().map(|(_, owner)| owner).collect();
         dead.retain(|&owner| is_starting && owner == process.id || process.has_outlived(owner));
-        if dead.is_empty() && self.word(Header::IsChanging).get() == 0 {
+        if dead.is_empty() && self.word(Register::IsChanging).get() == 0 {
             return Vec::new();
         }
         let drop_them = |locked: &mut Locked<'_, 'm>| {
@@ -144,7 +144,7 @@ impl<'m> Locked<'_, 'm> {
     /// Later than any before it. It follows the clock, so that it keeps its meaning in another
     /// queue.
     pub fn ticket(&mut self, now: u64) -> u64 {
-        let latest = self.queue.word(Header::Ticket);
+        let latest = self.queue.word(Register::Ticket);
         latest.set((latest.get() + 1).max(now << 20));
         latest.get()
     }
@@ -161,13 +161,13 @@ impl<'m> Locked<'_, 'm> {
 
     /// `None` if the memory is full.
     pub fn join(&mut self, waiter: Waiter) -> Option<Place> {
-        self.queue.word(Header::IsActive).set(1);
+        self.queue.word(Register::IsActive).set(1);
         self.add(waiter, State::Waiting)
     }
 
     /// Notes that a request has taken a slot, unless that would leave no room for so many waiters.
     pub fn hold(&mut self, waiter: Waiter, max_queue: u64) -> Option<Place> {
-        if self.queue.word(Header::Holding).get() + max_queue >= self.queue.capacity() {
+        if self.queue.word(Register::Holding).get() + max_queue >= self.queue.capacity() {
             return None;
         }
         self.add(waiter, State::Holding)
@@ -224,7 +224,7 @@ impl<'m> Locked<'_, 'm> {
         std::iter::from_fn(next).collect()
     }
 
-    fn own(&self, place: Place) -> Option<(Entry<'m>, State)> {
+    fn own(&self, place: Place) -> Option<(QueueEntry<'m>, State)> {
         let entry = self.queue.entry(place)?;
         entry
             .owned()
@@ -242,22 +242,22 @@ impl<'m> Locked<'_, 'm> {
         Some(entry.place)
     }
 
-    fn remove(&mut self, entry: Entry<'m>) {
+    fn remove(&mut self, entry: QueueEntry<'m>) {
         self.queue.unlink(entry);
         self.queue.free_entry(entry);
     }
 
-    fn change(&mut self, entry: Entry<'m>, state: State) {
+    fn change(&mut self, entry: QueueEntry<'m>, state: State) {
         self.queue.relink(entry, state);
         self.tell_owner(entry);
     }
 
-    fn link(&mut self, entry: Entry<'m>) {
+    fn link(&mut self, entry: QueueEntry<'m>) {
         self.queue.link(entry);
         self.tell_owner(entry);
     }
 
-    fn tell_owner(&mut self, entry: Entry<'m>) {
+    fn tell_owner(&mut self, entry: QueueEntry<'m>) {
         if let Some((owner, State::Called | State::Displaced)) = entry.owned() {
             self.queue.news().insert(entry.place);
             if !self.to_wake.contains(&owner) {

@@ -14,8 +14,8 @@ mod transfer;
 pub use transfer::ImportError;
 
 use crate::lock::{self, Process, Word};
-use ledger::Entry;
-use memory::{BLOCK_BYTES, Block, Layout, Memory};
+use ledger::Head;
+use memory::{BLOCK_BYTES, Block, Layout, Transaction};
 
 /// A record takes this much room for its response when it begins, so that it can always be
 /// finished.
@@ -114,7 +114,7 @@ impl<'m> Records<'m> {
             Some(Limit::Owner) => full(Limit::Owner, memory.oldest_of(attempt.owner)),
             Some(limit) => full(limit, memory.next_to_expire()),
             None => {
-                let entry = Entry {
+                let entry = Head {
                     attempt: *attempt,
                     expiry: now.saturating_add(policy.lock_timeout),
                     length: None,
@@ -194,7 +194,7 @@ impl<'m> Records<'m> {
         if response.len() > RESERVED_BYTES && memory.spent_limit(attempt, policy, own).is_some() {
             return Finish::NoRoom;
         }
-        let entry = Entry {
+        let entry = Head {
             attempt: *attempt,
             expiry: now.saturating_add(policy.ttl),
             length: Some(response.len()),
@@ -244,7 +244,7 @@ impl<'m> Records<'m> {
     }
 }
 
-impl Memory<'_> {
+impl Transaction<'_> {
     fn look_up(&self, attempt: &Attempt, now: u64) -> Option<Lookup> {
         let record = self.find_live(attempt.name, now)?;
         let entry = self.entry(record);

@@ -1,7 +1,7 @@
 //! The indexes over a queue's entries. All of this needs the lock.
 
 use super::State;
-use super::memory::{Entry, Flow, Header, Name, Queue, Value};
+use super::memory::{Flow, FlowName, OrderedWord, Queue, QueueEntry, Register};
 use super::order::{self, Candidate, Standing, Turn};
 use std::num::NonZero;
 
@@ -23,7 +23,7 @@ impl<'m> Queue<'m> {
     }
 
     /// Who gets one of the key's slots while so many are `taken`.
-    pub(super) fn next(&self, key: u64, taken: u64) -> Option<Entry<'m>> {
+    pub(super) fn next(&self, key: u64, taken: u64) -> Option<QueueEntry<'m>> {
         let first_under = |limit| {
             self.first_in_order(key, limit)
                 .filter(|flow| flow.name().0 == key)
@@ -46,7 +46,7 @@ impl<'m> Queue<'m> {
     }
 
     /// Among equally long flows, the newcomer's own gives way.
-    pub(super) fn newest_of_longest(&self, newcomer: Entry<'m>) -> Option<Entry<'m>> {
+    pub(super) fn newest_of_longest(&self, newcomer: QueueEntry<'m>) -> Option<QueueEntry<'m>> {
         let flows = [
             self.flow(self.by_length().last_to(u64::MAX)?)?,
             self.flow_of(newcomer)?,
@@ -58,7 +58,7 @@ impl<'m> Queue<'m> {
         )
     }
 
-    pub(super) fn link(&self, entry: Entry<'m>) {
+    pub(super) fn link(&self, entry: QueueEntry<'m>) {
         let Some((_, state)) = entry.owned() else {
             return;
         };
@@ -83,21 +83,21 @@ impl<'m> Queue<'m> {
         });
     }
 
-    pub(super) fn unlink(&self, entry: Entry<'m>) {
+    pub(super) fn unlink(&self, entry: QueueEntry<'m>) {
         self.news().remove(entry.place);
         self.change_flow_of(entry, |flow| self.count(entry, flow, -1));
     }
 
     /// Takes an entry that waits or is called to another of those states, or displaces it.
-    pub(super) fn relink(&self, entry: Entry<'m>, state: State) {
+    pub(super) fn relink(&self, entry: QueueEntry<'m>, state: State) {
         self.news().remove(entry.place);
         self.change_flow_of(entry, |flow| {
             self.count(entry, flow, -1);
             entry.set_state(state);
             self.count(entry, flow, 1);
             if state == State::Called {
-                self.word(Header::Clock)
-                    .set(self.word(Header::Clock).get().max(flow.due()));
+                self.word(Register::Clock)
+                    .set(self.word(Register::Clock).get().max(flow.due()));
                 flow.set_turn(self.new_turn(flow));
             } else if state == State::Waiting {
                 // It has lost the slot that it was called to, and goes before its equals.
@@ -109,16 +109,16 @@ impl<'m> Queue<'m> {
     }
 
     fn new_turn(&self, flow: Flow<'m>) -> Turn {
-        self.word(Header::Ticket).add(1);
+        self.word(Register::Ticket).add(1);
         Turn::after(
-            self.word(Header::Clock).get(),
+            self.word(Register::Clock).get(),
             flow.weight().get(),
-            self.word(Header::Ticket).get(),
+            self.word(Register::Ticket).get(),
         )
     }
 
     /// Adds the entry to the counts of its state, or takes it off.
-    fn count(&self, entry: Entry<'m>, flow: Flow<'m>, change: i64) {
+    fn count(&self, entry: QueueEntry<'m>, flow: Flow<'m>, change: i64) {
         let words = match entry.owned() {
             Some((_, State::Waiting)) => {
                 if change > 0 {
@@ -126,15 +126,15 @@ impl<'m> Queue<'m> {
                 } else {
                     self.by_age().remove(entry.place)
                 }
-                [flow.waiting(), self.word(Header::Waiting)]
+                [flow.waiting(), self.word(Register::Waiting)]
             }
             Some((_, State::Called)) => {
                 if let Some(called) = self.find_or_add((flow.name().0, CALLED, 0)) {
                     self.change_flow(called, |called| called.held().add(change));
                 }
-                [flow.held(), self.word(Header::Called)]
+                [flow.held(), self.word(Register::Called)]
             }
-            Some((_, State::Holding)) => [flow.held(), self.word(Header::Holding)],
+            Some((_, State::Holding)) => [flow.held(), self.word(Register::Holding)],
             Some((_, State::Displaced)) | None => return,
         };
         for word in words {
@@ -142,12 +142,12 @@ impl<'m> Queue<'m> {
         }
     }
 
-    fn find(&self, name: Name) -> Option<Flow<'m>> {
+    fn find(&self, name: FlowName) -> Option<Flow<'m>> {
         self.flow(self.by_name().first_from(name)?)
             .filter(|flow| flow.name() == name)
     }
 
-    fn find_or_add(&self, name: Name) -> Option<Flow<'m>> {
+    fn find_or_add(&self, name: FlowName) -> Option<Flow<'m>> {
         self.find(name).or_else(|| {
             let flow = self.new_flow(name)?;
             self.by_name().insert(flow.place);
@@ -155,11 +155,11 @@ impl<'m> Queue<'m> {
         })
     }
 
-    fn flow_of(&self, entry: Entry<'m>) -> Option<Flow<'m>> {
+    fn flow_of(&self, entry: QueueEntry<'m>) -> Option<Flow<'m>> {
         self.flow(entry.flow().place()?)
     }
 
-    fn change_flow_of(&self, entry: Entry<'m>, change: impl FnOnce(Flow<'m>)) {
+    fn change_flow_of(&self, entry: QueueEntry<'m>, change: impl FnOnce(Flow<'m>)) {
         if let Some(flow) = self.flow_of(entry) {
             self.change_flow(flow, change);
         }

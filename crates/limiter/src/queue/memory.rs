@@ -14,10 +14,10 @@ const SPARE: usize = if cfg!(test) { 2 } else { 64 };
 type EntryWords = [Word; 8];
 type FlowWords = [Word; 11];
 const WORDS_EACH: usize = 8 + 11;
-const HEADER_WORDS: usize = Header::News as usize + 1;
+const HEADER_WORDS: usize = Register::News as usize + 1;
 
 #[derive(Clone, Copy)]
-pub(super) enum Header {
+pub(super) enum Register {
     Lock,
     IsChanging,
     /// Whether any waited or were called when the lock was last released.
@@ -44,7 +44,7 @@ pub(super) enum Header {
 }
 
 /// Writes become visible in their order, so that a killed worker leaves a prefix of them.
-pub(super) trait Value {
+pub(super) trait OrderedWord {
     fn get(&self) -> u64;
     fn set(&self, value: u64);
 
@@ -61,7 +61,7 @@ pub(super) trait Value {
     }
 }
 
-impl Value for Word {
+impl OrderedWord for Word {
     #[inline]
     fn get(&self) -> u64 {
         self.load(Acquire)
@@ -82,7 +82,7 @@ pub struct Queue<'m> {
 
 /// One request.
 #[derive(Clone, Copy)]
-pub(super) struct Entry<'m> {
+pub(super) struct QueueEntry<'m> {
     pub place: Place,
     words: &'m EntryWords,
 }
@@ -95,12 +95,12 @@ pub(super) struct Flow<'m> {
 }
 
 /// A flow's key, limit and identity. The limit 0 is the zone's.
-pub(super) type Name = (u64, u64, u64);
+pub(super) type FlowName = (u64, u64, u64);
 
 /// The word of a free record that names the next.
 const NEXT_FREE: usize = 1;
 
-impl<'m> Entry<'m> {
+impl<'m> QueueEntry<'m> {
     /// Its worker and state. `None` if it is free.
     pub fn owned(self) -> Option<(u32, State)> {
         let word = self.words[0].get();
@@ -150,7 +150,7 @@ impl<'m> Entry<'m> {
     }
 }
 
-fn name_in(words: &FlowWords) -> Name {
+fn name_in(words: &FlowWords) -> FlowName {
     (words[0].get(), words[1].get(), words[2].get())
 }
 
@@ -166,7 +166,7 @@ fn standing_in(words: &FlowWords) -> Standing {
 }
 
 impl<'m> Flow<'m> {
-    pub fn name(self) -> Name {
+    pub fn name(self) -> FlowName {
         name_in(self.words)
     }
 
@@ -223,18 +223,18 @@ impl<'m> Queue<'m> {
     }
 
     #[inline]
-    pub(super) fn word(&self, name: Header) -> &'m Word {
+    pub(super) fn word(&self, name: Register) -> &'m Word {
         &self.header[name as usize]
     }
 
     pub(super) fn clear_indexes(&self) {
-        for word in self.header[Header::FreeEntry as usize..].iter() {
+        for word in self.header[Register::FreeEntry as usize..].iter() {
             word.set(0);
         }
     }
 
-    pub(super) fn entry(&self, place: Place) -> Option<Entry<'m>> {
-        Some(Entry {
+    pub(super) fn entry(&self, place: Place) -> Option<QueueEntry<'m>> {
+        Some(QueueEntry {
             place,
             words: self.entries.get(place.get() as usize - 1)?,
         })
@@ -248,34 +248,34 @@ impl<'m> Queue<'m> {
     }
 
     /// All that have ever been used.
-    pub(super) fn entries(&self) -> impl Iterator<Item = Entry<'m>> {
-        (1..=self.word(Header::UsedEntries).get() as u32)
+    pub(super) fn entries(&self) -> impl Iterator<Item = QueueEntry<'m>> {
+        (1..=self.word(Register::UsedEntries).get() as u32)
             .filter_map(|place| self.entry(Place::new(place)?))
     }
 
-    pub(super) fn new_entry(&self) -> Option<Entry<'m>> {
+    pub(super) fn new_entry(&self) -> Option<QueueEntry<'m>> {
         self.entry(take(
             self.entries,
-            self.word(Header::UsedEntries),
-            self.word(Header::FreeEntry),
+            self.word(Register::UsedEntries),
+            self.word(Register::FreeEntry),
         )?)
     }
 
-    pub(super) fn free_entry(&self, entry: Entry<'m>) {
+    pub(super) fn free_entry(&self, entry: QueueEntry<'m>) {
         entry.words[0].set(0);
-        give_back(entry.words, entry.place, self.word(Header::FreeEntry));
+        give_back(entry.words, entry.place, self.word(Register::FreeEntry));
     }
 
     pub(super) fn has_spare_flow(&self) -> bool {
-        self.word(Header::FreeFlow).get() != 0
-            || self.word(Header::UsedFlows).get() < self.flows.len() as u64
+        self.word(Register::FreeFlow).get() != 0
+            || self.word(Register::UsedFlows).get() < self.flows.len() as u64
     }
 
-    pub(super) fn new_flow(&self, (key, limit, identity): Name) -> Option<Flow<'m>> {
+    pub(super) fn new_flow(&self, (key, limit, identity): FlowName) -> Option<Flow<'m>> {
         let flow = self.flow(take(
             self.flows,
-            self.word(Header::UsedFlows),
-            self.word(Header::FreeFlow),
+            self.word(Register::UsedFlows),
+            self.word(Register::FreeFlow),
         )?)?;
         for (word, value) in flow.words.iter().zip([key, limit, identity, 0, 0]) {
             word.set(value);
@@ -284,14 +284,14 @@ impl<'m> Queue<'m> {
     }
 
     pub(super) fn free_flow(&self, flow: Flow<'m>) {
-        give_back(flow.words, flow.place, self.word(Header::FreeFlow));
+        give_back(flow.words, flow.place, self.word(Register::FreeFlow));
     }
 
     /// The waiting entries, by flow and ticket.
     pub(super) fn by_age(&self) -> Tree<'m, 8, impl Fn(&EntryWords) -> (u64, u64)> {
         let key = |words: &EntryWords| (words[5].get(), words[1].get());
         Tree {
-            root: self.word(Header::ByAge),
+            root: self.word(Register::ByAge),
             records: self.entries,
             links: 6,
             key,
@@ -302,16 +302,16 @@ impl<'m> Queue<'m> {
     pub(super) fn news(&self) -> Tree<'m, 8, impl Fn(&EntryWords) -> (u32, u64)> {
         let key = |words: &EntryWords| ((words[0].get() >> 8) as u32, words[1].get());
         Tree {
-            root: self.word(Header::News),
+            root: self.word(Register::News),
             records: self.entries,
             links: 7,
             key,
         }
     }
 
-    pub(super) fn by_name(&self) -> Tree<'m, 11, impl Fn(&FlowWords) -> Name> {
+    pub(super) fn by_name(&self) -> Tree<'m, 11, impl Fn(&FlowWords) -> FlowName> {
         Tree {
-            root: self.word(Header::ByName),
+            root: self.word(Register::ByName),
             records: self.flows,
             links: 8,
             key: name_in,
@@ -322,7 +322,7 @@ impl<'m> Queue<'m> {
     pub(super) fn by_standing(&self) -> Tree<'m, 11, impl Fn(&FlowWords) -> (u64, u64, Standing)> {
         let key = |words: &FlowWords| (words[0].get(), words[1].get(), standing_in(words));
         Tree {
-            root: self.word(Header::ByStanding),
+            root: self.word(Register::ByStanding),
             records: self.flows,
             links: 9,
             key,
@@ -333,7 +333,7 @@ impl<'m> Queue<'m> {
     pub(super) fn by_length(&self) -> Tree<'m, 11, impl Fn(&FlowWords) -> u64> {
         let key = |words: &FlowWords| words[4].get();
         Tree {
-            root: self.word(Header::ByLength),
+            root: self.word(Register::ByLength),
             records: self.flows,
             links: 10,
             key,

@@ -2,7 +2,7 @@
 //! record's place.
 
 use super::Place;
-use super::memory::Value;
+use super::memory::OrderedWord;
 use crate::lock::Word;
 use std::cmp::Ordering;
 

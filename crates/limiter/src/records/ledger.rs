@@ -3,7 +3,7 @@
 //! A record is a chain: a head with the fields below, then its response. An account is one block,
 //! which counts what an owner holds and leads to a ring of its records, oldest first.
 
-use super::memory::{BLOCK_BYTES, Block, Cell, Memory, UNCONFIRMED_BLOCKS};
+use super::memory::{BLOCK_BYTES, Block, Cell, Transaction, UNCONFIRMED_BLOCKS};
 use super::{Attempt, RESERVED_BYTES};
 
 // Fields of both, as cells of the block. An account's name is its owner.
@@ -31,7 +31,7 @@ const MAX_LENGTH: u32 = IS_UNCONFIRMED - 1;
 
 /// A record's head.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Entry {
+pub struct Head {
     pub attempt: Attempt,
     pub expiry: u64,
     /// Of the response, once there is one.
@@ -46,7 +46,7 @@ fn blocks_for(length: Option<usize>) -> Option<u32> {
     Some(1 + length.div_ceil(BLOCK_BYTES as u32).max(1))
 }
 
-impl Memory<'_> {
+impl Transaction<'_> {
     fn read(&self, block: Block, field: u32) -> u32 {
         self.get(self.field(block, field))
     }
@@ -91,7 +91,7 @@ impl Memory<'_> {
         self.requeue(record);
     }
 
-    pub fn entry(&self, record: Block) -> Entry {
+    pub fn entry(&self, record: Block) -> Head {
         let attempt = Attempt {
             name: self.name(record),
             owner: self.read_wide(Block(self.read(record, ACCOUNT)), NAME),
@@ -99,7 +99,7 @@ impl Memory<'_> {
             fingerprint: self.read_wide(record, FINGERPRINT),
             token: self.read_wide(record, TOKEN),
         };
-        Entry {
+        Head {
             attempt,
             expiry: self.expiry(record),
             length: self.length(record),
@@ -157,8 +157,8 @@ impl Memory<'_> {
     }
 
     /// Adds a record and commits. False if there is no room.
-    pub fn insert(&self, entry: &Entry, response: &[u8]) -> bool {
-        let Entry {
+    pub fn insert(&self, entry: &Head, response: &[u8]) -> bool {
+        let Head {
             attempt,
             expiry,
             length,

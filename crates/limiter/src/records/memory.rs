@@ -66,8 +66,8 @@ impl<'m> Layout<'m> {
         })
     }
 
-    pub fn lock(self, process: Process) -> Memory<'m> {
-        let memory = Memory {
+    pub fn lock(self, process: Process) -> Transaction<'m> {
+        let memory = Transaction {
             layout: self,
             _guard: lock::lock(self.lock_word(), process),
         };
@@ -127,12 +127,12 @@ impl<'m> Layout<'m> {
 }
 
 /// A zone whose lock is held. What is not committed is undone by the next holder.
-pub struct Memory<'m> {
+pub struct Transaction<'m> {
     pub layout: Layout<'m>,
     _guard: Guard<'m>,
 }
 
-impl Memory<'_> {
+impl Transaction<'_> {
     pub fn get(&self, cell: Cell) -> u32 {
         self.layout.get(cell)
     }

@@ -1,9 +1,9 @@
 //! Records in the order in which they expire: a binary heap, so that freeing them needs no search.
 
 use super::ledger::QUEUE_PLACE;
-use super::memory::{Block, Memory, RECORDS};
+use super::memory::{Block, RECORDS, Transaction};
 
-impl Memory<'_> {
+impl Transaction<'_> {
     pub fn next_to_expire(&self) -> Option<Block> {
         (self.get(RECORDS) > 0).then(|| self.queued(0))
     }

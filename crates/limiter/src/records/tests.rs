@@ -141,9 +141,9 @@ fn policies() -> impl Strategy<Value = Policy> {
     })
 }
 
-type Contents = BTreeMap<u128, (Entry, Vec<u8>)>;
+type Contents = BTreeMap<u128, (Head, Vec<u8>)>;
 
-fn size(entry: &Entry) -> u32 {
+fn size(entry: &Head) -> u32 {
     1 + entry
         .length
         .unwrap_or(RESERVED_BYTES)
@@ -246,7 +246,7 @@ impl Model {
         (attempt.is_unconfirmed && unconfirmed * 10 >= self.blocks).then_some(Limit::Unconfirmed)
     }
 
-    fn put(&mut self, entry: Entry, response: Vec<u8>) -> bool {
+    fn put(&mut self, entry: Head, response: Vec<u8>) -> bool {
         let mut contents = self.contents.clone();
         contents.insert(entry.attempt.name, (entry, response));
         let fits = used_blocks(&contents) <= self.blocks;
@@ -264,7 +264,7 @@ impl Model {
             .as_ref()
             .map(|(entry, _)| *entry)
             .filter(|entry| entry.length.is_none() && entry.attempt.token == attempt.token);
-        let running = |attempt| Entry {
+        let running = |attempt| Head {
             attempt,
             expiry: now + self.policy.lock_timeout,
             length: None,
@@ -276,7 +276,7 @@ impl Model {
                     (Some((entry, _)), _) if entry.attempt.fingerprint != attempt.fingerprint => {
                         Lookup::Mismatch
                     }
-                    (Some((Entry { length: None, .. }, _)), _) => Lookup::Running,
+                    (Some((Head { length: None, .. }, _)), _) => Lookup::Running,
                     (Some((_, response)), _) => Lookup::Recorded(response),
                     (None, None) if self.put(entry, Vec::new()) => Lookup::Begun,
                     (None, limit) => Lookup::Full {
@@ -289,7 +289,7 @@ impl Model {
             (Action::Finish(_), None) if found.is_some() => return (None, Some(Finish::Lost)),
             (Action::Finish(length), _) => {
                 let attempt = own.map_or(attempt, |entry| entry.attempt);
-                let entry = Entry {
+                let entry = Head {
                     attempt,
                     expiry: now + self.policy.ttl,
                     length: Some(length),

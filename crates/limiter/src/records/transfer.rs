@@ -1,6 +1,6 @@
 //! Records as byte strings, to carry them into a resized zone or through a state file.
 
-use super::ledger::Entry;
+use super::ledger::Head;
 use super::{Attempt, Records};
 use crate::clock::Clock;
 use crate::lock::Process;
@@ -50,7 +50,7 @@ impl Records<'_> {
                     .records_in(memory.bucket(bucket))
                     .filter(|&record| memory.expiry(record) > now)
                 {
-                    let entry @ Entry {
+                    let entry @ Head {
                         attempt,
                         expiry,
                         length,
@@ -134,7 +134,7 @@ impl Persistent for Records<'_> {
     }
 }
 
-fn encode(entry: &Entry, response: &[u8]) -> Vec<u8> {
+fn encode(entry: &Head, response: &[u8]) -> Vec<u8> {
     let Attempt {
         name,
         owner,
@@ -157,7 +157,7 @@ fn encode(entry: &Entry, response: &[u8]) -> Vec<u8> {
     .concat()
 }
 
-fn decode(bytes: &[u8]) -> Option<(Entry, &[u8])> {
+fn decode(bytes: &[u8]) -> Option<(Head, &[u8])> {
     let (&[VERSION, unconfirmed @ ..=1, finished @ ..=1], bytes) = bytes.split_first_chunk()?
     else {
         return None;
@@ -175,7 +175,7 @@ fn decode(bytes: &[u8]) -> Option<(Entry, &[u8])> {
     };
     let length = (finished == 1).then_some(response.len());
     (length.is_some() || response.is_empty()).then_some((
-        Entry {
+        Head {
             attempt,
             expiry,
             length,

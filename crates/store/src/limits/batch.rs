@@ -1,7 +1,7 @@
 //! The requests of one turn of the event loop share a call: starting the script costs Redis about
 //! as much as deciding one.
 
-use super::decision::Progress;
+use super::decision::Deciding;
 use super::{Limits, script};
 use crate::{Failure, Value, from_redis_value};
 use std::rc::Rc;
@@ -11,7 +11,7 @@ const FULL_AT_CLAIMS: usize = 8;
 
 /// Those of a request's claims that one script can reach.
 pub(super) struct Part {
-    pub progress: Rc<Progress>,
+    pub deciding: Rc<Deciding>,
     pub indices: Vec<usize>,
     pub asked_at: u64,
 }
@@ -26,7 +26,7 @@ impl Limits {
     /// [`Limits::answered`] follows, at once if the store is down.
     pub(super) fn submit(self: &Rc<Self>, store: usize, part: Part, refused_in_dry_run: bool) {
         let mut batch = self.batches.borrow_mut().remove(&store).unwrap_or_default();
-        let claims = part.progress.claims.borrow();
+        let claims = part.deciding.claims.borrow();
         batch.requests.push(
             part.indices.iter().map(|&index| &claims[index]),
             refused_in_dry_run,

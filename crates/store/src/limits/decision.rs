@@ -17,7 +17,7 @@ const MAX_WAITS_FOR_LEASE: u8 = 2;
 pub const MAX_ROUND_TRIPS: u64 = MAX_WAITS_FOR_LEASE as u64 + 1;
 
 #[derive(Default)]
-pub(super) struct Progress {
+pub(super) struct Deciding {
     pub claims: RefCell<Vec<StoredClaim>>,
     /// The verdict on the request's claims that were decided elsewhere.
     others: Verdict,
@@ -28,7 +28,7 @@ pub(super) struct Progress {
     wake: Cell<Option<Box<dyn FnOnce()>>>,
 }
 
-impl Progress {
+impl Deciding {
     fn verdict(&self) -> Verdict {
         let mut verdict = self.others;
         for claim in self.claims.borrow().iter() {
@@ -49,30 +49,30 @@ impl Progress {
 /// Claims that are being decided. If it is dropped with them, the provisional ones are given back.
 pub struct Decision {
     limits: Rc<Limits>,
-    progress: Rc<Progress>,
+    deciding: Rc<Deciding>,
 }
 
 impl Decision {
     /// The claims with their answers, in the order given, once all are in.
     pub fn take(&self) -> Option<Vec<StoredClaim>> {
-        self.progress
+        self.deciding
             .is_done
             .get()
-            .then(|| self.progress.claims.take())
+            .then(|| self.deciding.claims.take())
     }
 
     /// Has `wake` called when the last answer comes.
     pub fn when_done(&self, wake: impl FnOnce() + 'static) {
-        self.progress.wake.set(Some(Box::new(wake)));
+        self.deciding.wake.set(Some(Box::new(wake)));
     }
 }
 
 impl Drop for Decision {
     fn drop(&mut self) {
-        self.progress.is_abandoned.set(true);
-        self.progress.wake.take();
-        if self.progress.is_done.get() {
-            self.limits.give_back_provisional(&self.progress);
+        self.deciding.is_abandoned.set(true);
+        self.deciding.wake.take();
+        if self.deciding.is_done.get() {
+            self.limits.give_back_provisional(&self.deciding);
         }
     }
 }
@@ -89,21 +89,21 @@ impl Limits {
                 claim.receipt = self.token();
             }
         }
-        let progress = Rc::new(Progress {
+        let deciding = Rc::new(Deciding {
             claims: RefCell::new(claims),
             others,
-            ..Progress::default()
+            ..Deciding::default()
         });
-        self.advance(&progress);
+        self.advance(&deciding);
         Decision {
             limits: Rc::clone(self),
-            progress,
+            deciding,
         }
     }
 
-    pub(super) fn advance(self: &Rc<Self>, progress: &Rc<Progress>) {
+    pub(super) fn advance(self: &Rc<Self>, deciding: &Rc<Deciding>) {
         let mut lacks_lease = None;
-        for claim in progress
+        for claim in deciding
             .claims
             .borrow_mut()
             .iter_mut()
@@ -119,15 +119,15 @@ impl Limits {
                 self.answer_from_memory(claim);
             }
         }
-        if progress.verdict().refused {
-            return self.finish(progress);
+        if deciding.verdict().refused {
+            return self.finish(deciding);
         }
-        match lacks_lease.filter(|_| progress.waits_for_lease.get() < MAX_WAITS_FOR_LEASE) {
+        match lacks_lease.filter(|_| deciding.waits_for_lease.get() < MAX_WAITS_FOR_LEASE) {
             Some(claim) => {
-                progress.waits_for_lease.update(|waits| waits + 1);
-                self.wait_for_lease(&claim, progress);
+                deciding.waits_for_lease.update(|waits| waits + 1);
+                self.wait_for_lease(&claim, deciding);
             }
-            None => self.ask_stores(progress),
+            None => self.ask_stores(deciding),
         }
     }
 
@@ -141,10 +141,10 @@ impl Limits {
         }
     }
 
-    fn ask_stores(self: &Rc<Self>, progress: &Rc<Progress>) {
-        let refused_in_dry_run = progress.verdict().refused_in_dry_run;
+    fn ask_stores(self: &Rc<Self>, deciding: &Rc<Deciding>) {
+        let refused_in_dry_run = deciding.verdict().refused_in_dry_run;
         let asked_at = self.now();
-        let claims = progress.claims.borrow();
+        let claims = deciding.claims.borrow();
         let mut parts = Vec::new();
         let mut open: Vec<usize> = (0..claims.len())
             .filter(|&index| claims[index].is_open())
@@ -157,16 +157,16 @@ impl Limits {
             parts.push((
                 self.zones[key.zone].store,
                 Part {
-                    progress: Rc::clone(progress),
+                    deciding: Rc::clone(deciding),
                     indices,
                     asked_at,
                 },
             ));
         }
         drop(claims);
-        progress.calls.set(parts.len());
+        deciding.calls.set(parts.len());
         if parts.is_empty() {
-            self.finish(progress);
+            self.finish(deciding);
         }
         for (store, part) in parts {
             self.submit(store, part, refused_in_dry_run);
@@ -181,7 +181,7 @@ impl Limits {
 
     pub(super) fn answered(self: &Rc<Self>, part: &Part, answers: Result<&[Answer<'_>], &Failure>) {
         let Part {
-            progress,
+            deciding,
             indices,
             asked_at,
         } = part;
@@ -190,7 +190,7 @@ impl Limits {
             .flatten()
             .any(|&(_, outcome, _)| outcome == Outcome::Exceeded);
         for (position, &index) in indices.iter().enumerate() {
-            let claim = &mut progress.claims.borrow_mut()[index];
+            let claim = &mut deciding.claims.borrow_mut()[index];
             if let Ok(answers) = answers {
                 (claim.reading, claim.outcome, _) = answers[position];
                 claim.read_abuse(answers[position].2);
@@ -209,7 +209,7 @@ impl Limits {
             }
         }
         // Reservations may come free at any moment, which a remembered refusal would miss.
-        let claims = progress.claims.borrow();
+        let claims = deciding.claims.borrow();
         if was_refused
             && indices
                 .iter()
@@ -220,31 +220,31 @@ impl Limits {
             }
         }
         drop(claims);
-        progress.calls.update(|calls| calls - 1);
-        if progress.calls.get() == 0 {
-            self.finish(progress);
+        deciding.calls.update(|calls| calls - 1);
+        if deciding.calls.get() == 0 {
+            self.finish(deciding);
         }
     }
 
     /// Gives back what one lease or shard charged while another refused.
-    fn finish(self: &Rc<Self>, progress: &Progress) {
-        let verdict = progress.verdict();
-        for claim in progress.claims.borrow_mut().iter_mut() {
+    fn finish(self: &Rc<Self>, deciding: &Deciding) {
+        let verdict = deciding.verdict();
+        for claim in deciding.claims.borrow_mut().iter_mut() {
             if claim.outcome == Outcome::Charged && !verdict.admits(claim.dry_run) {
                 self.amend(claim, 0);
                 claim.outcome = Outcome::Uncharged;
             }
         }
-        progress.is_done.set(true);
-        if progress.is_abandoned.get() {
-            self.give_back_provisional(progress);
-        } else if let Some(wake) = progress.wake.take() {
+        deciding.is_done.set(true);
+        if deciding.is_abandoned.get() {
+            self.give_back_provisional(deciding);
+        } else if let Some(wake) = deciding.wake.take() {
             wake();
         }
     }
 
-    fn give_back_provisional(self: &Rc<Self>, progress: &Progress) {
-        for claim in progress.claims.take() {
+    fn give_back_provisional(self: &Rc<Self>, deciding: &Deciding) {
+        for claim in deciding.claims.take() {
             if claim.is_provisional {
                 self.amend(&claim, 0);
             }

@@ -1,7 +1,7 @@
 //! Allowance that this worker has taken ahead for a busy key.
 
 use super::claim::{Key, StoredClaim, Terms};
-use super::decision::Progress;
+use super::decision::Deciding;
 use super::script::{self, Renewal};
 use super::{Limits, TICK};
 use crate::Failure;
@@ -41,7 +41,7 @@ pub(super) struct Lease {
     receipt: u64,
     /// While a renewal is under way: what may be used until its reply.
     renewing: Option<u64>,
-    waiting: Vec<(Rc<Progress>, u64)>,
+    waiting: Vec<(Rc<Deciding>, u64)>,
 }
 
 impl Lease {
@@ -188,12 +188,12 @@ impl Limits {
     }
 
     /// Has the decision go on once the claim's lease has been renewed.
-    pub(super) fn wait_for_lease(self: &Rc<Self>, claim: &StoredClaim, progress: &Rc<Progress>) {
+    pub(super) fn wait_for_lease(self: &Rc<Self>, claim: &StoredClaim, deciding: &Rc<Deciding>) {
         let key = (claim.key, claim.terms);
         if let Some(lease) = self.leases.borrow_mut().get_mut(&key) {
             lease
                 .waiting
-                .push((Rc::clone(progress), claim.cost.max(claim.needs)));
+                .push((Rc::clone(deciding), claim.cost.max(claim.needs)));
         }
         self.renew_if_low(key);
     }
@@ -261,11 +261,11 @@ impl Limits {
         drop(leases);
         // Those that must wait again share the next renewal.
         let outer = self.resuming.replace(Some(key));
-        for (progress, _) in waiting {
+        for (deciding, _) in waiting {
             if reply.is_err() {
-                progress.fail(key.0);
+                deciding.fail(key.0);
             }
-            self.advance(&progress);
+            self.advance(&deciding);
         }
         self.resuming.set(outer);
         self.renew_if_low(key);
