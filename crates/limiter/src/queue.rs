@@ -21,7 +21,7 @@ pub use memory::Queue;
 pub use waits::{BOUNDS, Ending, QueueReport, Waits};
 
 use crate::lock::{self, Guard, Process};
-use memory::{Entry, Header, Value};
+use memory::{OrderedWord, QueueEntry, Register};
 use std::collections::BTreeSet;
 use std::num::NonZero;
 
@@ -68,21 +68,21 @@ impl<'m> Queue<'m> {
         process: Process,
         work: impl FnOnce(&mut Locked<'_, 'm>) -> R,
     ) -> (R, Vec<u32>) {
-        let _guard = lock::lock(self.word(Header::Lock), process);
+        let _guard = lock::lock(self.word(Register::Lock), process);
         let mut locked = Locked {
             queue: self,
             worker: process.id,
             to_wake: Vec::new(),
             _guard,
         };
-        match self.word(Header::IsChanging).get() {
-            0 => self.word(Header::IsChanging).set(1),
+        match self.word(Register::IsChanging).get() {
+            0 => self.word(Register::IsChanging).set(1),
             _ => locked.rebuild(),
         }
         let result = work(&mut locked);
-        self.word(Header::IsActive)
-            .set(self.depth() | self.word(Header::Called).get());
-        self.word(Header::IsChanging).set(0);
+        self.word(Register::IsActive)
+            .set(self.depth() | self.word(Register::Called).get());
+        self.word(Register::IsChanging).set(0);
         (result, locked.to_wake)
     }
 
@@ -90,50 +90,51 @@ impl<'m> Queue<'m> {
     /// waiter behind, provided that a newcomer reads the table under its lock after joining.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.word(Header::IsActive).get() == 0
+        self.word(Register::IsActive).get() == 0
     }
 
     pub fn depth(&self) -> u64 {
-        self.word(Header::Waiting).get()
+        self.word(Register::Waiting).get()
     }
 
     /// The zone's limit under the newest configuration.
     pub fn limit(&self) -> u64 {
-        self.word(Header::Limit).get()
+        self.word(Register::Limit).get()
     }
 
     pub fn set_limit(&self, limit: u64) {
-        self.word(Header::Limit).set(limit);
+        self.word(Register::Limit).set(limit);
     }
 
     /// Whether no worker has swept for so long. It then falls to this one.
     pub fn take_sweep(&self, now: u64, interval: u64) -> bool {
-        let swept_at = self.word(Header::SweptAt);
-        (swept_at.get().abs_diff(now) >= interval)
-            .then(|| swept_at.set(now))
-            .is_some()
+        let swept_at = self.word(Register::SweptAt);
+        let is_due = swept_at.get().abs_diff(now) >= interval;
+        if is_due {
+            swept_at.set(now);
+        }
+        is_due
     }
 
     /// Drops the entries of workers that have died. `is_starting` says that any with this one's id
     /// are such.
     pub fn drop_the_dead(&self, process: Process, is_starting: bool) -> Vec<u32> {
         if is_starting {
-            lock::release_if_abandoned(self.word(Header::Lock), process);
+            lock::release_if_abandoned(self.word(Register::Lock), process);
         }
         let owners = || {
             self.entries()
                 .filter_map(|entry| Some((entry, entry.owned()?.0)))
         };
-        let mut dead = BTreeSet::new();
-        dead.extend(owners().map(|(_, owner)| owner));
+        let mut dead: BTreeSet<_> = owners().map(|(_, owner)| owner).collect();
         dead.retain(|&owner| is_starting && owner == process.id || process.has_outlived(owner));
-        if dead.is_empty() && self.word(Header::IsChanging).get() == 0 {
+        if dead.is_empty() && self.word(Register::IsChanging).get() == 0 {
             return Vec::new();
         }
         let drop_them = |locked: &mut Locked<'_, 'm>| {
-            owners()
-                .filter(|(_, owner)| dead.contains(owner))
-                .for_each(|(entry, _)| locked.remove(entry));
+            for (entry, _) in owners().filter(|(_, owner)| dead.contains(owner)) {
+                locked.remove(entry);
+            }
         };
         self.with(process, drop_them).1
     }
@@ -143,7 +144,7 @@ impl<'m> Locked<'_, 'm> {
     /// Later than any before it. It follows the clock, so that it keeps its meaning in another
     /// queue.
     pub fn ticket(&mut self, now: u64) -> u64 {
-        let latest = self.queue.word(Header::Ticket);
+        let latest = self.queue.word(Register::Ticket);
         latest.set((latest.get() + 1).max(now << 20));
         latest.get()
     }
@@ -160,14 +161,16 @@ impl<'m> Locked<'_, 'm> {
 
     /// `None` if the memory is full.
     pub fn join(&mut self, waiter: Waiter) -> Option<Place> {
-        self.queue.word(Header::IsActive).set(1);
+        self.queue.word(Register::IsActive).set(1);
         self.add(waiter, State::Waiting)
     }
 
     /// Notes that a request has taken a slot, unless that would leave no room for so many waiters.
     pub fn hold(&mut self, waiter: Waiter, max_queue: u64) -> Option<Place> {
-        let has_room = self.queue.word(Header::Holding).get() + max_queue < self.queue.capacity();
-        has_room.then(|| self.add(waiter, State::Holding))?
+        if self.queue.word(Register::Holding).get() + max_queue >= self.queue.capacity() {
+            return None;
+        }
+        self.add(waiter, State::Holding)
     }
 
     pub fn state(&self, place: Place) -> State {
@@ -193,18 +196,18 @@ impl<'m> Locked<'_, 'm> {
     /// If a `newcomer` waits past `max_queue`, displaces the newest request of the identity with
     /// most waiting.
     pub fn trim(&mut self, newcomer: Place, max_queue: u64) {
-        if let Some((newcomer, State::Waiting)) = self
-            .own(newcomer)
-            .filter(|_| self.queue.depth() > max_queue)
+        if let Some((newcomer, State::Waiting)) = self.own(newcomer)
+            && self.queue.depth() > max_queue
+            && let Some(entry) = self.queue.newest_of_longest(newcomer)
         {
-            self.queue
-                .newest_of_longest(newcomer)
-                .inspect(|&entry| self.change(entry, State::Displaced));
+            self.change(entry, State::Displaced);
         }
     }
 
     pub fn leave(&mut self, place: Place) {
-        self.own(place).inspect(|&(entry, _)| self.remove(entry));
+        if let Some((entry, _)) = self.own(place) {
+            self.remove(entry);
+        }
     }
 
     /// This worker's waiters that were called or displaced since it last asked, oldest first.
@@ -212,14 +215,16 @@ impl<'m> Locked<'_, 'm> {
         let news = self.queue.news();
         let next = || {
             let entry = self.queue.entry(news.first_from((self.worker, 0))?)?;
-            (entry.owned()?.0 == self.worker)
-                .then(|| news.remove(entry.place))
-                .map(|()| entry.place)
+            if entry.owned()?.0 != self.worker {
+                return None;
+            }
+            news.remove(entry.place);
+            Some(entry.place)
         };
         std::iter::from_fn(next).collect()
     }
 
-    fn own(&self, place: Place) -> Option<(Entry<'m>, State)> {
+    fn own(&self, place: Place) -> Option<(QueueEntry<'m>, State)> {
         let entry = self.queue.entry(place)?;
         entry
             .owned()
@@ -228,48 +233,51 @@ impl<'m> Locked<'_, 'm> {
     }
 
     fn add(&mut self, waiter: Waiter, state: State) -> Option<Place> {
-        let entry = self
-            .queue
-            .has_spare_flow()
-            .then(|| self.queue.new_entry())??;
+        if !self.queue.has_spare_flow() {
+            return None;
+        }
+        let entry = self.queue.new_entry()?;
         entry.fill(waiter, self.worker, state);
         self.link(entry);
         Some(entry.place)
     }
 
-    fn remove(&mut self, entry: Entry<'m>) {
+    fn remove(&mut self, entry: QueueEntry<'m>) {
         self.queue.unlink(entry);
         self.queue.free_entry(entry);
     }
 
-    fn change(&mut self, entry: Entry<'m>, state: State) {
+    fn change(&mut self, entry: QueueEntry<'m>, state: State) {
         self.queue.relink(entry, state);
         self.tell_owner(entry);
     }
 
-    fn link(&mut self, entry: Entry<'m>) {
+    fn link(&mut self, entry: QueueEntry<'m>) {
         self.queue.link(entry);
         self.tell_owner(entry);
     }
 
-    fn tell_owner(&mut self, entry: Entry<'m>) {
+    fn tell_owner(&mut self, entry: QueueEntry<'m>) {
         if let Some((owner, State::Called | State::Displaced)) = entry.owned() {
             self.queue.news().insert(entry.place);
-            self.to_wake
-                .extend(Some(owner).filter(|owner| !self.to_wake.contains(owner)));
+            if !self.to_wake.contains(&owner) {
+                self.to_wake.push(owner);
+            }
         }
     }
 
-    #[cold]
     fn rebuild(&mut self) {
         self.queue.clear_indexes();
         let (mut taken, free): (Vec<_>, Vec<_>) = self
             .queue
             .entries()
             .partition(|entry| entry.owned().is_some());
-        free.into_iter()
-            .for_each(|entry| self.queue.free_entry(entry));
+        for entry in free {
+            self.queue.free_entry(entry);
+        }
         taken.sort_by_key(|entry| entry.waiter().ticket);
-        taken.into_iter().for_each(|entry| self.link(entry));
+        for entry in taken {
+            self.link(entry);
+        }
     }
 }

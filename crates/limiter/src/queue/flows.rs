@@ -1,7 +1,7 @@
 //! The indexes over a queue's entries. All of this needs the lock.
 
 use super::State;
-use super::memory::{Entry, Flow, Header, Name, Queue, Value};
+use super::memory::{Flow, FlowName, OrderedWord, Queue, QueueEntry, Register};
 use super::order::{self, Candidate, Standing, Turn};
 use std::num::NonZero;
 
@@ -23,7 +23,7 @@ impl<'m> Queue<'m> {
     }
 
     /// Who gets one of the key's slots while so many are `taken`.
-    pub(super) fn next(&self, key: u64, taken: u64) -> Option<Entry<'m>> {
+    pub(super) fn next(&self, key: u64, taken: u64) -> Option<QueueEntry<'m>> {
         let first_under = |limit| {
             self.first_in_order(key, limit)
                 .filter(|flow| flow.name().0 == key)
@@ -46,7 +46,7 @@ impl<'m> Queue<'m> {
     }
 
     /// Among equally long flows, the newcomer's own gives way.
-    pub(super) fn newest_of_longest(&self, newcomer: Entry<'m>) -> Option<Entry<'m>> {
+    pub(super) fn newest_of_longest(&self, newcomer: QueueEntry<'m>) -> Option<QueueEntry<'m>> {
         let flows = [
             self.flow(self.by_length().last_to(u64::MAX)?)?,
             self.flow_of(newcomer)?,
@@ -58,18 +58,21 @@ impl<'m> Queue<'m> {
         )
     }
 
-    pub(super) fn link(&self, entry: Entry<'m>) {
-        let (Some((_, state)), waiter) = (entry.owned(), entry.waiter()) else {
+    pub(super) fn link(&self, entry: QueueEntry<'m>) {
+        let Some((_, state)) = entry.owned() else {
             return;
         };
+        let waiter = entry.waiter();
         let name = (
             waiter.key,
             waiter.limit.map_or(0, NonZero::get),
             waiter.identity,
         );
-        let flow = (state != State::Displaced)
-            .then(|| self.find_or_add(name))
-            .flatten();
+        let flow = if state == State::Displaced {
+            None
+        } else {
+            self.find_or_add(name)
+        };
         entry.flow().set_place(flow.map(|flow| flow.place));
         self.change_flow_of(entry, |flow| {
             flow.weight().set(waiter.weight);
@@ -80,21 +83,21 @@ impl<'m> Queue<'m> {
         });
     }
 
-    pub(super) fn unlink(&self, entry: Entry<'m>) {
+    pub(super) fn unlink(&self, entry: QueueEntry<'m>) {
         self.news().remove(entry.place);
         self.change_flow_of(entry, |flow| self.count(entry, flow, -1));
     }
 
     /// Takes an entry that waits or is called to another of those states, or displaces it.
-    pub(super) fn relink(&self, entry: Entry<'m>, state: State) {
+    pub(super) fn relink(&self, entry: QueueEntry<'m>, state: State) {
         self.news().remove(entry.place);
         self.change_flow_of(entry, |flow| {
             self.count(entry, flow, -1);
             entry.set_state(state);
             self.count(entry, flow, 1);
             if state == State::Called {
-                self.word(Header::Clock)
-                    .set(self.word(Header::Clock).get().max(flow.due()));
+                self.word(Register::Clock)
+                    .set(self.word(Register::Clock).get().max(flow.due()));
                 flow.set_turn(self.new_turn(flow));
             } else if state == State::Waiting {
                 // It has lost the slot that it was called to, and goes before its equals.
@@ -106,16 +109,16 @@ impl<'m> Queue<'m> {
     }
 
     fn new_turn(&self, flow: Flow<'m>) -> Turn {
-        self.word(Header::Ticket).add(1);
+        self.word(Register::Ticket).add(1);
         Turn::after(
-            self.word(Header::Clock).get(),
+            self.word(Register::Clock).get(),
             flow.weight().get(),
-            self.word(Header::Ticket).get(),
+            self.word(Register::Ticket).get(),
         )
     }
 
     /// Adds the entry to the counts of its state, or takes it off.
-    fn count(&self, entry: Entry<'m>, flow: Flow<'m>, change: i64) {
+    fn count(&self, entry: QueueEntry<'m>, flow: Flow<'m>, change: i64) {
         let words = match entry.owned() {
             Some((_, State::Waiting)) => {
                 if change > 0 {
@@ -123,39 +126,43 @@ impl<'m> Queue<'m> {
                 } else {
                     self.by_age().remove(entry.place)
                 }
-                [flow.waiting(), self.word(Header::Waiting)]
+                [flow.waiting(), self.word(Register::Waiting)]
             }
             Some((_, State::Called)) => {
                 if let Some(called) = self.find_or_add((flow.name().0, CALLED, 0)) {
                     self.change_flow(called, |called| called.held().add(change));
                 }
-                [flow.held(), self.word(Header::Called)]
+                [flow.held(), self.word(Register::Called)]
             }
-            Some((_, State::Holding)) => [flow.held(), self.word(Header::Holding)],
+            Some((_, State::Holding)) => [flow.held(), self.word(Register::Holding)],
             Some((_, State::Displaced)) | None => return,
         };
-        words.into_iter().for_each(|word| word.add(change));
+        for word in words {
+            word.add(change);
+        }
     }
 
-    fn find(&self, name: Name) -> Option<Flow<'m>> {
+    fn find(&self, name: FlowName) -> Option<Flow<'m>> {
         self.flow(self.by_name().first_from(name)?)
             .filter(|flow| flow.name() == name)
     }
 
-    fn find_or_add(&self, name: Name) -> Option<Flow<'m>> {
+    fn find_or_add(&self, name: FlowName) -> Option<Flow<'m>> {
         self.find(name).or_else(|| {
-            self.new_flow(name)
-                .inspect(|flow| self.by_name().insert(flow.place))
+            let flow = self.new_flow(name)?;
+            self.by_name().insert(flow.place);
+            Some(flow)
         })
     }
 
-    fn flow_of(&self, entry: Entry<'m>) -> Option<Flow<'m>> {
+    fn flow_of(&self, entry: QueueEntry<'m>) -> Option<Flow<'m>> {
         self.flow(entry.flow().place()?)
     }
 
-    fn change_flow_of(&self, entry: Entry<'m>, change: impl FnOnce(Flow<'m>)) {
-        self.flow_of(entry)
-            .inspect(|&flow| self.change_flow(flow, change));
+    fn change_flow_of(&self, entry: QueueEntry<'m>, change: impl FnOnce(Flow<'m>)) {
+        if let Some(flow) = self.flow_of(entry) {
+            self.change_flow(flow, change);
+        }
     }
 
     /// Keeps it in its places in the trees, and frees it once it is empty.

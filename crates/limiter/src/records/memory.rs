@@ -66,8 +66,8 @@ impl<'m> Layout<'m> {
         })
     }
 
-    pub fn lock(self, process: Process) -> Memory<'m> {
-        let memory = Memory {
+    pub fn lock(self, process: Process) -> Transaction<'m> {
+        let memory = Transaction {
             layout: self,
             _guard: lock::lock(self.lock_word(), process),
         };
@@ -102,7 +102,7 @@ impl<'m> Layout<'m> {
         found.filter(|_| self.words[JOURNAL_LENGTH].load(Acquire) == 0 && self.changes() == before)
     }
 
-    /// For those who keep no queue, and have its cells as further buckets.
+    /// A keyval has no queue of expiries, and uses those cells as further buckets.
     #[inline]
     pub fn wide_bucket_count(self) -> u32 {
         self.blocks / 2 + self.bucket_count()
@@ -127,12 +127,12 @@ impl<'m> Layout<'m> {
 }
 
 /// A zone whose lock is held. What is not committed is undone by the next holder.
-pub struct Memory<'m> {
+pub struct Transaction<'m> {
     pub layout: Layout<'m>,
     _guard: Guard<'m>,
 }
 
-impl Memory<'_> {
+impl Transaction<'_> {
     pub fn get(&self, cell: Cell) -> u32 {
         self.layout.get(cell)
     }
@@ -168,7 +168,8 @@ impl Memory<'_> {
     }
 
     fn overwrite(&self, cell: Cell, value: u32) {
-        let (index, shift) = (cell.0 as usize / 2, cell.0 % 2 * 32);
+        let index = cell.0 as usize / 2;
+        let shift = cell.0 % 2 * 32;
         let other_half = self.layout.words[index].load(Relaxed) & !(u64::from(u32::MAX) << shift);
         self.store(index, other_half | u64::from(value) << shift);
     }

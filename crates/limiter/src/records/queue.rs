@@ -1,9 +1,9 @@
 //! Records in the order in which they expire: a binary heap, so that freeing them needs no search.
 
 use super::ledger::QUEUE_PLACE;
-use super::memory::{Block, Memory, RECORDS};
+use super::memory::{Block, RECORDS, Transaction};
 
-impl Memory<'_> {
+impl Transaction<'_> {
     pub fn next_to_expire(&self) -> Option<Block> {
         (self.get(RECORDS) > 0).then(|| self.queued(0))
     }
@@ -46,7 +46,8 @@ impl Memory<'_> {
 
     /// Moves the gap at `place` up or down to where the record belongs, and puts it there.
     fn sift(&self, record: Block, mut place: u32) {
-        let (expiry, length) = (self.expiry(record), self.get(RECORDS));
+        let expiry = self.expiry(record);
+        let length = self.get(RECORDS);
         let expiry_at = |place: u32| self.expiry(self.queued(place));
         loop {
             let parent = place

@@ -1,6 +1,6 @@
 //! Records as byte strings, to carry them into a resized zone or through a state file.
 
-use super::ledger::Entry;
+use super::ledger::Head;
 use super::{Attempt, Records};
 use crate::clock::Clock;
 use crate::lock::Process;
@@ -42,13 +42,15 @@ impl Records<'_> {
     ) -> Result<(), E> {
         let mut buckets = 0..self.0.bucket_count();
         while !buckets.is_empty() {
-            let (memory, mut bytes, mut found) = (self.0.lock(process), 0, Vec::new());
+            let memory = self.0.lock(process);
+            let mut bytes = 0;
+            let mut found = Vec::new();
             for bucket in buckets.by_ref().take(STEP_BUCKETS) {
                 for record in memory
                     .records_in(memory.bucket(bucket))
                     .filter(|&record| memory.expiry(record) > now)
                 {
-                    let entry @ Entry {
+                    let entry @ Head {
                         attempt,
                         expiry,
                         length,
@@ -67,9 +69,9 @@ impl Records<'_> {
                 }
             }
             drop(memory);
-            found
-                .iter()
-                .try_for_each(|(entry, response)| each(&encode(entry, response)))?;
+            for (entry, response) in &found {
+                each(&encode(entry, response))?;
+            }
         }
         Ok(())
     }
@@ -132,7 +134,7 @@ impl Persistent for Records<'_> {
     }
 }
 
-fn encode(entry: &Entry, response: &[u8]) -> Vec<u8> {
+fn encode(entry: &Head, response: &[u8]) -> Vec<u8> {
     let Attempt {
         name,
         owner,
@@ -155,7 +157,7 @@ fn encode(entry: &Entry, response: &[u8]) -> Vec<u8> {
     .concat()
 }
 
-fn decode(bytes: &[u8]) -> Option<(Entry, &[u8])> {
+fn decode(bytes: &[u8]) -> Option<(Head, &[u8])> {
     let (&[VERSION, unconfirmed @ ..=1, finished @ ..=1], bytes) = bytes.split_first_chunk()?
     else {
         return None;
@@ -173,7 +175,7 @@ fn decode(bytes: &[u8]) -> Option<(Entry, &[u8])> {
     };
     let length = (finished == 1).then_some(response.len());
     (length.is_some() || response.is_empty()).then_some((
-        Entry {
+        Head {
             attempt,
             expiry,
             length,

@@ -1,7 +1,7 @@
 //! The requests of one turn of the event loop share a call: starting the script costs Redis about
 //! as much as deciding one.
 
-use super::decision::Progress;
+use super::decision::Deciding;
 use super::{Limits, script};
 use crate::{Failure, Value, from_redis_value};
 use std::rc::Rc;
@@ -11,7 +11,7 @@ const FULL_AT_CLAIMS: usize = 8;
 
 /// Those of a request's claims that one script can reach.
 pub(super) struct Part {
-    pub progress: Rc<Progress>,
+    pub deciding: Rc<Deciding>,
     pub indices: Vec<usize>,
     pub asked_at: u64,
 }
@@ -26,7 +26,7 @@ impl Limits {
     /// [`Limits::answered`] follows, at once if the store is down.
     pub(super) fn submit(self: &Rc<Self>, store: usize, part: Part, refused_in_dry_run: bool) {
         let mut batch = self.batches.borrow_mut().remove(&store).unwrap_or_default();
-        let claims = part.progress.claims.borrow();
+        let claims = part.deciding.claims.borrow();
         batch.requests.push(
             part.indices.iter().map(|&index| &claims[index]),
             refused_in_dry_run,
@@ -48,10 +48,9 @@ impl Limits {
 
     /// Sends the decisions that have gathered.
     pub fn flush(self: &Rc<Self>) {
-        self.batches
-            .take()
-            .into_iter()
-            .for_each(|(store, batch)| self.send(store, batch));
+        for (store, batch) in self.batches.take() {
+            self.send(store, batch);
+        }
     }
 
     /// Not the cached time, which may be older than a timeout.
@@ -68,23 +67,18 @@ impl Limits {
     }
 
     fn send(self: &Rc<Self>, store: usize, batch: Batch) {
-        let (sent_at, deadline) = (self.elapsed(), self.deadline(store));
-        let (call, batch) = (batch.requests.call(deadline), Rc::new(batch));
-        let (limits, sent) = (Rc::clone(self), Rc::clone(&batch));
+        let sent_at = self.elapsed();
+        let deadline = self.deadline(store);
+        let call = batch.requests.call(deadline);
+        let batch = Rc::new(batch);
+        let limits = Rc::clone(self);
+        let sent = Rc::clone(&batch);
         let on_reply = move |reply: Result<Value, Failure>| {
             let numbers = reply.and_then(|reply| Ok(from_redis_value::<Vec<u64>>(reply)?));
-            if let Some(lead) = numbers
-                .iter()
-                .flatten()
-                .next()
-                .map(|time| time.saturating_sub(sent_at))
-            {
-                limits
-                    .clock_leads
-                    .borrow_mut()
-                    .entry(store)
-                    .and_modify(|most| *most = lead.max(*most))
-                    .or_insert(lead);
+            if let Ok([time, ..]) = numbers.as_deref() {
+                let mut leads = limits.clock_leads.borrow_mut();
+                let most = leads.entry(store).or_default();
+                *most = time.saturating_sub(sent_at).max(*most);
             }
             limits.share_out(&sent, numbers);
         };
