@@ -38,8 +38,7 @@ mod exports {
 pub(super) struct LocConf<L> {
     /// [`Common::ctx_variable`] again, in bytes and where a request finds it sooner.
     pub ctx_offset: usize,
-    /// Whether a feature has asked for a handler here, in any phase.
-    pub has_handlers: bool,
+
     pub catches_return: bool,
     pub features: L,
 }
@@ -135,7 +134,7 @@ unsafe extern "C" fn create_location<A: Features>(cf: *mut ngx_conf_t) -> *mut c
         let conf = unsafe { Conf::from_raw(cf) };
         conf.keep(LocConf {
             ctx_offset: 0,
-            has_handlers: false,
+
             catches_return: false,
             features: A::Locations::default(),
         })

@@ -1,10 +1,8 @@
 //! The features' handlers in nginx's request phases.
 
+use super::module::LocConf;
 use super::park::{Until, park};
-use super::{
-    Conf, Cycle, DECLINED, DONE, Level, OK, OutOfMemory, Request, guarded, log, observer, private,
-    rewrite,
-};
+use super::{Conf, DECLINED, DONE, OutOfMemory, Request, guarded, observer, private, rewrite};
 use ngx::ffi::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +42,7 @@ struct Handler {
     phase: Phase,
     feature: u32,
     for_rust: fn(Request<'_>) -> Flow,
-    for_nginx: private::Checker,
+    for_nginx: ngx_http_handler_pt,
 }
 
 #[derive(Default)]
@@ -55,36 +53,34 @@ pub(super) struct Handlers {
 }
 
 impl Conf<'_> {
-    /// Has a function called for a client's requests in this block. It may be called in others too,
-    /// and is for every request that has a context. As in nginx, handlers run last to first. A
-    /// feature has one handler in each phase, however often it asks.
+    /// Has a function called for every main request, in every location, so it must check that it
+    /// has work there. As in nginx, handlers run last to first. A feature has one handler in each
+    /// phase, however often it asks.
     pub fn add_handler<H: Fn(Request<'_>) -> Flow + Copy + 'static>(
         &mut self,
         phase: Phase,
         _handler: H,
     ) {
+        if phase == Phase::Return {
+            // SAFETY: `create_location` made it, and nothing else borrows this field.
+            unsafe { (*self.raw_loc_conf::<LocConf<()>>()).catches_return = true };
+        }
         let feature = self.feature;
-        // SAFETY: `create_location` made it, and nothing else borrows these fields.
-        unsafe {
-            let location = self.raw_loc_conf::<super::module::LocConf<()>>();
-            (*location).has_handlers = true;
-            (*location).catches_return |= phase == Phase::Return;
-        }
         let list = &mut self.common_mut().handlers.list;
-        if !list
+        if list
             .iter()
-            .any(|known| (known.phase, known.feature) == (phase, feature))
+            .any(|known| known.phase == phase && known.feature == feature)
         {
-            // SAFETY: `_handler` is one.
-            let for_rust = |request: Request<'_>| unsafe { function::<H>() }(request);
-            list.push(Handler {
-                phase,
-                feature,
-                for_rust,
-                for_nginx: check::<H>,
-            });
-            list.sort_by_key(|handler| handler.feature);
+            return;
         }
+        list.push(Handler {
+            phase,
+            feature,
+            // SAFETY: `_handler` is a value of the type.
+            for_rust: |request| unsafe { function::<H>() }(request),
+            for_nginx: Some(handle::<H>),
+        });
+        list.sort_by_key(|handler| handler.feature);
     }
 
     /// Lets features observe that a request is logged.
@@ -110,125 +106,55 @@ pub(super) unsafe fn function<H: Copy>() -> H {
 /// # Safety
 /// Only during postconfiguration, when the phases are arrays of handlers that modules may change.
 pub(super) unsafe fn install(conf: &Conf<'_>) -> Result<(), OutOfMemory> {
-    let Handlers {
-        list,
-        needs_log_phase,
-    } = &conf.common().handlers;
-    let add = |phase: ngx_http_phases, handler, is_at_front| {
-        // SAFETY: the caller's promise.
+    let push = |phase: ngx_http_phases, handler: ngx_http_handler_pt| {
+        // SAFETY: each phase is an array of handlers, and the new entry is ours to fill.
         unsafe {
             let array = &mut (*conf.core_main()).phases[phase as usize].handlers;
-            *ngx_array_push(array)
-                .cast::<ngx_http_handler_pt>()
-                .as_mut()
-                .ok_or(OutOfMemory)? = Some(handler);
-            array
-                .as_slice_mut::<ngx_http_handler_pt>()
-                .rotate_right(usize::from(is_at_front));
+            let entry = ngx_array_push(array).cast::<ngx_http_handler_pt>();
+            *entry.as_mut().ok_or(OutOfMemory)? = handler;
+            Ok(array.as_slice_mut::<ngx_http_handler_pt>())
         }
-        Ok(())
     };
-    let of = |phase| list.iter().filter(move |handler| handler.phase == phase);
+    let handlers = &conf.common().handlers;
+    let of = |phase| handlers.list.iter().filter(move |it| it.phase == phase);
     // nginx runs these two arrays last to first, and that of the log phase first to last.
-    of(Phase::Preaccess)
-        .try_for_each(|_| add(ngx_http_phases_NGX_HTTP_PREACCESS_PHASE, PLACEHOLDER, true))?;
-    of(Phase::Precontent).try_for_each(|_| {
-        add(
-            ngx_http_phases_NGX_HTTP_PRECONTENT_PHASE,
-            PLACEHOLDER,
-            false,
-        )
-    })?;
-    if *needs_log_phase {
-        add(
+    for handler in of(Phase::Preaccess).rev() {
+        // At the front, so that it runs after realip.
+        push(ngx_http_phases_NGX_HTTP_PREACCESS_PHASE, handler.for_nginx)?.rotate_right(1);
+    }
+    for handler in of(Phase::Precontent) {
+        push(ngx_http_phases_NGX_HTTP_PRECONTENT_PHASE, handler.for_nginx)?;
+    }
+    if handlers.needs_log_phase {
+        push(
             ngx_http_phases_NGX_HTTP_LOG_PHASE,
-            observer::show_logged,
-            false,
+            Some(observer::show_logged),
         )?;
     }
-    if let Some(slot) = of(Phase::Return)
-        .next()
-        // SAFETY: the caller's promise.
-        .and_then(|_| unsafe { private::rewrite_handler(conf).as_mut() })
-    {
-        rewrite::wrap(slot);
+    if of(Phase::Return).next().is_some() {
+        // SAFETY: this is postconfiguration.
+        if let Some(slot) = unsafe { private::rewrite_handler(conf).as_mut() } {
+            rewrite::wrap(slot);
+        }
     }
     Ok(())
 }
 
-/// Holds a handler's place among nginx's until [`take_places`]. A static, so that it has one
-/// address.
-static PLACEHOLDER: private::Handler = refuse_all;
-
-extern "C" fn refuse_all(_: *mut ngx_http_request_t) -> ngx_int_t {
-    log(
-        Level::Alert,
-        format_args!("limit_id: another module has changed nginx's phases, so no limit can apply"),
-    );
-    NGX_HTTP_INTERNAL_SERVER_ERROR as ngx_int_t
-}
-
-/// Has nginx call each handler directly, which halves what it costs a location without limits.
-///
-/// # Safety
-/// Before the cycle serves a request.
-pub(super) unsafe fn take_places(cycle: Cycle<'_>) {
-    let of = |phase| {
-        cycle
-            .common()
-            .handlers
-            .list
-            .iter()
-            .rev()
-            .filter(move |handler| handler.phase == phase)
-    };
-    let checkers = of(Phase::Preaccess)
-        .chain(of(Phase::Precontent))
-        .map(|handler| handler.for_nginx);
-    // SAFETY: the caller's promise.
-    unsafe { private::replace_checkers(cycle, PLACEHOLDER, checkers) }
-}
-
 /// For the phases that nginx does not have.
 pub(super) fn run_all(request: Request<'_>, phase: Phase) -> Flow {
-    let handlers = request.cycle().common().handlers.list.iter().rev();
-    handlers
-        .filter(|handler| handler.phase == phase)
-        .try_for_each(|handler| (handler.for_rust)(request))
-}
-
-/// Does for one handler what nginx's own checker of these phases does.
-unsafe extern "C" fn check<H: Fn(Request<'_>) -> Flow + Copy>(
-    r: *mut ngx_http_request_t,
-    _: *mut ngx_http_phase_handler_t,
-) -> ngx_int_t {
-    // SAFETY: nginx passes a live request.
-    unsafe {
-        let request = Request::from_raw(r);
-        let is_wanted =
-            (*request.raw_loc_conf::<()>()).has_handlers || request.common_ctx().is_some();
-        if is_wanted {
-            handle::<H>(r)
-        } else {
-            private::next_handler(r)
+    for handler in request.cycle().common().handlers.list.iter().rev() {
+        if handler.phase == phase {
+            (handler.for_rust)(request)?;
         }
     }
+    Ok(())
 }
 
-/// Apart from [`check`], which then saves no registers.
-#[inline(never)]
 unsafe extern "C" fn handle<H: Fn(Request<'_>) -> Flow + Copy>(
     r: *mut ngx_http_request_t,
 ) -> ngx_int_t {
-    // SAFETY: the request is live, and `add_handler` had a value of the type.
-    unsafe {
-        match guarded_handler(r, function::<H>()) {
-            DECLINED => return private::next_handler(r),
-            DONE => {}
-            result => ngx_http_finalize_request(r, result),
-        }
-    }
-    OK
+    // SAFETY: nginx passes a live request, and `add_handler` had a value of the type.
+    unsafe { guarded_handler(r, function::<H>()) }
 }
 
 /// # Safety
@@ -255,7 +181,7 @@ pub(super) unsafe fn guarded_handler(
 /// As for [`guarded_handler`].
 #[inline]
 pub(super) unsafe fn take(r: *mut ngx_http_request_t, step: Step) -> ngx_int_t {
-    // SAFETY: the caller's promise.
+    // SAFETY: the request is live and in a phase handler, and nothing uses it afterwards.
     unsafe {
         match step {
             Step::Park(until) => park(r, until),

@@ -1,7 +1,7 @@
 //! All that leans on what nginx does not promise to modules. Read each new nginx against this file.
 //! `build/private.c` checks the layouts here that no header declares.
 
-use super::{AGAIN, Conf, Cycle, OK, Request, bytes, c};
+use super::{Conf, OK, Request, bytes, c};
 use limit_id_limiter::lock::Word;
 use limit_id_policy::config::Variable;
 use ngx::ffi::*;
@@ -177,46 +177,6 @@ pub unsafe fn rewrite_handler(conf: &Conf<'_>) -> *mut ngx_http_handler_pt {
 }
 
 pub type Handler = unsafe extern "C" fn(*mut ngx_http_request_t) -> ngx_int_t;
-/// What nginx calls at each place of its phases. It goes on with the request unless this gives
-/// `OK`.
-pub type Checker =
-    unsafe extern "C" fn(*mut ngx_http_request_t, *mut ngx_http_phase_handler_t) -> ngx_int_t;
-
-/// Gives the places that have this handler the `checkers`, in the order in which a request meets
-/// them.
-///
-/// # Safety
-/// No request of the cycle may be under way.
-pub unsafe fn replace_checkers(
-    cycle: Cycle<'_>,
-    handler: Handler,
-    checkers: impl Iterator<Item = Checker>,
-) {
-    // SAFETY: nginx lays the places out at the end of the `http` block, and ends them with a null
-    // checker.
-    unsafe {
-        let first = (*cycle.common().core).phase_engine.handlers;
-        let places = (0..)
-            .map(|index| first.add(index))
-            .take_while(|&place| (*place).checker.is_some());
-        let ours = places.filter(|&place| {
-            (*place)
-                .handler
-                .is_some_and(|it| std::ptr::fn_addr_eq(it, handler))
-        });
-        ours.zip(checkers)
-            .for_each(|(place, checker)| (*place).checker = Some(checker));
-    }
-}
-
-/// # Safety
-/// For a checker to return, with its live request.
-#[inline]
-pub unsafe fn next_handler(r: *mut ngx_http_request_t) -> ngx_int_t {
-    // SAFETY: the caller's promise.
-    unsafe { (*r).phase_handler += 1 };
-    AGAIN
-}
 
 /// Has nginx start its cache manager process, which it does if a path has a manager. It has made
 /// the paths' directories by now, so this one needs no name.

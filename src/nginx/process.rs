@@ -1,6 +1,6 @@
 //! This process: its start and end, its id, and the others that it may wait for.
 
-use super::{Cycle, Level, OK, ProcessEvent, every, guarded, log, phases, private, with_cycle};
+use super::{Cycle, Level, OK, ProcessEvent, every, guarded, log, private, with_cycle};
 use limit_id_limiter::lock::{Peers, Process};
 use ngx::ffi::*;
 
@@ -69,7 +69,7 @@ pub(super) unsafe extern "C" fn init_module(raw: *mut ngx_cycle_t) -> ngx_int_t 
         let Some(cycle) = Cycle::of(raw).filter(|_| ngx_test_config == 0) else {
             return;
         };
-        phases::take_places(cycle);
+
         cycle.announce(ProcessEvent::MasterStart);
         if cycle.common().needs_upkeep && private::add_manager(raw, Some(manage)).is_none() {
             cycle.log(
