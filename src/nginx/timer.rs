@@ -1,70 +1,61 @@
 //! Work that a process's event loop does by itself.
 
-use super::{Cycle, Level, c, guarded, log, wake, with_cycle};
-use ngx::ffi::{ngx_cycle, ngx_event_t, ngx_posted_events};
-use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use super::{Cycle, c, guarded, with_cycle};
+use ngx::ffi::{ngx_event_t, ngx_log_t, ngx_msec_t, ngx_posted_events};
 
-/// Calls `work` every `milliseconds` until the process exits, which it does not hold up. The timer
-/// is the kernel's, because one more in nginx's tree costs each request that sets its own.
-pub fn every(milliseconds: u64, work: fn(Cycle<'_>)) {
-    if let Err(error) = start_timer(milliseconds).and_then(|timer| wake::listen(timer, work)) {
-        log(
-            Level::Alert,
-            format_args!(
-                "limit_id: cannot start a timer, without which this worker is not fit to serve: {error}"
-            ),
-        );
-    }
-}
-
-fn start_timer(milliseconds: u64) -> io::Result<OwnedFd> {
-    let interval = libc::timespec {
-        tv_sec: (milliseconds / 1000) as _,
-        tv_nsec: (milliseconds % 1000 * 1_000_000) as _,
-    };
-    let times = libc::itimerspec {
-        it_interval: interval,
-        it_value: interval,
-    };
-    // SAFETY: the descriptor is new, and the times outlive the call.
-    unsafe {
-        let timer = wake::owned(libc::timerfd_create(
-            libc::CLOCK_MONOTONIC,
-            libc::TFD_NONBLOCK | libc::TFD_CLOEXEC,
-        ))?;
-        match libc::timerfd_settime(timer.as_raw_fd(), 0, &times, std::ptr::null_mut()) {
-            0 => Ok(timer),
-            _ => Err(io::Error::last_os_error()),
-        }
-    }
-}
-
+/// A pointer to it is also one to `event`.
 #[repr(C)]
 struct Task {
     event: ngx_event_t,
+    /// Takes no lines. nginx's debug lines would read the event's data as a connection.
+    log: ngx_log_t,
     work: fn(Cycle<'_>),
+    interval: Option<ngx_msec_t>,
+}
+
+/// Calls `work` every `milliseconds` until the process exits, which it does not hold up.
+pub fn every(milliseconds: u64, work: fn(Cycle<'_>)) {
+    let interval = milliseconds as ngx_msec_t;
+    let event = new_task(work, Some(interval));
+    // SAFETY: the event is never freed. nginx sets its timers up before it starts any feature.
+    unsafe {
+        c::event_set_cancelable(event, true);
+        c::add_timer(event, interval);
+    }
 }
 
 /// Gives a function that has `work` called once, at the end of this turn of the event loop.
 pub fn at_end_of_turn(work: fn(Cycle<'_>)) -> impl Fn() {
-    // SAFETY: zeros are an idle event. The box is never freed, and the current cycle always has a
-    // log.
-    let task = Box::into_raw(Box::new(unsafe {
-        Task {
-            event: ngx_event_t {
-                handler: Some(fire),
-                log: (*ngx_cycle).log,
-                ..std::mem::zeroed()
-            },
+    let event = new_task(work, None);
+    // SAFETY: the event is never freed, and its pointer keeps the function on this thread. nginx
+    // leaves an event that is already posted in its place.
+    move || unsafe { c::post_event(event, &raw mut ngx_posted_events) }
+}
+
+fn new_task(work: fn(Cycle<'_>), interval: Option<ngx_msec_t>) -> *mut ngx_event_t {
+    // SAFETY: zeros are an idle event and a silent log. The box is never freed.
+    unsafe {
+        let task = Box::into_raw(Box::new(Task {
+            event: std::mem::zeroed(),
+            log: std::mem::zeroed(),
             work,
-        }
-    }));
-    // SAFETY: nginx leaves an event that is already posted in its place.
-    move || unsafe { c::post_event(task.cast(), &raw mut ngx_posted_events) }
+            interval,
+        }));
+        (*task).event.handler = Some(fire);
+        (*task).event.log = &raw mut (*task).log;
+        task.cast()
+    }
 }
 
 unsafe extern "C" fn fire(event: *mut ngx_event_t) {
     // SAFETY: only the first field of a `Task` has this handler.
-    guarded(None, || with_cycle(unsafe { (*event.cast::<Task>()).work }));
+    unsafe {
+        let Task { work, interval, .. } = *event.cast();
+        guarded(None, || with_cycle(work));
+        // Only now, because `work` may move nginx's cached time on. A timer that is due again at
+        // once would keep the event loop from its connections.
+        if let Some(interval) = interval {
+            c::add_timer(event, interval);
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! Waking nginx's event loop from a timer, another thread or another worker.
+//! Waking nginx's event loop from another thread or another worker.
 
 use super::{Cycle, Global, OK, c, guarded, with_cycle};
 use ngx::ffi::{ngx_connection_t, ngx_event_t};
@@ -52,17 +52,6 @@ unsafe extern "C" fn on_readable(event: *mut ngx_event_t) {
     guarded(None, || with_cycle(listener.work));
 }
 
-/// # Safety
-/// `descriptor` must be the result of a system call that has just made one, or failed to.
-pub(super) unsafe fn owned(descriptor: libc::c_int) -> io::Result<OwnedFd> {
-    if descriptor < 0 {
-        Err(io::Error::last_os_error())
-    } else {
-        // SAFETY: the caller's promise.
-        Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
-    }
-}
-
 /// Has `work` called after each [`wake_worker`]. A signal reaches the workers of every
 /// configuration, where a descriptor would have to be older than all of them.
 pub fn listen_to_workers(work: fn(Cycle<'_>)) -> io::Result<()> {
@@ -72,11 +61,11 @@ pub fn listen_to_workers(work: fn(Cycle<'_>)) -> io::Result<()> {
         let mut signals = std::mem::zeroed();
         libc::sigaddset(&mut signals, SIGNAL);
         libc::pthread_sigmask(libc::SIG_BLOCK, &signals, null_mut());
-        owned(libc::signalfd(
-            -1,
-            &signals,
-            libc::SFD_NONBLOCK | libc::SFD_CLOEXEC,
-        ))?
+        let descriptor = libc::signalfd(-1, &signals, libc::SFD_NONBLOCK | libc::SFD_CLOEXEC);
+        if descriptor < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        OwnedFd::from_raw_fd(descriptor)
     };
     listen(source, work)
 }
