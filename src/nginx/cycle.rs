@@ -28,8 +28,7 @@ pub(super) struct Common {
     pub ctx_variable: usize,
     /// Every variable that a feature has been given is below this.
     pub variable_count: Cell<usize>,
-    /// `$binary_remote_addr`, once a feature has been given it.
-    pub address_variable: Cell<usize>,
+
     pub scripts: RefCell<Vec<*mut ngx_http_complex_value_t>>,
     pub handlers: Handlers,
     pub needs_upkeep: bool,
@@ -44,7 +43,7 @@ impl Common {
             new_ctx: super::ctx::new::<A>,
             ctx_variable: 0,
             variable_count: Cell::new(0),
-            address_variable: Cell::new(usize::MAX),
+
             scripts: RefCell::default(),
             handlers: Handlers::default(),
             needs_upkeep: false,

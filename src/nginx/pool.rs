@@ -1,6 +1,6 @@
 //! Memory that lasts as long as an nginx pool.
 
-use super::{OutOfMemory, guarded, private};
+use super::{OutOfMemory, guarded};
 use limit_id_limiter::rule::Unit;
 use limit_id_policy::answer::Text;
 use ngx::ffi::{NGX_ALIGNMENT, ngx_palloc, ngx_pool_cleanup_add, ngx_pool_t};
@@ -101,10 +101,8 @@ impl<'p> Pool<'p> {
 
     #[inline]
     pub fn room_for<T: Copy>(self, count: usize) -> Result<Room<'p, T>, OutOfMemory> {
-        // SAFETY: the pool is live.
-        let at_hand = unsafe { private::take_from_block(self.0, count) };
         Ok(Room {
-            memory: at_hand.map_or_else(|| self.reserve(count), Ok)?,
+            memory: self.reserve(count)?,
             length: 0,
         })
     }

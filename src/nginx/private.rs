@@ -5,7 +5,7 @@ use super::{Conf, OK, Request, bytes, c};
 use limit_id_limiter::lock::Word;
 use limit_id_policy::config::Variable;
 use ngx::ffi::*;
-use std::mem::MaybeUninit;
+
 use std::ptr::null_mut;
 
 /// Among a connection's `buffered` bits, one that nginx does not use.
@@ -195,31 +195,6 @@ pub unsafe fn add_manager(cycle: *mut ngx_cycle_t, manager: ngx_path_manager_pt)
             .as_mut()? = path;
     }
     Some(())
-}
-
-/// What `ngx_palloc` nearly always does, without the call. `None` if the pool's block has too
-/// little left.
-///
-/// # Safety
-/// The pool must last for `'p`.
-#[inline]
-pub unsafe fn take_from_block<'p, T>(
-    pool: *mut ngx_pool_t,
-    count: usize,
-) -> Option<&'p mut [MaybeUninit<T>]> {
-    let size = size_of::<T>() * usize::from(u8::try_from(count).ok()?);
-    // SAFETY: the bytes from `last` to `end` are free, and stay the caller's once `last` has passed
-    // them.
-    unsafe {
-        let block = &mut (*(*pool).current).d;
-        let start = block
-            .last
-            .map_addr(|address| (address + align_of::<T>() - 1) & !(align_of::<T>() - 1));
-        (start.addr() + size <= block.end.addr()).then(|| {
-            block.last = start.add(size);
-            std::slice::from_raw_parts_mut(start.cast(), count)
-        })
-    }
 }
 
 /// Takes all the pages of a new zone as one block of zeros.

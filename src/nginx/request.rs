@@ -118,30 +118,8 @@ impl<'r> Request<'r> {
             .map(|(_, value)| value)
     }
 
-    /// Quicker than [`Self::headers_named`] when there is none.
     #[inline]
-    pub fn has_header(self, wanted: &'static str) -> bool {
-        let mut part = Some(&self.raw().headers_in.headers.part);
-        while let Some(headers) = part {
-            // SAFETY: as for `headers`. A name of this length has a first byte.
-            unsafe {
-                let mut header = headers.elts.cast::<ngx_table_elt_t>();
-                for _ in 0..headers.nelts {
-                    if (*header).key.len == wanted.len()
-                        && *(*header).key.data | 0x20 == wanted.as_bytes()[0] | 0x20
-                    {
-                        return self.surely_has_header(wanted);
-                    }
-                    header = header.add(1);
-                }
-                part = headers.next.as_ref();
-            }
-        }
-        false
-    }
-
-    #[cold]
-    fn surely_has_header(self, wanted: &str) -> bool {
+    pub fn has_header(self, wanted: &str) -> bool {
         self.headers_named(wanted).next().is_some()
     }
 
@@ -192,29 +170,19 @@ impl<'r> Request<'r> {
     #[inline]
     pub fn client_address(self) -> Option<IpAddr> {
         // SAFETY: a connection always has an address, as large as its family says.
-        let of_v6 = || unsafe {
-            let address = (*self.connection()).sockaddr;
-            (i32::from((*address).sa_family) == libc::AF_INET6).then(|| {
-                (*address.cast::<libc::sockaddr_in6>())
-                    .sin6_addr
-                    .s6_addr
-                    .into()
-            })
-        };
-        self.client_octets()
-            .map(|&octets| octets.into())
-            .or_else(of_v6)
-    }
-
-    /// `None` unless the client has an IPv4 address.
-    #[inline]
-    pub(super) fn client_octets(self) -> Option<&'r [u8; 4]> {
-        // SAFETY: as for `client_address`. It is in the connection's pool or the request's, and
-        // realip replaces only the pointer.
         unsafe {
             let address = (*self.connection()).sockaddr;
-            (i32::from((*address).sa_family) == libc::AF_INET)
-                .then(|| &*(&raw const (*address.cast::<libc::sockaddr_in>()).sin_addr).cast())
+            match i32::from((*address).sa_family) {
+                libc::AF_INET => {
+                    let address = &*address.cast::<libc::sockaddr_in>();
+                    Some(address.sin_addr.s_addr.to_ne_bytes().into())
+                }
+                libc::AF_INET6 => {
+                    let address = &*address.cast::<libc::sockaddr_in6>();
+                    Some(address.sin6_addr.s6_addr.into())
+                }
+                _ => None,
+            }
         }
     }
 

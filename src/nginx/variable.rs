@@ -30,9 +30,7 @@ impl Conf<'_> {
         // SAFETY: the configuration is being read, and nginx copies the name.
         let index = unsafe { ngx_http_get_variable_index(self.raw, &mut self.string(name)?) };
         let index = usize::try_from(index).map_err(|_| Error::Logged)?;
-        if name == "binary_remote_addr" {
-            self.common().address_variable.set(index);
-        }
+
         Ok(self.hand_out(index))
     }
 
@@ -238,16 +236,6 @@ impl<'r> Request<'r> {
     /// The variable's value; empty if it has none.
     #[inline]
     pub fn variable(self, variable: Variable) -> &'r [u8] {
-        // SAFETY: it has a slot, which has no text until the variable is read.
-        let is_unread = || unsafe { (*self.raw().variables.add(variable.0)).data.is_null() };
-        // Stock's usual key. nginx takes three calls to find these four bytes. The variable stays
-        // unread.
-        if variable.0 == self.cycle().common().address_variable.get()
-            && is_unread()
-            && let Some(octets) = self.client_octets()
-        {
-            return octets;
-        }
         if !self.has_slot_for(variable) {
             return &[];
         }
