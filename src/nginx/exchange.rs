@@ -84,6 +84,20 @@ impl<'r> Request<'r> {
     }
 }
 
+/// Puts our function in the place of nginx's, which `theirs` keeps, unless it is there already.
+fn displace<F: Copy + PartialEq>(slot: &mut Option<F>, ours: F, theirs: &Cell<Option<F>>) {
+    if slot.is_some_and(|function| function != ours) {
+        theirs.set(slot.replace(ours));
+    }
+}
+
+/// Undoes [`displace`], unless nginx has put another function there since.
+fn put_back<F: Copy + PartialEq>(slot: &mut Option<F>, ours: F, theirs: &Cell<Option<F>>) {
+    if *slot == Some(ours) {
+        *slot = theirs.get();
+    }
+}
+
 unsafe extern "C" fn close(exchange: *mut c_void) {
     guarded((), || {
         // SAFETY: the request's pool still holds it.
@@ -105,12 +119,9 @@ impl Exchange {
             self.tries_as_sent
                 .set(self.tries_as_sent.get().or(Some(request.tries().len())));
         }
-        let is_unwrapped = |handler| handler as *const () != handle_content as *const ();
-        if request.raw().content_handler.is_some_and(is_unwrapped) {
-            // SAFETY: the request is live, and has not reached its content phase.
-            self.content_handler
-                .set(unsafe { (*request.0).content_handler.replace(handle_content) });
-        }
+        // SAFETY: the request is live, and has not reached its content phase.
+        let slot = unsafe { &mut (*request.0).content_handler };
+        displace(slot, handle_content, &self.content_handler);
     }
 
     /// Whether a content handler has been given the request.

@@ -5,15 +5,12 @@
 //!
 //! Every unsafe function here needs the live request that the exchange belongs to.
 
-use super::{Exchange, exchange_of};
-use crate::nginx::{Global, OK, Request, at_end_of_turn, c, guarded, private};
+use super::{Exchange, displace, exchange_of, put_back};
+use crate::nginx::{OK, Request, at_end_of_turn, c, guarded, private};
 use ngx::ffi::*;
 use std::cell::{Cell, RefCell};
 use std::ptr::null_mut;
 use std::rc::Rc;
-
-/// nginx's handler for both events of any request's connection.
-static REQUEST_HANDLER: Global<ngx_event_handler_pt> = Global(Cell::new(None));
 
 thread_local! {
     /// Those on their way to an error page, for which nginx puts its own handlers back.
@@ -29,8 +26,15 @@ thread_local! {
 #[derive(Default)]
 pub(super) struct Client {
     pub has_left: Cell<bool>,
+    /// What [`on_event`] has displaced, in the order of [`events`].
+    event_handlers: [Cell<ngx_event_handler_pt>; 2],
     send_chain: Cell<ngx_send_chain_pt>,
     finalize_upstream: Cell<Option<unsafe extern "C" fn(*mut ngx_http_request_t, ngx_int_t)>>,
+}
+
+unsafe fn events(connection: *mut ngx_connection_t) -> [*mut ngx_event_t; 2] {
+    // SAFETY: it is the connection of a live request.
+    unsafe { [(*connection).read, (*connection).write] }
 }
 
 impl Client {
@@ -38,26 +42,22 @@ impl Client {
     pub unsafe fn watch_upstream(&self, r: *mut ngx_http_request_t) {
         // SAFETY: the request is live.
         unsafe {
-            let theirs = private::live_upstream(r).and_then(|upstream| upstream.finalize_request);
-            if theirs.is_some_and(|it| it as *const () != finalize_upstream as *const ()) {
-                self.finalize_upstream
-                    .set((*(*r).upstream).finalize_request.replace(finalize_upstream));
+            if private::live_upstream(r).is_some() {
+                let slot = &mut (*(*r).upstream).finalize_request;
+                displace(slot, finalize_upstream, &self.finalize_upstream);
             }
         }
     }
 
-    /// A connection may serve further requests.
+    /// Gives the connection its functions back, because it may outlive the request.
     pub unsafe fn stop_guarding(&self, r: *mut ngx_http_request_t) {
-        // SAFETY: the request is live.
-        let connection = unsafe { (*r).connection };
-        // SAFETY: so is its connection.
+        // SAFETY: the request is live, and so is its connection.
         unsafe {
-            if (*connection)
-                .send_chain
-                .is_some_and(|it| it as *const () == send_chain as *const ())
-            {
-                (*connection).send_chain = self.send_chain.get();
+            let connection = (*r).connection;
+            for (event, theirs) in events(connection).into_iter().zip(&self.event_handlers) {
+                put_back(&mut (*event).handler, on_event, theirs);
             }
+            put_back(&mut (*connection).send_chain, send_chain, &self.send_chain);
             if self.has_left.get() {
                 c::connection_set_error(connection, true);
             }
@@ -76,22 +76,15 @@ impl Exchange {
                 return;
             }
             let connection = (*r).connection;
-            for event in [(*connection).read, (*connection).write] {
-                if (*event)
-                    .handler
-                    .is_some_and(|it| it as *const () != on_event as *const ())
-                {
-                    REQUEST_HANDLER.0.set((*event).handler.replace(on_event));
-                }
+            let client = &self.client;
+            for (event, theirs) in events(connection).into_iter().zip(&client.event_handlers) {
+                displace(&mut (*event).handler, on_event, theirs);
             }
-            if (*connection)
-                .send_chain
-                .is_some_and(|it| it as *const () != send_chain as *const ())
-            {
-                self.client
-                    .send_chain
-                    .set((*connection).send_chain.replace(send_chain));
-            }
+            displace(
+                &mut (*connection).send_chain,
+                send_chain,
+                &client.send_chain,
+            );
             if c::connection_error(connection) {
                 self.lose_client(r);
             }
@@ -117,26 +110,25 @@ unsafe extern "C" fn finalize_upstream(r: *mut ngx_http_request_t, status: ngx_i
     });
 }
 
-/// The main request of a connection that has one, and its exchange.
-unsafe fn exchange_on<'r>(
-    connection: *mut ngx_connection_t,
-) -> Option<(*mut ngx_http_request_t, &'r Exchange)> {
-    // SAFETY: the caller passes a connection whose `data` is a live request.
-    unsafe {
-        let r = (*(*connection).data.cast::<ngx_http_request_t>()).main;
-        exchange_of(r).map(|exchange| (r, exchange))
-    }
+/// # Safety
+/// The connection's `data` must be a live request.
+unsafe fn main_request(connection: *mut ngx_connection_t) -> *mut ngx_http_request_t {
+    // SAFETY: every request points to its main one.
+    unsafe { (*(*connection).data.cast::<ngx_http_request_t>()).main }
 }
 
 unsafe extern "C" fn on_event(event: *mut ngx_event_t) {
-    // SAFETY: nginx passes an event of a request's connection, and replaces this handler when it
-    // would its own.
+    // SAFETY: nginx passes an event of a request's connection. `stop_guarding` takes this handler
+    // away before that request ends.
     unsafe {
         let connection = (*event).data.cast::<ngx_connection_t>();
-        if let Some((r, exchange)) =
-            exchange_on(connection).filter(|&(r, exchange)| exchange.is_awaited(r))
-        {
-            let (has_left, write) = (private::has_client_left(r), (*connection).write);
+        let r = main_request(connection);
+        let Some(exchange) = Request::from_raw(r).exchange() else {
+            return;
+        };
+        let write = (*connection).write;
+        if exchange.request.get() == r && exchange.is_awaited(r) {
+            let has_left = private::has_client_left(r);
             // What is left of `close` is the end of `worker_shutdown_timeout`.
             if !c::connection_close(connection) {
                 if has_left {
@@ -152,7 +144,9 @@ unsafe extern "C" fn on_event(event: *mut ngx_event_t) {
                 }
             }
         }
-        REQUEST_HANDLER.0.get().inspect(|handler| handler(event));
+        if let Some(theirs) = exchange.client.event_handlers[usize::from(event == write)].get() {
+            theirs(event);
+        }
     }
 }
 
@@ -166,7 +160,8 @@ unsafe extern "C" fn send_chain(
     // SAFETY: `stop_guarding` takes this function away before the request ends. Nothing here can
     // panic.
     unsafe {
-        let Some((r, exchange)) = exchange_on(connection) else {
+        let r = main_request(connection);
+        let Some(exchange) = exchange_of(r) else {
             return failed;
         };
         if !exchange.client.has_left.get() {

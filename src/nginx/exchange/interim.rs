@@ -3,7 +3,7 @@
 //!
 //! Every unsafe function here needs a live request.
 
-use super::exchange_of;
+use super::{displace, exchange_of};
 use crate::nginx::{ERROR, OK, bytes, c, private};
 use ngx::ffi::*;
 use std::cell::Cell;
@@ -23,24 +23,14 @@ impl Interim {
             let is_http = private::live_upstream(r)
                 .is_some_and(|upstream| bytes(upstream.schema).starts_with(b"http"));
             if is_http && c::top_early_hints_filter().is_null() {
-                stand_before(&mut (*(*r).upstream).reinit_request, reinit, &self.reinit);
-                stand_before(
+                displace(&mut (*(*r).upstream).reinit_request, reinit, &self.reinit);
+                displace(
                     &mut (*(*r).upstream).process_header,
                     read_head,
                     &self.read_head,
                 );
             }
         }
-    }
-}
-
-fn stand_before(
-    slot: &mut ngx_http_handler_pt,
-    ours: unsafe extern "C" fn(*mut ngx_http_request_t) -> ngx_int_t,
-    theirs: &Cell<ngx_http_handler_pt>,
-) {
-    if slot.is_some_and(|handler| handler as *const () != ours as *const ()) {
-        theirs.set(slot.replace(ours));
     }
 }
 
@@ -51,7 +41,7 @@ unsafe extern "C" fn reinit(r: *mut ngx_http_request_t) -> ngx_int_t {
             return ERROR;
         };
         let result = interim.reinit.get().map_or(ERROR, |reinit| reinit(r));
-        stand_before(
+        displace(
             &mut (*(*r).upstream).process_header,
             read_head,
             &interim.read_head,
@@ -69,7 +59,7 @@ unsafe extern "C" fn read_head(r: *mut ngx_http_request_t) -> ngx_int_t {
         loop {
             let result = interim.read_head.get().map_or(ERROR, |read| read(r));
             // Past the status line, the upstream puts another function in its place.
-            stand_before(
+            displace(
                 &mut (*(*r).upstream).process_header,
                 read_head,
                 &interim.read_head,

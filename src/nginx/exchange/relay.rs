@@ -7,7 +7,7 @@
 //! Every unsafe function here needs the live request that the relay belongs to.
 
 use super::waiting::Waiting;
-use super::{Exchange, exchange_of};
+use super::{Exchange, displace, exchange_of};
 use crate::nginx::filters::{next_body, next_header, prepare_for_any_filter, push};
 use crate::nginx::observer::Body;
 use crate::nginx::private::{self, SPARE_BUFFERED_BIT as BUFFERED, live_upstream};
@@ -119,14 +119,12 @@ impl Exchange {
             if relay.waiting.add(r, chain).is_err() {
                 return ERROR;
             }
-            if live_upstream(r).is_some()
-                && (*r)
-                    .write_event_handler
-                    .is_some_and(|handler| handler as *const () != on_write_event as *const ())
-            {
-                relay
-                    .write_handler
-                    .set((*r).write_event_handler.replace(on_write_event));
+            if live_upstream(r).is_some() {
+                displace(
+                    &mut (*r).write_event_handler,
+                    on_write_event,
+                    &relay.write_handler,
+                );
             }
             self.forward(r)
         }
