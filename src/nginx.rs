@@ -1,8 +1,11 @@
 //! Safe wrappers over nginx's C API: the module's only unsafe code.
 //!
 //! `'r` is a request and its pool, and `'c` is a time in which a configuration cannot end. Nothing
-//! is lent out for longer. Everything here runs on nginx's own thread, and knows no feature by
-//! name.
+//! is lent out for longer. Nothing here knows a feature by name.
+//!
+//! Only nginx's thread may touch nginx, or a `static mut` here. A [`Request`], [`Cycle`] or
+//! [`Conf`] cannot leave that thread, so it proves the thread at no cost. A safe function without
+//! one either works on any thread, or panics on another.
 #![allow(unsafe_code)]
 
 mod amend;
@@ -59,8 +62,8 @@ pub use timer::{at_end_of_turn, every};
 use ngx::core::Status;
 use ngx::ffi::{ngx_int_t, ngx_list_t, ngx_str_t};
 use std::any::Any;
-use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const OK: ngx_int_t = Status::NGX_OK.0;
 const ERROR: ngx_int_t = Status::NGX_ERROR.0;
@@ -68,11 +71,27 @@ const AGAIN: ngx_int_t = Status::NGX_AGAIN.0;
 const DONE: ngx_int_t = Status::NGX_DONE.0;
 const DECLINED: ngx_int_t = Status::NGX_DECLINED.0;
 
-/// A static that only nginx's thread touches.
-struct Global<T>(Cell<T>);
+/// The thread that nginx runs on. A fork keeps its id.
+static THREAD: AtomicUsize = AtomicUsize::new(0);
 
-// SAFETY: the statics of this type are private to code that runs on nginx's thread.
-unsafe impl<T> Sync for Global<T> {}
+fn this_thread() -> usize {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::pthread_self() as usize }
+}
+
+/// # Safety
+/// Only in a call from nginx.
+unsafe fn note_thread() {
+    THREAD.store(this_thread(), Relaxed);
+}
+
+/// For a safe function that touches nginx's globals, and has no argument that proves the thread.
+fn assert_thread() {
+    assert!(
+        THREAD.load(Relaxed) == this_thread(),
+        "not on nginx's thread"
+    );
+}
 
 /// Every function that nginx calls runs in this. A panic would abort the worker; here it fails only
 /// the call.

@@ -57,6 +57,7 @@ pub struct Cycle<'c>(*const Common, PhantomData<&'c Common>);
 
 /// For code that the event loop calls back. `None` without an `http` block.
 pub fn with_cycle<R>(work: impl FnOnce(Cycle<'_>) -> R) -> Option<R> {
+    super::assert_thread();
     // SAFETY: it is the running cycle, which nginx replaces only between calls to modules.
     unsafe { Cycle::of(ngx_cycle) }.map(work)
 }

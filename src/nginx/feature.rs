@@ -104,7 +104,9 @@ pub trait Features: 'static {
     type Ctxs<'r>: Default;
     const HOOKS: &'static [Hooks];
 
-    fn ctx_index() -> usize;
+    /// # Safety
+    /// Only on nginx's thread.
+    unsafe fn ctx_index() -> usize;
 }
 
 /// Finds one feature's parts among those of all.
@@ -169,7 +171,7 @@ macro_rules! features {
                 type Ctxs<'r> = Ctxs<'r>;
                 const HOOKS: &'static [Hooks] = &[$(Hooks::of::<$feature>()),*];
 
-                fn ctx_index() -> usize {
+                unsafe fn ctx_index() -> usize {
                     // SAFETY: nginx writes it only while it reads a configuration, on this thread.
                     unsafe { MODULE.ctx_index }
                 }

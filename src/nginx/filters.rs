@@ -2,11 +2,9 @@
 
 use super::body::{buffers, size_of_buffer};
 use super::rewrite::{is_rewriting, keep_body};
-use super::{
-    ERROR, Global, OK, OutOfMemory, Request, Step, c, exchange, guarded, observer, private,
-};
+use super::{ERROR, OK, OutOfMemory, Request, Step, c, exchange, guarded, observer, private};
 use ngx::ffi::*;
-use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// What goes out after a response's headers.
 #[derive(Clone, Copy)]
@@ -18,40 +16,30 @@ pub enum Filtered<'r> {
     HeadersOnly,
 }
 
-type BodyFilter = unsafe extern "C" fn(*mut ngx_http_request_t, *mut ngx_chain_t) -> ngx_int_t;
-
-static NEXT_HEADER: Global<private::Handler> = Global(Cell::new(no_header_filter));
-static NEXT_EARLY_HINTS: Global<ngx_http_output_header_filter_pt> = Global(Cell::new(None));
-static NEXT_BODY: Global<BodyFilter> = Global(Cell::new(no_body_filter));
-static NEXT_REQUEST_BODY: Global<ngx_http_request_body_filter_pt> = Global(Cell::new(None));
-static WATCHED_BODIES: Global<usize> = Global(Cell::new(0));
-
-extern "C" fn no_header_filter(_: *mut ngx_http_request_t) -> ngx_int_t {
-    ERROR
-}
-
-extern "C" fn no_body_filter(_: *mut ngx_http_request_t, _: *mut ngx_chain_t) -> ngx_int_t {
-    ERROR
-}
+static mut NEXT_HEADER: ngx_http_output_header_filter_pt = None;
+static mut NEXT_EARLY_HINTS: ngx_http_output_header_filter_pt = None;
+static mut NEXT_BODY: ngx_http_output_body_filter_pt = None;
+static mut NEXT_REQUEST_BODY: ngx_http_request_body_filter_pt = None;
+static WATCHED_BODIES: AtomicUsize = AtomicUsize::new(0);
 
 /// While there is none of these, the body filter need not look at any request.
 pub(super) struct WatchedBody(());
 
 impl WatchedBody {
     pub fn new() -> Self {
-        WATCHED_BODIES.0.update(|count| count + 1);
+        WATCHED_BODIES.fetch_add(1, Relaxed);
         Self(())
     }
 
     #[inline]
     pub fn any() -> bool {
-        WATCHED_BODIES.0.get() != 0
+        WATCHED_BODIES.load(Relaxed) != 0
     }
 }
 
 impl Drop for WatchedBody {
     fn drop(&mut self) {
-        WATCHED_BODIES.0.update(|count| count - 1);
+        WATCHED_BODIES.fetch_sub(1, Relaxed);
     }
 }
 
@@ -59,23 +47,16 @@ impl Drop for WatchedBody {
 /// Only during postconfiguration, when nginx builds the chains anew. They are global, so this must
 /// not depend on the configuration: a reload that fails later leaves them to the old one.
 pub(super) unsafe fn install() {
-    // SAFETY: the caller's promise.
+    // SAFETY: no filter runs while nginx's thread reads a configuration.
     unsafe {
-        NEXT_HEADER.0.set(
-            (&raw mut ngx_http_top_header_filter)
-                .replace(Some(filter_header))
-                .unwrap_or(no_header_filter),
-        );
-        NEXT_BODY.0.set(
-            (&raw mut ngx_http_top_body_filter)
-                .replace(Some(filter_body))
-                .unwrap_or(no_body_filter),
-        );
-        NEXT_REQUEST_BODY
-            .0
-            .set((&raw mut ngx_http_top_request_body_filter).replace(Some(filter_request_body)));
+        NEXT_HEADER = ngx_http_top_header_filter;
+        ngx_http_top_header_filter = Some(filter_header);
+        NEXT_BODY = ngx_http_top_body_filter;
+        ngx_http_top_body_filter = Some(filter_body);
+        NEXT_REQUEST_BODY = ngx_http_top_request_body_filter;
+        ngx_http_top_request_body_filter = Some(filter_request_body);
         if let Some(top) = c::top_early_hints_filter().as_mut() {
-            NEXT_EARLY_HINTS.0.set(top.replace(filter_early_hints));
+            NEXT_EARLY_HINTS = top.replace(filter_early_hints);
         }
     }
 }
@@ -83,13 +64,13 @@ pub(super) unsafe fn install() {
 #[inline]
 pub(super) unsafe fn next_header(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: it is the next filter's turn with this request.
-    unsafe { NEXT_HEADER.0.get()(r) }
+    unsafe { NEXT_HEADER.map_or(ERROR, |next| next(r)) }
 }
 
 #[inline]
 pub(super) unsafe fn next_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
     // SAFETY: it is the next filter's turn with this request.
-    unsafe { NEXT_BODY.0.get()(r, chain) }
+    unsafe { NEXT_BODY.map_or(ERROR, |next| next(r, chain)) }
 }
 
 pub(super) unsafe extern "C" fn filter_header(r: *mut ngx_http_request_t) -> ngx_int_t {
@@ -143,11 +124,10 @@ unsafe extern "C" fn filter_watched_header(r: *mut ngx_http_request_t) -> ngx_in
 unsafe extern "C" fn filter_early_hints(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: nginx passes a live request. Nothing here can panic.
     unsafe {
-        NEXT_EARLY_HINTS
-            .0
-            .get()
-            .filter(|_| exchange::exchange_of(r).is_none())
-            .map_or(OK, |next| next(r))
+        if exchange::exchange_of(r).is_some() {
+            return OK;
+        }
+        NEXT_EARLY_HINTS.map_or(OK, |next| next(r))
     }
 }
 
@@ -266,9 +246,6 @@ unsafe extern "C" fn filter_request_body(
             c::request_set_lingering_close(r, true);
             return status as ngx_int_t;
         }
-        NEXT_REQUEST_BODY
-            .0
-            .get()
-            .map_or(ERROR, |next| next(r, chain))
+        NEXT_REQUEST_BODY.map_or(ERROR, |next| next(r, chain))
     }
 }

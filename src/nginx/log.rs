@@ -8,7 +8,9 @@ use std::fmt::{Arguments, Write};
 
 /// Logs a line that is about no request.
 pub fn log(level: Level, message: Arguments<'_>) {
-    // SAFETY: nginx has a cycle with a log before it loads any module.
+    super::assert_thread();
+    // SAFETY: nginx has a cycle with a log before it loads any module, and only this thread
+    // replaces it.
     unsafe { write((*ngx_cycle).log, level, message) }
 }
 

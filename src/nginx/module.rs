@@ -2,21 +2,20 @@
 
 use super::cycle::{Common, HttpConf};
 use super::{
-    Conf, Context, ERROR, Features, Global, OK, Registered, filters, guarded, phases, process,
-    string,
+    Conf, Context, ERROR, Features, OK, Registered, filters, guarded, phases, process, string,
 };
 use limit_id_policy::config::Error;
 use ngx::ffi::*;
-use std::cell::Cell;
 use std::ffi::{c_char, c_void};
 use std::mem::take;
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const CONF_OK: *mut c_char = null_mut();
 const CONF_ERROR: *mut c_char = std::ptr::without_provenance_mut(usize::MAX);
 
 /// nginx keeps a module's index the same over reloads.
-static INDEX: Global<usize> = Global(Cell::new(0));
+static INDEX: AtomicUsize = AtomicUsize::new(0);
 
 /// What nginx looks for in a dynamic module. nginx's own build writes these itself.
 #[cfg(feature = "export-modules")]
@@ -107,17 +106,21 @@ pub const fn add_commands<F: Registered>(commands: &mut [ngx_command_t]) {
 
 #[inline]
 pub(super) fn index() -> usize {
-    INDEX.0.get()
+    INDEX.load(Relaxed)
 }
 
 /// Tells the module's shared memory from that of others.
 pub(super) fn tag() -> *mut c_void {
-    INDEX.0.as_ptr().cast()
+    INDEX.as_ptr().cast()
 }
 
 unsafe extern "C" fn create_main<A: Features>(cf: *mut ngx_conf_t) -> *mut c_void {
     guarded(null_mut(), || {
-        INDEX.0.set(A::ctx_index());
+        // SAFETY: nginx calls this, and has given the module its index.
+        unsafe {
+            super::note_thread();
+            INDEX.store(A::ctx_index(), Relaxed);
+        }
         // SAFETY: only the cycle and its pool are used, which are there from the start.
         let (conf, cycle) = unsafe { (Conf::from_raw(cf), (*cf).cycle) };
         let http = HttpConf {

@@ -2,7 +2,7 @@
 
 use super::module::LocConf;
 use super::park::{Until, park};
-use super::{Conf, DECLINED, DONE, OutOfMemory, Request, guarded, observer, private, rewrite};
+use super::{Conf, DECLINED, DONE, OutOfMemory, Request, guarded, observer, rewrite};
 use ngx::ffi::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -133,9 +133,7 @@ pub(super) unsafe fn install(conf: &Conf<'_>) -> Result<(), OutOfMemory> {
     }
     if of(Phase::Return).next().is_some() {
         // SAFETY: this is postconfiguration.
-        if let Some(slot) = unsafe { private::rewrite_handler(conf).as_mut() } {
-            rewrite::wrap(slot);
-        }
+        unsafe { rewrite::wrap(conf) };
     }
     Ok(())
 }

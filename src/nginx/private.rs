@@ -159,25 +159,6 @@ impl Conf<'_> {
     }
 }
 
-/// Where the rewrite module's handler is, or null. That module is the first to join its phase.
-///
-/// # Safety
-/// Only during postconfiguration.
-pub unsafe fn rewrite_handler(conf: &Conf<'_>) -> *mut ngx_http_handler_pt {
-    // SAFETY: the caller's promise.
-    let handlers = unsafe {
-        &(*conf.core_main()).phases[ngx_http_phases_NGX_HTTP_REWRITE_PHASE as usize].handlers
-    };
-    let is_there = handlers.nelts > 0 && conf.location_of(c"ngx_http_rewrite_module").is_some();
-    if is_there {
-        handlers.elts.cast()
-    } else {
-        null_mut()
-    }
-}
-
-pub type Handler = unsafe extern "C" fn(*mut ngx_http_request_t) -> ngx_int_t;
-
 /// Has nginx start its cache manager process, which it does if a path has a manager. It has made
 /// the paths' directories by now, so this one needs no name.
 ///

@@ -66,6 +66,8 @@ fn is_worker() -> bool {
 pub(super) unsafe extern "C" fn init_module(raw: *mut ngx_cycle_t) -> ngx_int_t {
     // SAFETY: nginx passes the cycle that it has just read.
     guarded((), || unsafe {
+        // Without an `http` block, this is its first call.
+        super::note_thread();
         let Some(cycle) = Cycle::of(raw).filter(|_| ngx_test_config == 0) else {
             return;
         };

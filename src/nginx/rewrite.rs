@@ -7,16 +7,16 @@
 use super::body::{buffers, in_memory};
 use super::filters::{self, WatchedBody};
 use super::phases::{guarded_handler, run_all};
-use super::{DECLINED, DONE, ERROR, Global, OK, OutOfMemory, Phase, Request, guarded, private};
+use super::{Conf, DECLINED, DONE, ERROR, OK, Phase, Request, guarded, private};
 use ngx::ffi::*;
-use std::cell::Cell;
+
 use std::ptr::null_mut;
 
-static REWRITE_HANDLER: Global<ngx_http_handler_pt> = Global(Cell::new(None));
+static mut REWRITE_HANDLER: ngx_http_handler_pt = None;
 /// The request that the rewrite module is working on, if its answer is to be caught.
-static REWRITING: Global<*mut ngx_http_request_t> = Global(Cell::new(null_mut()));
+static mut REWRITING: *mut ngx_http_request_t = null_mut();
 /// The body that it has sent for that request, which is in the request's pool.
-static SENT: Global<Option<*const [u8]>> = Global(Cell::new(None));
+static mut SENT: Option<*const [u8]> = None;
 
 /// What the rewrite module made of a request.
 #[derive(Clone, Copy)]
@@ -26,40 +26,51 @@ pub(super) enum Returned<'r> {
     Body(&'r [u8]),
 }
 
-pub(super) fn wrap(handler: &mut ngx_http_handler_pt) {
-    REWRITE_HANDLER.0.set(handler.replace(rewrite));
+/// # Safety
+/// Only during postconfiguration.
+pub(super) unsafe fn wrap(conf: &Conf<'_>) {
+    // SAFETY: modules may now change the phases' arrays of handlers, and none of them is running.
+    unsafe {
+        let phase =
+            &mut (*conf.core_main()).phases[ngx_http_phases_NGX_HTTP_REWRITE_PHASE as usize];
+        if conf.location_of(c"ngx_http_rewrite_module").is_some()
+            && let [first, ..] = phase.handlers.as_slice_mut::<ngx_http_handler_pt>()
+        {
+            REWRITE_HANDLER = first.replace(rewrite);
+        }
+    }
 }
 
 unsafe extern "C" fn rewrite(r: *mut ngx_http_request_t) -> ngx_int_t {
-    let Some(handler) = REWRITE_HANDLER.0.get() else {
-        return DECLINED;
-    };
     // SAFETY: nginx passes a live request, which the rewrite module's handler never finalizes.
     unsafe {
+        let Some(handler) = REWRITE_HANDLER else {
+            return DECLINED;
+        };
         let request = Request::from_raw(r);
-        let parked = request
-            .common_ctx()
-            .filter(|_| request.is_main())
-            .and_then(|ctx| ctx.returned.take());
+        if !request.is_main() {
+            return handler(r);
+        }
+        let parked = request.common_ctx().and_then(|ctx| ctx.returned.take());
         // A client that leaves meanwhile brings the request to a `post_action`.
-        if let Some(returned) = parked.filter(|_| !request.is_error_page()) {
+        if let Some(returned) = parked
+            && !request.is_error_page()
+        {
             return conclude(r, returned);
         }
-        if !(*request.raw_loc_conf::<()>()).catches_return
-            || !request.is_main()
-            || request.is_error_page()
-        {
+        if !(*request.raw_loc_conf::<()>()).catches_return || request.is_error_page() {
             return handler(r);
         }
         let before = guarded_handler(r, |request| run_all(request, Phase::Rewrite));
         if before != DECLINED {
             return before;
         }
-        REWRITING.0.set(r);
-        let (watched, result) = (WatchedBody::new(), handler(r));
-        REWRITING.0.set(null_mut());
+        let watched = WatchedBody::new();
+        REWRITING = r;
+        let result = handler(r);
+        REWRITING = null_mut();
         drop(watched);
-        match (result, SENT.0.take()) {
+        match (result, (&raw mut SENT).replace(None)) {
             (DECLINED | ERROR, _) => result,
             (_, Some(body)) => {
                 private::reset_copy_filter(r);
@@ -97,9 +108,12 @@ unsafe fn conclude<'r>(r: *mut ngx_http_request_t, returned: Returned<'r>) -> ng
     }
 }
 
+/// # Safety
+/// Only on nginx's thread.
 #[inline]
-pub(super) fn is_rewriting(r: *mut ngx_http_request_t) -> bool {
-    REWRITING.0.get() == r
+pub(super) unsafe fn is_rewriting(r: *mut ngx_http_request_t) -> bool {
+    // SAFETY: no other thread writes it.
+    unsafe { REWRITING == r }
 }
 
 /// # Safety
@@ -107,18 +121,15 @@ pub(super) fn is_rewriting(r: *mut ngx_http_request_t) -> bool {
 pub(super) unsafe fn keep_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
     // SAFETY: the caller's promise. The copy filter may reuse a buffer once it is marked as sent.
     guarded(ERROR, || unsafe {
-        let mut body = SENT
-            .0
-            .get()
-            .map_or(Vec::new(), |earlier| (*earlier).to_vec());
-        buffers(chain)
-            .filter_map(in_memory)
-            .for_each(|part| body.extend_from_slice(part));
+        let mut body = SENT.map_or(Vec::new(), |earlier| (*earlier).to_vec());
+        for part in buffers(chain).filter_map(in_memory) {
+            body.extend_from_slice(part);
+        }
         ngx_chain_update_sent(chain, off_t::MAX);
-        let kept: Result<_, OutOfMemory> = Request::from_raw(r).pool().copy(&body);
-        kept.map_or(ERROR, |kept| {
-            SENT.0.set(Some(kept));
-            OK
-        })
+        let Ok(kept) = Request::from_raw(r).pool().copy(&body) else {
+            return ERROR;
+        };
+        SENT = Some(kept);
+        OK
     })
 }

@@ -33,6 +33,7 @@ pub fn at_end_of_turn(work: fn(Cycle<'_>)) -> impl Fn() {
 }
 
 fn new_task(work: fn(Cycle<'_>), interval: Option<ngx_msec_t>) -> *mut ngx_event_t {
+    super::assert_thread();
     // SAFETY: zeros are an idle event and a silent log. The box is never freed.
     unsafe {
         let task = Box::into_raw(Box::new(Task {

@@ -1,6 +1,6 @@
 //! Waking nginx's event loop from another thread or another worker.
 
-use super::{Cycle, Global, OK, c, guarded, with_cycle};
+use super::{Cycle, OK, c, guarded, with_cycle};
 use ngx::ffi::{ngx_connection_t, ngx_event_t};
 use std::cell::Cell;
 use std::fs::File;
@@ -16,7 +16,9 @@ struct Listener {
     next: Option<&'static Self>,
 }
 
-static LISTENERS: Global<Option<&'static Listener>> = Global(Cell::new(None));
+thread_local! {
+static LISTENERS: Cell<Option<&'static Listener>> = const { Cell::new(None) };
+}
 
 /// nginx has no use for it, and a process that does not expect it ignores it.
 const SIGNAL: libc::c_int = libc::SIGURG;
@@ -24,12 +26,13 @@ const SIGNAL: libc::c_int = libc::SIGURG;
 /// Has `work` called whenever `source` has something to read. That takes one of the worker's
 /// connections.
 pub(super) fn listen(source: OwnedFd, work: fn(Cycle<'_>)) -> io::Result<()> {
+    super::assert_thread();
     let listener = Box::leak(Box::new(Listener {
         source: source.into(),
         work,
-        next: LISTENERS.0.get(),
+        next: LISTENERS.get(),
     }));
-    LISTENERS.0.set(Some(listener));
+    LISTENERS.set(Some(listener));
     // SAFETY: the event module has started, and the descriptor is never closed.
     let added = unsafe { c::watch_descriptor(listener.source.as_raw_fd(), Some(on_readable)) };
     if added == OK {
@@ -42,7 +45,7 @@ pub(super) fn listen(source: OwnedFd, work: fn(Cycle<'_>)) -> io::Result<()> {
 unsafe extern "C" fn on_readable(event: *mut ngx_event_t) {
     // SAFETY: the event is that of the connection that `listen` took, which is never closed.
     let descriptor = unsafe { (*(*event).data.cast::<ngx_connection_t>()).fd };
-    let mut listeners = std::iter::successors(LISTENERS.0.get(), |listener| listener.next);
+    let mut listeners = std::iter::successors(LISTENERS.get(), |listener| listener.next);
     let Some(listener) = listeners.find(|listener| listener.source.as_raw_fd() == descriptor)
     else {
         return;
