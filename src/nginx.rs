@@ -118,7 +118,7 @@ unsafe fn bytes<'a>(string: ngx_str_t) -> &'a [u8] {
     if string.len == 0 {
         return &[];
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: a string that is not empty points to `len` bytes, which stay unchanged for `'a`.
     unsafe { std::slice::from_raw_parts(string.data, string.len) }
 }
 
@@ -135,13 +135,14 @@ const fn string(bytes: &[u8]) -> ngx_str_t {
 /// `list` must hold elements of type `T` and stay valid while the iterator is used.
 #[inline]
 unsafe fn elements<T>(list: *const ngx_list_t) -> impl Iterator<Item = *mut T> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the list is valid, and holds its first part itself.
     let (mut part, mut index) = (unsafe { &raw const (*list).part }, 0);
     std::iter::from_fn(move || {
         // SAFETY: each part holds `nelts` elements, and links to the next part or to null.
         unsafe {
             while index >= (*part).nelts {
-                (part, index) = (std::ptr::NonNull::new((*part).next)?.as_ptr(), 0);
+                part = (*part).next.as_ref()?;
+                index = 0;
             }
             index += 1;
             Some((*part).elts.cast::<T>().add(index - 1))

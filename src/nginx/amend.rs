@@ -74,7 +74,9 @@ impl<'r> Request<'r> {
     /// Puts `text` in the place of some bytes of a body that has been read. What was lent out of
     /// the old body stays.
     pub fn splice_body(self, mut place: Range<u64>, text: &[u8]) -> Result<(), OutOfMemory> {
-        let (pool, old_length, mut text) = (self.pool(), self.body_length(), text.to_vec());
+        let pool = self.pool();
+        let old_length = self.body_length();
+        let mut text = text.to_vec();
         assert!(
             self.is_body_read()
                 && place.start <= place.end
@@ -95,8 +97,8 @@ impl<'r> Request<'r> {
         // SAFETY: a body that is read has its structure, and buffers that last as long as the
         // request. Zeros are an empty buffer. A subrequest that has begun keeps the old structure.
         unsafe {
-            let (body, Range { start, end }) =
-                (pool.put(*(*self.0).request_body)?, text.as_mut_ptr_range());
+            let body = pool.put(*(*self.0).request_body)?;
+            let Range { start, end } = text.as_mut_ptr_range();
             let mut inserted = ngx_buf_t {
                 start,
                 pos: start,
@@ -105,10 +107,8 @@ impl<'r> Request<'r> {
                 ..std::mem::zeroed()
             };
             c::buffer_set_temporary(&mut inserted, true);
-            let (before, after) = (
-                cut(body.bufs, 0..place.start),
-                cut(body.bufs, place.end..old_length),
-            );
+            let before = cut(body.bufs, 0..place.start);
+            let after = cut(body.bufs, place.end..old_length);
             let mut chain: *mut ngx_chain_t = null_mut();
             for mut buffer in [before, vec![inserted], after].concat().into_iter().rev() {
                 c::buffer_set_last_buf(&mut buffer, chain.is_null());
@@ -122,12 +122,9 @@ impl<'r> Request<'r> {
             body.bufs = chain;
             (*self.0).request_body = body;
             (*self.0).headers_in.content_length_n = length as off_t;
-            (*self.0)
-                .headers_in
-                .content_length
-                .as_mut()
-                .into_iter()
-                .for_each(|header| header.value = digits);
+            if let Some(header) = (*self.0).headers_in.content_length.as_mut() {
+                header.value = digits;
+            }
         }
         self.forget_variables(|name| {
             matches!(
@@ -145,24 +142,21 @@ impl<'r> Request<'r> {
 /// The chain must be valid.
 unsafe fn cut(chain: *mut ngx_chain_t, wanted: Range<u64>) -> Vec<ngx_buf_t> {
     let mut offset = 0;
-    // SAFETY: the caller's promise.
+    // SAFETY: the chain is valid, and is only read.
     let pieces = unsafe { buffers(chain) }.filter_map(|buffer| {
-        let (start, size, mut piece) = (offset, size_of_buffer(buffer), *buffer);
+        let size = size_of_buffer(buffer);
+        let from = wanted.start.saturating_sub(offset);
+        let to = wanted.end.saturating_sub(offset).min(size);
         offset += size;
-        let (from, to) = (
-            wanted.start.saturating_sub(start),
-            wanted.end.saturating_sub(start).min(size),
-        );
+        let mut piece = *buffer;
         if let Some(bytes) = in_memory(buffer) {
             let kept = bytes.get(from as usize..to as usize)?.as_ptr_range();
             (piece.pos, piece.last) = (kept.start.cast_mut(), kept.end.cast_mut());
             // A further try sends from here.
             piece.start = piece.pos;
         }
-        (piece.file_pos, piece.file_last) = (
-            buffer.file_pos + from as off_t,
-            buffer.file_pos + to as off_t,
-        );
+        piece.file_pos = buffer.file_pos + from as off_t;
+        piece.file_last = buffer.file_pos + to as off_t;
         (from < to).then_some(piece)
     });
     pieces.collect()

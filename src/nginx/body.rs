@@ -18,7 +18,7 @@ pub(super) struct BodyCap {
 /// # Safety
 /// The chain and its buffers must stay valid and unchanged for `'a`.
 pub(super) unsafe fn buffers<'a>(chain: *mut ngx_chain_t) -> impl Iterator<Item = &'a ngx_buf_t> {
-    // SAFETY: the caller's promise; each link has a buffer.
+    // SAFETY: the chain stays valid for `'a`, and each link has a buffer.
     unsafe { raw_buffers(chain).map(|buffer| &*buffer) }
 }
 
@@ -29,10 +29,10 @@ pub(super) unsafe fn raw_buffers(
     mut chain: *mut ngx_chain_t,
 ) -> impl Iterator<Item = *mut ngx_buf_t> {
     std::iter::from_fn(move || {
-        // SAFETY: the caller's promise.
-        unsafe { chain.as_ref() }
-            .inspect(|link| chain = link.next)
-            .map(|link| link.buf)
+        // SAFETY: each link is valid, and points to the next or to null.
+        let link = unsafe { chain.as_ref() }?;
+        chain = link.next;
+        Some(link.buf)
     })
 }
 
@@ -40,16 +40,19 @@ pub(super) unsafe fn raw_buffers(
 pub(super) fn in_memory(buffer: &ngx_buf_t) -> Option<&[u8]> {
     // SAFETY: in such a buffer, `pos` to `last` is readable.
     unsafe {
-        (c::buffer_is_in_memory(buffer) && !buffer.pos.is_null()).then(|| {
-            std::slice::from_raw_parts(buffer.pos, buffer.last.offset_from_unsigned(buffer.pos))
-        })
+        if !c::buffer_is_in_memory(buffer) || buffer.pos.is_null() {
+            return None;
+        }
+        let length = buffer.last.offset_from_unsigned(buffer.pos);
+        Some(std::slice::from_raw_parts(buffer.pos, length))
     }
 }
 
 pub(super) fn size_of_buffer(buffer: &ngx_buf_t) -> u64 {
-    in_memory(buffer).map_or((buffer.file_last - buffer.file_pos) as u64, |bytes| {
-        bytes.len() as u64
-    })
+    match in_memory(buffer) {
+        Some(bytes) => bytes.len() as u64,
+        None => (buffer.file_last - buffer.file_pos) as u64,
+    }
 }
 
 /// Lets its owner use it again.
@@ -57,7 +60,7 @@ pub(super) fn size_of_buffer(buffer: &ngx_buf_t) -> u64 {
 /// # Safety
 /// The buffer must be live.
 pub(super) unsafe fn mark_sent(buffer: *mut ngx_buf_t) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the buffer is live, and each position stays within it.
     unsafe { ((*buffer).pos, (*buffer).file_pos) = ((*buffer).last, (*buffer).file_last) }
 }
 
@@ -110,26 +113,25 @@ impl<'r> Request<'r> {
 
     /// Cuts a body of unknown length short as it is read. `None` lifts that.
     pub fn cap_body(self, cap: Option<(usize, OnExcess)>) -> Result<(), OutOfMemory> {
-        let cap = cap.map(|(max_length, on_excess)| {
-            self.pool().put(BodyCap {
+        let cap = match cap {
+            Some((max_length, on_excess)) => Some(&*self.pool().put(BodyCap {
                 max_length,
                 arrived: Cell::new(0),
                 on_excess,
-            })
-        });
-        self.common_ctx_or_new()?
-            .body_cap
-            .set(cap.transpose()?.map(|cap| &*cap));
+            })?),
+            None => None,
+        };
+        self.common_ctx_or_new()?.body_cap.set(cap);
         Ok(())
     }
 
     /// `length` gives the bytes that have just arrived.
     #[inline]
     pub(super) fn check_body_cap(self, length: impl FnOnce() -> u64) -> Flow {
-        let Some((ctx, cap)) = self
-            .common_ctx()
-            .and_then(|ctx| Some((ctx, ctx.body_cap.get()?)))
-        else {
+        let Some(ctx) = self.common_ctx() else {
+            return Ok(());
+        };
+        let Some(cap) = ctx.body_cap.get() else {
             return Ok(());
         };
         cap.arrived.set(cap.arrived.get() + length());

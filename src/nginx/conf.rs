@@ -2,7 +2,7 @@
 
 use super::cycle::{Common, HttpConf};
 use super::module::{self, LocConf};
-use super::{Features, Level, OutOfMemory, Pool, Registered, bytes, c, log};
+use super::{Features, Level, OutOfMemory, Pool, Registered, c, log};
 use limit_id_policy::config::{Error, Host, Place, Template, Variable};
 use ngx::ffi::*;
 use std::ffi::{CStr, OsStr};
@@ -198,13 +198,9 @@ impl Conf<'_> {
 impl Host for Conf<'_> {
     fn place(&self) -> Place {
         // SAFETY: a file is being read, or the command line, which has an empty name.
-        let (name, line) = unsafe {
-            (
-                bytes((*self.raw().conf_file).file.name),
-                (*self.raw().conf_file).line,
-            )
-        };
-        Place(format!("{}:{line}", String::from_utf8_lossy(name)))
+        let file = unsafe { &*self.raw().conf_file };
+        let name = String::from_utf8_lossy(file.file.name.as_bytes());
+        Place(format!("{name}:{}", file.line))
     }
 
     fn variable(&self, name: &str) -> Result<Variable, Error> {

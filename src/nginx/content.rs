@@ -45,10 +45,10 @@ unsafe extern "C" fn serve<H: Fn(Request<'_>) -> Step + Copy>(
     // SAFETY: nginx passes a live request, and drops one reference to it when this returns `DONE`.
     // `serve_location` had a value of the type.
     unsafe {
-        let (request, handler) = (Request::from_raw(r), function::<H>());
+        let request = Request::from_raw(r);
         let step = guarded(Step::Fail(500), || {
             if request.is_main() {
-                handler(request)
+                function::<H>()(request)
             } else {
                 Step::Fail(403)
             }
@@ -132,8 +132,8 @@ impl<'r> Request<'r> {
         let buffer = self
             .pool()
             .put::<ngx_buf_t>(unsafe { std::mem::zeroed() })?;
-        (buffer.start, buffer.pos, buffer.last, buffer.end) =
-            (body.start, body.start, body.end, body.end);
+        (buffer.start, buffer.end) = (body.start, body.end);
+        (buffer.pos, buffer.last) = (body.start, body.end);
         // SAFETY: the request is live, the buffer is in its pool, and filters copy the chain's
         // link.
         let result = unsafe {
@@ -149,16 +149,12 @@ impl<'r> Request<'r> {
             // nginx compares types without their parameters.
             (*self.0).headers_out.content_type_len =
                 content_type.find(';').unwrap_or(content_type.len());
-            match ngx_http_send_header(self.0) {
-                sent if sent == ERROR || sent > OK || c::request_header_only(self.0) => sent,
-                _ => ngx_http_output_filter(
-                    self.0,
-                    &mut ngx_chain_t {
-                        buf: buffer,
-                        next: std::ptr::null_mut(),
-                    },
-                ),
+            let sent = ngx_http_send_header(self.0);
+            if sent == ERROR || sent > OK || c::request_header_only(self.0) {
+                return Ok(Step::Answered(sent as i32));
             }
+            let next = std::ptr::null_mut();
+            ngx_http_output_filter(self.0, &mut ngx_chain_t { buf: buffer, next })
         };
         Ok(Step::Answered(result as i32))
     }

@@ -76,11 +76,8 @@ impl<'c> Cycle<'c> {
         // SAFETY: the `http` block's context is null or holds what `create_main` made.
         unsafe {
             let modules = std::ptr::NonNull::new((*cycle).conf_ctx)?;
-            let http = modules
-                .add(ngx_http_module.index)
-                .read()
-                .cast::<ngx_http_conf_ctx_t>()
-                .as_ref()?;
+            let http = modules.add(ngx_http_module.index).read();
+            let http = http.cast::<ngx_http_conf_ctx_t>().as_ref()?;
             Some(Self::from_raw(
                 (*http.main_conf.add(module::index())).cast(),
             ))
@@ -108,18 +105,16 @@ impl<'c> Cycle<'c> {
     /// The figures of every feature.
     pub fn report(self) -> Report {
         let mut report = Report::default();
-        self.common()
-            .hooks
-            .iter()
-            .for_each(|hooks| (hooks.report)(self, &mut report));
+        for hooks in self.common().hooks {
+            (hooks.report)(self, &mut report);
+        }
         report
     }
 
     /// One feature's panic does not keep the event from the others.
     pub(super) fn announce(self, event: ProcessEvent) {
-        let (hooks, tell) = (self.common().hooks.iter(), |hooks: &Hooks| {
-            guarded((), || (hooks.on_process)(self, event))
-        });
+        let hooks = self.common().hooks.iter();
+        let tell = |hooks: &Hooks| guarded((), || (hooks.on_process)(self, event));
         if event == ProcessEvent::WorkerStop {
             hooks.rev().for_each(tell)
         } else {

@@ -36,12 +36,10 @@ impl Request<'_> {
     /// On seeing the head: has [`Feature::filter_body`](super::Feature::filter_body) called, before
     /// any observer sees the body. A feature that `may_shorten` it takes its length away.
     pub fn filter_body<F: Registered>(self, may_shorten: bool) -> Result<(), OutOfMemory> {
-        let left = Cell::new(Some(
-            u64::try_from(self.raw().headers_out.content_length_n).unwrap_or(u64::MAX),
-        ));
+        let length = u64::try_from(self.raw().headers_out.content_length_n);
         let editor = Editor {
             filter: F::filter_body,
-            left,
+            left: Cell::new(Some(length.unwrap_or(u64::MAX))),
             own: RefCell::default(),
             _watched: WatchedBody::new(),
         };
@@ -73,7 +71,7 @@ impl Editor {
         chain: *mut ngx_chain_t,
         pass: impl FnOnce(Option<*mut ngx_chain_t>) -> ngx_int_t,
     ) -> ngx_int_t {
-        // SAFETY: the caller's promise.
+        // SAFETY: no later filter has seen the chain, so its buffers are this one's to change.
         unsafe {
             let first_changed =
                 raw_buffers(chain).find_map(|buffer| Some((buffer, self.show(request, &*buffer)?)));
@@ -97,7 +95,8 @@ impl Editor {
         first: *mut ngx_buf_t,
         change: Change,
     ) -> Result<Vec<ngx_chain_t>, OutOfMemory> {
-        // SAFETY: the caller's promise. No borrow of a buffer lasts into its change.
+        // SAFETY: no later filter has seen the buffers. No borrow of a buffer lasts into its
+        // change.
         unsafe {
             let mut rest = raw_buffers(chain);
             let mut edited: Vec<_> = rest
@@ -138,9 +137,11 @@ impl Editor {
         };
         let has_ended = is_whole || is_cut_short;
         self.left.set((!has_ended).then_some(left));
-        let added = has_ended
-            .then(|| (self.filter)(request, Passing::End { is_whole }))
-            .flatten();
+        let added = if has_ended {
+            (self.filter)(request, Passing::End { is_whole })
+        } else {
+            None
+        };
         (edit.is_some() || added.is_some()).then_some((edit, added))
     }
 
@@ -153,8 +154,8 @@ impl Editor {
         buffer: *mut ngx_buf_t,
         (edit, added): Change,
     ) -> Result<[Option<*mut ngx_buf_t>; 4], OutOfMemory> {
-        // SAFETY: the caller's promise. The range is checked against the buffer's bytes. Zeros are
-        // an empty buffer.
+        // SAFETY: no later filter has seen the buffer. The range is checked against the buffer's
+        // bytes. Zeros are an empty buffer.
         unsafe {
             let part = in_memory(&*buffer).unwrap_or_default();
             let Edit { before, kept } = edit.map_or(
@@ -164,14 +165,13 @@ impl Editor {
                 },
                 |edit| *edit,
             );
-            let (before, added) = (
-                self.buffer_of(request, before)?,
-                self.buffer_of(request, added.unwrap_or_default().before)?,
-            );
+            let before = self.buffer_of(request, before)?;
+            let added = self.buffer_of(request, added.unwrap_or_default().before)?;
             if part.is_empty() {
                 return Ok([added, Some(buffer), None, None]);
             }
-            let (kept, mut last) = (part[kept].as_ptr_range(), None);
+            let kept = part[kept].as_ptr_range();
+            let mut last = None;
             if c::buffer_last_buf(buffer) {
                 let end: *mut ngx_buf_t = request.pool().put(std::mem::zeroed())?;
                 c::buffer_end_response(end);

@@ -115,9 +115,8 @@ impl Exchange {
             private::note_final_status(request.0);
             self.guard(request.0);
         }
-        if !request.is_post_or_patch() {
-            self.tries_as_sent
-                .set(self.tries_as_sent.get().or(Some(request.tries().len())));
+        if !request.is_post_or_patch() && self.tries_as_sent.get().is_none() {
+            self.tries_as_sent.set(Some(request.tries().len()));
         }
         // SAFETY: the request is live, and has not reached its content phase.
         let slot = unsafe { &mut (*request.0).content_handler };
@@ -133,11 +132,18 @@ impl Exchange {
     pub fn contacts(&self, request: Request<'_>) -> Option<Vec<Contact>> {
         // SAFETY: the request is live.
         unsafe { private::note_final_status(request.0) };
-        let tries = request
-            .tries()
-            .iter()
-            .take(self.tries_as_sent.get().unwrap_or(usize::MAX));
-        (!request.raw().upstream.is_null()).then(|| tries.map(Contact::of).collect())
+        if !request.has_had_upstream() {
+            return None;
+        }
+        let count = self.tries_as_sent.get().unwrap_or(usize::MAX);
+        Some(
+            request
+                .tries()
+                .iter()
+                .take(count)
+                .map(Contact::of)
+                .collect(),
+        )
     }
 
     /// For an observer of the head, or of the end of the body.
@@ -151,12 +157,12 @@ impl Exchange {
 /// The request must be live during `'r`.
 #[inline]
 pub(super) unsafe fn exchange_of<'r>(r: *mut ngx_http_request_t) -> Option<&'r Exchange> {
-    // SAFETY: the caller's promise.
-    let request = WatchedBody::any().then(|| unsafe { Request::from_raw(r) })?;
-    request
-        .exchange()
-        .map(Rc::as_ref)
-        .filter(|exchange| exchange.request.get() == r)
+    if !WatchedBody::any() {
+        return None;
+    }
+    // SAFETY: the request is live during `'r`.
+    let exchange = unsafe { Request::from_raw(r) }.exchange()?;
+    (exchange.request.get() == r).then_some(exchange)
 }
 
 unsafe extern "C" fn handle_content(r: *mut ngx_http_request_t) -> ngx_int_t {
@@ -166,11 +172,10 @@ unsafe extern "C" fn handle_content(r: *mut ngx_http_request_t) -> ngx_int_t {
         let Some(exchange) = exchange_of(r) else {
             return ERROR;
         };
-        if HIDDEN
-            .iter()
-            .any(|(name, value)| Request::from_raw(r).replace_header(name, value).is_err())
-        {
-            return ERROR;
+        for (name, value) in HIDDEN {
+            if Request::from_raw(r).replace_header(name, value).is_err() {
+                return ERROR;
+            }
         }
         exchange.has_started.set(true);
         let result = exchange
@@ -187,16 +192,23 @@ unsafe extern "C" fn handle_content(r: *mut ngx_http_request_t) -> ngx_int_t {
 /// # Safety
 /// For the header filter, in place of the next one.
 pub(super) unsafe fn pass_header(r: *mut ngx_http_request_t) -> ngx_int_t {
-    // SAFETY: the caller's promise.
-    unsafe { exchange_of(r).map_or_else(|| next_header(r), |exchange| exchange.pass_header(r)) }
+    // SAFETY: the request is live, and it is the next filter's turn.
+    unsafe {
+        match exchange_of(r) {
+            Some(exchange) => exchange.pass_header(r),
+            None => next_header(r),
+        }
+    }
 }
 
 /// # Safety
 /// For the header filter, with a subrequest.
 pub(super) unsafe fn pass_subrequests_header(r: *mut ngx_http_request_t) -> ngx_int_t {
-    // SAFETY: the caller's promise. A main request outlives its subrequests.
+    // SAFETY: the subrequest is live. A main request outlives its subrequests.
     unsafe {
-        exchange_of((*r).main).inspect(|exchange| exchange.guard((*r).main));
+        if let Some(exchange) = exchange_of((*r).main) {
+            exchange.guard((*r).main);
+        }
         next_header(r)
     }
 }
@@ -204,22 +216,23 @@ pub(super) unsafe fn pass_subrequests_header(r: *mut ngx_http_request_t) -> ngx_
 /// # Safety
 /// For the body filter, in place of the next one.
 pub(super) unsafe fn pass_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
-    // SAFETY: the caller's promise.
+    // SAFETY: the request is live, and it is the next filter's turn with this chain.
     unsafe {
-        exchange_of(r).map_or_else(
-            || next_body(r, chain),
-            |exchange| exchange.pass_body(r, chain),
-        )
+        match exchange_of(r) {
+            Some(exchange) => exchange.pass_body(r, chain),
+            None => next_body(r, chain),
+        }
     }
 }
 
 /// # Safety
 /// As for [`pass_body`], with a part of which nothing is left.
 pub(super) unsafe fn pass_nothing(r: *mut ngx_http_request_t) -> ngx_int_t {
-    // SAFETY: the caller's promise.
+    // SAFETY: the request is live, and it is the next filter's turn.
     unsafe {
-        exchange_of(r)
-            .filter(|it| it.is_relaying(r))
-            .map_or_else(|| push(r), |it| it.pass_body(r, null_mut()))
+        match exchange_of(r) {
+            Some(exchange) if exchange.is_relaying(r) => exchange.pass_body(r, null_mut()),
+            _ => push(r),
+        }
     }
 }

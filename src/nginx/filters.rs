@@ -107,13 +107,7 @@ unsafe extern "C" fn filter_watched_header(r: *mut ngx_http_request_t) -> ngx_in
                 c::request_set_header_only(r, true);
                 next_header(r)
             }
-            Ok(Filtered::Body(body)) => {
-                request.clear_content_length();
-                let result = send(r, body, next_header);
-                // Tells the code that is sending the built-in page to leave its body out.
-                c::request_set_header_only(r, true);
-                result
-            }
+            Ok(Filtered::Body(body)) => private::replace_built_in_page(request, body),
             Err(OutOfMemory) => ERROR,
         }
     })
@@ -168,11 +162,9 @@ unsafe extern "C" fn filter_watched_body(
 /// # Safety
 /// For the body filter, in place of the next one.
 pub(super) unsafe fn push(r: *mut ngx_http_request_t) -> ngx_int_t {
-    // SAFETY: the request is live. The copy filter comes before this one.
+    // SAFETY: the request is live, and it is the next filter's turn.
     unsafe {
-        let buffered = c::connection_buffered((*r).connection) & !private::SPARE_BUFFERED_BIT
-            | c::request_buffered(r) & !NGX_HTTP_COPY_BUFFERED;
-        if buffered != 0 || !(*r).postponed.is_null() {
+        if private::has_unsent_output(r) {
             next_body(r, std::ptr::null_mut())
         } else {
             OK
@@ -186,7 +178,7 @@ pub(super) unsafe fn push(r: *mut ngx_http_request_t) -> ngx_int_t {
 /// # Safety
 /// The request must be live.
 pub(super) unsafe fn prepare_for_any_filter(r: *mut ngx_http_request_t) {
-    // SAFETY: the caller's promise.
+    // SAFETY: it only sets flags of the live request.
     unsafe {
         c::request_set_filter_need_temporary(r, true);
         c::request_set_filter_need_in_memory(r, true);
@@ -203,7 +195,8 @@ pub(super) unsafe fn send(
     body: &[u8],
     send_header: unsafe fn(*mut ngx_http_request_t) -> ngx_int_t,
 ) -> ngx_int_t {
-    // SAFETY: the caller's promise. Zeros are an empty buffer, and `memory` marks it read-only.
+    // SAFETY: the request is unanswered, and the body lasts as long as it does. Zeros are an empty
+    // buffer, and `memory` marks it read-only.
     unsafe {
         let Ok(buffer) = Request::from_raw(r)
             .pool()
@@ -212,8 +205,8 @@ pub(super) unsafe fn send(
             return ERROR;
         };
         if !body.is_empty() {
-            (buffer.pos, buffer.last) =
-                (body.as_ptr().cast_mut(), body.as_ptr_range().end.cast_mut());
+            buffer.pos = body.as_ptr().cast_mut();
+            buffer.last = buffer.pos.add(body.len());
             c::buffer_set_memory(buffer, true);
         }
         c::buffer_end_response(buffer);

@@ -17,7 +17,7 @@ pub fn log(level: Level, message: Arguments<'_>) {
 /// # Safety
 /// `log` must be a live log.
 pub(super) unsafe fn write(log: *mut ngx_log_t, level: Level, message: Arguments<'_>) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the log is live.
     if unsafe { (*log).log_level } < level as usize {
         return;
     }
@@ -25,7 +25,7 @@ pub(super) unsafe fn write(log: *mut ngx_log_t, level: Level, message: Arguments
     let mut line = Text::new(&mut buffer);
     // `Text` never fails.
     let _ = line.write_fmt(message);
-    // SAFETY: the caller's promise. The line is passed as data, not as a format.
+    // SAFETY: the log is live. The line is passed as data, not as a format.
     unsafe { ngx::log::log_error(level as usize, log, 0, line.take()) }
 }
 
@@ -39,11 +39,9 @@ impl Request<'_> {
     /// Logs `message` with the client, the server, the key's label and the path. nginx's own ending
     /// is left off: it quotes the query and the referrer, which may hold a credential.
     pub fn log(self, level: Level, message: Arguments<'_>, label: Option<&[u8]>) {
-        let (client, server, path) = (
-            Escaped(self.client_text()),
-            Escaped(self.server_name()),
-            Escaped(self.original_path()),
-        );
+        let client = Escaped(self.client_text());
+        let server = Escaped(self.server_name());
+        let path = Escaped(self.original_path());
         let key = label
             .map(|label| format!(", key: \"{}\"", Escaped(label)))
             .unwrap_or_default();

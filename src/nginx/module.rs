@@ -151,7 +151,7 @@ unsafe fn guarded_conf(
     cf: *mut ngx_conf_t,
     work: impl FnOnce(&mut Conf<'_>) -> Result<(), Error>,
 ) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: `cf` is in use for the `http` block until this returns, and has no other `Conf`.
     let mut conf = unsafe { Conf::from_raw(cf) };
     guarded(false, || {
         work(&mut conf).map_err(|error| conf.report(error)).is_ok()
@@ -164,10 +164,8 @@ fn with_parts<F: Registered>(
     conf: &mut Conf<'_>,
     work: impl FnOnce(&mut Conf<'_>, &mut F::Main, &mut F::Location) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let (mut main, mut location) = (
-        take(conf.main_conf_mut::<F>()),
-        take(conf.loc_conf_mut::<F>()),
-    );
+    let mut main = take(conf.main_conf_mut::<F>());
+    let mut location = take(conf.loc_conf_mut::<F>());
     conf.feature = F::INDEX;
     let result = work(conf, &mut main, &mut location);
     *conf.main_conf_mut::<F>() = main;
@@ -196,11 +194,11 @@ pub(super) unsafe fn configure<F: Registered>(
 /// # Safety
 /// As for [`configure`].
 unsafe fn configure_all(conf: &mut Conf<'_>, step: ConfStep) -> Result<(), Error> {
-    // SAFETY: the caller's promise.
-    conf.common()
-        .hooks
-        .iter()
-        .try_for_each(|hooks| unsafe { (hooks.configure)(conf, step) })
+    for hooks in conf.common().hooks {
+        // SAFETY: a merge's outer block is not the one that `conf` is at.
+        unsafe { (hooks.configure)(conf, step)? };
+    }
+    Ok(())
 }
 
 unsafe extern "C" fn preconfigure(cf: *mut ngx_conf_t) -> ngx_int_t {
@@ -224,7 +222,8 @@ unsafe extern "C" fn read_directive<F: Registered>(
     // SAFETY: nginx passes a command that `add_commands` made for this feature.
     let succeeded = unsafe {
         guarded_conf(cf, |conf| {
-            let (read, words) = (F::DIRECTIVES[(*command).offset].2, conf.words()?);
+            let read = F::DIRECTIVES[(*command).offset].2;
+            let words = conf.words()?;
             let arguments: Vec<_> = words[1..].iter().map(String::as_str).collect();
             with_parts::<F>(conf, |conf, main, location| {
                 read(conf, main, location, &arguments)

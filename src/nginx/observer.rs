@@ -2,12 +2,11 @@
 //! the request.
 
 use super::body::{buffers, in_memory, size_of_buffer};
+use super::ctx::CommonCtx;
 use super::editor::Editor;
 use super::filters::WatchedBody;
 use super::{Filtered, Hooks, OK, OutOfMemory, Outcome, Registered, Request, c, private};
-use ngx::ffi::{
-    NGX_HTTP_COPY_BUFFERED, ngx_chain_t, ngx_http_cleanup_add, ngx_http_request_t, ngx_int_t,
-};
+use ngx::ffi::{ngx_chain_t, ngx_http_cleanup_add, ngx_http_request_t, ngx_int_t};
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::num::NonZero;
@@ -100,7 +99,8 @@ impl<'r> Request<'r> {
             // SAFETY: the entry is ours to fill. nginx runs it once, after those of later
             // upstreams.
             let cleanup = unsafe { ngx_http_cleanup_add(self.0, 0).as_mut() }.ok_or(OutOfMemory)?;
-            (cleanup.handler, cleanup.data) = (Some(show_end as _), self.0.cast());
+            cleanup.handler = Some(show_end);
+            cleanup.data = self.0.cast();
         }
         features.update(|features| features | bit::<F>());
         Ok(())
@@ -127,42 +127,34 @@ impl<'r> Request<'r> {
 
     #[inline]
     pub fn set_source(self, source: Source) -> Result<(), OutOfMemory> {
-        self.common_ctx_or_new()
-            .map(|ctx| ctx.observers.source.set(source))
+        self.common_ctx_or_new()?.observers.source.set(source);
+        Ok(())
     }
 
     #[inline]
     pub(super) fn is_head_observed(self) -> bool {
-        self.common_ctx()
-            .map(|ctx| &ctx.observers)
-            .is_some_and(|observers| {
-                let of_head = [
-                    Interest::Head,
-                    Interest::Outcome,
-                    Interest::Filter,
-                    Interest::End,
-                ];
-                of_head.into_iter().any(|interest| observers.of(interest) != 0)
-                // SAFETY: the request is live.
-                || observers.of(Interest::Logged) != 0 && unsafe { c::request_count(self.0) } > 1
-            })
+        use Interest::{End, Filter, Head, Logged, Outcome};
+        let Some(ctx) = self.common_ctx() else {
+            return false;
+        };
+        let wants = |interest| ctx.observers.of(interest) != 0;
+        [Head, Outcome, Filter, End].into_iter().any(wants) || wants(Logged) && self.is_shared()
+    }
+
+    /// `None` for a subrequest too.
+    #[inline]
+    fn main_observers(self) -> Option<&'r Observers<'r>> {
+        let ctx = self.common_ctx()?;
+        self.is_main().then_some(&ctx.observers)
     }
 
     pub(super) fn observed_body(self) -> Option<&'r Body> {
-        self.common_ctx()
-            .filter(|_| self.is_main())?
-            .observers
-            .body
-            .get()
+        self.main_observers()?.body.get()
     }
 
     #[inline]
     pub(super) fn editor(self) -> Option<&'r Editor> {
-        self.common_ctx()
-            .filter(|_| self.is_main())?
-            .observers
-            .editor
-            .get()
+        self.main_observers()?.editor.get()
     }
 
     #[inline]
@@ -176,8 +168,9 @@ impl<'r> Request<'r> {
 
     #[inline]
     fn show(self, features: u16, event: ResponseEvent<'_>) {
-        self.hooks_of(features)
-            .for_each(|hooks| (hooks.on_response)(self, event));
+        for hooks in self.hooks_of(features) {
+            (hooks.on_response)(self, event);
+        }
     }
 }
 
@@ -237,10 +230,9 @@ pub(super) fn show_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemor
             replaced => return Ok(replaced),
         }
     }
-    observers
-        .body
-        .get()
-        .inspect(|body| body.end_if_over(request, false));
+    if let Some(body) = observers.body.get() {
+        body.end_if_over(request, false);
+    }
     Ok(Filtered::Unchanged)
 }
 
@@ -248,24 +240,17 @@ pub(super) fn show_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemor
 #[inline]
 pub(super) fn after_head(request: Request<'_>, result: ngx_int_t) -> ngx_int_t {
     request.show_replacements(true);
-    // SAFETY: the request is live. Each subrequest in the background holds a reference to it.
-    let (is_shared, has_no_body) = unsafe {
-        (
-            c::request_count(request.0) > 1,
-            c::request_header_only(request.0),
-        )
-    };
-    match request
-        .common_ctx()
-        .map(|ctx| &ctx.observers)
-        .filter(|it| is_shared && it.of(Interest::Logged) != 0)
+    if let Some(CommonCtx { observers, .. }) = request.common_ctx()
+        && observers.of(Interest::Logged) != 0
+        && request.is_shared()
     {
-        Some(observers) if has_no_body => {
-            request.show(observers.of(Interest::Logged), ResponseEvent::Done)
+        // SAFETY: the request is live.
+        if unsafe { c::request_header_only(request.0) } {
+            request.show(observers.of(Interest::Logged), ResponseEvent::Done);
+        } else {
+            // If this fails, they hear at the end.
+            _ = observers.watch_tail(request);
         }
-        // Without it, they hear at the end.
-        Some(observers) => _ = observers.watch_tail(request),
-        None => {}
     }
     result
 }
@@ -279,19 +264,14 @@ pub(super) unsafe fn show_body(
     chain: *mut ngx_chain_t,
     pass: impl FnOnce() -> ngx_int_t,
 ) -> ngx_int_t {
-    let Some(observers) = request
-        .common_ctx()
-        .filter(|_| request.is_main())
-        .map(|ctx| &ctx.observers)
-    else {
+    let Some(observers) = request.main_observers() else {
         return pass();
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the chain is the filter's to read until `pass` sends it on, and the request is live.
     unsafe {
-        observers
-            .body
-            .get()
-            .inspect(|body| body.show_parts(request, chain));
+        if let Some(body) = observers.body.get() {
+            body.show_parts(request, chain);
+        }
         let Some(tail) = observers.tail.get() else {
             return pass();
         };
@@ -300,13 +280,9 @@ pub(super) unsafe fn show_body(
             observers.show_outcome(request, 502);
         }
         let result = pass();
-        let unsent = c::connection_buffered(request.connection())
-            | c::request_buffered(request.0) & !NGX_HTTP_COPY_BUFFERED;
-        if tail.has_come.get()
-            && unsent == 0
-            && request.raw().postponed.is_null()
-            && c::request_count(request.0) > 1
-        {
+        let is_sent = c::connection_buffered(request.connection()) == 0
+            && !private::has_unsent_output(request.0);
+        if tail.has_come.get() && is_sent && request.is_shared() {
             observers.tail.set(None);
             request.show(observers.of(Interest::Logged), ResponseEvent::Done);
         }
@@ -318,35 +294,30 @@ unsafe extern "C" fn show_end(r: *mut c_void) {
     // SAFETY: this is the request that `observe` gave the cleanup, and its pool is still there.
     let request = unsafe { Request::from_raw(r.cast()) };
     request.show_replacements(false);
-    request
-        .common_ctx()
-        .inspect(|ctx| request.show(ctx.observers.of(Interest::End), ResponseEvent::End));
+    if let Some(ctx) = request.common_ctx() {
+        request.show(ctx.observers.of(Interest::End), ResponseEvent::End);
+    }
 }
 
 /// The last handler of the log phase.
 pub(super) unsafe extern "C" fn show_logged(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: nginx passes a live request.
     let request = unsafe { Request::from_raw(r) };
-    if let Some(ctx) = request.common_ctx().filter(|_| request.is_main()) {
+    if let Some(observers) = request.main_observers() {
         // SAFETY: the request is live.
         let has_left = unsafe { c::connection_error(request.connection()) };
-        ctx.observers
-            .show_outcome(request, if has_left { 499 } else { 502 });
-        request.show(ctx.observers.of(Interest::Logged), ResponseEvent::Logged);
+        observers.show_outcome(request, if has_left { 499 } else { 502 });
+        request.show(observers.of(Interest::Logged), ResponseEvent::Logged);
     }
     OK
 }
 
 impl Body {
     fn new(request: Request<'_>, limit: u64) -> Self {
-        let (r, length) = (
-            request.0,
-            u64::try_from(request.raw().headers_out.content_length_n).ok(),
-        );
-        let length = if matches!(request.status(), 204 | 304) {
-            Some(0)
-        } else {
-            length
+        let r = request.0;
+        let length = match request.status() {
+            204 | 304 => Some(0),
+            _ => u64::try_from(request.raw().headers_out.content_length_n).ok(),
         };
         // SAFETY: the request is live.
         let (is_from_upstream, has_trailers) = unsafe {
@@ -371,14 +342,20 @@ impl Body {
     /// # Safety
     /// `chain` must be the part of the request's response that the body filter was given.
     unsafe fn show_parts(&self, request: Request<'_>, chain: *mut ngx_chain_t) {
+        if self.has_ended.get() {
+            return;
+        }
         let mut is_last = false;
-        // SAFETY: the caller's promise.
-        for buffer in unsafe { buffers(chain) }.filter(|_| !self.has_ended.get()) {
+        // SAFETY: the chain is the filter's to read, and no observer can change it.
+        for buffer in unsafe { buffers(chain) } {
             self.received
                 .update(|received| received + size_of_buffer(buffer));
-            self.is_within_limit
-                .update(|is_within| is_within && self.received.get() <= self.limit);
-            if let Some(part) = in_memory(buffer).filter(|_| self.is_within_limit.get()) {
+            if self.received.get() > self.limit {
+                self.is_within_limit.set(false);
+            }
+            if self.is_within_limit.get()
+                && let Some(part) = in_memory(buffer)
+            {
                 Self::show(request, ResponseEvent::Part(part));
             }
             // SAFETY: the buffer is live.
@@ -417,8 +394,8 @@ impl Body {
     }
 
     fn show(request: Request<'_>, event: ResponseEvent<'_>) {
-        request
-            .common_ctx()
-            .inspect(|ctx| request.show(ctx.observers.of_body.get(), event));
+        if let Some(ctx) = request.common_ctx() {
+            request.show(ctx.observers.of_body.get(), event);
+        }
     }
 }

@@ -106,10 +106,10 @@ impl Request<'_> {
     /// The status with which `auth_request` or `auth_basic` has turned the request away, in the
     /// application's place.
     fn denial(self) -> Option<u16> {
-        let of_subrequest = self.common_ctx().and_then(|ctx| ctx.denial.get());
-        of_subrequest
-            .map(NonZero::get)
-            .or((!self.raw().headers_out.www_authenticate.is_null()).then_some(401))
+        if let Some(status) = self.common_ctx().and_then(|ctx| ctx.denial.get()) {
+            return Some(status.get());
+        }
+        (!self.raw().headers_out.www_authenticate.is_null()).then_some(401)
     }
 
     /// For a subrequest's head.
@@ -125,7 +125,8 @@ impl Request<'_> {
             private::note_final_status(self.0);
             private::live_upstream(self.0).is_some()
         };
-        let (is_cached, mut upstreams) = (self.is_cached(), self.upstreams());
+        let is_cached = self.is_cached();
+        let mut upstreams = self.upstreams();
         if is_live && self.is_error_page() {
             // That one only serves the page.
             upstreams.next_back();
@@ -136,19 +137,18 @@ impl Request<'_> {
         let statuses = upstreams.map(|tries| tries.last().and_then(private::status_of_try));
         let status =
             status_of_upstreams(statuses.filter(|&status| !is_cached || status != Some(304)));
-        let status = status.or(denial).unwrap_or(self.status());
-        Outcome {
-            status: self
-                .grpc_status()
-                .filter(|_| status == 200)
-                .unwrap_or(status),
-            is_cached,
+        let mut status = status.or(denial).unwrap_or(self.status());
+        if status == 200 {
+            status = self.grpc_status().unwrap_or(200);
         }
+        Outcome { status, is_cached }
     }
 
     /// The HTTP status that the response's `grpc-status` stands for, from its headers or trailers.
     pub fn grpc_status(self) -> Option<u16> {
-        self.is_grpc().then_some(())?;
+        if !self.is_grpc() {
+            return None;
+        }
         let code = self
             .response_headers()
             .chain(self.response_trailers())

@@ -41,11 +41,9 @@ impl Drop for Disarm {
 
 impl Request<'_> {
     pub fn waker(self) -> Result<Waker, OutOfMemory> {
-        Ok(self
-            .pool()
-            .keep(Disarm(Waker(Rc::new(Cell::new(self.0)))))?
-            .0
-            .clone())
+        let waker = Waker(Rc::new(Cell::new(self.0)));
+        self.pool().keep(Disarm(waker.clone()))?;
+        Ok(waker)
     }
 }
 
@@ -75,7 +73,8 @@ impl Waker {
 /// # Safety
 /// For a phase handler, with its request. The request may be gone when this returns.
 pub(super) unsafe fn park(r: *mut ngx_http_request_t, until: Until) -> ngx_int_t {
-    // SAFETY: the caller's promise.
+    // SAFETY: the request is live and in a phase handler, and nothing uses it after it is
+    // finalized.
     unsafe {
         match until {
             Until::Milliseconds(milliseconds) => start_timer(r, milliseconds),

@@ -1,7 +1,9 @@
 //! All that leans on what nginx does not promise to modules. Read each new nginx against this file.
 //! `build/private.c` checks the layouts here that no header declares.
 
-use super::{Conf, OK, Request, bytes, c};
+use super::body::in_memory;
+use super::filters::{next_header, send};
+use super::{Conf, OK, Request, bytes, c, string};
 use limit_id_limiter::lock::Word;
 use limit_id_policy::config::Variable;
 use ngx::ffi::*;
@@ -48,26 +50,23 @@ impl<'r> Request<'r> {
         // SAFETY: see `HeadersConf`. A merged block has null or an array there, which outlasts the
         // request.
         let lines: &[AddedHeader] = unsafe {
-            let conf = *self
-                .raw()
-                .loc_conf
-                .add(ngx_http_headers_filter_module.ctx_index);
-            (*conf.cast::<HeadersConf>())
-                .added
-                .as_ref()
-                .map_or(&[], |added| added.as_slice())
+            let index = ngx_http_headers_filter_module.ctx_index;
+            let conf = (*self.raw().loc_conf.add(index)).cast::<HeadersConf>();
+            (*conf).added.as_ref().map_or(&[], |added| added.as_slice())
         };
         // SAFETY: the name is in the configuration's pool, and nginx only reads the compiled value.
         lines.iter().filter_map(move |line| unsafe {
-            let (name, mut value) = (bytes(line.name), ngx_str_t::empty());
+            let name = bytes(line.name);
             let applies = line.always != 0
                 || matches!(self.status(), 200 | 201 | 204 | 206 | 301..=304 | 307 | 308);
+            if !applies || !chosen(name) {
+                return None;
+            }
             let script = (&raw const line.value).cast_mut();
-            (applies
-                && chosen(name)
-                && ngx_http_complex_value(self.0, script, &mut value) == OK
-                && value.len > 0)
-                .then_some(name)
+            let mut value = ngx_str_t::empty();
+            let has_value =
+                ngx_http_complex_value(self.0, script, &mut value) == OK && value.len > 0;
+            has_value.then_some(name)
         })
     }
 }
@@ -84,7 +83,7 @@ unsafe extern "C" {
 /// # Safety
 /// The request must be live, and all that the filter has passed on must be marked as sent.
 pub unsafe fn reset_copy_filter(r: *mut ngx_http_request_t) {
-    // SAFETY: the caller's promise. A request has a place for each module's context.
+    // SAFETY: the request is live. A request has a place for each module's context.
     unsafe { *(*r).ctx.add(ngx_http_copy_filter_module.ctx_index) = null_mut() }
 }
 
@@ -103,29 +102,19 @@ impl Conf<'_> {
                 return Vec::new();
             }
             let array = &*conf.variables;
-            let index = |place: usize| {
-                array
-                    .elts
-                    .byte_add(place * array.size)
-                    .cast::<usize>()
-                    .read()
-            };
             (0..array.nelts)
-                .map(|place| self.hand_out(index(place)))
+                .map(|place| array.elts.byte_add(place * array.size))
+                .map(|element| self.hand_out(*element.cast()))
                 .collect()
         }
     }
 
     /// What the rewrite module's directives compile to in the block that is being merged.
     fn rewrite_script(&self) -> Option<&ngx_array_t> {
+        let conf = self.location_of(c"ngx_http_rewrite_module")?;
         // SAFETY: that module's configuration starts with its script, which is null or an array of
         // bytes.
-        unsafe {
-            (*self
-                .location_of(c"ngx_http_rewrite_module")?
-                .cast::<*const ngx_array_t>())
-            .as_ref()
-        }
+        unsafe { (*conf.cast::<*const ngx_array_t>()).as_ref() }
     }
 
     /// Whether the rewrite module may answer in this block, by `return` or by a `rewrite` that
@@ -167,13 +156,10 @@ impl Conf<'_> {
 pub unsafe fn add_manager(cycle: *mut ngx_cycle_t, manager: ngx_path_manager_pt) -> Option<()> {
     // SAFETY: zeros are an empty path, and `paths` holds pointers to paths in the cycle's pool.
     unsafe {
-        let path = ngx_pcalloc((*cycle).pool, size_of::<ngx_path_t>())
-            .cast::<ngx_path_t>()
-            .as_mut()?;
-        path.manager = manager;
-        *ngx_array_push(&raw mut (*cycle).paths)
-            .cast::<*mut ngx_path_t>()
-            .as_mut()? = path;
+        let path = ngx_pcalloc((*cycle).pool, size_of::<ngx_path_t>()).cast::<ngx_path_t>();
+        path.as_mut()?.manager = manager;
+        let entry = ngx_array_push(&raw mut (*cycle).paths).cast::<*mut ngx_path_t>();
+        *entry.as_mut()? = path;
     }
     Some(())
 }
@@ -183,7 +169,7 @@ pub unsafe fn add_manager(cycle: *mut ngx_cycle_t, manager: ngx_path_manager_pt)
 /// # Safety
 /// `pool` must be a zone that nginx has just set up.
 pub unsafe fn take_all_pages(pool: *mut ngx_slab_pool_t) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the zone is set up, and no other process has it yet. The block has `size` bytes.
     unsafe {
         let size = (*pool).pfree * ngx_pagesize;
         let block = ngx_slab_alloc(pool, size);
@@ -216,7 +202,7 @@ pub unsafe fn words<'a>(pool: *mut ngx_slab_pool_t) -> Option<&'a [Word]> {
 /// # Safety
 /// The request must be live, and the borrow must end before the next call into nginx.
 pub unsafe fn live_upstream<'a>(r: *mut ngx_http_request_t) -> Option<&'a ngx_http_upstream_t> {
-    // SAFETY: the caller's promise.
+    // SAFETY: a live request's `upstream` is null or in its pool.
     unsafe { (*r).upstream.as_ref() }.filter(|upstream| !upstream.cleanup.is_null())
 }
 
@@ -236,13 +222,11 @@ pub fn is_between_upstreams(state: &ngx_http_upstream_state_t) -> bool {
 /// # Safety
 /// The request must be live.
 pub unsafe fn note_final_status(r: *mut ngx_http_request_t) {
-    // SAFETY: the caller's promise. `state` is null or the latest of the request's tries.
+    // SAFETY: the request is live. `state` is null or the latest of the request's tries.
     unsafe {
         if let Some(upstream) = (*r).upstream.as_ref()
-            && let Some(state) = upstream
-                .state
-                .as_mut()
-                .filter(|state| status_of_try(state) == Some(103))
+            && let Some(state) = upstream.state.as_mut()
+            && status_of_try(state) == Some(103)
         {
             state.status = upstream.headers_in.status_n;
         }
@@ -254,7 +238,7 @@ pub unsafe fn note_final_status(r: *mut ngx_http_request_t) {
 /// # Safety
 /// The request must be live.
 pub unsafe fn may_add_trailers_to_length(r: *mut ngx_http_request_t) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: a live upstream has its configuration, which outlasts the request.
     unsafe {
         live_upstream(r).is_some_and(|upstream| {
             c::upstream_conf_preserve_output(upstream.conf)
@@ -268,27 +252,22 @@ pub unsafe fn may_add_trailers_to_length(r: *mut ngx_http_request_t) -> bool {
 /// # Safety
 /// The request must be live.
 pub unsafe fn has_read_response(r: *mut ngx_http_request_t, is_last: bool) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: a live request's upstream and that one's pipe are null or in its pool.
     unsafe {
-        let Some(upstream) = (*r)
-            .upstream
-            .as_ref()
-            .filter(|&upstream| c::upstream_header_sent(upstream))
-        else {
+        let Some(upstream) = (*r).upstream.as_ref() else {
             return false;
         };
+        if !c::upstream_header_sent(upstream) {
+            return false;
+        }
         // FastCGI marks its end, though nginx also takes a closed connection for one.
         let may_just_close = bytes(upstream.schema) != b"fastcgi://";
-        match upstream
-            .pipe
-            .as_ref()
-            .filter(|_| c::upstream_buffering(upstream))
-        {
-            Some(pipe) => {
+        match upstream.pipe.as_ref() {
+            Some(pipe) if c::upstream_buffering(upstream) => {
                 c::pipe_upstream_done(pipe)
                     || may_just_close && c::pipe_upstream_eof(pipe) && pipe.length == -1
             }
-            None => is_last && (may_just_close || upstream.length == 0),
+            _ => is_last && (may_just_close || upstream.length == 0),
         }
     }
 }
@@ -298,7 +277,7 @@ pub unsafe fn has_read_response(r: *mut ngx_http_request_t, is_last: bool) -> bo
 /// # Safety
 /// The request must be live.
 pub unsafe fn has_ended_upstream(r: *mut ngx_http_request_t) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: a live request's `upstream` is null or in its pool.
     unsafe {
         (*r).upstream
             .as_ref()
@@ -312,7 +291,7 @@ pub unsafe fn has_ended_upstream(r: *mut ngx_http_request_t) -> bool {
 /// # Safety
 /// The request must be live.
 pub unsafe fn is_cancelled_stream(r: *mut ngx_http_request_t) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: a live request has a connection with both events.
     unsafe { (*r).http_version == HTTP_3 && c::event_error((*(*r).connection).write) }
 }
 
@@ -321,9 +300,10 @@ pub unsafe fn is_cancelled_stream(r: *mut ngx_http_request_t) -> bool {
 /// # Safety
 /// The request must be live.
 pub unsafe fn has_client_left(r: *mut ngx_http_request_t) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: a live request has a connection with both events.
     unsafe {
-        let (connection, write) = ((*r).connection, (*(*r).connection).write);
+        let connection = (*r).connection;
+        let write = (*connection).write;
         // A QUIC connection that closes orders its streams to end their requests at once, and then
         // waits for them. `worker_shutdown_timeout` gives the same order without the event's error.
         let is_quic_closed = (*r).http_version == HTTP_3
@@ -333,10 +313,9 @@ pub unsafe fn has_client_left(r: *mut ngx_http_request_t) -> bool {
             // A stream's reset sets it too, and must not make a later shutdown look like the
             // connection's close.
             c::event_set_error((*connection).read, false);
-            c::connection_set_close(
-                connection,
-                c::connection_close(connection) && !is_quic_closed,
-            );
+            if is_quic_closed {
+                c::connection_set_close(connection, false);
+            }
         }
         let has_timed_out = c::event_timedout(write) && !c::event_delayed(write);
         is_quic_closed || has_timed_out || c::connection_error(connection) || is_cancelled_stream(r)
@@ -348,7 +327,8 @@ pub unsafe fn has_client_left(r: *mut ngx_http_request_t) -> bool {
 /// # Safety
 /// The request must be a live main one, and from now on nothing may be written to its connection.
 pub unsafe fn feign_ready_client(r: *mut ngx_http_request_t) {
-    // SAFETY: the caller's promise.
+    // SAFETY: a live request has a connection with both events. Nothing more is sent, so false
+    // flags cannot lead to a write.
     unsafe {
         let write = (*(*r).connection).write;
         c::connection_set_error((*r).connection, false);
@@ -375,7 +355,7 @@ pub unsafe fn feign_ready_client(r: *mut ngx_http_request_t) {
 /// # Safety
 /// The connection must be live.
 pub unsafe fn has_queued_frames(connection: *mut ngx_connection_t) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: it only reads a field of the live connection.
     unsafe { c::connection_buffered(connection) & NGX_HTTP_V2_BUFFERED != 0 }
 }
 
@@ -386,18 +366,18 @@ pub unsafe fn has_queued_frames(connection: *mut ngx_connection_t) -> bool {
 /// The request must be live, with such an upstream. `reinit` is or calls that upstream's own
 /// function.
 pub unsafe fn expect_another_head(r: *mut ngx_http_request_t, reinit: ngx_http_handler_pt) -> bool {
-    // SAFETY: the caller's promise. This is what nginx does before it tries another server.
+    // SAFETY: the request is live, and has an upstream. This is what nginx does before it tries
+    // another server.
     unsafe {
         let upstream = (*r).upstream;
         let head = &raw mut (*upstream).headers_in;
         head.write_bytes(0, 1);
         c::upstream_set_keepalive(upstream, false);
-        ((*head).content_length_n, (*head).last_modified_time) = (-1, -1);
-        (*upstream)
-            .state
-            .as_mut()
-            .into_iter()
-            .for_each(|state| state.status = 0);
+        (*head).content_length_n = -1;
+        (*head).last_modified_time = -1;
+        if let Some(state) = (*upstream).state.as_mut() {
+            state.status = 0;
+        }
         let init = |list| ngx_list_init(list, (*r).pool, 8, size_of::<ngx_table_elt_t>()) == OK;
         init(&raw mut (*head).headers)
             && init(&raw mut (*head).trailers)
@@ -414,12 +394,15 @@ pub unsafe fn skip_temporary_file(r: *mut ngx_http_request_t) {
     // SAFETY: no thread is reading into the buffers. nginx refuses an empty buffer, so each keeps a
     // byte.
     unsafe {
-        let pipe = live_upstream(r)
-            .filter(|_| !c::request_aio(r))
-            .and_then(|upstream| upstream.pipe.as_ref());
-        for mut link in pipe.into_iter().flat_map(|pipe| [pipe.busy, pipe.out]) {
+        let Some(pipe) = live_upstream(r).and_then(|upstream| upstream.pipe.as_ref()) else {
+            return;
+        };
+        if c::request_aio(r) {
+            return;
+        }
+        for mut link in [pipe.busy, pipe.out] {
             while let Some(&ngx_chain_t { buf, next }) = link.as_ref() {
-                if super::body::in_memory(&*buf).is_none() {
+                if in_memory(&*buf).is_none() {
                     (*buf).file_pos = (*buf).file_pos.max((*buf).file_last - 1);
                 }
                 link = next;
@@ -444,24 +427,50 @@ pub fn header_copier<'r>(
         "expires",
         "server",
     ];
-    let known = super::string(
-        INDEXED
-            .into_iter()
-            .find(|known| name.eq_ignore_ascii_case(known.as_bytes()))?
-            .as_bytes(),
-    );
+    let known = INDEXED
+        .into_iter()
+        .find(|known| name.eq_ignore_ascii_case(known.as_bytes()))?;
+    let known = string(known.as_bytes());
     let copiers = (&raw const NgxHttpUpstreamModule::main_conf(r)?.headers_in_hash).cast_mut();
     // SAFETY: nginx only reads the hash and the name, and the hash holds these.
     unsafe {
-        let found = ngx_hash_find(
-            copiers,
-            ngx_hash_key(known.data, known.len),
-            known.data,
-            known.len,
-        );
-        found
-            .cast_const()
-            .cast::<ngx_http_upstream_header_t>()
-            .as_ref()
+        let key = ngx_hash_key(known.data, known.len);
+        let found = ngx_hash_find(copiers, key, known.data, known.len);
+        found.cast::<ngx_http_upstream_header_t>().as_ref()
+    }
+}
+
+/// Whether a later filter or the connection still has some of the response.
+///
+/// # Safety
+/// The request must be live.
+pub unsafe fn has_unsent_output(r: *mut ngx_http_request_t) -> bool {
+    // SAFETY: a live request has a connection. The copy filter comes before this module's.
+    unsafe {
+        c::connection_buffered((*r).connection) & !SPARE_BUFFERED_BIT != 0
+            || c::request_buffered(r) & !NGX_HTTP_COPY_BUFFERED != 0
+            || !(*r).postponed.is_null()
+    }
+}
+
+/// # Safety
+/// For the header filter, in place of the next one.
+pub unsafe fn replace_built_in_page<'r>(request: Request<'r>, body: &'r [u8]) -> ngx_int_t {
+    request.clear_content_length();
+    // SAFETY: the head has not gone out, and the body lasts as long as the request.
+    unsafe {
+        let result = send(request.0, body, next_header);
+        // Tells the code that is sending the built-in page to leave its body out.
+        c::request_set_header_only(request.0, true);
+        result
+    }
+}
+
+impl Request<'_> {
+    /// Whether a subrequest, such as a mirror, may go on after the response.
+    #[inline]
+    pub(super) fn is_shared(self) -> bool {
+        // SAFETY: the request is live.
+        unsafe { c::request_count(self.0) > 1 }
     }
 }

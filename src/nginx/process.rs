@@ -34,10 +34,8 @@ fn is_alive(id: u32) -> bool {
 fn is_unreaped_child(id: libc::pid_t) -> bool {
     // SAFETY: zeros are a valid result. `WNOWAIT` leaves the child for nginx to reap.
     unsafe {
-        let (mut found, options) = (
-            std::mem::zeroed::<libc::siginfo_t>(),
-            libc::WEXITED | libc::WNOHANG | libc::WNOWAIT,
-        );
+        let mut found = std::mem::zeroed::<libc::siginfo_t>();
+        let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
         !is_worker()
             && libc::waitid(libc::P_PID, id as libc::id_t, &mut found, options) == 0
             && found.si_pid() == id
@@ -86,8 +84,10 @@ pub(super) unsafe extern "C" fn init_module(raw: *mut ngx_cycle_t) -> ngx_int_t 
 pub(super) extern "C" fn init_process(_: *mut ngx_cycle_t) -> ngx_int_t {
     if is_worker() {
         guarded(None, || {
-            with_cycle(|cycle| cycle.announce(ProcessEvent::WorkerStart))
-                .map(|()| every(TICK_MILLISECONDS, tick))
+            with_cycle(|cycle| {
+                cycle.announce(ProcessEvent::WorkerStart);
+                every(TICK_MILLISECONDS, tick);
+            })
         });
     }
     OK
@@ -118,8 +118,8 @@ pub(super) extern "C" fn exit_process(_: *mut ngx_cycle_t) {
 }
 
 pub(super) unsafe extern "C" fn exit_master(raw: *mut ngx_cycle_t) {
-    guarded(None, || {
-        // SAFETY: nginx passes the running cycle.
-        unsafe { Cycle::of(raw) }.map(|cycle| cycle.announce(ProcessEvent::MasterStop))
-    });
+    // SAFETY: nginx passes the running cycle.
+    if let Some(cycle) = unsafe { Cycle::of(raw) } {
+        cycle.announce(ProcessEvent::MasterStop);
+    }
 }

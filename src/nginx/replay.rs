@@ -8,7 +8,7 @@ use ngx::ffi::*;
 /// # Safety
 /// `list` must hold the headers or trailers of a response that lasts for `'r`, or be zeros.
 unsafe fn fields<'r>(list: *const ngx_list_t) -> impl Iterator<Item = Field<'r>> {
-    // SAFETY: the caller's promise. A hash of 0 hides a header.
+    // SAFETY: the list holds headers that last for `'r`. A hash of 0 hides a header.
     unsafe {
         let shown = elements::<ngx_table_elt_t>(list).filter(|&header| (*header).hash != 0);
         shown.map(|header| (bytes((*header).key), bytes((*header).value)))
@@ -53,10 +53,11 @@ impl<'r> Request<'r> {
         unsafe {
             let append = |list: *mut ngx_list_t, (name, value): Field<'r>| {
                 let entry = ngx_list_push(list).cast::<ngx_table_elt_t>();
-                (!entry.is_null())
-                    .then(|| entry.write(self::entry(name, value)))
-                    .map(|()| entry)
-                    .ok_or(OutOfMemory)
+                if entry.is_null() {
+                    return Err(OutOfMemory);
+                }
+                entry.write(self::entry(name, value));
+                Ok(entry)
             };
             for &(name, value) in &response.headers {
                 if self.add_indexed(name, value)? {

@@ -70,10 +70,10 @@ impl<'r> Request<'r> {
         // SAFETY: it is null or a header of this response; a hash of 0 hides a header.
         unsafe {
             (*self.0).headers_out.content_length_n = -1;
-            std::mem::take(&mut (*self.0).headers_out.content_length)
-                .as_mut()
-                .into_iter()
-                .for_each(|it| it.hash = 0);
+            if let Some(header) = std::mem::take(&mut (*self.0).headers_out.content_length).as_mut()
+            {
+                header.hash = 0;
+            }
         }
     }
 

@@ -84,14 +84,12 @@ unsafe extern "C" fn rewrite(r: *mut ngx_http_request_t) -> ngx_int_t {
 /// # Safety
 /// For the phase handler, with its request. The request may be gone when this returns.
 unsafe fn conclude<'r>(r: *mut ngx_http_request_t, returned: Returned<'r>) -> ngx_int_t {
-    // SAFETY: the caller's promise. No handler of this phase sends an answer or waits for the body,
+    // SAFETY: the request is live. No handler of this phase sends an answer or waits for the body,
     // which could end the request here.
     unsafe {
         let request = Request::<'r>::from_raw(r);
-        match (
-            guarded_handler(r, |request| run_all(request, Phase::Return)),
-            returned,
-        ) {
+        let result = guarded_handler(r, |request| run_all(request, Phase::Return));
+        match (result, returned) {
             (DECLINED, Returned::Status(status)) => status,
             (DECLINED, Returned::Body(body)) => {
                 filters::send(r, body, |r| filters::filter_header(r))
@@ -119,7 +117,8 @@ pub(super) unsafe fn is_rewriting(r: *mut ngx_http_request_t) -> bool {
 /// # Safety
 /// For the body filter, with the request that [`is_rewriting`].
 pub(super) unsafe fn keep_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
-    // SAFETY: the caller's promise. The copy filter may reuse a buffer once it is marked as sent.
+    // SAFETY: the request and the chain are live. The copy filter may reuse a buffer once it is
+    // marked as sent.
     guarded(ERROR, || unsafe {
         let mut body = SENT.map_or(Vec::new(), |earlier| (*earlier).to_vec());
         for part in buffers(chain).filter_map(in_memory) {

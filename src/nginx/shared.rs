@@ -92,10 +92,12 @@ impl Conf<'_> {
         let owner = Owner::<L>(shared.clone());
         let on_ready: OnReady = Box::new(move |memory| {
             let owner = &owner;
+            let Some(over) = lay_out(memory) else {
+                return false;
+            };
             // SAFETY: see `Shared::get`.
-            lay_out(memory)
-                .map(|over| unsafe { *owner.0.0.get() = Some(over) })
-                .is_some()
+            unsafe { *owner.0.0.get() = Some(over) };
+            true
         });
         let zone = self.keep(Zone {
             http: self.raw_main_conf(),
@@ -142,28 +144,21 @@ unsafe extern "C" fn init(entry: *mut ngx_shm_zone_t, _: *mut c_void) -> ngx_int
     // SAFETY: nginx passes an entry that `share` filled, with a slab pool at its address. It has
     // read the whole configuration by now.
     guarded(ERROR, || unsafe {
-        let (zone, pool) = (
-            &*(*entry).data.cast::<Zone>(),
-            (*entry).shm.addr.cast::<ngx_slab_pool_t>(),
-        );
+        let zone = &*(*entry).data.cast::<Zone>();
+        let pool = (*entry).shm.addr.cast::<ngx_slab_pool_t>();
         let is_new = (*pool).data.is_null();
         if is_new {
             take_all_pages(pool);
         }
-        let (cycle, replaced) = (
-            Cycle::from_raw(zone.http),
-            words(zone.previous).filter(|_| is_new),
-        );
-        if words(pool).is_some_and(|words| {
-            (zone.on_ready)(NewMemory {
-                cycle,
-                words,
-                replaced,
-            })
-        }) {
-            OK
-        } else {
-            ERROR
-        }
+        let replaced = words(zone.previous).filter(|_| is_new);
+        let Some(words) = words(pool) else {
+            return ERROR;
+        };
+        let memory = NewMemory {
+            cycle: Cycle::from_raw(zone.http),
+            words,
+            replaced,
+        };
+        if (zone.on_ready)(memory) { OK } else { ERROR }
     })
 }

@@ -50,15 +50,15 @@ impl Conf<'_> {
             if ngx_http_compile_complex_value(&mut compile) != OK {
                 return Err(Error::Logged);
             }
-            let indexes = (*script).flushes;
-            let listed = (0..).map_while(|place| (!indexes.is_null()).then(|| *indexes.add(place)));
-            let variables = listed
-                .take_while(|&index| index != usize::MAX)
-                .map(|index| self.hand_out(index))
-                .collect();
+            let mut variables = Vec::new();
+            let mut index = (*script).flushes;
+            while !index.is_null() && *index != usize::MAX {
+                variables.push(self.hand_out(*index));
+                index = index.add(1);
+            }
             let mut scripts = self.common().scripts.borrow_mut();
             scripts.push(script);
-            Ok(Template::Script(scripts.len() - 1, variables))
+            Ok(Template::Script(scripts.len() - 1, variables.into()))
         }
     }
 
@@ -111,12 +111,8 @@ impl Conf<'_> {
         name: &str,
         getter: impl for<'r> Fn(Request<'r>) -> Result<Option<&'r [u8]>, OutOfMemory> + 'static,
     ) -> Result<(), Error> {
-        self.add_variable(
-            name,
-            NGX_HTTP_VAR_NOCACHEABLE,
-            get,
-            self.keep::<Getter>(Box::new(getter))? as usize,
-        )
+        let getter = self.keep::<Getter>(Box::new(getter))?;
+        self.add_variable(name, NGX_HTTP_VAR_NOCACHEABLE, get, getter as usize)
     }
 
     /// The same for one that only the configuration can name, and that takes no room in
@@ -127,12 +123,8 @@ impl Conf<'_> {
         getter: impl for<'r> Fn(Request<'r>) -> Result<Option<&'r [u8]>, OutOfMemory> + 'static,
     ) -> Result<(), Error> {
         let flags = NGX_HTTP_VAR_NOCACHEABLE | NGX_HTTP_VAR_NOHASH;
-        self.add_variable(
-            name,
-            flags,
-            get,
-            self.keep::<Getter>(Box::new(getter))? as usize,
-        )
+        let getter = self.keep::<Getter>(Box::new(getter))?;
+        self.add_variable(name, flags, get, getter as usize)
     }
 
     /// For every name with this start that nothing else defines. The function gets the whole name.
@@ -182,7 +174,8 @@ impl Conf<'_> {
         if variable.get_handler.is_some() {
             return Err(format!("the variable \"${name}\" is already defined").into());
         }
-        (variable.get_handler, variable.data) = (Some(handler), data);
+        variable.get_handler = Some(handler);
+        variable.data = data;
         Ok(())
     }
 }
@@ -221,7 +214,7 @@ unsafe fn fill<'r>(
     let Ok(text) = guarded(Err(OutOfMemory), read) else {
         return ERROR;
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the value is nginx's to fill, and the text lasts as long as its request.
     unsafe { c::variable_set(value, text.is_some(), string(text.unwrap_or_default())) };
     OK
 }
@@ -263,13 +256,11 @@ impl<'r> Request<'r> {
         // been read.
         unsafe {
             let core = self.cycle().common().core;
-            let variables = (*core)
-                .variables
-                .as_slice::<ngx_http_variable_t>()
-                .iter()
-                .enumerate();
-            for (index, _) in variables.filter(|(_, variable)| is_outdated(bytes(variable.name))) {
-                self.raw().variables.add(index).write(std::mem::zeroed());
+            let variables = (*core).variables.as_slice::<ngx_http_variable_t>();
+            for (index, variable) in variables.iter().enumerate() {
+                if is_outdated(bytes(variable.name)) {
+                    self.raw().variables.add(index).write(std::mem::zeroed());
+                }
             }
         }
     }
@@ -291,10 +282,8 @@ impl<'r> Request<'r> {
 
     #[cold]
     fn run_script(self, index: usize) -> Result<&'r [u8], OutOfMemory> {
-        let (script, mut value) = (
-            self.cycle().common().scripts.borrow()[index],
-            ngx_str_t::empty(),
-        );
+        let script = self.cycle().common().scripts.borrow()[index];
+        let mut value = ngx_str_t::empty();
         // SAFETY: the script is compiled, and its result is in the request's pool or the
         // configuration's.
         unsafe {

@@ -16,9 +16,12 @@ thread_local! {
     /// Those on their way to an error page, for which nginx puts its own handlers back.
     static UNGUARDED: RefCell<Vec<Rc<Exchange>>> = const { RefCell::new(Vec::new()) };
     static GUARD_SOON: Box<dyn Fn()> = Box::new(at_end_of_turn(|_| {
-        for exchange in UNGUARDED.take().iter().filter(|exchange| !exchange.request.get().is_null()) {
-            // SAFETY: the pointer is null once the request has ended.
-            unsafe { exchange.guard(exchange.request.get()) }
+        for exchange in UNGUARDED.take() {
+            let r = exchange.request.get();
+            if !r.is_null() {
+                // SAFETY: the pointer is null once the request has ended.
+                unsafe { exchange.guard(r) }
+            }
         }
     }));
 }
@@ -98,11 +101,9 @@ unsafe extern "C" fn finalize_upstream(r: *mut ngx_http_request_t, status: ngx_i
         let Some(exchange) = Request::from_raw(r).exchange() else {
             return;
         };
-        exchange
-            .client
-            .finalize_upstream
-            .get()
-            .inspect(|theirs| theirs(r, status));
+        if let Some(theirs) = exchange.client.finalize_upstream.get() {
+            theirs(r, status);
+        }
         if status >= NGX_HTTP_SPECIAL_RESPONSE as ngx_int_t {
             UNGUARDED.with_borrow_mut(|exchanges| exchanges.push(Rc::clone(exchange)));
             GUARD_SOON.with(|guard_soon| guard_soon());

@@ -133,13 +133,14 @@ impl Exchange {
     unsafe fn forward(&self, r: *mut ngx_http_request_t) -> ngx_int_t {
         // SAFETY: the request is live.
         unsafe {
-            let result = match awaited(r) {
-                _ if self.client.has_left.get() || c::connection_error((*r).connection) => {
-                    self.lose_client(r)
-                }
-                _ if self.relay.is_held.get() => AGAIN,
-                Some(body) => self.forward_copies(r, body).unwrap_or(ERROR),
-                None => self.forward_rest(r),
+            let result = if self.client.has_left.get() || c::connection_error((*r).connection) {
+                self.lose_client(r)
+            } else if self.relay.is_held.get() {
+                AGAIN
+            } else if let Some(body) = awaited(r) {
+                self.forward_copies(r, body).unwrap_or(ERROR)
+            } else {
+                self.forward_rest(r)
             };
             if self.relay.mark_buffered(r) && result == OK {
                 AGAIN
@@ -156,27 +157,16 @@ impl Exchange {
     ) -> Result<ngx_int_t, OutOfMemory> {
         // SAFETY: the request is live, and the pieces are in its pool.
         unsafe {
-            let (mut result, has_left) = (push(r), || self.client.has_left.get());
-            while result != ERROR
-                && !has_left()
-                && let Some(piece) = self
-                    .relay
-                    .waiting
-                    .copy_some(r, body.is_within_limit.get())?
-            {
-                result = next_body(
-                    r,
-                    &mut ngx_chain_t {
-                        buf: piece,
-                        next: null_mut(),
-                    },
-                );
+            let (waiting, has_left) = (&self.relay.waiting, &self.client.has_left);
+            let mut result = push(r);
+            while result != ERROR && !has_left.get() {
+                let Some(buf) = waiting.copy_some(r, body.is_within_limit.get())? else {
+                    return Ok(result);
+                };
+                let next = null_mut();
+                result = next_body(r, &mut ngx_chain_t { buf, next });
             }
-            Ok(if result == ERROR || has_left() {
-                self.lose_client(r)
-            } else {
-                result
-            })
+            Ok(self.lose_client(r))
         }
     }
 
@@ -236,10 +226,8 @@ unsafe extern "C" fn on_write_event(r: *mut ngx_http_request_t) {
         {
             c::connection_set_error(connection, true);
         }
-        exchange
-            .relay
-            .write_handler
-            .get()
-            .inspect(|handler| handler(r));
+        if let Some(theirs) = exchange.relay.write_handler.get() {
+            theirs(r);
+        }
     });
 }

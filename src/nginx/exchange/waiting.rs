@@ -83,17 +83,18 @@ impl Waiting {
             while let Some(link) = self.chain.get().as_ref() {
                 let source = &mut *link.buf;
                 let unsent = in_memory(source).unwrap_or_default();
-                let (length, room) = (unsent.len(), piece.end.offset_from_unsigned(piece.last));
-                piece
-                    .last
-                    .copy_from_nonoverlapping(unsent.as_ptr(), length.min(room));
-                piece.last = piece.last.add(length.min(room));
+                let room = piece.end.offset_from_unsigned(piece.last);
+                let length = unsent.len().min(room);
+                piece.last.copy_from_nonoverlapping(unsent.as_ptr(), length);
+                piece.last = piece.last.add(length);
                 c::buffer_set_flush(piece, c::buffer_flush(piece) || c::buffer_flush(source));
-                if length > room {
+                if unsent.len() > room {
                     ngx_chain_update_sent(self.chain.get(), room as off_t);
                     break;
                 }
-                self.take_first(r).inspect(|&buffer| mark_sent(buffer));
+                if let Some(buffer) = self.take_first(r) {
+                    mark_sent(buffer);
+                }
             }
             Ok(Some(piece))
         }
@@ -114,15 +115,19 @@ impl Waiting {
 
     pub unsafe fn discard(&self, r: *mut ngx_http_request_t) {
         // SAFETY: the request is live, and no later filter has seen these buffers.
-        unsafe { std::iter::from_fn(|| self.take_first(r)).for_each(|buffer| mark_sent(buffer)) }
+        unsafe {
+            while let Some(buffer) = self.take_first(r) {
+                mark_sent(buffer);
+            }
+        }
     }
 
     unsafe fn take_first(&self, r: *mut ngx_http_request_t) -> Option<*mut ngx_buf_t> {
         // SAFETY: the link is ours, and goes back to the pool as by `ngx_free_chain`.
         unsafe {
             let link = self.chain.get().as_mut()?;
-            self.chain
-                .set(std::mem::replace(&mut link.next, (*(*r).pool).chain));
+            self.chain.set(link.next);
+            link.next = (*(*r).pool).chain;
             (*(*r).pool).chain = link;
             Some(link.buf)
         }
