@@ -14,15 +14,15 @@ use std::path::{Path, PathBuf};
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const WRAPPERS: &str = "src/nginx";
-const ACCESSORS: &str = "src/nginx/accessors.c";
-const PRIVATE: &str = "build/private.c";
+const ACCESSORS: [&str; 2] = ["src/nginx/accessors.c", "src/nginx/private/variables.c"];
+const LAYOUTS: &str = "src/nginx/private/layouts.c";
 /// The newest nginx that the whole test suite has passed on.
 const NEWEST_TESTED: (&str, u32) = ("1.31.4", 1_031_004);
 
 fn main() -> Result<()> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     println!("cargo::rerun-if-changed={WRAPPERS}");
-    println!("cargo::rerun-if-changed={PRIVATE}");
+
     // An exiting worker unloads its modules while the store's thread may still run.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
     // For `scripts/build`.
@@ -35,10 +35,10 @@ fn main() -> Result<()> {
     let flags = nginx_flags()?;
     let mut compiler = cc::Build::new();
     compiler.flags(&flags).warnings(false);
-    compiler.clone().file(PRIVATE).try_compile_intermediates()?;
+    compiler.clone().file(LAYOUTS).try_compile_intermediates()?;
     compiler
         .clone()
-        .file(ACCESSORS)
+        .files(ACCESSORS)
         .try_compile("limit_id_accessors")?;
 
     let bindings = bindings(&flags)?;
@@ -99,9 +99,9 @@ fn bindings(flags: &[String]) -> Result<syn::File> {
         }
     }
     let bindings = bindgen::Builder::default()
-        .header(ACCESSORS)
+        .headers(ACCESSORS)
         .clang_args(flags)
-        .allowlist_file(".*accessors.c")
+        .allowlist_file(".*/(accessors|variables)[.]c")
         .allowlist_type("ngx_.*")
         .parse_callbacks(Box::new(WithoutPrefix))
         .layout_tests(false)

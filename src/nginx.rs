@@ -8,23 +8,19 @@
 //! one either works on any thread, or panics on another.
 #![allow(unsafe_code)]
 
-mod amend;
 mod body;
 mod c;
 mod clock;
 mod conf;
 pub mod content;
-mod ctx;
 mod cycle;
 mod editor;
-pub mod exchange;
 mod feature;
 mod filters;
 mod log;
 pub mod module;
 mod observer;
 mod outcome;
-mod park;
 mod phases;
 mod pool;
 mod private;
@@ -32,7 +28,6 @@ mod process;
 mod replay;
 mod request;
 mod response;
-mod rewrite;
 mod shared;
 mod timer;
 mod user;
@@ -41,7 +36,6 @@ pub mod wake;
 
 pub use clock::{clock, refresh_clock};
 pub use conf::Conf;
-pub use ctx::{Blank, Brief};
 pub use cycle::{Cycle, with_cycle};
 pub use editor::Passing;
 pub use feature::{Context, Directive, Feature, Features, Hooks, ProcessEvent, Registered};
@@ -51,9 +45,11 @@ pub use limit_id_policy::config::Level;
 pub use log::log;
 pub use observer::{Ending, Interest, ResponseEvent, Source};
 pub use outcome::{Contact, Outcome};
-pub use park::{Until, Waker};
 pub use phases::{Flow, Phase, Step};
 pub use pool::{Pool, PoolVec, Room};
+pub use private::ctx::{Blank, Brief};
+pub use private::exchange;
+pub use private::park::{Until, Waker};
 pub use process::process;
 pub use request::Request;
 pub use shared::{Layout, NewMemory, Shared};

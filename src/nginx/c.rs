@@ -1,4 +1,4 @@
-//! The functions of `accessors.c`, and the proof that Rust and C agree on every other field.
+//! The functions of the C files, and the proof that Rust and C agree on every other field.
 
 use ngx::ffi::*;
 use std::mem::offset_of;

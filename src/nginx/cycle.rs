@@ -1,7 +1,7 @@
 //! A configuration that has been read, which nginx calls a cycle.
 
-use super::ctx::CommonCtx;
 use super::phases::Handlers;
+use super::private::ctx::CommonCtx;
 use super::{
     Features, Hooks, Level, OutOfMemory, Pool, ProcessEvent, Registered, guarded, log, module,
 };
@@ -40,7 +40,7 @@ impl Common {
             cycle,
             core: std::ptr::null(),
             hooks: A::HOOKS,
-            new_ctx: super::ctx::new::<A>,
+            new_ctx: super::private::ctx::new::<A>,
             ctx_variable: 0,
             variable_count: Cell::new(0),
 

@@ -4,7 +4,8 @@
 
 use super::body::{in_memory, mark_sent, raw_buffers, size_of_buffer};
 use super::filters::WatchedBody;
-use super::{ERROR, OutOfMemory, Registered, Request, c, private};
+use super::private::upstream::has_ended_upstream;
+use super::{ERROR, OutOfMemory, Registered, Request, c};
 use limit_id_llm::Edit;
 use ngx::ffi::*;
 use std::cell::{Cell, RefCell};
@@ -132,7 +133,7 @@ impl Editor {
             let is_empty_flush = part.is_empty() && c::buffer_flush(buffer);
             (
                 left == 0 || c::buffer_last_buf(buffer),
-                is_empty_flush && private::has_ended_upstream(request.0),
+                is_empty_flush && has_ended_upstream(request.0),
             )
         };
         let has_ended = is_whole || is_cut_short;

@@ -1,8 +1,10 @@
 //! The module's place in the chains that responses and request bodies pass through.
 
 use super::body::{buffers, size_of_buffer};
-use super::rewrite::{is_rewriting, keep_body};
-use super::{ERROR, OK, OutOfMemory, Request, Step, c, exchange, guarded, observer, private};
+use super::private::exchange;
+use super::private::output::{has_unsent_output, replace_built_in_page};
+use super::private::rewrite::{is_rewriting, keep_body};
+use super::{ERROR, OK, OutOfMemory, Request, Step, c, guarded, observer};
 use ngx::ffi::*;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -107,7 +109,7 @@ unsafe extern "C" fn filter_watched_header(r: *mut ngx_http_request_t) -> ngx_in
                 c::request_set_header_only(r, true);
                 next_header(r)
             }
-            Ok(Filtered::Body(body)) => private::replace_built_in_page(request, body),
+            Ok(Filtered::Body(body)) => replace_built_in_page(request, body),
             Err(OutOfMemory) => ERROR,
         }
     })
@@ -164,25 +166,11 @@ unsafe extern "C" fn filter_watched_body(
 pub(super) unsafe fn push(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: the request is live, and it is the next filter's turn.
     unsafe {
-        if private::has_unsent_output(r) {
+        if has_unsent_output(r) {
             next_body(r, std::ptr::null_mut())
         } else {
             OK
         }
-    }
-}
-
-/// For a head that is held back: its body passes the copy and range filters before later ones can
-/// instruct them.
-///
-/// # Safety
-/// The request must be live.
-pub(super) unsafe fn prepare_for_any_filter(r: *mut ngx_http_request_t) {
-    // SAFETY: it only sets flags of the live request.
-    unsafe {
-        c::request_set_filter_need_temporary(r, true);
-        c::request_set_filter_need_in_memory(r, true);
-        c::request_set_allow_ranges(r, false);
     }
 }
 

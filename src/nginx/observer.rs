@@ -2,10 +2,14 @@
 //! the request.
 
 use super::body::{buffers, in_memory, size_of_buffer};
-use super::ctx::CommonCtx;
 use super::editor::Editor;
 use super::filters::WatchedBody;
-use super::{Filtered, Hooks, OK, OutOfMemory, Outcome, Registered, Request, c, private};
+use super::private::ctx::CommonCtx;
+use super::private::output::has_unsent_output;
+use super::private::upstream::{
+    has_ended_upstream, has_read_response, live_upstream, may_add_trailers_to_length,
+};
+use super::{Filtered, Hooks, OK, OutOfMemory, Outcome, Registered, Request, c};
 use ngx::ffi::{ngx_chain_t, ngx_http_cleanup_add, ngx_http_request_t, ngx_int_t};
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -280,8 +284,8 @@ pub(super) unsafe fn show_body(
             observers.show_outcome(request, 502);
         }
         let result = pass();
-        let is_sent = c::connection_buffered(request.connection()) == 0
-            && !private::has_unsent_output(request.0);
+        let is_sent =
+            c::connection_buffered(request.connection()) == 0 && !has_unsent_output(request.0);
         if tail.has_come.get() && is_sent && request.is_shared() {
             observers.tail.set(None);
             request.show(observers.of(Interest::Logged), ResponseEvent::Done);
@@ -323,10 +327,7 @@ impl Body {
         let (is_from_upstream, has_trailers) = unsafe {
             c::request_set_filter_need_in_memory(r, true);
             c::request_set_allow_ranges(r, false);
-            (
-                private::live_upstream(r).is_some(),
-                private::may_add_trailers_to_length(r),
-            )
+            (live_upstream(r).is_some(), may_add_trailers_to_length(r))
         };
         Self {
             is_from_upstream,
@@ -370,7 +371,7 @@ impl Body {
         }
         // SAFETY: the request is live.
         let is_all_read =
-            !self.is_from_upstream || unsafe { private::has_read_response(request.0, is_last) };
+            !self.is_from_upstream || unsafe { has_read_response(request.0, is_last) };
         let whole = if self.is_within_limit.get() {
             Ending::Whole
         } else {
@@ -384,9 +385,7 @@ impl Body {
             None if is_last && is_all_read => whole,
             _ if is_last => Ending::CutShort,
             // SAFETY: the request is live.
-            _ if !is_all_read && unsafe { private::has_ended_upstream(request.0) } => {
-                Ending::CutShort
-            }
+            _ if !is_all_read && unsafe { has_ended_upstream(request.0) } => Ending::CutShort,
             _ => return,
         };
         self.has_ended.set(true);

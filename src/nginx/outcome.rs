@@ -1,6 +1,9 @@
 //! What the application made of a request, whatever nginx then does with its answer.
 
-use super::{Request, c, private};
+use super::private::upstream::{
+    is_between_upstreams, live_upstream, note_final_status, status_of_try,
+};
+use super::{Request, c};
 use limit_id_policy::settle::{status_of_grpc, status_of_upstreams};
 use ngx::ffi::ngx_http_upstream_state_t;
 use std::num::NonZero;
@@ -24,7 +27,7 @@ pub enum Contact {
 
 impl Contact {
     pub(super) fn of(state: &ngx_http_upstream_state_t) -> Self {
-        match private::status_of_try(state) {
+        match status_of_try(state) {
             Some(status) => Self::Answered(status),
             None if state.bytes_sent > 0 => Self::Unanswered,
             None => Self::Unreached,
@@ -69,7 +72,7 @@ impl Request<'_> {
     /// Each upstream's tries.
     fn upstreams(&self) -> impl DoubleEndedIterator<Item = &[ngx_http_upstream_state_t]> + Clone {
         self.tries()
-            .split(private::is_between_upstreams)
+            .split(is_between_upstreams)
             .filter(|tries| !tries.is_empty())
     }
 
@@ -95,7 +98,7 @@ impl Request<'_> {
     /// The last try that took the request to an upstream.
     pub fn last_contact(self) -> Contact {
         // SAFETY: the request is live.
-        unsafe { private::note_final_status(self.0) };
+        unsafe { note_final_status(self.0) };
         let contacts = self.own_upstreams().flatten().map(Contact::of);
         contacts
             .filter(|&contact| contact != Contact::Unreached)
@@ -122,8 +125,8 @@ impl Request<'_> {
     pub(super) fn outcome(self) -> Outcome {
         // SAFETY: the request is live.
         let is_live = unsafe {
-            private::note_final_status(self.0);
-            private::live_upstream(self.0).is_some()
+            note_final_status(self.0);
+            live_upstream(self.0).is_some()
         };
         let is_cached = self.is_cached();
         let mut upstreams = self.upstreams();
@@ -134,7 +137,7 @@ impl Request<'_> {
         let denial = self
             .denial()
             .filter(|_| self.is_error_page() && upstreams.clone().next().is_none());
-        let statuses = upstreams.map(|tries| tries.last().and_then(private::status_of_try));
+        let statuses = upstreams.map(|tries| tries.last().and_then(status_of_try));
         let status =
             status_of_upstreams(statuses.filter(|&status| !is_cached || status != Some(304)));
         let mut status = status.or(denial).unwrap_or(self.status());

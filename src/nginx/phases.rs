@@ -1,8 +1,9 @@
 //! The features' handlers in nginx's request phases.
 
 use super::module::LocConf;
-use super::park::{Until, park};
-use super::{Conf, DECLINED, DONE, OutOfMemory, Request, guarded, observer, rewrite};
+use super::private::park::{Until, park};
+use super::private::rewrite;
+use super::{Conf, DECLINED, DONE, OutOfMemory, Request, guarded, observer};
 use ngx::ffi::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,6 +1,7 @@
 //! This process: its start and end, its id, and the others that it may wait for.
 
-use super::{Cycle, Level, OK, ProcessEvent, every, guarded, log, private, with_cycle};
+use super::private::cache_manager::add_manager;
+use super::{Cycle, Level, OK, ProcessEvent, every, guarded, log, with_cycle};
 use limit_id_limiter::lock::{Peers, Process};
 use ngx::ffi::*;
 
@@ -71,7 +72,7 @@ pub(super) unsafe extern "C" fn init_module(raw: *mut ngx_cycle_t) -> ngx_int_t 
         };
 
         cycle.announce(ProcessEvent::MasterStart);
-        if cycle.common().needs_upkeep && private::add_manager(raw, Some(manage)).is_none() {
+        if cycle.common().needs_upkeep && add_manager(raw, Some(manage)).is_none() {
             cycle.log(
                 Level::Alert,
                 format_args!("limit_id: no memory to start the cache manager"),

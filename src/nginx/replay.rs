@@ -1,7 +1,8 @@
 //! From nginx's response to a record's, and back.
 
 use super::filters::send;
-use super::{OK, OutOfMemory, Request, Step, bytes, c, elements, private, string};
+use super::private::upstream::header_copier;
+use super::{OK, OutOfMemory, Request, Step, bytes, c, elements, string};
 use limit_id_identity::record::{Field, Response};
 use ngx::ffi::*;
 
@@ -87,7 +88,7 @@ impl<'r> Request<'r> {
             copy_handler: Some(add),
             conf,
             ..
-        }) = private::header_copier(self.raw(), name)
+        }) = header_copier(self.raw(), name)
         else {
             return Ok(false);
         };

@@ -87,12 +87,6 @@ impl<'r> Request<'r> {
         }
     }
 
-    /// Keeps `error_page` from replacing the error that is about to be returned.
-    pub fn forgo_error_page(self) {
-        // SAFETY: the request is live.
-        unsafe { c::request_set_error_page(self.0, true) }
-    }
-
     /// Sets a mark that an internal redirect wipes.
     pub fn mark(self) {
         // SAFETY: this is the module's own context slot, and a mark is never dereferenced.

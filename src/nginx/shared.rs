@@ -1,7 +1,7 @@
 //! Shared memory zones, as slices of atomic words.
 
 use super::cycle::Common;
-use super::private::{take_all_pages, words};
+use super::private::slab::{take_all_pages, words};
 use super::{Conf, Cycle, ERROR, OK, bytes, elements, guarded, module};
 use limit_id_limiter::lock::Word;
 use limit_id_policy::config::{Error, Host};

@@ -222,7 +222,7 @@ unsafe fn fill<'r>(
 impl<'r> Request<'r> {
     /// A request has one slot for each indexed variable of its configuration.
     #[inline]
-    fn has_slot_for(self, variable: Variable) -> bool {
+    pub(super) fn has_slot_for(self, variable: Variable) -> bool {
         variable.0 < self.cycle().common().variable_count.get()
     }
 
@@ -238,38 +238,6 @@ impl<'r> Request<'r> {
                 self.0, variable.0,
             )))
         }
-    }
-
-    /// The same, but nothing keeps what reading it finds.
-    pub fn peek(self, variable: Variable) -> &'r [u8] {
-        // A context that was made meanwhile would be lost with the copy.
-        if !self.has_slot_for(variable) || self.common_ctx_or_new().is_err() {
-            return &[];
-        }
-        // SAFETY: as for `variable`.
-        unsafe { bytes(c::variable_peek(self.0, variable.0)) }
-    }
-
-    /// Has nginx work those with such a name out again, as what they show has changed.
-    pub(super) fn forget_variables(self, is_outdated: impl Fn(&[u8]) -> bool) {
-        // SAFETY: a request has a slot for each indexed variable. Zeros are a value that has not
-        // been read.
-        unsafe {
-            let core = self.cycle().common().core;
-            let variables = (*core).variables.as_slice::<ngx_http_variable_t>();
-            for (index, variable) in variables.iter().enumerate() {
-                if is_outdated(bytes(variable.name)) {
-                    self.raw().variables.add(index).write(std::mem::zeroed());
-                }
-            }
-        }
-    }
-
-    /// Whether anything has read or set the variable yet.
-    pub fn has_touched(self, variable: Variable) -> bool {
-        // SAFETY: it has a slot.
-        self.has_slot_for(variable)
-            && unsafe { c::variable_is_set(self.raw().variables.add(variable.0)) }
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 //! The one way to hold a request up in a phase, for a delay, a store or its body.
 
-use super::{DONE, ERROR, OK, OutOfMemory, Request, Step, c, private};
+use super::connection::is_cancelled_stream;
+use crate::nginx::{DONE, ERROR, OK, OutOfMemory, Request, Step, c};
 use ngx::ffi::*;
 use std::cell::Cell;
 use std::ptr::null_mut;
@@ -72,7 +73,7 @@ impl Waker {
 
 /// # Safety
 /// For a phase handler, with its request. The request may be gone when this returns.
-pub(super) unsafe fn park(r: *mut ngx_http_request_t, until: Until) -> ngx_int_t {
+pub unsafe fn park(r: *mut ngx_http_request_t, until: Until) -> ngx_int_t {
     // SAFETY: the request is live and in a phase handler, and nothing uses it after it is
     // finalized.
     unsafe {
@@ -137,7 +138,7 @@ unsafe extern "C" fn on_write_event(r: *mut ngx_http_request_t) {
     // fires. Nothing here can panic.
     unsafe {
         let (read, write) = ((*(*r).connection).read, (*(*r).connection).write);
-        if private::is_cancelled_stream(r) {
+        if is_cancelled_stream(r) {
             c::connection_set_error((*r).connection, true);
             return ngx_http_finalize_request(r, CLIENT_CLOSED_REQUEST);
         }

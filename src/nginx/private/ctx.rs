@@ -2,11 +2,11 @@
 //! module's context in nginx, survives internal redirects.
 
 use super::amend::Replaced;
-use super::body::BodyCap;
 use super::exchange::Exchange;
-use super::observer::Observers;
 use super::rewrite::Returned;
-use super::{Features, OutOfMemory, Pool, Registered, Request};
+use crate::nginx::body::BodyCap;
+use crate::nginx::observer::Observers;
+use crate::nginx::{Features, OutOfMemory, Pool, Registered, Request};
 use ngx::ffi::ngx_http_variable_value_t;
 use once_cell::unsync::OnceCell;
 use std::cell::Cell;
@@ -42,7 +42,7 @@ const _: () = assert!(
 
 /// What belongs to no feature.
 #[derive(Default)]
-pub(super) struct CommonCtx<'r> {
+pub(in crate::nginx) struct CommonCtx<'r> {
     /// What the slot held before.
     brief: Cell<Slot>,
     pub observers: Observers<'r>,
@@ -62,7 +62,9 @@ struct Ctx<'r, C> {
     features: C,
 }
 
-pub(super) fn new<A: Features>(pool: Pool<'_>) -> Result<*const CommonCtx<'_>, OutOfMemory> {
+pub(in crate::nginx) fn new<A: Features>(
+    pool: Pool<'_>,
+) -> Result<*const CommonCtx<'_>, OutOfMemory> {
     Ok(std::ptr::from_ref(pool.put_default::<Ctx<'_, A::Ctxs<'_>>>()?).cast())
 }
 
@@ -139,13 +141,13 @@ impl<'r> Request<'r> {
     }
 
     #[inline]
-    pub(super) fn common_ctx(self) -> Option<&'r CommonCtx<'r>> {
+    pub(in crate::nginx) fn common_ctx(self) -> Option<&'r CommonCtx<'r>> {
         // SAFETY: `new` made it, in the pool that subrequests share.
         self.raw_ctx().map(|ctx| unsafe { &*ctx.cast() })
     }
 
     #[inline]
-    pub(super) fn common_ctx_or_new(self) -> Result<&'r CommonCtx<'r>, OutOfMemory> {
+    pub(in crate::nginx) fn common_ctx_or_new(self) -> Result<&'r CommonCtx<'r>, OutOfMemory> {
         // SAFETY: as for `common_ctx`.
         self.raw_ctx_or_new().map(|ctx| unsafe { &*ctx.cast() })
     }

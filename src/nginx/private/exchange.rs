@@ -5,8 +5,9 @@ mod interim;
 mod relay;
 mod waiting;
 
-use super::filters::{WatchedBody, next_body, next_header, push};
-use super::{Contact, ERROR, OutOfMemory, Request, c, guarded, private};
+use super::upstream::note_final_status;
+use crate::nginx::filters::{WatchedBody, next_body, next_header, push};
+use crate::nginx::{Contact, ERROR, OutOfMemory, Request, c, guarded};
 use ngx::ffi::*;
 use relay::Relay;
 use std::cell::Cell;
@@ -112,7 +113,7 @@ impl Exchange {
     pub fn enter_location(&self, request: Request<'_>) {
         // SAFETY: the request is live.
         unsafe {
-            private::note_final_status(request.0);
+            note_final_status(request.0);
             self.guard(request.0);
         }
         if !request.is_post_or_patch() && self.tries_as_sent.get().is_none() {
@@ -131,7 +132,7 @@ impl Exchange {
     /// What became of each try, in order. `None` if the request was not meant for an upstream.
     pub fn contacts(&self, request: Request<'_>) -> Option<Vec<Contact>> {
         // SAFETY: the request is live.
-        unsafe { private::note_final_status(request.0) };
+        unsafe { note_final_status(request.0) };
         if !request.has_had_upstream() {
             return None;
         }
@@ -156,7 +157,7 @@ impl Exchange {
 /// # Safety
 /// The request must be live during `'r`.
 #[inline]
-pub(super) unsafe fn exchange_of<'r>(r: *mut ngx_http_request_t) -> Option<&'r Exchange> {
+pub(in crate::nginx) unsafe fn exchange_of<'r>(r: *mut ngx_http_request_t) -> Option<&'r Exchange> {
     if !WatchedBody::any() {
         return None;
     }
@@ -191,7 +192,7 @@ unsafe extern "C" fn handle_content(r: *mut ngx_http_request_t) -> ngx_int_t {
 
 /// # Safety
 /// For the header filter, in place of the next one.
-pub(super) unsafe fn pass_header(r: *mut ngx_http_request_t) -> ngx_int_t {
+pub(in crate::nginx) unsafe fn pass_header(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: the request is live, and it is the next filter's turn.
     unsafe {
         match exchange_of(r) {
@@ -203,7 +204,7 @@ pub(super) unsafe fn pass_header(r: *mut ngx_http_request_t) -> ngx_int_t {
 
 /// # Safety
 /// For the header filter, with a subrequest.
-pub(super) unsafe fn pass_subrequests_header(r: *mut ngx_http_request_t) -> ngx_int_t {
+pub(in crate::nginx) unsafe fn pass_subrequests_header(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: the subrequest is live. A main request outlives its subrequests.
     unsafe {
         if let Some(exchange) = exchange_of((*r).main) {
@@ -215,7 +216,10 @@ pub(super) unsafe fn pass_subrequests_header(r: *mut ngx_http_request_t) -> ngx_
 
 /// # Safety
 /// For the body filter, in place of the next one.
-pub(super) unsafe fn pass_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
+pub(in crate::nginx) unsafe fn pass_body(
+    r: *mut ngx_http_request_t,
+    chain: *mut ngx_chain_t,
+) -> ngx_int_t {
     // SAFETY: the request is live, and it is the next filter's turn with this chain.
     unsafe {
         match exchange_of(r) {
@@ -227,7 +231,7 @@ pub(super) unsafe fn pass_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain
 
 /// # Safety
 /// As for [`pass_body`], with a part of which nothing is left.
-pub(super) unsafe fn pass_nothing(r: *mut ngx_http_request_t) -> ngx_int_t {
+pub(in crate::nginx) unsafe fn pass_nothing(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: the request is live, and it is the next filter's turn.
     unsafe {
         match exchange_of(r) {

@@ -8,9 +8,12 @@
 
 use super::waiting::Waiting;
 use super::{Exchange, displace, exchange_of};
-use crate::nginx::filters::{next_body, next_header, prepare_for_any_filter, push};
+use crate::nginx::body::in_memory;
+use crate::nginx::filters::{next_body, next_header, push};
 use crate::nginx::observer::Body;
-use crate::nginx::private::{self, SPARE_BUFFERED_BIT as BUFFERED, live_upstream};
+use crate::nginx::private::connection::feign_ready_client;
+use crate::nginx::private::output::{SPARE_BUFFERED_BIT as BUFFERED, prepare_for_any_filter};
+use crate::nginx::private::upstream::live_upstream;
 use crate::nginx::{AGAIN, ERROR, OK, OutOfMemory, Request, c, guarded};
 use ngx::ffi::*;
 use std::cell::Cell;
@@ -205,9 +208,9 @@ impl Exchange {
                 return ERROR;
             }
             if awaited(r).is_some_and(|body| !body.is_within_limit.get()) {
-                private::skip_temporary_file(r);
+                skip_temporary_file(r);
             }
-            private::feign_ready_client(r);
+            feign_ready_client(r);
         }
         OK
     }
@@ -230,4 +233,30 @@ unsafe extern "C" fn on_write_event(r: *mut ngx_http_request_t) {
             theirs(r);
         }
     });
+}
+
+/// What a slow client left in the temporary file may be a gigabyte, which nginx would read back in
+/// one go.
+///
+/// # Safety
+/// The request must be live.
+unsafe fn skip_temporary_file(r: *mut ngx_http_request_t) {
+    // SAFETY: no thread is reading into the buffers. nginx refuses an empty buffer, so each keeps a
+    // byte.
+    unsafe {
+        let Some(pipe) = live_upstream(r).and_then(|upstream| upstream.pipe.as_ref()) else {
+            return;
+        };
+        if c::request_aio(r) {
+            return;
+        }
+        for mut link in [pipe.busy, pipe.out] {
+            while let Some(&ngx_chain_t { buf, next }) = link.as_ref() {
+                if in_memory(&*buf).is_none() {
+                    (*buf).file_pos = (*buf).file_pos.max((*buf).file_last - 1);
+                }
+                link = next;
+            }
+        }
+    }
 }

@@ -6,7 +6,9 @@
 //! Every unsafe function here needs the live request that the exchange belongs to.
 
 use super::{Exchange, displace, exchange_of, put_back};
-use crate::nginx::{OK, Request, at_end_of_turn, c, guarded, private};
+use crate::nginx::private::connection::{feign_ready_client, has_client_left, has_queued_frames};
+use crate::nginx::private::upstream::live_upstream;
+use crate::nginx::{OK, Request, at_end_of_turn, c, guarded};
 use ngx::ffi::*;
 use std::cell::{Cell, RefCell};
 use std::ptr::null_mut;
@@ -45,7 +47,7 @@ impl Client {
     pub unsafe fn watch_upstream(&self, r: *mut ngx_http_request_t) {
         // SAFETY: the request is live.
         unsafe {
-            if private::live_upstream(r).is_some() {
+            if live_upstream(r).is_some() {
                 let slot = &mut (*(*r).upstream).finalize_request;
                 displace(slot, finalize_upstream, &self.finalize_upstream);
             }
@@ -129,7 +131,7 @@ unsafe extern "C" fn on_event(event: *mut ngx_event_t) {
         };
         let write = (*connection).write;
         if exchange.request.get() == r && exchange.is_awaited(r) {
-            let has_left = private::has_client_left(r);
+            let has_left = has_client_left(r);
             // What is left of `close` is the end of `worker_shutdown_timeout`.
             if !c::connection_close(connection) {
                 if has_left {
@@ -176,8 +178,8 @@ unsafe extern "C" fn send_chain(
             }
             exchange.client.has_left.set(true);
         }
-        private::feign_ready_client(r);
-        if private::has_queued_frames(connection) {
+        feign_ready_client(r);
+        if has_queued_frames(connection) {
             return chain;
         }
         c::connection_set_buffered(

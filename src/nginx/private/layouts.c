@@ -1,5 +1,5 @@
 /*
- * Structures that no header of nginx declares, as src/nginx/private.rs reads
+ * Structures that no header of nginx declares, as this folder reads
  * them. This is compiled but never linked. A package of headers alone has no
  * such files, and then nothing is checked.
  */

@@ -1,14 +1,14 @@
 //! Changing a request on its way to the upstream.
 
-use super::body::{buffers, in_memory, size_of_buffer};
-use super::{OutOfMemory, Request, bytes, c, elements, string};
+use crate::nginx::body::{buffers, in_memory, size_of_buffer};
+use crate::nginx::{OutOfMemory, Request, bytes, c, elements, string};
 use ngx::ffi::*;
 use std::ffi::CStr;
 use std::ops::Range;
 use std::ptr::null_mut;
 
 /// What the client sent in a header.
-pub(super) struct Replaced<'r> {
+pub struct Replaced<'r> {
     header: *mut ngx_table_elt_t,
     sent: ngx_str_t,
     replacement: ngx_str_t,
@@ -41,7 +41,7 @@ impl<'r> Request<'r> {
     /// Or else what the client sent. nginx's cache picks a variant by them both before and after
     /// the head.
     #[inline]
-    pub(super) fn show_replacements(self, is_shown: bool) {
+    pub(in crate::nginx) fn show_replacements(self, is_shown: bool) {
         let latest = self.common_ctx().and_then(|ctx| ctx.replaced_headers.get());
         for replaced in std::iter::successors(latest, |replaced| replaced.earlier) {
             // SAFETY: the header is in the request's pool.

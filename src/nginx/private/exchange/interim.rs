@@ -4,7 +4,8 @@
 //! Every unsafe function here needs a live request.
 
 use super::{displace, exchange_of};
-use crate::nginx::{ERROR, OK, bytes, c, private};
+use crate::nginx::private::upstream::live_upstream;
+use crate::nginx::{ERROR, OK, bytes, c};
 use ngx::ffi::*;
 use std::cell::Cell;
 
@@ -20,7 +21,7 @@ impl Interim {
     pub unsafe fn skip_interim_heads(&self, r: *mut ngx_http_request_t) {
         // SAFETY: the request is live, and its upstream has read nothing yet.
         unsafe {
-            let is_http = private::live_upstream(r)
+            let is_http = live_upstream(r)
                 .is_some_and(|upstream| bytes(upstream.schema).starts_with(b"http"));
             if is_http && c::top_early_hints_filter().is_null() {
                 displace(&mut (*(*r).upstream).reinit_request, reinit, &self.reinit);
@@ -67,9 +68,35 @@ unsafe extern "C" fn read_head(r: *mut ngx_http_request_t) -> ngx_int_t {
             if result != OK || !matches!((*(*r).upstream).headers_in.status_n, 100 | 102..200) {
                 return result;
             }
-            if !private::expect_another_head(r, Some(reinit)) {
+            if !expect_another_head(r, Some(reinit)) {
                 return ERROR;
             }
         }
+    }
+}
+
+/// Makes an HTTP upstream that has just read an interim head, such as a 103, ready for the next
+/// head.
+///
+/// # Safety
+/// The request must be live, with such an upstream. `reinit` is or calls that upstream's own
+/// function.
+unsafe fn expect_another_head(r: *mut ngx_http_request_t, reinit: ngx_http_handler_pt) -> bool {
+    // SAFETY: the request is live, and has an upstream. This is what nginx does before it tries
+    // another server.
+    unsafe {
+        let upstream = (*r).upstream;
+        let head = &raw mut (*upstream).headers_in;
+        head.write_bytes(0, 1);
+        c::upstream_set_keepalive(upstream, false);
+        (*head).content_length_n = -1;
+        (*head).last_modified_time = -1;
+        if let Some(state) = (*upstream).state.as_mut() {
+            state.status = 0;
+        }
+        let init = |list| ngx_list_init(list, (*r).pool, 8, size_of::<ngx_table_elt_t>()) == OK;
+        init(&raw mut (*head).headers)
+            && init(&raw mut (*head).trailers)
+            && reinit.is_some_and(|reinit| reinit(r) == OK)
     }
 }

@@ -4,13 +4,18 @@
 //! here, or with a response that it sends itself, which the filters hand over. Either is kept until
 //! the features have let it pass.
 
-use super::body::{buffers, in_memory};
-use super::filters::{self, WatchedBody};
-use super::phases::{guarded_handler, run_all};
-use super::{Conf, DECLINED, DONE, ERROR, OK, Phase, Request, guarded, private};
+use crate::nginx::body::{buffers, in_memory};
+use crate::nginx::filters::{self, WatchedBody};
+use crate::nginx::phases::{guarded_handler, run_all};
+use crate::nginx::{Conf, DECLINED, DONE, ERROR, OK, Phase, Request, c, guarded};
 use ngx::ffi::*;
 
 use std::ptr::null_mut;
+
+unsafe extern "C" {
+    // Every nginx with HTTP has it.
+    static mut ngx_http_copy_filter_module: ngx_module_t;
+}
 
 static mut REWRITE_HANDLER: ngx_http_handler_pt = None;
 /// The request that the rewrite module is working on, if its answer is to be caught.
@@ -20,7 +25,7 @@ static mut SENT: Option<*const [u8]> = None;
 
 /// What the rewrite module made of a request.
 #[derive(Clone, Copy)]
-pub(super) enum Returned<'r> {
+pub enum Returned<'r> {
     Status(ngx_int_t),
     /// Its head is in the request.
     Body(&'r [u8]),
@@ -28,7 +33,7 @@ pub(super) enum Returned<'r> {
 
 /// # Safety
 /// Only during postconfiguration.
-pub(super) unsafe fn wrap(conf: &Conf<'_>) {
+pub unsafe fn wrap(conf: &Conf<'_>) {
     // SAFETY: modules may now change the phases' arrays of handlers, and none of them is running.
     unsafe {
         let phase =
@@ -73,7 +78,7 @@ unsafe extern "C" fn rewrite(r: *mut ngx_http_request_t) -> ngx_int_t {
         match (result, (&raw mut SENT).replace(None)) {
             (DECLINED | ERROR, _) => result,
             (_, Some(body)) => {
-                private::reset_copy_filter(r);
+                reset_copy_filter(r);
                 conclude(r, Returned::Body(&*body))
             }
             (_, None) => conclude(r, Returned::Status(result)),
@@ -109,14 +114,14 @@ unsafe fn conclude<'r>(r: *mut ngx_http_request_t, returned: Returned<'r>) -> ng
 /// # Safety
 /// Only on nginx's thread.
 #[inline]
-pub(super) unsafe fn is_rewriting(r: *mut ngx_http_request_t) -> bool {
+pub unsafe fn is_rewriting(r: *mut ngx_http_request_t) -> bool {
     // SAFETY: no other thread writes it.
     unsafe { REWRITING == r }
 }
 
 /// # Safety
 /// For the body filter, with the request that [`is_rewriting`].
-pub(super) unsafe fn keep_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
+pub unsafe fn keep_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
     // SAFETY: the request and the chain are live. The copy filter may reuse a buffer once it is
     // marked as sent.
     guarded(ERROR, || unsafe {
@@ -131,4 +136,54 @@ pub(super) unsafe fn keep_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain
         SENT = Some(kept);
         OK
     })
+}
+
+/// Has the copy filter take the next body for the request's first, and ask anew what later filters
+/// need.
+///
+/// # Safety
+/// The request must be live, and all that the filter has passed on must be marked as sent.
+unsafe fn reset_copy_filter(r: *mut ngx_http_request_t) {
+    // SAFETY: the request is live. A request has a place for each module's context.
+    unsafe { *(*r).ctx.add(ngx_http_copy_filter_module.ctx_index) = null_mut() }
+}
+
+impl Conf<'_> {
+    /// What the rewrite module's directives compile to in the block that is being merged.
+    fn rewrite_script(&self) -> Option<&ngx_array_t> {
+        let conf = self.location_of(c"ngx_http_rewrite_module")?;
+        // SAFETY: that module's configuration starts with its script, which is null or an array of
+        // bytes.
+        unsafe { (*conf.cast::<*const ngx_array_t>()).as_ref() }
+    }
+
+    /// Whether the rewrite module may answer in this block, by `return` or by a `rewrite` that
+    /// redirects.
+    pub fn may_return(&self) -> bool {
+        // SAFETY: it only gives the address of a function, or null.
+        let end_of_rewrite = unsafe { c::end_of_rewrite() };
+        self.has_return()
+            || end_of_rewrite.is_some_and(|function| self.has_instruction(function as *const ()))
+    }
+
+    /// Whether the block has a `return`, also one inside an `if`.
+    pub fn has_return(&self) -> bool {
+        self.has_instruction(ngx_http_script_return_code as *const ())
+    }
+
+    fn has_instruction(&self, function: *const ()) -> bool {
+        let Some(script) = self.rewrite_script() else {
+            return false;
+        };
+        // SAFETY: each instruction is aligned, and starts with its function. Instructions have
+        // padding, which is why libc does the comparing.
+        let is_at = |offset| unsafe {
+            libc::memcmp(
+                script.elts.byte_add(offset),
+                (&raw const function).cast(),
+                size_of::<usize>(),
+            ) == 0
+        };
+        (0..script.nelts / size_of::<usize>()).any(|word| is_at(word * size_of::<usize>()))
+    }
 }
