@@ -113,7 +113,7 @@ impl Application {
 fn order(owner: usize, more: &str) -> String {
     format!(
         "POST /orders HTTP/1.1\r\nHost: bench\r\nUser-Agent: curl/8\r\nAccept: */*\r\nAuthorization: Bearer {owner:040}\r\n\
-         Content-Type: application/json\r\nContent-Length: 18\r\n{more}\r\n{{\"title\":\"a keyval\"}}"
+         Content-Type: application/json\r\nContent-Length: 18\r\n{more}\r\n{{\"title\":\"a book\"}}"
     )
 }
 
