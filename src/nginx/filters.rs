@@ -18,11 +18,22 @@ pub enum Filtered<'r> {
     HeadersOnly,
 }
 
-static mut NEXT_HEADER: ngx_http_output_header_filter_pt = None;
+type HeaderFilter = unsafe extern "C" fn(*mut ngx_http_request_t) -> ngx_int_t;
+type BodyFilter = unsafe extern "C" fn(*mut ngx_http_request_t, *mut ngx_chain_t) -> ngx_int_t;
+
+static mut NEXT_HEADER: HeaderFilter = no_header_filter;
 static mut NEXT_EARLY_HINTS: ngx_http_output_header_filter_pt = None;
-static mut NEXT_BODY: ngx_http_output_body_filter_pt = None;
+static mut NEXT_BODY: BodyFilter = no_body_filter;
 static mut NEXT_REQUEST_BODY: ngx_http_request_body_filter_pt = None;
 static WATCHED_BODIES: AtomicUsize = AtomicUsize::new(0);
+
+extern "C" fn no_header_filter(_: *mut ngx_http_request_t) -> ngx_int_t {
+    ERROR
+}
+
+extern "C" fn no_body_filter(_: *mut ngx_http_request_t, _: *mut ngx_chain_t) -> ngx_int_t {
+    ERROR
+}
 
 /// While there is none of these, the body filter need not look at any request.
 pub(super) struct WatchedBody(());
@@ -51,9 +62,9 @@ impl Drop for WatchedBody {
 pub(super) unsafe fn install() {
     // SAFETY: no filter runs while nginx's thread reads a configuration.
     unsafe {
-        NEXT_HEADER = ngx_http_top_header_filter;
+        NEXT_HEADER = ngx_http_top_header_filter.unwrap_or(no_header_filter);
         ngx_http_top_header_filter = Some(filter_header);
-        NEXT_BODY = ngx_http_top_body_filter;
+        NEXT_BODY = ngx_http_top_body_filter.unwrap_or(no_body_filter);
         ngx_http_top_body_filter = Some(filter_body);
         NEXT_REQUEST_BODY = ngx_http_top_request_body_filter;
         ngx_http_top_request_body_filter = Some(filter_request_body);
@@ -66,13 +77,13 @@ pub(super) unsafe fn install() {
 #[inline]
 pub(super) unsafe fn next_header(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: it is the next filter's turn with this request.
-    unsafe { NEXT_HEADER.map_or(ERROR, |next| next(r)) }
+    unsafe { NEXT_HEADER(r) }
 }
 
 #[inline]
 pub(super) unsafe fn next_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
     // SAFETY: it is the next filter's turn with this request.
-    unsafe { NEXT_BODY.map_or(ERROR, |next| next(r, chain)) }
+    unsafe { NEXT_BODY(r, chain) }
 }
 
 pub(super) unsafe extern "C" fn filter_header(r: *mut ngx_http_request_t) -> ngx_int_t {

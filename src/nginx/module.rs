@@ -9,13 +9,12 @@ use ngx::ffi::*;
 use std::ffi::{c_char, c_void};
 use std::mem::take;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const CONF_OK: *mut c_char = null_mut();
 const CONF_ERROR: *mut c_char = std::ptr::without_provenance_mut(usize::MAX);
 
 /// nginx keeps a module's index the same over reloads.
-static INDEX: AtomicUsize = AtomicUsize::new(0);
+static mut INDEX: usize = 0;
 
 /// What nginx looks for in a dynamic module. nginx's own build writes these itself.
 #[cfg(feature = "export-modules")]
@@ -104,14 +103,17 @@ pub const fn add_commands<F: Registered>(commands: &mut [ngx_command_t]) {
     }
 }
 
+/// # Safety
+/// Only on nginx's thread.
 #[inline]
-pub(super) fn index() -> usize {
-    INDEX.load(Relaxed)
+pub(super) unsafe fn index() -> usize {
+    // SAFETY: no other thread writes it.
+    unsafe { INDEX }
 }
 
 /// Tells the module's shared memory from that of others.
 pub(super) fn tag() -> *mut c_void {
-    INDEX.as_ptr().cast()
+    (&raw mut INDEX).cast()
 }
 
 unsafe extern "C" fn create_main<A: Features>(cf: *mut ngx_conf_t) -> *mut c_void {
@@ -119,7 +121,7 @@ unsafe extern "C" fn create_main<A: Features>(cf: *mut ngx_conf_t) -> *mut c_voi
         // SAFETY: nginx calls this, and has given the module its index.
         unsafe {
             super::note_thread();
-            INDEX.store(A::ctx_index(), Relaxed);
+            INDEX = A::ctx_index();
         }
         // SAFETY: only the cycle and its pool are used, which are there from the start.
         let (conf, cycle) = unsafe { (Conf::from_raw(cf), (*cf).cycle) };

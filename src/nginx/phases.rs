@@ -178,7 +178,7 @@ pub(super) unsafe fn guarded_handler(
 
 /// # Safety
 /// As for [`guarded_handler`].
-#[inline]
+#[cold]
 pub(super) unsafe fn take(r: *mut ngx_http_request_t, step: Step) -> ngx_int_t {
     // SAFETY: the request is live and in a phase handler, and nothing uses it afterwards.
     unsafe {
