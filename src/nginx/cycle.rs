@@ -1,7 +1,7 @@
 //! A configuration that has been read, which nginx calls a cycle.
 
-use super::ctx::CommonCtx;
 use super::phases::Handlers;
+use super::private::ctx::CommonCtx;
 use super::{
     Features, Hooks, Level, OutOfMemory, Pool, ProcessEvent, Registered, guarded, log, module,
 };
@@ -28,8 +28,7 @@ pub(super) struct Common {
     pub ctx_variable: usize,
     /// Every variable that a feature has been given is below this.
     pub variable_count: Cell<usize>,
-    /// `$binary_remote_addr`, once a feature has been given it.
-    pub address_variable: Cell<usize>,
+
     pub scripts: RefCell<Vec<*mut ngx_http_complex_value_t>>,
     pub handlers: Handlers,
     pub needs_upkeep: bool,
@@ -41,10 +40,10 @@ impl Common {
             cycle,
             core: std::ptr::null(),
             hooks: A::HOOKS,
-            new_ctx: super::ctx::new::<A>,
+            new_ctx: super::private::ctx::new::<A>,
             ctx_variable: 0,
             variable_count: Cell::new(0),
-            address_variable: Cell::new(usize::MAX),
+
             scripts: RefCell::default(),
             handlers: Handlers::default(),
             needs_upkeep: false,
@@ -58,6 +57,7 @@ pub struct Cycle<'c>(*const Common, PhantomData<&'c Common>);
 
 /// For code that the event loop calls back. `None` without an `http` block.
 pub fn with_cycle<R>(work: impl FnOnce(Cycle<'_>) -> R) -> Option<R> {
+    super::assert_thread();
     // SAFETY: it is the running cycle, which nginx replaces only between calls to modules.
     unsafe { Cycle::of(ngx_cycle) }.map(work)
 }
@@ -76,11 +76,8 @@ impl<'c> Cycle<'c> {
         // SAFETY: the `http` block's context is null or holds what `create_main` made.
         unsafe {
             let modules = std::ptr::NonNull::new((*cycle).conf_ctx)?;
-            let http = modules
-                .add(ngx_http_module.index)
-                .read()
-                .cast::<ngx_http_conf_ctx_t>()
-                .as_ref()?;
+            let http = modules.add(ngx_http_module.index).read();
+            let http = http.cast::<ngx_http_conf_ctx_t>().as_ref()?;
             Some(Self::from_raw(
                 (*http.main_conf.add(module::index())).cast(),
             ))
@@ -108,18 +105,16 @@ impl<'c> Cycle<'c> {
     /// The figures of every feature.
     pub fn report(self) -> Report {
         let mut report = Report::default();
-        self.common()
-            .hooks
-            .iter()
-            .for_each(|hooks| (hooks.report)(self, &mut report));
+        for hooks in self.common().hooks {
+            (hooks.report)(self, &mut report);
+        }
         report
     }
 
     /// One feature's panic does not keep the event from the others.
     pub(super) fn announce(self, event: ProcessEvent) {
-        let (hooks, tell) = (self.common().hooks.iter(), |hooks: &Hooks| {
-            guarded((), || (hooks.on_process)(self, event))
-        });
+        let hooks = self.common().hooks.iter();
+        let tell = |hooks: &Hooks| guarded((), || (hooks.on_process)(self, event));
         if event == ProcessEvent::WorkerStop {
             hooks.rev().for_each(tell)
         } else {

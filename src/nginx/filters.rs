@@ -1,12 +1,12 @@
 //! The module's place in the chains that responses and request bodies pass through.
 
 use super::body::{buffers, size_of_buffer};
-use super::rewrite::{is_rewriting, keep_body};
-use super::{
-    ERROR, Global, OK, OutOfMemory, Request, Step, c, exchange, guarded, observer, private,
-};
+use super::private::exchange;
+use super::private::output::{has_unsent_output, replace_built_in_page};
+use super::private::rewrite::{is_rewriting, keep_body};
+use super::{ERROR, OK, OutOfMemory, Request, Step, c, guarded, observer};
 use ngx::ffi::*;
-use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// What goes out after a response's headers.
 #[derive(Clone, Copy)]
@@ -18,13 +18,14 @@ pub enum Filtered<'r> {
     HeadersOnly,
 }
 
+type HeaderFilter = unsafe extern "C" fn(*mut ngx_http_request_t) -> ngx_int_t;
 type BodyFilter = unsafe extern "C" fn(*mut ngx_http_request_t, *mut ngx_chain_t) -> ngx_int_t;
 
-static NEXT_HEADER: Global<private::Handler> = Global(Cell::new(no_header_filter));
-static NEXT_EARLY_HINTS: Global<ngx_http_output_header_filter_pt> = Global(Cell::new(None));
-static NEXT_BODY: Global<BodyFilter> = Global(Cell::new(no_body_filter));
-static NEXT_REQUEST_BODY: Global<ngx_http_request_body_filter_pt> = Global(Cell::new(None));
-static WATCHED_BODIES: Global<usize> = Global(Cell::new(0));
+static mut NEXT_HEADER: HeaderFilter = no_header_filter;
+static mut NEXT_EARLY_HINTS: ngx_http_output_header_filter_pt = None;
+static mut NEXT_BODY: BodyFilter = no_body_filter;
+static mut NEXT_REQUEST_BODY: ngx_http_request_body_filter_pt = None;
+static WATCHED_BODIES: AtomicUsize = AtomicUsize::new(0);
 
 extern "C" fn no_header_filter(_: *mut ngx_http_request_t) -> ngx_int_t {
     ERROR
@@ -39,19 +40,19 @@ pub(super) struct WatchedBody(());
 
 impl WatchedBody {
     pub fn new() -> Self {
-        WATCHED_BODIES.0.update(|count| count + 1);
+        WATCHED_BODIES.fetch_add(1, Relaxed);
         Self(())
     }
 
     #[inline]
     pub fn any() -> bool {
-        WATCHED_BODIES.0.get() != 0
+        WATCHED_BODIES.load(Relaxed) != 0
     }
 }
 
 impl Drop for WatchedBody {
     fn drop(&mut self) {
-        WATCHED_BODIES.0.update(|count| count - 1);
+        WATCHED_BODIES.fetch_sub(1, Relaxed);
     }
 }
 
@@ -59,23 +60,16 @@ impl Drop for WatchedBody {
 /// Only during postconfiguration, when nginx builds the chains anew. They are global, so this must
 /// not depend on the configuration: a reload that fails later leaves them to the old one.
 pub(super) unsafe fn install() {
-    // SAFETY: the caller's promise.
+    // SAFETY: no filter runs while nginx's thread reads a configuration.
     unsafe {
-        NEXT_HEADER.0.set(
-            (&raw mut ngx_http_top_header_filter)
-                .replace(Some(filter_header))
-                .unwrap_or(no_header_filter),
-        );
-        NEXT_BODY.0.set(
-            (&raw mut ngx_http_top_body_filter)
-                .replace(Some(filter_body))
-                .unwrap_or(no_body_filter),
-        );
-        NEXT_REQUEST_BODY
-            .0
-            .set((&raw mut ngx_http_top_request_body_filter).replace(Some(filter_request_body)));
+        NEXT_HEADER = ngx_http_top_header_filter.unwrap_or(no_header_filter);
+        ngx_http_top_header_filter = Some(filter_header);
+        NEXT_BODY = ngx_http_top_body_filter.unwrap_or(no_body_filter);
+        ngx_http_top_body_filter = Some(filter_body);
+        NEXT_REQUEST_BODY = ngx_http_top_request_body_filter;
+        ngx_http_top_request_body_filter = Some(filter_request_body);
         if let Some(top) = c::top_early_hints_filter().as_mut() {
-            NEXT_EARLY_HINTS.0.set(top.replace(filter_early_hints));
+            NEXT_EARLY_HINTS = top.replace(filter_early_hints);
         }
     }
 }
@@ -83,13 +77,13 @@ pub(super) unsafe fn install() {
 #[inline]
 pub(super) unsafe fn next_header(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: it is the next filter's turn with this request.
-    unsafe { NEXT_HEADER.0.get()(r) }
+    unsafe { NEXT_HEADER(r) }
 }
 
 #[inline]
 pub(super) unsafe fn next_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain_t) -> ngx_int_t {
     // SAFETY: it is the next filter's turn with this request.
-    unsafe { NEXT_BODY.0.get()(r, chain) }
+    unsafe { NEXT_BODY(r, chain) }
 }
 
 pub(super) unsafe extern "C" fn filter_header(r: *mut ngx_http_request_t) -> ngx_int_t {
@@ -126,13 +120,7 @@ unsafe extern "C" fn filter_watched_header(r: *mut ngx_http_request_t) -> ngx_in
                 c::request_set_header_only(r, true);
                 next_header(r)
             }
-            Ok(Filtered::Body(body)) => {
-                request.clear_content_length();
-                let result = send(r, body, next_header);
-                // Tells the code that is sending the built-in page to leave its body out.
-                c::request_set_header_only(r, true);
-                result
-            }
+            Ok(Filtered::Body(body)) => replace_built_in_page(request, body),
             Err(OutOfMemory) => ERROR,
         }
     })
@@ -143,11 +131,10 @@ unsafe extern "C" fn filter_watched_header(r: *mut ngx_http_request_t) -> ngx_in
 unsafe extern "C" fn filter_early_hints(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: nginx passes a live request. Nothing here can panic.
     unsafe {
-        NEXT_EARLY_HINTS
-            .0
-            .get()
-            .filter(|_| exchange::exchange_of(r).is_none())
-            .map_or(OK, |next| next(r))
+        if exchange::exchange_of(r).is_some() {
+            return OK;
+        }
+        NEXT_EARLY_HINTS.map_or(OK, |next| next(r))
     }
 }
 
@@ -188,29 +175,13 @@ unsafe extern "C" fn filter_watched_body(
 /// # Safety
 /// For the body filter, in place of the next one.
 pub(super) unsafe fn push(r: *mut ngx_http_request_t) -> ngx_int_t {
-    // SAFETY: the request is live. The copy filter comes before this one.
+    // SAFETY: the request is live, and it is the next filter's turn.
     unsafe {
-        let buffered = c::connection_buffered((*r).connection) & !private::SPARE_BUFFERED_BIT
-            | c::request_buffered(r) & !NGX_HTTP_COPY_BUFFERED;
-        if buffered != 0 || !(*r).postponed.is_null() {
+        if has_unsent_output(r) {
             next_body(r, std::ptr::null_mut())
         } else {
             OK
         }
-    }
-}
-
-/// For a head that is held back: its body passes the copy and range filters before later ones can
-/// instruct them.
-///
-/// # Safety
-/// The request must be live.
-pub(super) unsafe fn prepare_for_any_filter(r: *mut ngx_http_request_t) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        c::request_set_filter_need_temporary(r, true);
-        c::request_set_filter_need_in_memory(r, true);
-        c::request_set_allow_ranges(r, false);
     }
 }
 
@@ -223,7 +194,8 @@ pub(super) unsafe fn send(
     body: &[u8],
     send_header: unsafe fn(*mut ngx_http_request_t) -> ngx_int_t,
 ) -> ngx_int_t {
-    // SAFETY: the caller's promise. Zeros are an empty buffer, and `memory` marks it read-only.
+    // SAFETY: the request is unanswered, and the body lasts as long as it does. Zeros are an empty
+    // buffer, and `memory` marks it read-only.
     unsafe {
         let Ok(buffer) = Request::from_raw(r)
             .pool()
@@ -232,8 +204,8 @@ pub(super) unsafe fn send(
             return ERROR;
         };
         if !body.is_empty() {
-            (buffer.pos, buffer.last) =
-                (body.as_ptr().cast_mut(), body.as_ptr_range().end.cast_mut());
+            buffer.pos = body.as_ptr().cast_mut();
+            buffer.last = buffer.pos.add(body.len());
             c::buffer_set_memory(buffer, true);
         }
         c::buffer_end_response(buffer);
@@ -266,9 +238,6 @@ unsafe extern "C" fn filter_request_body(
             c::request_set_lingering_close(r, true);
             return status as ngx_int_t;
         }
-        NEXT_REQUEST_BODY
-            .0
-            .get()
-            .map_or(ERROR, |next| next(r, chain))
+        NEXT_REQUEST_BODY.map_or(ERROR, |next| next(r, chain))
     }
 }

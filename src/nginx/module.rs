@@ -2,12 +2,10 @@
 
 use super::cycle::{Common, HttpConf};
 use super::{
-    Conf, Context, ERROR, Features, Global, OK, Registered, filters, guarded, phases, process,
-    string,
+    Conf, Context, ERROR, Features, OK, Registered, filters, guarded, phases, process, string,
 };
 use limit_id_policy::config::Error;
 use ngx::ffi::*;
-use std::cell::Cell;
 use std::ffi::{c_char, c_void};
 use std::mem::take;
 use std::ptr::null_mut;
@@ -16,7 +14,7 @@ const CONF_OK: *mut c_char = null_mut();
 const CONF_ERROR: *mut c_char = std::ptr::without_provenance_mut(usize::MAX);
 
 /// nginx keeps a module's index the same over reloads.
-static INDEX: Global<usize> = Global(Cell::new(0));
+static mut INDEX: usize = 0;
 
 /// What nginx looks for in a dynamic module. nginx's own build writes these itself.
 #[cfg(feature = "export-modules")]
@@ -38,8 +36,7 @@ mod exports {
 pub(super) struct LocConf<L> {
     /// [`Common::ctx_variable`] again, in bytes and where a request finds it sooner.
     pub ctx_offset: usize,
-    /// Whether a feature has asked for a handler here, in any phase.
-    pub has_handlers: bool,
+
     pub catches_return: bool,
     pub features: L,
 }
@@ -106,19 +103,26 @@ pub const fn add_commands<F: Registered>(commands: &mut [ngx_command_t]) {
     }
 }
 
+/// # Safety
+/// Only on nginx's thread.
 #[inline]
-pub(super) fn index() -> usize {
-    INDEX.0.get()
+pub(super) unsafe fn index() -> usize {
+    // SAFETY: no other thread writes it.
+    unsafe { INDEX }
 }
 
 /// Tells the module's shared memory from that of others.
 pub(super) fn tag() -> *mut c_void {
-    INDEX.0.as_ptr().cast()
+    (&raw mut INDEX).cast()
 }
 
 unsafe extern "C" fn create_main<A: Features>(cf: *mut ngx_conf_t) -> *mut c_void {
     guarded(null_mut(), || {
-        INDEX.0.set(A::ctx_index());
+        // SAFETY: nginx calls this, and has given the module its index.
+        unsafe {
+            super::note_thread();
+            INDEX = A::ctx_index();
+        }
         // SAFETY: only the cycle and its pool are used, which are there from the start.
         let (conf, cycle) = unsafe { (Conf::from_raw(cf), (*cf).cycle) };
         let http = HttpConf {
@@ -135,7 +139,7 @@ unsafe extern "C" fn create_location<A: Features>(cf: *mut ngx_conf_t) -> *mut c
         let conf = unsafe { Conf::from_raw(cf) };
         conf.keep(LocConf {
             ctx_offset: 0,
-            has_handlers: false,
+
             catches_return: false,
             features: A::Locations::default(),
         })
@@ -149,7 +153,7 @@ unsafe fn guarded_conf(
     cf: *mut ngx_conf_t,
     work: impl FnOnce(&mut Conf<'_>) -> Result<(), Error>,
 ) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: `cf` is in use for the `http` block until this returns, and has no other `Conf`.
     let mut conf = unsafe { Conf::from_raw(cf) };
     guarded(false, || {
         work(&mut conf).map_err(|error| conf.report(error)).is_ok()
@@ -162,10 +166,8 @@ fn with_parts<F: Registered>(
     conf: &mut Conf<'_>,
     work: impl FnOnce(&mut Conf<'_>, &mut F::Main, &mut F::Location) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let (mut main, mut location) = (
-        take(conf.main_conf_mut::<F>()),
-        take(conf.loc_conf_mut::<F>()),
-    );
+    let mut main = take(conf.main_conf_mut::<F>());
+    let mut location = take(conf.loc_conf_mut::<F>());
     conf.feature = F::INDEX;
     let result = work(conf, &mut main, &mut location);
     *conf.main_conf_mut::<F>() = main;
@@ -194,11 +196,11 @@ pub(super) unsafe fn configure<F: Registered>(
 /// # Safety
 /// As for [`configure`].
 unsafe fn configure_all(conf: &mut Conf<'_>, step: ConfStep) -> Result<(), Error> {
-    // SAFETY: the caller's promise.
-    conf.common()
-        .hooks
-        .iter()
-        .try_for_each(|hooks| unsafe { (hooks.configure)(conf, step) })
+    for hooks in conf.common().hooks {
+        // SAFETY: a merge's outer block is not the one that `conf` is at.
+        unsafe { (hooks.configure)(conf, step)? };
+    }
+    Ok(())
 }
 
 unsafe extern "C" fn preconfigure(cf: *mut ngx_conf_t) -> ngx_int_t {
@@ -222,7 +224,8 @@ unsafe extern "C" fn read_directive<F: Registered>(
     // SAFETY: nginx passes a command that `add_commands` made for this feature.
     let succeeded = unsafe {
         guarded_conf(cf, |conf| {
-            let (read, words) = (F::DIRECTIVES[(*command).offset].2, conf.words()?);
+            let read = F::DIRECTIVES[(*command).offset].2;
+            let words = conf.words()?;
             let arguments: Vec<_> = words[1..].iter().map(String::as_str).collect();
             with_parts::<F>(conf, |conf, main, location| {
                 read(conf, main, location, &arguments)

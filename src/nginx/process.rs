@@ -1,6 +1,7 @@
 //! This process: its start and end, its id, and the others that it may wait for.
 
-use super::{Cycle, Level, OK, ProcessEvent, every, guarded, log, phases, private, with_cycle};
+use super::private::cache_manager::add_manager;
+use super::{Cycle, Level, OK, ProcessEvent, every, guarded, log, with_cycle};
 use limit_id_limiter::lock::{Peers, Process};
 use ngx::ffi::*;
 
@@ -34,10 +35,8 @@ fn is_alive(id: u32) -> bool {
 fn is_unreaped_child(id: libc::pid_t) -> bool {
     // SAFETY: zeros are a valid result. `WNOWAIT` leaves the child for nginx to reap.
     unsafe {
-        let (mut found, options) = (
-            std::mem::zeroed::<libc::siginfo_t>(),
-            libc::WEXITED | libc::WNOHANG | libc::WNOWAIT,
-        );
+        let mut found = std::mem::zeroed::<libc::siginfo_t>();
+        let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
         !is_worker()
             && libc::waitid(libc::P_PID, id as libc::id_t, &mut found, options) == 0
             && found.si_pid() == id
@@ -66,12 +65,14 @@ fn is_worker() -> bool {
 pub(super) unsafe extern "C" fn init_module(raw: *mut ngx_cycle_t) -> ngx_int_t {
     // SAFETY: nginx passes the cycle that it has just read.
     guarded((), || unsafe {
+        // Without an `http` block, this is its first call.
+        super::note_thread();
         let Some(cycle) = Cycle::of(raw).filter(|_| ngx_test_config == 0) else {
             return;
         };
-        phases::take_places(cycle);
+
         cycle.announce(ProcessEvent::MasterStart);
-        if cycle.common().needs_upkeep && private::add_manager(raw, Some(manage)).is_none() {
+        if cycle.common().needs_upkeep && add_manager(raw, Some(manage)).is_none() {
             cycle.log(
                 Level::Alert,
                 format_args!("limit_id: no memory to start the cache manager"),
@@ -84,8 +85,10 @@ pub(super) unsafe extern "C" fn init_module(raw: *mut ngx_cycle_t) -> ngx_int_t 
 pub(super) extern "C" fn init_process(_: *mut ngx_cycle_t) -> ngx_int_t {
     if is_worker() {
         guarded(None, || {
-            with_cycle(|cycle| cycle.announce(ProcessEvent::WorkerStart))
-                .map(|()| every(TICK_MILLISECONDS, tick))
+            with_cycle(|cycle| {
+                cycle.announce(ProcessEvent::WorkerStart);
+                every(TICK_MILLISECONDS, tick);
+            })
         });
     }
     OK
@@ -116,8 +119,8 @@ pub(super) extern "C" fn exit_process(_: *mut ngx_cycle_t) {
 }
 
 pub(super) unsafe extern "C" fn exit_master(raw: *mut ngx_cycle_t) {
-    guarded(None, || {
-        // SAFETY: nginx passes the running cycle.
-        unsafe { Cycle::of(raw) }.map(|cycle| cycle.announce(ProcessEvent::MasterStop))
-    });
+    // SAFETY: nginx passes the running cycle.
+    if let Some(cycle) = unsafe { Cycle::of(raw) } {
+        cycle.announce(ProcessEvent::MasterStop);
+    }
 }

@@ -70,10 +70,10 @@ impl<'r> Request<'r> {
         // SAFETY: it is null or a header of this response; a hash of 0 hides a header.
         unsafe {
             (*self.0).headers_out.content_length_n = -1;
-            std::mem::take(&mut (*self.0).headers_out.content_length)
-                .as_mut()
-                .into_iter()
-                .for_each(|it| it.hash = 0);
+            if let Some(header) = std::mem::take(&mut (*self.0).headers_out.content_length).as_mut()
+            {
+                header.hash = 0;
+            }
         }
     }
 
@@ -85,12 +85,6 @@ impl<'r> Request<'r> {
                 location.hash = 0;
             }
         }
-    }
-
-    /// Keeps `error_page` from replacing the error that is about to be returned.
-    pub fn forgo_error_page(self) {
-        // SAFETY: the request is live.
-        unsafe { c::request_set_error_page(self.0, true) }
     }
 
     /// Sets a mark that an internal redirect wipes.

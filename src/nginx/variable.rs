@@ -30,9 +30,7 @@ impl Conf<'_> {
         // SAFETY: the configuration is being read, and nginx copies the name.
         let index = unsafe { ngx_http_get_variable_index(self.raw, &mut self.string(name)?) };
         let index = usize::try_from(index).map_err(|_| Error::Logged)?;
-        if name == "binary_remote_addr" {
-            self.common().address_variable.set(index);
-        }
+
         Ok(self.hand_out(index))
     }
 
@@ -52,15 +50,15 @@ impl Conf<'_> {
             if ngx_http_compile_complex_value(&mut compile) != OK {
                 return Err(Error::Logged);
             }
-            let indexes = (*script).flushes;
-            let listed = (0..).map_while(|place| (!indexes.is_null()).then(|| *indexes.add(place)));
-            let variables = listed
-                .take_while(|&index| index != usize::MAX)
-                .map(|index| self.hand_out(index))
-                .collect();
+            let mut variables = Vec::new();
+            let mut index = (*script).flushes;
+            while !index.is_null() && *index != usize::MAX {
+                variables.push(self.hand_out(*index));
+                index = index.add(1);
+            }
             let mut scripts = self.common().scripts.borrow_mut();
             scripts.push(script);
-            Ok(Template::Script(scripts.len() - 1, variables))
+            Ok(Template::Script(scripts.len() - 1, variables.into()))
         }
     }
 
@@ -113,12 +111,8 @@ impl Conf<'_> {
         name: &str,
         getter: impl for<'r> Fn(Request<'r>) -> Result<Option<&'r [u8]>, OutOfMemory> + 'static,
     ) -> Result<(), Error> {
-        self.add_variable(
-            name,
-            NGX_HTTP_VAR_NOCACHEABLE,
-            get,
-            self.keep::<Getter>(Box::new(getter))? as usize,
-        )
+        let getter = self.keep::<Getter>(Box::new(getter))?;
+        self.add_variable(name, NGX_HTTP_VAR_NOCACHEABLE, get, getter as usize)
     }
 
     /// The same for one that only the configuration can name, and that takes no room in
@@ -129,12 +123,8 @@ impl Conf<'_> {
         getter: impl for<'r> Fn(Request<'r>) -> Result<Option<&'r [u8]>, OutOfMemory> + 'static,
     ) -> Result<(), Error> {
         let flags = NGX_HTTP_VAR_NOCACHEABLE | NGX_HTTP_VAR_NOHASH;
-        self.add_variable(
-            name,
-            flags,
-            get,
-            self.keep::<Getter>(Box::new(getter))? as usize,
-        )
+        let getter = self.keep::<Getter>(Box::new(getter))?;
+        self.add_variable(name, flags, get, getter as usize)
     }
 
     /// For every name with this start that nothing else defines. The function gets the whole name.
@@ -184,7 +174,8 @@ impl Conf<'_> {
         if variable.get_handler.is_some() {
             return Err(format!("the variable \"${name}\" is already defined").into());
         }
-        (variable.get_handler, variable.data) = (Some(handler), data);
+        variable.get_handler = Some(handler);
+        variable.data = data;
         Ok(())
     }
 }
@@ -223,7 +214,7 @@ unsafe fn fill<'r>(
     let Ok(text) = guarded(Err(OutOfMemory), read) else {
         return ERROR;
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the value is nginx's to fill, and the text lasts as long as its request.
     unsafe { c::variable_set(value, text.is_some(), string(text.unwrap_or_default())) };
     OK
 }
@@ -231,23 +222,13 @@ unsafe fn fill<'r>(
 impl<'r> Request<'r> {
     /// A request has one slot for each indexed variable of its configuration.
     #[inline]
-    fn has_slot_for(self, variable: Variable) -> bool {
+    pub(super) fn has_slot_for(self, variable: Variable) -> bool {
         variable.0 < self.cycle().common().variable_count.get()
     }
 
     /// The variable's value; empty if it has none.
     #[inline]
     pub fn variable(self, variable: Variable) -> &'r [u8] {
-        // SAFETY: it has a slot, which has no text until the variable is read.
-        let is_unread = || unsafe { (*self.raw().variables.add(variable.0)).data.is_null() };
-        // Stock's usual key. nginx takes three calls to find these four bytes. The variable stays
-        // unread.
-        if variable.0 == self.cycle().common().address_variable.get()
-            && is_unread()
-            && let Some(octets) = self.client_octets()
-        {
-            return octets;
-        }
         if !self.has_slot_for(variable) {
             return &[];
         }
@@ -257,40 +238,6 @@ impl<'r> Request<'r> {
                 self.0, variable.0,
             )))
         }
-    }
-
-    /// The same, but nothing keeps what reading it finds.
-    pub fn peek(self, variable: Variable) -> &'r [u8] {
-        // A context that was made meanwhile would be lost with the copy.
-        if !self.has_slot_for(variable) || self.common_ctx_or_new().is_err() {
-            return &[];
-        }
-        // SAFETY: as for `variable`.
-        unsafe { bytes(c::variable_peek(self.0, variable.0)) }
-    }
-
-    /// Has nginx work those with such a name out again, as what they show has changed.
-    pub(super) fn forget_variables(self, is_outdated: impl Fn(&[u8]) -> bool) {
-        // SAFETY: a request has a slot for each indexed variable. Zeros are a value that has not
-        // been read.
-        unsafe {
-            let core = self.cycle().common().core;
-            let variables = (*core)
-                .variables
-                .as_slice::<ngx_http_variable_t>()
-                .iter()
-                .enumerate();
-            for (index, _) in variables.filter(|(_, variable)| is_outdated(bytes(variable.name))) {
-                self.raw().variables.add(index).write(std::mem::zeroed());
-            }
-        }
-    }
-
-    /// Whether anything has read or set the variable yet.
-    pub fn has_touched(self, variable: Variable) -> bool {
-        // SAFETY: it has a slot.
-        self.has_slot_for(variable)
-            && unsafe { c::variable_is_set(self.raw().variables.add(variable.0)) }
     }
 
     #[inline]
@@ -303,10 +250,8 @@ impl<'r> Request<'r> {
 
     #[cold]
     fn run_script(self, index: usize) -> Result<&'r [u8], OutOfMemory> {
-        let (script, mut value) = (
-            self.cycle().common().scripts.borrow()[index],
-            ngx_str_t::empty(),
-        );
+        let script = self.cycle().common().scripts.borrow()[index];
+        let mut value = ngx_str_t::empty();
         // SAFETY: the script is compiled, and its result is in the request's pool or the
         // configuration's.
         unsafe {

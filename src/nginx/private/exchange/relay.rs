@@ -7,10 +7,13 @@
 //! Every unsafe function here needs the live request that the relay belongs to.
 
 use super::waiting::Waiting;
-use super::{Exchange, exchange_of};
-use crate::nginx::filters::{next_body, next_header, prepare_for_any_filter, push};
+use super::{Exchange, displace, exchange_of};
+use crate::nginx::body::in_memory;
+use crate::nginx::filters::{next_body, next_header, push};
 use crate::nginx::observer::Body;
-use crate::nginx::private::{self, SPARE_BUFFERED_BIT as BUFFERED, live_upstream};
+use crate::nginx::private::connection::feign_ready_client;
+use crate::nginx::private::output::{SPARE_BUFFERED_BIT as BUFFERED, prepare_for_any_filter};
+use crate::nginx::private::upstream::live_upstream;
 use crate::nginx::{AGAIN, ERROR, OK, OutOfMemory, Request, c, guarded};
 use ngx::ffi::*;
 use std::cell::Cell;
@@ -119,14 +122,12 @@ impl Exchange {
             if relay.waiting.add(r, chain).is_err() {
                 return ERROR;
             }
-            if live_upstream(r).is_some()
-                && (*r)
-                    .write_event_handler
-                    .is_some_and(|handler| handler as *const () != on_write_event as *const ())
-            {
-                relay
-                    .write_handler
-                    .set((*r).write_event_handler.replace(on_write_event));
+            if live_upstream(r).is_some() {
+                displace(
+                    &mut (*r).write_event_handler,
+                    on_write_event,
+                    &relay.write_handler,
+                );
             }
             self.forward(r)
         }
@@ -135,13 +136,14 @@ impl Exchange {
     unsafe fn forward(&self, r: *mut ngx_http_request_t) -> ngx_int_t {
         // SAFETY: the request is live.
         unsafe {
-            let result = match awaited(r) {
-                _ if self.client.has_left.get() || c::connection_error((*r).connection) => {
-                    self.lose_client(r)
-                }
-                _ if self.relay.is_held.get() => AGAIN,
-                Some(body) => self.forward_copies(r, body).unwrap_or(ERROR),
-                None => self.forward_rest(r),
+            let result = if self.client.has_left.get() || c::connection_error((*r).connection) {
+                self.lose_client(r)
+            } else if self.relay.is_held.get() {
+                AGAIN
+            } else if let Some(body) = awaited(r) {
+                self.forward_copies(r, body).unwrap_or(ERROR)
+            } else {
+                self.forward_rest(r)
             };
             if self.relay.mark_buffered(r) && result == OK {
                 AGAIN
@@ -158,27 +160,16 @@ impl Exchange {
     ) -> Result<ngx_int_t, OutOfMemory> {
         // SAFETY: the request is live, and the pieces are in its pool.
         unsafe {
-            let (mut result, has_left) = (push(r), || self.client.has_left.get());
-            while result != ERROR
-                && !has_left()
-                && let Some(piece) = self
-                    .relay
-                    .waiting
-                    .copy_some(r, body.is_within_limit.get())?
-            {
-                result = next_body(
-                    r,
-                    &mut ngx_chain_t {
-                        buf: piece,
-                        next: null_mut(),
-                    },
-                );
+            let (waiting, has_left) = (&self.relay.waiting, &self.client.has_left);
+            let mut result = push(r);
+            while result != ERROR && !has_left.get() {
+                let Some(buf) = waiting.copy_some(r, body.is_within_limit.get())? else {
+                    return Ok(result);
+                };
+                let next = null_mut();
+                result = next_body(r, &mut ngx_chain_t { buf, next });
             }
-            Ok(if result == ERROR || has_left() {
-                self.lose_client(r)
-            } else {
-                result
-            })
+            Ok(self.lose_client(r))
         }
     }
 
@@ -217,9 +208,9 @@ impl Exchange {
                 return ERROR;
             }
             if awaited(r).is_some_and(|body| !body.is_within_limit.get()) {
-                private::skip_temporary_file(r);
+                skip_temporary_file(r);
             }
-            private::feign_ready_client(r);
+            feign_ready_client(r);
         }
         OK
     }
@@ -238,10 +229,34 @@ unsafe extern "C" fn on_write_event(r: *mut ngx_http_request_t) {
         {
             c::connection_set_error(connection, true);
         }
-        exchange
-            .relay
-            .write_handler
-            .get()
-            .inspect(|handler| handler(r));
+        if let Some(theirs) = exchange.relay.write_handler.get() {
+            theirs(r);
+        }
     });
+}
+
+/// What a slow client left in the temporary file may be a gigabyte, which nginx would read back in
+/// one go.
+///
+/// # Safety
+/// The request must be live.
+unsafe fn skip_temporary_file(r: *mut ngx_http_request_t) {
+    // SAFETY: no thread is reading into the buffers. nginx refuses an empty buffer, so each keeps a
+    // byte.
+    unsafe {
+        let Some(pipe) = live_upstream(r).and_then(|upstream| upstream.pipe.as_ref()) else {
+            return;
+        };
+        if c::request_aio(r) {
+            return;
+        }
+        for mut link in [pipe.busy, pipe.out] {
+            while let Some(&ngx_chain_t { buf, next }) = link.as_ref() {
+                if in_memory(&*buf).is_none() {
+                    (*buf).file_pos = (*buf).file_pos.max((*buf).file_last - 1);
+                }
+                link = next;
+            }
+        }
+    }
 }

@@ -2,11 +2,11 @@
 //! module's context in nginx, survives internal redirects.
 
 use super::amend::Replaced;
-use super::body::BodyCap;
 use super::exchange::Exchange;
-use super::observer::Observers;
 use super::rewrite::Returned;
-use super::{Features, OutOfMemory, Pool, Registered, Request};
+use crate::nginx::body::BodyCap;
+use crate::nginx::observer::Observers;
+use crate::nginx::{Features, OutOfMemory, Pool, Registered, Request};
 use once_cell::unsync::OnceCell;
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -14,7 +14,7 @@ use std::rc::Rc;
 
 /// What belongs to no feature.
 #[derive(Default)]
-pub(super) struct CommonCtx<'r> {
+pub(in crate::nginx) struct CommonCtx<'r> {
     pub observers: Observers<'r>,
     pub exchange: OnceCell<&'r Rc<Exchange>>,
     /// While the request is parked.
@@ -32,7 +32,9 @@ struct Ctx<'r, C> {
     features: C,
 }
 
-pub(super) fn new<A: Features>(pool: Pool<'_>) -> Result<*const CommonCtx<'_>, OutOfMemory> {
+pub(in crate::nginx) fn new<A: Features>(
+    pool: Pool<'_>,
+) -> Result<*const CommonCtx<'_>, OutOfMemory> {
     Ok(std::ptr::from_ref(pool.put_default::<Ctx<'_, A::Ctxs<'_>>>()?).cast())
 }
 
@@ -65,13 +67,13 @@ impl<'r> Request<'r> {
     }
 
     #[inline]
-    pub(super) fn common_ctx(self) -> Option<&'r CommonCtx<'r>> {
+    pub(in crate::nginx) fn common_ctx(self) -> Option<&'r CommonCtx<'r>> {
         // SAFETY: `new` made it, in the pool that subrequests share.
         self.raw_ctx().map(|ctx| unsafe { &*ctx.cast() })
     }
 
     #[inline]
-    pub(super) fn common_ctx_or_new(self) -> Result<&'r CommonCtx<'r>, OutOfMemory> {
+    pub(in crate::nginx) fn common_ctx_or_new(self) -> Result<&'r CommonCtx<'r>, OutOfMemory> {
         // SAFETY: as for `common_ctx`.
         self.raw_ctx_or_new().map(|ctx| unsafe { &*ctx.cast() })
     }
