@@ -2,7 +2,7 @@
 //! while it waits. All the deciding is in `crates/policy/src/admission.rs`.
 
 use crate::idempotency::{self, Route};
-use crate::limits::{self, Awaited, Ctx, Limits, StoreCall, Zone};
+use crate::limits::{self, Awaited, Limits, StoreCall, Zone};
 use crate::log;
 use crate::nginx::{self, Conf, Feature, Flow, OutOfMemory, Request, Step};
 use limit_id_policy::admission::{Action, Admission, Event, Phase};
@@ -52,17 +52,26 @@ impl Feature for Admissions {
     }
 }
 
+#[inline(always)]
 fn preaccess(request: Request<'_>) -> Flow {
     let block = &request.loc_conf::<Limits>().block;
-    if block.auth_variables.is_empty() {
-        return handle(request, Phase::Preaccess, idempotency::applies(request));
+    if block.steps(Phase::Preaccess, false).is_empty() {
+        return Ok(());
     }
-    preaccess_beside_auth(request, block)
+    if request.admission().is_some() || !block.auth_variables.is_empty() {
+        return preaccess_in_full(request, block);
+    }
+    let may_replay = idempotency::applies(request);
+    match Admission::enter(request, block, Phase::Preaccess, may_replay) {
+        Action::Pass => Ok(()),
+        action => act(request, action),
+    }
 }
 
-/// nginx does not tell what a `map` reads, so this mistake shows only while a request is checked.
+/// Also warns of a limit that reads what `auth_request_set` has not filled yet. nginx does not tell
+/// what a `map` reads, so that mistake shows only while a request is checked.
 #[cold]
-fn preaccess_beside_auth(request: Request<'_>, block: &Block) -> Flow {
+fn preaccess_in_full(request: Request<'_>, block: &Block) -> Flow {
     let variables = block.auth_variables.iter();
     let touched = || {
         variables
@@ -80,63 +89,62 @@ fn preaccess_beside_auth(request: Request<'_>, block: &Block) -> Flow {
     flow
 }
 
+#[inline(always)]
 fn precontent(request: Request<'_>) -> Flow {
     let may_replay = idempotency::applies(request);
+    let has_steps = !request
+        .loc_conf::<Limits>()
+        .block
+        .steps(Phase::Precontent, may_replay)
+        .is_empty();
+    if !has_steps && request.admission().is_none() {
+        return Ok(());
+    }
     if request.is_error_page() {
         limits::warn_of_unmetered_error_page(request);
+    } else if !has_steps && !request.has_had_upstream() {
+        return Ok(());
     }
     handle(request, Phase::Precontent, may_replay)
 }
 
 /// nginx calls the same handler again after a request was parked.
-#[inline]
+#[inline(never)]
 fn handle(request: Request<'_>, phase: Phase, may_replay: bool) -> Flow {
     let block = &request.loc_conf::<Limits>().block;
-    let ctx = match request.ctx::<Limits>() {
-        Some(ctx) => ctx,
-        None if block.steps(phase, may_replay).is_empty() => return Ok(()),
-        None => request.ctx_or_new::<Limits>()?,
-    };
-    let admission = &ctx.admission;
-    let action = match ctx.unpark(request) {
-        None => admission.enter(request, block, phase, may_replay),
-        Some(parked) => go_on(request, ctx, parked)?,
+    let action = match limits::unpark(request).zip(request.admission()) {
+        None => Admission::enter(request, block, phase, may_replay),
+        Some((Awaited::Store(call), admission)) => hear_store(request, admission, call)?,
+        Some((Awaited::Record, _)) => Action::LookUpRecord,
+        Some((awaited @ (Awaited::BodyOrTime | Awaited::Turn { .. }), admission)) => {
+            drop(awaited);
+            admission.resume(request, Event::Woken)
+        }
     };
     match action {
         Action::Pass => Ok(()),
-        action => act(request, ctx, action),
-    }
-}
-
-fn go_on<'r>(request: Request<'r>, ctx: &Ctx<'r>, parked: Awaited) -> Result<Action<'r>, Step> {
-    match parked {
-        Awaited::Store(call) => hear_store(request, ctx, call),
-        Awaited::Record => Ok(Action::LookUpRecord),
-        Awaited::Turn(watch) => {
-            drop(watch);
-            Ok(ctx.admission.resume(request, Event::Woken))
-        }
-        Awaited::BodyOrTime => Ok(ctx.admission.resume(request, Event::Woken)),
+        action => act(request, action),
     }
 }
 
 /// Does what the admission asks, until the request passes, is refused or must be parked.
-fn act<'r>(request: Request<'r>, ctx: &Ctx<'r>, mut action: Action<'r>) -> Flow {
-    let admission: &Admission<'r> = &ctx.admission;
+#[cold]
+fn act<'r>(request: Request<'r>, mut action: Action<'r>) -> Flow {
+    let admission = request.admission().ok_or(OutOfMemory)?;
     loop {
         action = match action {
             Action::Pass => return Ok(()),
             Action::Refuse => return Err(limits::send_refusal(request, admission)),
             Action::OutOfMemory => return Err(OutOfMemory.into()),
             Action::ReadBody(max_body) => {
-                ctx.park(request, Awaited::BodyOrTime)?;
+                limits::park(request, Awaited::BodyOrTime)?;
                 return Err(limits::read_body(request, max_body));
             }
             Action::Sleep(milliseconds) => {
                 // A delay counts from the zone's time, which another worker or a store may have
                 // moved past ours.
                 nginx::refresh_clock();
-                ctx.park(request, Awaited::BodyOrTime)?;
+                limits::park(request, Awaited::BodyOrTime)?;
                 return Err(Step::wait(milliseconds));
             }
             Action::WaitForTurn(zone, place, milliseconds) => {
@@ -144,11 +152,12 @@ fn act<'r>(request: Request<'r>, ctx: &Ctx<'r>, mut action: Action<'r>) -> Flow 
                     .queue
                     .as_ref()
                     .ok_or(Step::Fail(500))?;
-                ctx.park(request, Awaited::Turn(queue.watch(place, request.waker()?)))?;
+                let _watch = queue.watch(place, request.waker()?);
+                limits::park(request, Awaited::Turn { _watch })?;
                 return Err(Step::wait(milliseconds));
             }
             Action::AskStore => match StoreCall::send(request, admission) {
-                Some(call) => hear_store(request, ctx, call)?,
+                Some(call) => hear_store(request, admission, call)?,
                 None => admission.resume(request, Event::StoreAnswered(&[])),
             },
             Action::LookUpRecord => match idempotency::look_up(request) {
@@ -156,7 +165,7 @@ fn act<'r>(request: Request<'r>, ctx: &Ctx<'r>, mut action: Action<'r>) -> Flow 
                 Ok(Route::ToReplay) => Action::Pass,
                 Err(step) => {
                     if let Step::Park(_) = step {
-                        ctx.park(request, Awaited::Record)?;
+                        limits::park(request, Awaited::Record)?;
                     }
                     return Err(step);
                 }
@@ -168,16 +177,14 @@ fn act<'r>(request: Request<'r>, ctx: &Ctx<'r>, mut action: Action<'r>) -> Flow 
 /// A lease answers at once. Otherwise the request is parked until the answers are in.
 fn hear_store<'r>(
     request: Request<'r>,
-    ctx: &Ctx<'r>,
+    admission: &Admission<'r>,
     call: StoreCall,
 ) -> Result<Action<'r>, Step> {
     if let Some(answers) = call.answers() {
         drop(call);
-        return Ok(ctx
-            .admission
-            .resume(request, Event::StoreAnswered(&answers)));
+        return Ok(admission.resume(request, Event::StoreAnswered(&answers)));
     }
     let wait = call.wake_when_done(request.waker()?);
-    ctx.park(request, Awaited::Store(call))?;
+    limits::park(request, Awaited::Store(call))?;
     Err(wait)
 }

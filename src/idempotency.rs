@@ -117,7 +117,7 @@ pub fn is_on(conf: &Conf<'_>) -> bool {
 }
 
 /// Whether the request may be a replay. An internal redirect takes its key into any location.
-#[inline]
+#[inline(always)]
 pub fn applies(request: Request<'_>) -> bool {
     let location = request.loc_conf::<Idempotency>();
     Ctx::of(request).is_some()

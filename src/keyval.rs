@@ -194,6 +194,7 @@ pub fn add_zone(
         }
         Some(())
     };
+    conf.need_tick();
     let local = conf.share::<KeyvalLayout>(
         &memory_name,
         if is_here { size } else { conf.min_zone_size() },
@@ -274,7 +275,7 @@ pub fn add_confirmed(
 }
 
 /// `None` if there are none.
-#[inline]
+#[inline(always)]
 pub fn overrides<'c>(
     cycle: Cycle<'c>,
     keyval_zone: Option<&'c Rc<KeyvalZone>>,

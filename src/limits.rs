@@ -1,14 +1,14 @@
 //! `limit_id_zone`, `limit_id` and their settings.
 //!
-//! This feature owns the zones and each request's admission. `admission.rs` takes the request
+//! This feature owns the zones. `admission.rs` takes a request
 //! through nginx's phases, [`driver`] gives the admission what it needs, and [`answer`] words a
 //! refusal.
 
 mod answer;
 mod calls;
-mod ctx;
 mod driver;
 mod log_lines;
+mod parking;
 mod stats;
 mod stored;
 mod usage;
@@ -17,7 +17,7 @@ mod zone;
 
 pub use answer::{problem, read_body, replace_with_problem, send_refusal};
 pub use calls::warn_of_unmetered_error_page;
-pub use ctx::{Awaited, Ctx};
+pub use parking::{Awaited, park, unpark};
 pub use stored::StoreCall;
 pub use zone::Zone;
 
@@ -32,6 +32,7 @@ use crate::{nginx, state};
 use limit_id_limiter::rule::Unit;
 use limit_id_policy::config::{Block, Directives, Error, Host, Linked, Surroundings, needs_prices};
 use limit_id_policy::report::Report;
+use std::cell::Cell;
 use std::rc::Rc;
 
 pub struct Limits;
@@ -54,7 +55,7 @@ pub struct Location {
 impl Feature for Limits {
     type Main = Main;
     type Location = Location;
-    type Ctx<'r> = ctx::Ctx<'r>;
+    type Ctx<'r> = Cell<Option<&'r parking::Parking>>;
 
     const DIRECTIVES: &'static [Directive<Self>] = &[
         Directive::<Self>(c"limit_id_zone", Context::Http, |conf, main, _, words| {
@@ -135,6 +136,9 @@ impl Feature for Limits {
             llm: conf.loc_conf::<Llm>().clone(),
         };
         inner.block.merge(&outer.block, &main.linked, around)?;
+        if inner.block.settings.headers().legacy {
+            conf.need_tick();
+        }
         for limit in inner.block.limits() {
             main.zones[limit.zone.index].note_use(inner.block.is_dry_run(limit));
         }

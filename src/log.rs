@@ -65,6 +65,7 @@ impl Throttles {
 impl Throttle {
     #[inline]
     fn of<'r>(request: Request<'r>, zone: Option<&Zone>) -> &'r Self {
+        request.cycle().start_ticking();
         let Throttles {
             of_zones,
             without_zone,

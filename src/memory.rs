@@ -3,6 +3,7 @@
 use crate::nginx::{self, Conf, Layout, NewMemory, Shared};
 use crate::state::{self, Contents};
 use limit_id_limiter::lock::Word;
+use limit_id_limiter::rule::Kind;
 use limit_id_limiter::state::Persistent;
 use limit_id_limiter::stats::{Cause, Counters, MostRefused, Status};
 use limit_id_limiter::table::Table;
@@ -15,7 +16,7 @@ const CAUSES: usize = Status::ALL.len();
 
 pub struct Memory<'m> {
     pub table: Table<'m>,
-    /// Requests by [`Status`].
+    /// Requests by [`Status`], besides those that the table has counted.
     counters: Counters<'m>,
     /// How the zone stands with a store under the newest configuration. Workers of an older one
     /// share the table.
@@ -61,6 +62,9 @@ pub fn share(
             ..*wanted
         },
     );
+    if wanted.kind != Kind::Rate {
+        conf.need_tick();
+    }
     let shared = conf.share::<TableLayout>(
         &memory_name,
         wanted.size,
@@ -110,6 +114,8 @@ impl<'m> Memory<'m> {
             .for_each(|(id, entry)| self.table.put(id, entry, clock, process));
         self.counters.copy_from(old.counters);
 
+        self.counters
+            .add(Status::Passed as usize, old.table.known_passes(), 0);
         self.most_refused.copy_from(old.most_refused);
         self.standing.store(old.standing.load(Relaxed), Relaxed);
     }
@@ -125,7 +131,12 @@ impl<'m> Memory<'m> {
     }
 
     pub fn requests(&self, status: Status) -> u64 {
-        self.counters.total(status as usize)
+        let by_table = if status == Status::Passed {
+            self.table.known_passes()
+        } else {
+            0
+        };
+        self.counters.total(status as usize) + by_table
     }
 
     #[inline]

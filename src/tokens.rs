@@ -94,6 +94,7 @@ impl Feature for Tokens {
             })?;
         }
         conf.define_variables_with_prefix(PREFIX, unnamed_claim)?;
+        conf.need_tick();
         main.errors = Some(conf.share::<[Word]>(
             "limit_id:token-errors:v1",
             conf.min_zone_size(),

@@ -169,6 +169,7 @@ pub fn share(
 ) -> Result<Shared<RecordsLayout>, Error> {
     let memory_name = memory::name_for(name, "records", keying);
     let zone = name.to_owned();
+    conf.need_tick();
     let shared = conf.share::<RecordsLayout>(
         &memory_name,
         size,

@@ -62,6 +62,7 @@ impl<'r> View<'r> for Request<'r> {
             .map_or(Body::Gone, Body::Whole)
     }
 
+    #[inline(always)]
     fn variable(self, variable: Variable) -> &'r [u8] {
         Request::variable(self, variable)
     }
@@ -96,9 +97,13 @@ impl<'r> View<'r> for Request<'r> {
         self.pool().copy(values)
     }
 
-    #[inline]
-    fn repeat<T: Copy>(self, value: T, count: usize) -> Result<&'r mut [T], OutOfMemory> {
-        self.pool().repeat(value, count)
+    #[inline(always)]
+    fn fill<T: Copy>(
+        self,
+        count: usize,
+        value: impl Fn(usize) -> T,
+    ) -> Result<&'r mut [T], OutOfMemory> {
+        self.pool().fill(count, value)
     }
 
     fn fault(self, zone: Option<&Zone>, message: Arguments<'_>) {

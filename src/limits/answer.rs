@@ -45,6 +45,7 @@ pub fn send_refusal(request: Request<'_>, admission: &Admission<'_>) -> Step {
     let (Ok(()), Some(refusal)) = (is_watched, admission.refusal()) else {
         return Step::Fail(500);
     };
+    request.cycle().start_ticking();
     request.mark();
     if request.is_grpc() {
         request.forgo_error_page();
@@ -54,12 +55,11 @@ pub fn send_refusal(request: Request<'_>, admission: &Admission<'_>) -> Step {
 
 /// Ends the request with a problem document. `retry_after` is in seconds.
 pub fn problem(request: Request<'_>, status: u16, detail: &str, retry_after: Option<u64>) -> Step {
-    let Ok(ctx) = request.ctx_or_new::<Limits>() else {
+    let Ok(admission) = request.admission_or_new() else {
         return OutOfMemory.into();
     };
-    ctx.admission
-        .refuse_with_problem(request, status, detail, retry_after);
-    send_refusal(request, &ctx.admission)
+    admission.refuse_with_problem(request, status, detail, retry_after);
+    send_refusal(request, admission)
 }
 
 /// For a header filter: makes a problem document of a response that was to be something else.
@@ -81,12 +81,11 @@ pub fn replace_with_problem<'r>(
 /// Parks the request until its body is read, and refuses it as soon as that is over `max_body`.
 pub fn read_body(request: Request<'_>, max_body: Option<usize>) -> Step {
     fn refuse(request: Request<'_>, max_body: usize) -> Step {
-        let Ok(ctx) = request.ctx_or_new::<Limits>() else {
+        let Ok(admission) = request.admission_or_new() else {
             return OutOfMemory.into();
         };
-        ctx.admission
-            .refuse_for(request, None, Unreadable::TooLarge { max_body }.into());
-        send_refusal(request, &ctx.admission)
+        admission.refuse_for(request, None, Unreadable::TooLarge { max_body }.into());
+        send_refusal(request, admission)
     }
     request
         .cap_body(max_body.map(|max_body| (max_body, refuse as _)))
@@ -95,7 +94,7 @@ pub fn read_body(request: Request<'_>, max_body: Option<usize>) -> Step {
 
 #[inline]
 pub fn filter_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory> {
-    let Some(admission) = request.ctx::<Limits>().map(|ctx| &ctx.admission) else {
+    let Some(admission) = request.admission() else {
         return Ok(Filtered::Unchanged);
     };
     let block = admission

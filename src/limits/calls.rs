@@ -66,9 +66,9 @@ fn count(request: Request<'_>, zone: &config::Zone, result: &str, charged: u64) 
 }
 
 pub fn on_bill(request: Request<'_>, call: &Call<'_>, bill: Bill) {
-    if let Some(ctx) = request.ctx::<Limits>() {
+    if let Some(admission) = request.admission() {
         let cost = |claim: &Claim<'_>| bill.cost(call, claim.tag.limit.zone.unit(), claim.cost);
-        ctx.admission.on_usage(request, cost);
+        admission.on_usage(request, cost);
     }
 }
 

@@ -7,13 +7,23 @@ use limit_id_limiter::clock::Clock;
 use limit_id_limiter::lock::Process;
 use limit_id_limiter::queue::{Locked, Queue};
 use limit_id_limiter::table::Table;
-use limit_id_policy::admission::{Driver, Notice, OnError, Watch};
+use limit_id_policy::admission::{Admission, Driver, Notice, OnError, Watch};
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{self, AbuseTable, Key, QueueTerms};
 use limit_id_policy::identify::Failure;
 use limit_id_policy::steer::Overrides;
 
 impl<'r> Driver<'r> for Request<'r> {
+    #[inline]
+    fn admission(self) -> Option<&'r Admission<'r>> {
+        Request::admission(self)
+    }
+
+    #[inline(always)]
+    fn keep_admission(self, admission: Admission<'r>) -> Result<&'r Admission<'r>, OutOfMemory> {
+        self.set_admission(admission)
+    }
+
     #[inline]
     fn clock(self) -> Clock {
         nginx::clock()
@@ -24,7 +34,7 @@ impl<'r> Driver<'r> for Request<'r> {
         nginx::process()
     }
 
-    #[inline]
+    #[inline(always)]
     fn table(self, zone: &config::Zone) -> Option<&'r Table<'r>> {
         Some(&Zone::of(self, zone).memory.get(self.cycle())?.table)
     }
@@ -61,7 +71,6 @@ impl<'r> Driver<'r> for Request<'r> {
         }
     }
 
-    #[inline]
     fn watch(self, watch: Watch) -> Result<(), OutOfMemory> {
         if watch.usage {
             llm::watch(self, calls::on_bill)?;
@@ -112,7 +121,7 @@ impl<'r> Driver<'r> for Request<'r> {
         llm::prepare(self)
     }
 
-    #[inline]
+    #[inline(always)]
     fn overrides(self, zone: &config::Zone) -> Option<Overrides<'r>> {
         keyval::overrides(self.cycle(), Zone::of(self, zone).overrides.as_ref())
     }
@@ -139,10 +148,9 @@ impl<'r> Driver<'r> for Request<'r> {
 
 /// Tells the admission of what it has asked to watch.
 pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
-    let Some(ctx) = request.ctx::<Limits>() else {
+    let Some(admission) = request.admission() else {
         return;
     };
-    let admission = &ctx.admission;
     match event {
         ResponseEvent::Outcome(outcome) => {
             let is_fresh = request.source() == Source::Application && !outcome.is_cached;
@@ -150,7 +158,7 @@ pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
         }
         ResponseEvent::Done => admission.on_sent(request),
         ResponseEvent::End => {
-            drop(ctx.unpark(request));
+            drop(super::unpark(request));
             admission.on_client_left(request);
         }
         ResponseEvent::Logged => {

@@ -1,6 +1,6 @@
 //! The variables that tell what the limits did.
 
-use super::{Limits, answer};
+use super::answer;
 use crate::nginx::{Conf, Request};
 use limit_id_limiter::rule::Unit;
 use limit_id_policy::admission::Summary;
@@ -24,7 +24,7 @@ const FIGURES: [(&str, Figure); 3] = [
 ];
 
 fn summary(request: Request<'_>) -> Option<Summary<'_>> {
-    request.ctx::<Limits>()?.admission.summary()
+    request.admission()?.summary()
 }
 
 pub fn define(conf: &Conf<'_>) -> Result<(), Error> {
@@ -37,9 +37,7 @@ pub fn define(conf: &Conf<'_>) -> Result<(), Error> {
         Some(summary(it)?.zone?.scope.name())
     })?;
     conf.define_variable("limit_id_wait", |request| {
-        let waited = request
-            .ctx::<Limits>()
-            .map_or(0, |ctx| ctx.admission.waited());
+        let waited = request.admission().map_or(0, |it| it.waited());
         let seconds = format!("{}.{:03}", waited / 1000, waited % 1000);
         Ok(Some(request.pool().copy(seconds.as_bytes())?))
     })?;
@@ -58,7 +56,7 @@ fn define_text(
 }
 
 fn type_name(request: Request<'_>) -> Option<&str> {
-    let admission = &request.ctx::<Limits>()?.admission;
+    let admission = request.admission()?;
     let zone = admission.summary()?.zone?;
     let claims = admission.claims();
     let claims = claims.as_deref().unwrap_or_default();
@@ -117,10 +115,7 @@ pub fn define_for_zones(conf: &Conf<'_>, zones: &[&super::Zone]) -> Result<(), E
                     && !claim.tag.steered.is_some_and(|steered| steered.is_off)
                     && (zone.scope != Scope::Destination || claim.is_refused())
             };
-            let Some(claims) = request
-                .ctx::<Limits>()
-                .and_then(|ctx| ctx.admission.claims())
-            else {
+            let Some(claims) = request.admission().and_then(|it| it.claims()) else {
                 return Ok(None);
             };
             claims

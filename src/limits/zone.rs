@@ -111,7 +111,7 @@ impl Zone {
         .set(true);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn of<'r>(request: Request<'r>, config: &config::Zone) -> &'r Rc<Self> {
         &request.main_conf::<Limits>().zones[config.index]
     }

@@ -1,6 +1,6 @@
 //! The time, as every process of this nginx tells it.
 
-use super::{Level, OutOfMemory, assert_thread, log};
+use super::{Level, OutOfMemory, assert_thread, log, with_cycle};
 use limit_id_limiter::clock::{Clock, Date};
 use ngx::ffi::{ngx_cached_time, ngx_current_msec, ngx_time_update};
 use std::ptr::null_mut;
@@ -48,6 +48,10 @@ fn machine_clock() -> Clock {
 /// Before a configuration is read. The first call maps the memory that all later processes inherit.
 pub(super) fn share_date() -> Result<(), OutOfMemory> {
     if !std::ptr::eq(date(), &UNSET) {
+        // On a reload. The running workers may not have followed the date.
+        if with_cycle(|running| running.common().needs_tick.get()) != Some(true) {
+            take_machine_date();
+        }
         return Ok(());
     }
     let access = libc::PROT_READ | libc::PROT_WRITE;
@@ -58,9 +62,14 @@ pub(super) fn share_date() -> Result<(), OutOfMemory> {
         return Err(OutOfMemory);
     }
     DATE.store(memory.cast(), Release);
+    take_machine_date();
+    Ok(())
+}
+
+/// At once, for when nothing depends on the date so far.
+pub(super) fn take_machine_date() {
     refresh_clock();
     date().set(machine_clock());
-    Ok(())
 }
 
 pub(super) fn follow_date() {

@@ -157,6 +157,13 @@ impl Conf<'_> {
     /// [`ProcessEvent::Upkeep`](super::ProcessEvent::Upkeep).
     pub fn need_upkeep(&mut self) {
         self.common_mut().needs_upkeep = true;
+        self.need_tick();
+    }
+
+    /// For [`ProcessEvent::WorkerTick`](super::ProcessEvent::WorkerTick), and for anything that
+    /// depends on the date, which only a worker that ticks keeps up with.
+    pub fn need_tick(&self) {
+        self.common().needs_tick.set(true);
     }
 
     /// Whether the block is an `if` or a `limit_except`, which nginx treats as a nested location.

@@ -32,6 +32,8 @@ pub(super) struct Common {
     pub scripts: RefCell<Vec<*mut ngx_http_complex_value_t>>,
     pub handlers: Handlers,
     pub needs_upkeep: bool,
+    /// Or, in a worker, whether it has begun to tick all the same.
+    pub needs_tick: Cell<bool>,
 }
 
 impl Common {
@@ -47,6 +49,7 @@ impl Common {
             scripts: RefCell::default(),
             handlers: Handlers::default(),
             needs_upkeep: false,
+            needs_tick: Cell::new(false),
         }
     }
 }

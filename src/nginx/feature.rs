@@ -68,7 +68,7 @@ pub enum ProcessEvent {
     /// The configuration is accepted, and its workers are about to start. Not under `nginx -t`.
     MasterStart,
     WorkerStart,
-    /// Twice a second in each worker.
+    /// Twice a second in each worker. See [`Conf::need_tick`].
     WorkerTick,
     /// Several times a second in the cache manager process, which may block. See
     /// [`Conf::need_upkeep`].

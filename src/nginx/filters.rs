@@ -89,8 +89,7 @@ pub(super) unsafe fn next_body(r: *mut ngx_http_request_t, chain: *mut ngx_chain
 pub(super) unsafe extern "C" fn filter_header(r: *mut ngx_http_request_t) -> ngx_int_t {
     // SAFETY: nginx passes a live request. Nothing here can panic.
     unsafe {
-        let may_be_watched = Request::from_raw(r).common_ctx().is_some() || is_rewriting(r);
-        if may_be_watched {
+        if is_rewriting(r) || Request::from_raw(r).common_ctx().is_some() {
             filter_watched_header(r)
         } else {
             next_header(r)

@@ -39,7 +39,7 @@ impl<'p> Pool<'p> {
     }
 
     /// Stores a value that needs no drop.
-    #[inline]
+    #[inline(always)]
     pub fn put<T>(self, value: T) -> Result<&'p mut T, OutOfMemory> {
         const { assert!(!needs_drop::<T>()) };
         Ok(self.reserve(1)?[0].write(value))
@@ -81,7 +81,7 @@ impl<'p> Pool<'p> {
     }
 
     pub fn zeroed(self, length: usize) -> Result<&'p mut [u8], OutOfMemory> {
-        self.repeat(0, length)
+        self.fill(length, |_| 0)
     }
 
     /// The number in decimal.
@@ -95,11 +95,15 @@ impl<'p> Pool<'p> {
         Ok(Text::new(self.put([0; 24])?).amount(count, unit).take())
     }
 
-    #[inline]
-    pub fn repeat<T: Copy>(self, value: T, count: usize) -> Result<&'p mut [T], OutOfMemory> {
+    #[inline(always)]
+    pub fn fill<T: Copy>(
+        self,
+        count: usize,
+        value: impl Fn(usize) -> T,
+    ) -> Result<&'p mut [T], OutOfMemory> {
         let memory = self.reserve::<T>(count)?;
-        for place in memory.iter_mut() {
-            place.write(value);
+        for (index, place) in memory.iter_mut().enumerate() {
+            place.write(value(index));
         }
         // SAFETY: every element was just written.
         Ok(unsafe { std::slice::from_raw_parts_mut(memory.as_mut_ptr().cast(), count) })

@@ -87,11 +87,24 @@ pub(super) extern "C" fn init_process(_: *mut ngx_cycle_t) -> ngx_int_t {
         guarded(None, || {
             with_cycle(|cycle| {
                 cycle.announce(ProcessEvent::WorkerStart);
-                every(TICK_MILLISECONDS, tick);
+                if cycle.common().needs_tick.get() {
+                    every(TICK_MILLISECONDS, tick);
+                }
             })
         });
     }
     OK
+}
+
+impl Cycle<'_> {
+    /// A worker with nothing but rates sleeps until it has a date to word, or log lines to count.
+    #[inline]
+    pub fn start_ticking(self) {
+        if !self.common().needs_tick.replace(true) {
+            super::clock::take_machine_date();
+            every(TICK_MILLISECONDS, tick);
+        }
+    }
 }
 
 fn tick(cycle: Cycle<'_>) {

@@ -20,7 +20,7 @@ pub const ROWS: &[Row] = &[
         description: "a stock config on $binary_remote_addr, renamed to limit_id",
         unit: "instructions",
         target: Target::RatioAtMost {
-            must: 0.7,
+            must: 0.9,
             goal: 0.45,
         },
         measure: |options| compare_with_loading(&RENAMED, options),

@@ -19,19 +19,24 @@ use crate::report::{Figures, Target};
 use crate::server::{Config, Limiter, Server};
 use crate::wrk::{self, median};
 
+const A_FIFTH_OF_STOCK: Target = Target::RatioAtMost {
+    must: 0.2,
+    goal: 0.2,
+};
+
 pub const ROWS: &[Row] = &[
     Row {
         name: "keys-10k",
         description: "processor time added to a request, among 10,000 live keys",
         unit: "nanoseconds",
-        target: Target::None,
+        target: A_FIFTH_OF_STOCK,
         measure: |_| time_among(10_000),
     },
     Row {
         name: "keys-1m",
         description: "the same among 1 million",
         unit: "nanoseconds",
-        target: Target::None,
+        target: A_FIFTH_OF_STOCK,
         measure: |_| time_among(1_000_000),
     },
     Row {

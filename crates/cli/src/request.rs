@@ -8,7 +8,7 @@ use crate::words::harmless;
 use bumpalo::Bump;
 use limit_id_identity::id_of_label;
 use limit_id_limiter::rule::{Unit, parse_cost};
-use limit_id_policy::admission::Watch;
+use limit_id_policy::admission::{Admission, Watch};
 use limit_id_policy::config::{Key, Template, Variable, Zone};
 use limit_id_policy::identify::{Ids, Notes, field_text, key_variable};
 use limit_id_policy::{Body, OutOfMemory, View};
@@ -23,6 +23,7 @@ pub struct Request<'r> {
     pub worker: &'static Worker,
     /// All that its limits have asked to be told.
     pub watch: Cell<Watch>,
+    pub admission: Cell<Option<&'r Admission<'r>>>,
     method: &'r [u8],
     target: &'r [u8],
     pub path: Cell<&'r [u8]>,
@@ -55,6 +56,7 @@ impl<'r> Request<'r> {
             arena,
             worker,
             watch: Cell::default(),
+            admission: Cell::default(),
             method,
             target,
             path,
@@ -393,8 +395,12 @@ impl<'r> View<'r> for &'r Request<'r> {
         Ok(self.arena.alloc_slice_copy(values))
     }
 
-    fn repeat<T: Copy>(self, value: T, count: usize) -> Result<&'r mut [T], OutOfMemory> {
-        Ok(self.arena.alloc_slice_fill_copy(count, value))
+    fn fill<T: Copy>(
+        self,
+        count: usize,
+        value: impl Fn(usize) -> T,
+    ) -> Result<&'r mut [T], OutOfMemory> {
+        Ok(self.arena.alloc_slice_fill_with(count, value))
     }
 
     fn fault(self, zone: Option<&Zone>, message: Arguments<'_>) {

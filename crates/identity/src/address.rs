@@ -51,18 +51,25 @@ pub enum Network {
 impl Network {
     #[inline(always)]
     pub fn of(address: IpAddr, prefixes: Prefixes) -> Self {
-        match address.to_canonical() {
-            IpAddr::V4(address) => Self::V4(
-                (u32::from_ne_bytes(address.octets()) & prefixes.v4_mask)
-                    .to_ne_bytes()
-                    .into(),
-                prefixes.v4,
-            ),
-            IpAddr::V6(address) => {
-                let mask = !u128::MAX.checked_shr(prefixes.v6.into()).unwrap_or(0);
-                Self::V6((address.to_bits() & mask).into(), prefixes.v6)
-            }
+        match address {
+            IpAddr::V4(address) => Self::of_v4(address, prefixes),
+            IpAddr::V6(address) => Self::of_v6(address, prefixes),
         }
+    }
+
+    #[inline(always)]
+    fn of_v4(address: Ipv4Addr, prefixes: Prefixes) -> Self {
+        let masked = u32::from_ne_bytes(address.octets()) & prefixes.v4_mask;
+        Self::V4(masked.to_ne_bytes().into(), prefixes.v4)
+    }
+
+    #[inline(never)]
+    fn of_v6(address: Ipv6Addr, prefixes: Prefixes) -> Self {
+        if let Some(address) = address.to_ipv4_mapped() {
+            return Self::of_v4(address, prefixes);
+        }
+        let mask = !u128::MAX.checked_shr(prefixes.v6.into()).unwrap_or(0);
+        Self::V6((address.to_bits() & mask).into(), prefixes.v6)
     }
 
     /// The inverse of displaying it.

@@ -80,35 +80,49 @@ impl Hasher {
         }
     }
 
+    #[inline(always)]
     pub fn hash(&self, class: Class, input: &[u8]) -> u64 {
-        if input.len() <= SHORT {
-            let word = input
-                .iter()
-                .rev()
-                .fold(0, |word, &byte| word << 8 | u64::from(byte));
-            return self.hash_short(class, word, input.len());
+        // An IPv4 address, as in `$binary_remote_addr`, needs no loop.
+        if let Ok(bytes) = input.try_into() {
+            return self.hash_short(class, u32::from_le_bytes(bytes).into(), 4);
         }
-        let ending = ending(class, input.len() as u64);
-        if input.len() > CHUNK {
-            let mut sip = self.sip();
-            for chunk in input.chunks(CHUNK) {
-                sip.write(&self.digest(chunk).to_le_bytes());
-            }
-            sip.write(&ending);
-            return sip.finish();
-        }
-        // SipHash is much quicker on a message whose length the compiler knows.
-        let mut message = [0; BLOCK + 7];
-        message[..BLOCK].copy_from_slice(&self.digest(input).to_le_bytes());
-        message[BLOCK..].copy_from_slice(&ending);
-        self.sip().hash(&message)
+        self.hash_text(class, input)
     }
 
     /// The hash of the `length` low bytes of `word`, least significant first.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn hash_short(&self, class: Class, word: u64, length: usize) -> u64 {
-        self.sip()
-            .hash(&ending(class, word | (length as u64) << 52))
+        self.hash_word(last_word(class, word | (length as u64) << 52))
+    }
+
+    /// By itself, so that the compiler inlines all of SipHash for this one length.
+    #[inline(never)]
+    fn hash_word(&self, word: u64) -> u64 {
+        finish(self.sip(), word)
+    }
+
+    fn hash_text(&self, class: Class, input: &[u8]) -> u64 {
+        if !(SHORT + 1..=CHUNK).contains(&input.len()) {
+            return self.hash_any(class, input);
+        }
+        let mut sip = self.sip();
+        absorb(&mut sip, self.digest(input));
+        finish(sip, last_word(class, input.len() as u64))
+    }
+
+    #[cold]
+    fn hash_any(&self, class: Class, input: &[u8]) -> u64 {
+        if input.len() <= SHORT {
+            let word = input
+                .iter()
+                .rfold(0, |word, &byte| word << 8 | u64::from(byte));
+            return self.hash_short(class, word, input.len());
+        }
+        let mut sip = self.sip();
+        for chunk in input.chunks(CHUNK) {
+            absorb(&mut sip, self.digest(chunk));
+        }
+        finish(sip, last_word(class, input.len() as u64))
     }
 
     #[inline]
@@ -156,9 +170,23 @@ impl Hasher {
     }
 }
 
-/// The last seven bytes of SipHash's message. The class takes bits 48 to 51.
-#[inline]
-fn ending(class: Class, word: u64) -> [u8; 7] {
-    let [ending @ .., _] = (word | (class as u64) << 48).to_le_bytes();
-    ending
+#[inline(always)]
+fn absorb(sip: &mut SipHasher13, digest: u128) {
+    sip.write_u64((digest as u64).to_le());
+    sip.write_u64(((digest >> 64) as u64).to_le());
+}
+
+/// The class takes bits 48 to 51.
+#[inline(always)]
+fn last_word(class: Class, word: u64) -> u64 {
+    word | (class as u64) << 48
+}
+
+/// Ends the message with the seven low bytes of `word`.
+#[inline(always)]
+fn finish(mut sip: SipHasher13, word: u64) -> u64 {
+    sip.write_u32((word as u32).to_le());
+    sip.write_u16(((word >> 32) as u16).to_le());
+    sip.write_u8((word >> 48) as u8);
+    sip.finish()
 }

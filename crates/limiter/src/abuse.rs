@@ -253,20 +253,21 @@ impl<T> Claim<'_, T> {
             .is_some()
     }
 
-    /// After it is checked. Starts a ban if it was refused, and says whether one holds.
-    pub(crate) fn meet_ban(&mut self, now: u64, process: Process) -> bool {
-        let Some((abuse, (ban, bans))) = self.abuse.and_then(|it| Some((it, it.ban?))) else {
-            return false;
-        };
-        let mut until = banned_until(bans, self.id, now);
-        // A cost above the whole limit is no sign of abuse.
-        if until.is_none() && self.outcome == Outcome::Exceeded && self.wait() != Wait::Forever {
-            until = ban
-                .start(bans, self.id, now, process)
-                .inspect(|&it| abuse.new_ban.set(it))
-                .map(|it| now + it);
+    /// After it is checked. Starts a ban if it was refused, and refuses it if one holds.
+    pub(crate) fn meet_ban(&mut self, now: u64, process: Process) {
+        let Some(abuse) = self.abuse else { return };
+        let Some((ban, bans)) = abuse.ban else { return };
+        if let Some(until) = banned_until(bans, self.id, now) {
+            return self.note_ban(until, now);
         }
-        until.inspect(|&until| self.note_ban(until, now)).is_some()
+        // A cost above the whole limit is no sign of abuse.
+        if self.outcome == Outcome::Exceeded
+            && self.wait() != Wait::Forever
+            && let Some(length) = ban.start(bans, self.id, now, process)
+        {
+            abuse.new_ban.set(length);
+            self.note_ban(now + length, now);
+        }
     }
 
     /// Refuses it until both the ban and the limit let it pass.

@@ -83,8 +83,9 @@ pub struct Claim<'a, T> {
     pub abuse: Option<&'a AbuseCheck<'a>>,
     pub(crate) lock: Option<&'a Word>,
     pub(crate) slot: Option<Slot<'a>>,
-    /// What a charge starts from, while the lock is held.
+    /// The slot's state without and with the charge, while the lock is held.
     pub(crate) state: u64,
+    pub(crate) next_state: u64,
     pub(crate) share: Option<Slot<'a>>,
 }
 
@@ -106,6 +107,7 @@ impl<'a, T> Claim<'a, T> {
             lock: None,
             slot: None,
             state: 0,
+            next_state: 0,
             share: None,
         }
     }
@@ -141,6 +143,21 @@ impl<'a, T> Claim<'a, T> {
     #[inline]
     pub fn holds_slot(&self) -> bool {
         matches!(self.rule, Rule::Concurrency(_))
+    }
+
+    /// After its cost or its state has changed.
+    pub(crate) fn step_again(&mut self) {
+        let units = self.cost.saturating_mul(self.rule.unit());
+        self.next_state = self
+            .table
+            .step(self.state, self.rule, units, self.reading.now)
+            .charged;
+    }
+
+    /// Whether its key, or the worker's share of that, has no slot yet.
+    #[inline]
+    pub(crate) fn lacks_room(&self) -> bool {
+        self.slot.is_none() || self.holds_slot() && self.share.is_none()
     }
 
     /// As a refusal names it.

@@ -6,11 +6,11 @@ mod deaths;
 pub(crate) mod races;
 
 use crate::abuse::AbuseCheck;
-use crate::claim::{Claim, Outcome};
+use crate::claim::{Claim, Outcome, Reading};
 use crate::clock::Clock;
 use crate::lock::{self, Process};
 use crate::rule::Rule;
-use crate::table::{Counter, OnFull, Slot, share_id};
+use crate::table::{OnFull, Slot, Table, share_id};
 
 /// Which claims were refused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,64 +47,128 @@ pub fn decide<T>(claims: &mut [Claim<'_, T>], clock: Clock, process: Process) ->
     let locked = Locked(claims);
     let mut verdict = Verdict::default();
     let mut held = std::ptr::null();
-    let mut needs_room = false;
     for claim in locked.0.iter_mut() {
         let group = claim.table.group(claim.id);
         if !std::ptr::eq(held, group.lock()) {
             lock::acquire(group.lock(), process);
-            (claim.lock, held) = (Some(group.lock()), group.lock());
+            claim.lock = Some(group.lock());
+            held = group.lock();
         }
-        let clock = group.advance_to(clock);
-        let now = claim.table.time(clock);
-        let Counter {
-            slot,
-            state,
-            besides,
-            carried_until,
-            is_upgrade,
-        } = claim.table.counter(claim.id, claim.rule, now);
-        let step = claim.table.step(state, claim.rule, 0, now);
-        (claim.slot, claim.state, claim.reading) = (slot, step.uncharged, step.reading);
-        claim.reading.spent += besides;
-        // A reload has changed the limit, or the date was set back. The wait that a refusal tells
-        // must hold.
-        if let Some(slot) = slot.filter(|_| step.uncharged != state) {
-            claim.table.write(slot, claim.id, step.uncharged);
-        }
-        if let Rule::Concurrency(_) = claim.rule {
-            claim.share = claim.table.find(share_id(claim.id, process.id));
-            needs_room |= claim.share.is_none();
-        }
-        needs_room |= slot.is_none();
-        if let Some(abuse) = claim.abuse {
-            abuse.find_new_values(claim.id, claim.reading);
-            claim.count_new_values();
-        }
-        if !claim.fits() {
-            claim.outcome = Outcome::Exceeded;
-            claim.reading.window_end = carried_until
-                .or_else(|| fits_at(claim))
-                .unwrap_or(claim.reading.window_end);
-            if is_upgrade {
-                claim.table.store_if_free(claim.id, state, now);
-            }
-            verdict.note_refusal(claim.dry_run);
-        }
-        if claim.abuse.is_some() && claim.meet_ban(clock.wall, process) {
+        check(claim, group.advance_to(clock), process);
+        if claim.is_refused() {
             verdict.note_refusal(claim.dry_run);
         }
     }
-    if needs_room && !verdict.refused {
+    if !verdict.refused && locked.0.iter().any(Claim::lacks_room) {
         verdict = find_room(locked.0, verdict, process);
     }
-    for claim in locked
-        .0
-        .iter_mut()
-        .filter(|claim| verdict.admits(claim.dry_run))
-    {
-        charge(claim, process);
+    for claim in locked.0.iter_mut() {
+        if verdict.admits(claim.dry_run) {
+            charge(claim, process);
+        }
     }
     verdict
+}
+
+/// A rule, with what [`decide_known`] needs of it worked out ahead.
+#[derive(Clone, Copy)]
+pub struct Prepared<'c> {
+    pub rule: Rule<'c>,
+    /// The most that a key may have spent for a cost of 1 to pass without a delay.
+    most_spent: u64,
+}
+
+impl<'c> Prepared<'c> {
+    /// `None` if nothing can pass so.
+    pub fn new(rule: Rule<'c>) -> Option<Self> {
+        let undelayed = match rule {
+            Rule::Rate(bucket) => bucket.undelayed.min(bucket.capacity),
+            _ => rule.capacity(),
+        };
+        let most_spent = undelayed.checked_sub(rule.unit())?;
+        Some(Self { rule, most_spent })
+    }
+}
+
+/// A shorter way to what [`decide`] nearly always finds, for costs of 1 on different tables without
+/// plans. It fills in the readings, and charges only if all pass without a delay,
+/// which it says. `None` if some key's counter needs more than a charge, as a new one does.
+#[inline(always)]
+pub fn decide_known<const N: usize>(
+    claims: &[(&Table<'_>, &Prepared<'_>, u64); N],
+    readings: &mut [Reading; N],
+    clock: Clock,
+    process: Process,
+) -> Option<bool> {
+    let mut charges = [const { None }; N];
+    let mut passes = true;
+    for index in 0..N {
+        let (table, prepared, id) = claims[index];
+        let group = table.group(id);
+        let bucket = table.first_bucket(id);
+        let guard = lock::lock(group.lock(), process);
+        let slot = table.find_from(bucket, id)?;
+        let step = table.step_known(slot.state(), &prepared.rule, group.advance_to(clock))?;
+        if step.reading.spent > prepared.most_spent {
+            passes = false;
+        }
+        readings[index] = step.reading;
+        charges[index] = Some((guard, group, slot, step.charged));
+    }
+    if passes {
+        for (_, group, slot, state) in charges.iter().flatten() {
+            slot.set_state(*state);
+            group.count_pass();
+        }
+    }
+    Some(passes)
+}
+
+/// Gives the claim its reading, and its outcome if it is refused. Needs the lock.
+#[inline]
+fn check<T>(claim: &mut Claim<'_, T>, clock: Clock, process: Process) {
+    let Claim {
+        table, rule, id, ..
+    } = *claim;
+    let now = table.time(clock);
+    let counter = table.counter(id, rule, now);
+    let units = claim.cost.saturating_mul(rule.unit());
+    let step = table.step(counter.state, rule, units, now);
+    claim.slot = counter.slot;
+    claim.state = step.uncharged;
+    claim.next_state = step.charged;
+    claim.reading = step.reading;
+    claim.reading.spent += counter.besides;
+    // A reload has changed the limit, or the date was set back. The wait that a refusal tells must
+    // hold.
+    if let Some(slot) = counter.slot
+        && step.uncharged != counter.state
+    {
+        table.write(slot, id, step.uncharged);
+    }
+    if claim.holds_slot() {
+        claim.share = table.find(share_id(id, process.id));
+    }
+    if let Some(abuse) = claim.abuse {
+        abuse.find_new_values(id, claim.reading);
+        let cost = claim.cost;
+        claim.count_new_values();
+        if claim.cost != cost {
+            claim.step_again();
+        }
+    }
+    if !claim.fits() {
+        claim.outcome = Outcome::Exceeded;
+        if let Some(end) = counter.carried_until.or_else(|| fits_at(claim)) {
+            claim.reading.window_end = end;
+        }
+        if counter.is_upgrade {
+            table.store_if_free(id, counter.state, now);
+        }
+    }
+    if claim.abuse.is_some() {
+        claim.meet_ban(clock.wall, process);
+    }
 }
 
 /// As [`decide`], but charges nothing.
@@ -137,12 +201,13 @@ fn fits_at<T>(claim: &Claim<'_, T>) -> Option<u64> {
 struct Locked<'s, 'a, T>(&'s mut [Claim<'a, T>]);
 
 impl<T> Drop for Locked<'_, '_, T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        self.0
-            .iter_mut()
-            .filter_map(|claim| claim.lock.take())
-            .for_each(lock::release);
+        for claim in self.0.iter_mut() {
+            if let Some(word) = claim.lock.take() {
+                lock::release(word);
+            }
+        }
     }
 }
 
@@ -187,11 +252,10 @@ fn find_room<'a, T>(
                 .then(|| table.latest_part(id, None, reading.now))
                 .flatten()
             {
-                (
-                    claims[index].slot,
-                    claims[index].state,
-                    claims[index].evicts,
-                ) = (Some(latest), latest.state(), false);
+                claims[index].slot = Some(latest);
+                claims[index].state = latest.state();
+                claims[index].evicts = false;
+                claims[index].step_again();
             }
         }
         let needs_share = matches!(rule, Rule::Concurrency(_));
@@ -199,7 +263,7 @@ fn find_room<'a, T>(
             claims[index].share =
                 vacancy(claims, share_id(id, process.id)).map(|vacancy| vacancy.slot);
         }
-        if claims[index].slot.is_none() || needs_share && claims[index].share.is_none() {
+        if claims[index].lacks_room() {
             claims[index].outcome = Outcome::Full;
             verdict.note_refusal(dry_run);
         }
@@ -215,36 +279,23 @@ fn find_room<'a, T>(
 #[inline]
 fn charge<T>(claim: &mut Claim<'_, T>, process: Process) {
     claim.outcome = Outcome::Charged;
-    claim
-        .abuse
-        .inspect(|abuse| abuse.mark_values(claim.id, claim.reading, claim.cost > 0, process));
+    let Claim {
+        table, id, reading, ..
+    } = *claim;
+    if let Some(abuse) = claim.abuse {
+        abuse.mark_values(id, reading, claim.cost > 0, process);
+    }
     let Some(slot) = claim.slot.filter(|_| claim.cost > 0) else {
         return;
     };
     if let Some(share) = claim.share {
-        claim.cost = claim
-            .table
-            .grow_share(share, claim.id, process.id, claim.cost);
+        claim.cost = table.grow_share(share, id, process.id, claim.cost);
+        claim.next_state = claim.state.saturating_add(claim.cost);
     }
     if claim.evicts {
-        claim.table.evict(slot, claim.reading.now);
+        table.evict(slot, reading.now);
     }
-    let Claim {
-        table,
-        rule,
-        id,
-        cost,
-        reading,
-        state,
-        ..
-    } = *claim;
-    table.write(
-        slot,
-        id,
-        table
-            .step(state, rule, cost.saturating_mul(rule.unit()), reading.now)
-            .charged,
-    );
+    table.write(slot, id, claim.next_state);
 }
 
 /// Changes what a charged claim costs. A cost of 0 gives it back, and frees a concurrency slot. A

@@ -13,16 +13,17 @@ mod plans;
 mod room;
 mod sharing;
 mod slot;
-pub(crate) mod step;
+mod step;
 mod upkeep;
 
-pub(crate) use {holders::share_id, plans::Counter, slot::Slot};
+pub(crate) use {holders::share_id, slot::Slot};
 pub use {sharing::Taken, upkeep::Entry};
 
 use crate::clock::Clock;
 use crate::lock::Word;
 use crate::rule::Kind;
 use dictionary::Dictionary;
+use plans::Counter;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 /// Two choices of 16 slots fill to 92% before one key in 200 finds no room.
@@ -153,6 +154,15 @@ impl<'m> Table<'m> {
         }
     }
 
+    /// The claims that [`decide_known`](crate::decide::decide_known) has passed. They are counted
+    /// beside the lock that it holds anyway, which takes no further atomic operation or cache line.
+    pub fn known_passes(&self) -> u64 {
+        self.groups
+            .iter()
+            .map(|group| Group(group).passes().load(Relaxed))
+            .sum()
+    }
+
     /// The one of the two clocks that this table counts in.
     #[inline]
     pub(crate) fn time(&self, clock: Clock) -> u64 {
@@ -180,7 +190,7 @@ impl<'m> Table<'m> {
     }
 
     #[inline]
-    fn first_bucket(&self, id: u64) -> &'m Bucket {
+    pub(crate) fn first_bucket(&self, id: u64) -> &'m Bucket {
         self.bucket(id, id as u32)
     }
 
@@ -192,7 +202,12 @@ impl<'m> Table<'m> {
 
     #[inline]
     pub(crate) fn find(&self, id: u64) -> Option<Slot<'m>> {
-        for slot in self.first_bucket(id) {
+        self.find_from(self.first_bucket(id), id)
+    }
+
+    #[inline(always)]
+    pub(crate) fn find_from(&self, first_bucket: &'m Bucket, id: u64) -> Option<Slot<'m>> {
+        for slot in first_bucket {
             if Slot(slot).id() == id {
                 return Some(Slot(slot));
             }
@@ -266,6 +281,18 @@ impl<'m> Group<'m> {
             steady,
             wall: clock.wall.wrapping_add(steady - clock.steady),
         }
+    }
+
+    /// Needs the lock.
+    #[inline]
+    pub fn count_pass(self) {
+        self.passes()
+            .store(self.passes().load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
+    #[inline]
+    fn passes(self) -> &'m Word {
+        &self.0[4]
     }
 
     fn keys(self) -> &'m Word {

@@ -10,6 +10,10 @@
 //! 3. A stage is checked in four functions: `identify`, `decide`, `queue_or_answer` and `answer`.
 //! 4. The `on_…` functions follow the response, and give each charge its final cost.
 //!
+//! A request that meets only plain local rates and quotas leaves by [`early_exit`], with the same
+//! result as if it had gone through those four functions.
+
+//!
 //! Take a call to a model with a budget in Redis and a slot to queue for. The budget needs the body,
 //! so it is in the late stage: `identify` has the body read, and `decide` has the store asked, which
 //! reserves the most that the call may cost. Only then, in the queued stage, does the request wait
@@ -20,11 +24,13 @@
 mod charge;
 mod claims;
 mod driver;
+mod early_exit;
 mod queue;
 mod stage;
 mod store;
 
 pub use driver::{Driver, Notice, OnError};
+pub(crate) use early_exit::Plain;
 pub use stage::{Stage, Watch};
 
 use crate::OutOfMemory;
@@ -159,10 +165,14 @@ pub enum Event<'e> {
 }
 
 #[derive(Clone, Copy, Default)]
+#[repr(u8)]
 enum State<'r> {
     /// Not waiting for anything.
     #[default]
     Running,
+    /// The early exit has made the first stage's claims, and charged none. Its verdict stands only
+    /// if it is a refusal.
+    Identified(Check<'r>),
     /// Nothing of the current step is charged yet, so it starts again afterwards.
     ReadingBody,
     /// As for the body. A node that has just started is copying its store's overrides.
@@ -222,8 +232,6 @@ pub struct Admission<'r> {
     state: Cell<State<'r>>,
     /// The location, and those steps of its phase that are not done.
     position: Cell<Option<(&'r Block, &'r [Step])>>,
-    /// Of all stages so far.
-    claims: RefCell<Claims<'r>>,
     summary: Cell<Option<Summary<'r>>>,
     /// Where a stage was last checked.
     checked_in: Cell<Option<&'r Block>>,
@@ -231,6 +239,8 @@ pub struct Admission<'r> {
     waited: Cell<u64>,
     /// The zones that passed the request uncounted, so that none reports that twice.
     skipped: ZoneSet<'r>,
+    /// Of all stages so far.
+    claims: RefCell<Claims<'r>>,
 }
 
 /// `Ok` goes on to the next step.
@@ -245,23 +255,55 @@ impl From<OutOfMemory> for Action<'_> {
 /// Before the response.
 impl<'r> Admission<'r> {
     /// A phase begins in a location.
-    #[inline]
+    #[inline(always)]
     pub fn enter(
-        &self,
         driver: impl Driver<'r>,
         block: &'r Block,
         phase: Phase,
         may_replay: bool,
     ) -> Action<'r> {
-        // A request that was still waiting has lost its client, and is in its `post_action`.
-        if !matches!(self.state.get(), State::Running) {
-            self.on_client_left(driver);
+        let is_new = phase == Phase::Preaccess && !may_replay && driver.admission().is_none();
+        if is_new && early_exit::passes(driver, block) {
+            return Action::Pass;
+        }
+        Self::enter_in_full(driver, block, phase, block.steps(phase, may_replay))
+    }
+
+    #[cold]
+    fn enter_in_full(
+        driver: impl Driver<'r>,
+        block: &'r Block,
+        phase: Phase,
+        steps: &'r [Step],
+    ) -> Action<'r> {
+        let admission = match driver.admission() {
+            Some(admission) => admission,
+            None if steps.is_empty() => return Action::Pass,
+            None => match driver.keep_admission(Self::default()) {
+                Ok(admission) => admission,
+                Err(OutOfMemory) => return Action::OutOfMemory,
+            },
+        };
+        match admission.state.get() {
+            State::Running | State::Refused(_) => {}
+            State::Identified(check) => {
+                admission.state.set(State::Running);
+                admission.checked_in.set(Some(block));
+                let flow = if check.verdict.refused {
+                    admission.answer(driver, check)
+                } else {
+                    admission.decide(driver, check)
+                };
+                return admission.after_step(driver, block, steps, flow);
+            }
+            // A request that was still waiting has lost its client, and is in its `post_action`.
+            _ => admission.on_client_left(driver),
         }
         // Another upstream is about to replace one whose answer may have named a cost.
         if phase == Phase::Precontent && driver.has_had_upstream() {
-            charge::settle(driver, &self.claims, cost_so_far);
+            charge::settle(driver, &admission.claims, cost_so_far);
         }
-        self.run(driver, block, block.steps(phase, may_replay))
+        admission.run(driver, block, steps)
     }
 
     /// The wait that the last action asked for is over.
@@ -279,38 +321,47 @@ impl<'r> Admission<'r> {
             (State::AskingStore(check), Event::Woken) => self.hear_store(driver, check, &[]),
             (State::Queued(check), _) => self.decide(driver, check),
             (State::Delayed | State::LookingUpRecord, _) => Ok(()),
-            (state @ (State::Running | State::Refused(_)), _) => {
+            (state @ (State::Running | State::Identified(_) | State::Refused(_)), _) => {
                 self.state.set(state);
                 return Action::Pass;
             }
         };
+        self.after_step(driver, block, steps, flow)
+    }
+
+    /// `flow` is how the first of the `steps` has gone.
+    #[inline]
+    fn after_step(
+        &self,
+        driver: impl Driver<'r>,
+        block: &'r Block,
+        steps: &'r [Step],
+        flow: Flow<'r>,
+    ) -> Action<'r> {
         match flow {
             Ok(()) => self.run(driver, block, &steps[1..]),
-            Err(action) => action,
+            Err(action) => {
+                self.position.set(Some((block, steps)));
+                action
+            }
         }
     }
 
-    #[inline]
-    fn run(&self, driver: impl Driver<'r>, block: &'r Block, mut steps: &'r [Step]) -> Action<'r> {
-        let applies = self.limits_apply(driver, block);
-        while let [step, later @ ..] = steps {
-            let flow = match step {
-                Step::Check(stage) if applies => self.check(driver, block, stage),
-                Step::ReadBody(stage) if applies => self.read_body(driver, block, stage),
-                Step::Precheck(stage) if applies => self.precheck(driver, block, stage),
-                Step::RefuseBlocked(stage) if applies => self.refuse_blocked(driver, block, stage),
-                // Also on an error page, which may pass the request to another upstream.
-                Step::LookUpRecord if self.is_refused() => Err(Action::LookUpRecord),
-                Step::LookUpRecord => self.wait(State::LookingUpRecord, Action::LookUpRecord),
-                _ => Ok(()),
-            };
-            if let Err(action) = flow {
-                self.position.set(Some((block, steps)));
-                return action;
-            }
-            steps = later;
-        }
-        Action::Pass
+    fn run(&self, driver: impl Driver<'r>, block: &'r Block, steps: &'r [Step]) -> Action<'r> {
+        let Some(step) = steps.first() else {
+            return Action::Pass;
+        };
+        let flow = match step {
+            // Also on an error page, which may pass the request to another upstream.
+            Step::LookUpRecord if self.is_refused() => Err(Action::LookUpRecord),
+            Step::LookUpRecord => self.wait(State::LookingUpRecord, Action::LookUpRecord),
+            _ if !self.limits_apply(driver, block) => Ok(()),
+            Step::ReadBody(stage) => self.read_body(driver, block, stage),
+            Step::Precheck(stage) => self.precheck(driver, block, stage),
+            Step::RefuseBlocked(stage) => self.refuse_blocked(driver, block, stage),
+            Step::Check(stage) => self.check(driver, block, stage),
+        };
+        self.after_step(driver, block, steps, flow)
     }
 
     /// An error page meets no limits, except under stock's rules.
@@ -326,7 +377,6 @@ impl<'r> Admission<'r> {
         Err(action)
     }
 
-    #[inline]
     fn check(&self, driver: impl Driver<'r>, block: &'r Block, stage: &'r Stage) -> Flow<'r> {
         let mut check = self.identify(driver, block, stage)?;
         // Before anything is charged, so that it is sure to be settled.
@@ -339,7 +389,6 @@ impl<'r> Admission<'r> {
 
     /// Makes a claim for each value of each limit's key. A zone that the request has already met,
     /// in an earlier stage or location, is passed over.
-    #[inline]
     fn identify(
         &self,
         driver: impl Driver<'r>,
@@ -353,18 +402,13 @@ impl<'r> Admission<'r> {
             if has_met || block.is_dry_run(limit) && self.skipped.contains(&limit.zone) {
                 continue;
             }
-            let add = |claim| {
+            if let Some(claim) = identifier.fixed_claim(driver, block, limit) {
                 self.claims
                     .borrow_mut()
-                    .push(driver, claim, stage.limits.len())
-            };
-            let flow = self.await_overrides(driver, limit).and_then(|()| {
-                match identifier.claims(driver, block, limit, add) {
-                    Ok(()) => Ok(()),
-                    Err(failure) => self.on_failure(driver, block, stage, limit, failure),
-                }
-            });
-            if let Err(action) = flow {
+                    .push(driver, claim, stage.limits.len())?;
+            } else if let Err(action) =
+                self.identify_limit(driver, block, stage, limit, &mut identifier)
+            {
                 self.claims.borrow_mut().truncate(first);
                 return Err(action);
             }
@@ -378,9 +422,29 @@ impl<'r> Admission<'r> {
         })
     }
 
+    #[inline(never)]
+    fn identify_limit(
+        &self,
+        driver: impl Driver<'r>,
+        block: &'r Block,
+        stage: &'r Stage,
+        limit: &'r Limit,
+        identifier: &mut Identifier,
+    ) -> Flow<'r> {
+        self.await_overrides(driver, limit)?;
+        let add = |claim| {
+            self.claims
+                .borrow_mut()
+                .push(driver, claim, stage.limits.len())
+        };
+        match identifier.claims(driver, block, limit, add) {
+            Ok(()) => Ok(()),
+            Err(failure) => self.on_failure(driver, block, stage, limit, failure),
+        }
+    }
+
     /// Charges the stage's claims if all of them fit. A queued request comes here again each time
     /// that it is woken.
-    #[inline]
     fn decide(&self, driver: impl Driver<'r>, mut check: Check<'r>) -> Flow<'r> {
         let mut all = self.claims.borrow_mut();
         let claims = &mut all[check.first..];
@@ -434,7 +498,6 @@ impl<'r> Admission<'r> {
     }
 
     /// A stage with `queue=` that lacks a slot waits for one. Any other is answered.
-    #[inline]
     fn queue_or_answer(&self, driver: impl Driver<'r>, mut check: Check<'r>) -> Flow<'r> {
         if let Some(waiting) = &mut check.waiting {
             if !check.verdict.refused {
@@ -487,7 +550,6 @@ impl<'r> Admission<'r> {
     }
 
     /// The stage is decided: reports that, and refuses, delays or passes the request.
-    #[inline]
     fn answer(&self, driver: impl Driver<'r>, check: Check<'r>) -> Flow<'r> {
         let Check { stage, verdict, .. } = check;
         if stage.watch.usage {
@@ -505,6 +567,9 @@ impl<'r> Admission<'r> {
         let may_delay = stage.phase != Phase::Return;
         driver.notify(Notice::Decided { claims, may_delay });
         self.raise(Status::Passed, None, None);
+        if verdict == Verdict::default() && !claims.iter().any(claim::is_delayed) {
+            return Ok(());
+        }
 
         if let Some(index) = claim::last_to_clear(claims, true) {
             let claim = &claims[index];

@@ -126,6 +126,11 @@ pub fn status(claim: &Claim<'_>, may_delay: bool) -> Status {
     }
 }
 
+#[inline]
+pub fn is_delayed(claim: &Claim<'_>) -> bool {
+    claim.tag.has_waited || claim.delay() > 0
+}
+
 /// Of the charged claims with this status, the one with the longest delay.
 #[inline]
 pub fn longest_delayed<'c, 'r>(

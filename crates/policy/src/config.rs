@@ -23,7 +23,7 @@ mod zone;
 pub use abuse::AbuseTable;
 pub use allowance::Allowance;
 pub use block::{Block, Surroundings, needs_prices};
-pub use counted::Counted;
+pub use counted::{Counted, UsualSource};
 pub use field::Field;
 pub use host::{Error, Host, Place, Template, Variable, variable_name};
 pub use key::{Key, Keys, Source};

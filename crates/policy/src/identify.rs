@@ -19,9 +19,13 @@ pub use text::key_variable;
 
 use crate::admission::Driver;
 use crate::claim::{Claim, Tag};
-use crate::config::{AbuseTable, Block, Condition, Counted, Key, Limit, Queueing, Variable, Zone};
+use crate::config::{
+    AbuseTable, Block, Condition, Counted, Key, Limit, Queueing, UsualSource, Variable, Zone,
+};
 use crate::steer::Overrides;
 use crate::{OutOfMemory, View};
+use limit_id_identity::credential::Credential;
+use limit_id_identity::{Class, Hasher};
 use limit_id_limiter::abuse::AbuseCheck;
 use limit_id_limiter::rule::Rule;
 use std::cell::Cell;
@@ -99,9 +103,48 @@ pub struct Identifier {
 }
 
 impl Identifier {
+    /// What [`Self::claims`] gives for a fixed limit in a zone without overrides, if the key has
+    /// its usual value.
+    #[inline(always)]
+    pub fn fixed_claim<'r>(
+        &mut self,
+        request: impl Driver<'r>,
+        block: &Block,
+        limit: &'r Limit,
+    ) -> Option<Claim<'r>> {
+        let zone = &*limit.zone;
+        let cost = limit
+            .fixed_cost
+            .filter(|_| request.overrides(zone).is_none())?;
+        let id = self.usual_id(request, zone)?;
+        let mut claim = Claim::new(
+            Tag::of(limit),
+            request.table(zone)?,
+            limit.rule.as_ref()?,
+            id,
+            cost,
+        );
+        claim.dry_run = block.is_dry_run(limit);
+        request.adjust(&mut claim);
+        Some(claim)
+    }
+
+    #[inline]
+    fn usual_id<'r>(&mut self, request: impl View<'r>, zone: &Zone) -> Option<u64> {
+        let Counted::Key(key) = &zone.counted else {
+            return usual_id(request, &zone.usual_source, &zone.hasher);
+        };
+        if self.latest.is_none_or(|(latest, _)| latest != key.index) {
+            self.latest = Some((
+                key.index,
+                usual_id(request, &zone.usual_source, &zone.hasher)?,
+            ));
+        }
+        self.latest.map(|(_, id)| id)
+    }
+
     /// Gives a claim for each value of the limit's key; none if the plan is `off` or `if=` does not
     /// hold.
-    #[inline]
     pub fn claims<'r>(
         &mut self,
         request: impl Driver<'r>,
@@ -116,7 +159,10 @@ impl Identifier {
         for &variable in &limit.body_variables {
             probe(request, variable)?;
         }
-        let ids = self.ids(request, &zone.counted, zone)?;
+        let ids = match self.usual_id(request, zone) {
+            Some(id) => Ids::One(id),
+            None => self.ids(request, &zone.counted, zone)?,
+        };
         let table = request.table(zone).ok_or(Failure::Misconfigured)?;
         let overrides = request.overrides(zone);
         if let Some(overrides) = overrides {
@@ -227,6 +273,34 @@ impl Identifier {
                 text::ids(request, template, zone)
             }
         }
+    }
+}
+
+/// The one id of a KEY whose first source has one value, as in nearly every request.
+#[inline(always)]
+pub(crate) fn usual_id<'r>(
+    request: impl View<'r>,
+    source: &UsualSource,
+    hasher: &Hasher,
+) -> Option<u64> {
+    let (class, text) = match source {
+        UsualSource::Constant(id) => return Some(*id),
+        UsualSource::Address(prefixes) => return Some(key::network(request, *prefixes).id(hasher)),
+        UsualSource::Variable(class, variable) => (*class, request.variable(*variable)),
+        UsualSource::Credential(key) => (Class::Sent, sent::only_credential(request, key)?),
+        UsualSource::Authorization => {
+            let credential = Credential::from_authorization(request.authorization()?);
+            (
+                Class::Sent,
+                (!credential.needs_rewrite()).then(|| credential.text())?,
+            )
+        }
+        UsualSource::Other => return None,
+    };
+    if text.is_empty() {
+        None
+    } else {
+        Some(hasher.hash(class, text))
     }
 }
 

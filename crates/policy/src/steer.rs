@@ -36,6 +36,12 @@ impl Overrides<'_> {
         (!self.keyval.lacks(id)).then(|| self.read(id))
     }
 
+    /// Takes no lock.
+    #[inline]
+    pub fn surely_lacks(&self, id: u64) -> bool {
+        self.keyval.lacks(id)
+    }
+
     pub fn read(&self, id: u64) -> Given {
         let keyval = self.keyval.open(self.process);
         let live = |topic| {

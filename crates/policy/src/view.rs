@@ -58,7 +58,11 @@ pub trait View<'r>: Copy {
     /// The value is never dropped.
     fn put<T>(self, value: T) -> Result<&'r mut T, OutOfMemory>;
     fn copy<T: Copy>(self, values: &[T]) -> Result<&'r mut [T], OutOfMemory>;
-    fn repeat<T: Copy>(self, value: T, count: usize) -> Result<&'r mut [T], OutOfMemory>;
+    fn fill<T: Copy>(
+        self,
+        count: usize,
+        value: impl Fn(usize) -> T,
+    ) -> Result<&'r mut [T], OutOfMemory>;
 
     /// Logs something that the operator must put right.
     fn fault(self, zone: Option<&Zone>, message: Arguments<'_>);

@@ -7,10 +7,18 @@ use super::rewrite::Returned;
 use crate::nginx::body::BodyCap;
 use crate::nginx::observer::Observers;
 use crate::nginx::{Features, OutOfMemory, Pool, Registered, Request};
+use limit_id_policy::admission::Admission;
 use once_cell::unsync::OnceCell;
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::rc::Rc;
+
+/// Most requests that meet a limit need nothing but this.
+struct Root<'r> {
+    admission: Admission<'r>,
+    /// A [`Ctx`], or null.
+    ctx: Cell<*const c_void>,
+}
 
 /// What belongs to no feature.
 #[derive(Default)]
@@ -42,17 +50,52 @@ impl<'r> Request<'r> {
     /// The `data` of the reserved variable's value, which starts as null. nginx never reads it,
     /// because the value is never marked as valid.
     #[inline]
-    fn slot(self) -> &'r Cell<*const c_void> {
-        // SAFETY: a request has a value for each indexed variable, and subrequests share them.
+    fn slot(self) -> &'r Cell<Option<&'r Root<'r>>> {
+        // SAFETY: a request has a value for each indexed variable, and subrequests share them. Only
+        // this function reaches the pointer, and what it puts there is in their one pool.
         unsafe {
             let offset = (*self.raw_loc_conf::<()>()).ctx_offset;
             &*(&raw mut (*self.raw().variables.byte_add(offset)).data).cast()
         }
     }
 
+    #[inline(always)]
+    fn new_root(self, admission: Admission<'r>) -> Result<&'r Root<'r>, OutOfMemory> {
+        let root = self.pool().put(Root {
+            admission,
+            ctx: Cell::new(std::ptr::null()),
+        })?;
+        if let Some(earlier) = self.slot().replace(Some(root)) {
+            root.ctx.set(earlier.ctx.get());
+        }
+        Ok(root)
+    }
+
+    fn root_or_new(self) -> Result<&'r Root<'r>, OutOfMemory> {
+        match self.slot().get() {
+            Some(root) => Ok(root),
+            None => self.new_root(Admission::default()),
+        }
+    }
+
+    #[inline(always)]
+    pub fn set_admission(self, admission: Admission<'r>) -> Result<&'r Admission<'r>, OutOfMemory> {
+        Ok(&self.new_root(admission)?.admission)
+    }
+
+    /// `None` until the request has met a limit, or some feature has needed its context.
+    #[inline]
+    pub fn admission(self) -> Option<&'r Admission<'r>> {
+        Some(&self.slot().get()?.admission)
+    }
+
+    pub fn admission_or_new(self) -> Result<&'r Admission<'r>, OutOfMemory> {
+        Ok(&self.root_or_new()?.admission)
+    }
+
     #[inline]
     fn raw_ctx(self) -> Option<*const c_void> {
-        Some(self.slot().get()).filter(|ctx| !ctx.is_null())
+        Some(self.slot().get()?.ctx.get()).filter(|ctx| !ctx.is_null())
     }
 
     #[inline]
@@ -62,7 +105,7 @@ impl<'r> Request<'r> {
 
     fn new_ctx(self) -> Result<*const c_void, OutOfMemory> {
         let ctx = (self.cycle().common().new_ctx)(self.pool())?;
-        self.slot().set(ctx.cast());
+        self.root_or_new()?.ctx.set(ctx.cast());
         Ok(ctx.cast())
     }
 
@@ -96,6 +139,6 @@ impl<'r> Request<'r> {
 /// `ctx` must be what [`new`] made for a request that lasts for `'r`.
 #[inline]
 unsafe fn part<'r, F: Registered>(ctx: *const c_void) -> &'r F::Ctx<'r> {
-    // SAFETY: the caller's promise. `Registered` vouches for the type.
+    // SAFETY: `new` made a `Ctx` of all the features. `Registered` vouches for the type.
     F::ctx(unsafe { &(*ctx.cast::<Ctx<'r, <F::All as Features>::Ctxs<'r>>>()).features })
 }

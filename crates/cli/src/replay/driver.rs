@@ -12,7 +12,7 @@ use limit_id_limiter::lock::Process;
 use limit_id_limiter::queue::{Locked, Queue};
 use limit_id_limiter::stats::Status;
 use limit_id_limiter::table::Table;
-use limit_id_policy::admission::{Driver, Notice, Watch};
+use limit_id_policy::admission::{Admission, Driver, Notice, Watch};
 use limit_id_policy::claim::{self, Claim, by_limit};
 use limit_id_policy::config::{self, AbuseTable, Counted, Key, QueueTerms, Template};
 use limit_id_policy::identify::{Failure, label_of};
@@ -21,6 +21,16 @@ use limit_id_policy::{OutOfMemory, View};
 const FULL: &str = "A zone is full, and forgets keys or turns them away. Give it more memory.";
 
 impl<'r> Driver<'r> for &'r Request<'r> {
+    fn admission(self) -> Option<&'r Admission<'r>> {
+        self.admission.get()
+    }
+
+    fn keep_admission(self, admission: Admission<'r>) -> Result<&'r Admission<'r>, OutOfMemory> {
+        let kept = &*self.put(admission)?;
+        self.admission.set(Some(kept));
+        Ok(kept)
+    }
+
     fn clock(self) -> Clock {
         self.worker.clock()
     }

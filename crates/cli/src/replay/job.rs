@@ -10,7 +10,7 @@ use crate::sources::{Known, Sources};
 use bumpalo::Bump;
 use limit_id_limiter::clock::DAY;
 use limit_id_policy::View;
-use limit_id_policy::admission::{Action, Admission, Event, Phase};
+use limit_id_policy::admission::{Action, Admission, Driver, Event, Phase};
 use limit_id_policy::identify::{Caller, Ids, is_true, sent_ids};
 
 const JUNK: &str = "The request is junk, which nginx answers before any limit.";
@@ -52,9 +52,10 @@ impl Job {
 }
 
 async fn serve<'r>(request: &'r Request<'r>, router: &Router) -> Verdict {
-    let admission = Admission::default();
     let started = request.worker.now();
     let mut confirmations = Vec::new();
+    // Made ahead, so that it takes no early exit, which would tell the tally nothing.
+    let admission = request.keep_admission(Admission::default()).ok()?;
     for (scope, returns) in router.follow(request) {
         let phases: &[Phase] = if returns {
             &[Phase::Return]
@@ -64,8 +65,8 @@ async fn serve<'r>(request: &'r Request<'r>, router: &Router) -> Verdict {
             &[Phase::Preaccess, Phase::Precontent]
         };
         for &phase in phases {
-            let action = admission.enter(request, &scope.block, phase, false);
-            act(request, &admission, action).await;
+            let action = Admission::enter(request, &scope.block, phase, false);
+            act(request, admission, action).await;
         }
         if admission.is_refused() {
             break;
@@ -73,7 +74,7 @@ async fn serve<'r>(request: &'r Request<'r>, router: &Router) -> Verdict {
         note_confirmations(request, scope, &mut confirmations);
     }
     if !admission.is_refused() {
-        respond(request, &admission, started, confirmations).await;
+        respond(request, admission, started, confirmations).await;
     }
     let summary = admission.summary()?;
     let zones = &request.sources.site.linked.zones;

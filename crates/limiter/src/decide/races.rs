@@ -1,7 +1,7 @@
 //! Workers that race for a table, in every order that loom can find. Run by `scripts/loom`.
 
-use super::{amend, decide};
-use crate::claim::Claim;
+use super::{Prepared, amend, decide, decide_known};
+use crate::claim::{Claim, Reading};
 use crate::clock::{Clock, HOUR};
 use crate::lock::{self, Peers, Process, Word};
 use crate::rule::{Bucket, Kind, Quota, Rate, Rule, Window};
@@ -123,6 +123,27 @@ fn three_workers_share_a_limit_of_two() {
         || Zone::new(Kind::Quota),
         |zone, process| passes(&[zone], quota(2), 1, 1, process),
         |zone, passed| assert_eq!((passed, zone.count(1)), (2, 2)),
+    );
+}
+
+#[test]
+fn the_short_way_and_the_full_one_cannot_both_take_the_last_request() {
+    race(
+        2,
+        || {
+            let zones = [(); 2].map(|()| Zone::new(Kind::Quota));
+            passes(&[&zones[0], &zones[1]], quota(2), 1, 1, worker(1));
+            zones
+        },
+        |[a, b], process| {
+            if process.id == 1 {
+                return passes(&[a, b], quota(2), 1, 1, process);
+            }
+            let (a, b, rule) = (a.table(), b.table(), Prepared::new(quota(2)).unwrap());
+            let claims = [(&a, &rule, 1), (&b, &rule, 1)];
+            decide_known(&claims, &mut [Reading::default(); 2], NOW, process).unwrap()
+        },
+        |[a, b], passed| assert_eq!((passed, a.count(1), b.count(1)), (1, 2, 2)),
     );
 }
 

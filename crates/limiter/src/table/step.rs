@@ -3,6 +3,7 @@
 use super::Table;
 use super::counter::{MAX_TICKS, QuotaState, RateState};
 use crate::claim::Reading;
+use crate::clock::Clock;
 use crate::rule::{Pace, Quota, Rule};
 
 /// What a cost does to a key, whether or not it fits.
@@ -35,6 +36,22 @@ impl Table<'_> {
                 charged: state.saturating_add(units),
             },
         }
+    }
+
+    /// A cost of 1, for a state that is counted under this very rule, in a table without plans.
+    #[inline(always)]
+    pub(crate) fn step_known(&self, state: u64, rule: &Rule<'_>, clock: Clock) -> Option<Step> {
+        if let Rule::Rate(bucket) = rule {
+            let is_known = state != 0 && self.is_at_pace(state, bucket.pace);
+            let units = bucket.pace.ticks_per_request();
+            return is_known.then(|| rate(state, bucket.pace, units, clock.steady));
+        }
+        let Rule::Quota(rule) = rule else { return None };
+        if self.slides {
+            return None;
+        }
+        let step = quota(state, rule, 0, 1, clock.wall);
+        (state != 0 && step.uncharged == state).then_some(step)
     }
 
     #[inline]
@@ -73,7 +90,7 @@ impl Table<'_> {
 
 /// For a state that is counted at this pace, and at most [`MAX_TICKS`] units.
 #[inline]
-pub(crate) fn rate(state: u64, pace: Pace, units: u64, now: u64) -> Step {
+fn rate(state: u64, pace: Pace, units: u64, now: u64) -> Step {
     let ticks = now.wrapping_mul(pace.ticks_per_ms());
     let empty_at = ticks.max(state & MAX_TICKS);
     Step {

@@ -54,8 +54,11 @@ pub fn settle<'r, D: Driver<'r>>(
     claims: &RefCell<Claims<'r>>,
     read_cost: impl Fn(D, &Limit) -> Option<u64>,
 ) {
-    let count = claims.borrow().len();
-    for index in 0..count {
+    let last = claims
+        .borrow()
+        .iter()
+        .rposition(|it| it.tag.limit.settle.is_some());
+    for index in 0..last.map_or(0, |last| last + 1) {
         let limit = claims.borrow()[index].tag.limit;
         let Some(cost) = read_cost(driver, limit) else {
             continue;

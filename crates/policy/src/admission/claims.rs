@@ -6,36 +6,50 @@ use crate::{OutOfMemory, View};
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 
+/// Most requests have one, which then takes no allocation of its own.
 #[derive(Default)]
-pub struct Claims<'r> {
-    room: &'r mut [Claim<'r>],
-    length: usize,
+#[repr(u8)]
+pub enum Claims<'r> {
+    #[default]
+    None,
+    One(Claim<'r>),
+    /// With how many of them are in use.
+    Many(&'r mut [Claim<'r>], usize),
 }
 
 impl<'r> Claims<'r> {
     /// If it must grow, it makes room for at least `expected` more.
-    #[inline]
+    #[inline(always)]
     pub fn push(
         &mut self,
         request: impl View<'r>,
         claim: Claim<'r>,
         expected: usize,
     ) -> Result<(), OutOfMemory> {
-        if let Some(free) = self.room.get_mut(self.length) {
-            *free = claim;
-        } else {
-            let room = request.repeat(claim, self.length + expected.max(self.length))?;
-            if self.length > 0 {
-                room[..self.length].copy_from_slice(self.room);
+        match self {
+            Self::None if expected == 1 => *self = Self::One(claim),
+            Self::Many(room, length) if *length < room.len() => {
+                room[*length] = claim;
+                *length += 1;
             }
-            self.room = room;
+            _ => {
+                let length = self.len();
+                let room = request.fill(length + expected.max(length), |_| claim)?;
+                if length > 0 {
+                    room[..length].copy_from_slice(self);
+                }
+                *self = Self::Many(room, length + 1);
+            }
         }
-        self.length += 1;
         Ok(())
     }
 
-    pub fn truncate(&mut self, length: usize) {
-        self.length = self.length.min(length);
+    pub fn truncate(&mut self, kept: usize) {
+        match self {
+            Self::Many(_, length) => *length = kept.min(*length),
+            _ if kept == 0 => *self = Self::None,
+            _ => {}
+        }
     }
 }
 
@@ -44,14 +58,22 @@ impl<'r> Deref for Claims<'r> {
 
     #[inline]
     fn deref(&self) -> &Self::Target {
-        &self.room[..self.length]
+        match self {
+            Self::None => &[],
+            Self::One(claim) => std::slice::from_ref(claim),
+            Self::Many(room, length) => &room[..*length],
+        }
     }
 }
 
 impl DerefMut for Claims<'_> {
     #[inline]
     fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.room[..self.length]
+        match self {
+            Self::None => &mut [],
+            Self::One(claim) => std::slice::from_mut(claim),
+            Self::Many(room, length) => &mut room[..*length],
+        }
     }
 }
 

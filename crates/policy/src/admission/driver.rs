@@ -1,6 +1,6 @@
 //! What the admission needs from the program that drives it. None of these calls may block.
 
-use super::Watch;
+use super::{Admission, Watch};
 use crate::claim::Claim;
 use crate::config::{AbuseTable, Key, QueueTerms, Zone};
 use crate::identify::Failure;
@@ -14,6 +14,11 @@ use limit_id_limiter::table::Table;
 /// A request, and the worker that has it. The methods with a body suit a driver that has no store,
 /// overrides, tokens or error pages.
 pub trait Driver<'r>: View<'r> {
+    /// `None` until the request has needed one.
+    fn admission(self) -> Option<&'r Admission<'r>>;
+    /// In the place of any that has not met a limit yet.
+    fn keep_admission(self, admission: Admission<'r>) -> Result<&'r Admission<'r>, OutOfMemory>;
+
     fn clock(self) -> Clock;
     fn process(self) -> Process;
 
@@ -112,7 +117,8 @@ impl OnError {
 
 #[derive(Clone, Copy)]
 pub enum Notice<'n, 'r> {
-    /// All the claims of a stage, whether it passed or not.
+    /// All the claims of a stage, whether it passed or not. Those that pass the early exit are
+    /// counted by their tables instead.
     Decided {
         claims: &'n [Claim<'r>],
         may_delay: bool,

@@ -1,8 +1,8 @@
 //! What a zone counts by: a constant, a key, or text with variables.
 
-use super::{Error, Host, Key, Keys, Template, Variable, key};
+use super::{Error, Host, Key, Keys, Source, Template, Variable, key};
 use crate::answer::Scope;
-use limit_id_identity::{Class, Hasher};
+use limit_id_identity::{Class, Hasher, Prefixes};
 use std::rc::Rc;
 
 /// A zone's KEY.
@@ -15,7 +15,50 @@ pub enum Counted {
     Text(Template, Vec<Rc<Key>>),
 }
 
+/// Where nearly every request has its one value for a KEY.
+#[derive(Clone)]
+#[repr(u8)]
+pub enum UsualSource {
+    Constant(u64),
+    Address(Prefixes),
+    Variable(Class, Variable),
+    /// A credential that counts as it is sent.
+    Credential(Rc<Key>),
+    /// The same, from nowhere but the header that nginx has at hand.
+    Authorization,
+    Other,
+}
+
 impl Counted {
+    pub(super) fn usual_source(&self, host: &impl Host, keys: &Keys) -> UsualSource {
+        match self {
+            Self::Constant(id) => UsualSource::Constant(*id),
+            Self::Key(key) => match key.sources.first() {
+                Some(&Source::Address(prefixes)) => UsualSource::Address(prefixes),
+                Some(&Source::User(variable)) if key.spelling.is_none() => {
+                    UsualSource::Variable(Class::User, variable)
+                }
+                Some(Source::Sent)
+                    if key.takes_credentials_as_sent() && key.confirmed.is_none() =>
+                {
+                    if key.sent.is_only_authorization() {
+                        UsualSource::Authorization
+                    } else {
+                        UsualSource::Credential(Rc::clone(key))
+                    }
+                }
+                _ => UsualSource::Other,
+            },
+            // A `map` may be made of a key that has several values.
+            &Self::Text(Template::Single(variable), _)
+                if keys.iter().count() == 0 || !host.is_derived(variable) =>
+            {
+                UsualSource::Variable(Class::Text, variable)
+            }
+            Self::Text(..) => UsualSource::Other,
+        }
+    }
+
     pub fn link(host: &impl Host, text: &str, keys: &Keys, hasher: &Hasher) -> Result<Self, Error> {
         if let Some(key) = keys.named(text) {
             return Ok(Self::Key(Rc::clone(key)));

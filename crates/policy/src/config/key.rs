@@ -298,6 +298,13 @@ impl Key {
 }
 
 impl Sent {
+    pub(super) fn is_only_authorization(&self) -> bool {
+        self.authorization
+            && self.headers.is_empty()
+            && self.cookies.is_empty()
+            && self.args.is_empty()
+    }
+
     fn add(&mut self, kind: &str, name: Option<&str>) -> bool {
         match (kind, name) {
             ("authorization", None) => self.authorization = true,

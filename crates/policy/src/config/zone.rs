@@ -2,7 +2,7 @@
 
 use super::allowance::{LIMITS, read_allowance};
 use super::params::{Param, Params, Value, invalid};
-use super::{Allowance, Counted, Directives, Error, Host, Keying, Keys, Place, abuse};
+use super::{Allowance, Counted, Directives, Error, Host, Keying, Keys, Place, UsualSource, abuse};
 use crate::answer::Scope;
 use limit_id_identity::Hasher;
 use limit_id_limiter::abuse::Ban;
@@ -43,6 +43,7 @@ pub struct Zone {
     pub index: usize,
     pub name: String,
     pub counted: Counted,
+    pub usual_source: UsualSource,
     pub allowance: Allowance,
     /// Such as `5r/s` or `$plan_rate`.
     pub written_limit: String,
@@ -91,6 +92,7 @@ impl Zone {
             index,
             name: format!("{}/reserved", self.name),
             counted: self.counted.clone(),
+            usual_source: UsualSource::Other,
             allowance: Allowance::Concurrency(Value::Fixed(0)),
             written_limit: String::new(),
             hasher: Rc::clone(&self.hasher),
@@ -310,6 +312,7 @@ impl ZoneDirective {
         Ok(Zone {
             index,
             name,
+            usual_source: counted.usual_source(host, keys),
             counted,
             allowance,
             written_limit,

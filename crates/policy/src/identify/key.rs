@@ -102,7 +102,7 @@ fn is_preflight<'r>(request: impl View<'r>) -> bool {
 }
 
 /// All clients on Unix sockets count as one address.
-#[inline]
+#[inline(always)]
 pub(super) fn network<'r>(request: impl View<'r>, prefixes: Prefixes) -> Network {
     Network::of(
         request

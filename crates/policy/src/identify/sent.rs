@@ -62,7 +62,8 @@ pub fn sent_ids<'r>(
 
 /// The request's one credential, which is empty if it has none. `None` if there are several, or
 /// if it is not in its canonical spelling.
-fn only_credential<'r>(request: impl View<'r>, key: &Key) -> Option<&'r [u8]> {
+#[inline]
+pub(super) fn only_credential<'r>(request: impl View<'r>, key: &Key) -> Option<&'r [u8]> {
     let (mut only, mut count) = (Credential::default(), 0);
     each_credential(request, key, |_, credential| {
         (only, count) = (credential, count + 1)

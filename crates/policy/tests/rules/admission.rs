@@ -123,19 +123,22 @@ fn a_waiter_gets_the_slot_that_a_finished_call_frees() {
     let (node, running, waiting) = one_running_and_one_waiting();
     node.wait(2000);
     assert_eq!(waiting.wake(), "wait 3000 for backend");
-    running.admission.on_usage(running, |_| 15);
-    running.admission.on_end(running);
+    running.admitted().on_usage(running, |_| 15);
+    running.admitted().on_end(running);
     assert_eq!(node.spent(), "pace=2 budget=115 backend=0");
     assert_eq!(waiting.wake(), "pass");
     assert_eq!(node.spent(), "pace=2 budget=115 backend=1");
-    assert_eq!(waiting.admission.waited(), 2000);
-    assert_eq!(waiting.admission.summary().unwrap().status, Status::Delayed);
+    assert_eq!(waiting.admitted().waited(), 2000);
+    assert_eq!(
+        waiting.admitted().summary().unwrap().status,
+        Status::Delayed
+    );
 }
 
 #[test]
 fn a_newcomer_does_not_take_a_slot_that_is_kept_for_a_waiter() {
     let (node, running, waiting) = one_running_and_one_waiting();
-    running.admission.on_end(running);
+    running.admitted().on_end(running);
     let newcomer = call(node);
     assert_eq!(
         [newcomer.arrive(), newcomer.hear_store()],
@@ -155,9 +158,9 @@ fn a_waiter_that_times_out_gets_its_reservation_back_and_keeps_its_rate_charged(
 #[test]
 fn a_waiter_whose_client_leaves_pays_as_if_refused_and_loses_its_place() {
     let (node, running, waiting) = one_running_and_one_waiting();
-    waiting.admission.on_client_left(waiting);
+    waiting.admitted().on_client_left(waiting);
     assert_eq!(node.spent(), "pace=2 budget=100 backend=1");
-    running.admission.on_end(running);
+    running.admitted().on_end(running);
     let next = call(node);
     assert_eq!(
         [next.arrive(), next.hear_store()],
@@ -285,7 +288,7 @@ fn a_zone_charges_a_request_once_over_all_its_locations() {
         ["pass", "pass"]
     );
     assert_eq!(node.spent(), "daily=1 pace=1 slots=1 tight=0");
-    request.admission.on_end(request);
+    request.admitted().on_end(request);
     assert_eq!(node.spent(), "daily=1 pace=1 slots=0 tight=0");
 }
 

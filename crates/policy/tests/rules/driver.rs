@@ -7,13 +7,26 @@ use limit_id_limiter::decide::{amend, decide};
 use limit_id_limiter::lock::Process;
 use limit_id_limiter::queue::{Locked, Queue};
 use limit_id_limiter::table::Table;
-use limit_id_policy::OutOfMemory;
-use limit_id_policy::admission::{Action, Driver, Event, Notice, OnError, Phase, Watch};
+use limit_id_policy::admission::{Action, Admission, Driver, Event, Notice, OnError, Phase, Watch};
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{AbuseTable, Counted, QueueTerms, Zone};
 use limit_id_policy::report::Spending;
+use limit_id_policy::{OutOfMemory, View};
 
 impl Driver<'static> for &'static Request {
+    fn admission(self) -> Option<&'static Admission<'static>> {
+        self.kept.get()
+    }
+
+    fn keep_admission(
+        self,
+        admission: Admission<'static>,
+    ) -> Result<&'static Admission<'static>, OutOfMemory> {
+        let kept = &*self.put(admission)?;
+        self.kept.set(Some(kept));
+        Ok(kept)
+    }
+
     fn clock(self) -> Clock {
         self.node.clock.get()
     }
@@ -134,7 +147,7 @@ impl Request {
     pub fn enter(&'static self, block: &str, phase: Phase) -> String {
         let block = self.node.config.block(block);
         let may_replay = self.part("Idempotency-Key").is_some();
-        self.describe(self.admission.enter(self, block, phase, may_replay))
+        self.describe(Admission::enter(self, block, phase, may_replay))
     }
 
     /// Both phases of `/`, as far as it gets.
@@ -145,8 +158,12 @@ impl Request {
         }
     }
 
+    pub fn admitted(&self) -> &'static Admission<'static> {
+        self.kept.get().unwrap()
+    }
+
     pub fn wake(&'static self) -> String {
-        self.describe(self.admission.resume(self, Event::Woken))
+        self.describe(self.admitted().resume(self, Event::Woken))
     }
 
     pub fn set(&'static self, name: &'static str, value: &'static str) -> &'static Self {
@@ -155,7 +172,7 @@ impl Request {
     }
 
     pub fn hear_store(&'static self) -> String {
-        let mut claims = self.admission.stored_claims().unwrap().0.to_vec();
+        let mut claims = self.admitted().stored_claims().unwrap().0.to_vec();
         for claim in &mut claims {
             claim.table = self.node.counts(&claim.tag.limit.zone);
         }
@@ -171,17 +188,17 @@ impl Request {
             })
         };
         let answers: Vec<_> = claims.iter().map(answer).collect();
-        self.describe(self.admission.resume(self, Event::StoreAnswered(&answers)))
+        self.describe(self.admitted().resume(self, Event::StoreAnswered(&answers)))
     }
 
     fn describe(&self, action: Action<'_>) -> String {
         match action {
             Action::Pass => "pass".to_owned(),
             Action::Refuse => {
-                let zone = self.admission.summary().and_then(|it| it.zone).unwrap();
+                let zone = self.admitted().summary().and_then(|it| it.zone).unwrap();
                 format!(
                     "{} by {}",
-                    self.admission.refusal().unwrap().status,
+                    self.admitted().refusal().unwrap().status,
                     zone.name
                 )
             }

@@ -4,6 +4,7 @@ mod admission;
 mod claims;
 mod config;
 mod driver;
+mod early_exit;
 mod errors;
 mod inheritance;
 mod request;

@@ -36,7 +36,7 @@ pub struct Request {
     pub parts: RefCell<Vec<(&'static str, &'static str)>>,
     notes: Notes<'static>,
     pub faults: RefCell<Vec<String>>,
-    pub admission: Admission<'static>,
+    pub kept: Cell<Option<&'static Admission<'static>>>,
 }
 
 fn words(count: usize) -> &'static [Word] {
@@ -73,7 +73,7 @@ impl Node {
             parts: RefCell::new(parts.to_vec()),
             notes: Notes::default(),
             faults: RefCell::default(),
-            admission: Admission::default(),
+            kept: Cell::default(),
         }))
     }
 }
@@ -193,8 +193,12 @@ impl View<'static> for &'static Request {
         Ok(values.to_vec().leak())
     }
 
-    fn repeat<T: Copy>(self, value: T, count: usize) -> Result<&'static mut [T], OutOfMemory> {
-        Ok(vec![value; count].leak())
+    fn fill<T: Copy>(
+        self,
+        count: usize,
+        value: impl Fn(usize) -> T,
+    ) -> Result<&'static mut [T], OutOfMemory> {
+        Ok(Vec::from_iter((0..count).map(value)).leak())
     }
 
     fn fault(self, _: Option<&Zone>, message: Arguments<'_>) {

@@ -22,8 +22,8 @@ fn is_refunded(refund: &str, status: u16) -> bool {
     let node = node(refund);
     let request = node.request(&[]);
     assert_eq!(request.arrive(), "pass");
-    request.admission.on_status(request, status, true);
-    request.admission.on_end(request);
+    request.admitted().on_status(request, status, true);
+    request.admitted().on_end(request);
     let spent = node.spent();
     assert!(spent.ends_with(" rate=1 slots=0"), "{spent}");
     spent.starts_with("quota=0")
@@ -54,8 +54,8 @@ fn what_was_not_charged_is_not_given_back() {
     assert_eq!(node.request(&[]).arrive(), "pass");
     let refused = node.request(&[]);
     assert_eq!(refused.arrive(), "429 by quota");
-    refused.admission.on_status(refused, 429, true);
-    refused.admission.on_end(refused);
+    refused.admitted().on_status(refused, 429, true);
+    refused.admitted().on_end(refused);
     assert_eq!(node.spent(), "quota=1 rate=1 slots=1");
 }
 

@@ -1,0 +1,148 @@
+//! The admission's early exit. Nearly every request meets only a few plain rates and quotas, under
+//! keys that their zones know. Its admission is then made around claims that are already decided.
+//! In any other case nothing is charged here, and the request joins the full way.
+
+use super::claims::Claims;
+use super::{Admission, Check, Driver, Phase, State, Step, Summary, Watch};
+use crate::claim::{Claim, Tag};
+use crate::config::{Block, Limit, UsualSource, Zone};
+use crate::identify::usual_id;
+use limit_id_identity::Hasher;
+use limit_id_limiter::claim::{Outcome, Reading};
+use limit_id_limiter::decide::{Prepared, Verdict, decide_known};
+use limit_id_limiter::stats::Status;
+use limit_id_limiter::table::Table;
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+/// A limit of cost 1, with what a request needs of it close at hand.
+pub struct Plain {
+    limit: Rc<Limit>,
+    prepared: Prepared<'static>,
+    zone: Rc<Zone>,
+    source: UsualSource,
+    hasher: Rc<Hasher>,
+}
+
+impl Plain {
+    /// The limits before the access checks. None unless they are one stage, and all are plain.
+    pub fn all_of(block: &Block) -> Box<[Self]> {
+        let [Step::Check(stage)] = block.steps(Phase::Preaccess, false) else {
+            return Box::default();
+        };
+        let plain = |limit: &Rc<Limit>| {
+            let zone = &limit.zone;
+            let prepared = Prepared::new(limit.rule?)?;
+            let is_plain = limit.fixed_cost == Some(1)
+                && !block.is_dry_run(limit)
+                && stage.watch == Watch::default();
+            is_plain.then(|| Self {
+                limit: Rc::clone(limit),
+                prepared,
+                zone: Rc::clone(zone),
+                source: zone.usual_source.clone(),
+                hasher: Rc::clone(&zone.hasher),
+            })
+        };
+        let all: Option<_> = stage.limits.iter().map(plain).collect();
+        all.unwrap_or_default()
+    }
+}
+
+/// With the number of limits known, the compiler keeps the claims in registers.
+#[inline(always)]
+pub(super) fn passes<'r>(driver: impl Driver<'r>, block: &'r Block) -> bool {
+    match &*block.plain {
+        [limit] => pass(driver, block, [limit]).is_some(),
+        _ => several_pass(driver, block),
+    }
+}
+
+#[inline(never)]
+fn several_pass<'r>(driver: impl Driver<'r>, block: &'r Block) -> bool {
+    match &*block.plain {
+        [a, b] => pass(driver, block, [a, b]).is_some(),
+        [a, b, c] => pass(driver, block, [a, b, c]).is_some(),
+        [a, b, c, d] => pass(driver, block, [a, b, c, d]).is_some(),
+        _ => false,
+    }
+}
+
+#[inline(always)]
+fn pass<'r, const N: usize>(
+    driver: impl Driver<'r>,
+    block: &'r Block,
+    limits: [&'r Plain; N],
+) -> Option<()> {
+    if driver.is_error_page() {
+        return None;
+    }
+    let mut known = [find(driver, limits[0])?; N];
+    for index in 1..N {
+        known[index] = find(driver, limits[index])?;
+    }
+    let mut readings = [Reading::default(); N];
+    let passes = decide_known(&known, &mut readings, driver.clock(), driver.process());
+    let claim = |index: usize| {
+        let (table, prepared, id) = known[index];
+        let mut claim = Claim::new(Tag::of(&limits[index].limit), table, &prepared.rule, id, 1);
+        claim.reading = readings[index];
+        claim.outcome = Outcome::Charged;
+        claim
+    };
+    let claims = match N {
+        1 => Claims::One(claim(0)),
+        _ => Claims::Many(driver.fill(N, claim).ok()?, N),
+    };
+    let admission = Admission {
+        claims: RefCell::new(claims),
+        summary: Cell::new(Some(Summary {
+            status: Status::Passed,
+            zone: None,
+            retry_after: None,
+        })),
+        ..Admission::default()
+    };
+    let admission = driver.keep_admission(admission).ok()?;
+    if passes != Some(true) {
+        hand_over(admission, block, passes.is_some());
+        return None;
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn find<'r>(
+    driver: impl Driver<'r>,
+    plain: &'r Plain,
+) -> Option<(&'r Table<'r>, &'r Prepared<'r>, u64)> {
+    let id = usual_id(driver, &plain.source, &plain.hasher)?;
+    let table = driver.table(&plain.zone)?;
+    match driver.overrides(&plain.zone) {
+        Some(overrides) if !overrides.surely_lacks(id) => None,
+        _ => Some((table, &plain.prepared, id)),
+    }
+}
+
+/// For claims that were not charged after all. If their readings refuse them, they need not be
+/// decided again, so that a flood takes the lock once.
+#[cold]
+fn hand_over<'r>(admission: &Admission<'r>, block: &'r Block, have_readings: bool) {
+    let mut verdict = Verdict::default();
+    for claim in admission.claims.borrow_mut().iter_mut() {
+        claim.outcome = Outcome::Uncharged;
+        if have_readings && !claim.fits() {
+            claim.outcome = Outcome::Exceeded;
+            verdict.refused = true;
+        }
+    }
+    admission.summary.set(None);
+    if let [Step::Check(stage)] = block.steps(Phase::Preaccess, false) {
+        admission.state.set(State::Identified(Check {
+            stage,
+            first: 0,
+            verdict,
+            waiting: None,
+        }));
+    }
+}
