@@ -118,9 +118,11 @@ impl<'r> Request<'r> {
             .map(|(_, value)| value)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_header(self, wanted: &str) -> bool {
-        self.headers_named(wanted).next().is_some()
+        self.headers().any(|(name, _)| {
+            name.len() == wanted.len() && name.eq_ignore_ascii_case(wanted.as_bytes())
+        })
     }
 
     /// nginx refuses a request that has two.

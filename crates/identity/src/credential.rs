@@ -47,7 +47,7 @@ impl<'t> Credential<'t> {
     }
 
     /// From an Authorization header. A value with no scheme is all credential.
-    #[inline]
+    #[inline(always)]
     pub fn from_authorization(value: &'t [u8]) -> Self {
         match value.strip_prefix(b"Bearer ") {
             Some(token) => Self::bare(token),

@@ -10,7 +10,7 @@ use crate::claim::{Claim, Outcome, Reading};
 use crate::clock::Clock;
 use crate::lock::{self, Process};
 use crate::rule::Rule;
-use crate::table::{OnFull, Slot, Table, share_id};
+use crate::table::{Group, OnFull, Slot, Table, share_id};
 
 /// Which claims were refused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -90,38 +90,71 @@ impl<'c> Prepared<'c> {
     }
 }
 
-/// A shorter way to what [`decide`] nearly always finds, for costs of 1 on different tables without
-/// plans. It fills in the readings, and charges only if all pass without a delay,
+/// A table, a rule and an id.
+pub type Known<'a> = (&'a Table<'a>, &'a Prepared<'a>, u64);
+
+/// A shorter way to what [`decide`] nearly always finds, for up to four costs of 1 on different
+/// tables without plans. It fills in the readings, and charges only if all pass without a delay,
 /// which it says. `None` if some key's counter needs more than a charge, as a new one does.
 #[inline(always)]
 pub fn decide_known<const N: usize>(
-    claims: &[(&Table<'_>, &Prepared<'_>, u64); N],
+    claims: &[Known<'_>; N],
     readings: &mut [Reading; N],
     clock: Clock,
     process: Process,
 ) -> Option<bool> {
-    let mut charges = [const { None }; N];
+    const { assert!(N <= 4) };
+    // Written out, because the compiler would not unroll the loop.
+    let checked = [
+        check_known(claims.first(), clock, process)?,
+        check_known(claims.get(1), clock, process)?,
+        check_known(claims.get(2), clock, process)?,
+        check_known(claims.get(3), clock, process)?,
+    ];
     let mut passes = true;
     for index in 0..N {
-        let (table, prepared, id) = claims[index];
-        let group = table.group(id);
-        let bucket = table.first_bucket(id);
-        let guard = lock::lock(group.lock(), process);
-        let slot = table.find_from(bucket, id)?;
-        let step = table.step_known(slot.state(), &prepared.rule, group.advance_to(clock))?;
-        if step.reading.spent > prepared.most_spent {
-            passes = false;
-        }
-        readings[index] = step.reading;
-        charges[index] = Some((guard, group, slot, step.charged));
+        readings[index] = checked[index].as_ref()?.reading;
+        passes &= readings[index].spent <= claims[index].1.most_spent;
     }
     if passes {
-        for (_, group, slot, state) in charges.iter().flatten() {
-            slot.set_state(*state);
-            group.count_pass();
+        for it in checked[..N].iter().flatten() {
+            it.slot.set_state(it.charged);
+            it.group.count_pass();
         }
     }
     Some(passes)
+}
+
+struct Checked<'a> {
+    _lock: lock::Guard<'a>,
+    group: Group<'a>,
+    slot: Slot<'a>,
+    reading: Reading,
+    charged: u64,
+}
+
+/// `Some(None)` for no claim.
+#[inline(always)]
+fn check_known<'a>(
+    claim: Option<&Known<'a>>,
+    clock: Clock,
+    process: Process,
+) -> Option<Option<Checked<'a>>> {
+    let Some(&(table, prepared, id)) = claim else {
+        return Some(None);
+    };
+    let group = table.group(id);
+    let bucket = table.first_bucket(id);
+    let _lock = lock::lock(group.lock(), process);
+    let slot = table.find_from(bucket, id)?;
+    let step = table.step_known(slot.state(), &prepared.rule, group.advance_to(clock))?;
+    Some(Some(Checked {
+        _lock,
+        group,
+        slot,
+        reading: step.reading,
+        charged: step.charged,
+    }))
 }
 
 /// Gives the claim its reading, and its outcome if it is refused. Needs the lock.

@@ -263,7 +263,7 @@ impl<'r> Admission<'r> {
         may_replay: bool,
     ) -> Action<'r> {
         let is_new = phase == Phase::Preaccess && !may_replay && driver.admission().is_none();
-        if is_new && early_exit::passes(driver, block) {
+        if is_new && early_exit::try_pass(driver, block).is_some() {
             return Action::Pass;
         }
         Self::enter_in_full(driver, block, phase, block.steps(phase, may_replay))

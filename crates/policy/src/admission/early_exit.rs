@@ -9,9 +9,8 @@ use crate::config::{Block, Limit, UsualSource, Zone};
 use crate::identify::usual_id;
 use limit_id_identity::Hasher;
 use limit_id_limiter::claim::{Outcome, Reading};
-use limit_id_limiter::decide::{Prepared, Verdict, decide_known};
+use limit_id_limiter::decide::{Known, Prepared, Verdict, decide_known};
 use limit_id_limiter::stats::Status;
-use limit_id_limiter::table::Table;
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
@@ -25,7 +24,7 @@ pub struct Plain {
 }
 
 impl Plain {
-    /// The limits before the access checks. None unless they are one stage, and all are plain.
+    /// The limits before the access checks. None unless they are one stage of up to four, all plain.
     pub fn all_of(block: &Block) -> Box<[Self]> {
         let [Step::Check(stage)] = block.steps(Phase::Preaccess, false) else {
             return Box::default();
@@ -35,7 +34,8 @@ impl Plain {
             let prepared = Prepared::new(limit.rule?)?;
             let is_plain = limit.fixed_cost == Some(1)
                 && !block.is_dry_run(limit)
-                && stage.watch == Watch::default();
+                && stage.watch == Watch::default()
+                && stage.limits.len() <= 4;
             is_plain.then(|| Self {
                 limit: Rc::clone(limit),
                 prepared,
@@ -51,20 +51,29 @@ impl Plain {
 
 /// With the number of limits known, the compiler keeps the claims in registers.
 #[inline(always)]
-pub(super) fn passes<'r>(driver: impl Driver<'r>, block: &'r Block) -> bool {
+pub(super) fn try_pass<'r>(driver: impl Driver<'r>, block: &'r Block) -> Option<()> {
     match &*block.plain {
-        [limit] => pass(driver, block, [limit]).is_some(),
-        _ => several_pass(driver, block),
+        [] => None,
+        _ if driver.is_error_page() => None,
+        [limit] => pass(driver, block, [limit], [find(driver, limit)?]),
+        _ => pass_several(driver, block),
     }
 }
 
 #[inline(never)]
-fn several_pass<'r>(driver: impl Driver<'r>, block: &'r Block) -> bool {
-    match &*block.plain {
-        [a, b] => pass(driver, block, [a, b]).is_some(),
-        [a, b, c] => pass(driver, block, [a, b, c]).is_some(),
-        [a, b, c, d] => pass(driver, block, [a, b, c, d]).is_some(),
-        _ => false,
+fn pass_several<'r>(driver: impl Driver<'r>, block: &'r Block) -> Option<()> {
+    let [a, b, rest @ ..] = &*block.plain else {
+        return None;
+    };
+    let (first, second) = (find(driver, a)?, find(driver, b)?);
+    match rest {
+        [] => pass(driver, block, [a, b], [first, second]),
+        [c] => pass(driver, block, [a, b, c], [first, second, find(driver, c)?]),
+        [c, d] => {
+            let known = [first, second, find(driver, c)?, find(driver, d)?];
+            pass(driver, block, [a, b, c, d], known)
+        }
+        _ => None,
     }
 }
 
@@ -73,14 +82,8 @@ fn pass<'r, const N: usize>(
     driver: impl Driver<'r>,
     block: &'r Block,
     limits: [&'r Plain; N],
+    known: [Known<'r>; N],
 ) -> Option<()> {
-    if driver.is_error_page() {
-        return None;
-    }
-    let mut known = [find(driver, limits[0])?; N];
-    for index in 1..N {
-        known[index] = find(driver, limits[index])?;
-    }
     let mut readings = [Reading::default(); N];
     let passes = decide_known(&known, &mut readings, driver.clock(), driver.process());
     let claim = |index: usize| {
@@ -112,10 +115,7 @@ fn pass<'r, const N: usize>(
 }
 
 #[inline(always)]
-fn find<'r>(
-    driver: impl Driver<'r>,
-    plain: &'r Plain,
-) -> Option<(&'r Table<'r>, &'r Prepared<'r>, u64)> {
+fn find<'r>(driver: impl Driver<'r>, plain: &'r Plain) -> Option<Known<'r>> {
     let id = usual_id(driver, &plain.source, &plain.hasher)?;
     let table = driver.table(&plain.zone)?;
     match driver.overrides(&plain.zone) {
