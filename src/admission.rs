@@ -1,10 +1,10 @@
-//! Drives each request's [`Admission`] from nginx's phases: does what it asks, and parks the request
-//! while it waits. All the deciding is in `crates/policy/src/admission.rs`.
+//! Drives each request's [`Admission`] from nginx's phases: does what it asks, and parks the
+//! request while it waits. All the deciding is in `crates/policy/src/admission.rs`.
 
 use crate::idempotency::{self, Route};
 use crate::limits::{self, Awaited, Limits, StoreCall, Zone};
 use crate::log;
-use crate::nginx::{self, Conf, Feature, Flow, OutOfMemory, Request, Step};
+use crate::nginx::{self, Conf, Feature, Flow, OutOfMemory, Request, Stop};
 use limit_id_policy::admission::{Action, Admission, Event, Phase};
 use limit_id_policy::config::{Block, Error};
 
@@ -145,16 +145,16 @@ fn act<'r>(request: Request<'r>, mut action: Action<'r>) -> Flow {
                 // moved past ours.
                 nginx::refresh_clock();
                 limits::park(request, Awaited::BodyOrTime)?;
-                return Err(Step::wait(milliseconds));
+                return Err(Stop::wait(milliseconds));
             }
             Action::WaitForTurn(zone, place, milliseconds) => {
                 let queue = Zone::of(request, zone)
                     .queue
                     .as_ref()
-                    .ok_or(Step::Fail(500))?;
+                    .ok_or(Stop::Fail(500))?;
                 let _watch = queue.watch(place, request.waker()?);
                 limits::park(request, Awaited::Turn { _watch })?;
-                return Err(Step::wait(milliseconds));
+                return Err(Stop::wait(milliseconds));
             }
             Action::AskStore => match StoreCall::send(request, admission) {
                 Some(call) => hear_store(request, admission, call)?,
@@ -164,7 +164,7 @@ fn act<'r>(request: Request<'r>, mut action: Action<'r>) -> Flow {
                 Ok(Route::ToUpstream) => admission.resume(request, Event::Woken),
                 Ok(Route::ToReplay) => Action::Pass,
                 Err(step) => {
-                    if let Step::Park(_) = step {
+                    if let Stop::Park(_) = step {
                         limits::park(request, Awaited::Record)?;
                     }
                     return Err(step);
@@ -179,7 +179,7 @@ fn hear_store<'r>(
     request: Request<'r>,
     admission: &Admission<'r>,
     call: StoreCall,
-) -> Result<Action<'r>, Step> {
+) -> Result<Action<'r>, Stop> {
     if let Some(answers) = call.answers() {
         drop(call);
         return Ok(admission.resume(request, Event::StoreAnswered(&answers)));

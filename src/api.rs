@@ -12,7 +12,7 @@ mod writes;
 
 use crate::keyval::Keyvals;
 use crate::nginx::{
-    Conf, Context, Cycle, Directive, Feature, OutOfMemory, ProcessEvent, Request, Step,
+    Conf, Context, Cycle, Directive, Feature, OutOfMemory, ProcessEvent, Request, Stop,
 };
 use limit_id_policy::answer::{Text, problem};
 use limit_id_policy::config::params::{Params, duplicate};
@@ -127,24 +127,24 @@ impl From<Value> for Reply {
 }
 
 /// Why there is no reply, or none yet.
-enum Stop {
+enum Unanswered {
     Problem(u16, String),
-    Step(Step),
+    Stop(Stop),
 }
 
-impl Stop {
+impl Unanswered {
     fn problem(status: u16, detail: impl Into<String>) -> Self {
         Self::Problem(status, detail.into())
     }
 }
 
-impl From<OutOfMemory> for Stop {
+impl From<OutOfMemory> for Unanswered {
     fn from(error: OutOfMemory) -> Self {
-        Self::Step(error.into())
+        Self::Stop(error.into())
     }
 }
 
-fn serve(request: Request<'_>) -> Step {
+fn serve(request: Request<'_>) -> Stop {
     let sent = match job::go_on(request).unwrap_or_else(|| routes::route(request)) {
         Ok(Reply {
             content_type,
@@ -157,15 +157,15 @@ fn serve(request: Request<'_>) -> Step {
                 request.add_header(name.as_bytes(), request.pool().copy(value.as_bytes())?)
             })
             .and_then(|()| send(request, 200, content_type, body.as_bytes())),
-        Err(Stop::Problem(status, detail)) => {
+        Err(Unanswered::Problem(status, detail)) => {
             let mut space = vec![0; problem::SPACE + problem::DETAIL_SPACE * detail.len()];
             let mut text = Text::new(&mut space);
             problem::put_error(&mut text, status, &detail);
             send(request, status, "application/problem+json", text.take())
         }
-        Err(Stop::Step(step)) => Ok(step),
+        Err(Unanswered::Stop(step)) => Ok(step),
     };
-    sent.unwrap_or_else(Step::from)
+    sent.unwrap_or_else(Stop::from)
 }
 
 fn send(
@@ -173,7 +173,7 @@ fn send(
     status: u16,
     content_type: &'static str,
     body: &[u8],
-) -> Result<Step, OutOfMemory> {
+) -> Result<Stop, OutOfMemory> {
     request.add_header(b"Cache-Control", b"no-store")?;
     request.add_header(b"X-Content-Type-Options", b"nosniff")?;
     request.add_header(b"Content-Security-Policy", POLICY.as_bytes())?;

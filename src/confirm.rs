@@ -3,8 +3,8 @@
 use crate::identity::{self, Identity};
 use crate::keyval::KeyvalZone;
 use crate::nginx::{
-    self, Conf, Context, Directive, Feature, Flow, Interest, Level, Phase, Request, ResponseEvent,
-    Source,
+    self, Conf, Context, Directive, Feature, Flow, Interest, Level, Phase, Request, Responder,
+    ResponseEvent,
 };
 use crate::store::Stores;
 use crate::{log, task};
@@ -135,8 +135,9 @@ impl Feature for Confirm {
             return;
         };
         // A replay or a cached answer tells nothing of this credential as it is now.
-        let is_telling =
-            request.source() == Source::Application && !outcome.is_cached && !request.is_options();
+        let is_telling = request.source() == Responder::Application
+            && !outcome.is_cached
+            && !request.is_options();
         let Some(entered) = request
             .ctx::<Self>()
             .and_then(Cell::get)
@@ -209,7 +210,7 @@ fn learn<'r>(
             share(
                 request,
                 key,
-                keyval::Entry::removal(id, Confirmation::TOPIC),
+                keyval::KeyvalEntry::removal(id, Confirmation::TOPIC),
             );
         }
         None if !is_accepted => {}
@@ -222,7 +223,7 @@ fn learn<'r>(
             share(
                 request,
                 key,
-                keyval::Entry::new(id, end + SHARED_LONGER, &Confirmation),
+                keyval::KeyvalEntry::new(id, end + SHARED_LONGER, &Confirmation),
             );
             if forgotten.is_some_and(|before| table.usage().forgotten > before) {
                 log::fault(
@@ -240,7 +241,7 @@ fn learn<'r>(
 }
 
 /// If this fails, the credential's next success tries again.
-fn share(request: Request<'_>, key: &Key, entry: keyval::Entry) {
+fn share(request: Request<'_>, key: &Key, entry: keyval::KeyvalEntry) {
     if let Some(keyval_zone) = request.main_conf::<Confirm>().keyvals[key.index].clone() {
         task::spawn(async move {
             _ = keyval_zone

@@ -3,7 +3,7 @@
 
 use crate::identity::Identity;
 use crate::nginx::{
-    Context, Directive, Feature, Filtered, Flow, Interest, OutOfMemory, Phase, Request, Source,
+    Context, Directive, Feature, Filtered, Flow, Interest, OutOfMemory, Phase, Request, Responder,
 };
 use crate::{limits, log};
 use limit_id_policy::View;
@@ -39,7 +39,7 @@ impl Feature for Fields {
 
     /// For a response that `return` makes before the handler runs, or an upstream after it.
     fn filter_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory> {
-        if request.source() == Source::Refusal {
+        if request.source() == Responder::Refusal {
             return Ok(Filtered::Unchanged);
         }
         let (status, detail) = Failure::Misconfigured.describe();

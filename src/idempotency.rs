@@ -23,7 +23,7 @@ use limit_id_policy::report::Report;
 use lookup::Progress;
 use std::cell::Cell;
 use std::rc::Rc;
-use zone::{Outcome, Zone};
+use zone::{KeyOutcome, RecordZone};
 
 const HEADER: &str = "Idempotency-Key";
 
@@ -31,8 +31,8 @@ pub struct Idempotency;
 
 /// A request's dealings with a zone.
 pub struct Ctx {
-    zone: Rc<Zone>,
-    outcome: Cell<Option<Outcome>>,
+    zone: Rc<RecordZone>,
+    outcome: Cell<Option<KeyOutcome>>,
     progress: Cell<Progress>,
 }
 
@@ -90,7 +90,7 @@ impl Feature for Idempotency {
                     .zones
                     .iter()
                     .for_each(store_write::move_to_store);
-                memories.for_each(zone::Memory::sweep);
+                memories.for_each(zone::RecordMemory::sweep);
             }
             ProcessEvent::WorkerStop => store_write::hand_over(),
             _ => {}
@@ -132,7 +132,7 @@ impl Ctx {
         request.ctx::<Idempotency>()?.get()
     }
 
-    fn conclude(&self, outcome: Outcome) {
+    fn conclude(&self, outcome: KeyOutcome) {
         self.outcome.set(Some(outcome));
         self.zone.count(outcome);
     }

@@ -12,13 +12,13 @@ use crate::store::Store;
 use crate::task;
 use limit_id_identity::Class;
 use limit_id_limiter::clock::DAY;
-use limit_id_limiter::keyval::{Entry, Keyval, Topic};
+use limit_id_limiter::keyval::{Keyval, KeyvalEntry, Topic};
 use limit_id_limiter::rule::Unit;
 use limit_id_limiter::state::Persistent;
 use limit_id_policy::config::{Error, Host, Key, Keying, Zone};
 use limit_id_policy::steer::Overrides;
 use limit_id_store::keyval::{Keeping, Reply, StoredKeyval, Swap, Swapped};
-use limit_id_store::{Call, Failure, Value};
+use limit_id_store::{Call, CallError, Value};
 use std::cell::Cell;
 use std::rc::Rc;
 
@@ -92,8 +92,8 @@ pub enum Unwritten {
     Unknown,
 }
 
-impl From<Failure> for Unwritten {
-    fn from(_: Failure) -> Self {
+impl From<CallError> for Unwritten {
+    fn from(_: CallError) -> Self {
         Self::NoStore
     }
 }
@@ -291,7 +291,7 @@ pub fn overrides<'c>(
     })
 }
 
-async fn run(store: &Store, call: Call) -> Result<Value, Failure> {
+async fn run(store: &Store, call: Call) -> Result<Value, CallError> {
     task::reply(|done| store.run(call, done)).await
 }
 
@@ -301,14 +301,14 @@ impl KeyvalZone {
         self.stored.as_ref().filter(|_| !self.is_copied())
     }
 
-    fn get_here(&self, id: u64, topic: Topic) -> Option<Entry> {
+    fn get_here(&self, id: u64, topic: Topic) -> Option<KeyvalEntry> {
         self.local
             .with(|keyval| keyval.open(nginx::process()).get(id, topic))
             .flatten()
     }
 
     /// A live entry.
-    pub async fn get(&self, id: u64, topic: Topic) -> Result<Option<Entry>, Failure> {
+    pub async fn get(&self, id: u64, topic: Topic) -> Result<Option<KeyvalEntry>, CallError> {
         let entry = match self.source() {
             Some(_) => self.read(&[id], topic).await?.0.pop().flatten(),
             None => self.get_here(id, topic),
@@ -321,7 +321,7 @@ impl KeyvalZone {
         &self,
         ids: &[u64],
         topic: Topic,
-    ) -> Result<(Vec<Option<Entry>>, u64), Failure> {
+    ) -> Result<(Vec<Option<KeyvalEntry>>, u64), CallError> {
         let Some((store, keyval)) = &self.stored else {
             return Ok((
                 ids.iter().map(|&id| self.get_here(id, topic)).collect(),
@@ -337,7 +337,7 @@ impl KeyvalZone {
     }
 
     /// Empty if the store got it after the deadline.
-    pub async fn swap(&self, swaps: &[Swap], deadline: u64) -> Result<Vec<Swapped>, Failure> {
+    pub async fn swap(&self, swaps: &[Swap], deadline: u64) -> Result<Vec<Swapped>, CallError> {
         let swap_here = |Swap { old, new }: &Swap| {
             let swapped = self
                 .local
@@ -366,7 +366,7 @@ impl KeyvalZone {
     }
 
     /// A refused override leaves no list incomplete.
-    pub fn note_miss(&self, entry: &Entry) {
+    pub fn note_miss(&self, entry: &KeyvalEntry) {
         self.local.with(|keyval| {
             keyval.note_miss(if self.purpose == Purpose::Overrides {
                 0
@@ -381,8 +381,8 @@ impl KeyvalZone {
         &self,
         id: u64,
         topic: Topic,
-        change: impl Fn(Option<&Entry>) -> Entry,
-    ) -> Result<Entry, Unwritten> {
+        change: impl Fn(Option<&KeyvalEntry>) -> KeyvalEntry,
+    ) -> Result<KeyvalEntry, Unwritten> {
         self.catch_up().await?;
         for _ in 0..MAX_TRIES {
             let (mut found, deadline) = self.read(&[id], topic).await?;
@@ -424,7 +424,7 @@ impl KeyvalZone {
 
     /// One turn of a walk that starts and ends at 0: its entries, where to go on, and whether any
     /// has found no room.
-    pub async fn scan(&self, cursor: u64) -> Result<(Vec<Entry>, u64, bool), Failure> {
+    pub async fn scan(&self, cursor: u64) -> Result<(Vec<KeyvalEntry>, u64, bool), CallError> {
         let is_incomplete = self
             .local
             .with(|keyval| keyval.is_incomplete(nginx::clock().wall))

@@ -6,13 +6,13 @@
 mod variables;
 
 use crate::nginx::{
-    Conf, Contact, Context, Directive, Feature, Interest, OutOfMemory, Passing, Request,
-    ResponseEvent, Source,
+    Conf, Contact, Context, Directive, Feature, Interest, OutOfMemory, Passing, Request, Responder,
+    ResponseEvent,
 };
 use limit_id_llm::{Edit, Meter, Splice, Usage, is_signed, needs_identity};
 use limit_id_policy::View;
 use limit_id_policy::config::{self, Error};
-use limit_id_policy::identify::Call;
+use limit_id_policy::identify::ModelCall;
 use limit_id_policy::settle::Bill;
 use std::cell::{Cell, RefCell};
 
@@ -22,7 +22,7 @@ pub struct Llm;
 
 /// Is called before the client has the bytes that a bill comes of. A later usage replaces an
 /// earlier one.
-pub type OnBill = fn(Request<'_>, &Call<'_>, Bill);
+pub type OnBill = fn(Request<'_>, &ModelCall<'_>, Bill);
 
 pub struct Metering<'r> {
     on_bill: OnBill,
@@ -86,7 +86,7 @@ impl Feature for Llm {
     }
 }
 
-fn call_of(request: Request<'_>) -> Option<&Call<'_>> {
+fn call_of(request: Request<'_>) -> Option<&ModelCall<'_>> {
     request.notes()?.call()
 }
 
@@ -183,7 +183,7 @@ impl<'r> Metering<'r> {
     /// Goes by what there is of the response.
     #[cold]
     fn conclude(&self, request: Request<'r>) {
-        let Some(call) = call_of(request).filter(|_| request.source() != Source::Refusal) else {
+        let Some(call) = call_of(request).filter(|_| request.source() != Responder::Refusal) else {
             return;
         };
         let repriced = request

@@ -53,11 +53,11 @@ pub fn share(
     conf: &mut Conf<'_>,
     keying: &Keying,
     name: &str,
-    wanted: &config::Memory,
+    wanted: &config::TableSpec,
 ) -> Result<SharedTable, Error> {
     let (memory_name, terms) = (
         name_for(name, wanted.kind.name_in(wanted.unit), keying),
-        config::Memory {
+        config::TableSpec {
             state: None,
             ..*wanted
         },
@@ -89,13 +89,13 @@ pub fn share(
 }
 
 /// On a reload, whether the running configuration has this table.
-pub fn is_in_use(conf: &Conf<'_>, keying: &Keying, name: &str, terms: &config::Memory) -> bool {
+pub fn is_in_use(conf: &Conf<'_>, keying: &Keying, name: &str, terms: &config::TableSpec) -> bool {
     conf.previous_memory(&name_for(name, terms.kind.name_in(terms.unit), keying))
         .is_some()
 }
 
 impl<'m> Memory<'m> {
-    fn over(words: &'m [Word], terms: &config::Memory) -> Option<Self> {
+    fn over(words: &'m [Word], terms: &config::TableSpec) -> Option<Self> {
         let ([standing, ..], words) = words.split_first_chunk::<8>()?;
         let (counters, words) = Counters::split_from(words)?;
         let (most_refused, words) = MostRefused::split_from(words)?;

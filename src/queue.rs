@@ -8,7 +8,7 @@ use crate::memory::{self, SharedTable};
 use crate::nginx::{self, Conf, Cycle, Feature, Layout, Level, ProcessEvent, Shared, Waker, wake};
 use crate::store::StoredZone;
 use limit_id_limiter::queue::QueueReport;
-use limit_id_limiter::queue::{self, Locked, Place};
+use limit_id_limiter::queue::{self, EntryId, Locked};
 use limit_id_limiter::table::Entry;
 use limit_id_policy::config::{self, Error, Keying, QueueTerms};
 use std::cell::{Cell, OnceCell, RefCell};
@@ -30,14 +30,14 @@ pub struct Queue {
     table: SharedTable,
     stored: Option<Rc<StoredZone>>,
     /// This worker's waiters.
-    wakers: RefCell<BTreeMap<Place, Waker>>,
+    wakers: RefCell<BTreeMap<EntryId, Waker>>,
     /// The keys that the store is being asked about, and whether to ask again after that.
     asked: RefCell<BTreeMap<u64, bool>>,
     next_key: Cell<u64>,
 }
 
 /// It must be dropped before its place is given up, which another request may then get.
-pub struct TurnWatch(Rc<Queue>, Place);
+pub struct TurnWatch(Rc<Queue>, EntryId);
 
 impl Drop for TurnWatch {
     fn drop(&mut self) {
@@ -116,9 +116,10 @@ pub fn add_zone(
 
 fn wake_all(workers: Vec<u32>) {
     for worker in workers {
-        match worker == nginx::process().id {
-            true => WAKE_SELF.with(|it| it.get().into_iter().for_each(|wake| wake())),
-            false => wake::wake_worker(worker),
+        if worker == nginx::process().id {
+            WAKE_SELF.with(|it| it.get().into_iter().for_each(|wake| wake()))
+        } else {
+            wake::wake_worker(worker)
         }
     }
 }
@@ -178,7 +179,7 @@ impl Queue {
     }
 
     /// Has the request woken when it is called or displaced.
-    pub fn watch(self: &Rc<Self>, place: Place, waker: Waker) -> TurnWatch {
+    pub fn watch(self: &Rc<Self>, place: EntryId, waker: Waker) -> TurnWatch {
         self.wakers.borrow_mut().insert(place, waker);
         TurnWatch(Rc::clone(self), place)
     }

@@ -15,7 +15,7 @@ use crate::nginx::{
 use health::Health;
 use limit_id_policy::config::{Error, Place};
 use limit_id_policy::report::Report;
-use limit_id_store::{Call, Endpoint, Failure, Limits, Link, TICK, Value};
+use limit_id_store::{Call, CallError, Endpoint, Link, StoredLimits, TICK, Value};
 use once_cell::unsync::OnceCell;
 use std::rc::Rc;
 use std::time::Duration;
@@ -32,7 +32,7 @@ pub struct Main {
     zones: Vec<Rc<StoredZone>>,
     moves: Vec<moves::Move>,
     /// Only in a worker.
-    limits: OnceCell<Rc<Limits>>,
+    limits: OnceCell<Rc<StoredLimits>>,
 }
 
 /// One `limit_id_store`.
@@ -107,20 +107,20 @@ impl Feature for Stores {
 }
 
 /// This worker's limits in all stores.
-pub fn limits() -> Result<Rc<Limits>, Failure> {
+pub fn limits() -> Result<Rc<StoredLimits>, CallError> {
     with_cycle(|cycle| cycle.main_conf::<Stores>().limits.get().cloned())
         .flatten()
-        .ok_or(Failure::Down)
+        .ok_or(CallError::Down)
 }
 
-fn tick(cycle: Cycle<'_>, limits: &Rc<Limits>) {
+fn tick(cycle: Cycle<'_>, limits: &Rc<StoredLimits>) {
     limits.tick();
     for zone in &cycle.main_conf::<Stores>().zones {
         zone.carry_some(cycle, limits);
     }
 }
 
-fn connect(main: &Main) -> std::io::Result<Rc<Limits>> {
+fn connect(main: &Main) -> std::io::Result<Rc<StoredLimits>> {
     let stores = main.stores.clone();
     let endpoints = stores.iter().map(|store| store.endpoint.clone()).collect();
     let bell = Bell::install(|_| {
@@ -140,7 +140,7 @@ fn connect(main: &Main) -> std::io::Result<Rc<Limits>> {
             limits.flush();
         }
     });
-    Limits::new(
+    StoredLimits::new(
         link,
         main.zones.iter().map(|zone| zone.config.clone()).collect(),
         nginx::clock,
@@ -154,8 +154,8 @@ impl Store {
     pub fn run(
         &self,
         call: Call,
-        on_reply: impl FnOnce(Result<Value, Failure>) + 'static,
-    ) -> Result<(), Failure> {
+        on_reply: impl FnOnce(Result<Value, CallError>) + 'static,
+    ) -> Result<(), CallError> {
         limits()?.link().run(self.index, call, on_reply)
     }
 

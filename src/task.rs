@@ -1,6 +1,6 @@
 //! Work of several steps that waits for stores, as futures that their replies drive on.
 
-use limit_id_store::Failure;
+use limit_id_store::CallError;
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -54,9 +54,9 @@ pub fn spawn(future: impl Future<Output = ()> + 'static) {
 
 /// `ask` gets the function to hand the reply to.
 pub async fn reply<T: 'static>(
-    ask: impl FnOnce(Box<dyn FnOnce(Result<T, Failure>)>) -> Result<(), Failure>,
-) -> Result<T, Failure> {
-    let task = RUNNING.with_borrow(Clone::clone).ok_or(Failure::Down)?;
+    ask: impl FnOnce(Box<dyn FnOnce(Result<T, CallError>)>) -> Result<(), CallError>,
+) -> Result<T, CallError> {
+    let task = RUNNING.with_borrow(Clone::clone).ok_or(CallError::Down)?;
     let place = Rc::new(Cell::new(None));
     let filled = Rc::clone(&place);
     let owner = Rc::downgrade(&task);

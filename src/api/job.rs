@@ -1,7 +1,7 @@
 //! An answer that takes several turns of the event loop, or a store's replies.
 
-use super::{Api, Reply, Stop};
-use crate::nginx::{self, Level, Request, Step};
+use super::{Api, Reply, Unanswered};
+use crate::nginx::{self, Level, Request, Stop};
 use crate::task::Task;
 use limit_id_identity::Escaped;
 use limit_id_limiter::clock::MINUTE;
@@ -13,7 +13,7 @@ pub struct Job(Rc<Task>, Rc<JobResult>);
 pub type Awaited<'r> = Cell<Option<&'r Job>>;
 
 #[derive(Default)]
-struct JobResult(Cell<Option<Result<Reply, Stop>>>);
+struct JobResult(Cell<Option<Result<Reply, Unanswered>>>);
 
 /// A write goes on when its client leaves, and is logged all the same.
 impl Drop for JobResult {
@@ -33,8 +33,8 @@ impl Drop for JobResult {
 
 pub(super) fn start(
     request: Request<'_>,
-    work: impl Future<Output = Result<Reply, Stop>> + 'static,
-) -> Result<Reply, Stop> {
+    work: impl Future<Output = Result<Reply, Unanswered>> + 'static,
+) -> Result<Reply, Unanswered> {
     let outcome = Rc::<JobResult>::default();
     let waker = request.waker()?;
     let place = Rc::clone(&outcome);
@@ -47,15 +47,15 @@ pub(super) fn start(
 }
 
 /// `None` for a request that has no job.
-pub(super) fn go_on(request: Request<'_>) -> Option<Result<Reply, Stop>> {
+pub(super) fn go_on(request: Request<'_>) -> Option<Result<Reply, Unanswered>> {
     Some(request.ctx::<Api>()?.get()?.run(request))
 }
 
 impl Job {
-    fn run(&self, request: Request<'_>) -> Result<Reply, Stop> {
+    fn run(&self, request: Request<'_>) -> Result<Reply, Unanswered> {
         let awaits_store = self.0.run();
         let Some(outcome) = self.1.0.take() else {
-            return Err(Stop::Step(Step::wait(if awaits_store {
+            return Err(Unanswered::Stop(Stop::wait(if awaits_store {
                 MINUTE
             } else {
                 0

@@ -1,7 +1,7 @@
 //! Where one key stands in a zone, on this node or in the zone's store.
 
 use super::naming::{self, Candidate};
-use super::{Reply, Stop};
+use super::{Reply, Unanswered};
 use crate::keyval::{KeyvalZone, overrides};
 use crate::limits::Zone;
 use crate::nginx::{self, with_cycle};
@@ -14,10 +14,10 @@ use limit_id_limiter::keyval::{
 };
 use limit_id_limiter::rule::{Quota, Unit};
 use limit_id_limiter::table::Entry;
-use limit_id_policy::config::{self, AbuseTable, Counted};
+use limit_id_policy::config::{self, AbuseTable, ZoneKey};
 use limit_id_policy::report::{self, Spending, date, id_text};
 use limit_id_policy::steer::Given;
-use limit_id_store::Failure;
+use limit_id_store::CallError;
 use serde_json::{Value, json};
 use std::rc::Rc;
 
@@ -25,12 +25,12 @@ pub struct Standing {
     pub candidate: Candidate,
     pub counter: Option<Entry>,
     pub given: Given,
-    pub ban: Option<keyval::Entry>,
-    usage: Option<keyval::Entry>,
+    pub ban: Option<keyval::KeyvalEntry>,
+    usage: Option<keyval::KeyvalEntry>,
 }
 
-pub(super) fn is_down(zone: &Zone) -> Stop {
-    Stop::problem(
+pub(super) fn is_down(zone: &Zone) -> Unanswered {
+    Unanswered::problem(
         503,
         format!(
             "The store \"{}\" does not answer.",
@@ -39,7 +39,10 @@ pub(super) fn is_down(zone: &Zone) -> Stop {
     )
 }
 
-pub(super) async fn look_up(zone: Rc<Zone>, candidates: Vec<Candidate>) -> Result<Reply, Stop> {
+pub(super) async fn look_up(
+    zone: Rc<Zone>,
+    candidates: Vec<Candidate>,
+) -> Result<Reply, Unanswered> {
     let standings = likeliest(&zone, candidates)
         .await
         .map_err(|_| is_down(&zone))?;
@@ -47,12 +50,15 @@ pub(super) async fn look_up(zone: Rc<Zone>, candidates: Vec<Candidate>) -> Resul
 }
 
 /// Leaves out a zone with a constant KEY, which counts no value.
-pub(super) async fn look_up_everywhere(zones: Vec<Rc<Zone>>, text: Vec<u8>) -> Result<Reply, Stop> {
+pub(super) async fn look_up_everywhere(
+    zones: Vec<Rc<Zone>>,
+    text: Vec<u8>,
+) -> Result<Reply, Unanswered> {
     let mut found = Vec::new();
     let mut unreachable = Vec::new();
     for zone in zones
         .iter()
-        .filter(|zone| !matches!(zone.config.counted, Counted::Constant(_)))
+        .filter(|zone| !matches!(zone.config.counted, ZoneKey::Constant(_)))
     {
         match likeliest(zone, naming::of_text(&zone.config, &text)).await {
             Ok(standings) => found.push((zone, standings)),
@@ -93,7 +99,10 @@ pub(super) async fn look_up_everywhere(zones: Vec<Rc<Zone>>, text: Vec<u8>) -> R
 }
 
 /// The first candidate that the zone has counted and those with an override, or else all of them.
-pub async fn likeliest(zone: &Zone, candidates: Vec<Candidate>) -> Result<Vec<Standing>, Failure> {
+pub async fn likeliest(
+    zone: &Zone,
+    candidates: Vec<Candidate>,
+) -> Result<Vec<Standing>, CallError> {
     let mut all = Vec::new();
     for candidate in candidates {
         all.push(Standing::of(zone, candidate).await?);
@@ -112,7 +121,7 @@ async fn entry_in(
     keyval_zone: Option<&Rc<KeyvalZone>>,
     id: u64,
     topic: Topic,
-) -> Result<Option<keyval::Entry>, Failure> {
+) -> Result<Option<keyval::KeyvalEntry>, CallError> {
     if let Some(keyval_zone) = keyval_zone {
         keyval_zone.get(id, topic).await
     } else {
@@ -138,7 +147,7 @@ pub fn date_of(milliseconds: u64) -> Option<String> {
     (milliseconds != NEVER).then(|| date(milliseconds.div_ceil(SECOND)))
 }
 
-pub fn override_json(entry: &keyval::Entry, unit: Unit) -> Option<Value> {
+pub fn override_json(entry: &keyval::KeyvalEntry, unit: Unit) -> Option<Value> {
     let Override {
         terms: Replacement { limit, burst },
         set_at,
@@ -154,18 +163,18 @@ pub fn override_json(entry: &keyval::Entry, unit: Unit) -> Option<Value> {
     }))
 }
 
-pub fn ban_json(entry: &keyval::Entry) -> Option<Value> {
+pub fn ban_json(entry: &keyval::KeyvalEntry) -> Option<Value> {
     let note = entry.read::<BanNote<'_>>()?;
     Some(json!({"ends_at": date_of(entry.expiry), "dry_run": note.is_dry_run}))
 }
 
 impl Standing {
-    async fn of(zone: &Zone, candidate: Candidate) -> Result<Self, Failure> {
+    async fn of(zone: &Zone, candidate: Candidate) -> Result<Self, CallError> {
         let id = candidate.id;
         let counter = match &zone.stored {
             Some(stored) => {
                 task::reply(|done| {
-                    with_cycle(|it| stored.look_up(it, id, done)).unwrap_or(Err(Failure::Down))
+                    with_cycle(|it| stored.look_up(it, id, done)).unwrap_or(Err(CallError::Down))
                 })
                 .await?
             }
@@ -182,7 +191,7 @@ impl Standing {
                     nginx::clock().wall,
                 )
             })??;
-            Some(keyval::Entry::new(
+            Some(keyval::KeyvalEntry::new(
                 id,
                 until,
                 &BanNote {
@@ -229,12 +238,12 @@ impl Standing {
             .given
             .replacement
             .as_ref()
-            .and_then(keyval::Entry::read::<Override<'_>>)
+            .and_then(keyval::KeyvalEntry::read::<Override<'_>>)
             .map(|it| it.label);
         let of_ban = self
             .ban
             .as_ref()
-            .and_then(keyval::Entry::read::<BanNote<'_>>)
+            .and_then(keyval::KeyvalEntry::read::<BanNote<'_>>)
             .map(|it| it.label);
         let kept = [
             Some(&*asked),
@@ -294,7 +303,7 @@ impl Standing {
 
     /// For a credential of a key with `confirm=`.
     fn is_confirmed(&self, zone: &config::Zone) -> Option<bool> {
-        let Counted::Key(key) = &zone.counted else {
+        let ZoneKey::Key(key) = &zone.counted else {
             return None;
         };
         let is_there = |memory: &crate::memory::Memory<'_>| {

@@ -2,25 +2,28 @@
 
 use super::keys::{ban_json, date_of, given, override_json, quota_of};
 use super::paging::{List, Query, page};
-use super::{Reply, Stop};
+use super::{Reply, Unanswered};
 use crate::keyval::KeyvalZone;
 use crate::limits::Zone;
 use crate::nginx;
-use limit_id_limiter::keyval::{BanNote, Entry, KeyUsage, Override, Spell};
+use limit_id_limiter::keyval::{BanNote, KeyUsage, KeyvalEntry, Override, WindowUsage};
 use limit_id_policy::report::{self, Spending};
 use limit_id_policy::steer::{BLOCKED, OFF};
 use serde_json::{Value, json};
 use std::rc::Rc;
 
-pub(super) async fn keys(query: Query, zone: Rc<Zone>) -> Result<Reply, Stop> {
+pub(super) async fn keys(query: Query, zone: Rc<Zone>) -> Result<Reply, Unanswered> {
     if zone.reporter.is_none() {
-        return Err(Stop::problem(
+        return Err(Unanswered::problem(
             409,
             "Only a quota zone with report_size= lists its keys.",
         ));
     }
     if zone.config.memory.slides && query.is_previous {
-        return Err(Stop::problem(409, "A sliding window has no previous one."));
+        return Err(Unanswered::problem(
+            409,
+            "A sliding window has no previous one.",
+        ));
     }
     let keys = Keys {
         min: query.min,
@@ -29,11 +32,11 @@ pub(super) async fn keys(query: Query, zone: Rc<Zone>) -> Result<Reply, Stop> {
     page(keys, vec![zone], query).await
 }
 
-pub(super) async fn overrides(zones: Vec<Rc<Zone>>, query: Query) -> Result<Reply, Stop> {
+pub(super) async fn overrides(zones: Vec<Rc<Zone>>, query: Query) -> Result<Reply, Unanswered> {
     page(Overrides, zones, query).await
 }
 
-pub(super) async fn bans(zones: Vec<Rc<Zone>>, query: Query) -> Result<Reply, Stop> {
+pub(super) async fn bans(zones: Vec<Rc<Zone>>, query: Query) -> Result<Reply, Unanswered> {
     page(Bans, zones, query).await
 }
 
@@ -45,7 +48,7 @@ struct Keys {
 impl Keys {
     /// The window to list, and whether the key is blocked. The current window shows overrides and
     /// credit that came after the key's last request.
-    fn window(&self, zone: &Zone, entry: &Entry) -> Option<(Spell, bool)> {
+    fn window(&self, zone: &Zone, entry: &KeyvalEntry) -> Option<(WindowUsage, bool)> {
         let usage = entry.read::<KeyUsage<'_>>()?;
         let clock = nginx::clock();
         if self.is_previous {
@@ -74,7 +77,7 @@ impl Keys {
             .spent;
         }
         Some((
-            Spell {
+            WindowUsage {
                 credit: given.credit,
                 ..spell
             },
@@ -83,7 +86,7 @@ impl Keys {
     }
 }
 
-fn share(spell: Spell) -> Option<f64> {
+fn share(spell: WindowUsage) -> Option<f64> {
     spell
         .limit
         .map(|limit| spell.count as f64 / (limit + spell.credit).max(1) as f64)
@@ -104,12 +107,12 @@ impl List for Keys {
         zone.reporter.as_ref().map(|reporter| &reporter.keyval_zone)
     }
 
-    fn rank(&self, zone: &Zone, entry: &Entry) -> Option<u64> {
+    fn rank(&self, zone: &Zone, entry: &KeyvalEntry) -> Option<u64> {
         let (spell, _) = self.window(zone, entry)?;
         (spell.count > 0 && share(spell).unwrap_or(0.0) >= self.min).then_some(spell.count)
     }
 
-    fn row<'e>(&self, zone: &Zone, entry: &'e Entry, count: u64) -> Option<(&'e str, Value)> {
+    fn row<'e>(&self, zone: &Zone, entry: &'e KeyvalEntry, count: u64) -> Option<(&'e str, Value)> {
         let (spell, is_blocked) = self.window(zone, entry)?;
         let unit = zone.config.unit();
         let limit = match spell.limit {
@@ -122,7 +125,7 @@ impl List for Keys {
             "unit": unit.name(),
             "limit": limit,
             "credit": report::amount(spell.credit, unit),
-            "share": share(Spell { count, ..spell }).map(|share| (share * 1e4).floor() / 1e4),
+            "share": share(WindowUsage { count, ..spell }).map(|share| (share * 1e4).floor() / 1e4),
             "window_ends_at": date_of(spell.end),
         });
         Some((entry.read::<KeyUsage<'_>>()?.label, row))
@@ -140,11 +143,11 @@ impl List for Overrides {
         zone.overrides.as_ref()
     }
 
-    fn rank(&self, _: &Zone, entry: &Entry) -> Option<u64> {
+    fn rank(&self, _: &Zone, entry: &KeyvalEntry) -> Option<u64> {
         entry.read::<Override<'_>>().map(|it| it.set_at)
     }
 
-    fn row<'e>(&self, zone: &Zone, entry: &'e Entry, _: u64) -> Option<(&'e str, Value)> {
+    fn row<'e>(&self, zone: &Zone, entry: &'e KeyvalEntry, _: u64) -> Option<(&'e str, Value)> {
         Some((
             entry.read::<Override<'_>>()?.label,
             override_json(entry, zone.config.unit())?,
@@ -163,11 +166,11 @@ impl List for Bans {
         zone.bans.as_ref()
     }
 
-    fn rank(&self, _: &Zone, entry: &Entry) -> Option<u64> {
+    fn rank(&self, _: &Zone, entry: &KeyvalEntry) -> Option<u64> {
         Some(entry.expiry)
     }
 
-    fn row<'e>(&self, _: &Zone, entry: &'e Entry, _: u64) -> Option<(&'e str, Value)> {
+    fn row<'e>(&self, _: &Zone, entry: &'e KeyvalEntry, _: u64) -> Option<(&'e str, Value)> {
         Some((entry.read::<BanNote<'_>>()?.label, ban_json(entry)?))
     }
 }

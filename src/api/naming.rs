@@ -4,7 +4,7 @@ use limit_id_identity::credential::Credential;
 use limit_id_identity::spelling::Spelling;
 use limit_id_identity::{Class, Network, id_of_label};
 use limit_id_policy::answer::Scope;
-use limit_id_policy::config::{Counted, Key, Source, Zone};
+use limit_id_policy::config::{Key, Source, Zone, ZoneKey};
 use limit_id_policy::report::id_text;
 use std::net::IpAddr;
 
@@ -82,9 +82,9 @@ pub fn of_text(zone: &Zone, text: &[u8]) -> Vec<Candidate> {
         candidate.is_sure = true;
     }
     match zone.counted {
-        Counted::Constant(id) => found.push(Candidate::hashed(id, None)),
-        Counted::Text(..) => found.push(Candidate::of(zone, Class::Text, text)),
-        Counted::Key(ref key) => {
+        ZoneKey::Constant(id) => found.push(Candidate::hashed(id, None)),
+        ZoneKey::Text(..) => found.push(Candidate::of(zone, Class::Text, text)),
+        ZoneKey::Key(ref key) => {
             if key.has_sent_source() {
                 for labelled in &mut found {
                     labelled.is_guess = text.starts_with(b"user:");
@@ -116,7 +116,7 @@ fn of_address(zone: &Zone, text: &[u8]) -> Vec<Candidate> {
         .ok()
         .map(|address| address.to_canonical());
     match (&zone.counted, address) {
-        (Counted::Key(key), _) => {
+        (ZoneKey::Key(key), _) => {
             let Some(&Source::Address(prefixes)) = key.sources.last() else {
                 return Vec::new();
             };
@@ -134,7 +134,7 @@ fn of_address(zone: &Zone, text: &[u8]) -> Vec<Candidate> {
             network.map(candidate).into_iter().collect()
         }
         // As `$binary_remote_addr` and `$remote_addr` give it.
-        (Counted::Text(..), Some(address)) => {
+        (ZoneKey::Text(..), Some(address)) => {
             let binary = match address {
                 IpAddr::V4(address) => address.octets().to_vec(),
                 IpAddr::V6(address) => address.octets().to_vec(),
@@ -149,7 +149,7 @@ fn of_address(zone: &Zone, text: &[u8]) -> Vec<Candidate> {
 }
 
 fn of_user(zone: &Zone, name: &[u8]) -> Vec<Candidate> {
-    let Counted::Key(key) = &zone.counted else {
+    let ZoneKey::Key(key) = &zone.counted else {
         return Vec::new();
     };
     if key.variables().next().is_none() {

@@ -2,11 +2,11 @@
 //! loop.
 
 use super::keys::is_down;
-use super::{Reply, Stop};
+use super::{Reply, Unanswered};
 use crate::keyval::KeyvalZone;
 use crate::limits::Zone;
 use crate::{nginx, task};
-use limit_id_limiter::keyval::Entry;
+use limit_id_limiter::keyval::KeyvalEntry;
 use limit_id_policy::report::id_text;
 use serde_json::{Value, json};
 use std::cmp::Reverse;
@@ -39,14 +39,14 @@ pub trait List {
 
     fn keyval_zone(zone: &Zone) -> Option<&Rc<KeyvalZone>>;
     /// The highest comes first. `None` leaves the entry out.
-    fn rank(&self, zone: &Zone, entry: &Entry) -> Option<u64>;
+    fn rank(&self, zone: &Zone, entry: &KeyvalEntry) -> Option<u64>;
     /// With its kept label.
-    fn row<'e>(&self, zone: &Zone, entry: &'e Entry, rank: u64) -> Option<(&'e str, Value)>;
+    fn row<'e>(&self, zone: &Zone, entry: &'e KeyvalEntry, rank: u64) -> Option<(&'e str, Value)>;
 }
 
 impl Query {
     /// `own` are the parameters that not every list has.
-    pub(super) fn read(text: &[u8], own: &[&str]) -> Result<Self, Stop> {
+    pub(super) fn read(text: &[u8], own: &[&str]) -> Result<Self, Unanswered> {
         let mut query = Self::default();
         let mut kept = form_urlencoded::Serializer::new(String::new());
         let known = [own, &["format", "limit", "cursor"]].concat();
@@ -59,7 +59,7 @@ impl Query {
             };
             let (read, expected) = match &*name {
                 name if !known.contains(&name) => {
-                    return Err(Stop::problem(
+                    return Err(Unanswered::problem(
                         400,
                         format!("The parameters of this list are {}.", known.join(", ")),
                     ));
@@ -94,7 +94,7 @@ impl Query {
                 ),
             };
             read.ok_or_else(|| {
-                Stop::problem(
+                Unanswered::problem(
                     400,
                     format!("The parameter \"{name}\" is invalid: expected {expected}."),
                 )
@@ -130,7 +130,7 @@ pub(super) async fn page<L: List>(
     list: L,
     zones: Vec<Rc<Zone>>,
     query: Query,
-) -> Result<Reply, Stop> {
+) -> Result<Reply, Unanswered> {
     let limit = query
         .limit
         .unwrap_or(if query.is_csv { MAX_ROWS } else { USUAL_ROWS });
@@ -201,7 +201,7 @@ async fn first_entries<L: List>(
     zones: &[Rc<Zone>],
     after: Option<Position>,
     count: usize,
-) -> Result<(BTreeMap<Position, Entry>, bool), Stop> {
+) -> Result<(BTreeMap<Position, KeyvalEntry>, bool), Unanswered> {
     let mut first = BTreeMap::new();
     let mut is_incomplete = false;
     for (index, zone) in zones.iter().enumerate() {

@@ -1,9 +1,9 @@
 //! From a request to what answers it. `docs/openapi.yaml` describes each route.
 
 use super::paging::Query;
-use super::{Access, Api, Reply, Stop, admission, job, keys, lists, naming, writes};
+use super::{Access, Api, Reply, Unanswered, admission, job, keys, lists, naming, writes};
 use crate::limits::{Limits, Zone};
-use crate::nginx::{OutOfMemory, Request, Step, Until};
+use crate::nginx::{OutOfMemory, Request, Stop, Until};
 use limit_id_policy::steer::{NewCredit, NewOverride, note_in};
 use std::rc::Rc;
 
@@ -31,10 +31,11 @@ const ROUTES: &str = "/, /metrics, /lookup, /overrides, /bans, /zones, /zones/NA
                       and /zones/NAME/keys/LABEL, alone or with /override or /credit";
 const MAX_BODY: usize = 64 << 10;
 
-pub(super) fn route(request: Request<'_>) -> Result<Reply, Stop> {
-    let not_found = || Stop::problem(404, format!("The routes below this location are {ROUTES}."));
+pub(super) fn route(request: Request<'_>) -> Result<Reply, Unanswered> {
+    let not_found =
+        || Unanswered::problem(404, format!("The routes below this location are {ROUTES}."));
     let access = request.loc_conf::<Api>().as_ref().ok_or_else(not_found)?;
-    admission::check(request, access.is_remote).map_err(|why| Stop::problem(403, why))?;
+    admission::check(request, access.is_remote).map_err(|why| Unanswered::problem(403, why))?;
     let below = request
         .current_path()
         .strip_prefix(access.prefix.strip_suffix(b"/").unwrap_or(&access.prefix));
@@ -80,7 +81,7 @@ pub(super) fn route(request: Request<'_>) -> Result<Reply, Stop> {
             let text = value()?;
             let candidates = naming::of_text(&zone.config, &text);
             if candidates.is_empty() {
-                return Err(Stop::problem(
+                return Err(Unanswered::problem(
                     400,
                     "The body is not an address or other value that this zone's key counts.",
                 ));
@@ -101,7 +102,7 @@ fn route_key(
     access: &Access,
     name: &[u8],
     rest: &[u8],
-) -> Result<Reply, Stop> {
+) -> Result<Reply, Unanswered> {
     // An escaped slash belongs to the label.
     let (rest, path) =
         exact_rest(request, name)?.map_or((rest, rest), |rest| (rest, request.original_path()));
@@ -120,9 +121,9 @@ fn route_key(
     let zone = zone(request, name)?;
     let candidates = naming::of_label(&zone.config, &rest[..rest.len() - action.len()]);
     let method = request.method_name();
-    let invalid = |why| Stop::problem(400, why);
+    let invalid = |why| Unanswered::problem(400, why);
     if !access.may_write && !matches!(method, b"GET" | b"HEAD") {
-        return Err(Stop::problem(
+        return Err(Unanswered::problem(
             403,
             "Forgiving or changing a key needs write=on in \"limit_id_api\".",
         ));
@@ -153,7 +154,7 @@ fn route_key(
     job::start(request, writes::apply(zone, candidates, write))
 }
 
-fn allow(request: Request<'_>, methods: &'static str) -> Result<(), Stop> {
+fn allow(request: Request<'_>, methods: &'static str) -> Result<(), Unanswered> {
     if methods
         .split(", ")
         .any(|method| method.as_bytes() == request.method_name())
@@ -161,15 +162,19 @@ fn allow(request: Request<'_>, methods: &'static str) -> Result<(), Stop> {
         return Ok(());
     }
     request.add_header(b"Allow", methods.as_bytes())?;
-    Err(Stop::problem(405, format!("This route takes {methods}.")))
+    Err(Unanswered::problem(
+        405,
+        format!("This route takes {methods}."),
+    ))
 }
 
-fn zone(request: Request<'_>, name: &[u8]) -> Result<Rc<Zone>, Stop> {
+fn zone(request: Request<'_>, name: &[u8]) -> Result<Rc<Zone>, Unanswered> {
     let zone = str::from_utf8(name)
         .ok()
         .and_then(|name| request.main_conf::<Limits>().zone(name));
-    zone.cloned()
-        .ok_or_else(|| Stop::problem(404, "There is no zone of that name. /zones lists them."))
+    zone.cloned().ok_or_else(|| {
+        Unanswered::problem(404, "There is no zone of that name. /zones lists them.")
+    })
 }
 
 /// nginx merges slashes even if they were escaped, and a user's name may be a URL.
@@ -179,10 +184,10 @@ fn exact_rest<'r>(request: Request<'r>, zone: &[u8]) -> Result<Option<&'r [u8]>,
     Ok(memchr::memmem::find(path, &before).map(|start| &path[start + before.len()..]))
 }
 
-fn read_value(request: Request<'_>) -> Result<Vec<u8>, Stop> {
+fn read_value(request: Request<'_>) -> Result<Vec<u8>, Unanswered> {
     let text = read_text(request)?;
     if text.is_empty() {
-        return Err(Stop::problem(
+        return Err(Unanswered::problem(
             400,
             "The body is empty. Send a credential, an address or a label in it.",
         ));
@@ -191,21 +196,24 @@ fn read_value(request: Request<'_>) -> Result<Vec<u8>, Stop> {
 }
 
 /// Without a byte-order mark, or white space around it.
-fn read_text(request: Request<'_>) -> Result<Vec<u8>, Stop> {
+fn read_text(request: Request<'_>) -> Result<Vec<u8>, Unanswered> {
     if request.announced_length().max(request.body_length()) > MAX_BODY as u64 {
-        return Err(Stop::problem(
+        return Err(Unanswered::problem(
             413,
             format!("The body is over {MAX_BODY} bytes."),
         ));
     }
     if request.has_body() && request.is_body_untouched() {
-        return Err(Stop::Step(Step::Park(Until::BodyIsRead)));
+        return Err(Unanswered::Stop(Stop::Park(Until::BodyIsRead)));
     }
     let body = request
         .body_part(0, MAX_BODY)
-        .map_err(|error| Stop::problem(500, format!("The body cannot be read: {error}.")))?;
+        .map_err(|error| Unanswered::problem(500, format!("The body cannot be read: {error}.")))?;
     if body.starts_with(b"\xff\xfe") || body.starts_with(b"\xfe\xff") {
-        return Err(Stop::problem(400, "The body is UTF-16. Send it as UTF-8."));
+        return Err(Unanswered::problem(
+            400,
+            "The body is UTF-16. Send it as UTF-8.",
+        ));
     }
     Ok(body
         .strip_prefix(b"\xef\xbb\xbf")

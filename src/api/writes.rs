@@ -3,7 +3,7 @@
 
 use super::keys::{Standing, is_down, likeliest};
 use super::naming::Candidate;
-use super::{Reply, Stop};
+use super::{Reply, Unanswered};
 use crate::keyval::{KeyvalZone, Unwritten};
 use crate::limits::Zone;
 use crate::nginx::{self, with_cycle};
@@ -11,7 +11,7 @@ use crate::task;
 use limit_id_identity::Escaped;
 use limit_id_limiter::clock::SECOND;
 use limit_id_limiter::keyval::{
-    BanNote, Credit, Entry, MAX_LABEL, NEVER, Override, Replacement, Subject,
+    BanNote, Credit, KeyvalEntry, MAX_LABEL, NEVER, Override, Replacement, Subject,
 };
 use limit_id_limiter::rule::{Kind, MAX_COUNT, Quota, Window};
 use limit_id_limiter::table;
@@ -36,18 +36,18 @@ pub(super) async fn apply(
     zone: Rc<Zone>,
     candidates: Vec<Candidate>,
     write: Write,
-) -> Result<Reply, Stop> {
+) -> Result<Reply, Unanswered> {
     let config = &*zone.config;
     let kind = zone.config.allowance.kind();
     let (deed, note) = match &write {
         Write::Forgive(_) if kind == Kind::Concurrency => {
-            return Err(Stop::problem(
+            return Err(Unanswered::problem(
                 409,
                 "A concurrency zone has nothing to forgive: its slots return as requests end.",
             ));
         }
         Write::Credit(_) if kind != Kind::Quota => {
-            return Err(Stop::problem(
+            return Err(Unanswered::problem(
                 409,
                 format!(
                     "Only a quota takes credit, and this is a {} zone.",
@@ -121,14 +121,14 @@ pub(super) async fn apply(
     })
 }
 
-fn problem(zone: &Zone, why: Unwritten) -> Stop {
+fn problem(zone: &Zone, why: Unwritten) -> Unanswered {
     match why {
         Unwritten::NoStore => is_down(zone),
-        Unwritten::NoRoom => Stop::problem(
+        Unwritten::NoRoom => Unanswered::problem(
             507,
             "The zone has no room for another override. End some, or give it more memory.",
         ),
-        Unwritten::Unknown => Stop::problem(
+        Unwritten::Unknown => Unanswered::problem(
             504,
             "The store was lost as it got the change. Look the key up to see whether it was made.",
         ),
@@ -153,7 +153,9 @@ async fn forgive(zone: &Zone, standing: &mut Standing) -> Result<(), Unwritten> 
     {
         // The ban is lifted, whether or not the list learns of it.
         let _ = bans
-            .update(id, BanNote::TOPIC, |_| Entry::removal(id, BanNote::TOPIC))
+            .update(id, BanNote::TOPIC, |_| {
+                KeyvalEntry::removal(id, BanNote::TOPIC)
+            })
             .await;
     }
     if let Some(reporter) = &zone.reporter {
@@ -174,7 +176,7 @@ async fn set_override(
     let id = standing.candidate.id;
     let now = nginx::clock().wall;
     let entry = match new {
-        None => Entry::removal(id, Override::TOPIC),
+        None => KeyvalEntry::removal(id, Override::TOPIC),
         Some((new, label)) => {
             let label = if label.len() > MAX_LABEL || label.starts_with("hash:") {
                 ""
@@ -190,7 +192,7 @@ async fn set_override(
                 label,
                 note: &new.note,
             };
-            Entry::new(id, new.ttl.map_or(NEVER, |ttl| now + ttl), &replacement)
+            KeyvalEntry::new(id, new.ttl.map_or(NEVER, |ttl| now + ttl), &replacement)
         }
     };
     let entry = overrides(zone)?
@@ -207,8 +209,8 @@ async fn credit(
     end: u64,
 ) -> Result<(), Unwritten> {
     let id = standing.candidate.id;
-    let add = |old: Option<&Entry>| {
-        Entry::new(id, end, &Credit((credit_in(old) + amount).min(MAX_COUNT)))
+    let add = |old: Option<&KeyvalEntry>| {
+        KeyvalEntry::new(id, end, &Credit((credit_in(old) + amount).min(MAX_COUNT)))
     };
     standing.given.credit = credit_in(Some(
         &overrides(zone)?.update(id, Credit::TOPIC, add).await?,
@@ -217,7 +219,7 @@ async fn credit(
 }
 
 /// Of the window that a request would now fall in.
-fn end_of_window(zone: &Zone, standing: &Standing) -> Result<u64, Stop> {
+fn end_of_window(zone: &Zone, standing: &Standing) -> Result<u64, Unanswered> {
     let quota = standing.quota(&zone.config);
     let slides = zone.config.memory.slides;
     let end_of = |quota: Quota<'_>| {
@@ -230,7 +232,7 @@ fn end_of_window(zone: &Zone, standing: &Standing) -> Result<u64, Stop> {
         quota,
         standing.counter,
     ) {
-        (Some(limit @ (OFF | BLOCKED)), ..) => Err(Stop::problem(
+        (Some(limit @ (OFF | BLOCKED)), ..) => Err(Unanswered::problem(
             409,
             format!("The key's limit is {limit}, so credit would do nothing."),
         )),
@@ -239,7 +241,7 @@ fn end_of_window(zone: &Zone, standing: &Standing) -> Result<u64, Stop> {
         }
         (.., Some(table::Entry::Quota { end, .. })) => Ok(end),
         (_, Some(quota), _) => Ok(end_of(quota)),
-        _ => Err(Stop::problem(
+        _ => Err(Unanswered::problem(
             409,
             "The key has no open window, and only a request would tell its plan. \
              Set an override, or try again after one.",

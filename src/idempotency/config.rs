@@ -1,6 +1,6 @@
 //! `limit_id_idempotency_zone` and `limit_id_idempotency`
 
-use super::zone::{self, Zone};
+use super::zone::{self, RecordZone};
 use crate::identity::Identity;
 use crate::limits::Limits;
 use crate::nginx::Conf;
@@ -8,10 +8,10 @@ use crate::state;
 use crate::store::Stores;
 use limit_id_identity::record::Keyring;
 use limit_id_limiter::clock::{DAY, MINUTE, SECOND};
-use limit_id_limiter::records::{MAX_BODY_BYTES, Policy};
+use limit_id_limiter::records::{MAX_BODY_BYTES, Retention};
 use limit_id_limiter::units;
 use limit_id_policy::config::params::{Param, Params, duplicate};
-use limit_id_policy::config::{Counted, Error, Host, Place, Source};
+use limit_id_policy::config::{Error, Host, Place, Source, ZoneKey};
 use std::rc::Rc;
 
 const DEFAULT_MAX_RESPONSE: usize = 64 << 10;
@@ -20,7 +20,7 @@ const USE: &str = "limit_id_idempotency";
 
 #[derive(Default)]
 pub struct Main {
-    pub(super) zones: Vec<Rc<Zone>>,
+    pub(super) zones: Vec<Rc<RecordZone>>,
     lines: Vec<ZoneLine>,
     /// Each zone's name that a block has used.
     uses: Vec<(String, Place)>,
@@ -32,7 +32,7 @@ struct ZoneLine {
     key: String,
     name: String,
     size: usize,
-    policy: Policy,
+    policy: Retention,
     max_response: usize,
     state: Option<String>,
     store: Option<String>,
@@ -41,7 +41,7 @@ struct ZoneLine {
 #[derive(Clone, Default)]
 pub struct Location {
     /// Once the block is merged.
-    pub(super) zone: Option<Rc<Zone>>,
+    pub(super) zone: Option<Rc<RecordZone>>,
     pub(super) is_required: bool,
     /// Whether this very block says `off`.
     pub(super) is_turned_off: bool,
@@ -78,7 +78,7 @@ pub fn read_zone(
     let mut params = Params::new(words);
     let (name, size) = params.zone_and_size(conf, "limit_id_idempotency_zone")?;
     let time = |text| units::duration(text).filter(|time| (SECOND..=LONGEST_TIME).contains(time));
-    let policy = Policy {
+    let policy = Retention {
         ttl: params
             .read("ttl", "a time from 1s to 1y, such as 24h", time)?
             .unwrap_or(DAY),
@@ -175,7 +175,7 @@ impl Main {
 }
 
 impl ZoneLine {
-    fn link(&self, conf: &mut Conf<'_>) -> Result<Zone, Error> {
+    fn link(&self, conf: &mut Conf<'_>) -> Result<RecordZone, Error> {
         let Self {
             ref name,
             size,
@@ -191,7 +191,7 @@ impl ZoneLine {
         }
         let identity = conf.main_conf::<Identity>();
         let keying = identity.keying()?;
-        let owner = Counted::link(conf, &self.key, &identity.keys, &keying.hasher)?;
+        let owner = ZoneKey::link(conf, &self.key, &identity.keys, &keying.hasher)?;
         if let Some(key) = owner
             .keys()
             .iter()
@@ -212,7 +212,7 @@ impl ZoneLine {
             )
             .into());
         }
-        Ok(Zone {
+        Ok(RecordZone {
             name: name.clone(),
             size,
             owner,

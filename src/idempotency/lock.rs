@@ -1,7 +1,7 @@
 //! A request's lock on an Idempotency-Key, in shared memory or in a store.
 
 use super::store_write::StoreWrite;
-use super::zone::Zone;
+use super::zone::RecordZone;
 use crate::nginx;
 use crate::nginx::exchange::Hold;
 use crate::store::Store;
@@ -23,7 +23,7 @@ thread_local! {
 
 #[derive(Clone)]
 pub struct Lock {
-    pub zone: Rc<Zone>,
+    pub zone: Rc<RecordZone>,
     /// `None` also while `on_error=local` stands in for the zone's store.
     pub store: Option<Rc<Store>>,
     pub key: RecordKey,
@@ -31,7 +31,12 @@ pub struct Lock {
 }
 
 impl Lock {
-    pub fn new(zone: Rc<Zone>, key: RecordKey, is_unconfirmed: bool, fingerprint: u64) -> Self {
+    pub fn new(
+        zone: Rc<RecordZone>,
+        key: RecordKey,
+        is_unconfirmed: bool,
+        fingerprint: u64,
+    ) -> Self {
         let token = LAST_TOKEN.get().wrapping_add(1);
         LAST_TOKEN.set(token);
         let attempt = Attempt {

@@ -3,16 +3,16 @@
 use super::lock::Lock;
 use super::owner::Owner;
 use super::recording::Recording;
-use super::zone::Outcome;
+use super::zone::KeyOutcome;
 use super::{Ctx, HEADER, Idempotency};
 use crate::limits;
-use crate::nginx::{self, Interest, Level, Request, Source, Step, Until};
+use crate::nginx::{self, Interest, Level, Request, Responder, Stop, Until};
 use crate::store::{OnError, Store};
 use limit_id_identity::record::{Fingerprint, RecordKey, parse_key};
 use limit_id_limiter::clock::SECOND;
-use limit_id_limiter::records::{Limit, Lookup};
+use limit_id_limiter::records::{FullBy, Lookup};
 use limit_id_policy::identify::{Caller, Failure};
-use limit_id_store::Failure as StoreFailure;
+use limit_id_store::CallError as StoreFailure;
 use std::cell::Cell;
 use std::rc::Rc;
 
@@ -51,12 +51,14 @@ pub struct Hashing {
 
 /// After the rate limits and before all others. It is called again after every wait and internal
 /// redirect.
-pub fn look_up(request: Request<'_>) -> Result<Route, Step> {
+pub fn look_up(request: Request<'_>) -> Result<Route, Stop> {
     let slot = request.ctx_or_new::<Idempotency>()?;
     let ctx = match (slot.get(), &request.loc_conf::<Idempotency>().zone) {
         (Some(ctx), _) => ctx,
         // An error page may stand for an access check that failed.
-        (None, Some(zone)) if !request.is_error_page() && request.source() != Source::Refusal => {
+        (None, Some(zone))
+            if !request.is_error_page() && request.source() != Responder::Refusal =>
+        {
             let (zone, progress) = (Rc::clone(zone), Cell::new(Progress::Arrived));
             request.pool().keep(Ctx {
                 zone,
@@ -94,12 +96,12 @@ struct Search<'r> {
 }
 
 impl Search<'_> {
-    fn identify(self) -> Result<Progress, Step> {
+    fn identify(self) -> Result<Progress, Stop> {
         let Self {
             request,
             ctx: Ctx { zone, .. },
         } = self;
-        let invalid = |detail: &str| self.refuse(Outcome::Invalid, 400, detail, None);
+        let invalid = |detail: &str| self.refuse(KeyOutcome::Invalid, 400, detail, None);
         let key =
             parse_key(request.headers_named(HEADER)).map_err(|why| invalid(&why.to_string()))?;
         let key = key.ok_or_else(|| {
@@ -114,7 +116,7 @@ impl Search<'_> {
             }
             Err(failure) => {
                 let (status, detail) = failure.describe();
-                return Err(self.refuse(Outcome::Invalid, status, &detail, None));
+                return Err(self.refuse(KeyOutcome::Invalid, status, &detail, None));
             }
         };
         let key = zone.keyring.record_key(owner.class, &owner.values, &key);
@@ -129,10 +131,10 @@ impl Search<'_> {
         })))
     }
 
-    fn hash(self, mut hashing: Box<Hashing>) -> Result<Progress, Step> {
+    fn hash(self, mut hashing: Box<Hashing>) -> Result<Progress, Stop> {
         let request = self.request;
         if request.awaits_body() {
-            return Err(self.pause(Progress::Hashing(hashing), Step::Park(Until::BodyIsRead)));
+            return Err(self.pause(Progress::Hashing(hashing), Stop::Park(Until::BodyIsRead)));
         }
         let part = request.body_part(hashing.offset, HASH_STEP).ok();
         let part = part.filter(|_| request.is_body_read() || !request.has_body());
@@ -140,7 +142,7 @@ impl Search<'_> {
         hashing.fingerprint.add(&part);
         hashing.offset += part.len() as u64;
         if part.len() == HASH_STEP {
-            return Err(self.pause(Progress::Hashing(hashing), Step::wait(0)));
+            return Err(self.pause(Progress::Hashing(hashing), Stop::wait(0)));
         }
         let Hashing {
             key,
@@ -173,14 +175,14 @@ impl Search<'_> {
         }
     }
 
-    fn begin_locally(self, lock: Lock) -> Result<Progress, Step> {
+    fn begin_locally(self, lock: Lock) -> Result<Progress, Stop> {
         let (now, process) = (nginx::clock().wall, nginx::process());
         let lookup = lock
             .with_records(|records| records.begin(&lock.attempt, &lock.zone.policy, now, process));
         self.act_on(lookup.ok_or_else(|| self.fail("it has no memory"))?, lock)
     }
 
-    fn ask(self, lock: Lock, store: Rc<Store>) -> Result<Progress, Step> {
+    fn ask(self, lock: Lock, store: Rc<Store>) -> Result<Progress, Stop> {
         let (reply, waker, zone) = (
             Reply::default(),
             self.request.waker()?,
@@ -203,10 +205,10 @@ impl Search<'_> {
         }
     }
 
-    fn hear(self, lock: Lock, store: Rc<Store>, reply: Reply) -> Result<Progress, Step> {
+    fn hear(self, lock: Lock, store: Rc<Store>, reply: Reply) -> Result<Progress, Stop> {
         match reply.take() {
             None => {
-                let wait = Step::wait(store.timeout + SECOND);
+                let wait = Stop::wait(store.timeout + SECOND);
                 Err(self.pause(Progress::Asking(lock, store, reply), wait))
             }
             Some(Ok(lookup)) => self.act_on(lookup, lock),
@@ -220,28 +222,28 @@ impl Search<'_> {
         }
     }
 
-    fn do_without(self, lock: Lock, store: &Store) -> Result<Progress, Step> {
+    fn do_without(self, lock: Lock, store: &Store) -> Result<Progress, Stop> {
         match store.on_error {
             Some(OnError::Local) => self.begin_locally(Lock {
                 store: None,
                 ..lock
             }),
             Some(OnError::Allow) => {
-                self.ctx.conclude(Outcome::Bypassed);
+                self.ctx.conclude(KeyOutcome::Bypassed);
                 Ok(Progress::Over)
             }
             Some(OnError::Deny) | None => {
                 let detail = "The Idempotency-Key cannot be checked right now, so the request was not run. Retry it with the same key.";
-                Err(self.refuse(Outcome::Unavailable, 503, detail, Some(1)))
+                Err(self.refuse(KeyOutcome::Unavailable, 503, detail, Some(1)))
             }
         }
     }
 
-    fn act_on(self, lookup: Lookup, lock: Lock) -> Result<Progress, Step> {
+    fn act_on(self, lookup: Lookup, lock: Lock) -> Result<Progress, Stop> {
         Err(match lookup {
             Lookup::Begun => {
                 lock.keep();
-                self.ctx.outcome.set(Some(Outcome::Recorded));
+                self.ctx.outcome.set(Some(KeyOutcome::Recorded));
                 return Ok(Progress::Running(lock));
             }
             Lookup::Recorded(sealed) => {
@@ -253,20 +255,20 @@ impl Search<'_> {
             }
             Lookup::Running => {
                 let detail = "A request with this Idempotency-Key may still be running. Retry it with the same key.";
-                self.refuse(Outcome::Conflict, 409, detail, Some(1))
+                self.refuse(KeyOutcome::Conflict, 409, detail, Some(1))
             }
             Lookup::Mismatch => {
                 let detail = "This Idempotency-Key was used with another method, URI or body. Send a new key with a new request.";
-                self.refuse(Outcome::Mismatch, 422, detail, None)
+                self.refuse(KeyOutcome::Mismatch, 422, detail, None)
             }
             Lookup::Full { limit, wait } => {
                 let (status, why) = match limit {
-                    Limit::Owner => (429, "You hold as many Idempotency-Keys as one caller may."),
-                    Limit::Unconfirmed => (
+                    FullBy::Owner => (429, "You hold as many Idempotency-Keys as one caller may."),
+                    FullBy::Unconfirmed => (
                         429,
                         "Callers whose credential was not yet accepted hold too many Idempotency-Keys.",
                     ),
-                    Limit::Zone => {
+                    FullBy::Zone => {
                         self.note(
                             Level::Error,
                             "it is full and refuses a new key; give it more memory",
@@ -278,7 +280,7 @@ impl Search<'_> {
                     "{why} The request was not run. Retry it once an older key has expired."
                 );
                 self.refuse(
-                    Outcome::Full,
+                    KeyOutcome::Full,
                     status,
                     &detail,
                     Some(wait.div_ceil(SECOND).max(1)),
@@ -287,15 +289,15 @@ impl Search<'_> {
         })
     }
 
-    fn replay(self, key: RecordKey, sealed: Vec<u8>, redirects_left: u32) -> Result<Route, Step> {
+    fn replay(self, key: RecordKey, sealed: Vec<u8>, redirects_left: u32) -> Result<Route, Stop> {
         let Self { request, ctx } = self;
-        if !request.is_post_or_patch() || request.source() == Source::Refusal {
+        if !request.is_post_or_patch() || request.source() == Responder::Refusal {
             return Ok(Route::ToUpstream);
         }
         // The error came from a location in between, perhaps from its access rules.
         if request.is_error_page() && redirects_left > request.redirects_left() + 1 {
             let detail = "A request with this Idempotency-Key has already run, and you are not admitted to its response.";
-            return Err(self.refuse(Outcome::Invalid, 403, detail, None));
+            return Err(self.refuse(KeyOutcome::Invalid, 403, detail, None));
         }
         if !request.has_content_handler() {
             ctx.progress
@@ -309,8 +311,8 @@ impl Search<'_> {
         if response.body.is_none() {
             request.add_header(b"Idempotent-Body-Omitted", b"true")?;
         }
-        request.set_source(Source::Replay)?;
-        ctx.conclude(Outcome::Replayed);
+        request.set_source(Responder::Replay)?;
+        ctx.conclude(KeyOutcome::Replayed);
         Err(request.send_recorded(&response)?)
     }
 
@@ -331,21 +333,27 @@ impl Search<'_> {
         Route::ToUpstream
     }
 
-    fn pause(self, progress: Progress, step: Step) -> Step {
+    fn pause(self, progress: Progress, step: Stop) -> Stop {
         self.ctx.progress.set(progress);
         step
     }
 
-    fn refuse(self, outcome: Outcome, status: u16, detail: &str, retry_after: Option<u64>) -> Step {
+    fn refuse(
+        self,
+        outcome: KeyOutcome,
+        status: u16,
+        detail: &str,
+        retry_after: Option<u64>,
+    ) -> Stop {
         self.ctx.conclude(outcome);
         self.note(Level::Info, &format!("answering {status}: {detail}"));
         limits::problem(self.request, status, detail, retry_after)
     }
 
-    fn fail(self, why: &str) -> Step {
+    fn fail(self, why: &str) -> Stop {
         self.note(Level::Error, why);
         let detail = "The server could not check the Idempotency-Key, so the request was not run. Its error log says why.";
-        self.refuse(Outcome::Unavailable, 500, detail, None)
+        self.refuse(KeyOutcome::Unavailable, 500, detail, None)
     }
 
     fn note(self, level: Level, message: &str) {

@@ -4,7 +4,7 @@ use crate::identity::Identity;
 use crate::nginx::Request;
 use limit_id_identity::{Class, Network, hash_label};
 use limit_id_policy::View;
-use limit_id_policy::config::{Counted, Key, Source, Template};
+use limit_id_policy::config::{Key, Source, Template, ZoneKey};
 use limit_id_policy::identify::{self, Failure, each_sent, sent_ids};
 use std::rc::Rc;
 
@@ -17,20 +17,20 @@ pub struct Owner {
 }
 
 impl Owner {
-    pub fn of<'r>(caller: Caller<'r>, counted: &'r Counted) -> Result<Option<Self>, Failure<'r>> {
+    pub fn of<'r>(caller: Caller<'r>, counted: &'r ZoneKey) -> Result<Option<Self>, Failure<'r>> {
         let of_text = |text: &[u8]| Self {
             class: Class::Text,
             values: vec![text.to_vec()],
             is_unconfirmed: false,
         };
         match counted {
-            Counted::Constant(id) => Ok(Some(of_text(&id.to_le_bytes()))),
-            Counted::Key(key) => Self::of_key(caller, key),
-            Counted::Text(template, keys) if keys.is_empty() => {
+            ZoneKey::Constant(id) => Ok(Some(of_text(&id.to_le_bytes()))),
+            ZoneKey::Key(key) => Self::of_key(caller, key),
+            ZoneKey::Text(template, keys) if keys.is_empty() => {
                 let text = caller.request.evaluate(template)?;
                 Ok((!text.is_empty() && !has_unfit_label(caller, text)).then(|| of_text(text)))
             }
-            Counted::Text(template, keys) => Self::of_parts(caller, template, keys),
+            ZoneKey::Text(template, keys) => Self::of_parts(caller, template, keys),
         }
     }
 

@@ -2,10 +2,10 @@
 
 use super::lock::Lock;
 use super::lookup::Progress;
-use super::zone::Outcome;
+use super::zone::KeyOutcome;
 use super::{Ctx, Idempotency};
 use crate::nginx::exchange::Exchange;
-use crate::nginx::{Contact, Ending, Level, Request, ResponseEvent, Source};
+use crate::nginx::{Contact, Ending, Level, Request, Responder, ResponseEvent};
 use limit_id_identity::record::Response;
 use std::rc::Rc;
 
@@ -58,7 +58,7 @@ pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
         }
         (ResponseEvent::BodyEnd(_), Progress::Recording(lock, _)) if is_refused_call(request) => {
             lock.free(|| Some(exchange.hold()));
-            ctx.conclude(Outcome::Released);
+            ctx.conclude(KeyOutcome::Released);
         }
         (ResponseEvent::BodyEnd(ending), Progress::Recording(lock, recording))
             if ending != Ending::CutShort =>
@@ -73,14 +73,14 @@ pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
                 },
                 || exchange.hold(),
             );
-            ctx.conclude(Outcome::Recorded);
+            ctx.conclude(KeyOutcome::Recorded);
         }
         (ResponseEvent::End, Progress::Asking(lock, ..)) => lock.free(|| None),
         (ResponseEvent::End, Progress::Running(lock))
             if effect(request, exchange, None) == Effect::None =>
         {
             lock.free(|| None);
-            ctx.conclude(Outcome::Released);
+            ctx.conclude(KeyOutcome::Released);
         }
         (
             ResponseEvent::BodyEnd(_) | ResponseEvent::End,
@@ -93,7 +93,7 @@ pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
 }
 
 fn on_head(request: Request<'_>, ctx: &Ctx, exchange: &Rc<Exchange>, lock: Lock) {
-    let is_refusal = request.source() == Source::Refusal;
+    let is_refusal = request.source() == Responder::Refusal;
     match effect(request, exchange, Some(request.status())) {
         Effect::Answered
             if !is_refusal
@@ -108,7 +108,7 @@ fn on_head(request: Request<'_>, ctx: &Ctx, exchange: &Rc<Exchange>, lock: Lock)
         }
         Effect::None => {
             lock.free(|| (!is_refusal).then(|| exchange.hold()));
-            ctx.conclude(Outcome::Released);
+            ctx.conclude(KeyOutcome::Released);
         }
         Effect::Answered | Effect::Unknown => abandon(request, ctx, lock),
     }
@@ -116,7 +116,7 @@ fn on_head(request: Request<'_>, ctx: &Ctx, exchange: &Rc<Exchange>, lock: Lock)
 
 fn abandon(request: Request<'_>, ctx: &Ctx, lock: Lock) {
     lock.abandon();
-    ctx.conclude(Outcome::Unknown);
+    ctx.conclude(KeyOutcome::Unknown);
     ctx.note(
         request,
         Level::Warn,

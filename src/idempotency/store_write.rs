@@ -1,12 +1,12 @@
 //! What a store must be told even if it is down just now: a response to record, or a key to free.
 
 use super::lock::Lock;
-use super::zone::Zone;
+use super::zone::RecordZone;
 use crate::nginx::exchange::Hold;
 use crate::nginx::{self, Level};
 use crate::store::Store;
 use limit_id_limiter::records::Finish;
-use limit_id_store::{Failure, Value};
+use limit_id_store::{CallError, Value};
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -83,7 +83,7 @@ impl StoreWrite {
         }
     }
 
-    fn on_reply(mut self, reply: Result<Value, Failure>, hold: Option<Hold>) {
+    fn on_reply(mut self, reply: Result<Value, CallError>, hold: Option<Hold>) {
         let zone = Rc::clone(&self.lock.zone);
         let finish = match reply {
             Ok(_) if self.forms.is_empty() => return,
@@ -168,7 +168,7 @@ pub fn hand_over() {
 }
 
 /// Moves some records from the node's memory to the zone's store.
-pub fn move_to_store(zone: &Rc<Zone>) {
+pub fn move_to_store(zone: &Rc<RecordZone>) {
     let Some(store) = zone
         .store
         .as_ref()

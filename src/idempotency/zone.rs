@@ -6,9 +6,9 @@ use crate::{memory, state};
 use limit_id_identity::Hasher;
 use limit_id_identity::record::Keyring;
 use limit_id_limiter::lock::Word;
-use limit_id_limiter::records::{Finish, Policy, Records, Usage};
+use limit_id_limiter::records::{Finish, RecordFill, Records, Retention};
 use limit_id_limiter::state::Persistent;
-use limit_id_policy::config::{Counted, Error, Keying};
+use limit_id_policy::config::{Error, Keying, ZoneKey};
 use limit_id_policy::report::IdempotencyReport;
 use limit_id_store::StoredRecords;
 use std::cell::Cell;
@@ -18,11 +18,11 @@ use std::sync::atomic::Ordering::Relaxed;
 /// Each takes the lock for a few records only, and a tick's worth stays near a millisecond.
 const SWEEPS_A_TICK: usize = 32;
 
-pub struct Zone {
+pub struct RecordZone {
     pub name: String,
     pub size: usize,
-    pub owner: Counted,
-    pub policy: Policy,
+    pub owner: ZoneKey,
+    pub policy: Retention,
     pub max_response: usize,
     pub hasher: Rc<Hasher>,
     pub keyring: Keyring,
@@ -34,7 +34,7 @@ pub struct Zone {
 }
 
 #[derive(Clone, Copy)]
-pub enum Outcome {
+pub enum KeyOutcome {
     Recorded,
     Released,
     Unknown,
@@ -48,7 +48,7 @@ pub enum Outcome {
 }
 
 /// Each outcome's name in the metrics and in `$limit_id_idempotency`.
-const NAMES: [(&str, &str); Outcome::Bypassed as usize + 1] = [
+const NAMES: [(&str, &str); KeyOutcome::Bypassed as usize + 1] = [
     ("recorded", "NEW"),
     ("released", "RELEASED"),
     ("unknown", "UNKNOWN"),
@@ -61,13 +61,13 @@ const NAMES: [(&str, &str); Outcome::Bypassed as usize + 1] = [
     ("bypassed", "BYPASSED"),
 ];
 
-impl Outcome {
+impl KeyOutcome {
     pub fn in_variable(self) -> &'static str {
         NAMES[self as usize].1
     }
 }
 
-pub struct Memory<'m> {
+pub struct RecordMemory<'m> {
     pub records: Records<'m>,
     outcomes: &'m [Word; NAMES.len()],
     /// The records and bytes that the store told of last.
@@ -77,9 +77,9 @@ pub struct Memory<'m> {
 pub struct RecordsLayout;
 
 impl Layout for RecordsLayout {
-    type Over<'m> = Memory<'m>;
+    type Over<'m> = RecordMemory<'m>;
 
-    fn shorten<'a, 'm: 'a>(over: &'a Memory<'m>) -> &'a Memory<'a> {
+    fn shorten<'a, 'm: 'a>(over: &'a RecordMemory<'m>) -> &'a RecordMemory<'a> {
         over
     }
 }
@@ -90,7 +90,7 @@ impl state::Contents for Shared<RecordsLayout> {
     }
 }
 
-impl Zone {
+impl RecordZone {
     pub fn stored(&self) -> StoredRecords<'_> {
         StoredRecords {
             zone: &self.name,
@@ -117,14 +117,14 @@ impl Zone {
         );
     }
 
-    pub fn count(&self, outcome: Outcome) {
+    pub fn count(&self, outcome: KeyOutcome) {
         self.memory
             .with(|memory| memory.outcomes[outcome as usize].fetch_add(1, Relaxed));
     }
 
-    pub fn note_stored(&self, usage: Usage) {
+    pub fn note_stored(&self, usage: RecordFill) {
         self.memory.with(
-            |Memory {
+            |RecordMemory {
                  in_store: [records, bytes],
                  ..
              }| {
@@ -138,7 +138,7 @@ impl Zone {
         let memory = self.memory.get(cycle)?;
         let [records, used_bytes] = memory.in_store.each_ref().map(|word| word.load(Relaxed));
         let usage = match self.store {
-            Some(_) => Usage {
+            Some(_) => RecordFill {
                 records,
                 used_bytes,
                 capacity_bytes: self.size as u64,
@@ -178,8 +178,8 @@ pub fn share(
                   words,
                   replaced,
               }| {
-            let memory = Memory::over(words)?;
-            let old = replaced.and_then(Memory::over);
+            let memory = RecordMemory::over(words)?;
+            let old = replaced.and_then(RecordMemory::over);
             if old
                 .as_ref()
                 .is_some_and(|old| !old.records.is_available(nginx::process()))
@@ -205,7 +205,7 @@ pub fn share(
     Ok(shared)
 }
 
-impl<'m> Memory<'m> {
+impl<'m> RecordMemory<'m> {
     fn over(words: &'m [Word]) -> Option<Self> {
         let (outcomes, words) = words.split_first_chunk()?;
         let (in_store, words) = words.split_first_chunk()?;
@@ -217,7 +217,7 @@ impl<'m> Memory<'m> {
     }
 
     /// Gives the number of records that found no room.
-    fn copy_from(&self, old: &Memory<'_>) -> usize {
+    fn copy_from(&self, old: &RecordMemory<'_>) -> usize {
         let pairs = self
             .outcomes
             .iter()

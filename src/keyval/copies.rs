@@ -7,9 +7,9 @@
 use super::{KeyvalZone, Keyvals, Purpose, run, too_small};
 use crate::nginx::{self, Cycle, Level};
 use crate::task;
-use limit_id_limiter::keyval::{Entry, Keyval, Open};
+use limit_id_limiter::keyval::{Keyval, KeyvalEntry, LockedKeyval};
 use limit_id_limiter::table;
-use limit_id_store::Failure;
+use limit_id_store::CallError;
 use limit_id_store::keyval::{Reply, StoredKeyval, Swap};
 use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
@@ -96,7 +96,7 @@ fn poll(cycle: Cycle<'_>) {
 }
 
 /// For zones of one store and purpose.
-async fn catch_up(zones: &[&KeyvalZone]) -> Result<(), Failure> {
+async fn catch_up(zones: &[&KeyvalZone]) -> Result<(), CallError> {
     let Some((store, keyval)) = zones.first().and_then(|zone| zone.stored.as_ref()) else {
         return Ok(());
     };
@@ -127,7 +127,7 @@ impl KeyvalZone {
         matches!(self.purpose, Purpose::Overrides | Purpose::Confirmed) && self.stored.is_some()
     }
 
-    pub(super) async fn catch_up(&self) -> Result<(), Failure> {
+    pub(super) async fn catch_up(&self) -> Result<(), CallError> {
         if self.purpose == Purpose::Overrides {
             catch_up(&[self]).await
         } else {
@@ -143,7 +143,7 @@ impl KeyvalZone {
     }
 
     /// What the store has on a key stands, even if that is a removal.
-    async fn add_to_store(&self) -> Result<(), Failure> {
+    async fn add_to_store(&self) -> Result<(), CallError> {
         let mut cursor = Some(0);
         while let Some(start) = cursor {
             let (entries, next, _) = self.scan(start).await?;
@@ -163,7 +163,7 @@ impl KeyvalZone {
         Ok(())
     }
 
-    fn copy(&self, keyval: &Open<'_>, entry: &Entry) {
+    fn copy(&self, keyval: &LockedKeyval<'_>, entry: &KeyvalEntry) {
         let clock = nginx::clock();
         let process = nginx::process();
         let Some(table) = &self.table else {
@@ -180,7 +180,7 @@ impl KeyvalZone {
         });
     }
 
-    async fn fetch(&self, mut seen: [u64; 2], from_the_start: bool) -> Result<(), Failure> {
+    async fn fetch(&self, mut seen: [u64; 2], from_the_start: bool) -> Result<(), CallError> {
         let Some((store, stored)) = &self.stored else {
             return Ok(());
         };
@@ -207,7 +207,7 @@ impl KeyvalZone {
                 }
                 (open.revision(), keyval.fill().misses > misses)
             };
-            let (reached, has_missed) = self.local.with(apply).ok_or(Failure::Down)?;
+            let (reached, has_missed) = self.local.with(apply).ok_or(CallError::Down)?;
             if has_missed {
                 nginx::log(Level::Error, format_args!("{}", too_small(&self.zone)));
             }

@@ -11,7 +11,7 @@ mod headers;
 pub use document::LatestRefusal;
 
 use super::Limits;
-use crate::nginx::{Filtered, Interest, OutOfMemory, Request, Source, Step, Until};
+use crate::nginx::{Filtered, Interest, OutOfMemory, Request, Responder, Stop, Until};
 use limit_id_identity::body::Unreadable;
 use limit_id_limiter::claim::Wait;
 use limit_id_limiter::clock::SECOND;
@@ -38,23 +38,23 @@ const REPLACED: [&str; 8] = [
 
 /// Has nginx's error handling answer a request that the admission has refused.
 #[inline]
-pub fn send_refusal(request: Request<'_>, admission: &Admission<'_>) -> Step {
+pub fn send_refusal(request: Request<'_>, admission: &Admission<'_>) -> Stop {
     let is_watched = request
-        .set_source(Source::Refusal)
+        .set_source(Responder::Refusal)
         .and(request.observe::<Limits>(Interest::Filter));
     let (Ok(()), Some(refusal)) = (is_watched, admission.refusal()) else {
-        return Step::Fail(500);
+        return Stop::Fail(500);
     };
     request.cycle().start_ticking();
     request.mark();
     if request.is_grpc() {
         request.forgo_error_page();
     }
-    Step::Fail(refusal.status)
+    Stop::Fail(refusal.status)
 }
 
 /// Ends the request with a problem document. `retry_after` is in seconds.
-pub fn problem(request: Request<'_>, status: u16, detail: &str, retry_after: Option<u64>) -> Step {
+pub fn problem(request: Request<'_>, status: u16, detail: &str, retry_after: Option<u64>) -> Stop {
     let Ok(admission) = request.admission_or_new() else {
         return OutOfMemory.into();
     };
@@ -79,8 +79,8 @@ pub fn replace_with_problem<'r>(
 }
 
 /// Parks the request until its body is read, and refuses it as soon as that is over `max_body`.
-pub fn read_body(request: Request<'_>, max_body: Option<usize>) -> Step {
-    fn refuse(request: Request<'_>, max_body: usize) -> Step {
+pub fn read_body(request: Request<'_>, max_body: Option<usize>) -> Stop {
+    fn refuse(request: Request<'_>, max_body: usize) -> Stop {
         let Ok(admission) = request.admission_or_new() else {
             return OutOfMemory.into();
         };
@@ -89,7 +89,7 @@ pub fn read_body(request: Request<'_>, max_body: Option<usize>) -> Step {
     }
     request
         .cap_body(max_body.map(|max_body| (max_body, refuse as _)))
-        .map_or_else(Step::from, |()| Step::Park(Until::BodyIsRead))
+        .map_or_else(Stop::from, |()| Stop::Park(Until::BodyIsRead))
 }
 
 #[inline]

@@ -1,7 +1,7 @@
 //! Zones with `unit=`: replacing a reservation with what a call has used, and counting the calls.
 
 use super::{Limits, Zone};
-use crate::nginx::{self, Conf, Cycle, Request, Shared, Source};
+use crate::nginx::{self, Conf, Cycle, Request, Responder, Shared};
 use crate::{llm, log};
 use limit_id_limiter::claim::Outcome;
 use limit_id_limiter::lock::Word;
@@ -9,7 +9,7 @@ use limit_id_limiter::rule::Unit;
 use limit_id_limiter::stats::Counters;
 use limit_id_policy::claim::{Claim, by_limit};
 use limit_id_policy::config::{self, Error, Host};
-use limit_id_policy::identify::Call;
+use limit_id_policy::identify::ModelCall;
 use limit_id_policy::report::MeteredReport;
 use limit_id_policy::settle::Bill;
 
@@ -65,7 +65,7 @@ fn count(request: Request<'_>, zone: &config::Zone, result: &str, charged: u64) 
     Some(())
 }
 
-pub fn on_bill(request: Request<'_>, call: &Call<'_>, bill: Bill) {
+pub fn on_bill(request: Request<'_>, call: &ModelCall<'_>, bill: Bill) {
     if let Some(admission) = request.admission() {
         let cost = |claim: &Claim<'_>| bill.cost(call, claim.tag.limit.zone.unit(), claim.cost);
         admission.on_usage(request, cost);
@@ -103,7 +103,7 @@ pub fn count_other(request: Request<'_>, zone: &config::Zone, passes: bool) {
 pub fn warn_of_unmetered_error_page(request: Request<'_>) {
     let mut limits = request.loc_conf::<Limits>().block.limits();
     if request.is_post()
-        && request.source() == Source::Refusal
+        && request.source() == Responder::Refusal
         && let Some(limit) = limits.find(|limit| limit.zone.unit().is_metered())
     {
         let fault = "a refused POST has reached a location through \"error_page\"";

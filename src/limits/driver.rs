@@ -1,7 +1,7 @@
 //! nginx's request and worker, as the admission sees them.
 
 use super::{Limits, Zone, calls, stats, stored};
-use crate::nginx::{self, Interest, OutOfMemory, Request, ResponseEvent, Source};
+use crate::nginx::{self, Interest, OutOfMemory, Request, Responder, ResponseEvent};
 use crate::{keyval, llm, tokens};
 use limit_id_limiter::clock::Clock;
 use limit_id_limiter::lock::Process;
@@ -153,7 +153,7 @@ pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
     };
     match event {
         ResponseEvent::Outcome(outcome) => {
-            let is_fresh = request.source() == Source::Application && !outcome.is_cached;
+            let is_fresh = request.source() == Responder::Application && !outcome.is_cached;
             admission.on_status(request, outcome.status, is_fresh);
         }
         ResponseEvent::Done => admission.on_sent(request),

@@ -6,7 +6,7 @@ use crate::nginx::{self, Level, Request};
 use crate::{log, task};
 use limit_id_limiter::abuse::AbuseCheck;
 use limit_id_limiter::claim::{Outcome, Wait};
-use limit_id_limiter::keyval::{BanNote, Entry};
+use limit_id_limiter::keyval::{BanNote, KeyvalEntry};
 use limit_id_limiter::stats::{Cause, Status};
 use limit_id_policy::admission::Notice;
 use limit_id_policy::claim::{self, Claim, by_limit};
@@ -127,7 +127,7 @@ fn note_ban<'r>(request: Request<'r>, claim: &Claim<'r>, abuse: &AbuseCheck<'r>)
             label: kept_label(request, config, claim.id),
             is_dry_run: claim.dry_run,
         };
-        let entry = Entry::new(claim.id, nginx::clock().wall + length, &note);
+        let entry = KeyvalEntry::new(claim.id, nginx::clock().wall + length, &note);
         task::spawn(async move {
             let listed = list.update(entry.id, entry.topic, |_| entry.clone()).await;
             if listed.is_err_and(|why| why != Unwritten::NoRoom) {

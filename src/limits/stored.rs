@@ -1,7 +1,7 @@
 //! Sending a request's claims to their stores.
 
 use super::Zone;
-use crate::nginx::{self, Request, Step, Waker};
+use crate::nginx::{self, Request, Stop, Waker};
 use crate::store::{self, StoredZone};
 use limit_id_limiter::claim::StoreAnswer;
 use limit_id_limiter::clock::SECOND;
@@ -55,9 +55,9 @@ impl StoreCall {
         }
     }
 
-    pub fn wake_when_done(&self, waker: Waker) -> Step {
+    pub fn wake_when_done(&self, waker: Waker) -> Stop {
         self.decision.when_done(move || waker.wake());
-        Step::wait(self.deadline.saturating_sub(nginx::clock().steady))
+        Stop::wait(self.deadline.saturating_sub(nginx::clock().steady))
     }
 }
 

@@ -11,12 +11,12 @@ use crate::task;
 use limit_id_limiter::claim::{self, Outcome, Reading};
 use limit_id_limiter::clock::SECOND;
 use limit_id_limiter::decide::{Verdict, decide};
-use limit_id_limiter::keyval::{Entry, KeyUsage, Spell, Subject};
+use limit_id_limiter::keyval::{KeyUsage, KeyvalEntry, Subject, WindowUsage};
 use limit_id_limiter::rule::{Calendar, Rule};
 use limit_id_policy::claim::Claim;
 use limit_id_policy::identify::kept_label;
 use limit_id_store::keyval::{Swap, Swapped};
-use limit_id_store::{Failure, StoredClaim};
+use limit_id_store::{CallError, StoredClaim};
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -32,9 +32,9 @@ pub struct Reporter {
     pub keyval_zone: Rc<KeyvalZone>,
     calendar: &'static Calendar,
     /// Each entry holds a key's usage as its latest request left it.
-    waiting: RefCell<BTreeMap<u64, Entry>>,
+    waiting: RefCell<BTreeMap<u64, KeyvalEntry>>,
     /// With when to copy them once more.
-    leased: RefCell<BTreeMap<u64, (u64, Entry)>>,
+    leased: RefCell<BTreeMap<u64, (u64, KeyvalEntry)>>,
     rounds: Cell<u32>,
     is_sending: Cell<bool>,
 }
@@ -97,7 +97,7 @@ impl Reporter {
         } else {
             claim.cost
         };
-        let latest = Spell {
+        let latest = WindowUsage {
             end: claim.reading.window_end,
             count: if claim.outcome == Outcome::Charged {
                 claim.reading.spent + cost
@@ -112,7 +112,7 @@ impl Reporter {
             label,
             is_overridden: steered.is_overridden,
             latest,
-            before: Spell::default(),
+            before: WindowUsage::default(),
         };
         if zone.stored.is_none() {
             return self.keyval_zone.local.with(|keyval| {
@@ -151,17 +151,17 @@ impl Reporter {
     fn merged(
         &self,
         id: u64,
-        old: Option<&Entry>,
+        old: Option<&KeyvalEntry>,
         seen: KeyUsage<'_>,
         reading: Reading,
-    ) -> Option<Entry> {
-        let known: KeyUsage<'_> = old.and_then(Entry::read).unwrap_or_default();
+    ) -> Option<KeyvalEntry> {
+        let known: KeyUsage<'_> = old.and_then(KeyvalEntry::read).unwrap_or_default();
         let usage = known.noting(seen, reading);
         (usage != known && usage.latest.period != 0).then(|| usage.to_entry(id, self.calendar))
     }
 
     /// If a later request's is waiting, only the count of an earlier window is added to that.
-    fn keep(&self, seen: Entry) {
+    fn keep(&self, seen: KeyvalEntry) {
         let mut waiting = self.waiting.borrow_mut();
         if let Some(later) = waiting.get_mut(&seen.id) {
             let [usage, earlier] =
@@ -225,8 +225,8 @@ impl Reporter {
         &self,
         zone: &Zone,
         stored: &StoredZone,
-        round: &[Entry],
-    ) -> Result<Vec<u64>, Failure> {
+        round: &[KeyvalEntry],
+    ) -> Result<Vec<u64>, CallError> {
         let (known, _) = self
             .keyval_zone
             .read(
@@ -235,7 +235,7 @@ impl Reporter {
             )
             .await?;
         let (limits, usage) = (store::limits()?, |seen| {
-            Entry::read::<KeyUsage<'_>>(seen).unwrap_or_default()
+            KeyvalEntry::read::<KeyUsage<'_>>(seen).unwrap_or_default()
         });
         let probe = |seen| {
             let quota = usage(seen).latest.quota(self.calendar);
@@ -259,7 +259,7 @@ impl Reporter {
                 .iter()
                 .map(probe)
                 .collect::<Option<_>>()
-                .ok_or(Failure::Down)?,
+                .ok_or(CallError::Down)?,
             Verdict::default(),
         );
         limits.flush();
@@ -278,7 +278,7 @@ impl Reporter {
         let mut swaps = Vec::new();
         for ((seen, old), answer) in round.iter().zip(known).zip(answers) {
             if answer.failed {
-                return Err(Failure::Down);
+                return Err(CallError::Down);
             } else if let Some(new) =
                 self.merged(seen.id, old.as_ref(), usage(seen), answer.reading)
             {
@@ -300,13 +300,16 @@ impl Reporter {
 
     /// For a key that was forgiven.
     pub async fn clear(&self, id: u64) {
-        let cleared = |old: Option<&Entry>| match old.and_then(Entry::read::<KeyUsage<'_>>) {
-            Some(mut usage) if usage.current(nginx::clock().wall).is_some() => {
-                usage.latest.count = 0;
-                usage.to_entry(id, self.calendar)
-            }
-            _ => old.cloned().unwrap_or(Entry::removal(id, KeyUsage::TOPIC)),
-        };
+        let cleared =
+            |old: Option<&KeyvalEntry>| match old.and_then(KeyvalEntry::read::<KeyUsage<'_>>) {
+                Some(mut usage) if usage.current(nginx::clock().wall).is_some() => {
+                    usage.latest.count = 0;
+                    usage.to_entry(id, self.calendar)
+                }
+                _ => old
+                    .cloned()
+                    .unwrap_or(KeyvalEntry::removal(id, KeyUsage::TOPIC)),
+            };
         // The key's next request puts it right, if this fails.
         let _ = self.keyval_zone.update(id, KeyUsage::TOPIC, cleared).await;
     }

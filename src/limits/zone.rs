@@ -11,7 +11,7 @@ use crate::queue::{self, Queue};
 use crate::store::{self, StoredZone};
 use limit_id_limiter::abuse;
 use limit_id_limiter::stats::{Cause, Status};
-use limit_id_policy::config::{self, AbuseTable, Counted, Error, Keying, QueueTerms};
+use limit_id_policy::config::{self, AbuseTable, Error, Keying, QueueTerms, ZoneKey};
 use limit_id_policy::report::ZoneReport;
 use std::cell::Cell;
 use std::rc::Rc;
@@ -174,7 +174,7 @@ impl Zone {
                     )
                 })
                 .into(),
-            shared_id: if let Counted::Constant(id) = config.counted {
+            shared_id: if let ZoneKey::Constant(id) = config.counted {
                 Some(id)
             } else {
                 None

@@ -4,10 +4,10 @@ use super::{bill, call_of};
 use crate::nginx::Conf;
 use limit_id_limiter::rule::Unit;
 use limit_id_policy::config::Error;
-use limit_id_policy::identify::Call;
+use limit_id_policy::identify::ModelCall;
 use limit_id_policy::settle::Bill;
 
-type Figure = fn(&Call<'_>, Bill) -> Option<u64>;
+type Figure = fn(&ModelCall<'_>, Bill) -> Option<u64>;
 
 const FIGURES: [(&str, Unit, Figure); 4] = [
     ("limit_id_llm_input", Unit::Tokens, |_, bill| {

@@ -1,13 +1,13 @@
 //! The request's body.
 
-use super::{Flow, OutOfMemory, Request, Step, c};
+use super::{Flow, OutOfMemory, Request, Stop, c};
 use ngx::ffi::{ngx_buf_t, ngx_chain_t, ngx_read_file};
 use std::borrow::Cow;
 use std::cell::Cell;
 use std::io;
 
 /// Gives the [`Step::Fail`] for a body that is over so many bytes.
-type OnExcess = fn(Request<'_>, usize) -> Step;
+type OnExcess = fn(Request<'_>, usize) -> Stop;
 
 pub(super) struct BodyCap {
     max_length: usize,

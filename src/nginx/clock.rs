@@ -1,16 +1,19 @@
 //! The time, as every process of this nginx tells it.
 
-use super::{Level, OutOfMemory, assert_thread, log, with_cycle};
+use super::{Level, OutOfMemory, assert_thread, log};
 use limit_id_limiter::clock::{Clock, Date};
 use ngx::ffi::{ngx_cached_time, ngx_current_msec, ngx_time_update};
 use std::ptr::null_mut;
 use std::sync::atomic::{
-    AtomicPtr, AtomicUsize,
+    AtomicBool, AtomicPtr, AtomicUsize,
     Ordering::{Acquire, Relaxed, Release},
 };
 
 static UNSET: Date = Date::unset();
 static DATE: AtomicPtr<Date> = AtomicPtr::new((&raw const UNSET).cast_mut());
+
+/// Of the running configuration. A reload cannot ask that, because it may not have this module.
+pub(super) static WORKERS_FOLLOW_DATE: AtomicBool = AtomicBool::new(false);
 
 #[inline]
 fn date() -> &'static Date {
@@ -49,7 +52,7 @@ fn machine_clock() -> Clock {
 pub(super) fn share_date() -> Result<(), OutOfMemory> {
     if !std::ptr::eq(date(), &UNSET) {
         // On a reload. The running workers may not have followed the date.
-        if with_cycle(|running| running.common().needs_tick.get()) != Some(true) {
+        if !WORKERS_FOLLOW_DATE.load(Relaxed) {
             take_machine_date();
         }
         return Ok(());

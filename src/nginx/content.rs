@@ -1,7 +1,7 @@
 //! Serving a location.
 
 use super::phases::{function, take};
-use super::{Conf, DONE, ERROR, OK, OutOfMemory, Request, Step, bytes, c, guarded};
+use super::{Conf, DONE, ERROR, OK, OutOfMemory, Request, Stop, bytes, c, guarded};
 use ngx::ffi::*;
 use std::net::{IpAddr, TcpStream};
 use std::os::fd::FromRawFd;
@@ -16,7 +16,7 @@ pub enum Peer {
 
 impl Conf<'_> {
     /// Has a function answer in this block.
-    pub fn serve_location<H: Fn(Request<'_>) -> Step + Copy + 'static>(&mut self, _handler: H) {
+    pub fn serve_location<H: Fn(Request<'_>) -> Stop + Copy + 'static>(&mut self, _handler: H) {
         // SAFETY: it is live while the configuration is read.
         let location = unsafe { &mut *self.core_location() };
         location.handler = Some(serve::<H>);
@@ -39,21 +39,21 @@ impl Conf<'_> {
     }
 }
 
-unsafe extern "C" fn serve<H: Fn(Request<'_>) -> Step + Copy>(
+unsafe extern "C" fn serve<H: Fn(Request<'_>) -> Stop + Copy>(
     r: *mut ngx_http_request_t,
 ) -> ngx_int_t {
     // SAFETY: nginx passes a live request, and drops one reference to it when this returns `DONE`.
     // `serve_location` had a value of the type.
     unsafe {
         let request = Request::from_raw(r);
-        let step = guarded(Step::Fail(500), || {
+        let step = guarded(Stop::Fail(500), || {
             if request.is_main() {
                 function::<H>()(request)
             } else {
-                Step::Fail(403)
+                Stop::Fail(403)
             }
         });
-        if let Step::Answered(result) = step {
+        if let Stop::Answered(result) = step {
             return result as ngx_int_t;
         }
         let main = (*r).main;
@@ -126,7 +126,7 @@ impl<'r> Request<'r> {
         status: u16,
         content_type: &'static str,
         body: &[u8],
-    ) -> Result<Step, OutOfMemory> {
+    ) -> Result<Stop, OutOfMemory> {
         let body = self.pool().copy(body)?.as_mut_ptr_range();
         // SAFETY: zeros are an empty buffer.
         let buffer = self
@@ -141,7 +141,7 @@ impl<'r> Request<'r> {
             c::buffer_end_response(buffer);
             let discarded = ngx_http_discard_request_body(self.0);
             if discarded != OK {
-                return Ok(Step::Answered(discarded as i32));
+                return Ok(Stop::Answered(discarded as i32));
             }
             (*self.0).headers_out.status = status.into();
             (*self.0).headers_out.content_length_n = body.end.offset_from(body.start) as _;
@@ -151,11 +151,11 @@ impl<'r> Request<'r> {
                 content_type.find(';').unwrap_or(content_type.len());
             let sent = ngx_http_send_header(self.0);
             if sent == ERROR || sent > OK || c::request_header_only(self.0) {
-                return Ok(Step::Answered(sent as i32));
+                return Ok(Stop::Answered(sent as i32));
             }
             let next = std::ptr::null_mut();
             ngx_http_output_filter(self.0, &mut ngx_chain_t { buf: buffer, next })
         };
-        Ok(Step::Answered(result as i32))
+        Ok(Stop::Answered(result as i32))
     }
 }

@@ -4,7 +4,7 @@ use super::body::{buffers, size_of_buffer};
 use super::private::exchange;
 use super::private::output::{has_unsent_output, replace_built_in_page};
 use super::private::rewrite::{is_rewriting, keep_body};
-use super::{ERROR, OK, OutOfMemory, Request, Step, c, guarded, observer};
+use super::{ERROR, OK, OutOfMemory, Request, Stop, c, guarded, observer};
 use ngx::ffi::*;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -231,7 +231,7 @@ unsafe extern "C" fn filter_request_body(
     unsafe {
         let check =
             || Request::from_raw(r).check_body_cap(|| buffers(chain).map(size_of_buffer).sum());
-        if let Err(Step::Fail(status)) = guarded(Err(Step::Fail(500)), check) {
+        if let Err(Stop::Fail(status)) = guarded(Err(Stop::Fail(500)), check) {
             // The client is still sending, and must get to read the answer.
             c::request_set_keepalive(r, false);
             c::request_set_lingering_close(r, true);

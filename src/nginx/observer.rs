@@ -53,7 +53,7 @@ pub enum Interest {
 
 /// Who makes the response.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Source {
+pub enum Responder {
     /// Or nginx in its place.
     #[default]
     Application,
@@ -66,7 +66,7 @@ pub enum Source {
 pub(super) struct Observers<'r> {
     by_interest: [Cell<u16>; 5],
     of_body: Cell<u16>,
-    source: Cell<Source>,
+    source: Cell<Responder>,
     body: Cell<Option<&'r Body>>,
     tail: Cell<Option<&'r Tail>>,
     pub editor: Cell<Option<&'r Editor>>,
@@ -124,13 +124,13 @@ impl<'r> Request<'r> {
     }
 
     #[inline]
-    pub fn source(self) -> Source {
+    pub fn source(self) -> Responder {
         self.common_ctx()
-            .map_or(Source::Application, |ctx| ctx.observers.source.get())
+            .map_or(Responder::Application, |ctx| ctx.observers.source.get())
     }
 
     #[inline]
-    pub fn set_source(self, source: Source) -> Result<(), OutOfMemory> {
+    pub fn set_source(self, source: Responder) -> Result<(), OutOfMemory> {
         self.common_ctx_or_new()?.observers.source.set(source);
         Ok(())
     }

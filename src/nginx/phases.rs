@@ -20,11 +20,11 @@ pub enum Phase {
 }
 
 /// `Ok` lets the request go on.
-pub type Flow = Result<(), Step>;
+pub type Flow = Result<(), Stop>;
 
 /// What becomes of a request that does not go on. It fits a register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum Stop {
     /// The same handler is called again afterwards.
     Park(Until),
     /// The handler has sent the response, and this is what nginx's filters made of it.
@@ -33,7 +33,7 @@ pub enum Step {
     Fail(u16),
 }
 
-impl From<OutOfMemory> for Step {
+impl From<OutOfMemory> for Stop {
     fn from(_: OutOfMemory) -> Self {
         Self::Fail(500)
     }
@@ -169,7 +169,7 @@ pub(super) unsafe fn guarded_handler(
         if !request.is_main() {
             return DECLINED;
         }
-        match guarded(Err(Step::Fail(500)), || handler(request)) {
+        match guarded(Err(Stop::Fail(500)), || handler(request)) {
             Ok(()) => DECLINED,
             Err(step) => take(r, step),
         }
@@ -179,13 +179,13 @@ pub(super) unsafe fn guarded_handler(
 /// # Safety
 /// As for [`guarded_handler`].
 #[cold]
-pub(super) unsafe fn take(r: *mut ngx_http_request_t, step: Step) -> ngx_int_t {
+pub(super) unsafe fn take(r: *mut ngx_http_request_t, step: Stop) -> ngx_int_t {
     // SAFETY: the request is live and in a phase handler, and nothing uses it afterwards.
     unsafe {
         match step {
-            Step::Park(until) => park(r, until),
-            Step::Fail(status) => status as ngx_int_t,
-            Step::Answered(result) => {
+            Stop::Park(until) => park(r, until),
+            Stop::Fail(status) => status as ngx_int_t,
+            Stop::Answered(result) => {
                 ngx_http_finalize_request(r, result as ngx_int_t);
                 DONE
             }

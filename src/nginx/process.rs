@@ -70,7 +70,10 @@ pub(super) unsafe extern "C" fn init_module(raw: *mut ngx_cycle_t) -> ngx_int_t 
         let Some(cycle) = Cycle::of(raw).filter(|_| ngx_test_config == 0) else {
             return;
         };
-
+        super::clock::WORKERS_FOLLOW_DATE.store(
+            cycle.common().needs_tick.get(),
+            std::sync::atomic::Ordering::Relaxed,
+        );
         cycle.announce(ProcessEvent::MasterStart);
         if cycle.common().needs_upkeep && add_manager(raw, Some(manage)).is_none() {
             cycle.log(

@@ -2,7 +2,7 @@
 
 use super::filters::send;
 use super::private::upstream::header_copier;
-use super::{OK, OutOfMemory, Request, Step, bytes, c, elements, string};
+use super::{OK, OutOfMemory, Request, Stop, bytes, c, elements, string};
 use limit_id_identity::record::{Field, Response};
 use ngx::ffi::*;
 
@@ -48,7 +48,7 @@ impl<'r> Request<'r> {
     }
 
     /// Answers as if the upstream had just sent this.
-    pub fn send_recorded(self, response: &Response<'r>) -> Result<Step, OutOfMemory> {
+    pub fn send_recorded(self, response: &Response<'r>) -> Result<Stop, OutOfMemory> {
         let r = self.0;
         // SAFETY: the request is live and unanswered. Each new entry is written whole.
         unsafe {
@@ -77,7 +77,7 @@ impl<'r> Request<'r> {
             (*r).headers_out.status_line = string(response.status_line);
             c::request_set_disable_not_modified(r, true);
             let body = response.body.unwrap_or_default();
-            Ok(Step::Answered(
+            Ok(Stop::Answered(
                 send(r, body, |r| ngx_http_send_header(r)) as i32
             ))
         }

@@ -72,7 +72,7 @@ impl<L: Layout + ?Sized> Drop for Owner<L> {
 
 type OnReady = Box<dyn Fn(NewMemory<'static, '_>) -> bool>;
 
-struct Zone {
+struct ShmZone {
     http: *const Common,
     previous: *mut ngx_slab_pool_t,
     on_ready: OnReady,
@@ -99,7 +99,7 @@ impl Conf<'_> {
             unsafe { *owner.0.0.get() = Some(over) };
             true
         });
-        let zone = self.keep(Zone {
+        let zone = self.keep(ShmZone {
             http: self.raw_main_conf(),
             previous: self.previous_pool(name),
             on_ready,
@@ -144,7 +144,7 @@ unsafe extern "C" fn init(entry: *mut ngx_shm_zone_t, _: *mut c_void) -> ngx_int
     // SAFETY: nginx passes an entry that `share` filled, with a slab pool at its address. It has
     // read the whole configuration by now.
     guarded(ERROR, || unsafe {
-        let zone = &*(*entry).data.cast::<Zone>();
+        let zone = &*(*entry).data.cast::<ShmZone>();
         let pool = (*entry).shm.addr.cast::<ngx_slab_pool_t>();
         let is_new = (*pool).data.is_null();
         if is_new {

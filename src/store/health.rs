@@ -6,7 +6,7 @@ use limit_id_limiter::lock::Word;
 use limit_id_limiter::stats::Counters;
 use limit_id_policy::config::{Error, Host};
 use limit_id_policy::report::StoreReport;
-use limit_id_store::{Event, Failure};
+use limit_id_store::{CallError, Event};
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -65,15 +65,15 @@ impl Health {
                 );
             }
             Event::Answered => self.count("answered"),
-            Event::Failed(Failure::Down) => self.count("skipped"),
-            Event::Failed(why @ Failure::Error(_)) => self.note_failure(name, "failed", why),
-            Event::Failed(why @ Failure::TimedOut) => self.note_failure(name, "timed_out", why),
-            Event::Failed(why @ Failure::Busy) => self.note_failure(name, "queue_full", why),
+            Event::Failed(CallError::Down) => self.count("skipped"),
+            Event::Failed(why @ CallError::Error(_)) => self.note_failure(name, "failed", why),
+            Event::Failed(why @ CallError::TimedOut) => self.note_failure(name, "timed_out", why),
+            Event::Failed(why @ CallError::Busy) => self.note_failure(name, "queue_full", why),
         }
     }
 
     /// Logs at most one a second.
-    fn note_failure(&self, name: &str, result: &str, why: &Failure) {
+    fn note_failure(&self, name: &str, result: &str, why: &CallError) {
         self.count(result);
         let now = nginx::clock().steady;
         if now >= self.quiet_until.get() {

@@ -7,7 +7,7 @@ use crate::nginx::{self, Conf, Cycle};
 use limit_id_limiter::rule::Kind;
 use limit_id_limiter::table::{Entry, OnFull, Table, Taken};
 use limit_id_policy::config::{self, Error, Keying};
-use limit_id_store::{Failure, Limits};
+use limit_id_store::{CallError, StoredLimits};
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,7 +20,7 @@ pub struct StoredZone {
     pub store: Rc<Store>,
     /// Among the stored zones.
     pub index: usize,
-    pub(super) config: limit_id_store::Zone,
+    pub(super) config: limit_id_store::ZoneSpec,
     /// The zone's own table. It holds what the store has not been told.
     unsent: SharedTable,
     /// What the store said last, and what was counted here since. Requests in flight need none.
@@ -36,7 +36,7 @@ pub fn add_zone(
     own: &SharedTable,
 ) -> Result<Option<Rc<StoredZone>>, Error> {
     let name = format!("{}/seen", zone.name);
-    let wanted = config::Memory {
+    let wanted = config::TableSpec {
         on_full: OnFull::Evict,
         state: None,
         ..zone.memory
@@ -59,7 +59,7 @@ pub fn add_zone(
         });
     }
     let Some(store) = store else { return Ok(None) };
-    let config = limit_id_store::Zone {
+    let config = limit_id_store::ZoneSpec {
         store: store.index,
         name: zone.name.clone(),
         kind: wanted.kind,
@@ -89,7 +89,7 @@ impl StoredZone {
     }
 
     /// What is unsent, while there is room to send it and no reload has taken the store away.
-    fn to_carry<'c>(&'c self, cycle: Cycle<'c>, limits: &Limits) -> Option<&'c Table<'c>> {
+    fn to_carry<'c>(&'c self, cycle: Cycle<'c>, limits: &StoredLimits) -> Option<&'c Table<'c>> {
         let memory = self
             .unsent
             .get(cycle)
@@ -98,7 +98,7 @@ impl StoredZone {
     }
 
     /// Before a call about the key, so that the store knows all that the key has spent.
-    pub fn carry(&self, cycle: Cycle<'_>, limits: &Rc<Limits>, id: u64) {
+    pub fn carry(&self, cycle: Cycle<'_>, limits: &Rc<StoredLimits>, id: u64) {
         if let Some(unsent) = self.to_carry(cycle, limits) {
             for taken in unsent.take(id, nginx::clock(), nginx::process()) {
                 self.send(cycle, limits, taken);
@@ -107,7 +107,7 @@ impl StoredZone {
     }
 
     /// For the keys that do not come again by themselves.
-    pub(super) fn carry_some(&self, cycle: Cycle<'_>, limits: &Rc<Limits>) {
+    pub(super) fn carry_some(&self, cycle: Cycle<'_>, limits: &Rc<StoredLimits>) {
         let Some(unsent) = self
             .to_carry(cycle, limits)
             .filter(|unsent| unsent.usage().live > 0)
@@ -128,7 +128,7 @@ impl StoredZone {
         }
     }
 
-    fn send(&self, cycle: Cycle<'_>, limits: &Rc<Limits>, taken: Taken) {
+    fn send(&self, cycle: Cycle<'_>, limits: &Rc<StoredLimits>, taken: Taken) {
         if let Some((seen, _)) = self.tables(cycle) {
             seen.put(taken.id, taken.entry, nginx::clock(), nginx::process());
             limits.carry(self.index, taken, seen.has_plans());
@@ -152,8 +152,8 @@ impl StoredZone {
         &self,
         cycle: Cycle<'_>,
         id: u64,
-        on_reply: impl FnOnce(Result<Option<Entry>, Failure>) + 'static,
-    ) -> Result<(), Failure> {
+        on_reply: impl FnOnce(Result<Option<Entry>, CallError>) + 'static,
+    ) -> Result<(), CallError> {
         let limits = limits()?;
         self.carry(cycle, &limits, id);
         limits.look_up(self.index, id, on_reply)
@@ -165,8 +165,8 @@ impl StoredZone {
         &self,
         id: u64,
         deadline: u64,
-        on_reply: impl FnOnce(Result<u64, Failure>) + 'static,
-    ) -> Result<(), Failure> {
+        on_reply: impl FnOnce(Result<u64, CallError>) + 'static,
+    ) -> Result<(), CallError> {
         let store = Rc::clone(&self.store);
         limits()?.forgive(self.index, id, deadline, move |time| {
             store.health.announce_pardon();

@@ -233,3 +233,20 @@ fn a_worker_that_starts_after_a_refused_reload_has_all_of_nginxs_filters() {
         );
     }
 }
+
+#[test]
+fn a_reload_can_add_the_module_after_one_that_failed() {
+    let site = |lines: &str| {
+        format!(
+            "limit_id_zone all zone=z:64k quota=1/1h;
+             server {{ %listen%; location / {{ {lines} empty_gif; }} }}"
+        )
+    };
+    let mut nginx = Config::new("server { %listen%; location / { empty_gif; } }")
+        .without_module()
+        .start();
+    nginx.allow_fault("unknown directive");
+    assert!(!nginx.try_reload_with(site("limit_idd zone=z;")));
+    nginx.reload_with(site("limit_id zone=z;"));
+    assert_eq!(nginx.statuses("/", 2), [200, 429]);
+}

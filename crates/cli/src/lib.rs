@@ -20,7 +20,7 @@ use arguments::{Command, Input, Replaying};
 use clap::CommandFactory;
 use limit_id_limiter::stats::Status;
 use log::Logs;
-use replay::{Replay, Verdict};
+use replay::{Replay, Replayed};
 use report::{Change, Report};
 use serde_json::json;
 use site::Site;
@@ -85,26 +85,23 @@ fn suggest(input: &Input) -> Result<String> {
     })?;
     replay.finish();
     let notes = report::notes(&logs, &[&replay]);
-    Ok(match input.json {
-        true => {
-            format!(
-                "{:#}\n",
-                json!({"suggestions": suggest::to_json(&replay), "notes": report::notes_json(&notes)})
-            )
-        }
-        false => {
-            harmless_lines(&suggest::to_text(&replay))
-                + &report::notes_text(&notes)
-                    .lines()
-                    .map(|line| format!("# {line}").trim_end().to_owned() + "\n")
-                    .collect::<String>()
-        }
+    Ok(if input.json {
+        format!(
+            "{:#}\n",
+            json!({"suggestions": suggest::to_json(&replay), "notes": report::notes_json(&notes)})
+        )
+    } else {
+        harmless_lines(&suggest::to_text(&replay))
+            + &report::notes_text(&notes)
+                .lines()
+                .map(|line| format!("# {line}").trim_end().to_owned() + "\n")
+                .collect::<String>()
     })
 }
 
 /// A request's time and path, and its verdict from each replay that has come to one.
 #[derive(Default)]
-struct Row(u64, Vec<u8>, [Option<Verdict>; 2]);
+struct Row(u64, Vec<u8>, [Option<Replayed>; 2]);
 
 fn replay(
     Replaying {
@@ -204,7 +201,7 @@ fn replay(
 }
 
 fn row_text(Row(time, path, verdicts): &Row, is_json: bool) -> String {
-    let names = |verdict: Verdict| {
+    let names = |verdict: Replayed| {
         (
             verdict.map(|(status, _)| status.name()),
             verdict.and_then(|(_, zone)| Some(zone?.name.as_str())),

@@ -24,12 +24,12 @@ use rustc_hash::FxHashMap;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use tally::Counts;
-use zones::Zone;
+use zones::ReplayZone;
 
 /// A request's `$limit_id_status` and `$limit_id_name`.
-pub type Verdict = Option<(Status, Option<&'static config::Zone>)>;
+pub type Replayed = Option<(Status, Option<&'static config::Zone>)>;
 
-type Running = Pin<Box<dyn Future<Output = (Job, Verdict)>>>;
+type Running = Pin<Box<dyn Future<Output = (Job, Replayed)>>>;
 
 pub struct Replay {
     pub site: &'static Site,
@@ -43,9 +43,9 @@ pub struct Replay {
     late: Gap,
     pub counts: Counts,
     /// With their records' numbers, for the caller to take.
-    pub verdicts: Vec<(u64, Verdict)>,
+    pub verdicts: Vec<(u64, Replayed)>,
     /// These three are filled in by [`Self::finish`].
-    pub zones: Vec<Zone>,
+    pub zones: Vec<ReplayZone>,
     pub start: u64,
     pub now: u64,
 }

@@ -3,7 +3,7 @@
 use crate::log::Logs;
 use crate::replay::Replay;
 use crate::replay::tally::Caller;
-use crate::replay::zones::Zone;
+use crate::replay::zones::ReplayZone;
 use crate::words::{counted, date, harmless, part, short_date, table, whole};
 use limit_id_limiter::stats::Status;
 use serde_json::{Value, json};
@@ -60,7 +60,7 @@ pub fn notes_json(notes: &[(String, Option<u64>)]) -> Value {
         .collect()
 }
 
-fn most_refused(zone: &Zone) -> Vec<&Caller> {
+fn most_refused(zone: &ReplayZone) -> Vec<&Caller> {
     let mut callers: Vec<_> = zone
         .tally
         .callers
@@ -82,7 +82,7 @@ impl Report<'_> {
         )
     }
 
-    fn old_zone(&self, zone: &Zone) -> Option<&Zone> {
+    fn old_zone(&self, zone: &ReplayZone) -> Option<&ReplayZone> {
         self.old
             .as_ref()?
             .0
@@ -146,9 +146,9 @@ impl Report<'_> {
             + &notes_text(&self.notes())
     }
 
-    fn zone_text(&self, zone: &Zone) -> String {
+    fn zone_text(&self, zone: &ReplayZone) -> String {
         const BARS: [char; 9] = ['.', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-        let (Zone { config, tally, .. }, callers) = (zone, most_refused(zone));
+        let (ReplayZone { config, tally, .. }, callers) = (zone, most_refused(zone));
         let (counts, limit) = (&tally.counts, config.written_limit.as_str());
         let limit = if self.replay.site.is_stock && !limit.contains('/') {
             String::new()
@@ -218,7 +218,7 @@ impl Report<'_> {
 
     pub fn to_json(&self) -> Value {
         let (replay, counts) = (self.replay, &self.replay.counts);
-        let zone = |zone @ Zone { config, tally, .. }: &Zone| {
+        let zone = |zone @ ReplayZone { config, tally, .. }: &ReplayZone| {
             let callers = most_refused(zone);
             let caller = |it: &&Caller| json!({"label": it.label, "requests": it.counts.total(), "refused": it.counts.refused(), "first_refused_at": date(it.first_refused)});
             json!({

@@ -3,7 +3,7 @@
 use crate::log::format::Record;
 use crate::replay::Worker;
 use crate::site::names::{Part, Pattern, Script};
-use crate::sources::{Known, Source, Sources};
+use crate::sources::{Known, Sources, VariableSource};
 use crate::words::harmless;
 use bumpalo::Bump;
 use limit_id_identity::id_of_label;
@@ -165,7 +165,7 @@ impl<'r> Request<'r> {
 
     pub fn assign(&self, variable: Variable, value: &'r [u8]) {
         match self.sources.of_variables[variable.0] {
-            Source::Query => self.query.set(value),
+            VariableSource::Query => self.query.set(value),
             _ => self.values[variable.0].set(Some(value)),
         }
     }
@@ -215,18 +215,18 @@ impl<'r> Request<'r> {
         // A variable that is made of itself is empty.
         kept.set(Some(b""));
         let value = match &sources.of_variables[variable.0] {
-            Source::Column(column) => self.column(*column),
-            Source::Assigned => b"",
-            Source::Map(map, gaps) => {
+            VariableSource::Column(column) => self.column(*column),
+            VariableSource::Assigned => b"",
+            VariableSource::Map(map, gaps) => {
                 gaps.iter().for_each(|&gap| sources.site.gaps.touch(gap));
                 let input = self.run(&map.input);
-                let found = match map.is_geo {
-                    true => str::from_utf8(input)
+                let found = if map.is_geo {
+                    str::from_utf8(input)
                         .ok()
-                        .and_then(|it| map.of_address(it.parse::<IpAddr>().ok()?.to_canonical())),
-                    false => map
-                        .by_name
-                        .find(input, |pattern| self.matches(pattern, input)),
+                        .and_then(|it| map.of_address(it.parse::<IpAddr>().ok()?.to_canonical()))
+                } else {
+                    map.by_name
+                        .find(input, |pattern| self.matches(pattern, input))
                 };
                 let value = found
                     .or(map.default)
@@ -234,30 +234,30 @@ impl<'r> Request<'r> {
                 kept.set((keeps && !map.is_volatile).then_some(value));
                 return value;
             }
-            Source::Key(key) => match sources.of_keys[key.index] {
+            VariableSource::Key(key) => match sources.of_keys[key.index] {
                 Some(Ok(column)) => self.column(column),
                 _ => key_variable(self, key, &sources.hasher)
                     .ok()
                     .flatten()
                     .unwrap_or_default(),
             },
-            Source::Field(field) => field_text(self, field).unwrap_or_default(),
-            Source::Path => self.path.get(),
-            Source::Query => self.query.get(),
-            Source::HasQuery => &b"?"[..self.query.get().len().min(1)],
-            Source::Target => self.target,
-            Source::Method => self.method,
-            Source::BinaryAddress => match self.address {
+            VariableSource::Field(field) => field_text(self, field).unwrap_or_default(),
+            VariableSource::Path => self.path.get(),
+            VariableSource::Query => self.query.get(),
+            VariableSource::HasQuery => &b"?"[..self.query.get().len().min(1)],
+            VariableSource::Target => self.target,
+            VariableSource::Method => self.method,
+            VariableSource::BinaryAddress => match self.address {
                 Some(IpAddr::V4(address)) => self.keep(&address.octets()),
                 Some(IpAddr::V6(address)) => self.keep(&address.octets()),
                 None => self.logged(Known::RemoteAddr),
             },
-            Source::Host => self.keep(&self.host().to_ascii_lowercase()),
-            Source::ServerName => sources.site.scopes[self.server.get()]
+            VariableSource::Host => self.keep(&self.host().to_ascii_lowercase()),
+            VariableSource::ServerName => sources.site.scopes[self.server.get()]
                 .names
                 .first()
                 .map_or(&[][..], String::as_bytes),
-            Source::Argument(name) => {
+            VariableSource::Argument(name) => {
                 let mut pairs = self
                     .query
                     .get()
@@ -267,11 +267,11 @@ impl<'r> Request<'r> {
                     .find(|(its, _)| its.eq_ignore_ascii_case(name.as_bytes()))
                     .map_or(&[][..], |(_, value)| value)
             }
-            Source::Cookie(name, column) => name
+            VariableSource::Cookie(name, column) => name
                 .in_cookies(self.column(*column))
                 .next()
                 .unwrap_or_default(),
-            Source::Lacking(gap) => {
+            VariableSource::Lacking(gap) => {
                 sources.site.gaps.touch(*gap);
                 b""
             }

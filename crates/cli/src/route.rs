@@ -6,7 +6,7 @@ use crate::request::Request;
 use crate::site::Site;
 use crate::site::maps::ByName;
 use crate::site::scopes::{Action, Condition, Kind, Rewrite, Scope, Test};
-use crate::sources::{Known, Source, Sources};
+use crate::sources::{Known, Sources, VariableSource};
 use limit_id_policy::View;
 use limit_id_policy::identify::is_true;
 
@@ -123,7 +123,9 @@ impl Router {
     }
 
     fn server<'r>(&self, request: &'r Request<'r>) -> usize {
-        self.guess.inspect(|&gap| self.site.gaps.touch(gap));
+        if let Some(gap) = self.guess {
+            self.site.gaps.touch(gap);
+        }
         self.fixed.unwrap_or_else(|| {
             let (port, host) = (request.logged(Known::ServerPort), request.host());
             let (_, by_name, default) = self
@@ -335,10 +337,12 @@ impl Router {
     }
 
     fn holds<'r>(&self, request: &'r Request<'r>, condition: &'static Condition) -> bool {
-        let Some(variable) = condition
-            .variable
-            .filter(|it| !matches!(request.sources.of_variables[it.0], Source::Lacking(_)))
-        else {
+        let Some(variable) = condition.variable.filter(|it| {
+            !matches!(
+                request.sources.of_variables[it.0],
+                VariableSource::Lacking(_)
+            )
+        }) else {
             self.site.gaps.touch(condition.gap);
             return false;
         };

@@ -9,7 +9,7 @@ use limit_id_identity::fields::FieldName;
 use limit_id_policy::config::{Field, Key, Source as KeySource, Variable};
 use std::rc::Rc;
 
-pub enum Source {
+pub enum VariableSource {
     Column(usize),
     /// By `set` or a capture. Before that, it is empty.
     Assigned,
@@ -60,7 +60,7 @@ pub struct Sources {
     pub site: &'static Site,
     pub format: &'static Format,
     pub hasher: Rc<Hasher>,
-    pub of_variables: Vec<Source>,
+    pub of_variables: Vec<VariableSource>,
     /// By the keys' indexes. `Ok` has the column with the label of a key whose sources are not all
     /// logged.
     pub of_keys: Vec<Option<Result<usize, Gap>>>,
@@ -119,13 +119,13 @@ impl Sources {
             .add(format!("The log lacks ${name}, so {consequence}. {advice}"))
     }
 
-    fn find(&self, variable: Variable, name: &str) -> Source {
+    fn find(&self, variable: Variable, name: &str) -> VariableSource {
         let (site, column) = (self.site, self.format.column(name));
         let has = |known| self.column(known).is_some();
         if let Some(key) = site.keys.iter().find(|key| key.variable == variable) {
-            return Source::Key(key);
+            return VariableSource::Key(key);
         } else if let Some((map, gaps)) = site.maps.get(&variable.0) {
-            return Source::Map(map, gaps);
+            return VariableSource::Map(map, gaps);
         }
         let field = site
             .keys
@@ -137,29 +137,31 @@ impl Sources {
             .strip_prefix("cookie_")
             .zip(self.format.column("http_cookie"));
         match (name, column, field, cookie) {
-            ("uri" | "document_uri", ..) => Source::Path,
-            ("args" | "query_string", ..) => Source::Query,
-            _ if site.names.assigned.borrow().contains(&variable.0) => Source::Assigned,
-            (_, Some(column), ..) => Source::Column(column),
-            (.., Some(field), _) => Source::Field(field),
-            (.., Some((name, column))) => Source::Cookie(FieldName::new(name), column),
-            ("is_args", ..) => Source::HasQuery,
-            ("request_uri", ..) => Source::Target,
-            ("request_method", ..) if has(Known::Request) => Source::Method,
-            ("binary_remote_addr", ..) if has(Known::RemoteAddr) => Source::BinaryAddress,
-            ("host", ..) if has(Known::HttpHost) || has(Known::ServerName) => Source::Host,
-            ("server_name", ..) => Source::ServerName,
-            _ if name.starts_with("arg_") => Source::Argument(name["arg_".len()..].to_owned()),
+            ("uri" | "document_uri", ..) => VariableSource::Path,
+            ("args" | "query_string", ..) => VariableSource::Query,
+            _ if site.names.assigned.borrow().contains(&variable.0) => VariableSource::Assigned,
+            (_, Some(column), ..) => VariableSource::Column(column),
+            (.., Some(field), _) => VariableSource::Field(field),
+            (.., Some((name, column))) => VariableSource::Cookie(FieldName::new(name), column),
+            ("is_args", ..) => VariableSource::HasQuery,
+            ("request_uri", ..) => VariableSource::Target,
+            ("request_method", ..) if has(Known::Request) => VariableSource::Method,
+            ("binary_remote_addr", ..) if has(Known::RemoteAddr) => VariableSource::BinaryAddress,
+            ("host", ..) if has(Known::HttpHost) || has(Known::ServerName) => VariableSource::Host,
+            ("server_name", ..) => VariableSource::ServerName,
+            _ if name.starts_with("arg_") => {
+                VariableSource::Argument(name["arg_".len()..].to_owned())
+            }
             _ if name == "http_authorization"
                 || name.starts_with("cookie_")
                 || name.contains("key") && name.starts_with("http_") =>
             {
                 let advice = "Do not log a credential: count it with limit_id_key, and log that key's variable, which is a hash";
-                Source::Lacking(site.gaps.add(format!(
+                VariableSource::Lacking(site.gaps.add(format!(
                     "The log lacks ${name}, so it is taken to be empty. {advice}."
                 )))
             }
-            _ => Source::Lacking(self.lacking(
+            _ => VariableSource::Lacking(self.lacking(
                 name.strip_prefix("binary_").unwrap_or(name),
                 "it is taken to be empty",
             )),
@@ -170,7 +172,7 @@ impl Sources {
         let (sent, has) = (&key.sent, |known| self.column(known).is_some());
         let has_source = |source: &KeySource| match *source {
             KeySource::User(variable) => {
-                !matches!(self.of_variables[variable.0], Source::Lacking(_))
+                !matches!(self.of_variables[variable.0], VariableSource::Lacking(_))
             }
             KeySource::Address(_) => has(Known::RemoteAddr),
             KeySource::Sent => {

@@ -2,7 +2,7 @@
 //! anyone.
 
 use crate::replay::Replay;
-use crate::replay::zones::{Plan, Zone};
+use crate::replay::zones::{Plan, ReplayZone};
 use crate::site::Site;
 use crate::words::{counted, harmless};
 use limit_id_limiter::rule::{Quota, Rule};
@@ -17,7 +17,7 @@ struct Suggestion {
     callers_refused: u64,
 }
 
-fn suggestions(site: &Site, zone: &Zone, plan: &Plan) -> [Suggestion; 3] {
+fn suggestions(site: &Site, zone: &ReplayZone, plan: &Plan) -> [Suggestion; 3] {
     let mut peaks: Vec<_> = plan.peaks.values().copied().collect();
     peaks.sort_unstable();
     SHARES.map(|share| {
@@ -31,7 +31,7 @@ fn suggestions(site: &Site, zone: &Zone, plan: &Plan) -> [Suggestion; 3] {
     })
 }
 
-fn line(site: &Site, Zone { config, .. }: &Zone, plan: &Plan, needed: u64) -> String {
+fn line(site: &Site, ReplayZone { config, .. }: &ReplayZone, plan: &Plan, needed: u64) -> String {
     let (name, unit) = (&config.name, config.unit());
     let with = |parameter: &str, value: String| {
         let quoted = |word: &str| {
@@ -77,7 +77,7 @@ fn line(site: &Site, Zone { config, .. }: &Zone, plan: &Plan, needed: u64) -> St
 }
 
 /// Each with the plan as it is written.
-fn plans(zone: &Zone) -> impl Iterator<Item = (String, &Plan)> {
+fn plans(zone: &ReplayZone) -> impl Iterator<Item = (String, &Plan)> {
     let written = |plan: &Plan| match plan.written {
         _ if zone.config.allowance.variable_word().is_none() => None,
         Rule::Rate(bucket) => bucket.pace.written(zone.config.unit()),
@@ -92,7 +92,7 @@ fn plans(zone: &Zone) -> impl Iterator<Item = (String, &Plan)> {
 
 pub fn to_text(replay: &Replay) -> String {
     let mut text = String::new();
-    for zone @ Zone { config, .. } in &replay.zones {
+    for zone @ ReplayZone { config, .. } in &replay.zones {
         if plans(zone).count() == 0 {
             text += &format!("# {}: no request of the log meets it\n\n", config.name);
         }
@@ -131,7 +131,7 @@ pub fn to_text(replay: &Replay) -> String {
 }
 
 pub fn to_json(replay: &Replay) -> Value {
-    let of_plan = |zone: &Zone, (written, plan): (String, &Plan)| {
+    let of_plan = |zone: &ReplayZone, (written, plan): (String, &Plan)| {
         let limits = suggestions(replay.site, zone, plan)
             .map(|it| json!({"percent": it.share, "line": it.line, "callers_refused": it.callers_refused}));
         json!({"zone": zone.config.name, "plan": Some(written).filter(|it| !it.is_empty()), "callers": plan.peaks.len(), "limits": limits})

@@ -7,7 +7,7 @@ use limit_id_limiter::lock::{Process, Word};
 use limit_id_limiter::records::*;
 
 const PROCESS: Process = Process::among_the_living(1);
-const POLICY: Policy = Policy {
+const POLICY: Retention = Retention {
     ttl: 1000,
     lock_timeout: 100,
     per_key: None,

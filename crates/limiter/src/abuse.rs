@@ -132,10 +132,12 @@ pub fn forgive<'t>(
         .filter_map(|table| table.get(id, clock)?.clears_in(clock))
         .max();
     tables.for_each(|table| table.remove(id, process));
-    bans.inspect(|bans| lift_ban(bans, id, process));
-    values.zip(left).inspect(|(values, left)| {
-        forget_values(values, id, clock.wall + left, clock.wall, process)
-    });
+    if let Some(bans) = bans {
+        lift_ban(bans, id, process);
+    }
+    if let (Some(values), Some(left)) = (values, left) {
+        forget_values(values, id, clock.wall + left, clock.wall, process);
+    }
 }
 
 /// Also forgets the key's earlier bans.

@@ -383,9 +383,10 @@ fn give_back<T>(claim: &Claim<'_, T>, cost: u64, clock: Clock, process: Process)
     }
     let now = table.time(group.advance_to(clock));
     let units = claim.refundable(cost, now);
-    let slot = match table.slides() {
-        true => table.part_that_ends(id, claim.reading.window_end, now),
-        false => table.counter(id, rule, now).slot,
+    let slot = if table.slides() {
+        table.part_that_ends(id, claim.reading.window_end, now)
+    } else {
+        table.counter(id, rule, now).slot
     };
     let units = claim
         .abuse

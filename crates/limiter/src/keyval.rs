@@ -8,10 +8,10 @@ mod races;
 mod usage;
 
 pub use entry::{
-    BanNote, Confirmation, Credit, Entry, MAX_LABEL, MAX_NOTE, NEVER, Override, Replacement,
+    BanNote, Confirmation, Credit, KeyvalEntry, MAX_LABEL, MAX_NOTE, NEVER, Override, Replacement,
     Subject, Topic,
 };
-pub use usage::{KeyUsage, Spell};
+pub use usage::{KeyUsage, WindowUsage};
 
 use crate::clock::Clock;
 use crate::lock::{self, Process, Word};
@@ -50,7 +50,7 @@ pub struct Fill {
 }
 
 /// A keyval whose lock is held.
-pub struct Open<'m> {
+pub struct LockedKeyval<'m> {
     keyval: Keyval<'m>,
     memory: Transaction<'m>,
 }
@@ -69,8 +69,8 @@ impl<'m> Keyval<'m> {
         })
     }
 
-    pub fn open(self, process: Process) -> Open<'m> {
-        Open {
+    pub fn open(self, process: Process) -> LockedKeyval<'m> {
+        LockedKeyval {
             keyval: self,
             memory: self.layout.lock(process),
         }
@@ -141,7 +141,12 @@ impl<'m> Keyval<'m> {
 
     /// Hands some buckets' entries, expired ones too, to `each`. Gives where to go on, and 0 at the
     /// end.
-    fn step(self, start: u32, process: Process, mut each: impl FnMut(&Open<'m>, Entry)) -> u32 {
+    fn step(
+        self,
+        start: u32,
+        process: Process,
+        mut each: impl FnMut(&LockedKeyval<'m>, KeyvalEntry),
+    ) -> u32 {
         let keyval = self.open(process);
         let end = start
             .saturating_add(STEP_BUCKETS)
@@ -159,7 +164,7 @@ impl<'m> Keyval<'m> {
     }
 
     /// A walk starts and ends at 0. An entry that is there throughout comes exactly once.
-    pub fn scan(self, start: u32, process: Process, found: &mut Vec<Entry>) -> u32 {
+    pub fn scan(self, start: u32, process: Process, found: &mut Vec<KeyvalEntry>) -> u32 {
         self.step(start, process, |_, entry| found.push(entry))
     }
 
@@ -172,7 +177,7 @@ impl<'m> Keyval<'m> {
         })
     }
 
-    fn entries(self, now: u64, process: Process) -> impl Iterator<Item = Entry> {
+    fn entries(self, now: u64, process: Process) -> impl Iterator<Item = KeyvalEntry> {
         let steps = std::iter::repeat(()).scan(Some(0), move |next, ()| {
             let mut found = Vec::new();
             *next = Some(self.scan((*next)?, process, &mut found)).filter(|&next| next != 0);
@@ -201,7 +206,7 @@ fn blocks_for(length: usize) -> u32 {
     (HEAD_BYTES + length).div_ceil(BLOCK_BYTES) as u32
 }
 
-impl Open<'_> {
+impl LockedKeyval<'_> {
     /// A bucket's blocks, each with the cell that refers to it.
     fn chain(&self, bucket: Cell) -> impl Iterator<Item = (Cell, Block)> {
         let at = |cell| Some((cell, self.memory.block_at(cell)?));
@@ -211,14 +216,14 @@ impl Open<'_> {
     }
 
     /// The entry without its bytes, and how many bytes it has.
-    fn head(&self, block: Block) -> (Entry, usize) {
+    fn head(&self, block: Block) -> (KeyvalEntry, usize) {
         let word = |index: usize| {
             self.keyval
                 .layout
                 .words_of(block)
                 .map_or(0, |words| words[index].load(Relaxed))
         };
-        let entry = Entry {
+        let entry = KeyvalEntry {
             id: word(0),
             topic: Topic((word(2) >> 48) as u8),
             expiry: word(1),
@@ -227,11 +232,11 @@ impl Open<'_> {
         (entry, (word(2) >> 32) as u16 as usize)
     }
 
-    fn read(&self, block: Block) -> Entry {
+    fn read(&self, block: Block) -> KeyvalEntry {
         let (entry, length) = self.head(block);
         let mut bytes = self.memory.read_chain(block, HEAD_BYTES + length);
         bytes.drain(..HEAD_BYTES);
-        Entry { bytes, ..entry }
+        KeyvalEntry { bytes, ..entry }
     }
 
     fn find(&self, id: u64, topic: Topic) -> Option<(Cell, Block)> {
@@ -241,11 +246,11 @@ impl Open<'_> {
     }
 
     /// It may have expired.
-    pub fn get(&self, id: u64, topic: Topic) -> Option<Entry> {
+    pub fn get(&self, id: u64, topic: Topic) -> Option<KeyvalEntry> {
         self.find(id, topic).map(|(_, block)| self.read(block))
     }
 
-    pub fn has_room_for(&self, entry: &Entry) -> bool {
+    pub fn has_room_for(&self, entry: &KeyvalEntry) -> bool {
         let held = self
             .find(entry.id, entry.topic)
             .map_or(0, |(_, block)| blocks_for(self.head(block).1));
@@ -260,18 +265,18 @@ impl Open<'_> {
 
     /// Replaces the key's entry on that topic, or removes it for one that has expired. `false` if
     /// there is no room.
-    pub fn put(&self, entry: &Entry, now: u64) -> bool {
+    pub fn put(&self, entry: &KeyvalEntry, now: u64) -> bool {
         (entry.expiry <= now || self.has_room_for(entry)) && self.write(entry, now)
     }
 
     /// For an entry that is already accepted, which may take the last room.
-    pub fn restore(&self, entry: &Entry, now: u64) {
+    pub fn restore(&self, entry: &KeyvalEntry, now: u64) {
         if !self.write(entry, now) {
             self.keyval.note_miss(entry.expiry);
         }
     }
 
-    fn write(&self, entry: &Entry, now: u64) -> bool {
+    fn write(&self, entry: &KeyvalEntry, now: u64) -> bool {
         let memory = &self.memory;
         let old = self.find(entry.id, entry.topic);
         let is_live = entry.expiry > now;
@@ -324,7 +329,7 @@ impl Persistent for Keyval<'_> {
         choose: Choice<'_>,
         output: Output<'_>,
     ) -> io::Result<()> {
-        let digest = |it: &Entry| {
+        let digest = |it: &KeyvalEntry| {
             mix([
                 it.id,
                 it.topic.0.into(),
@@ -347,7 +352,7 @@ impl Persistent for Keyval<'_> {
         process: Process,
     ) {
         let keyval = self.open(process);
-        if let Some(entry) = Entry::decode(block, self.flavor)
+        if let Some(entry) = KeyvalEntry::decode(block, self.flavor)
             && wanted(entry.id)
             && keyval.find(entry.id, entry.topic).is_none()
         {

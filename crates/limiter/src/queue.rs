@@ -26,10 +26,10 @@ use std::collections::BTreeSet;
 use std::num::NonZero;
 
 /// Names an entry until its request leaves.
-pub type Place = NonZero<u32>;
+pub type EntryId = NonZero<u32>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum WaiterState {
     Waiting = 1,
     /// A slot is kept free for it.
     Called,
@@ -160,21 +160,22 @@ impl<'m> Locked<'_, 'm> {
     }
 
     /// `None` if the memory is full.
-    pub fn join(&mut self, waiter: Waiter) -> Option<Place> {
+    pub fn join(&mut self, waiter: Waiter) -> Option<EntryId> {
         self.queue.word(Register::IsActive).set(1);
-        self.add(waiter, State::Waiting)
+        self.add(waiter, WaiterState::Waiting)
     }
 
     /// Notes that a request has taken a slot, unless that would leave no room for so many waiters.
-    pub fn hold(&mut self, waiter: Waiter, max_queue: u64) -> Option<Place> {
+    pub fn hold(&mut self, waiter: Waiter, max_queue: u64) -> Option<EntryId> {
         if self.queue.word(Register::Holding).get() + max_queue >= self.queue.capacity() {
             return None;
         }
-        self.add(waiter, State::Holding)
+        self.add(waiter, WaiterState::Holding)
     }
 
-    pub fn state(&self, place: Place) -> State {
-        self.own(place).map_or(State::Displaced, |(_, state)| state)
+    pub fn state(&self, place: EntryId) -> WaiterState {
+        self.own(place)
+            .map_or(WaiterState::Displaced, |(_, state)| state)
     }
 
     /// Calls a waiter to each of the key's slots that is neither in flight nor kept for another.
@@ -182,36 +183,36 @@ impl<'m> Locked<'_, 'm> {
         while let Some(entry) = self.queue.next(key, in_flight + self.queue.called(key))
             && self.queue.has_spare_flow()
         {
-            self.change(entry, State::Called);
+            self.change(entry, WaiterState::Called);
         }
     }
 
     /// For one that was called and found no slot. It goes before its equals.
-    pub fn put_back(&mut self, place: Place) {
-        if let Some((entry, State::Called)) = self.own(place) {
-            self.change(entry, State::Waiting);
+    pub fn put_back(&mut self, place: EntryId) {
+        if let Some((entry, WaiterState::Called)) = self.own(place) {
+            self.change(entry, WaiterState::Waiting);
         }
     }
 
     /// If a `newcomer` waits past `max_queue`, displaces the newest request of the identity with
     /// most waiting.
-    pub fn trim(&mut self, newcomer: Place, max_queue: u64) {
-        if let Some((newcomer, State::Waiting)) = self.own(newcomer)
+    pub fn trim(&mut self, newcomer: EntryId, max_queue: u64) {
+        if let Some((newcomer, WaiterState::Waiting)) = self.own(newcomer)
             && self.queue.depth() > max_queue
             && let Some(entry) = self.queue.newest_of_longest(newcomer)
         {
-            self.change(entry, State::Displaced);
+            self.change(entry, WaiterState::Displaced);
         }
     }
 
-    pub fn leave(&mut self, place: Place) {
+    pub fn leave(&mut self, place: EntryId) {
         if let Some((entry, _)) = self.own(place) {
             self.remove(entry);
         }
     }
 
     /// This worker's waiters that were called or displaced since it last asked, oldest first.
-    pub fn take_news(&mut self) -> Vec<Place> {
+    pub fn take_news(&mut self) -> Vec<EntryId> {
         let news = self.queue.news();
         let next = || {
             let entry = self.queue.entry(news.first_from((self.worker, 0))?)?;
@@ -224,7 +225,7 @@ impl<'m> Locked<'_, 'm> {
         std::iter::from_fn(next).collect()
     }
 
-    fn own(&self, place: Place) -> Option<(QueueEntry<'m>, State)> {
+    fn own(&self, place: EntryId) -> Option<(QueueEntry<'m>, WaiterState)> {
         let entry = self.queue.entry(place)?;
         entry
             .owned()
@@ -232,7 +233,7 @@ impl<'m> Locked<'_, 'm> {
             .map(|(_, state)| (entry, state))
     }
 
-    fn add(&mut self, waiter: Waiter, state: State) -> Option<Place> {
+    fn add(&mut self, waiter: Waiter, state: WaiterState) -> Option<EntryId> {
         if !self.queue.has_spare_flow() {
             return None;
         }
@@ -247,7 +248,7 @@ impl<'m> Locked<'_, 'm> {
         self.queue.free_entry(entry);
     }
 
-    fn change(&mut self, entry: QueueEntry<'m>, state: State) {
+    fn change(&mut self, entry: QueueEntry<'m>, state: WaiterState) {
         self.queue.relink(entry, state);
         self.tell_owner(entry);
     }
@@ -258,7 +259,7 @@ impl<'m> Locked<'_, 'm> {
     }
 
     fn tell_owner(&mut self, entry: QueueEntry<'m>) {
-        if let Some((owner, State::Called | State::Displaced)) = entry.owned() {
+        if let Some((owner, WaiterState::Called | WaiterState::Displaced)) = entry.owned() {
             self.queue.news().insert(entry.place);
             if !self.to_wake.contains(&owner) {
                 self.to_wake.push(owner);

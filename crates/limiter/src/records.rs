@@ -42,7 +42,7 @@ pub struct Attempt {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Policy {
+pub struct Retention {
     pub ttl: u64,
     pub lock_timeout: u64,
     /// Replaces an owner's share of the zone.
@@ -60,13 +60,13 @@ pub enum Lookup {
     Mismatch,
     /// No room; a record that stands in the way expires in `wait` milliseconds.
     Full {
-        limit: Limit,
+        limit: FullBy,
         wait: u64,
     },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Limit {
+pub enum FullBy {
     Owner,
     Unconfirmed,
     Zone,
@@ -82,7 +82,7 @@ pub enum Finish {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
+pub struct RecordFill {
     /// Includes expired records until [`Records::sweep`] reaches them.
     pub records: u64,
     pub used_bytes: u64,
@@ -100,7 +100,13 @@ impl<'m> Records<'m> {
     }
 
     /// Looks the key up, and claims it if it is free.
-    pub fn begin(self, attempt: &Attempt, policy: &Policy, now: u64, process: Process) -> Lookup {
+    pub fn begin(
+        self,
+        attempt: &Attempt,
+        policy: &Retention,
+        now: u64,
+        process: Process,
+    ) -> Lookup {
         let memory = self.0.lock(process);
         if let Some(found) = memory.look_up(attempt, now) {
             return found;
@@ -111,7 +117,7 @@ impl<'m> Records<'m> {
             Lookup::Full { limit, wait }
         };
         match memory.spent_limit(attempt, policy, None) {
-            Some(Limit::Owner) => full(Limit::Owner, memory.oldest_of(attempt.owner)),
+            Some(FullBy::Owner) => full(FullBy::Owner, memory.oldest_of(attempt.owner)),
             Some(limit) => full(limit, memory.next_to_expire()),
             None => {
                 let entry = Head {
@@ -122,7 +128,7 @@ impl<'m> Records<'m> {
                 if memory.insert(&entry, &[]) {
                     Lookup::Begun
                 } else {
-                    full(Limit::Zone, memory.next_to_expire())
+                    full(FullBy::Zone, memory.next_to_expire())
                 }
             }
         }
@@ -168,7 +174,7 @@ impl<'m> Records<'m> {
     }
 
     /// Holds the key for another `lock_timeout`, if the attempt still has it.
-    pub fn renew(self, attempt: &Attempt, policy: &Policy, now: u64, process: Process) {
+    pub fn renew(self, attempt: &Attempt, policy: &Retention, now: u64, process: Process) {
         let memory = self.0.lock(process);
         if let Some(record) = memory.find_running(attempt) {
             memory.set_expiry(record, now.saturating_add(policy.lock_timeout));
@@ -181,7 +187,7 @@ impl<'m> Records<'m> {
         self,
         attempt: &Attempt,
         response: &[u8],
-        policy: &Policy,
+        policy: &Retention,
         now: u64,
         process: Process,
     ) -> Finish {
@@ -233,10 +239,10 @@ impl<'m> Records<'m> {
         lock::is_available(self.0.lock_word(), process)
     }
 
-    pub fn usage(self) -> Usage {
+    pub fn usage(self) -> RecordFill {
         let (records, used_blocks) = self.0.counts();
         let bytes = |blocks: u32| u64::from(blocks) * BLOCK_BYTES as u64;
-        Usage {
+        RecordFill {
             records: records.into(),
             used_bytes: bytes(used_blocks),
             capacity_bytes: bytes(self.0.blocks),
@@ -276,9 +282,9 @@ impl Transaction<'_> {
     fn spent_limit(
         &self,
         attempt: &Attempt,
-        policy: &Policy,
+        policy: &Retention,
         beside: Option<Block>,
-    ) -> Option<Limit> {
+    ) -> Option<FullBy> {
         let (own_records, own_blocks) = beside.map_or((0, 0), |record| (1, self.size(record)));
         let fills_share =
             |blocks: u32| u64::from(blocks - own_blocks) * SHARES >= self.layout.blocks.into();
@@ -287,10 +293,10 @@ impl Transaction<'_> {
             .per_key
             .map_or(fills_share(blocks), |most| records - own_records >= most)
         {
-            return Some(Limit::Owner);
+            return Some(FullBy::Owner);
         }
         (attempt.is_unconfirmed && fills_share(self.unconfirmed_blocks()))
-            .then_some(Limit::Unconfirmed)
+            .then_some(FullBy::Unconfirmed)
     }
 
     fn sweep(&self, now: u64, most: usize) -> bool {

@@ -35,7 +35,7 @@ const MAX_GROUPS: usize = 256;
 /// A group's own words take a cache line, so that two locks never share one.
 const GROUP_WORDS: usize = 8;
 
-type Bucket = [[Word; 2]; BUCKET_SLOTS];
+type SlotBucket = [[Word; 2]; BUCKET_SLOTS];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OnFull {
@@ -51,12 +51,12 @@ pub struct Table<'m> {
     counts_money: bool,
     dictionary: Dictionary<'m>,
     groups: &'m [[Word; GROUP_WORDS]],
-    buckets: &'m [Bucket],
+    buckets: &'m [SlotBucket],
     group_buckets: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
+pub struct TableFill {
     pub capacity: u64,
     /// Includes expired keys until [`Table::sweep`] reaches them.
     pub live: u64,
@@ -75,7 +75,7 @@ impl<'m> Table<'m> {
         let group_count =
             (memory.len() / (2 * BUCKET_SLOTS * MIN_GROUP_BUCKETS)).clamp(1, MAX_GROUPS);
         let (groups, memory) = memory.split_at_checked(group_count * GROUP_WORDS)?;
-        let buckets: &[Bucket] = memory.as_chunks().0.as_chunks().0;
+        let buckets: &[SlotBucket] = memory.as_chunks().0.as_chunks().0;
         let group_buckets = buckets.len() / group_count;
         (group_buckets > 0).then(|| Self {
             kind,
@@ -134,7 +134,7 @@ impl<'m> Table<'m> {
         self.kind
     }
 
-    pub fn usage(&self) -> Usage {
+    pub fn usage(&self) -> TableFill {
         let total = |counter: fn(Group<'m>) -> &'m Word| -> u64 {
             self.groups
                 .iter()
@@ -142,7 +142,7 @@ impl<'m> Table<'m> {
                 .sum()
         };
         let capacity = (self.buckets.len() * BUCKET_SLOTS) as u64;
-        Usage {
+        TableFill {
             // A key in flight takes a second slot, for its worker's share.
             capacity: if self.kind == Kind::Concurrency {
                 capacity / 2
@@ -185,17 +185,17 @@ impl<'m> Table<'m> {
     }
 
     #[inline]
-    fn bucket(&self, id: u64, pick: u32) -> &'m Bucket {
+    fn bucket(&self, id: u64, pick: u32) -> &'m SlotBucket {
         &self.buckets[self.group_index(id) * self.group_buckets + spread(pick, self.group_buckets)]
     }
 
     #[inline]
-    pub(crate) fn first_bucket(&self, id: u64) -> &'m Bucket {
+    pub(crate) fn first_bucket(&self, id: u64) -> &'m SlotBucket {
         self.bucket(id, id as u32)
     }
 
     #[inline]
-    fn second_bucket(&self, id: u64) -> &'m Bucket {
+    fn second_bucket(&self, id: u64) -> &'m SlotBucket {
         const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
         self.bucket(id, (id.wrapping_mul(GOLDEN_RATIO) >> 32) as u32)
     }
@@ -206,7 +206,7 @@ impl<'m> Table<'m> {
     }
 
     #[inline(always)]
-    pub(crate) fn find_from(&self, first_bucket: &'m Bucket, id: u64) -> Option<Slot<'m>> {
+    pub(crate) fn find_from(&self, first_bucket: &'m SlotBucket, id: u64) -> Option<Slot<'m>> {
         for slot in first_bucket {
             if Slot(slot).id() == id {
                 return Some(Slot(slot));

@@ -4,12 +4,12 @@ mod fixture;
 
 use fixture::{WORKER, id, seeded};
 use limit_id_limiter::claim::Reading;
-use limit_id_limiter::keyval::{Entry, KeyUsage, Keyval, Spell, Topic};
+use limit_id_limiter::keyval::{KeyUsage, Keyval, KeyvalEntry, Topic, WindowUsage};
 use limit_id_limiter::lock::Word;
 use proptest::prelude::*;
 use std::collections::BTreeMap;
 
-fn all(keyval: Keyval<'_>) -> BTreeMap<(u64, u8), Entry> {
+fn all(keyval: Keyval<'_>) -> BTreeMap<(u64, u8), KeyvalEntry> {
     let (mut found, mut cursor) = (Vec::new(), 0);
     while let next @ 1.. = keyval.scan(cursor, WORKER, &mut found) {
         cursor = next;
@@ -31,8 +31,8 @@ proptest! {
         let memories = [3000, 9000].map(|words| (0..words).map(|_| Word::new(0)).collect::<Vec<_>>());
         let ([keyval, larger], mut model) = (memories.each_ref().map(|it| Keyval::new(it, 0).unwrap()), BTreeMap::new());
         for (key, topic, expiry, length) in steps {
-            let entry = Entry { id: id(key), topic: Topic(topic), expiry, bytes: vec![key as u8; length] };
-            prop_assert_eq!(Entry::decode(&entry.encode(3), 3), Some(entry.clone()));
+            let entry = KeyvalEntry { id: id(key), topic: Topic(topic), expiry, bytes: vec![key as u8; length] };
+            prop_assert_eq!(KeyvalEntry::decode(&entry.encode(3), 3), Some(entry.clone()));
             match (keyval.open(WORKER).put(&entry, 0), expiry) {
                 (true, 0) => _ = model.remove(&(entry.id, topic)),
                 (false, 0) => panic!("a removal needs no room"),
@@ -60,7 +60,7 @@ fn a_larger_keyval_fetches_anew_what_a_full_copy_of_a_store_has_missed() {
         let [copy, larger] = memories.each_ref().map(|it| Keyval::new(it, 0).unwrap());
         for key in 0..entries {
             copy.open(WORKER).restore(
-                &Entry {
+                &KeyvalEntry {
                     id: id(key),
                     topic: Topic(1),
                     expiry: 100,
@@ -77,10 +77,10 @@ fn a_larger_keyval_fetches_anew_what_a_full_copy_of_a_store_has_missed() {
 
 #[test]
 fn a_request_that_outlasts_its_window_is_reported_in_that_window() {
-    let spell = |end, count| Spell {
+    let spell = |end, count| WindowUsage {
         end,
         count,
-        ..Spell::default()
+        ..WindowUsage::default()
     };
     let usage = |latest, before| KeyUsage {
         latest,
@@ -88,8 +88,8 @@ fn a_request_that_outlasts_its_window_is_reported_in_that_window() {
         ..KeyUsage::default()
     };
     // It was the fifth of the window that ended at 100, and ends at 110.
-    let (seen, now) = (usage(spell(100, 5), Spell::default()), 110);
-    let alone = usage(spell(100, 4), Spell::default()).noting(
+    let (seen, now) = (usage(spell(100, 5), WindowUsage::default()), 110);
+    let alone = usage(spell(100, 4), WindowUsage::default()).noting(
         seen,
         Reading {
             spent: 0,

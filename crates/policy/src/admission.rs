@@ -7,19 +7,25 @@
 //!    limits that are decided together, all or nothing.
 //! 2. [`Admission::enter`] runs those steps until one must wait, and notes why in a [`State`].
 //!    [`Admission::resume`] goes on from there.
-//! 3. A stage is checked in four functions: `identify`, `decide`, `queue_or_answer` and `answer`.
+//! 3. A stage is checked by `identify`, `decide`, `queue_or_conclude` and `conclude`. It may stop on
+//!    the way to ask a store (`hear_store`) or to wait for a slot (`wait_for_turn`).
 //! 4. The `on_…` functions follow the response, and give each charge its final cost.
 //!
 //! A request that meets only plain local rates and quotas leaves by [`early_exit`], with the same
-//! result as if it had gone through those four functions.
-
+//! result as if it had gone the full way.
 //!
-//! Take a call to a model with a budget in Redis and a slot to queue for. The budget needs the body,
-//! so it is in the late stage: `identify` has the body read, and `decide` has the store asked, which
-//! reserves the most that the call may cost. Only then, in the queued stage, does the request wait
-//! for its slot. If it times out there, or its client leaves, the reservation is given back. If it
-//! is served, `on_usage` replaces the reservation with what the call used, and `on_end` frees the
-//! slot for the next waiter.
+//! A *claim* is one value of a key, held against one limit at some cost. It is *stored* if its zone
+//! has `store=`, so that Redis decides it, and otherwise *local*. To *amend* a charged claim is to
+//! change its cost, and to *give it back* is to amend that to 0. Neither waits for the store. A
+//! *block* is `http`, a server or a location, and *stock* is `limit_req` and `limit_conn`.
+//!
+//! Take a call to a model with a budget in Redis and a slot to queue for. The budget needs the
+//! body, so it is in the late stage: `identify` has the body read, and `decide` has the store
+//! asked, which reserves the most that the call may cost. Beside the budget's claim stands a second
+//! one, in a hidden zone that sums what running calls have reserved. Only then, in the queued
+//! stage, does the request wait for its slot. If it times out there, or its client leaves, all that
+//! it was charged is given back, except by rates of requests. If it is served, `on_usage` amends
+//! the reservation to what the call used, and `on_end` frees the slot for the next waiter.
 
 mod charge;
 mod claims;
@@ -43,7 +49,7 @@ use limit_id_limiter::claim::{Outcome, StoreAnswer, Wait};
 use limit_id_limiter::clock::SECOND;
 use limit_id_limiter::decide::{self, Verdict};
 use limit_id_limiter::keyval::NEVER;
-use limit_id_limiter::queue::{Ending, Place};
+use limit_id_limiter::queue::{Ending, EntryId};
 use limit_id_limiter::stats::Status;
 use queue::Waiting;
 use std::cell::{Cell, Ref, RefCell};
@@ -89,11 +95,14 @@ pub(crate) fn steps(
     let queued = |limit: &Limit| limit.queue.is_some();
     let for_replay = |limit: &Limit| limit.applies_to_replays();
     let for_return = |limit: &Limit| block.applies_to_return(limit);
-    // A late limit needs the body, or a variable that the access checks set.
+    // A late limit has a queue, needs the body, or reads a variable that the access checks set.
     let early = |limit: &Limit| !limit.is_late;
+    // One that reads a `map` shows only at run time whether it needs the body, so it is both.
+
     let late = |limit: &Limit| limit.is_late || limit.may_be_late();
     // Stock takes a connection's slot only after the delay of its rates.
-    let after_delay = |limit: &Limit| block.settings.has_stock_rules() && limit.is_concurrency();
+    let after_delay =
+        |limit: &Limit| block.settings.has_stock_rules() && limit.is_concurrency() && !may_replay;
 
     let steps = match phase {
         Phase::Rewrite => vec![ReadBody(stage(&|it| {
@@ -147,10 +156,11 @@ pub enum Action<'r> {
     ReadBody(Option<usize>),
     /// Wait for so many milliseconds.
     Sleep(u64),
-    /// Have the store decide [`Admission::stored_claims`].
+    /// Have the store decide [`Admission::stored_claims`], within its `timeout=`. If the client
+    /// leaves meanwhile, the driver takes back what the store has charged.
     AskStore,
     /// Wait until this place in the zone's queue is called, or for so many milliseconds.
-    WaitForTurn(&'r Zone, Place, u64),
+    WaitForTurn(&'r Zone, EntryId, u64),
     /// Replay the recorded response if there is one, and else resume.
     LookUpRecord,
 }
@@ -160,7 +170,8 @@ pub enum Action<'r> {
 pub enum Event<'e> {
     /// The body came, the time is up, a turn came, or there is no record.
     Woken,
-    /// An answer for each stored claim, in their order. A claim without one meets `on_error=`.
+    /// An answer for each stored claim, in their order. A claim without one meets `on_error=`: by
+    /// default this node decides it, and tells the store later.
     StoreAnswered(&'e [Option<StoreAnswer>]),
 }
 
@@ -179,7 +190,7 @@ enum State<'r> {
     LoadingOverrides,
     /// The stage's local claims are charged, and are given back if the store refuses.
     AskingStore(Check<'r>),
-    /// It holds none of the stage's slots. Its earlier stages stay charged.
+    /// It holds none of the stage's slots. Its earlier stages stay charged while it waits.
     Queued(Check<'r>),
     /// The stage has passed and is charged. A rate makes the request keep its pace.
     Delayed,
@@ -243,13 +254,19 @@ pub struct Admission<'r> {
     claims: RefCell<Claims<'r>>,
 }
 
-/// `Ok` goes on to the next step.
+/// `Ok` goes on to the next step. `Err` stops there, to wait or to refuse.
 type Flow<'r> = Result<(), Action<'r>>;
 
 impl From<OutOfMemory> for Action<'_> {
     fn from(_: OutOfMemory) -> Self {
         Self::OutOfMemory
     }
+}
+
+/// An error page meets no limits, except under stock's rules.
+#[inline]
+fn limits_apply<'r>(driver: impl Driver<'r>, block: &Block) -> bool {
+    !driver.is_error_page() || block.settings.has_stock_rules() && !driver.is_answered()
 }
 
 /// Before the response.
@@ -290,7 +307,7 @@ impl<'r> Admission<'r> {
                 admission.state.set(State::Running);
                 admission.checked_in.set(Some(block));
                 let flow = if check.verdict.refused {
-                    admission.answer(driver, check)
+                    admission.conclude(driver, check)
                 } else {
                     admission.decide(driver, check)
                 };
@@ -352,24 +369,19 @@ impl<'r> Admission<'r> {
             return Action::Pass;
         };
         let flow = match step {
-            // Also on an error page, which may pass the request to another upstream.
+            // A refusal's error page may pass the request to an upstream, where a repeat must not
+            // run twice either.
             Step::LookUpRecord if self.is_refused() => Err(Action::LookUpRecord),
             Step::LookUpRecord => self.wait(State::LookingUpRecord, Action::LookUpRecord),
-            _ if !self.limits_apply(driver, block) => Ok(()),
+            _ if self.is_refused() => Ok(()),
+            Step::RefuseBlocked(stage) => self.refuse_blocked(driver, block, stage),
+            _ if !limits_apply(driver, block) => Ok(()),
             Step::ReadBody(stage) => self.read_body(driver, block, stage),
             Step::Precheck(stage) => self.precheck(driver, block, stage),
-            Step::RefuseBlocked(stage) => self.refuse_blocked(driver, block, stage),
+
             Step::Check(stage) => self.check(driver, block, stage),
         };
         self.after_step(driver, block, steps, flow)
-    }
-
-    /// An error page meets no limits, except under stock's rules.
-    #[inline]
-    fn limits_apply(&self, driver: impl Driver<'r>, block: &Block) -> bool {
-        !self.is_refused()
-            && (!driver.is_error_page()
-                || block.settings.has_stock_rules() && !driver.is_answered())
     }
 
     fn wait(&self, state: State<'r>, action: Action<'r>) -> Flow<'r> {
@@ -454,12 +466,14 @@ impl<'r> Admission<'r> {
                 drop(all);
                 return self.wait_for_turn(driver, check, awaited);
             }
+            // Each turn decides the claims afresh.
             queue::renew(driver, claims);
         }
         // The local claims go first, so that a local refusal costs no round trip.
         let (local, stored) = store::split(claims);
         check.verdict = decide::decide(local, driver.clock(), driver.process());
         if !stored.is_empty() && !check.verdict.refused {
+            // The store may not know of a ban that this node started while it was down.
             if !store::meets_own_ban(stored, driver.clock()) {
                 return self.wait(State::AskingStore(check), Action::AskStore);
             }
@@ -467,7 +481,7 @@ impl<'r> Admission<'r> {
             charge::give_back(driver, local, |_| true);
         }
         drop(all);
-        self.queue_or_answer(driver, check)
+        self.queue_or_conclude(driver, check)
     }
 
     fn hear_store(
@@ -478,15 +492,16 @@ impl<'r> Admission<'r> {
     ) -> Flow<'r> {
         let mut all = self.claims.borrow_mut();
         let claims = &mut all[check.first..];
-        let denying = store::apply(driver, store::split(claims).1, answers, &mut check.verdict);
+        // The zone whose store did not answer, if its line says `on_error=deny`.
+        let unavailable = store::apply(driver, store::split(claims).1, answers, &mut check.verdict);
         charge::give_back(driver, claims, |claim| {
-            denying.is_some() || !check.verdict.admits(claim.dry_run)
+            unavailable.is_some() || !check.verdict.admits(claim.dry_run)
         });
         drop(all);
-        let Some(zone) = denying else {
-            return self.queue_or_answer(driver, check);
+        let Some(zone) = unavailable else {
+            return self.queue_or_conclude(driver, check);
         };
-        // The store did not answer, and its line says `on_error=deny`.
+
         self.leave_queue(driver, &check, Ending::Left);
         driver.notify(Notice::StoreDown(zone));
         self.raise(Status::Rejected, Some(zone), Some(1));
@@ -497,12 +512,12 @@ impl<'r> Admission<'r> {
         Err(self.refuse_with_problem(driver, 503, &detail, Some(1)))
     }
 
-    /// A stage with `queue=` that lacks a slot waits for one. Any other is answered.
-    fn queue_or_answer(&self, driver: impl Driver<'r>, mut check: Check<'r>) -> Flow<'r> {
+    /// A stage with `queue=` that lacks a slot waits for one. Any other is concluded.
+    fn queue_or_conclude(&self, driver: impl Driver<'r>, mut check: Check<'r>) -> Flow<'r> {
         if let Some(waiting) = &mut check.waiting {
             if !check.verdict.refused {
                 self.leave_queue(driver, &check, Ending::Served);
-                return self.answer(driver, check);
+                return self.conclude(driver, check);
             }
             let awaited =
                 waiting.join_for_slot(driver, &mut self.claims.borrow_mut()[check.first..]);
@@ -511,7 +526,7 @@ impl<'r> Admission<'r> {
             }
             self.leave_queue(driver, &check, Ending::Left);
         }
-        self.answer(driver, check)
+        self.conclude(driver, check)
     }
 
     /// Waits in the queue of the stage's `awaited`th claim, unless the time is up or that is full.
@@ -528,6 +543,7 @@ impl<'r> Admission<'r> {
         };
         match turn {
             Ok(action) => {
+                // Two requests that each held one queue's slot could wait for each other's.
                 check.first = queue::give_up_earlier_slots(driver, &mut claims, check.first);
                 self.wait(State::Queued(check), action)
             }
@@ -535,7 +551,7 @@ impl<'r> Admission<'r> {
                 drop(claims);
                 self.leave_queue(driver, &check, ending);
                 check.verdict = Verdict::REFUSED;
-                self.answer(driver, check)
+                self.conclude(driver, check)
             }
         }
     }
@@ -550,7 +566,7 @@ impl<'r> Admission<'r> {
     }
 
     /// The stage is decided: reports that, and refuses, delays or passes the request.
-    fn answer(&self, driver: impl Driver<'r>, check: Check<'r>) -> Flow<'r> {
+    fn conclude(&self, driver: impl Driver<'r>, check: Check<'r>) -> Flow<'r> {
         let Check { stage, verdict, .. } = check;
         if stage.watch.usage {
             claim::note_reservations(&mut self.claims.borrow_mut(), driver.clock());
@@ -617,7 +633,7 @@ impl<'r> Admission<'r> {
             return Ok(());
         }
         drop(claims);
-        self.answer(driver, check)
+        self.conclude(driver, check)
     }
 
     fn refuse_blocked(
@@ -656,7 +672,7 @@ impl<'r> Admission<'r> {
         let zone = &*limit.zone;
         let dry_run = block.is_dry_run(limit);
         let failure = match failure {
-            // The limit itself follows the one for its reservations, and meets the same failure.
+            // A hidden zone's limit. The budget beside it meets the same failure, and reports it.
             _ if limit.is_for_reservations() => return Ok(()),
             // It is in a later stage too, and is checked there.
             Failure::NeedsBody(_) if !stage.may_read_body() => return Ok(()),
@@ -695,7 +711,7 @@ impl<'r> Admission<'r> {
     #[inline]
     fn refuse_by_limit(&self, driver: impl Driver<'r>, stage: &Stage, named: usize) -> Action<'r> {
         let claims = &mut *self.claims.borrow_mut();
-        charge::give_back(driver, claims, charge::ends_with_refusal);
+        charge::give_back(driver, claims, charge::is_refunded_on_refusal);
         let claim = &claims[named];
         let wait = claim::retry_after(claims, claim);
         self.raise(
@@ -704,6 +720,7 @@ impl<'r> Admission<'r> {
             wait.seconds(),
         );
         self.state.set(State::Refused(Refusal {
+            // A full zone has no room for a new key, which is not the caller's fault.
             status: if claim.outcome == Outcome::Full {
                 503
             } else {
@@ -756,7 +773,7 @@ impl<'r> Admission<'r> {
         reason: Reason<'r>,
     ) -> Action<'r> {
         let claims = &mut self.claims.borrow_mut();
-        charge::give_back(driver, claims, charge::ends_with_refusal);
+        charge::give_back(driver, claims, charge::is_refunded_on_refusal);
         self.state.set(State::Refused(Refusal {
             status,
             wait,
@@ -779,8 +796,8 @@ impl<'r> Admission<'r> {
 
 /// During and after the response. A driver need only report what [`Driver::watch`] asked for.
 impl<'r> Admission<'r> {
-    /// The application has given its status, and the client has not seen it yet. `is_fresh` is false
-    /// for an answer from the cache, and for a replay.
+    /// The application has given its status, and the client has not seen it yet. `is_fresh` is
+    /// false for an answer from the cache, and for a replay.
     pub fn on_status(&self, driver: impl Driver<'r>, status: u16, is_fresh: bool) {
         if self.is_refused() {
             return;
@@ -800,7 +817,8 @@ impl<'r> Admission<'r> {
                 charge::amend(driver, claim, cost);
             }
         }
-        // Only now, so that no refusal takes a reservation for spent.
+        // The hidden zone lets go last. In between, another request would take the whole
+        // reservation for spent, and be told to wait for the next window.
         charge::give_back(driver, claims, |claim| {
             claim.tag.limit.is_for_reservations()
         });
@@ -814,7 +832,8 @@ impl<'r> Admission<'r> {
         }
     }
 
-    /// Ends any wait. A request that leaves a queue pays as if it had been refused.
+    /// Ends any wait. A request that leaves a queue pays as if it had been refused. Any other keeps
+    /// its charges until `on_end`.
     #[cold]
     pub fn on_client_left(&self, driver: impl Driver<'r>) {
         let state = self.state.get();
@@ -823,7 +842,7 @@ impl<'r> Admission<'r> {
         {
             self.leave_queue(driver, &check, Ending::Left);
             let claims = &mut self.claims.borrow_mut();
-            charge::give_back(driver, claims, charge::ends_with_refusal);
+            charge::give_back(driver, claims, charge::is_refunded_on_refusal);
         }
         if !self.is_refused() {
             self.state.set(State::Running);
@@ -837,6 +856,7 @@ impl<'r> Admission<'r> {
             charge::give_back(driver, &mut self.claims.borrow_mut(), Claim::holds_slot);
             charge::settle(driver, &self.claims, final_cost);
         }
+        // What this node has counted in its store's place, now that the cost is final.
         store::keep_unsent(driver, &self.claims.borrow());
     }
 }

@@ -4,7 +4,7 @@ use crate::config::Limit;
 use crate::report::Spending;
 use limit_id_limiter::claim::{Outcome, Wait};
 use limit_id_limiter::clock::Clock;
-use limit_id_limiter::queue::Place;
+use limit_id_limiter::queue::EntryId;
 use limit_id_limiter::stats::Status;
 use std::cmp::Reverse;
 
@@ -20,7 +20,7 @@ pub struct Tag<'r> {
     /// The identity of `fair=`, and its weight.
     pub fair: Option<&'r (u64, u64)>,
     /// Its entry in the zone's queue.
-    pub place: Option<Place>,
+    pub place: Option<EntryId>,
     /// In the queue; or in a dry run, it would have.
     pub has_waited: bool,
     /// `None` if its rule is just what the configuration gives.

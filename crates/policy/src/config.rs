@@ -23,7 +23,7 @@ mod zone;
 pub use abuse::AbuseTable;
 pub use allowance::Allowance;
 pub use block::{Block, Surroundings, needs_prices};
-pub use counted::{Counted, UsualSource};
+pub use counted::{UsualSource, ZoneKey};
 pub use field::Field;
 pub use host::{Error, Host, Place, Template, Variable, variable_name};
 pub use key::{Key, Keys, Source};
@@ -33,7 +33,7 @@ pub use params::Value;
 pub use queue::{QueueTerms, Queueing};
 pub use secret::Keying;
 pub use settings::{Headers, Level, Settings};
-pub use zone::{Memory, Zone};
+pub use zone::{TableSpec, Zone};
 
 use limit::LimitDirective;
 use std::rc::Rc;

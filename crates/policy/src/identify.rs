@@ -9,7 +9,7 @@ mod plan;
 mod sent;
 mod text;
 
-pub use call::Call;
+pub use call::ModelCall;
 pub use failure::{BodyReader, Failure};
 pub use field::field_text;
 pub use key::{Caller, key_ids};
@@ -20,7 +20,7 @@ pub use text::key_variable;
 use crate::admission::Driver;
 use crate::claim::{Claim, Tag};
 use crate::config::{
-    AbuseTable, Block, Condition, Counted, Key, Limit, Queueing, UsualSource, Variable, Zone,
+    AbuseTable, Block, Condition, Key, Limit, Queueing, UsualSource, Variable, Zone, ZoneKey,
 };
 use crate::steer::Overrides;
 use crate::{OutOfMemory, View};
@@ -74,14 +74,14 @@ pub struct Notes<'r> {
     /// So that a body is parsed once per field, and once for a call.
     fields: Cell<Option<&'r field::Known<'r>>>,
     ask: Cell<Option<&'r call::Known<'r>>>,
-    call: Cell<Option<&'r Call<'r>>>,
+    call: Cell<Option<&'r ModelCall<'r>>>,
     /// While a limit finds out whether a variable needs the body.
     is_probing: Cell<bool>,
 }
 
 impl<'r> Notes<'r> {
     /// The call that a limit with `unit=` has made a claim for.
-    pub fn call(&self) -> Option<&'r Call<'r>> {
+    pub fn call(&self) -> Option<&'r ModelCall<'r>> {
         self.call.get()
     }
 
@@ -131,7 +131,7 @@ impl Identifier {
 
     #[inline]
     fn usual_id<'r>(&mut self, request: impl View<'r>, zone: &Zone) -> Option<u64> {
-        let Counted::Key(key) = &zone.counted else {
+        let ZoneKey::Key(key) = &zone.counted else {
             return usual_id(request, &zone.usual_source, &zone.hasher);
         };
         if self.latest.is_none_or(|(latest, _)| latest != key.index) {
@@ -249,7 +249,7 @@ impl Identifier {
     fn ids<'r>(
         &mut self,
         request: impl View<'r>,
-        counted: &'r Counted,
+        counted: &'r ZoneKey,
         zone: &'r Zone,
     ) -> Result<Ids<'r>, Failure<'r>> {
         let caller = Caller {
@@ -257,16 +257,16 @@ impl Identifier {
             hasher: &zone.hasher,
         };
         match (counted, self.latest) {
-            (Counted::Constant(id), _) => Ok(Ids::One(*id)),
-            (Counted::Key(key), Some((latest, id))) if key.index == latest => Ok(Ids::One(id)),
-            (Counted::Key(key), _) => {
+            (ZoneKey::Constant(id), _) => Ok(Ids::One(*id)),
+            (ZoneKey::Key(key), Some((latest, id))) if key.index == latest => Ok(Ids::One(id)),
+            (ZoneKey::Key(key), _) => {
                 let ids = key_ids(caller, key)?;
                 if let Ids::One(id) = ids {
                     self.latest = Some((key.index, id));
                 }
                 Ok(ids)
             }
-            (Counted::Text(template, keys), _) => {
+            (ZoneKey::Text(template, keys), _) => {
                 keys.iter()
                     .filter(|key| key.sent.body.is_some())
                     .try_for_each(|key| key_ids(caller, key).map(drop))?;
@@ -304,19 +304,20 @@ pub(crate) fn usual_id<'r>(
     }
 }
 
-/// The [`Failure::Blocked`] of a request that does not meet the limit itself.
+/// The [`Failure::Blocked`] of a request that does not meet the limit itself, or the
+/// [`Failure::NeedsBody`] that must be met to tell.
 pub fn find_block<'r>(request: impl Driver<'r>, limit: &'r Limit) -> Option<Failure<'r>> {
     let zone = &*limit.zone;
     let overrides = request.overrides(zone)?;
-    if !applies(request, limit).ok()? {
-        return None;
-    }
-    let ids = Identifier::default()
-        .ids(request, &zone.counted, zone)
-        .ok()?;
-    check_unconfirmed(request, zone, overrides)
-        .and(refuse_blocked(ids, overrides))
-        .err()
+    let check = || {
+        if !applies(request, limit)? {
+            return Ok(());
+        }
+        let ids = Identifier::default().ids(request, &zone.counted, zone)?;
+        check_unconfirmed(request, zone, overrides).and(refuse_blocked(ids, overrides))
+    };
+    let matters = |it: &Failure<'_>| matches!(it, Failure::Blocked { .. } | Failure::NeedsBody(_));
+    check().err().filter(matters)
 }
 
 fn refuse_blocked<'r>(ids: Ids<'_>, overrides: Overrides<'_>) -> Result<(), Failure<'r>> {
@@ -337,7 +338,7 @@ fn check_unconfirmed<'r>(
     overrides: Overrides<'_>,
 ) -> Result<(), Failure<'r>> {
     match &zone.counted {
-        Counted::Key(key) if key.confirmed.is_some() => refuse_blocked(
+        ZoneKey::Key(key) if key.confirmed.is_some() => refuse_blocked(
             sent_ids(
                 Caller {
                     request,

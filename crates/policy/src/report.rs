@@ -11,7 +11,7 @@ use limit_id_limiter::keyval::Fill;
 use limit_id_limiter::queue::QueueReport;
 use limit_id_limiter::rule::{Kind, Unit};
 use limit_id_limiter::stats::{Refused, Status};
-use limit_id_limiter::table::{OnFull, Usage};
+use limit_id_limiter::table::{OnFull, TableFill};
 use serde_json::{Value, json};
 
 /// Named counts, such as the results of requests.
@@ -65,14 +65,14 @@ pub struct ZoneReport {
     pub overrides: Option<Fill>,
     /// With `report_size=`.
     pub report: Option<Fill>,
-    pub usage: Usage,
+    pub usage: TableFill,
     pub most_refused: Vec<Refused>,
     pub metered: Option<MeteredReport>,
     pub queue: Option<QueueReport>,
     /// With `ban=`.
     pub bans: Option<Counts>,
     /// With `distinct=`, the marks of its values.
-    pub values: Option<Usage>,
+    pub values: Option<TableFill>,
 }
 
 /// Of a zone with `unit=`.
@@ -86,7 +86,7 @@ pub struct MeteredReport {
 /// The credentials that a key with `confirm=` knows.
 pub struct ConfirmedReport {
     pub key: String,
-    pub usage: Usage,
+    pub usage: TableFill,
 }
 
 pub struct StoreReport {
@@ -209,7 +209,7 @@ pub fn id_text(id: u64) -> String {
     String::from_utf8_lossy(&hash_label(id)).into_owned()
 }
 
-fn usage_json(usage: Usage) -> Value {
+fn usage_json(usage: TableFill) -> Value {
     json!({"live": usage.live, "capacity": usage.capacity, "forgotten": usage.forgotten})
 }
 

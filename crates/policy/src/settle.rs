@@ -2,7 +2,7 @@
 
 use crate::View;
 use crate::config::Limit;
-use crate::identify::Call;
+use crate::identify::ModelCall;
 use limit_id_limiter::rule::{MAX_COUNT, Unit};
 use limit_id_llm::Usage;
 
@@ -20,7 +20,7 @@ pub enum Bill {
 impl Bill {
     /// `seen` is what there was of the response. llama.cpp states what one choice of one prompt has
     /// used. So of several, a figure that is far too low does not stand.
-    pub fn stated(call: &Call<'_>, mut usage: Usage, seen: Usage) -> Self {
+    pub fn stated(call: &ModelCall<'_>, mut usage: Usage, seen: Usage) -> Self {
         let is_far_below = |stated: u64, estimate: u64| stated * 3 < estimate * 2;
         if call.ask.choices > 1 && is_far_below(usage.output, seen.output) {
             usage.output = seen.output;
@@ -34,7 +34,7 @@ impl Bill {
         Self::Usage(usage)
     }
 
-    pub fn estimate(call: &Call<'_>, seen: Usage) -> Self {
+    pub fn estimate(call: &ModelCall<'_>, seen: Usage) -> Self {
         Self::Estimate(Usage {
             input: if seen.input > 0 {
                 seen.input
@@ -62,7 +62,7 @@ impl Bill {
     }
 
     /// The cost of a claim under `unit=` that has `reserved` so much.
-    pub fn cost(self, call: &Call<'_>, unit: Unit, reserved: u64) -> u64 {
+    pub fn cost(self, call: &ModelCall<'_>, unit: Unit, reserved: u64) -> u64 {
         let least = if matches!(self, Self::Estimate(_)) && call.settings.keeps_reservation() {
             reserved
         } else {

@@ -2,7 +2,9 @@
 
 use crate::config::{Allowance, Value, Zone};
 use limit_id_limiter::clock::DAY;
-use limit_id_limiter::keyval::{Credit, Entry, Keyval, MAX_NOTE, Override, Replacement, Subject};
+use limit_id_limiter::keyval::{
+    Credit, Keyval, KeyvalEntry, MAX_NOTE, Override, Replacement, Subject,
+};
 use limit_id_limiter::lock::Process;
 use limit_id_limiter::rule::{Bucket, parse_at_once, parse_cost};
 use limit_id_limiter::units::duration;
@@ -26,7 +28,7 @@ pub struct Overrides<'b> {
 #[derive(Default)]
 pub struct Given {
     /// Holds an [`Override`].
-    pub replacement: Option<Entry>,
+    pub replacement: Option<KeyvalEntry>,
     pub credit: u64,
 }
 
@@ -56,9 +58,9 @@ impl Overrides<'_> {
     }
 }
 
-pub fn credit_in(entry: Option<&Entry>) -> u64 {
+pub fn credit_in(entry: Option<&KeyvalEntry>) -> u64 {
     entry
-        .and_then(Entry::read)
+        .and_then(KeyvalEntry::read)
         .map_or(0, |Credit(amount)| amount)
 }
 

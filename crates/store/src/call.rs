@@ -103,7 +103,7 @@ impl Call {
 
 /// Why a call has no reply.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Failure {
+pub enum CallError {
     #[error("the store is down")]
     Down,
     #[error("too many calls are waiting")]
@@ -114,7 +114,7 @@ pub enum Failure {
     Error(String),
 }
 
-impl Failure {
+impl CallError {
     pub fn may_have_run(&self) -> bool {
         !matches!(self, Self::Down | Self::Busy)
     }
@@ -124,7 +124,7 @@ impl Failure {
     }
 }
 
-impl From<redis::RedisError> for Failure {
+impl From<redis::RedisError> for CallError {
     fn from(error: redis::RedisError) -> Self {
         if error.is_timeout() {
             return Self::TimedOut;
@@ -140,7 +140,7 @@ impl From<redis::RedisError> for Failure {
     }
 }
 
-impl From<redis::ParsingError> for Failure {
+impl From<redis::ParsingError> for CallError {
     fn from(_: redis::ParsingError) -> Self {
         Self::unexpected_reply()
     }

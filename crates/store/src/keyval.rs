@@ -1,7 +1,7 @@
 //! A keyval in a store: the calls that `keyval.lua` answers, and their replies.
 
-use crate::{Call, Failure, Script, Value, from_redis_value, key};
-use limit_id_limiter::keyval::{Entry, Topic};
+use crate::{Call, CallError, Script, Value, from_redis_value, key};
+use limit_id_limiter::keyval::{KeyvalEntry, Topic};
 
 static SCRIPT: Script = Script::new(include_str!("keyval/keyval.lua"));
 
@@ -22,8 +22,8 @@ pub enum Keeping {
 
 /// An entry, to be written only if the `old` one is still there.
 pub struct Swap {
-    pub old: Option<Entry>,
-    pub new: Entry,
+    pub old: Option<KeyvalEntry>,
+    pub new: KeyvalEntry,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,18 +37,18 @@ pub struct Reply<const N: usize> {
     /// On the store's clock.
     pub now: u64,
     pub numbers: [u64; N],
-    pub entries: Vec<Option<Entry>>,
+    pub entries: Vec<Option<KeyvalEntry>>,
 }
 
 fn field(id: u64, topic: Topic) -> String {
     format!("{id:016x}:{}", topic.0)
 }
 
-fn number(text: &[u8]) -> Result<u64, Failure> {
+fn number(text: &[u8]) -> Result<u64, CallError> {
     str::from_utf8(text)
         .ok()
         .and_then(|text| text.parse().ok())
-        .ok_or_else(Failure::unexpected_reply)
+        .ok_or_else(CallError::unexpected_reply)
 }
 
 impl StoredKeyval {
@@ -92,7 +92,7 @@ impl StoredKeyval {
     }
 
     /// Empty if the call came too late.
-    pub fn read_swaps(reply: Value) -> Result<Vec<Swapped>, Failure> {
+    pub fn read_swaps(reply: Value) -> Result<Vec<Swapped>, CallError> {
         let result = |word: String| match &*word {
             "done" => Swapped::Done,
             "full" => Swapped::Full,
@@ -116,12 +116,14 @@ impl StoredKeyval {
         self.call("changes").arg(number)
     }
 
-    pub fn read_reply<const N: usize>(&self, reply: Value) -> Result<Reply<N>, Failure> {
+    pub fn read_reply<const N: usize>(&self, reply: Value) -> Result<Reply<N>, CallError> {
         let words: Vec<Vec<u8>> = from_redis_value(reply)?;
-        let (now, words) = words.split_first().ok_or_else(Failure::unexpected_reply)?;
+        let (now, words) = words
+            .split_first()
+            .ok_or_else(CallError::unexpected_reply)?;
         let (written, entries) = words
             .split_first_chunk::<N>()
-            .ok_or_else(Failure::unexpected_reply)?;
+            .ok_or_else(CallError::unexpected_reply)?;
         let mut numbers = [0; N];
         for (place, text) in numbers.iter_mut().zip(written) {
             *place = number(text)?;
@@ -131,7 +133,7 @@ impl StoredKeyval {
             numbers,
             entries: entries
                 .iter()
-                .map(|it| Entry::decode(it, self.flavor))
+                .map(|it| KeyvalEntry::decode(it, self.flavor))
                 .collect(),
         })
     }
@@ -146,7 +148,7 @@ impl StoredKeyval {
         Call::poll(&self.keys[3])
     }
 
-    pub fn read_poll(reply: Value) -> Result<[u64; 2], Failure> {
+    pub fn read_poll(reply: Value) -> Result<[u64; 2], CallError> {
         let text: Option<String> = from_redis_value(reply)?;
         let (epoch, count) = text
             .as_deref()

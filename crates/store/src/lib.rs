@@ -11,9 +11,9 @@ mod link;
 mod records;
 mod url;
 
-pub use call::{Call, Failure, Script, key};
+pub use call::{Call, CallError, Script, key};
 pub use endpoint::{BadAccess, Endpoint};
-pub use limits::{Decision, Limits, MAX_ROUND_TRIPS, StoredClaim, TICK, Zone};
+pub use limits::{Decision, MAX_ROUND_TRIPS, StoredClaim, StoredLimits, TICK, ZoneSpec};
 pub use link::{Event, Link};
 pub use records::StoredRecords;
 pub use redis::{Value, from_redis_value};

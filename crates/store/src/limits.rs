@@ -12,8 +12,8 @@ mod slots;
 pub use claim::StoredClaim;
 pub use decision::{Decision, MAX_ROUND_TRIPS};
 
-use crate::{Call, Failure, Link, Value};
-use claim::{Key, Shape};
+use crate::{Call, CallError, Link, Value};
+use claim::{Shape, StoredKey};
 use limit_id_limiter::claim::Outcome;
 use limit_id_limiter::clock::Clock;
 use limit_id_limiter::rule::{Kind, Unit};
@@ -27,7 +27,7 @@ use std::time::{Duration, Instant};
 pub const TICK: u64 = 250;
 
 #[derive(Clone)]
-pub struct Zone {
+pub struct ZoneSpec {
     /// An index among the link's stores.
     pub store: usize,
     pub name: String,
@@ -37,9 +37,9 @@ pub struct Zone {
     pub slides: bool,
 }
 
-pub struct Limits {
+pub struct StoredLimits {
     link: Link,
-    zones: Vec<Zone>,
+    zones: Vec<ZoneSpec>,
     clock: fn() -> Clock,
     last_token: Cell<u64>,
     /// By store.
@@ -56,11 +56,11 @@ pub struct Limits {
     resuming: Cell<Option<lease::LeaseKey>>,
 }
 
-impl Limits {
+impl StoredLimits {
     /// `flush_soon` must have [`Limits::flush`] called before the event loop next waits.
     pub fn new(
         link: Link,
-        zones: Vec<Zone>,
+        zones: Vec<ZoneSpec>,
         clock: fn() -> Clock,
         flush_soon: impl Fn() + 'static,
     ) -> std::io::Result<Rc<Self>> {
@@ -115,9 +115,9 @@ impl Limits {
         &self,
         zone: usize,
         id: u64,
-        on_reply: impl FnOnce(Result<Option<Entry>, Failure>) + 'static,
-    ) -> Result<(), Failure> {
-        let key = Key { zone, id };
+        on_reply: impl FnOnce(Result<Option<Entry>, CallError>) + 'static,
+    ) -> Result<(), CallError> {
+        let key = StoredKey { zone, id };
         let kind = self.zones[zone].kind;
         let read = move |reply| script::read_entry(reply, kind);
         self.run(key, script::look_up(key, &self.zones), move |reply| {
@@ -132,9 +132,9 @@ impl Limits {
         zone: usize,
         id: u64,
         deadline: u64,
-        on_reply: impl FnOnce(Result<u64, Failure>) + 'static,
-    ) -> Result<(), Failure> {
-        let key = Key { zone, id };
+        on_reply: impl FnOnce(Result<u64, CallError>) + 'static,
+    ) -> Result<(), CallError> {
+        let key = StoredKey { zone, id };
         let read = |reply| Ok(crate::from_redis_value(reply)?);
         self.run(
             key,
@@ -175,21 +175,21 @@ impl Limits {
         self.last_token.get()
     }
 
-    fn is_down(&self, key: Key) -> bool {
+    fn is_down(&self, key: StoredKey) -> bool {
         self.link.is_down(self.zones[key.zone].store)
     }
 
     fn run(
         &self,
-        key: Key,
+        key: StoredKey,
         call: Call,
-        on_reply: impl FnOnce(Result<Value, Failure>) + 'static,
-    ) -> Result<(), Failure> {
+        on_reply: impl FnOnce(Result<Value, CallError>) + 'static,
+    ) -> Result<(), CallError> {
         self.link.run(self.zones[key.zone].store, call, on_reply)
     }
 
     /// For a call that nobody waits for. The link's observer hears of a failure.
-    fn tell(&self, key: Key, call: Call) {
+    fn tell(&self, key: StoredKey, call: Call) {
         let _ = self.run(key, call, drop);
     }
 }

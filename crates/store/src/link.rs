@@ -9,7 +9,7 @@ mod dialer;
 mod server;
 mod thread;
 
-use crate::{Call, Endpoint, Failure, Value};
+use crate::{Call, CallError, Endpoint, Value};
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -24,15 +24,15 @@ const MAX_BYTES: usize = 64 << 20;
 #[derive(Clone, Copy, Debug)]
 pub enum Event<'a> {
     Up,
-    Down(&'a Failure),
+    Down(&'a CallError),
     Answered,
-    Failed(&'a Failure),
+    Failed(&'a CallError),
 }
 
 enum Message {
     Reply {
         number: u64,
-        reply: Result<Value, Failure>,
+        reply: Result<Value, CallError>,
     },
     Health {
         store: usize,
@@ -47,8 +47,8 @@ enum Health {
         is_sharded: bool,
     },
     /// Some of a cluster's shards answer.
-    Partial(Failure),
-    Down(Failure),
+    Partial(CallError),
+    Down(CallError),
 }
 
 struct Job {
@@ -84,7 +84,7 @@ struct PendingCall {
     store: usize,
     /// `None` for a poll, which counts toward nothing.
     bytes: Option<usize>,
-    on_reply: Box<dyn FnOnce(Result<Value, Failure>)>,
+    on_reply: Box<dyn FnOnce(Result<Value, CallError>)>,
 }
 
 #[derive(Default)]
@@ -149,15 +149,15 @@ impl Link {
         &self,
         store: usize,
         call: Call,
-        on_reply: impl FnOnce(Result<Value, Failure>) + 'static,
-    ) -> Result<(), Failure> {
+        on_reply: impl FnOnce(Result<Value, CallError>) + 'static,
+    ) -> Result<(), CallError> {
         let queue = &self.queues[store];
         let number = self.last_number.get() + 1;
         let bytes = (!call.is_poll()).then(|| call.size());
         let queued = if queue.is_down.get() {
-            Err(Failure::Down)
+            Err(CallError::Down)
         } else if queue.calls.get() >= MAX_CALLS || queue.bytes.get() >= MAX_BYTES {
-            Err(Failure::Busy)
+            Err(CallError::Busy)
         } else {
             self.jobs
                 .send(Job {
@@ -165,7 +165,7 @@ impl Link {
                     number,
                     call,
                 })
-                .map_err(|_| Failure::Down)
+                .map_err(|_| CallError::Down)
         };
         if let Err(failure) = queued {
             if bytes.is_some() {
@@ -225,7 +225,7 @@ impl Link {
         }
     }
 
-    fn deliver_reply(&self, number: u64, reply: Result<Value, Failure>) {
+    fn deliver_reply(&self, number: u64, reply: Result<Value, CallError>) {
         let Some(PendingCall {
             store,
             bytes,

@@ -3,9 +3,9 @@
 //! A zone's size and its owners' shares hold across owners, so all its keys share one Cluster slot.
 //! Every call is safe to repeat.
 
-use crate::{Call, Failure, Script, Value, from_redis_value, key};
+use crate::{Call, CallError, Script, Value, from_redis_value, key};
 use limit_id_limiter::records::{
-    Attempt, Finish, Limit, Lookup, Policy, RESERVED_BYTES, SHARES, Usage,
+    Attempt, Finish, FullBy, Lookup, RESERVED_BYTES, RecordFill, Retention, SHARES,
 };
 
 static SCRIPT: Script = Script::new(include_str!("records/records.lua"));
@@ -14,7 +14,7 @@ pub struct StoredRecords<'z> {
     pub zone: &'z str,
     /// In bytes.
     pub size: usize,
-    pub policy: Policy,
+    pub policy: Retention,
 }
 
 impl StoredRecords<'_> {
@@ -64,7 +64,7 @@ impl StoredRecords<'_> {
     }
 
     /// Reads the reply to [`begin`](Self::begin), which also tells what the zone holds.
-    pub fn lookup(&self, reply: Value) -> Result<(Lookup, Usage), Failure> {
+    pub fn lookup(&self, reply: Value) -> Result<(Lookup, RecordFill), CallError> {
         let (answer, records, used_bytes, detail): (String, u64, u64, Value) =
             from_redis_value(reply)?;
         let full = |limit, wait| from_redis_value(wait).map(|wait| Lookup::Full { limit, wait });
@@ -73,28 +73,28 @@ impl StoredRecords<'_> {
             ("running", _) => Lookup::Running,
             ("mismatch", _) => Lookup::Mismatch,
             ("recorded", Value::BulkString(response)) => Lookup::Recorded(response),
-            ("owner", wait) => full(Limit::Owner, wait)?,
-            ("unconfirmed", wait) => full(Limit::Unconfirmed, wait)?,
-            ("zone", wait) => full(Limit::Zone, wait)?,
-            _ => return Err(Failure::unexpected_reply()),
+            ("owner", wait) => full(FullBy::Owner, wait)?,
+            ("unconfirmed", wait) => full(FullBy::Unconfirmed, wait)?,
+            ("zone", wait) => full(FullBy::Zone, wait)?,
+            _ => return Err(CallError::unexpected_reply()),
         };
         Ok((lookup, self.usage(records, used_bytes)))
     }
 
     /// Reads the reply to [`finish`](Self::finish).
-    pub fn finished(&self, reply: Value) -> Result<(Finish, Usage), Failure> {
+    pub fn finished(&self, reply: Value) -> Result<(Finish, RecordFill), CallError> {
         let (answer, records, used_bytes, _): (String, u64, u64, Value) = from_redis_value(reply)?;
         let finish = match answer.as_str() {
             "recorded" => Finish::Recorded,
             "no room" => Finish::NoRoom,
             "lost" => Finish::Lost,
-            _ => return Err(Failure::unexpected_reply()),
+            _ => return Err(CallError::unexpected_reply()),
         };
         Ok((finish, self.usage(records, used_bytes)))
     }
 
-    fn usage(&self, records: u64, used_bytes: u64) -> Usage {
-        Usage {
+    fn usage(&self, records: u64, used_bytes: u64) -> RecordFill {
+        RecordFill {
             records,
             used_bytes,
             capacity_bytes: self.size as u64,

@@ -7,7 +7,7 @@ use limit_id_limiter::decide::{Verdict, amend, decide};
 use limit_id_limiter::lock::{Process, Word};
 use limit_id_limiter::rule::{Bucket, Calendar, Kind, Quota, Rate, Rule};
 use limit_id_limiter::table::{OnFull, Table};
-use limit_id_store::{Endpoint, Limits, Link, StoredClaim, Url, Zone};
+use limit_id_store::{Endpoint, Link, StoredClaim, StoredLimits, Url, ZoneSpec};
 use limit_id_tests::{PATIENCE, redis::Redis};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -37,10 +37,10 @@ fn racing_clock() -> Clock {
     }
 }
 
-fn connect(redis: &Redis) -> Rc<Limits> {
+fn connect(redis: &Redis) -> Rc<StoredLimits> {
     let endpoint = Endpoint::new(Url::parse(&redis.url()).unwrap(), PATIENCE);
     let link = Link::start(vec![endpoint], || (), |_, _| ()).unwrap();
-    let zones = [0, 1, 2, 3].map(|zone| Zone {
+    let zones = [0, 1, 2, 3].map(|zone| ZoneSpec {
         store: 0,
         name: zone.to_string(),
         kind: KINDS[zone],
@@ -48,7 +48,7 @@ fn connect(redis: &Redis) -> Rc<Limits> {
         leases: false,
         slides: zone == SLIDING,
     });
-    Limits::new(link, zones.into(), racing_clock, || ()).unwrap()
+    StoredLimits::new(link, zones.into(), racing_clock, || ()).unwrap()
 }
 
 fn plans(calendar: &Calendar) -> [Vec<Rule<'_>>; 4] {
@@ -192,7 +192,7 @@ fn redis_and_a_local_table_agree() {
 
 /// Asks Redis first, and then the tables at the time that Redis read.
 fn compare_turn(
-    limits: &Rc<Limits>,
+    limits: &Rc<StoredLimits>,
     mut requests: Vec<Vec<Claim<'_, Tag>>>,
 ) -> Result<(), TestCaseError> {
     let stored_claim = |claim: &Claim<'_, Tag>| {
@@ -230,7 +230,7 @@ fn compare_turn(
 }
 
 fn compare(
-    limits: &Rc<Limits>,
+    limits: &Rc<StoredLimits>,
     claims: &mut [Claim<'_, Tag>],
     stored_claims: &[StoredClaim],
     ends: bool,

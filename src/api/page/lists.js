@@ -1,4 +1,4 @@
-// The lists of overrides, bans, and keys near their limit. Each walks a whole book, so they load less often than the figures.
+// The lists of overrides, bans, and keys near their limit. Each walks a whole keyval, so they load less often than the figures.
 
 const LIST_ROWS = 100;
 const LIST_PAUSE = 5000;

@@ -1,7 +1,7 @@
 //! The one way to hold a request up in a phase, for a delay, a store or its body.
 
 use super::connection::is_cancelled_stream;
-use crate::nginx::{DONE, ERROR, OK, OutOfMemory, Request, Step, c};
+use crate::nginx::{DONE, ERROR, OK, OutOfMemory, Request, Stop, c};
 use ngx::ffi::*;
 use std::cell::Cell;
 use std::ptr::null_mut;
@@ -18,7 +18,7 @@ pub enum Until {
     BodyIsRead,
 }
 
-impl Step {
+impl Stop {
     /// Parks the request for so long, or for as long as nginx's timers can count.
     pub fn wait(milliseconds: u64) -> Self {
         Self::Park(Until::Milliseconds(

@@ -3,7 +3,7 @@
 use super::tally::{Caller, Counts};
 use super::worker::Timer;
 use crate::request::Request;
-use crate::sources::{Known, Source};
+use crate::sources::{Known, VariableSource};
 use crate::words::harmless;
 use limit_id_limiter::abuse;
 use limit_id_limiter::claim::Outcome;
@@ -14,7 +14,7 @@ use limit_id_limiter::stats::Status;
 use limit_id_limiter::table::Table;
 use limit_id_policy::admission::{Admission, Driver, Notice, Watch};
 use limit_id_policy::claim::{self, Claim, by_limit};
-use limit_id_policy::config::{self, AbuseTable, Counted, Key, QueueTerms, Template};
+use limit_id_policy::config::{self, AbuseTable, Key, QueueTerms, Template, ZoneKey};
 use limit_id_policy::identify::{Failure, label_of};
 use limit_id_policy::{OutOfMemory, View};
 
@@ -186,13 +186,13 @@ fn label<'r>(request: &'r Request<'r>, zone: &'r config::Zone, id: u64) -> Strin
     let (sources, address) = (request.sources, harmless(request.logged(Known::RemoteAddr)));
     let own = || harmless(label_of(request, zone, id).unwrap_or_default());
     match &zone.counted {
-        Counted::Constant(_) => "everyone".to_owned(),
-        Counted::Key(key) => match sources.of_keys[key.index] {
+        ZoneKey::Constant(_) => "everyone".to_owned(),
+        ZoneKey::Key(key) => match sources.of_keys[key.index] {
             Some(Ok(column)) => harmless(request.column(column)),
             _ => own(),
         },
-        Counted::Text(template, _) => {
-            let is_binary = matches!(template, Template::Single(it) if matches!(sources.of_variables[it.0], Source::BinaryAddress));
+        ZoneKey::Text(template, _) => {
+            let is_binary = matches!(template, Template::Single(it) if matches!(sources.of_variables[it.0], VariableSource::BinaryAddress));
             let text = request.evaluate(template).unwrap_or_default();
             let octets = <[u8; 4]>::try_from(text)
                 .map(Into::into)

@@ -1,6 +1,6 @@
 //! One line of the log, from its first location to its end.
 
-use super::Verdict;
+use super::Replayed;
 use super::worker::{Timer, Worker};
 use crate::log::format::{Record, milliseconds};
 use crate::request::Request;
@@ -38,7 +38,7 @@ impl Job {
         sources: &Sources,
         router: &Router,
         worker: &'static Worker,
-    ) -> (Self, Verdict) {
+    ) -> (Self, Replayed) {
         self.arena.reset();
         let verdict = match Request::new(sources, &self.record, &self.arena, worker) {
             Some(request) => serve(request, router).await,
@@ -51,7 +51,7 @@ impl Job {
     }
 }
 
-async fn serve<'r>(request: &'r Request<'r>, router: &Router) -> Verdict {
+async fn serve<'r>(request: &'r Request<'r>, router: &Router) -> Replayed {
     let started = request.worker.now();
     let mut confirmations = Vec::new();
     // Made ahead, so that it takes no early exit, which would tell the tally nothing.

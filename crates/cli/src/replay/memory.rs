@@ -3,7 +3,7 @@
 use crate::gaps::Gap;
 use crate::sources::{Known, Sources};
 use limit_id_limiter::lock::Word;
-use limit_id_limiter::queue::{Place, Queue};
+use limit_id_limiter::queue::{EntryId, Queue};
 use limit_id_limiter::rule::{MAX_AT_ONCE, Unit};
 use limit_id_limiter::table::Table;
 use limit_id_policy::config::{self, AbuseTable, QueueTerms};
@@ -19,7 +19,7 @@ pub struct Memory {
     pub abuse_tables: [Option<Table<'static>>; 2],
     pub queue: Option<(Queue<'static>, QueueTerms)>,
     /// The numbers of the records that wait in the queue.
-    pub waiters: RefCell<FxHashMap<Place, u64>>,
+    pub waiters: RefCell<FxHashMap<EntryId, u64>>,
     /// What the log cannot tell for any request that meets the zone.
     pub gaps: Vec<Gap>,
 }
@@ -31,7 +31,7 @@ fn words(count: usize) -> &'static [Word] {
         .leak()
 }
 
-fn table(terms: &config::Memory) -> Option<Table<'static>> {
+fn table(terms: &config::TableSpec) -> Option<Table<'static>> {
     terms.table(words(terms.size.min(MOST_BYTES) / size_of::<Word>()))
 }
 

@@ -1,7 +1,7 @@
 //! What stands in for nginx in a replay: one worker, its zones, its clock and its timers.
 
 use super::memory::Memory;
-use super::zones::Zone;
+use super::zones::ReplayZone;
 use crate::sources::Sources;
 use limit_id_limiter::clock::{Clock, DAY};
 use rustc_hash::FxHashMap;
@@ -24,7 +24,7 @@ pub struct Worker {
     /// By the zones' indexes.
     pub(super) memory: Vec<Memory>,
     /// Likewise, without those for reservations.
-    pub(super) zones: RefCell<Vec<Zone>>,
+    pub(super) zones: RefCell<Vec<ReplayZone>>,
     pub(super) is_lifted: bool,
     /// Until when each credential is confirmed, by its key's index and its id.
     pub confirmed: RefCell<FxHashMap<(usize, u64), u64>>,
@@ -43,7 +43,7 @@ impl Worker {
         let defined = all.filter(|zone| zone.reserves_for.is_none());
         Some(Self {
             memory: memory.collect::<Option<_>>()?,
-            zones: RefCell::new(defined.map(|zone| Zone::new(zone)).collect()),
+            zones: RefCell::new(defined.map(|zone| ReplayZone::new(zone)).collect()),
             is_lifted,
             ..Self::default()
         })

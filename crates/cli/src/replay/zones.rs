@@ -6,7 +6,7 @@ use limit_id_policy::claim::Claim;
 use limit_id_policy::config;
 use rustc_hash::FxHashMap;
 
-pub struct Zone {
+pub struct ReplayZone {
     pub config: &'static config::Zone,
     pub tally: ZoneTally,
     /// Only while limits are lifted.
@@ -42,7 +42,7 @@ fn address(rule: &Rule<'_>) -> usize {
     std::ptr::from_ref(rule).addr()
 }
 
-impl Zone {
+impl ReplayZone {
     pub fn new(config: &'static config::Zone) -> Self {
         Self {
             config,

@@ -43,11 +43,11 @@ pub fn pieces(mut text: &str) -> impl Iterator<Item = (&str, &str)> {
             .filter(|it| !it.is_empty())?
             .split_once('$')
             .unwrap_or((text, ""));
-        let length = match rest.starts_with(|first: char| first.is_ascii_digit()) {
-            true => 1,
-            false => rest
-                .find(|it: char| !it.is_ascii_alphanumeric() && it != '_')
-                .unwrap_or(rest.len()),
+        let length = if rest.starts_with(|first: char| first.is_ascii_digit()) {
+            1
+        } else {
+            rest.find(|it: char| !it.is_ascii_alphanumeric() && it != '_')
+                .unwrap_or(rest.len())
         };
         let name;
         (name, text) = rest

@@ -14,7 +14,7 @@ pub const MAX_NOTE: usize = 1000;
 pub struct Topic(pub u8);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
+pub struct KeyvalEntry {
     pub id: u64,
     pub topic: Topic,
     /// In milliseconds since 1970.
@@ -81,7 +81,7 @@ impl Subject<'_> for Confirmation {
     const TOPIC: Topic = Topic(5);
 }
 
-impl Entry {
+impl KeyvalEntry {
     pub fn new<'e, S: Subject<'e>>(id: u64, expiry: u64, subject: &S) -> Self {
         Self {
             id,

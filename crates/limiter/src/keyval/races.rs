@@ -1,13 +1,13 @@
 //! A request that looks into a keyval without its lock, while the keyval changes. Run by
 //! `scripts/loom`.
 
-use super::{Entry, Keyval, Topic};
+use super::{Keyval, KeyvalEntry, Topic};
 use crate::decide::races::{race, worker};
 use crate::lock::Word;
 
 /// Small ids share a bucket.
-fn entry(id: u64, expiry: u64) -> Entry {
-    Entry {
+fn entry(id: u64, expiry: u64) -> KeyvalEntry {
+    KeyvalEntry {
         id,
         topic: Topic(1),
         expiry,

@@ -1,13 +1,13 @@
 //! What `report_size=` keeps of a key: copies of its count in two windows.
 
-use super::Entry;
+use super::KeyvalEntry;
 use crate::claim::Reading;
 use crate::rule::{Calendar, Quota};
 use serde::{Deserialize, Serialize};
 
 /// One window of one key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Spell {
+pub struct WindowUsage {
     pub end: u64,
     pub count: u64,
     /// Without the credit. `None` for `off`.
@@ -22,11 +22,11 @@ pub struct KeyUsage<'e> {
     pub label: &'e str,
     /// Whether the latest limit was an override's, and so not the key's plan.
     pub is_overridden: bool,
-    pub latest: Spell,
-    pub before: Spell,
+    pub latest: WindowUsage,
+    pub before: WindowUsage,
 }
 
-impl Spell {
+impl WindowUsage {
     pub fn quota<'c>(&self, calendar: &'c Calendar) -> Quota<'c> {
         Quota::of_period(self.limit.unwrap_or(0), self.period, calendar)
     }
@@ -64,7 +64,7 @@ impl<'e> KeyUsage<'e> {
             if !is_open {
                 self.before = self.latest;
             }
-            self.latest = Spell {
+            self.latest = WindowUsage {
                 end: window_end,
                 count: spent,
                 ..seen.latest
@@ -82,21 +82,21 @@ impl<'e> KeyUsage<'e> {
     }
 
     /// It has room for both windows from the start, so that it need not grow in a full keyval.
-    pub fn to_entry(&self, id: u64, calendar: &Calendar) -> Entry {
+    pub fn to_entry(&self, id: u64, calendar: &Calendar) -> KeyvalEntry {
         const ROOM_FOR_COUNTS: usize = 64;
-        let mut entry = Entry::new(id, self.latest.kept_until(calendar), self);
+        let mut entry = KeyvalEntry::new(id, self.latest.kept_until(calendar), self);
         entry
             .bytes
             .resize(entry.bytes.len().max(self.label.len() + ROOM_FOR_COUNTS), 0);
         entry
     }
 
-    pub fn current(&self, now: u64) -> Option<Spell> {
+    pub fn current(&self, now: u64) -> Option<WindowUsage> {
         Some(self.latest).filter(|spell| spell.end > now)
     }
 
     /// The window that ended less than one window ago.
-    pub fn previous(&self, calendar: &Calendar, now: u64) -> Option<Spell> {
+    pub fn previous(&self, calendar: &Calendar, now: u64) -> Option<WindowUsage> {
         let ended = if self.latest.end > now {
             self.before
         } else {

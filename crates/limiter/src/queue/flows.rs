@@ -1,6 +1,6 @@
 //! The indexes over a queue's entries. All of this needs the lock.
 
-use super::State;
+use super::WaiterState;
 use super::memory::{Flow, FlowName, OrderedWord, Queue, QueueEntry, Register};
 use super::order::{self, Candidate, Standing, Turn};
 use std::num::NonZero;
@@ -68,7 +68,7 @@ impl<'m> Queue<'m> {
             waiter.limit.map_or(0, NonZero::get),
             waiter.identity,
         );
-        let flow = if state == State::Displaced {
+        let flow = if state == WaiterState::Displaced {
             None
         } else {
             self.find_or_add(name)
@@ -76,7 +76,7 @@ impl<'m> Queue<'m> {
         entry.flow().set_place(flow.map(|flow| flow.place));
         self.change_flow_of(entry, |flow| {
             flow.weight().set(waiter.weight);
-            if state == State::Waiting && flow.waiting().get() == 0 {
+            if state == WaiterState::Waiting && flow.waiting().get() == 0 {
                 flow.set_turn(self.new_turn(flow));
             }
             self.count(entry, flow, 1);
@@ -89,17 +89,17 @@ impl<'m> Queue<'m> {
     }
 
     /// Takes an entry that waits or is called to another of those states, or displaces it.
-    pub(super) fn relink(&self, entry: QueueEntry<'m>, state: State) {
+    pub(super) fn relink(&self, entry: QueueEntry<'m>, state: WaiterState) {
         self.news().remove(entry.place);
         self.change_flow_of(entry, |flow| {
             self.count(entry, flow, -1);
             entry.set_state(state);
             self.count(entry, flow, 1);
-            if state == State::Called {
+            if state == WaiterState::Called {
                 self.word(Register::Clock)
                     .set(self.word(Register::Clock).get().max(flow.due()));
                 flow.set_turn(self.new_turn(flow));
-            } else if state == State::Waiting {
+            } else if state == WaiterState::Waiting {
                 // It has lost the slot that it was called to, and goes before its equals.
                 flow.set_turn(Turn::default());
             } else {
@@ -120,7 +120,7 @@ impl<'m> Queue<'m> {
     /// Adds the entry to the counts of its state, or takes it off.
     fn count(&self, entry: QueueEntry<'m>, flow: Flow<'m>, change: i64) {
         let words = match entry.owned() {
-            Some((_, State::Waiting)) => {
+            Some((_, WaiterState::Waiting)) => {
                 if change > 0 {
                     self.by_age().insert(entry.place)
                 } else {
@@ -128,14 +128,14 @@ impl<'m> Queue<'m> {
                 }
                 [flow.waiting(), self.word(Register::Waiting)]
             }
-            Some((_, State::Called)) => {
+            Some((_, WaiterState::Called)) => {
                 if let Some(called) = self.find_or_add((flow.name().0, CALLED, 0)) {
                     self.change_flow(called, |called| called.held().add(change));
                 }
                 [flow.held(), self.word(Register::Called)]
             }
-            Some((_, State::Holding)) => [flow.held(), self.word(Register::Holding)],
-            Some((_, State::Displaced)) | None => return,
+            Some((_, WaiterState::Holding)) => [flow.held(), self.word(Register::Holding)],
+            Some((_, WaiterState::Displaced)) | None => return,
         };
         for word in words {
             word.add(change);

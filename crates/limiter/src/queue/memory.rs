@@ -3,7 +3,7 @@
 use super::order::{Standing, Turn};
 use super::tree::Tree;
 use super::waits::{self, Waits};
-use super::{Place, State, Waiter};
+use super::{EntryId, Waiter, WaiterState};
 use crate::lock::Word;
 use std::num::NonZero;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -52,12 +52,12 @@ pub(super) trait OrderedWord {
         self.set(self.get().wrapping_add_signed(amount));
     }
 
-    fn place(&self) -> Option<Place> {
-        Place::new(self.get() as u32)
+    fn place(&self) -> Option<EntryId> {
+        EntryId::new(self.get() as u32)
     }
 
-    fn set_place(&self, place: Option<Place>) {
-        self.set(place.map_or(0, Place::get).into());
+    fn set_place(&self, place: Option<EntryId>) {
+        self.set(place.map_or(0, EntryId::get).into());
     }
 }
 
@@ -83,14 +83,14 @@ pub struct Queue<'m> {
 /// One request.
 #[derive(Clone, Copy)]
 pub(super) struct QueueEntry<'m> {
-    pub place: Place,
+    pub place: EntryId,
     words: &'m EntryWords,
 }
 
 /// The entries of one identity, under one key and limit.
 #[derive(Clone, Copy)]
 pub(super) struct Flow<'m> {
-    pub place: Place,
+    pub place: EntryId,
     words: &'m FlowWords,
 }
 
@@ -102,13 +102,13 @@ const NEXT_FREE: usize = 1;
 
 impl<'m> QueueEntry<'m> {
     /// Its worker and state. `None` if it is free.
-    pub fn owned(self) -> Option<(u32, State)> {
+    pub fn owned(self) -> Option<(u32, WaiterState)> {
         let word = self.words[0].get();
         let states = [
-            State::Waiting,
-            State::Called,
-            State::Holding,
-            State::Displaced,
+            WaiterState::Waiting,
+            WaiterState::Called,
+            WaiterState::Holding,
+            WaiterState::Displaced,
         ];
         Some((
             (word >> 8) as u32,
@@ -118,11 +118,11 @@ impl<'m> QueueEntry<'m> {
         ))
     }
 
-    pub fn set_state(self, state: State) {
+    pub fn set_state(self, state: WaiterState) {
         self.words[0].set(self.words[0].get() & !0xff | state as u64);
     }
 
-    pub fn fill(self, waiter: Waiter, worker: u32, state: State) {
+    pub fn fill(self, waiter: Waiter, worker: u32, state: WaiterState) {
         let terms = waiter.limit.map_or(0, NonZero::get) << 16 | waiter.weight & 0xffff;
         for (word, value) in
             self.words[1..]
@@ -233,14 +233,14 @@ impl<'m> Queue<'m> {
         }
     }
 
-    pub(super) fn entry(&self, place: Place) -> Option<QueueEntry<'m>> {
+    pub(super) fn entry(&self, place: EntryId) -> Option<QueueEntry<'m>> {
         Some(QueueEntry {
             place,
             words: self.entries.get(place.get() as usize - 1)?,
         })
     }
 
-    pub(super) fn flow(&self, place: Place) -> Option<Flow<'m>> {
+    pub(super) fn flow(&self, place: EntryId) -> Option<Flow<'m>> {
         Some(Flow {
             place,
             words: self.flows.get(place.get() as usize - 1)?,
@@ -250,7 +250,7 @@ impl<'m> Queue<'m> {
     /// All that have ever been used.
     pub(super) fn entries(&self) -> impl Iterator<Item = QueueEntry<'m>> {
         (1..=self.word(Register::UsedEntries).get() as u32)
-            .filter_map(|place| self.entry(Place::new(place)?))
+            .filter_map(|place| self.entry(EntryId::new(place)?))
     }
 
     pub(super) fn new_entry(&self) -> Option<QueueEntry<'m>> {
@@ -341,7 +341,7 @@ impl<'m> Queue<'m> {
     }
 }
 
-fn take<const N: usize>(records: &[[Word; N]], used: &Word, free: &Word) -> Option<Place> {
+fn take<const N: usize>(records: &[[Word; N]], used: &Word, free: &Word) -> Option<EntryId> {
     if let Some(place) = free.place() {
         free.set(records.get(place.get() as usize - 1)?[NEXT_FREE].get());
         return Some(place);
@@ -353,7 +353,7 @@ fn take<const N: usize>(records: &[[Word; N]], used: &Word, free: &Word) -> Opti
     used.place()
 }
 
-fn give_back(words: &[Word], place: Place, free: &Word) {
+fn give_back(words: &[Word], place: EntryId, free: &Word) {
     words[NEXT_FREE].set(free.get());
     free.set_place(Some(place));
 }

@@ -1,6 +1,6 @@
 //! Workers that race for a queue and its table. Run by `scripts/loom`.
 
-use super::{Place, Queue, State, Waiter};
+use super::{EntryId, Queue, Waiter, WaiterState};
 use crate::claim::Claim;
 use crate::decide::races::{NOW, Zone, race, worker};
 use crate::decide::{amend, decide};
@@ -28,7 +28,7 @@ impl Queued {
         Queue::new(&self.1).unwrap()
     }
 
-    fn join(&self, process: Process) -> Place {
+    fn join(&self, process: Process) -> EntryId {
         let join = |locked: &mut super::Locked<'_, '_>| {
             let ticket = locked.ticket(0);
             let place = locked
@@ -46,18 +46,20 @@ impl Queued {
         self.queue().with(process, join).0
     }
 
-    fn hand_on(&self, process: Process, leaving: Option<Place>) {
+    fn hand_on(&self, process: Process, leaving: Option<EntryId>) {
         self.queue().with(process, |locked| {
-            leaving.inspect(|&place| locked.leave(place));
+            if let Some(place) = leaving {
+                locked.leave(place);
+            }
             locked.call(KEY, self.0.table().in_flight(KEY, process));
         });
     }
 
     fn is_called(&self, process: Process, place: u32) -> bool {
         self.queue()
-            .with(process, |locked| locked.state(Place::new(place).unwrap()))
+            .with(process, |locked| locked.state(EntryId::new(place).unwrap()))
             .0
-            == State::Called
+            == WaiterState::Called
     }
 
     /// Takes the slot and frees it again.
@@ -99,7 +101,7 @@ fn a_turn_that_comes_as_its_waiter_leaves_goes_to_the_next() {
         queued
     };
     let work = |queued: &Queued, process: Process| {
-        queued.hand_on(process, Place::new(1).filter(|_| process.id == 2));
+        queued.hand_on(process, EntryId::new(1).filter(|_| process.id == 2));
         true
     };
     race(2, set_up, work, |queued, _| {

@@ -1,6 +1,6 @@
 //! A queue beside a plain list of its requests.
 
-use super::{Locked, Place, Queue, State, Waiter};
+use super::{EntryId, Locked, Queue, Waiter, WaiterState};
 use crate::lock::mortal::dies_after;
 use crate::lock::{Peers, Process, Word};
 use proptest::prelude::*;
@@ -73,9 +73,9 @@ fn action() -> impl Strategy<Value = Action> {
 #[derive(Clone, Copy, Debug)]
 struct Request {
     worker: u32,
-    place: Place,
+    place: EntryId,
     waiter: Waiter,
-    state: State,
+    state: WaiterState,
 }
 
 struct Model<'m> {
@@ -89,14 +89,14 @@ impl Model<'_> {
         self.queue.with(worker(id), work).0
     }
 
-    fn count(&self, states: &[State], is_counted: impl Fn(&Waiter) -> bool) -> u64 {
+    fn count(&self, states: &[WaiterState], is_counted: impl Fn(&Waiter) -> bool) -> u64 {
         self.requests
             .iter()
             .filter(|it| states.contains(&it.state) && is_counted(&it.waiter))
             .count() as u64
     }
 
-    fn in_flow(&self, states: &[State], of: Waiter) -> u64 {
+    fn in_flow(&self, states: &[WaiterState], of: Waiter) -> u64 {
         self.count(states, |it| {
             (it.key, it.limit, it.identity) == (of.key, of.limit, of.identity)
         })
@@ -107,7 +107,7 @@ impl Model<'_> {
     }
 
     /// Those that have come into this state.
-    fn changed_to(&mut self, state: State) -> Vec<Request> {
+    fn changed_to(&mut self, state: WaiterState) -> Vec<Request> {
         let now: Vec<_> = self
             .requests
             .iter()
@@ -118,8 +118,8 @@ impl Model<'_> {
             .iter_mut()
             .zip(now)
             .filter(|(request, now)| request.state != *now);
-        let update = |(request, now): (&mut Request, State)| {
-            assert_eq!((request.state, now), (State::Waiting, state));
+        let update = |(request, now): (&mut Request, WaiterState)| {
+            assert_eq!((request.state, now), (WaiterState::Waiting, state));
             request.state = now;
             *request
         };
@@ -129,12 +129,12 @@ impl Model<'_> {
     fn waiting(&self) -> impl Iterator<Item = Waiter> {
         self.requests
             .iter()
-            .filter(|it| it.state == State::Waiting)
+            .filter(|it| it.state == WaiterState::Waiting)
             .map(|it| it.waiter)
     }
 
     fn call(&mut self, key: u64) {
-        const HELD: [State; 2] = [State::Called, State::Holding];
+        const HELD: [WaiterState; 2] = [WaiterState::Called, WaiterState::Holding];
         let (in_flight, before) = (
             self.count(&HELD[1..], |it| it.key == key),
             self.count(&HELD, |it| it.key == key),
@@ -142,7 +142,7 @@ impl Model<'_> {
         let (_, woken) = self
             .queue
             .with(worker(1), |locked| locked.call(key, in_flight));
-        let mut called = self.changed_to(State::Called);
+        let mut called = self.changed_to(WaiterState::Called);
         called.sort_by_key(|it| self.limit(it.waiter));
         for (
             others,
@@ -184,19 +184,22 @@ impl Model<'_> {
         let (depth, longest) = (
             self.waiting().count() as u64,
             self.waiting()
-                .map(|it| self.in_flow(&[State::Waiting], it))
+                .map(|it| self.in_flow(&[WaiterState::Waiting], it))
                 .max(),
         );
         self.with(newcomer.worker, |locked| {
             locked.trim(newcomer.place, MAX_QUEUE)
         });
-        let displaced = self.changed_to(State::Displaced);
+        let displaced = self.changed_to(WaiterState::Displaced);
         assert_eq!(
             displaced.len(),
-            usize::from(depth > MAX_QUEUE && newcomer.state == State::Waiting)
+            usize::from(depth > MAX_QUEUE && newcomer.state == WaiterState::Waiting)
         );
         for Request { waiter: gone, .. } in displaced {
-            assert_eq!(Some(self.in_flow(&[State::Waiting], gone) + 1), longest);
+            assert_eq!(
+                Some(self.in_flow(&[WaiterState::Waiting], gone) + 1),
+                longest
+            );
             assert!(self.waiting().all(|it| (it.key, it.limit, it.identity)
                 != (gone.key, gone.limit, gone.identity)
                 || it.ticket < gone.ticket));
@@ -224,7 +227,7 @@ impl Model<'_> {
                     worker,
                     place,
                     waiter,
-                    state: State::Waiting,
+                    state: WaiterState::Waiting,
                 });
                 self.call(key);
                 self.trim(self.requests[self.requests.len() - 1]);
@@ -232,7 +235,7 @@ impl Model<'_> {
             Action::Advance(index) if index < self.requests.len() => {
                 let request = self.requests.remove(index);
                 self.with(request.worker, |locked| locked.leave(request.place));
-                if request.state == State::Called {
+                if request.state == WaiterState::Called {
                     let place = self
                         .with(request.worker, |locked| {
                             locked.hold(request.waiter, MAX_QUEUE)
@@ -242,7 +245,7 @@ impl Model<'_> {
                         index,
                         Request {
                             place,
-                            state: State::Holding,
+                            state: WaiterState::Holding,
                             ..request
                         },
                     );
@@ -252,11 +255,11 @@ impl Model<'_> {
                 if self
                     .requests
                     .get(index)
-                    .is_some_and(|it| it.state == State::Called) =>
+                    .is_some_and(|it| it.state == WaiterState::Called) =>
             {
                 let request = self.requests[index];
                 self.with(request.worker, |locked| locked.put_back(request.place));
-                self.requests[index].state = State::Waiting;
+                self.requests[index].state = WaiterState::Waiting;
             }
             Action::SetLimit(limit) => self.queue.set_limit(limit),
             Action::Rebuild => self.with(1, |locked| locked.rebuild()),
@@ -266,7 +269,7 @@ impl Model<'_> {
         assert_eq!(self.queue.depth(), self.waiting().count() as u64);
         assert_eq!(
             self.queue.is_idle(),
-            self.count(&[State::Waiting, State::Called], |_| true) == 0
+            self.count(&[WaiterState::Waiting, WaiterState::Called], |_| true) == 0
         );
     }
 }
@@ -281,7 +284,7 @@ proptest! {
         model.queue.set_limit(3);
         actions.into_iter().for_each(|action| model.act(action));
         for id in 1..4 {
-            let told = model.requests.iter().filter(|it| it.worker == id && matches!(it.state, State::Called | State::Displaced));
+            let told = model.requests.iter().filter(|it| it.worker == id && matches!(it.state, WaiterState::Called | WaiterState::Displaced));
             prop_assert_eq!(model.with(id, |locked| locked.take_news()), told.map(|it| it.place).collect::<Vec<_>>());
         }
     }

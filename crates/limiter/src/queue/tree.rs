@@ -1,12 +1,12 @@
 //! A sorted set of records, linked through one word of each. It is a treap, ranked by a hash of the
 //! record's place.
 
-use super::Place;
+use super::EntryId;
 use super::memory::OrderedWord;
 use crate::lock::Word;
 use std::cmp::Ordering;
 
-type Node = Option<Place>;
+type Node = Option<EntryId>;
 
 /// A record's key must not change while it is in the set. Equal keys are in the order of their
 /// places.
@@ -18,19 +18,19 @@ pub struct Tree<'m, const N: usize, F> {
     pub key: F,
 }
 
-fn rank(place: Place) -> u64 {
+fn rank(place: EntryId) -> u64 {
     let mix = |bits: u64| (bits ^ bits >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     mix(mix(place.get().into()))
 }
 
 impl<'m, const N: usize, K: Ord, F: Fn(&'m [Word; N]) -> K> Tree<'m, N, F> {
-    pub fn insert(&self, place: Place) {
+    pub fn insert(&self, place: EntryId) {
         self.root
             .set_place(self.with(self.root.place(), &self.key_of(place)));
     }
 
     /// Harmless for a record that is not in it.
-    pub fn remove(&self, place: Place) {
+    pub fn remove(&self, place: EntryId) {
         self.root
             .set_place(self.without(self.root.place(), &self.key_of(place)));
     }
@@ -57,26 +57,29 @@ impl<'m, const N: usize, K: Ord, F: Fn(&'m [Word; N]) -> K> Tree<'m, N, F> {
         found
     }
 
-    fn record(&self, place: Place) -> &'m [Word; N] {
+    fn record(&self, place: EntryId) -> &'m [Word; N] {
         &self.records[place.get() as usize - 1]
     }
 
-    fn key_of(&self, place: Place) -> (K, Place) {
+    fn key_of(&self, place: EntryId) -> (K, EntryId) {
         ((self.key)(self.record(place)), place)
     }
 
-    fn children(&self, place: Place) -> [Node; 2] {
+    fn children(&self, place: EntryId) -> [Node; 2] {
         let links = self.record(place)[self.links].get();
-        [Place::new(links as u32), Place::new((links >> 32) as u32)]
+        [
+            EntryId::new(links as u32),
+            EntryId::new((links >> 32) as u32),
+        ]
     }
 
-    fn over(&self, place: Place, children: [Node; 2]) -> Node {
-        let [lower, higher] = children.map(|child| u64::from(child.map_or(0, Place::get)));
+    fn over(&self, place: EntryId, children: [Node; 2]) -> Node {
+        let [lower, higher] = children.map(|child| u64::from(child.map_or(0, EntryId::get)));
         self.record(place)[self.links].set(higher << 32 | lower);
         Some(place)
     }
 
-    fn with(&self, node: Node, new: &(K, Place)) -> Node {
+    fn with(&self, node: Node, new: &(K, EntryId)) -> Node {
         let Some(top) = node.filter(|&top| rank(top) > rank(new.1)) else {
             return self.over(new.1, self.split(node, new));
         };
@@ -86,7 +89,7 @@ impl<'m, const N: usize, K: Ord, F: Fn(&'m [Word; N]) -> K> Tree<'m, N, F> {
         self.over(top, children)
     }
 
-    fn without(&self, node: Node, key: &(K, Place)) -> Node {
+    fn without(&self, node: Node, key: &(K, EntryId)) -> Node {
         let top = node?;
         let [lower, higher] = self.children(node?);
         match key.cmp(&self.key_of(top)) {
@@ -97,7 +100,7 @@ impl<'m, const N: usize, K: Ord, F: Fn(&'m [Word; N]) -> K> Tree<'m, N, F> {
     }
 
     /// Those below the key, and those above it.
-    fn split(&self, node: Node, key: &(K, Place)) -> [Node; 2] {
+    fn split(&self, node: Node, key: &(K, EntryId)) -> [Node; 2] {
         let Some(top) = node else { return [None; 2] };
         let mut children = self.children(top);
         let side = usize::from(*key > self.key_of(top));

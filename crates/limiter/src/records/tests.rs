@@ -70,7 +70,7 @@ impl Call {
     fn apply(
         &self,
         records: Records<'_>,
-        policy: &Policy,
+        policy: &Retention,
         now: u64,
     ) -> (Option<Lookup>, Option<Finish>) {
         match self.action {
@@ -131,9 +131,9 @@ fn calls(count: usize) -> impl Strategy<Value = Vec<Call>> {
     prop::collection::vec(call, count)
 }
 
-fn policies() -> impl Strategy<Value = Policy> {
+fn policies() -> impl Strategy<Value = Retention> {
     (20..300u64, 5..100u64, prop::option::of(1..4u32)).prop_map(|(ttl, lock_timeout, per_key)| {
-        Policy {
+        Retention {
             ttl,
             lock_timeout,
             per_key,
@@ -222,12 +222,12 @@ fn audit(records: Records<'_>) -> Contents {
 /// The rules, with no thought for cost.
 struct Model {
     contents: Contents,
-    policy: Policy,
+    policy: Retention,
     blocks: u32,
 }
 
 impl Model {
-    fn spent_limit(&self, attempt: &Attempt) -> Option<Limit> {
+    fn spent_limit(&self, attempt: &Attempt) -> Option<FullBy> {
         let others = |other: &Attempt| other.name != attempt.name;
         let (records, blocks) = holdings(&self.contents, |other| {
             others(other) && other.owner == attempt.owner
@@ -241,9 +241,9 @@ impl Model {
             .per_key
             .map_or(blocks * 10 >= self.blocks, |most| records >= most)
         {
-            return Some(Limit::Owner);
+            return Some(FullBy::Owner);
         }
-        (attempt.is_unconfirmed && unconfirmed * 10 >= self.blocks).then_some(Limit::Unconfirmed)
+        (attempt.is_unconfirmed && unconfirmed * 10 >= self.blocks).then_some(FullBy::Unconfirmed)
     }
 
     fn put(&mut self, entry: Head, response: Vec<u8>) -> bool {
@@ -280,7 +280,7 @@ impl Model {
                     (Some((_, response)), _) => Lookup::Recorded(response),
                     (None, None) if self.put(entry, Vec::new()) => Lookup::Begun,
                     (None, limit) => Lookup::Full {
-                        limit: limit.unwrap_or(Limit::Zone),
+                        limit: limit.unwrap_or(FullBy::Zone),
                         wait: 0,
                     },
                 };

@@ -2,7 +2,7 @@
 //! nothing that happens under one plan shortens or drains what was spent under another.
 
 use super::counter::{PERIOD_BITS, QuotaState};
-use super::{BUCKET_SLOTS, Bucket, Slot, Table};
+use super::{BUCKET_SLOTS, Slot, SlotBucket, Table};
 use crate::rule::{Pace, Quota, Rule, Window};
 use std::num::NonZero;
 
@@ -81,7 +81,9 @@ impl<'m> Table<'m> {
         let free = self
             .vacancy(id, now, |_| false)
             .filter(|vacancy| vacancy.spent == 0.0 && state != 0);
-        free.inspect(|vacancy| self.write(vacancy.slot, id, state));
+        if let Some(vacancy) = free {
+            self.write(vacancy.slot, id, state);
+        }
     }
 
     fn window_of_plan(&self, id: u64, quota: &Quota<'_>, now: u64) -> Counter<'m> {
@@ -169,7 +171,7 @@ impl<'m> Table<'m> {
     /// The slots that hold a key's counters, expired ones too.
     pub(super) fn slots_of(&self, id: u64) -> impl Iterator<Item = Slot<'m>> + Clone + use<'m> {
         let (first, second) = (self.first_bucket(id), self.second_bucket(id));
-        let places = |bucket: &Bucket| {
+        let places = |bucket: &SlotBucket| {
             bucket
                 .iter()
                 .rev()

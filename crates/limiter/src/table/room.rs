@@ -1,6 +1,6 @@
 //! Where a new key goes, and which key a full table forgets for it.
 
-use super::{BUCKET_SLOTS, Bucket, OnFull, Slot, Table, spread};
+use super::{BUCKET_SLOTS, OnFull, Slot, SlotBucket, Table, spread};
 use crate::rule::Kind;
 
 /// A crowded table keeps so many of the lightest keys among an id's places, which are newcomers.
@@ -116,7 +116,7 @@ impl<'m> Table<'m> {
             return Some(slot);
         }
         let first = (bucket, self.free_places(bucket, now));
-        let pick = |(bucket, free): (&'m Bucket, u32)| {
+        let pick = |(bucket, free): (&'m SlotBucket, u32)| {
             let places = free.trailing_zeros() as usize..BUCKET_SLOTS;
             places
                 .filter(|place| free >> place & 1 != 0)
@@ -142,7 +142,7 @@ impl<'m> Table<'m> {
     }
 
     /// One bit for each slot.
-    fn free_places(&self, bucket: &'m Bucket, now: u64) -> u32 {
+    fn free_places(&self, bucket: &'m SlotBucket, now: u64) -> u32 {
         bucket.iter().rev().fold(0, |free, slot| {
             free << 1 | u32::from(!self.is_live(Slot(slot).state(), now))
         })

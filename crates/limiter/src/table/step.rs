@@ -8,7 +8,7 @@ use crate::rule::{Pace, Quota, Rule};
 
 /// What a cost does to a key, whether or not it fits.
 #[derive(Clone, Copy)]
-pub(crate) struct Step {
+pub(crate) struct Effect {
     pub reading: Reading,
     /// The state without the cost. It is a new one only if the key was counted under another rule.
     pub uncharged: u64,
@@ -19,14 +19,14 @@ impl Table<'_> {
     /// `state` is 0 for a new key, and `units` is the cost in the rule's units. It writes to no
     /// slot.
     #[inline]
-    pub(crate) fn step(&self, state: u64, rule: &Rule<'_>, units: u64, now: u64) -> Step {
+    pub(crate) fn step(&self, state: u64, rule: &Rule<'_>, units: u64, now: u64) -> Effect {
         match rule {
             Rule::Rate(bucket) if self.is_at_pace(state, bucket.pace) => {
                 rate(state, bucket.pace, units.min(MAX_TICKS), now)
             }
             Rule::Rate(bucket) => self.rate_from_other_pace(state, bucket.pace, units, now),
             Rule::Quota(rule) => quota(state, rule, self.period_index(rule), units, now),
-            Rule::Concurrency(_) => Step {
+            Rule::Concurrency(_) => Effect {
                 reading: Reading {
                     spent: state,
                     window_end: 0,
@@ -40,7 +40,7 @@ impl Table<'_> {
 
     /// A cost of 1, for a state that is counted under this very rule, in a table without plans.
     #[inline(always)]
-    pub(crate) fn step_known(&self, state: u64, rule: &Rule<'_>, clock: Clock) -> Option<Step> {
+    pub(crate) fn step_known(&self, state: u64, rule: &Rule<'_>, clock: Clock) -> Option<Effect> {
         if let Rule::Rate(bucket) = rule {
             let is_known = state != 0 && self.is_at_pace(state, bucket.pace);
             let units = bucket.pace.ticks_per_request();
@@ -60,7 +60,7 @@ impl Table<'_> {
     }
 
     /// For a new key, and one whose rate a reload has changed.
-    fn rate_from_other_pace(&self, state: u64, pace: Pace, units: u64, now: u64) -> Step {
+    fn rate_from_other_pace(&self, state: u64, pace: Pace, units: u64, now: u64) -> Effect {
         let (spent, uncharged) = match self.debt(state, now) {
             None => (0, state),
             Some((old, debt))
@@ -76,7 +76,7 @@ impl Table<'_> {
             }
         };
         let charged = self.rate_state(pace, spent.saturating_add(units), now);
-        Step {
+        Effect {
             reading: Reading {
                 spent,
                 window_end: 0,
@@ -90,10 +90,10 @@ impl Table<'_> {
 
 /// For a state that is counted at this pace, and at most [`MAX_TICKS`] units.
 #[inline]
-fn rate(state: u64, pace: Pace, units: u64, now: u64) -> Step {
+fn rate(state: u64, pace: Pace, units: u64, now: u64) -> Effect {
     let ticks = now.wrapping_mul(pace.ticks_per_ms());
     let empty_at = ticks.max(state & MAX_TICKS);
-    Step {
+    Effect {
         reading: Reading {
             spent: empty_at - ticks,
             window_end: 0,
@@ -104,7 +104,7 @@ fn rate(state: u64, pace: Pace, units: u64, now: u64) -> Step {
     }
 }
 
-fn quota(state: u64, rule: &Quota<'_>, period: usize, units: u64, now: u64) -> Step {
+fn quota(state: u64, rule: &Quota<'_>, period: usize, units: u64, now: u64) -> Effect {
     let stored = QuotaState::unpack(state);
     let end = rule.end_of_window(stored.end, now);
     let (spent, window_end, uncharged) = if stored.end == end {
@@ -121,7 +121,7 @@ fn quota(state: u64, rule: &Quota<'_>, period: usize, units: u64, now: u64) -> S
         period,
     }
     .pack();
-    Step {
+    Effect {
         reading: Reading {
             spent,
             window_end,

@@ -10,9 +10,9 @@ use limit_id_limiter::decide;
 use limit_id_limiter::rule::Kind;
 use std::cell::RefCell;
 
-/// A rate of requests has paid for work that is already done, and stays charged.
+/// All but a rate of requests. That has paid for work that is already done.
 #[inline]
-pub fn ends_with_refusal(claim: &Claim<'_>) -> bool {
+pub fn is_refunded_on_refusal(claim: &Claim<'_>) -> bool {
     claim.rule.kind() != Kind::Rate || claim.tag.limit.is_metered()
 }
 

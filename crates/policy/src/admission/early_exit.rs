@@ -24,7 +24,8 @@ pub struct Plain {
 }
 
 impl Plain {
-    /// The limits before the access checks. None unless they are one stage of up to four, all plain.
+    /// The limits before the access checks. None unless they are one stage of up to four, all
+    /// plain.
     pub fn all_of(block: &Block) -> Box<[Self]> {
         let [Step::Check(stage)] = block.steps(Phase::Preaccess, false) else {
             return Box::default();

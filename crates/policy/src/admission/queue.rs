@@ -3,10 +3,10 @@
 
 use super::{Action, Driver, Watch, charge};
 use crate::claim::{ChargedTo, Claim};
-use crate::config::{Counted, Queueing, Zone};
+use crate::config::{Queueing, Zone, ZoneKey};
 use limit_id_limiter::claim::{Outcome, Reading, Wait};
 use limit_id_limiter::clock::Clock;
-use limit_id_limiter::queue::{Ending, Locked, State, Waiter};
+use limit_id_limiter::queue::{Ending, Locked, Waiter, WaiterState};
 use limit_id_limiter::rule::Rule;
 use std::num::NonZero;
 
@@ -47,9 +47,13 @@ fn is_idle<'r>(driver: impl Driver<'r>, zone: &Zone) -> bool {
     driver.queue(zone).is_none_or(|(queue, _)| queue.is_idle())
 }
 
-fn state_of<'r>(driver: impl Driver<'r>, claim: &Claim<'r>) -> State {
+fn state_of<'r>(driver: impl Driver<'r>, claim: &Claim<'r>) -> WaiterState {
     let state = |place| driver.with_queue(zone_of(claim), None, |queue| queue.state(place));
-    claim.tag.place.and_then(state).unwrap_or(State::Displaced)
+    claim
+        .tag
+        .place
+        .and_then(state)
+        .unwrap_or(WaiterState::Displaced)
 }
 
 impl Waiting {
@@ -69,7 +73,7 @@ impl Waiting {
         claims: &mut [Claim<'r>],
     ) -> Option<usize> {
         for (index, claim) in enforced(claims) {
-            if claim.tag.place.is_some() && state_of(driver, claim) != State::Called {
+            if claim.tag.place.is_some() && state_of(driver, claim) != WaiterState::Called {
                 return Some(index);
             }
         }
@@ -80,7 +84,7 @@ impl Waiting {
             }
             if driver.with_queue(zone, None, |queue| queue.has_line(claim.id)) == Some(true) {
                 self.join(driver, claim);
-                if state_of(driver, claim) != State::Called {
+                if state_of(driver, claim) != WaiterState::Called {
                     return Some(index);
                 }
             }
@@ -160,7 +164,7 @@ impl Waiting {
         let deadline = self.since + params_of(claim).map_or(0, |it| it.time);
         let time_left = deadline.saturating_sub(clock.steady);
         let ending = match claim.tag.place {
-            Some(place) if state_of(driver, claim) != State::Displaced => {
+            Some(place) if state_of(driver, claim) != WaiterState::Displaced => {
                 if time_left > 0 {
                     return Ok(Action::WaitForTurn(zone_of(claim), place, time_left));
                 }
@@ -177,8 +181,8 @@ impl Waiting {
         Err(ending)
     }
 
-    /// Turns are kept in one order, so that no two requests wait for each other. A caller's own zone
-    /// comes first, where a slot that idles costs nobody else.
+    /// Turns are kept in one order, so that no two requests wait for each other. A caller's own
+    /// zone comes first, where a slot that idles costs nobody else.
     fn give_up_turns<'r>(
         &mut self,
         driver: impl Driver<'r>,
@@ -187,7 +191,7 @@ impl Waiting {
     ) {
         let rank = |claim: &Claim<'r>| {
             let zone = zone_of(claim);
-            let is_shared = matches!(zone.counted, Counted::Constant(_));
+            let is_shared = matches!(zone.counted, ZoneKey::Constant(_));
             (is_shared, zone.lock_order(), claim.id)
         };
         let awaited_rank = rank(&claims[awaited]);

@@ -36,7 +36,7 @@ pub fn apply<'r>(
     verdict: &mut Verdict,
 ) -> Option<&'r Zone> {
     let mut for_this_node = Vec::new();
-    let mut denying = None;
+    let mut unavailable = None;
     for (index, claim) in stored.iter_mut().enumerate() {
         if let Some(Some(answer)) = answers.get(index) {
             take_answer(driver, claim, answer);
@@ -50,7 +50,7 @@ pub fn apply<'r>(
         let zone = &*claim.tag.limit.zone;
         match driver.on_error(zone) {
             OnError::Local => for_this_node.push(index),
-            OnError::Deny if !claim.dry_run => denying = denying.or(Some(zone)),
+            OnError::Deny if !claim.dry_run => unavailable = unavailable.or(Some(zone)),
             OnError::Deny | OnError::Allow => {}
         }
     }
@@ -58,10 +58,10 @@ pub fn apply<'r>(
     if verdict.refused {
         return None;
     }
-    if denying.is_none() && !for_this_node.is_empty() {
+    if unavailable.is_none() && !for_this_node.is_empty() {
         decide_on_this_node(driver, stored, &for_this_node, verdict);
     }
-    denying
+    unavailable
 }
 
 /// The node also keeps what the store said, to go on from there in an outage.

@@ -204,7 +204,9 @@ pub fn put_blocked_detail(text: &mut Text<'_>, name: &str, seconds: Option<u64>,
         .put(name)
         .put(quote)
         .put(".");
-    seconds.inspect(|&seconds| _ = text.put(" Try again in ").span(seconds).put("."));
+    if let Some(seconds) = seconds {
+        text.put(" Try again in ").span(seconds).put(".");
+    }
 }
 
 /// `retry` is the seconds to wait, and the second since 1970 at which they end.

@@ -1,7 +1,7 @@
 //! A zone's `sliding`, `distinct=`, `ban=` and `report_size=`.
 
 use super::params::{Param, Value};
-use super::{Allowance, Error, Host, Memory};
+use super::{Allowance, Error, Host, TableSpec};
 use limit_id_limiter::abuse::Ban;
 use limit_id_limiter::clock::DAY;
 use limit_id_limiter::rule::{Kind, Quota, Unit, Window};
@@ -26,7 +26,7 @@ impl AbuseTable {
         ["bans", "values"][self as usize]
     }
 
-    pub fn memory(self, host: &impl Host, zone: &Memory) -> Memory {
+    pub fn memory(self, host: &impl Host, zone: &TableSpec) -> TableSpec {
         let (size, on_full) = match self {
             Self::Bans => ((zone.size / 2).max(host.min_zone_size()), OnFull::Refuse),
             Self::Values => (zone.size, OnFull::Evict),
@@ -35,7 +35,7 @@ impl AbuseTable {
             .state
             .as_ref()
             .map(|file| format!("{file}.{}", self.name()));
-        Memory {
+        TableSpec {
             size,
             kind: Kind::Quota,
             unit: Unit::Requests,

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 /// A zone's KEY.
 #[derive(Clone)]
-pub enum Counted {
+pub enum ZoneKey {
     /// The id of a text without variables.
     Constant(u64),
     Key(Rc<Key>),
@@ -29,7 +29,7 @@ pub enum UsualSource {
     Other,
 }
 
-impl Counted {
+impl ZoneKey {
     pub(super) fn usual_source(&self, host: &impl Host, keys: &Keys) -> UsualSource {
         match self {
             Self::Constant(id) => UsualSource::Constant(*id),

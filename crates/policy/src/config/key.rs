@@ -1,7 +1,7 @@
 //! `limit_id_key`: who is counted.
 
 use super::params::{self, Param, Params, invalid};
-use super::{Error, Field, Host, Memory, Place, Variable, variable_name};
+use super::{Error, Field, Host, Place, TableSpec, Variable, variable_name};
 use limit_id_identity::body::Fields;
 use limit_id_identity::{
     Prefixes,
@@ -48,7 +48,7 @@ pub struct Key {
     pub if_missing: Option<String>,
     pub max_body: usize,
     /// With `confirm=`, where the credentials are that the application has accepted.
-    pub confirmed: Option<Memory>,
+    pub confirmed: Option<TableSpec>,
     /// The name in `store=`.
     pub store: Option<String>,
     /// Whether this process has logged that it cannot count a scheme.
@@ -248,7 +248,7 @@ impl Key {
         host: &impl Host,
         confirm: Param<'_>,
         state: Option<Param<'_>>,
-    ) -> Result<Memory, Error> {
+    ) -> Result<TableSpec, Error> {
         if self.sent.auth_name {
             return Err(confirm.invalid(
                 "anyone can claim a name that was once accepted, so it does not go with auth_name",
@@ -263,7 +263,7 @@ impl Key {
             confirm.shared_size(host)?,
             state.map(|state| state.value.to_owned()),
         );
-        Ok(Memory {
+        Ok(TableSpec {
             size,
             kind: Kind::Quota,
             unit: Unit::Requests,

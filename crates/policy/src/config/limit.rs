@@ -4,8 +4,8 @@ use super::allowance::read_concurrent;
 use super::params::{Param, Params, Value};
 use super::zone::leaks_destination;
 use super::{
-    Allowance, Block, Counted, Directives, Error, Host, Key, Keys, Place, Queueing, Template,
-    Variable, Zone,
+    Allowance, Block, Directives, Error, Host, Key, Keys, Place, Queueing, Template, Variable,
+    Zone, ZoneKey,
 };
 use crate::answer::Scope;
 use limit_id_limiter::rule::{
@@ -479,7 +479,7 @@ impl Limit {
             .distinct
             .iter()
             .chain([&self.zone.counted])
-            .flat_map(Counted::variables)
+            .flat_map(ZoneKey::variables)
             .collect();
         [
             &counted,

@@ -1,7 +1,7 @@
 //! `queue=`, and the parameters that go with it.
 
 use super::params::{Param, Value};
-use super::{Allowance, Counted, Error, Host, Keys, Linked, Variable, Zone};
+use super::{Allowance, Error, Host, Keys, Linked, Variable, Zone, ZoneKey};
 use limit_id_limiter::clock::DAY;
 use limit_id_limiter::lock::Word;
 use limit_id_limiter::queue::Queue;
@@ -14,7 +14,7 @@ const MOST_WAITERS: u64 = 1_000_000;
 pub struct Queueing {
     /// Milliseconds.
     pub time: u64,
-    pub fair: Option<Counted>,
+    pub fair: Option<ZoneKey>,
     pub weight: Value<u64>,
     pub max_queue: u64,
     /// Whether its limit is the zone's own fixed one.
@@ -49,12 +49,14 @@ impl Queueing {
         if let Some(weight) = weight.filter(|_| fair.is_none()) {
             return Err(weight.invalid("it needs fair=$key"));
         }
-        let identity =
-            |fair: Param<'_>| match fair.value.contains('$') {
-                true => Counted::link(host, fair.value, keys, &zone.hasher),
-                false => Err(fair
-                    .invalid("expected a variable that tells callers apart, such as fair=$user")),
-            };
+        let identity = |fair: Param<'_>| {
+            if fair.value.contains('$') {
+                ZoneKey::link(host, fair.value, keys, &zone.hasher)
+            } else {
+                Err(fair
+                    .invalid("expected a variable that tells callers apart, such as fair=$user"))
+            }
+        };
         let count = |param: Param<'_>| {
             let count =
                 whole_number(param.value).filter(|count| (1..=MOST_WAITERS).contains(count));
@@ -78,7 +80,7 @@ impl Queueing {
     pub(super) fn variables(&self) -> Vec<Variable> {
         self.fair
             .iter()
-            .flat_map(Counted::variables)
+            .flat_map(ZoneKey::variables)
             .chain(self.weight.variables().iter().copied())
             .collect()
     }

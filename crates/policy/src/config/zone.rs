@@ -2,7 +2,7 @@
 
 use super::allowance::{LIMITS, read_allowance};
 use super::params::{Param, Params, Value, invalid};
-use super::{Allowance, Counted, Directives, Error, Host, Keying, Keys, Place, UsualSource, abuse};
+use super::{Allowance, Directives, Error, Host, Keying, Keys, Place, UsualSource, ZoneKey, abuse};
 use crate::answer::Scope;
 use limit_id_identity::Hasher;
 use limit_id_limiter::abuse::Ban;
@@ -15,7 +15,7 @@ use std::rc::Rc;
 const RESERVATIONS_SIZE: usize = 1 << 20;
 
 /// A table in shared memory.
-pub struct Memory {
+pub struct TableSpec {
     pub size: usize,
     pub kind: Kind,
     pub unit: Unit,
@@ -27,7 +27,7 @@ pub struct Memory {
     pub state: Option<String>,
 }
 
-impl Memory {
+impl TableSpec {
     pub fn table<'m>(&self, words: &'m [Word]) -> Option<Table<'m>> {
         let table = Table::new(words, self.kind, self.on_full)?;
         Some(
@@ -42,7 +42,7 @@ impl Memory {
 pub struct Zone {
     pub index: usize,
     pub name: String,
-    pub counted: Counted,
+    pub counted: ZoneKey,
     pub usual_source: UsualSource,
     pub allowance: Allowance,
     /// Such as `5r/s` or `$plan_rate`.
@@ -52,11 +52,11 @@ pub struct Zone {
     pub is_late: bool,
     pub hasher: Rc<Hasher>,
     /// A stored zone has one too, for when its store is down.
-    pub memory: Memory,
+    pub memory: TableSpec,
     /// The name in `store=`.
     pub store: Option<String>,
     pub leases: bool,
-    pub distinct: Option<Counted>,
+    pub distinct: Option<ZoneKey>,
     pub ban: Option<Ban>,
     pub report_size: Option<usize>,
     pub place: Place,
@@ -96,7 +96,7 @@ impl Zone {
             allowance: Allowance::Concurrency(Value::Fixed(0)),
             written_limit: String::new(),
             hasher: Rc::clone(&self.hasher),
-            memory: Memory {
+            memory: TableSpec {
                 size,
                 kind,
                 unit,
@@ -127,7 +127,7 @@ pub(super) struct ZoneDirective {
     written_limit: String,
     scope: Option<Scope>,
     after_auth: bool,
-    memory: Memory,
+    memory: TableSpec,
     store: Option<String>,
     leases: bool,
     abuse: abuse::AbuseParams,
@@ -248,7 +248,7 @@ impl ZoneDirective {
             place: host.place(),
             key: key.to_owned(),
             name: name.to_owned(),
-            memory: Memory {
+            memory: TableSpec {
                 size,
                 kind: allowance.kind(),
                 unit,
@@ -287,7 +287,7 @@ impl ZoneDirective {
             leases,
             abuse,
         } = self;
-        let counted = Counted::link(host, &key, keys, &keying.hasher)?;
+        let counted = ZoneKey::link(host, &key, keys, &keying.hasher)?;
         let scope = scope.unwrap_or_else(|| counted.usual_scope());
         if let Some(word) = allowance
             .variable_word()
@@ -304,10 +304,10 @@ impl ZoneDirective {
         }
         let distinct = abuse
             .distinct
-            .map(|text| Counted::link(host, &text, keys, &keying.hasher))
+            .map(|text| ZoneKey::link(host, &text, keys, &keying.hasher))
             .transpose()?;
         let is_late = after_auth
-            || distinct.iter().chain([&counted]).any(Counted::reads_body)
+            || distinct.iter().chain([&counted]).any(ZoneKey::reads_body)
             || memory.unit.is_metered();
         Ok(Zone {
             index,

@@ -12,7 +12,7 @@ use limit_id_llm::{Ask, Format, Price, Route, Usage};
 const NO_LIMIT: Rule<'static> = Rule::Concurrency(MAX_COUNT);
 
 #[derive(Clone, Copy)]
-pub struct Call<'r> {
+pub struct ModelCall<'r> {
     /// With the path's model, if that names one.
     pub ask: Ask<'r>,
     pub price: Option<&'r Price>,
@@ -22,7 +22,7 @@ pub struct Call<'r> {
 
 pub(super) struct Known<'r>(Format, Result<Ask<'r>, Failure<'r>>);
 
-impl<'r> Call<'r> {
+impl<'r> ModelCall<'r> {
     /// Notes that a location with these settings has taken the call over, and so perhaps another
     /// provider.
     pub fn reprice(&self, request: impl View<'r>, settings: &'r Llm) -> Option<&'r Self> {
@@ -115,7 +115,7 @@ fn reservation<'r>(limit: &Limit, rule: &'r Rule<'r>, wanted: u64, least: u64) -
 pub(super) fn read<'r>(
     request: impl View<'r>,
     settings: &'r Llm,
-) -> Result<Option<Call<'r>>, Failure<'r>> {
+) -> Result<Option<ModelCall<'r>>, Failure<'r>> {
     let (format, model) = match Route::of(request.method(), request.path(), request.headers()) {
         Route::Metered(format, model) => (format, model),
         Route::Free => return Ok(None),
@@ -140,7 +140,7 @@ pub(super) fn read<'r>(
         model: model.unwrap_or(ask.model),
         ..ask
     };
-    Ok(Some(Call {
+    Ok(Some(ModelCall {
         ask,
         price: settings.price(ask.model, format),
         settings,

@@ -5,7 +5,7 @@
 
 use super::key::network;
 use crate::answer::{Scope, Text};
-use crate::config::{Counted, Key, Source, Zone};
+use crate::config::{Key, Source, Zone, ZoneKey};
 use crate::{OutOfMemory, View};
 use limit_id_identity::{Class, Hasher, Network, hash_label, spelling::Spelling};
 use limit_id_limiter::keyval::MAX_LABEL;
@@ -39,7 +39,7 @@ impl<'r> Label<'r> {
     /// A destination is somebody's mailbox or number, which logs and lists do not show.
     fn of_zone(request: impl View<'r>, zone: &Zone, id: u64) -> Self {
         match &zone.counted {
-            Counted::Key(key) if zone.scope != Scope::Destination => {
+            ZoneKey::Key(key) if zone.scope != Scope::Destination => {
                 Self::of_key(request, key, &zone.hasher, id)
             }
             _ => Self::Hash(id),

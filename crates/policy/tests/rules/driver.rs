@@ -9,7 +9,7 @@ use limit_id_limiter::queue::{Locked, Queue};
 use limit_id_limiter::table::Table;
 use limit_id_policy::admission::{Action, Admission, Driver, Event, Notice, OnError, Phase, Watch};
 use limit_id_policy::claim::Claim;
-use limit_id_policy::config::{AbuseTable, Counted, QueueTerms, Zone};
+use limit_id_policy::config::{AbuseTable, QueueTerms, Zone, ZoneKey};
 use limit_id_policy::report::Spending;
 use limit_id_policy::{OutOfMemory, View};
 
@@ -120,7 +120,7 @@ impl Node {
         let of_zone = |zone: &Zone| {
             let table = self.counts(zone);
             let entries = match zone.counted {
-                Counted::Constant(id) => Vec::from_iter(table.get(id, clock)),
+                ZoneKey::Constant(id) => Vec::from_iter(table.get(id, clock)),
                 _ => table.entries(clock).map(|(_, entry)| entry).collect(),
             };
             let spent = entries

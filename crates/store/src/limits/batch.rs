@@ -2,8 +2,8 @@
 //! as much as deciding one.
 
 use super::decision::Deciding;
-use super::{Limits, script};
-use crate::{Failure, Value, from_redis_value};
+use super::{StoredLimits, script};
+use crate::{CallError, Value, from_redis_value};
 use std::rc::Rc;
 
 /// A batch goes out once it has so many, so that the store works on it while the next one fills.
@@ -22,7 +22,7 @@ pub(super) struct Batch {
     parts: Vec<Part>,
 }
 
-impl Limits {
+impl StoredLimits {
     /// [`Limits::answered`] follows, at once if the store is down.
     pub(super) fn submit(self: &Rc<Self>, store: usize, part: Part, refused_in_dry_run: bool) {
         let mut batch = self.batches.borrow_mut().remove(&store).unwrap_or_default();
@@ -73,7 +73,7 @@ impl Limits {
         let batch = Rc::new(batch);
         let limits = Rc::clone(self);
         let sent = Rc::clone(&batch);
-        let on_reply = move |reply: Result<Value, Failure>| {
+        let on_reply = move |reply: Result<Value, CallError>| {
             let numbers = reply.and_then(|reply| Ok(from_redis_value::<Vec<u64>>(reply)?));
             if let Ok([time, ..]) = numbers.as_deref() {
                 let mut leads = limits.clock_leads.borrow_mut();
@@ -87,10 +87,10 @@ impl Limits {
         }
     }
 
-    fn share_out(self: &Rc<Self>, batch: &Batch, reply: Result<Vec<u64>, Failure>) {
+    fn share_out(self: &Rc<Self>, batch: &Batch, reply: Result<Vec<u64>, CallError>) {
         let answers = reply
             .as_ref()
-            .map_err(Failure::clone)
+            .map_err(CallError::clone)
             .and_then(|numbers| batch.requests.read(numbers));
         let mut first = 0;
         for part in &batch.parts {

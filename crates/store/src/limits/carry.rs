@@ -1,7 +1,7 @@
 //! Counts that this node made alone, on their way into the store.
 
-use super::claim::Key;
-use super::{Limits, script};
+use super::claim::StoredKey;
+use super::{StoredLimits, script};
 use crate::Value;
 use limit_id_limiter::table::Taken;
 use std::collections::HashMap;
@@ -12,7 +12,7 @@ const MAX_CARRIES: usize = 2000;
 
 #[derive(Clone, Copy)]
 pub(super) struct Carry {
-    key: Key,
+    key: StoredKey,
     taken: Taken,
     has_plans: bool,
     is_under_way: bool,
@@ -21,7 +21,7 @@ pub(super) struct Carry {
 /// By token, until the store has answered.
 pub(super) type Carries = HashMap<u64, Carry>;
 
-impl Limits {
+impl StoredLimits {
     /// How many more counters of this zone [`Limits::carry`] should be given now.
     pub fn room_to_carry(&self, zone: usize) -> usize {
         let is_down = self.link.is_down(self.zones[zone].store);
@@ -37,7 +37,7 @@ impl Limits {
         self.send_carry(
             self.token(),
             Carry {
-                key: Key { zone, id: taken.id },
+                key: StoredKey { zone, id: taken.id },
                 taken,
                 has_plans,
                 is_under_way: true,

@@ -1,6 +1,6 @@
 //! A claim as plain numbers, which can outlive its request.
 
-use super::Zone;
+use super::ZoneSpec;
 use limit_id_limiter::abuse::{Ban, Value};
 use limit_id_limiter::claim::{Claim, Outcome, Reading, StoreAnswer};
 use limit_id_limiter::clock::Clock;
@@ -8,15 +8,15 @@ use limit_id_limiter::rule::{Kind, Rule, Window};
 
 /// One identity in one zone. The zone is an index among those that [`super::Limits`] was given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Key {
+pub(super) struct StoredKey {
     pub zone: usize,
     pub id: u64,
 }
 
-impl Key {
+impl StoredKey {
     /// With the kind of limit in it, so that a reload may change that.
-    pub fn name(self, zones: &[Zone]) -> String {
-        let Zone {
+    pub fn name(self, zones: &[ZoneSpec]) -> String {
+        let ZoneSpec {
             name, kind, unit, ..
         } = &zones[self.zone];
         crate::key(self.id, name, kind.name_in(*unit))
@@ -44,14 +44,14 @@ pub(super) enum Shape {
 
 /// A rule, as far as a store needs to know it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Terms {
+pub(super) struct StoredRule {
     pub shape: Shape,
     pub capacity: u64,
     /// Tells a key's counters apart in a zone with plans. 0 in any other.
     pub period: u64,
 }
 
-impl Terms {
+impl StoredRule {
     fn of(rule: &Rule<'_>, has_plans: bool) -> Self {
         let shape = match rule {
             Rule::Rate(bucket) => Shape::Rate {
@@ -125,8 +125,8 @@ pub struct StoredClaim {
     /// It goes to the store even if that has just refused the key.
     pub must_ask: bool,
     pub abuse: Option<Box<StoredAbuseCheck>>,
-    pub(super) key: Key,
-    pub(super) terms: Terms,
+    pub(super) key: StoredKey,
+    pub(super) terms: StoredRule,
     /// Of a calendar quota: the bounds of this window and the next, by this node's clock.
     pub(super) bounds: [u64; 3],
     pub(super) cost: u64,
@@ -219,8 +219,8 @@ impl StoredClaim {
                     ..StoredAbuseCheck::default()
                 })
             }),
-            key: Key { zone, id: claim.id },
-            terms: Terms::of(claim.rule, claim.table.has_plans()),
+            key: StoredKey { zone, id: claim.id },
+            terms: StoredRule::of(claim.rule, claim.table.has_plans()),
             bounds,
             cost: claim.cost,
             needs: claim.needs,

@@ -1,11 +1,11 @@
 //! Deciding a request's stored claims: from memory, from leases, and with one call per server or
 //! slot.
 
-use super::Limits;
+use super::StoredLimits;
 use super::batch::Part;
-use super::claim::{Key, StoredClaim};
+use super::claim::{StoredClaim, StoredKey};
 use super::script::Answer;
-use crate::Failure;
+use crate::CallError;
 use limit_id_limiter::claim::Outcome;
 use limit_id_limiter::decide::Verdict;
 use std::cell::{Cell, RefCell};
@@ -39,7 +39,7 @@ impl Deciding {
         verdict
     }
 
-    pub fn fail(&self, key: Key) {
+    pub fn fail(&self, key: StoredKey) {
         for claim in self.claims.borrow_mut().iter_mut() {
             claim.failed |= claim.key == key;
         }
@@ -48,7 +48,7 @@ impl Deciding {
 
 /// Claims that are being decided. If it is dropped with them, the provisional ones are given back.
 pub struct Decision {
-    limits: Rc<Limits>,
+    limits: Rc<StoredLimits>,
     deciding: Rc<Deciding>,
 }
 
@@ -77,7 +77,7 @@ impl Drop for Decision {
     }
 }
 
-impl Limits {
+impl StoredLimits {
     /// Decides the claims all or nothing, but for those that fail. `others` is the verdict on the
     /// request's other claims. Each key may be claimed once.
     pub fn decide(self: &Rc<Self>, mut claims: Vec<StoredClaim>, others: Verdict) -> Decision {
@@ -174,12 +174,16 @@ impl Limits {
     }
 
     /// Among shards, a script reaches only one identity's keys.
-    fn share_a_call(&self, a: Key, b: Key) -> bool {
+    fn share_a_call(&self, a: StoredKey, b: StoredKey) -> bool {
         let store = self.zones[a.zone].store;
         store == self.zones[b.zone].store && (a.id == b.id || !self.link.is_sharded(store))
     }
 
-    pub(super) fn answered(self: &Rc<Self>, part: &Part, answers: Result<&[Answer<'_>], &Failure>) {
+    pub(super) fn answered(
+        self: &Rc<Self>,
+        part: &Part,
+        answers: Result<&[Answer<'_>], &CallError>,
+    ) {
         let Part {
             deciding,
             indices,
@@ -202,7 +206,7 @@ impl Limits {
             }
             match claim.outcome {
                 Outcome::Charged if claim.takes_slot() => self.keep_slot(claim),
-                _ if answers.is_err_and(Failure::may_have_run) && claim.takes_slot() => {
+                _ if answers.is_err_and(CallError::may_have_run) && claim.takes_slot() => {
                     self.release_slot(claim)
                 }
                 _ => {}

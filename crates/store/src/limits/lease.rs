@@ -1,10 +1,10 @@
 //! Allowance that this worker has taken ahead for a busy key.
 
-use super::claim::{Key, StoredClaim, Terms};
+use super::claim::{StoredClaim, StoredKey, StoredRule};
 use super::decision::Deciding;
 use super::script::{self, Renewal};
-use super::{Limits, TICK};
-use crate::Failure;
+use super::{StoredLimits, TICK};
+use crate::CallError;
 use limit_id_limiter::claim::{Outcome, Reading};
 use limit_id_limiter::clock::SECOND;
 use std::collections::HashMap;
@@ -19,7 +19,7 @@ const RETURN_AFTER: u64 = SECOND - 2 * TICK;
 const MAX_PAUSE: u64 = 100;
 
 /// Each plan and `burst` has a lease of its own.
-pub(super) type LeaseKey = (Key, Terms);
+pub(super) type LeaseKey = (StoredKey, StoredRule);
 pub(super) type Leases = HashMap<LeaseKey, Lease>;
 
 pub(super) struct Lease {
@@ -156,7 +156,7 @@ impl Lease {
     }
 }
 
-impl Limits {
+impl StoredLimits {
     /// Counts the claim toward its key's demand.
     pub(super) fn note_demand(&self, claim: &StoredClaim) {
         let mut leases = self.leases.borrow_mut();
@@ -244,7 +244,7 @@ impl Limits {
     fn renewed(
         self: &Rc<Self>,
         key: LeaseKey,
-        reply: Result<(Reading, u64), Failure>,
+        reply: Result<(Reading, u64), CallError>,
         asked: Renewal,
         at: u64,
     ) {

@@ -1,7 +1,7 @@
 //! Remembers the readings of refused requests for a moment, so that a flood does not reach the
 //! store.
 
-use super::claim::{Key, Shape, StoredClaim, Terms};
+use super::claim::{Shape, StoredClaim, StoredKey, StoredRule};
 use limit_id_limiter::claim::{Outcome, Reading};
 use limit_id_limiter::clock::SECOND;
 use std::collections::HashMap;
@@ -12,15 +12,15 @@ const FLOOD: u32 = 3;
 /// A slot may come free at any moment.
 const MAX_TRUST_IN_SLOTS: u64 = 50;
 
-struct Refusal {
-    terms: Terms,
+struct KnownRefusal {
+    terms: StoredRule,
     reading: Reading,
     banned_until: u64,
     read_at: u64,
     refusals: u32,
 }
 
-impl Refusal {
+impl KnownRefusal {
     /// For how many milliseconds the reading stands in for the store. Doubles with each refusal.
     fn trust(&self) -> u64 {
         let longest = if self.terms.shape == Shape::Concurrency {
@@ -37,7 +37,7 @@ impl Refusal {
 }
 
 #[derive(Default)]
-pub(super) struct Refusals(HashMap<Key, Refusal>);
+pub(super) struct Refusals(HashMap<StoredKey, KnownRefusal>);
 
 impl Refusals {
     /// What the store would read for the claim, as far as that is known, and when its ban ends.
@@ -71,7 +71,7 @@ impl Refusals {
         let refusals = refusals.saturating_add(request_was_refused.into());
         self.0.insert(
             claim.key,
-            Refusal {
+            KnownRefusal {
                 terms: claim.terms,
                 reading: claim.reading_after(),
                 banned_until: claim.banned_until(),
@@ -81,7 +81,7 @@ impl Refusals {
         );
     }
 
-    pub fn forget(&mut self, key: Key) {
+    pub fn forget(&mut self, key: StoredKey) {
         self.0.remove(&key);
     }
 

@@ -1,8 +1,8 @@
 //! The calls that the Lua files answer, and their replies.
 
-use super::Zone;
-use super::claim::{Key, Shape, StoredAbuseCheck, StoredClaim};
-use crate::{Call, Failure, Script, Value, from_redis_value};
+use super::ZoneSpec;
+use super::claim::{Shape, StoredAbuseCheck, StoredClaim, StoredKey};
+use crate::{Call, CallError, Script, Value, from_redis_value};
 use limit_id_limiter::abuse::Ban;
 use limit_id_limiter::claim::{Outcome, Reading};
 use limit_id_limiter::rule::{Kind, Pace};
@@ -15,7 +15,7 @@ static SCRIPT: Script = Script::new(concat!(
     include_str!("lua/operations.lua")
 ));
 
-fn call(operation: &str, key: Key, zones: &[Zone]) -> Call {
+fn call(operation: &str, key: StoredKey, zones: &[ZoneSpec]) -> Call {
     Call::new(&SCRIPT, &[key.name(zones)]).arg(operation)
 }
 
@@ -78,7 +78,7 @@ impl Requests {
         &mut self,
         claims: impl ExactSizeIterator<Item = &'a StoredClaim>,
         refused_in_dry_run: bool,
-        zones: &[Zone],
+        zones: &[ZoneSpec],
     ) {
         self.packed.extend((claims.len() as f64).to_le_bytes());
         self.packed.push(refused_in_dry_run.into());
@@ -114,16 +114,16 @@ impl Requests {
     }
 
     /// The reply's numbers start with the store's time.
-    pub fn read<'n>(&self, numbers: &'n [u64]) -> Result<Vec<Answer<'n>>, Failure> {
+    pub fn read<'n>(&self, numbers: &'n [u64]) -> Result<Vec<Answer<'n>>, CallError> {
         let length = 3 * self.claims() + self.extra_numbers.iter().sum::<usize>();
         let Some((&now, answers)) = numbers
             .split_first()
             .filter(|(_, answers)| answers.len() == length)
         else {
             return Err(if numbers.len() == 1 {
-                Failure::TimedOut
+                CallError::TimedOut
             } else {
-                Failure::unexpected_reply()
+                CallError::unexpected_reply()
             });
         };
         let (answers, mut abuse) = answers.split_at(3 * self.claims());
@@ -157,12 +157,12 @@ impl Requests {
 pub(super) type Answer<'n> = (Reading, Outcome, &'n [u64]);
 
 /// A script must name each key that it touches.
-fn abuse_keys(key: Key, zones: &[Zone]) -> [String; 2] {
+fn abuse_keys(key: StoredKey, zones: &[ZoneSpec]) -> [String; 2] {
     [":ban", ":values"].map(|ending| key.name(zones) + ending)
 }
 
 /// Charges the claim's cost, whether or not it fits.
-pub(super) fn overdraw(claim: &StoredClaim, cost: u64, zones: &[Zone]) -> Call {
+pub(super) fn overdraw(claim: &StoredClaim, cost: u64, zones: &[ZoneSpec]) -> Call {
     let mut requests = Requests::default();
     let abuse = claim.abuse.clone().map(|abuse| {
         Box::new(StoredAbuseCheck {
@@ -184,7 +184,7 @@ pub(super) fn overdraw(claim: &StoredClaim, cost: u64, zones: &[Zone]) -> Call {
     requests.call(u64::MAX)
 }
 
-pub(super) fn give_back(claim: &StoredClaim, cost: u64, zones: &[Zone]) -> Call {
+pub(super) fn give_back(claim: &StoredClaim, cost: u64, zones: &[ZoneSpec]) -> Call {
     let Reading {
         spent,
         window_end,
@@ -206,7 +206,13 @@ pub(super) fn give_back(claim: &StoredClaim, cost: u64, zones: &[Zone]) -> Call 
         .arg(new)
 }
 
-pub(super) fn carry(key: Key, taken: Taken, has_plans: bool, token: u64, zones: &[Zone]) -> Call {
+pub(super) fn carry(
+    key: StoredKey,
+    taken: Taken,
+    has_plans: bool,
+    token: u64,
+    zones: &[ZoneSpec],
+) -> Call {
     let counter = match taken.entry {
         Entry::Rate { pace, debt } => [debt, 0, pace.ticks_per_ms(), pace.ticks_per_request()],
         Entry::Quota { count, end } => [count, end, 0, 1],
@@ -242,7 +248,12 @@ pub(super) struct Renewal {
     pub wanted: u64,
 }
 
-pub(super) fn lease(holder: u64, renewal: Renewal, claim: &StoredClaim, zones: &[Zone]) -> Call {
+pub(super) fn lease(
+    holder: u64,
+    renewal: Renewal,
+    claim: &StoredClaim,
+    zones: &[ZoneSpec],
+) -> Call {
     let Renewal {
         used,
         kept,
@@ -256,7 +267,7 @@ pub(super) fn lease(holder: u64, renewal: Renewal, claim: &StoredClaim, zones: &
 }
 
 /// A reading that leaves this lease out, and the lease's new size.
-pub(super) fn read_lease(reply: Value) -> Result<(Reading, u64), Failure> {
+pub(super) fn read_lease(reply: Value) -> Result<(Reading, u64), CallError> {
     let [now, spent, window_end, granted] = from_redis_value(reply)?;
     Ok((
         Reading {
@@ -268,22 +279,22 @@ pub(super) fn read_lease(reply: Value) -> Result<(Reading, u64), Failure> {
     ))
 }
 
-pub(super) fn hold(key: Key, slots: &[String], zones: &[Zone]) -> Call {
+pub(super) fn hold(key: StoredKey, slots: &[String], zones: &[ZoneSpec]) -> Call {
     call("hold", key, zones).arg(slots)
 }
 
-pub(super) fn release(key: Key, slot: &str, zones: &[Zone]) -> Call {
+pub(super) fn release(key: StoredKey, slot: &str, zones: &[ZoneSpec]) -> Call {
     call("release", key, zones).arg(slot)
 }
 
-pub(super) fn forgive(key: Key, deadline: u64, zones: &[Zone]) -> Call {
+pub(super) fn forgive(key: StoredKey, deadline: u64, zones: &[ZoneSpec]) -> Call {
     let [ban, values] = abuse_keys(key, zones);
     Call::new(&SCRIPT, &[key.name(zones), ban, values])
         .arg("forgive")
         .arg(deadline)
 }
 
-pub(super) fn look_up(key: Key, zones: &[Zone]) -> Call {
+pub(super) fn look_up(key: StoredKey, zones: &[ZoneSpec]) -> Call {
     call("look_up", key, zones).arg(if zones[key.zone].slides {
         "sliding"
     } else {
@@ -291,7 +302,7 @@ pub(super) fn look_up(key: Key, zones: &[Zone]) -> Call {
     })
 }
 
-pub(super) fn read_entry(reply: Value, kind: Kind) -> Result<Option<Entry>, Failure> {
+pub(super) fn read_entry(reply: Value, kind: Kind) -> Result<Option<Entry>, CallError> {
     let [spent, end, drain, unit]: [u64; 4] = from_redis_value(reply)?;
     Ok(match kind {
         _ if spent == 0 => None,

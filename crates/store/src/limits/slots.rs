@@ -1,8 +1,8 @@
 //! The concurrency slots that this worker holds. In the store they lapse unless they are held
 //! again.
 
-use super::claim::{Key, StoredClaim};
-use super::{Limits, script};
+use super::claim::{StoredClaim, StoredKey};
+use super::{StoredLimits, script};
 use limit_id_limiter::clock::SECOND;
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -16,7 +16,7 @@ const MAX_CALLS_PER_TICK: usize = 4000;
 
 #[derive(Clone, Copy)]
 struct HeldSlot {
-    key: Key,
+    key: StoredKey,
     cost: u64,
     /// When it was last held, or when its request ended.
     since: u64,
@@ -30,7 +30,7 @@ pub(super) struct Slots {
     unreleased: HashMap<u64, HeldSlot>,
 }
 
-impl Limits {
+impl StoredLimits {
     pub(super) fn keep_slot(&self, claim: &StoredClaim) {
         self.slots.borrow_mut().held.insert(
             claim.receipt,
@@ -88,7 +88,7 @@ impl Limits {
             .extract_if(|_, slot| !self.is_down(slot.key));
         let releases: Vec<(u64, HeldSlot)> = reachable.take(MAX_CALLS_PER_TICK).collect();
 
-        let mut heartbeats: HashMap<Key, Vec<String>> = HashMap::new();
+        let mut heartbeats: HashMap<StoredKey, Vec<String>> = HashMap::new();
         let is_due = |slot: &HeldSlot| {
             now.saturating_sub(slot.since) >= HEARTBEAT && !self.is_down(slot.key)
         };

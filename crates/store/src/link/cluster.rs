@@ -7,7 +7,7 @@ use super::dialer::{CONNECT_TIMEOUT, Dialer};
 use super::server::{MIN_PROBE_INTERVAL, PROBE_INTERVAL, RECONNECT_INTERVAL, Server};
 use crate::call::probe_key;
 use crate::url::Host;
-use crate::{Call, Endpoint, Failure, Value, from_redis_value};
+use crate::{Call, CallError, Endpoint, Value, from_redis_value};
 use futures_util::future::select_ok;
 use redis::cmd;
 use std::cell::RefCell;
@@ -61,11 +61,11 @@ impl Cluster {
         }
     }
 
-    pub async fn run(self: &Rc<Self>, call: &Call) -> Result<Value, Failure> {
+    pub async fn run(self: &Rc<Self>, call: &Call) -> Result<Value, CallError> {
         let _ = self.starting.acquire().await;
         let mut node = self
             .master_of(slot(call.first_key()))
-            .ok_or(Failure::Down)?;
+            .ok_or(CallError::Down)?;
         let mut is_asked = false;
         for _ in 0..MAX_REDIRECTS {
             let error = match self.server(&node).run(call, is_asked).await? {
@@ -79,7 +79,7 @@ impl Cluster {
                 .and_then(|(address, _)| address.rsplit_once(':'))
             {
                 Some((host, port)) => {
-                    let port = port.parse().map_err(|_| Failure::unexpected_reply())?;
+                    let port = port.parse().map_err(|_| CallError::unexpected_reply())?;
                     node = ((announced(host, &node.0), port), None);
                     is_asked = error.code() == Some("ASK");
                 }
@@ -87,7 +87,7 @@ impl Cluster {
                 None => return Err(error.into()),
             }
         }
-        Err(Failure::Error("the key's slot keeps moving".to_owned()))
+        Err(CallError::Error("the key's slot keeps moving".to_owned()))
     }
 
     fn master_of(&self, slot: u16) -> Option<Node> {
@@ -146,7 +146,7 @@ impl Cluster {
         if fault.is_none() && !is_covered {
             fault = Some("some slots have no master".to_owned());
         }
-        (self.report)(match fault.map(Failure::Error) {
+        (self.report)(match fault.map(CallError::Error) {
             None => Health::Up { is_sharded: true },
             Some(fault)
                 if healths
@@ -165,7 +165,7 @@ impl Cluster {
             let up =
                 |(host, shard): (&Host, &Shard)| Some((host.clone(), shard.server.connection()?));
             let up: Vec<_> = self.shards.borrow().iter().filter_map(up).collect();
-            let mut ranges = Err(Failure::Down);
+            let mut ranges = Err(CallError::Down);
             if let Some((host, connection)) = up.get(turn % up.len().max(1)) {
                 ranges = within(CONNECT_TIMEOUT, ask_for_ranges(connection, host)).await;
             }
@@ -194,7 +194,7 @@ impl Cluster {
         }
     }
 
-    async fn ask_any_node(&self) -> Result<Vec<SlotRange>, Failure> {
+    async fn ask_any_node(&self) -> Result<Vec<SlotRange>, CallError> {
         let mut nodes: Vec<Node> = self
             .endpoint
             .url
@@ -254,7 +254,10 @@ impl Cluster {
     }
 }
 
-async fn ask_for_ranges(connection: &Connection, asked: &Host) -> Result<Vec<SlotRange>, Failure> {
+async fn ask_for_ranges(
+    connection: &Connection,
+    asked: &Host,
+) -> Result<Vec<SlotRange>, CallError> {
     let node = |value: &Value| {
         let [host, port, rest @ ..] = value.as_sequence()? else {
             return None;
@@ -288,10 +291,10 @@ async fn ask_for_ranges(connection: &Connection, asked: &Host) -> Result<Vec<Slo
         .into_iter()
         .map(range)
         .collect::<Option<Vec<_>>>()
-        .ok_or_else(Failure::unexpected_reply)?;
+        .ok_or_else(CallError::unexpected_reply)?;
     ranges.sort_by_key(|range| *range.slots.start());
     if ranges.is_empty() {
-        Err(Failure::Error("no slot has a master".to_owned()))
+        Err(CallError::Error("no slot has a master".to_owned()))
     } else {
         Ok(ranges)
     }

@@ -1,7 +1,7 @@
 //! One connection: running a script on it, and finding out what is at its other end.
 
 use crate::call::probe_key;
-use crate::{Call, Failure, Value};
+use crate::{Call, CallError, Value};
 use futures_util::future::try_join_all;
 use redis::aio::MultiplexedConnection;
 use redis::{Cmd, ErrorKind, FromRedisValue, RedisError, RedisResult, ServerErrorKind, cmd, pipe};
@@ -46,10 +46,10 @@ impl Connection {
     }
 
     /// For what the URL calls one server, which may be a proxy or have Cluster turned on.
-    pub async fn is_sharded(&self) -> Result<bool, Failure> {
+    pub async fn is_sharded(&self) -> Result<bool, CallError> {
         let random = || getrandom::u64().unwrap_or_default();
         let explain = |error: RedisError| match error.redirect_node() {
-            Some(_) => Failure::Error(
+            Some(_) => CallError::Error(
                 "it is one node of a Cluster: write redis+cluster:// in its URL".to_owned(),
             ),
             None => error.into(),
@@ -69,7 +69,7 @@ impl Connection {
         {
             return Ok(true);
         }
-        Err(Failure::Error(
+        Err(CallError::Error(
             "it is a proxy that shards keys and ignores {hash tags}: turn those on in the proxy"
                 .to_owned(),
         ))
@@ -96,11 +96,11 @@ impl Connection {
     }
 }
 
-pub(super) async fn within<T, E: Into<Failure>>(
+pub(super) async fn within<T, E: Into<CallError>>(
     limit: Duration,
     work: impl Future<Output = Result<T, E>>,
-) -> Result<T, Failure> {
+) -> Result<T, CallError> {
     timeout(limit, work)
         .await
-        .map_or(Err(Failure::TimedOut), |result| result.map_err(E::into))
+        .map_or(Err(CallError::TimedOut), |result| result.map_err(E::into))
 }

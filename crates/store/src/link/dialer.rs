@@ -2,7 +2,7 @@
 
 use super::connection::{Connection, within};
 use crate::url::{Host, Topology};
-use crate::{Endpoint, Failure};
+use crate::{CallError, Endpoint};
 use futures_util::future::select_ok;
 use redis::aio::MultiplexedConnection;
 use redis::io::AsyncDNSResolver;
@@ -54,7 +54,7 @@ impl Dialer {
         self.node.is_some()
     }
 
-    pub async fn connect(&mut self) -> Result<Connection, Failure> {
+    pub async fn connect(&mut self) -> Result<Connection, CallError> {
         let (server, name) = match (self.node.clone(), &self.endpoint.url.topology) {
             (Some(node), _) => node,
             (None, Topology::Sentinel(name)) => (self.find_master(&name.clone()).await?, None),
@@ -63,7 +63,7 @@ impl Dialer {
         let settings = || self.credentials().set_db(self.endpoint.url.database.into());
         let failure = match self.open(&server, settings()).await {
             Ok(connection) => return Ok(Connection(connection)),
-            Err(error) => Failure::from(error),
+            Err(error) => CallError::from(error),
         };
         // Clusters and sentinels announce addresses, while certificates bear names.
         if let Ok(address) = server.0.parse()
@@ -105,7 +105,7 @@ impl Dialer {
     }
 
     /// Asks all sentinels at once, so that one that hangs costs no time.
-    async fn find_master(&mut self, name: &str) -> Result<Host, Failure> {
+    async fn find_master(&mut self, name: &str) -> Result<Host, CallError> {
         let hosts = self.endpoint.url.hosts.iter();
         let questions =
             hosts.map(|host| Box::pin(within(CONNECT_TIMEOUT, self.ask_sentinel(host, name))));
@@ -117,7 +117,7 @@ impl Dialer {
         &self,
         host: &Host,
         name: &str,
-    ) -> Result<(MultiplexedConnection, Host), Failure> {
+    ) -> Result<(MultiplexedConnection, Host), CallError> {
         let mut sentinel = self.open(host, anonymous()).await?;
         let mut master = ask_for_master(&mut sentinel, name).await;
         // A sentinel without a password refuses one, so it gets the master's only if it asks.
@@ -129,7 +129,7 @@ impl Dialer {
             master = ask_for_master(&mut sentinel, name).await;
         }
         let master = master?
-            .ok_or_else(|| Failure::Error(format!("the sentinels know no master \"{name}\"")))?;
+            .ok_or_else(|| CallError::Error(format!("the sentinels know no master \"{name}\"")))?;
         Ok((sentinel, master))
     }
 

@@ -4,7 +4,7 @@ use super::Health;
 use super::connection::{Connection, within};
 use super::dialer::{CONNECT_TIMEOUT, Dialer};
 use crate::call::probe_key;
-use crate::{Call, Failure, Value};
+use crate::{Call, CallError, Value};
 use redis::RedisResult;
 use std::cell::RefCell;
 use std::time::Duration;
@@ -39,18 +39,18 @@ impl Server {
     }
 
     /// The inner result is the server's own.
-    pub async fn run(&self, call: &Call, is_asked: bool) -> Result<RedisResult<Value>, Failure> {
+    pub async fn run(&self, call: &Call, is_asked: bool) -> Result<RedisResult<Value>, CallError> {
         let reply = within(self.timeout, async {
             let _ = self.starting.acquire().await;
-            Ok::<_, Failure>(
+            Ok::<_, CallError>(
                 self.connection()
-                    .ok_or(Failure::Down)?
+                    .ok_or(CallError::Down)?
                     .run(call, is_asked)
                     .await,
             )
         });
         let reply = reply.await;
-        if !matches!(reply, Ok(Ok(_)) | Err(Failure::Down)) {
+        if !matches!(reply, Ok(Ok(_)) | Err(CallError::Down)) {
             self.trouble.notify_one();
         }
         reply
@@ -79,7 +79,7 @@ impl Server {
         }
     }
 
-    async fn connect(&self, dialer: &mut Dialer) -> Result<(Connection, bool), Failure> {
+    async fn connect(&self, dialer: &mut Dialer) -> Result<(Connection, bool), CallError> {
         // Finding the server and connecting to it may each meet one that hangs.
         let connection = within(3 * CONNECT_TIMEOUT, dialer.connect()).await?;
         self.probe(&connection).await?;
@@ -88,11 +88,11 @@ impl Server {
         Ok((connection, is_sharded))
     }
 
-    async fn probe(&self, connection: &Connection) -> Result<(), Failure> {
+    async fn probe(&self, connection: &Connection) -> Result<(), CallError> {
         let key = self.probe_key.borrow().clone();
         match timeout(self.timeout, connection.probe(&key))
             .await
-            .map_err(|_| Failure::TimedOut)?
+            .map_err(|_| CallError::TimedOut)?
         {
             // A node whose slot has moved is in good health.
             Err(error) if error.redirect_node().is_none() => Err(error.into()),
@@ -101,7 +101,7 @@ impl Server {
     }
 
     /// Returns at the second failure in a row, of a call or a probe.
-    async fn watch(&self, dialer: &mut Dialer, connection: &Connection) -> Failure {
+    async fn watch(&self, dialer: &mut Dialer, connection: &Connection) -> CallError {
         loop {
             let call_failed = timeout(PROBE_INTERVAL, self.trouble.notified())
                 .await
@@ -114,7 +114,7 @@ impl Server {
                 return failure;
             }
             if !call_failed && dialer.has_master_moved().await {
-                return Failure::Error("the sentinels have chosen another master".to_owned());
+                return CallError::Error("the sentinels have chosen another master".to_owned());
             }
             sleep(MIN_PROBE_INTERVAL).await;
         }

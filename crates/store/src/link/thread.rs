@@ -6,7 +6,7 @@ use super::dialer::Dialer;
 use super::server::Server;
 use super::{Health, Inbox, Job, Message};
 use crate::url::Topology;
-use crate::{Call, Endpoint, Failure, Value};
+use crate::{Call, CallError, Endpoint, Value};
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -108,7 +108,7 @@ impl Store {
         Self::Server(server)
     }
 
-    async fn run(&self, call: &Call) -> Result<Value, Failure> {
+    async fn run(&self, call: &Call) -> Result<Value, CallError> {
         match self {
             Self::Server(server) => Ok(server.run(call, false).await??),
             Self::Cluster(cluster) => within(cluster.endpoint.timeout, cluster.run(call)).await,
