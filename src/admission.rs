@@ -2,7 +2,7 @@
 //! request while it waits. All the deciding is in `crates/policy/src/admission.rs`.
 
 use crate::idempotency::{self, Route};
-use crate::limits::{self, Awaited, Limits, StoreCall, Zone};
+use crate::limits::{self, Awaited, Limits, LookupCall, StoreCall, Zone};
 use crate::log;
 use crate::nginx::{self, Conf, Feature, Flow, OutOfMemory, Request, Stop};
 use limit_id_policy::admission::{Action, Admission, Event, Phase};
@@ -116,7 +116,10 @@ fn handle(request: Request<'_>, phase: Phase, may_replay: bool) -> Flow {
         None => Admission::enter(request, block, phase, may_replay),
         Some((Awaited::Store(call), admission)) => hear_store(request, admission, call)?,
         Some((Awaited::Record, _)) => Action::LookUpRecord,
-        Some((awaited @ (Awaited::BodyOrTime | Awaited::Turn { .. }), admission)) => {
+        Some((Awaited::Keys(call), admission)) if call.is_answered() => {
+            admission.resume(request, Event::KeysFetched)
+        }
+        Some((awaited, admission)) => {
             drop(awaited);
             admission.resume(request, Event::Woken)
         }
@@ -159,6 +162,14 @@ fn act<'r>(request: Request<'r>, mut action: Action<'r>) -> Flow {
             Action::AskStore => match StoreCall::send(request, admission) {
                 Some(call) => hear_store(request, admission, call)?,
                 None => admission.resume(request, Event::StoreAnswered(&[])),
+            },
+            Action::LookUpKeys(lookup) => match LookupCall::send(request, lookup, request.waker()?)
+            {
+                Some((call, wait)) => {
+                    limits::park(request, Awaited::Keys(call))?;
+                    return Err(wait);
+                }
+                None => admission.resume(request, Event::Woken),
             },
             Action::LookUpRecord => match idempotency::look_up(request) {
                 Ok(Route::ToUpstream) => admission.resume(request, Event::Woken),

@@ -3,8 +3,6 @@
 
 mod copies;
 
-pub use copies::is_loading;
-
 use crate::memory::{self, SharedTable};
 use crate::nginx::{self, Conf, Cycle, Feature, Layout, Level, NewMemory, ProcessEvent, Shared};
 use crate::state::{self, Contents};
@@ -20,6 +18,7 @@ use limit_id_policy::steer::Overrides;
 use limit_id_store::keyval::{Keeping, Reply, StoredKeyval, Swap, Swapped};
 use limit_id_store::{Call, CallError, Value};
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 /// A walk gives way after so many of the keyval's steps, which take well under a millisecond.
@@ -36,6 +35,8 @@ pub struct Main {
     /// Whether some location has the API with `write=on`.
     pub is_written: bool,
     zones: Vec<Rc<KeyvalZone>>,
+    /// Those of confirmed credentials, by their keys' indexes.
+    confirmed: BTreeMap<usize, Rc<KeyvalZone>>,
     copies: copies::Copies,
 }
 
@@ -65,6 +66,8 @@ pub struct KeyvalZone {
     /// Confirmed credentials are copied into this table instead of `local`.
     table: Option<SharedTable>,
     next_sweep: Cell<u32>,
+    /// Whether this worker has seen the copy level with the store.
+    is_loaded: Cell<bool>,
 }
 
 pub struct KeyvalLayout;
@@ -228,6 +231,7 @@ pub fn add_zone(
         stored,
         table: None,
         next_sweep: Cell::new(0),
+        is_loaded: Cell::new(false),
     });
     conf.main_conf_mut::<Keyvals>()
         .zones
@@ -267,11 +271,16 @@ pub fn add_confirmed(
         stored: Some((store, keyval)),
         table: Some(table),
         next_sweep: Cell::new(0),
+        is_loaded: Cell::new(false),
     });
-    conf.main_conf_mut::<Keyvals>()
-        .zones
-        .push(Rc::clone(&keyval_zone));
+    let main = conf.main_conf_mut::<Keyvals>();
+    main.zones.push(Rc::clone(&keyval_zone));
+    main.confirmed.insert(key.index, Rc::clone(&keyval_zone));
     Ok(keyval_zone)
+}
+
+pub fn confirmed<'c>(cycle: Cycle<'c>, key: &Key) -> Option<&'c Rc<KeyvalZone>> {
+    cycle.main_conf::<Keyvals>().confirmed.get(&key.index)
 }
 
 /// `None` if there are none.

@@ -18,7 +18,7 @@ mod zone;
 pub use answer::{problem, read_body, replace_with_problem, send_refusal};
 pub use calls::warn_of_unmetered_error_page;
 pub use parking::{Awaited, park, unpark};
-pub use stored::StoreCall;
+pub use stored::{LookupCall, StoreCall};
 pub use zone::Zone;
 
 use crate::identity::Identity;

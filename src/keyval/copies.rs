@@ -2,12 +2,15 @@
 //! no request asks the store for them.
 //!
 //! One of its workers polls the fleet's revision, and fetches what has changed since the copy's. A
-//! copy that is ahead of the store, as when that has restarted empty, is first added to it.
+//! copy that is ahead of the store, as when that has restarted empty, is first added to it. Until a
+//! new worker has seen a copy complete, each request has its own keys fetched ahead of the rest.
 
 use super::{KeyvalZone, Keyvals, Purpose, run, too_small};
 use crate::nginx::{self, Cycle, Level};
 use crate::task;
-use limit_id_limiter::keyval::{Keyval, KeyvalEntry, LockedKeyval};
+use limit_id_limiter::keyval::{
+    Confirmation, Credit, Keyval, KeyvalEntry, LockedKeyval, Override, Subject,
+};
 use limit_id_limiter::table;
 use limit_id_store::CallError;
 use limit_id_store::keyval::{Reply, StoredKeyval, Swap};
@@ -24,8 +27,6 @@ pub struct Copies(OnceCell<Vec<Rc<Polled>>>);
 struct Polled {
     zones: Vec<Rc<KeyvalZone>>,
     is_polling: Cell<bool>,
-    /// Requests wait for a worker's first poll, but no longer than this.
-    loading_until: Cell<u64>,
 }
 
 pub fn start(cycle: Cycle<'_>) {
@@ -33,7 +34,7 @@ pub fn start(cycle: Cycle<'_>) {
     let store_of = |zone: &Rc<KeyvalZone>| {
         zone.stored
             .as_ref()
-            .map(|(store, _)| (store.name.clone(), store.timeout, zone.purpose as u8))
+            .map(|(store, _)| (store.name.clone(), zone.purpose as u8))
     };
     let mut copied: Vec<_> = main
         .zones
@@ -45,12 +46,9 @@ pub fn start(cycle: Cycle<'_>) {
     let polled = copied
         .chunk_by(|a, b| store_of(a) == store_of(b))
         .map(|zones| {
-            let until =
-                nginx::clock().steady + store_of(&zones[0]).map_or(0, |(_, timeout, _)| timeout);
             Rc::new(Polled {
                 zones: zones.to_vec(),
                 is_polling: Cell::new(false),
-                loading_until: Cell::new(until),
             })
         });
     if !main.copies.0.get_or_init(|| polled.collect()).is_empty() {
@@ -69,11 +67,6 @@ fn all(cycle: Cycle<'_>) -> impl Iterator<Item = &Rc<Polled>> {
         .flatten()
 }
 
-/// Whether this worker is yet to learn a store's overrides.
-pub fn is_loading(cycle: Cycle<'_>) -> bool {
-    all(cycle).any(|polled| polled.loading_until.get() > nginx::clock().steady)
-}
-
 fn poll(cycle: Cycle<'_>) {
     for polled in all(cycle)
         .filter(|polled| !polled.is_polling.get())
@@ -82,14 +75,13 @@ fn poll(cycle: Cycle<'_>) {
         let take_turn = |keyval: &Keyval<'_>| {
             keyval.take_turn(nginx::clock().steady, POLL_MILLISECONDS * 4 / 5)
         };
-        if polled.zones[0].local.get(cycle).is_some_and(take_turn) || polled.loading_until.get() > 0
-        {
+        let is_loading = polled.zones.iter().any(|zone| !zone.is_loaded.get());
+        if polled.zones[0].local.get(cycle).is_some_and(take_turn) || is_loading {
             polled.is_polling.set(true);
             task::spawn(async move {
                 // The store's own line and metric tell of a failure.
                 let _ = catch_up(&polled.zones.iter().map(Rc::as_ref).collect::<Vec<_>>()).await;
                 polled.is_polling.set(false);
-                polled.loading_until.set(0);
             });
         }
     }
@@ -115,8 +107,9 @@ async fn catch_up(zones: &[&KeyvalZone]) -> Result<(), CallError> {
         if is_ahead && !is_empty {
             zone.add_to_store().await?;
         }
-        if seen != head || is_ahead && !is_empty {
-            zone.fetch(seen, is_ahead).await?;
+        let is_level = seen == head && (is_empty || !is_ahead);
+        if is_level || zone.fetch(seen, is_ahead).await? {
+            zone.is_loaded.set(true);
         }
     }
     Ok(())
@@ -180,9 +173,45 @@ impl KeyvalZone {
         });
     }
 
-    async fn fetch(&self, mut seen: [u64; 2], from_the_start: bool) -> Result<(), CallError> {
+    /// Whether the copy may lack what the store has, while that can be asked.
+    pub fn is_loading(&self) -> bool {
+        !self.is_loaded.get() && self.stored.as_ref().is_some_and(|it| !it.0.is_down())
+    }
+
+    /// Of one call to its store.
+    pub fn timeout(&self) -> u64 {
+        self.stored.as_ref().map_or(0, |(store, _)| store.timeout)
+    }
+
+    /// Copies what the store has on these keys, with one call.
+    pub async fn fetch_keys(&self, ids: &[u64]) -> Result<(), CallError> {
+        let (store, stored) = self.stored.as_ref().ok_or(CallError::Down)?;
+        let topics: &[_] = match self.purpose {
+            Purpose::Overrides => &[Override::TOPIC, Credit::TOPIC],
+            _ => &[Confirmation::TOPIC],
+        };
+        let Reply {
+            numbers: [epoch, number],
+            entries,
+            ..
+        } = stored.read_reply(run(store, stored.read_with_revision(ids, topics)).await?)?;
+        let apply = |keyval: &Keyval<'_>| {
+            let open = keyval.open(nginx::process());
+            let [own_epoch, own_number] = open.revision();
+            // A copy that has got further meanwhile has these entries, or later ones.
+            if own_epoch != epoch || own_number < number {
+                for entry in entries.iter().flatten() {
+                    self.copy(&open, entry);
+                }
+            }
+        };
+        self.local.with(apply).ok_or(CallError::Down)
+    }
+
+    /// Whether the copy has reached the store's revision.
+    async fn fetch(&self, mut seen: [u64; 2], from_the_start: bool) -> Result<bool, CallError> {
         let Some((store, stored)) = &self.stored else {
-            return Ok(());
+            return Ok(true);
         };
         let mut since = if from_the_start { [0; 2] } else { seen };
         loop {
@@ -193,7 +222,7 @@ impl KeyvalZone {
                 ..
             } = reply;
             if since[1] != 0 && since[0] != epoch {
-                return Ok(());
+                return Ok(false);
             }
             let apply = |keyval: &Keyval<'_>| {
                 let open = keyval.open(nginx::process());
@@ -212,7 +241,7 @@ impl KeyvalZone {
                 nginx::log(Level::Error, format_args!("{}", too_small(&self.zone)));
             }
             if reached[0] != epoch || reached[1] >= number && has_more == 0 {
-                return Ok(());
+                return Ok(reached[0] == epoch);
             }
             seen = reached;
             since = reached;

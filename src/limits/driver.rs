@@ -10,7 +10,7 @@ use limit_id_limiter::table::Table;
 use limit_id_policy::admission::{Admission, Driver, Notice, OnError, Watch};
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{self, AbuseTable, Key, QueueTerms};
-use limit_id_policy::identify::Failure;
+use limit_id_policy::identify::{Copied, Failure};
 use limit_id_policy::steer::Overrides;
 
 impl<'r> Driver<'r> for Request<'r> {
@@ -126,8 +126,8 @@ impl<'r> Driver<'r> for Request<'r> {
         keyval::overrides(self.cycle(), Zone::of(self, zone).overrides.as_ref())
     }
 
-    fn is_loading_overrides(self) -> bool {
-        keyval::is_loading(self.cycle())
+    fn is_loading(self, copied: Copied<'_>) -> bool {
+        stored::copy_of(self, copied).is_some_and(|copy| copy.is_loading())
     }
 
     fn on_error(self, zone: &config::Zone) -> OnError {

@@ -1,6 +1,6 @@
 //! What a request's handler waits for while the request is parked.
 
-use super::{Limits, StoreCall};
+use super::{Limits, LookupCall, StoreCall};
 use crate::nginx::{OutOfMemory, Request};
 use crate::queue::TurnWatch;
 use std::cell::Cell;
@@ -11,6 +11,7 @@ pub type Parking = Cell<Option<(Awaited, u32)>>;
 pub enum Awaited {
     BodyOrTime,
     Store(StoreCall),
+    Keys(LookupCall),
     Turn { _watch: TurnWatch },
     Record,
 }

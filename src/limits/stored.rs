@@ -1,13 +1,18 @@
 //! Sending a request's claims to their stores.
 
 use super::Zone;
+use crate::keyval::{self, KeyvalZone};
 use crate::nginx::{self, Request, Stop, Waker};
 use crate::store::{self, StoredZone};
+use crate::task;
 use limit_id_limiter::claim::StoreAnswer;
 use limit_id_limiter::clock::SECOND;
 use limit_id_policy::admission::Admission;
 use limit_id_policy::claim::{ChargedTo, Claim};
+use limit_id_policy::identify::{Copied, Lookup};
 use limit_id_store::{Decision, MAX_ROUND_TRIPS, StoredClaim};
+use std::cell::Cell;
+use std::rc::Rc;
 
 /// Dropping it before its answers are taken gives back the slots and reservations that it took.
 pub struct StoreCall {
@@ -70,5 +75,38 @@ pub fn amend(request: Request<'_>, claim: &Claim<'_>, cost: u64) {
         let mut stored = StoredClaim::new(zone.index, claim, nginx::clock());
         stored.receipt = receipt;
         limits.amend(&stored, cost);
+    }
+}
+
+pub fn copy_of<'r>(request: Request<'r>, copied: Copied<'_>) -> Option<&'r Rc<KeyvalZone>> {
+    match copied {
+        Copied::Overrides(zone) => Zone::of(request, zone).overrides.as_ref(),
+        Copied::Confirmed(key) => keyval::confirmed(request.cycle(), key),
+    }
+}
+
+/// Fetches a request's keys into the node's copy. It holds whether the store has answered, once
+/// that is known.
+pub struct LookupCall(Rc<Cell<Option<bool>>>);
+
+impl LookupCall {
+    /// With the wait for its reply. `None` if it has failed at once.
+    pub fn send(request: Request<'_>, lookup: &Lookup<'_>, waker: Waker) -> Option<(Self, Stop)> {
+        let copy = Rc::clone(copy_of(request, lookup.of)?);
+        let wait = Stop::wait(copy.timeout() + SECOND);
+        let call = Self(Rc::default());
+        let (ids, result) = (lookup.ids.to_vec(), Rc::downgrade(&call.0));
+        task::spawn(async move {
+            let is_answered = copy.fetch_keys(&ids).await.is_ok();
+            if let Some(result) = result.upgrade() {
+                result.set(Some(is_answered));
+                waker.wake();
+            }
+        });
+        call.0.get().is_none().then_some((call, wait))
+    }
+
+    pub fn is_answered(&self) -> bool {
+        self.0.get() == Some(true)
     }
 }

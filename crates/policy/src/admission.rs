@@ -42,7 +42,7 @@ pub use stage::{Stage, Watch};
 use crate::OutOfMemory;
 use crate::claim::{self, Claim};
 use crate::config::{Block, Limit, Surroundings, Zone};
-use crate::identify::{self, Failure, Identifier};
+use crate::identify::{self, Failure, Identifier, Lookup};
 use crate::settle::{cost_so_far, final_cost};
 use claims::{Claims, ZoneSet};
 use limit_id_limiter::claim::{Outcome, StoreAnswer, Wait};
@@ -159,6 +159,8 @@ pub enum Action<'r> {
     /// Have the store decide [`Admission::stored_claims`], within its `timeout=`. If the client
     /// leaves meanwhile, the driver takes back what the store has charged.
     AskStore,
+    /// Fetch these keys into the node's copy, within the store's `timeout=`.
+    LookUpKeys(&'r Lookup<'r>),
     /// Wait until this place in the zone's queue is called, or for so many milliseconds.
     WaitForTurn(&'r Zone, EntryId, u64),
     /// Replay the recorded response if there is one, and else resume.
@@ -173,6 +175,8 @@ pub enum Event<'e> {
     /// An answer for each stored claim, in their order. A claim without one meets `on_error=`: by
     /// default this node decides it, and tells the store later.
     StoreAnswered(&'e [Option<StoreAnswer>]),
+    /// For [`Action::LookUpKeys`]. Any other event means that the store has not answered.
+    KeysFetched,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -186,8 +190,8 @@ enum State<'r> {
     Identified(Check<'r>),
     /// Nothing of the current step is charged yet, so it starts again afterwards.
     ReadingBody,
-    /// As for the body. A node that has just started is copying its store's overrides.
-    LoadingOverrides,
+    /// As for the body. A node that has just started fetches the request's own overrides first.
+    LookingUpKeys(&'r Lookup<'r>),
     /// The stage's local claims are charged, and are given back if the store refuses.
     AskingStore(Check<'r>),
     /// It holds none of the stage's slots. Its earlier stages stay charged while it waits.
@@ -329,13 +333,15 @@ impl<'r> Admission<'r> {
             return Action::Pass;
         };
         let flow = match (self.state.replace(State::Running), event) {
-            (State::ReadingBody | State::LoadingOverrides, _) => {
+            (State::ReadingBody, _) => return self.run(driver, block, steps),
+            (State::LookingUpKeys(lookup), event) => {
+                lookup.is_answered.set(matches!(event, Event::KeysFetched));
                 return self.run(driver, block, steps);
             }
             (State::AskingStore(check), Event::StoreAnswered(answers)) => {
                 self.hear_store(driver, check, answers)
             }
-            (State::AskingStore(check), Event::Woken) => self.hear_store(driver, check, &[]),
+            (State::AskingStore(check), _) => self.hear_store(driver, check, &[]),
             (State::Queued(check), _) => self.decide(driver, check),
             (State::Delayed | State::LookingUpRecord, _) => Ok(()),
             (state @ (State::Running | State::Identified(_) | State::Refused(_)), _) => {
@@ -443,7 +449,7 @@ impl<'r> Admission<'r> {
         limit: &'r Limit,
         identifier: &mut Identifier,
     ) -> Flow<'r> {
-        self.await_overrides(driver, limit)?;
+        self.await_overrides(driver, block, limit)?;
         let add = |claim| {
             self.claims
                 .borrow_mut()
@@ -503,13 +509,18 @@ impl<'r> Admission<'r> {
         };
 
         self.leave_queue(driver, &check, Ending::Left);
+        Err(self.refuse_without_store(driver, zone))
+    }
+
+    /// `on_error=deny`
+    fn refuse_without_store(&self, driver: impl Driver<'r>, zone: &'r Zone) -> Action<'r> {
         driver.notify(Notice::StoreDown(zone));
         self.raise(Status::Rejected, Some(zone), Some(1));
         let detail = format!(
             "The limit \"{}\" cannot be checked right now. Try again in 1 second.",
             zone.name
         );
-        Err(self.refuse_with_problem(driver, 503, &detail, Some(1)))
+        self.refuse_with_problem(driver, 503, &detail, Some(1))
     }
 
     /// A stage with `queue=` that lacks a slot waits for one. Any other is concluded.
@@ -643,7 +654,7 @@ impl<'r> Admission<'r> {
         stage: &'r Stage,
     ) -> Flow<'r> {
         for limit in &stage.limits {
-            self.await_overrides(driver, limit)?;
+            self.await_overrides(driver, block, limit)?;
             if let Some(blocked) = identify::find_block(driver, limit) {
                 self.on_failure(driver, block, stage, limit, blocked)?;
             }
@@ -652,9 +663,25 @@ impl<'r> Admission<'r> {
     }
 
     #[inline]
-    fn await_overrides(&self, driver: impl Driver<'r>, limit: &Limit) -> Flow<'r> {
-        if limit.zone.store.is_some() && driver.is_loading_overrides() {
-            return self.wait(State::LoadingOverrides, Action::Sleep(1));
+    fn await_overrides(
+        &self,
+        driver: impl Driver<'r>,
+        block: &'r Block,
+        limit: &'r Limit,
+    ) -> Flow<'r> {
+        let zone = &*limit.zone;
+        if zone.store.is_none() {
+            return Ok(());
+        }
+        if let Some(lookup) = identify::next_lookup(driver, limit) {
+            return self.wait(State::LookingUpKeys(lookup), Action::LookUpKeys(lookup));
+        }
+        if identify::lacks_overrides(driver, zone)
+            && driver.on_error(zone) == OnError::Deny
+            && !block.is_dry_run(limit)
+            && identify::find_block(driver, limit).is_none()
+        {
+            return Err(self.refuse_without_store(driver, zone));
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ mod failure;
 mod field;
 mod key;
 mod label;
+mod lookup;
 mod plan;
 mod sent;
 mod text;
@@ -14,6 +15,7 @@ pub use failure::{BodyReader, Failure};
 pub use field::field_text;
 pub use key::{Caller, key_ids};
 pub use label::{kept_label, label_of, put_label};
+pub use lookup::{Copied, Lookup, lacks_overrides, next_lookup};
 pub use sent::{each_sent, sent_ids};
 pub use text::key_variable;
 
@@ -75,6 +77,7 @@ pub struct Notes<'r> {
     fields: Cell<Option<&'r field::Known<'r>>>,
     ask: Cell<Option<&'r call::Known<'r>>>,
     call: Cell<Option<&'r ModelCall<'r>>>,
+    lookups: Cell<Option<&'r Lookup<'r>>>,
     /// While a limit finds out whether a variable needs the body.
     is_probing: Cell<bool>,
 }

@@ -73,6 +73,14 @@ impl StoredKeyval {
             .fold(self.call("read"), |call, &id| call.arg(field(id, topic)))
     }
 
+    /// Its reply's numbers are the revision that its entries are of.
+    pub fn read_with_revision(&self, ids: &[u64], topics: &[Topic]) -> Call {
+        let fields = ids
+            .iter()
+            .flat_map(|&id| topics.iter().map(move |&topic| field(id, topic)));
+        fields.fold(self.call("read_with_revision"), Call::arg)
+    }
+
     /// The store does nothing after the `deadline` on its clock.
     pub fn swap(&self, swaps: &[Swap], deadline: u64) -> Call {
         let call = self.call("swap").arg(deadline).arg(&match self.keeping {

@@ -143,3 +143,51 @@ fn nodes_agree_again_after_the_store_has_gone_back_to_an_older_save() {
         wait_until("all three", || rows(nginx, "overrides", &[]).len() == 3);
     }
 }
+
+/// Makes each call for a page of changes fail, so that no copy is ever complete.
+fn stall_copies(redis: &Redis) {
+    let keys = redis.keys();
+    let changes = keys.iter().find(|key| key.ends_with("overrides:changes"));
+    assert_eq!(redis.cli(&["SET", changes.unwrap(), "no sorted set"]), "OK");
+}
+
+#[test]
+fn a_node_that_has_no_copy_yet_passes_no_blocked_key() {
+    let redis = Redis::start();
+    let here = stored(&redis.url(), ZONE, LINES).start();
+    set(&here, "blocked", json!({"limit": "blocked"}));
+    set(&here, "raised", json!({"limit": "5/1h"}));
+    succeed(&here, write("POST", "paid", "/credit", r#"{"amount": 1}"#));
+    drop(here);
+    stall_copies(&redis);
+    let fresh = stored(&redis.url(), ZONE, LINES).start();
+    assert_eq!(fresh.status(user("blocked")), 403);
+    assert_eq!(
+        ["raised", "paid", "other"].map(|name| passed(&fresh, user(name))),
+        [5, 3, 2]
+    );
+}
+
+#[test]
+fn a_new_node_waits_only_for_the_stores_of_a_requests_zones_and_then_follows_on_error() {
+    let (healthy, hung) = (Redis::start(), Redis::start());
+    hung.freeze();
+    let start = |options| {
+        let http = format!(
+            "limit_id_store hung {} {options};
+             limit_id_zone all zone=near:64k quota=9/1h store=fleet;
+             limit_id_zone all zone=far:64k quota=9/1h store=hung;
+             server {{
+                 %listen%;
+                 location /near {{ limit_id zone=near; proxy_pass http://%upstream%; }}
+                 location /far {{ limit_id zone=far; proxy_pass http://%upstream%; }}
+             }}",
+            hung.url()
+        );
+        node(&format!("{} timeout=30s", healthy.url()), &http).start()
+    };
+    // Longer than a client waits.
+    assert_eq!(start("timeout=1m").status("/near"), 200);
+    assert_eq!(start("timeout=1s on_error=deny").status("/far"), 503);
+    assert_eq!(start("timeout=1s").status("/far"), 200);
+}

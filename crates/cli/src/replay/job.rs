@@ -102,7 +102,10 @@ async fn act<'r>(request: &'r Request<'r>, admission: &Admission<'r>, mut action
                 waiters.borrow_mut().remove(&place);
             }
             // A line is whole. No store answers, so this one worker counts for all nodes.
-            Action::ReadBody(_) | Action::AskStore | Action::LookUpRecord => {}
+            Action::ReadBody(_)
+            | Action::AskStore
+            | Action::LookUpKeys(_)
+            | Action::LookUpRecord => {}
         }
         action = admission.resume(request, Event::Woken);
     }

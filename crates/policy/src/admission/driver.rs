@@ -3,7 +3,7 @@
 use super::{Admission, Watch};
 use crate::claim::Claim;
 use crate::config::{AbuseTable, Key, QueueTerms, Zone};
-use crate::identify::Failure;
+use crate::identify::{Copied, Failure};
 use crate::steer::Overrides;
 use crate::{OutOfMemory, View};
 use limit_id_limiter::clock::Clock;
@@ -79,7 +79,8 @@ pub trait Driver<'r>: View<'r> {
         None
     }
 
-    fn is_loading_overrides(self) -> bool {
+    /// Whether this node's copy may still lack what the store has, while that can be asked.
+    fn is_loading(self, _: Copied<'_>) -> bool {
         false
     }
 

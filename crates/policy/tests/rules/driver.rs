@@ -207,6 +207,7 @@ impl Request {
             Action::Sleep(time) => format!("sleep {time}"),
             Action::AskStore => "ask the store".to_owned(),
             Action::WaitForTurn(zone, _, time) => format!("wait {time} for {}", zone.name),
+            Action::LookUpKeys(_) => "look up the keys".to_owned(),
             Action::LookUpRecord => "look up the record".to_owned(),
         }
     }

@@ -42,7 +42,12 @@ local function keep_until(key, expiry)
   end
 end
 
-if operation == 'read' then
+if operation == 'read' or operation == 'read_with_revision' then
+  if operation ~= 'read' then
+    local epoch, number = read_revision()
+    add(epoch)
+    add(format('%d', number))
+  end
   for index = 2, #ARGV do
     add(redis.call('HGET', entries, ARGV[index]))
   end
