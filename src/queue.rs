@@ -65,6 +65,7 @@ impl Feature for Queues {
         if event == ProcessEvent::WorkerStart && !queues.is_empty() {
             WAKE_SELF.with(|it| _ = it.set(Box::new(nginx::at_end_of_turn(wake_waiters))));
             nginx::every(SWEEP_MILLISECONDS, sweep);
+            nginx::every(queue::ROLL_CALL_MILLISECONDS, call_the_roll);
             if let Err(error) = wake::listen_to_workers(wake_waiters) {
                 cycle.log(
                     Level::Alert,
@@ -160,6 +161,13 @@ fn sweep(cycle: Cycle<'_>) {
         }
     }
     wake_waiters(cycle);
+}
+
+fn call_the_roll(cycle: Cycle<'_>) {
+    let queues = cycle.main_conf::<Queues>().iter();
+    for shared in queues.filter_map(|queue| queue.shared.get(cycle)) {
+        wake_all(shared.call_the_roll(nginx::clock().steady, nginx::process()));
+    }
 }
 
 impl Queue {

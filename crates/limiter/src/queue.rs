@@ -7,6 +7,7 @@
 //! The entries are the truth, and each changes its state with one write. All else is an index,
 //! which the next holder of the lock builds again if a worker was killed while it held that.
 
+mod absence;
 mod flows;
 mod memory;
 pub mod order;
@@ -17,6 +18,7 @@ mod tests;
 mod tree;
 mod waits;
 
+pub use absence::ROLL_CALL_MILLISECONDS;
 pub use memory::Queue;
 pub use waits::{BOUNDS, Ending, QueueReport, Waits};
 
@@ -37,6 +39,8 @@ pub enum WaiterState {
     Holding,
     /// The queue was full, and it must go.
     Displaced,
+    /// Its worker has not answered a call. It waits again, in its old place, once that runs.
+    Absent,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -211,7 +215,8 @@ impl<'m> Locked<'_, 'm> {
         }
     }
 
-    /// This worker's waiters that were called or displaced since it last asked, oldest first.
+    /// This worker's waiters that were called, displaced or found absent since it last asked, oldest
+    /// first.
     pub fn take_news(&mut self) -> Vec<EntryId> {
         let news = self.queue.news();
         let next = || {
@@ -220,6 +225,10 @@ impl<'m> Locked<'_, 'm> {
                 return None;
             }
             news.remove(entry.place);
+            if let Some((_, WaiterState::Absent)) = entry.owned() {
+                entry.set_state(WaiterState::Waiting);
+                self.queue.link(entry);
+            }
             Some(entry.place)
         };
         std::iter::from_fn(next).collect()
@@ -259,7 +268,9 @@ impl<'m> Locked<'_, 'm> {
     }
 
     fn tell_owner(&mut self, entry: QueueEntry<'m>) {
-        if let Some((owner, WaiterState::Called | WaiterState::Displaced)) = entry.owned() {
+        if let Some((owner, state)) = entry.owned()
+            && !matches!(state, WaiterState::Waiting | WaiterState::Holding)
+        {
             self.queue.news().insert(entry.place);
             if !self.to_wake.contains(&owner) {
                 self.to_wake.push(owner);

@@ -1,6 +1,6 @@
 //! Workers that are killed, reloads, and a graceful stop.
 
-use super::{depth, enqueue, enqueue_on, http, one_slot, serve, start};
+use super::{depth, enqueue, enqueue_on, http, one_slot, serve, start, wait_for_depth};
 use limit_id_tests::{Config, Signal, wait_until, wait_within};
 
 #[test]
@@ -81,4 +81,23 @@ fn a_graceful_stop_serves_those_who_wait() {
         [200, 200]
     );
     nginx.stop();
+}
+
+#[test]
+fn a_stopped_workers_waiters_are_passed_over_and_keep_their_places() {
+    let nginx = one_slot("queue=1m");
+    let workers = nginx.worker_pids();
+    let [mut holder, mut last] = [(); 2].map(|()| nginx.connect_to(workers[0]));
+    holder.begin("/");
+    nginx.upstream().wait_until_holding(1);
+    let _waiters = [(1, "/1"), (1, "/2"), (2, "/3"), (2, "/4")]
+        .map(|(at, path)| enqueue_on(&nginx, nginx.connect_to(workers[at]), path));
+    nginx.signal_process(workers[1], Signal::STOP);
+    nginx.upstream().release();
+    wait_within(1, "the next waiter", || nginx.upstream().count() == 2);
+    assert_eq!(nginx.upstream().requests()[1].path, "/3");
+    nginx.signal_process(workers[1], Signal::CONT);
+    wait_for_depth(&nginx, 3);
+    last.begin("/5");
+    assert_eq!([(); 4].map(|()| serve(&nginx, 1)), ["/1", "/2", "/4", "/5"]);
 }

@@ -68,7 +68,7 @@ impl<'m> Queue<'m> {
             waiter.limit.map_or(0, NonZero::get),
             waiter.identity,
         );
-        let flow = if state == WaiterState::Displaced {
+        let flow = if matches!(state, WaiterState::Displaced | WaiterState::Absent) {
             None
         } else {
             self.find_or_add(name)
@@ -88,7 +88,7 @@ impl<'m> Queue<'m> {
         self.change_flow_of(entry, |flow| self.count(entry, flow, -1));
     }
 
-    /// Takes an entry that waits or is called to another of those states, or displaces it.
+    /// Takes an entry that waits or is called to another of those states, or out of its line.
     pub(super) fn relink(&self, entry: QueueEntry<'m>, state: WaiterState) {
         self.news().remove(entry.place);
         self.change_flow_of(entry, |flow| {
@@ -135,7 +135,7 @@ impl<'m> Queue<'m> {
                 [flow.held(), self.word(Register::Called)]
             }
             Some((_, WaiterState::Holding)) => [flow.held(), self.word(Register::Holding)],
-            Some((_, WaiterState::Displaced)) | None => return,
+            Some((_, WaiterState::Displaced | WaiterState::Absent)) | None => return,
         };
         for word in words {
             word.add(change);

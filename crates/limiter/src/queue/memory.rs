@@ -97,6 +97,10 @@ pub(super) struct Flow<'m> {
 /// A flow's key, limit and identity. The limit 0 is the zone's.
 pub(super) type FlowName = (u64, u64, u64);
 
+/// An entry's first word has the low bits of a time, its worker, and a byte for its state.
+const MARK_SHIFT: u32 = 40;
+const WORKER: u64 = 0xffff_ffff << 8;
+
 /// The word of a free record that names the next.
 const NEXT_FREE: usize = 1;
 
@@ -109,6 +113,7 @@ impl<'m> QueueEntry<'m> {
             WaiterState::Called,
             WaiterState::Holding,
             WaiterState::Displaced,
+            WaiterState::Absent,
         ];
         Some((
             (word >> 8) as u32,
@@ -119,7 +124,19 @@ impl<'m> QueueEntry<'m> {
     }
 
     pub fn set_state(self, state: WaiterState) {
-        self.words[0].set(self.words[0].get() & !0xff | state as u64);
+        self.words[0].set(self.words[0].get() & WORKER | state as u64);
+    }
+
+    /// Milliseconds since [`Self::mark`], unless its state has changed since.
+    pub fn since_mark(self, now: u64) -> Option<i64> {
+        let mark = self.words[0].get() >> MARK_SHIFT << MARK_SHIFT;
+        // Signed, because another worker's clock may be ahead.
+        (mark != 0).then_some((now << MARK_SHIFT).wrapping_sub(mark) as i64 >> MARK_SHIFT)
+    }
+
+    pub fn mark(self, now: u64) {
+        let unmarked = self.words[0].get() & (WORKER | 0xff);
+        self.words[0].set((now | 1) << MARK_SHIFT | unmarked);
     }
 
     pub fn fill(self, waiter: Waiter, worker: u32, state: WaiterState) {

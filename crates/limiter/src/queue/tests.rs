@@ -371,3 +371,38 @@ fn a_worker_that_dies_at_any_write_costs_no_other_its_place() {
         }
     }
 }
+
+#[test]
+fn a_turn_is_kept_for_as_long_as_its_worker_runs() {
+    let memory = memory();
+    let queue = Queue::new(&memory).unwrap();
+    queue.set_limit(1);
+    let [slow, next] = [1, 2].map(|id| {
+        let join = |locked: &mut Locked<'_, '_>| {
+            let waiter = waiter(locked, 0, 1);
+            locked.join(waiter).unwrap()
+        };
+        queue.with(worker(id), join).0
+    });
+    let states_after = |times: std::ops::Range<u64>, running: &[u32]| {
+        for now in times.step_by(100) {
+            for &id in running {
+                queue.call_the_roll(now + u64::from(id), worker(id));
+                queue.with(worker(id), |locked| locked.call(0, 0));
+            }
+        }
+        [(1, slow), (2, next)].map(|(id, place)| queue.with(worker(id), |it| it.state(place)).0)
+    };
+    // Across the point where the marks wrap around.
+    let end = 1 << 24;
+    assert_eq!(
+        states_after(end - 5000..end + 5000, &[2, 1]),
+        [WaiterState::Called, WaiterState::Waiting]
+    );
+    assert_eq!(
+        states_after(end + 5000..end + 6000, &[2]),
+        [WaiterState::Absent, WaiterState::Called]
+    );
+    assert_eq!(queue.with(worker(1), |it| it.take_news()).0, [slow]);
+    assert_eq!(queue.depth(), 1);
+}
