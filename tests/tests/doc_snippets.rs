@@ -96,7 +96,7 @@ fn pages() -> impl Iterator<Item = PathBuf> {
 }
 
 /// Each block, with the number of the line that opens it.
-fn nginx_blocks(markdown: &str) -> Vec<(usize, String)> {
+pub fn nginx_blocks(markdown: &str) -> Vec<(usize, String)> {
     let mut lines = (1..).zip(markdown.lines());
     let mut blocks = Vec::new();
     while let Some((number, _)) = lines.find(|(_, line)| line.trim() == "```nginx") {

@@ -32,6 +32,7 @@ mod key_sources;
 mod killed_workers;
 mod llm;
 mod logging;
+mod manual;
 mod matrix;
 mod outcomes;
 mod postgresql;

@@ -80,6 +80,24 @@ fn login_stops_a_guesser_and_lets_the_owner_in() {
 }
 
 #[test]
+fn another_spelling_of_the_path_is_no_way_round() {
+    for (name, path, text) in [
+        ("login", "/Login/", "username=sam"),
+        ("site", "/login.json", "username=sam"),
+        ("signup", "/signup.json", "email=sam@example.com"),
+        ("anonymous", "/SEARCH", ""),
+    ] {
+        let example = Example::start_with_stand_in(&format!("{name}.conf"));
+        example.nginx.upstream().reply_with(|_| Reply::status(401));
+        assert_eq!(
+            example.nginx.statuses(form(path, text), 11)[10],
+            429,
+            "{name}"
+        );
+    }
+}
+
+#[test]
 fn login_stops_guesses_spread_over_accounts_or_addresses() {
     let login = Example::start_with_stand_in("login.conf");
     assert_eq!(
