@@ -6,7 +6,7 @@
 
 use crate::memory::{self, SharedTable};
 use crate::nginx::{self, Conf, Cycle, Feature, Layout, Level, ProcessEvent, Shared, Waker, wake};
-use crate::store::StoredZone;
+use crate::store::{OnError, StoredZone};
 use limit_id_limiter::queue::QueueReport;
 use limit_id_limiter::queue::{self, EntryId, Locked};
 use limit_id_limiter::table::Entry;
@@ -234,12 +234,14 @@ impl Queue {
         }
     }
 
-    /// Without a reply the node's own count decides, and those who are called then meet
-    /// `on_error=`.
+    /// Without a reply, the node's own count decides under `on_error=local`. Under the others
+    /// waiters are called regardless, and meet it.
     fn on_reply(self: &Rc<Self>, cycle: Cycle<'_>, key: u64, reply: Option<Option<Entry>>) {
+        let on_error = self.stored.as_ref().and_then(|it| it.store.on_error);
         self.with(cycle, |locked| match reply {
             Some(Some(Entry::InFlight(count))) => locked.call(key, count),
             Some(_) => locked.call(key, 0),
+            None if on_error.is_some_and(|it| it != OnError::Local) => locked.call(key, 0),
             None => locked.call(key, self.in_flight_here(cycle, key)),
         });
         let is_outdated = self.asked.borrow_mut().remove(&key);

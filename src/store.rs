@@ -2,6 +2,7 @@
 
 mod config;
 mod health;
+mod memory;
 mod moves;
 mod zone;
 
@@ -16,6 +17,7 @@ use health::Health;
 use limit_id_policy::config::{Error, Place};
 use limit_id_policy::report::Report;
 use limit_id_store::{Call, CallError, Endpoint, Link, StoredLimits, TICK, Value};
+use memory::{Memory, ThisNode};
 use once_cell::unsync::OnceCell;
 use std::rc::Rc;
 use std::time::Duration;
@@ -46,6 +48,7 @@ pub struct Store {
     place: Place,
     endpoint: Endpoint,
     health: Health,
+    memory: Memory,
 }
 
 impl Feature for Stores {
@@ -64,6 +67,9 @@ impl Feature for Stores {
         let main = cycle.main_conf::<Self>();
         match event {
             ProcessEvent::WorkerStart if !main.stores.is_empty() => {
+                for store in &main.stores {
+                    store.memory.even_out_stamps(cycle);
+                }
                 if let Err(error) = main.limits.get_or_try_init(|| connect(main)) {
                     nginx::log(
                         Level::Alert,
@@ -79,9 +85,6 @@ impl Feature for Stores {
             ProcessEvent::WorkerStop => {
                 if let Ok(limits) = limits() {
                     limits.stop(EXIT_PATIENCE);
-                    for (zone, taken) in limits.uncarried() {
-                        main.zones[zone].put_back(cycle, taken);
-                    }
                 }
             }
             ProcessEvent::MasterStart => {
@@ -114,10 +117,10 @@ pub fn limits() -> Result<Rc<StoredLimits>, CallError> {
 }
 
 fn tick(cycle: Cycle<'_>, limits: &Rc<StoredLimits>) {
-    limits.tick();
     for zone in &cycle.main_conf::<Stores>().zones {
         zone.carry_some(cycle, limits);
     }
+    limits.tick();
 }
 
 fn connect(main: &Main) -> std::io::Result<Rc<StoredLimits>> {
@@ -140,12 +143,14 @@ fn connect(main: &Main) -> std::io::Result<Rc<StoredLimits>> {
             limits.flush();
         }
     });
-    StoredLimits::new(
+    let limits = StoredLimits::new(
         link,
         main.zones.iter().map(|zone| zone.config.clone()).collect(),
         nginx::clock,
         flush_soon,
-    )
+    )?;
+    limits.join(ThisNode);
+    Ok(limits)
 }
 
 impl Store {

@@ -3,15 +3,17 @@
 use super::{Limits, Zone, calls, stats, stored};
 use crate::nginx::{self, Interest, OutOfMemory, Request, Responder, ResponseEvent};
 use crate::{keyval, llm, tokens};
+use limit_id_limiter::abuse::Ban;
 use limit_id_limiter::clock::Clock;
-use limit_id_limiter::lock::Process;
+use limit_id_limiter::lock::{Process, Word};
 use limit_id_limiter::queue::{Locked, Queue};
-use limit_id_limiter::table::Table;
+use limit_id_limiter::table::{Table, Taken};
 use limit_id_policy::admission::{Admission, Driver, Notice, OnError, Watch};
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{self, AbuseTable, Key, QueueTerms};
 use limit_id_policy::identify::{Copied, Failure};
 use limit_id_policy::steer::Overrides;
+use limit_id_store::StoredClaim;
 
 impl<'r> Driver<'r> for Request<'r> {
     #[inline]
@@ -66,8 +68,7 @@ impl<'r> Driver<'r> for Request<'r> {
         let zone = Zone::of(self, zone);
         zone.forgive(self.cycle(), id);
         if let Some(stored) = &zone.stored {
-            // The store's own log line and metric tell of a failure.
-            let _ = stored.forgive(id, u64::MAX, drop);
+            stored.forgive_in_time(id);
         }
     }
 
@@ -143,6 +144,30 @@ impl<'r> Driver<'r> for Request<'r> {
 
     fn amend_in_store(self, claim: &Claim<'r>, cost: u64) {
         stored::amend(self, claim, cost);
+    }
+
+    fn stamp(self, zone: &config::Zone, id: u64) -> Option<&'r Word> {
+        Zone::of(self, zone)
+            .stored
+            .as_ref()?
+            .stamp(self.cycle(), id)
+    }
+
+    fn subtract_in_store(self, claim: &Claim<'r>, taken: Taken) {
+        if let Some((limits, zone)) = stored::link_of(self, claim) {
+            limits.carry_back(zone, taken, claim.table.has_plans());
+        }
+    }
+
+    fn hold_in_store(self, claim: &Claim<'r>) -> Option<u64> {
+        let (limits, zone) = stored::link_of(self, claim)?;
+        Some(limits.hold(&StoredClaim::new(zone, claim, nginx::clock())))
+    }
+
+    fn ban_in_store(self, claim: &Claim<'r>, ban: Ban, until: u64) {
+        if let Some((limits, zone)) = stored::link_of(self, claim) {
+            limits.ban(zone, claim.id, ban, until);
+        }
     }
 }
 

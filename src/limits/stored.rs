@@ -10,7 +10,7 @@ use limit_id_limiter::clock::SECOND;
 use limit_id_policy::admission::Admission;
 use limit_id_policy::claim::{ChargedTo, Claim};
 use limit_id_policy::identify::{Copied, Lookup};
-use limit_id_store::{Decision, MAX_ROUND_TRIPS, StoredClaim};
+use limit_id_store::{Decision, MAX_ROUND_TRIPS, StoredClaim, StoredLimits};
 use std::cell::Cell;
 use std::rc::Rc;
 
@@ -55,7 +55,10 @@ impl StoreCall {
     pub fn answers(&self) -> Option<Vec<Option<StoreAnswer>>> {
         match self.decision.take() {
             Some(claims) => Some(claims.iter().map(StoredClaim::answer).collect()),
-            None if nginx::clock().steady >= self.deadline => Some(Vec::new()),
+            None if nginx::clock().steady >= self.deadline => {
+                self.decision.give_up();
+                Some(Vec::new())
+            }
             None => None,
         }
     }
@@ -66,13 +69,17 @@ impl StoreCall {
     }
 }
 
+/// This worker's link to the stores, and the index by which that knows the claim's zone.
+pub fn link_of(request: Request<'_>, claim: &Claim<'_>) -> Option<(Rc<StoredLimits>, usize)> {
+    Some((store::limits().ok()?, zone_of(request, claim)?.index))
+}
+
 /// Changes the cost of a claim that a store has charged.
 pub fn amend(request: Request<'_>, claim: &Claim<'_>, cost: u64) {
     if let ChargedTo::Store { receipt } = claim.tag.charged_to
-        && let Some(zone) = zone_of(request, claim)
-        && let Ok(limits) = store::limits()
+        && let Some((limits, zone)) = link_of(request, claim)
     {
-        let mut stored = StoredClaim::new(zone.index, claim, nginx::clock());
+        let mut stored = StoredClaim::new(zone, claim, nginx::clock());
         stored.receipt = receipt;
         limits.amend(&stored, cost);
     }

@@ -1,6 +1,6 @@
 //! `limit_id_store`, and a zone's `store=`.
 
-use super::{Health, Main, OnError, Store};
+use super::{Health, Main, Memory, OnError, Store};
 use crate::identity::Identity;
 use crate::nginx::Conf;
 use limit_id_limiter::clock::MINUTE;
@@ -62,6 +62,7 @@ pub fn read(
         place,
         endpoint,
         health,
+        memory: Memory::share(conf, name)?,
     }));
     Ok(())
 }

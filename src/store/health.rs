@@ -64,6 +64,9 @@ impl Health {
                     format_args!("limit_id: store \"{name}\" is down: {why}"),
                 );
             }
+            Event::Lost => self.log_once_a_second(format_args!(
+                "limit_id: store \"{name}\": too many changes wait for it, so some are lost"
+            )),
             Event::Answered => self.count("answered"),
             Event::Failed(CallError::Down) => self.count("skipped"),
             Event::Failed(why @ CallError::Error(_)) => self.note_failure(name, "failed", why),
@@ -72,16 +75,18 @@ impl Health {
         }
     }
 
-    /// Logs at most one a second.
     fn note_failure(&self, name: &str, result: &str, why: &CallError) {
         self.count(result);
+        self.log_once_a_second(format_args!(
+            "limit_id: store \"{name}\": a call failed: {why}"
+        ));
+    }
+
+    fn log_once_a_second(&self, line: std::fmt::Arguments<'_>) {
         let now = nginx::clock().steady;
         if now >= self.quiet_until.get() {
             self.quiet_until.set(now + SECOND);
-            nginx::log(
-                Level::Error,
-                format_args!("limit_id: store \"{name}\": a call failed: {why}"),
-            );
+            nginx::log(Level::Error, line);
         }
     }
 

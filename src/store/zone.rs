@@ -4,6 +4,7 @@ use super::moves::{Move, STORED};
 use super::{Store, Stores, limits};
 use crate::memory::{self, SharedTable};
 use crate::nginx::{self, Conf, Cycle};
+use limit_id_limiter::lock::Word;
 use limit_id_limiter::rule::Kind;
 use limit_id_limiter::table::{Entry, OnFull, Table, Taken};
 use limit_id_policy::config::{self, Error, Keying};
@@ -23,7 +24,7 @@ pub struct StoredZone {
     pub(super) config: limit_id_store::ZoneSpec,
     /// The zone's own table. It holds what the store has not been told.
     unsent: SharedTable,
-    /// What the store said last, and what was counted here since. Requests in flight need none.
+    /// What the store said last, and what was counted here since. Slots are in the own table instead.
     seen: Option<SharedTable>,
     next_bucket: Cell<usize>,
 }
@@ -88,26 +89,29 @@ impl StoredZone {
         ))
     }
 
-    /// What is unsent, while there is room to send it and no reload has taken the store away.
+    pub fn stamp<'c>(&'c self, cycle: Cycle<'c>, id: u64) -> Option<&'c Word> {
+        self.store.memory.stamp(cycle, id)
+    }
+
+    /// What is unsent, while the store is up and no reload has taken it away.
     fn to_carry<'c>(&'c self, cycle: Cycle<'c>, limits: &StoredLimits) -> Option<&'c Table<'c>> {
         let memory = self
             .unsent
             .get(cycle)
             .filter(|memory| memory.standing.load(Relaxed) == STORED)?;
-        (limits.room_to_carry(self.index) > 0).then_some(&memory.table)
+        (!limits.link().is_down(self.store.index)).then_some(&memory.table)
     }
 
     /// Before a call about the key, so that the store knows all that the key has spent.
-    pub fn carry(&self, cycle: Cycle<'_>, limits: &Rc<StoredLimits>, id: u64) {
+    pub fn carry(&self, cycle: Cycle<'_>, limits: &StoredLimits, id: u64) {
         if let Some(unsent) = self.to_carry(cycle, limits) {
-            for taken in unsent.take(id, nginx::clock(), nginx::process()) {
-                self.send(cycle, limits, taken);
-            }
+            let post = |taken| self.post(cycle, limits, taken);
+            unsent.take(id, nginx::clock(), nginx::process(), post);
         }
     }
 
     /// For the keys that do not come again by themselves.
-    pub(super) fn carry_some(&self, cycle: Cycle<'_>, limits: &Rc<StoredLimits>) {
+    pub(super) fn carry_some(&self, cycle: Cycle<'_>, limits: &StoredLimits) {
         let Some(unsent) = self
             .to_carry(cycle, limits)
             .filter(|unsent| unsent.usage().live > 0)
@@ -117,33 +121,30 @@ impl StoredZone {
         let steps = BUCKETS_A_TICK
             .min(unsent.bucket_count())
             .div_ceil(BUCKETS_A_STEP);
-        for _ in (0..steps).take_while(|_| limits.room_to_carry(self.index) > 0) {
+        for _ in (0..steps).take_while(|_| limits.has_room_to_carry(self.index)) {
             let start = self.next_bucket.get();
             let end = start + BUCKETS_A_STEP;
             self.next_bucket
                 .set(if end < unsent.bucket_count() { end } else { 0 });
-            for taken in unsent.take_from(start..end, nginx::clock(), nginx::process()) {
-                self.send(cycle, limits, taken);
-            }
+            let post = |taken| self.post(cycle, limits, taken);
+            unsent.take_from(start..end, nginx::clock(), nginx::process(), post);
         }
     }
 
-    fn send(&self, cycle: Cycle<'_>, limits: &Rc<StoredLimits>, taken: Taken) {
-        if let Some((seen, _)) = self.tables(cycle) {
-            seen.put(taken.id, taken.entry, nginx::clock(), nginx::process());
-            limits.carry(self.index, taken, seen.has_plans());
-        }
+    /// Whether the outbox has taken the counter.
+    fn post(&self, cycle: Cycle<'_>, limits: &StoredLimits, taken: Taken) -> bool {
+        let Some((seen, _)) = self.tables(cycle) else {
+            return false;
+        };
+        seen.put(taken.id, taken.entry, nginx::clock(), nginx::process());
+        limits.carry(self.index, taken, seen.has_plans())
     }
 
-    pub(super) fn put_back(&self, cycle: Cycle<'_>, taken: Taken) {
-        if let Some((_, unsent)) = self.tables(cycle) {
-            unsent.merge(
-                taken.id,
-                taken.entry,
-                u64::saturating_add,
-                nginx::clock(),
-                nginx::process(),
-            );
+    /// `forgive=`. If the store is down, it learns of this when it is back.
+    pub fn forgive_in_time(&self, id: u64) {
+        if let Ok(limits) = limits() {
+            limits.forgive_in_time(self.index, id);
+            self.store.health.announce_pardon();
         }
     }
 

@@ -8,6 +8,7 @@ mod config_errors;
 mod example;
 mod failures;
 mod leases;
+mod outages;
 mod proxies;
 mod races;
 mod round_trips;

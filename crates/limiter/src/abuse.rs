@@ -115,6 +115,13 @@ pub fn follow_ban(bans: &Table<'_>, id: u64, until: u64, now: u64, process: Proc
     }
 }
 
+/// The end of a ban that this node has started alone. From now on the store has the say over it.
+pub fn hand_over_ban(bans: &Table<'_>, id: u64, now: u64, process: Process) -> Option<u64> {
+    let (_, until) = bans.mark(id, now).filter(|mark| mark.0 == STARTED_HERE)?;
+    bans.set_mark(id, (SEEN_IN_STORE, until), now, process);
+    Some(until)
+}
+
 pub fn banned_until(bans: &Table<'_>, id: u64, now: u64) -> Option<u64> {
     bans.mark(id, now).map(|(_, end)| end)
 }
@@ -245,14 +252,6 @@ impl<T> Claim<'_, T> {
         if let Some(new) = self.abuse.and_then(AbuseCheck::new_values) {
             (self.cost, self.needs) = (new * self.cost.min(1), new * self.needs.min(1));
         }
-    }
-
-    /// For a stored zone: a ban that this node has started alone, which the store does not know.
-    pub fn meet_own_ban(&mut self, now: u64) -> bool {
-        let mark = self.abuse.and_then(|abuse| abuse.ban?.1.mark(self.id, now));
-        mark.filter(|&(count, _)| count == STARTED_HERE)
-            .inspect(|&(_, until)| self.note_ban(until, now))
-            .is_some()
     }
 
     /// After it is checked. Starts a ban if it was refused, and refuses it if one holds.

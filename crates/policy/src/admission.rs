@@ -479,12 +479,8 @@ impl<'r> Admission<'r> {
         let (local, stored) = store::split(claims);
         check.verdict = decide::decide(local, driver.clock(), driver.process());
         if !stored.is_empty() && !check.verdict.refused {
-            // The store may not know of a ban that this node started while it was down.
-            if !store::meets_own_ban(stored, driver.clock()) {
-                return self.wait(State::AskingStore(check), Action::AskStore);
-            }
-            check.verdict.refused = true;
-            charge::give_back(driver, local, |_| true);
+            store::prepare(driver, stored);
+            return self.wait(State::AskingStore(check), Action::AskStore);
         }
         drop(all);
         self.queue_or_conclude(driver, check)
@@ -883,8 +879,6 @@ impl<'r> Admission<'r> {
             charge::give_back(driver, &mut self.claims.borrow_mut(), Claim::holds_slot);
             charge::settle(driver, &self.claims, final_cost);
         }
-        // What this node has counted in its store's place, now that the cost is final.
-        store::keep_unsent(driver, &self.claims.borrow());
     }
 }
 

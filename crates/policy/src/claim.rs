@@ -32,9 +32,11 @@ pub struct Tag<'r> {
 pub enum ChargedTo {
     /// The zone's own table.
     Zone,
-    Store {
-        receipt: u64,
-    },
+    /// Nowhere yet: the store is being asked. The node had `seen` so much spent then, and its
+    /// counts in the store's place had this `stamp`.
+    Asking { seen: u64, stamp: u32 },
+    /// Also a slot that this node gave alone, which it holds in the store once that answers.
+    Store { receipt: u64 },
     /// This node, in the place of a store that did not answer.
     Fallback,
 }

@@ -2,6 +2,7 @@
 
 use redis::{Arg, Cmd, ToRedisArgs};
 use std::sync::OnceLock;
+use std::time::Duration;
 
 /// Starts every key. The number is the version of the keys' names and values.
 const PREFIX: &str = "limit_id:1";
@@ -35,9 +36,11 @@ impl Script {
 }
 
 pub struct Call {
-    /// `None` for a poll, which no metric counts.
+    /// `None` for a poll or another plain command, which no metric counts.
     script: Option<&'static Script>,
     pub(crate) by_digest: Cmd,
+    /// How long its reply is still listened for after the timeout.
+    pub(crate) grace: Duration,
 }
 
 impl Call {
@@ -51,17 +54,51 @@ impl Call {
         Self {
             script: Some(script),
             by_digest,
+            grace: Duration::ZERO,
         }
     }
 
     /// Reads one key, which costs the store far less than any script.
     pub(crate) fn poll(key: &str) -> Self {
-        let mut by_digest = redis::cmd("GET");
-        by_digest.arg(key);
+        Self::plain("GET", key)
+    }
+
+    /// 0 deletes the key.
+    pub(crate) fn expire(key: &str, milliseconds: u64) -> Self {
+        Self::plain("PEXPIRE", key).arg(milliseconds)
+    }
+
+    fn plain(command: &str, key: &str) -> Self {
         Self {
             script: None,
-            by_digest,
+            by_digest: redis::cmd(command),
+            grace: Duration::ZERO,
         }
+        .arg(key)
+    }
+
+    /// A script's number of keys, its keys and its arguments, each after its length.
+    pub(crate) fn pack(&self) -> Vec<u8> {
+        let mut packed = Vec::new();
+        for word in self.words().skip(2) {
+            packed.extend((word.len() as u32).to_le_bytes());
+            packed.extend(word);
+        }
+        packed
+    }
+
+    /// The keys and the arguments.
+    pub(crate) fn unpack(mut packed: &[u8]) -> Option<(Vec<String>, Vec<&[u8]>)> {
+        let mut words = Vec::new();
+        while let Some((&length, rest)) = packed.split_first_chunk() {
+            packed = rest;
+            words.push(packed.split_off(..u32::from_le_bytes(length) as usize)?);
+        }
+        let (count, words) = words.split_first()?;
+        let (keys, arguments) =
+            words.split_at_checked(str::from_utf8(count).ok()?.parse().ok()?)?;
+        let keys = keys.iter().map(|key| String::from_utf8_lossy(key).into());
+        Some((keys.collect(), arguments.to_vec()))
     }
 
     pub(crate) fn is_poll(&self) -> bool {

@@ -8,13 +8,19 @@ mod endpoint;
 pub mod keyval;
 mod limits;
 mod link;
+mod outbox;
 mod records;
+mod roster;
 mod url;
 
 pub use call::{Call, CallError, Script, key};
 pub use endpoint::{BadAccess, Endpoint};
-pub use limits::{Decision, MAX_ROUND_TRIPS, StoredClaim, StoredLimits, TICK, ZoneSpec};
+pub use limits::{
+    Decision, MAX_ROUND_TRIPS, Node, NodeMemory, StoredClaim, StoredLimits, TICK, ZoneSpec,
+};
 pub use link::{Event, Link};
+pub use outbox::Outbox;
 pub use records::StoredRecords;
 pub use redis::{Value, from_redis_value};
+pub use roster::Roster;
 pub use url::{BadUrl, Url, redacted};

@@ -1,10 +1,10 @@
 //! One worker's side of the limits that a fleet shares.
 
 mod batch;
-mod carry;
 mod claim;
 mod decision;
 mod lease;
+mod mail;
 mod refusals;
 mod script;
 mod slots;
@@ -12,13 +12,15 @@ mod slots;
 pub use claim::StoredClaim;
 pub use decision::{Decision, MAX_ROUND_TRIPS};
 
-use crate::{Call, CallError, Link, Value};
+use crate::{Call, CallError, Link, Outbox, Roster, Value};
 use claim::{Shape, StoredKey};
+use limit_id_limiter::abuse::Ban;
 use limit_id_limiter::claim::Outcome;
 use limit_id_limiter::clock::Clock;
+use limit_id_limiter::lock::Process;
 use limit_id_limiter::rule::{Kind, Unit};
 use limit_id_limiter::table::Entry;
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -37,18 +39,51 @@ pub struct ZoneSpec {
     pub slides: bool,
 }
 
+impl ZoneSpec {
+    fn holds_slots(&self) -> bool {
+        self.kind == Kind::Concurrency
+    }
+
+    /// Stands for the zone in shared memory and in state files, where its index would not last.
+    fn number(&self) -> u64 {
+        let bytes = self
+            .name
+            .bytes()
+            .chain(self.kind.name_in(self.unit).bytes());
+        // FNV-1a
+        bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+        })
+    }
+}
+
+/// What a node's workers share for one store.
+#[derive(Clone, Copy)]
+pub struct NodeMemory<'m> {
+    pub outbox: Outbox<'m>,
+    pub roster: Roster<'m>,
+}
+
+/// A worker's way to the memory of its node.
+pub trait Node {
+    fn lend(&self, store: usize, work: &mut dyn FnMut(NodeMemory<'_>, Process));
+}
+
 pub struct StoredLimits {
     link: Link,
     zones: Vec<ZoneSpec>,
+    zone_numbers: Vec<u64>,
+    node: OnceCell<Box<dyn Node>>,
     clock: fn() -> Clock,
     last_token: Cell<u64>,
     /// By store.
     batches: RefCell<BTreeMap<usize, batch::Batch>>,
     flush_soon: Box<dyn Fn()>,
     started: Instant,
-    /// By store, the most that its time has been ahead of the milliseconds since `started`.
+    /// By store, how far its time is at least ahead of the milliseconds since `started`.
     clock_leads: RefCell<BTreeMap<usize, u64>>,
-    carries: RefCell<carry::Carries>,
+    /// By store.
+    mail: Vec<RefCell<mail::Mail>>,
     refusals: RefCell<refusals::Refusals>,
     slots: RefCell<slots::Slots>,
     leases: RefCell<lease::Leases>,
@@ -65,6 +100,11 @@ impl StoredLimits {
         flush_soon: impl Fn() + 'static,
     ) -> std::io::Result<Rc<Self>> {
         Ok(Rc::new(Self {
+            mail: (0..link.store_count())
+                .map(|_| RefCell::default())
+                .collect(),
+            zone_numbers: zones.iter().map(ZoneSpec::number).collect(),
+            node: OnceCell::new(),
             link,
             zones,
             clock,
@@ -75,7 +115,6 @@ impl StoredLimits {
             flush_soon: Box::new(flush_soon),
             started: Instant::now(),
             clock_leads: RefCell::default(),
-            carries: RefCell::default(),
             refusals: RefCell::default(),
             slots: RefCell::default(),
             leases: RefCell::default(),
@@ -83,11 +122,29 @@ impl StoredLimits {
         }))
     }
 
+    /// Without this, nothing that fails is sent again.
+    pub fn join(&self, node: impl Node + 'static) {
+        let _ = self.node.set(Box::new(node));
+    }
+
+    fn with_memory<R>(
+        &self,
+        store: usize,
+        work: impl FnOnce(NodeMemory<'_>, Process) -> R,
+    ) -> Option<R> {
+        let (mut work, mut result) = (Some(work), None);
+        self.node.get()?.lend(store, &mut |memory, process| {
+            result = work.take().map(|work| work(memory, process));
+        });
+        result
+    }
+
     pub fn link(&self) -> &Link {
         &self.link
     }
 
-    /// Changes what a charged claim costs, like the limiter's `amend`. Does not wait for the store.
+    /// Changes what a charged claim costs, like the limiter's `amend`. It lands once, also if
+    /// the store is down now.
     pub fn amend(self: &Rc<Self>, claim: &StoredClaim, cost: u64) {
         if claim.outcome != Outcome::Charged || cost == claim.cost {
             return;
@@ -100,24 +157,25 @@ impl StoredLimits {
         } else if cost > claim.cost {
             self.tell(
                 claim.key,
-                script::overdraw(claim, cost - claim.cost, &self.zones),
+                &script::overdraw(claim, cost - claim.cost, &self.zones),
             );
         } else if !self.give_back_to_lease(claim, claim.cost - cost) {
             self.tell(
                 claim.key,
-                script::give_back(claim, claim.cost - cost, &self.zones),
+                &script::give_back(claim, claim.cost - cost, &self.zones),
             );
         }
     }
 
     /// What a key has spent, leases included. Unless this fails, `on_reply` runs later.
     pub fn look_up(
-        &self,
+        self: &Rc<Self>,
         zone: usize,
         id: u64,
         on_reply: impl FnOnce(Result<Option<Entry>, CallError>) + 'static,
     ) -> Result<(), CallError> {
         let key = StoredKey { zone, id };
+        self.send_letters_about(key);
         let kind = self.zones[zone].kind;
         let read = move |reply| script::read_entry(reply, kind);
         self.run(key, script::look_up(key, &self.zones), move |reply| {
@@ -128,19 +186,32 @@ impl StoredLimits {
     /// Forgets what a key has spent, unless the `deadline` has passed on the store's clock. Answers
     /// with that clock's time. Follow it with [`Limits::forget_refusals`].
     pub fn forgive(
-        &self,
+        self: &Rc<Self>,
         zone: usize,
         id: u64,
         deadline: u64,
         on_reply: impl FnOnce(Result<u64, CallError>) + 'static,
     ) -> Result<(), CallError> {
         let key = StoredKey { zone, id };
+        self.send_letters_about(key);
         let read = |reply| Ok(crate::from_redis_value(reply)?);
         self.run(
             key,
             script::forgive(key, deadline, &self.zones),
             move |reply| on_reply(reply.and_then(read)),
         )
+    }
+
+    /// Forgets what a key has spent, now or when the store is back.
+    pub fn forgive_in_time(self: &Rc<Self>, zone: usize, id: u64) {
+        let key = StoredKey { zone, id };
+        self.tell(key, &script::forgive(key, u64::MAX, &self.zones));
+    }
+
+    /// Hands the store a ban that this node has started alone.
+    pub fn ban(self: &Rc<Self>, zone: usize, id: u64, ban: Ban, until: u64) {
+        let key = StoredKey { zone, id };
+        self.tell(key, &script::ban(key, ban, until, &self.zones));
     }
 
     /// Has the store asked again about every key.
@@ -153,7 +224,7 @@ impl StoredLimits {
         self.refusals.borrow_mut().sweep(self.now());
         self.tend_leases();
         self.tend_slots();
-        self.carry_again();
+        self.tend_mail();
     }
 
     /// Hands back every lease and slot. Blocks, for a process that is exiting.
@@ -162,7 +233,10 @@ impl StoredLimits {
         self.link.drain(patience);
         self.return_all_leases();
         self.release_all_slots();
+        self.tend_mail();
         self.link.drain(patience);
+        self.end_all_leases();
+        self.leave_mail();
     }
 
     fn now(&self) -> u64 {
@@ -186,10 +260,5 @@ impl StoredLimits {
         on_reply: impl FnOnce(Result<Value, CallError>) + 'static,
     ) -> Result<(), CallError> {
         self.link.run(self.zones[key.zone].store, call, on_reply)
-    }
-
-    /// For a call that nobody waits for. The link's observer hears of a failure.
-    fn tell(&self, key: StoredKey, call: Call) {
-        let _ = self.run(key, call, drop);
     }
 }

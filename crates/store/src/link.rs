@@ -19,6 +19,8 @@ use tokio::sync::mpsc;
 /// The bounds of a store's queue: calls without a reply, and the bytes of their arguments.
 const MAX_CALLS: usize = 16_384;
 const MAX_BYTES: usize = 64 << 20;
+/// Longer than the kernel keeps trying on a connection whose other end has gone.
+const GRACE: Duration = Duration::from_secs(30 * 60);
 
 /// What happened at a store, for logs and metrics.
 #[derive(Clone, Copy, Debug)]
@@ -27,12 +29,18 @@ pub enum Event<'a> {
     Down(&'a CallError),
     Answered,
     Failed(&'a CallError),
+    /// A change for the store found no room to wait in.
+    Lost,
 }
 
 enum Message {
     Reply {
         number: u64,
         reply: Result<Value, CallError>,
+    },
+    /// The call has timed out. Its `Reply` still follows.
+    Overdue {
+        number: u64,
     },
     Health {
         store: usize,
@@ -87,6 +95,8 @@ struct PendingCall {
     on_reply: Box<dyn FnOnce(Result<Value, CallError>)>,
 }
 
+type OnLateReply = Box<dyn FnOnce(Value)>;
+
 #[derive(Default)]
 struct StoreState {
     timeout: Duration,
@@ -106,6 +116,10 @@ pub struct Link {
     inbox: Arc<Inbox>,
     queues: Vec<StoreState>,
     pending: RefCell<HashMap<u64, PendingCall>>,
+    /// For calls that have timed out, and whose replies are still wanted.
+    overdue: RefCell<HashMap<u64, OnLateReply>>,
+    /// The call whose `on_reply` is being told that it is overdue.
+    turning_overdue: Cell<Option<u64>>,
     last_number: Cell<u64>,
     observe: Observer,
 }
@@ -137,6 +151,8 @@ impl Link {
             inbox,
             queues,
             pending: RefCell::default(),
+            overdue: RefCell::default(),
+            turning_overdue: Cell::new(None),
             last_number: Cell::new(0),
             observe,
         })
@@ -189,6 +205,33 @@ impl Link {
         Ok(())
     }
 
+    /// As [`Link::run`], but `on_reply` may call [`Link::await_late_reply`] after a timeout.
+    pub(crate) fn run_with_grace(
+        &self,
+        store: usize,
+        mut call: Call,
+        on_reply: impl FnOnce(Result<Value, CallError>) + 'static,
+    ) -> Result<(), CallError> {
+        call.grace = GRACE;
+        self.run(store, call, on_reply)
+    }
+
+    /// Has `on_late_reply` called if the call that has just timed out is answered after all.
+    pub(crate) fn await_late_reply(&self, on_late_reply: impl FnOnce(Value) + 'static) {
+        if let Some(number) = self.turning_overdue.take() {
+            let overdue = &mut self.overdue.borrow_mut();
+            overdue.insert(number, Box::new(on_late_reply));
+        }
+    }
+
+    pub(crate) fn report_loss(&self, store: usize) {
+        (self.observe)(store, Event::Lost);
+    }
+
+    pub(crate) fn store_count(&self) -> usize {
+        self.queues.len()
+    }
+
     pub fn is_down(&self, store: usize) -> bool {
         self.queues[store].is_down.get()
     }
@@ -207,6 +250,11 @@ impl Link {
         for message in messages {
             match message {
                 Message::Reply { number, reply } => self.deliver_reply(number, reply),
+                Message::Overdue { number } => {
+                    self.turning_overdue.set(Some(number));
+                    self.deliver_reply(number, Err(CallError::TimedOut));
+                    self.turning_overdue.set(None);
+                }
                 Message::Health { store, health } => {
                     self.queues[store]
                         .is_down
@@ -232,6 +280,10 @@ impl Link {
             on_reply,
         }) = self.pending.borrow_mut().remove(&number)
         else {
+            let overdue = self.overdue.borrow_mut().remove(&number);
+            if let (Some(on_late_reply), Ok(reply)) = (overdue, reply) {
+                on_late_reply(reply);
+            }
             return;
         };
         if let Some(bytes) = bytes {
@@ -251,7 +303,7 @@ impl Link {
     /// exiting.
     pub fn drain(&self, patience: Duration) {
         let deadline = Instant::now() + patience;
-        while !self.pending.borrow().is_empty()
+        while !(self.pending.borrow().is_empty() && self.overdue.borrow().is_empty())
             && let Some(left) = deadline.checked_duration_since(Instant::now())
         {
             drop(

@@ -122,9 +122,6 @@ fn a_node_goes_on_from_the_last_count_that_it_saw_and_adds_its_own_when_the_stor
             "{limit:?}"
         );
         nginx.reload();
-        // A deadline can be late by the slowest round trip so far, which is long on a loaded
-        // machine.
-        std::thread::sleep(std::time::Duration::from_secs(1));
         redis.thaw();
         [&nginx, &other].into_iter().for_each(wait_until_up);
         wait_until_spent(&other, "a", 10);
@@ -134,22 +131,21 @@ fn a_node_goes_on_from_the_last_count_that_it_saw_and_adds_its_own_when_the_stor
 }
 
 #[test]
-fn only_requests_in_flight_are_lost_when_a_worker_dies_while_the_node_counts_alone() {
+fn nothing_is_lost_when_a_worker_dies_while_the_node_counts_alone() {
     let mut redis = Redis::start();
     let mut nginx = start(site(&redis, LIMITS[0], "store=fleet").workers(1));
     redis.kill();
     assert_eq!(passed(&nginx, "a", 2), 2);
-    let _in_flight = [(); 8].map(|()| nginx.begin_held("/hold?user=a"));
+    let _in_flight = [(); 5].map(|()| nginx.begin_held("/hold?user=a"));
     nginx.kill_worker(nginx.worker_pids()[0]);
-    assert_eq!(passed(&nginx, "a", 1), 0);
 
     redis.restart();
     wait_until_up(&nginx);
-    wait_until_spent(&nginx, "a", 2);
+    wait_until_spent(&nginx, "a", 7);
     assert_eq!(passed(&nginx, "a", 1), 1);
     // The node now goes by the store's count, also in the next failure.
     redis.kill();
-    assert_eq!(passed(&nginx, "a", 10), 7);
+    assert_eq!(passed(&nginx, "a", 10), 2);
 }
 
 #[test]

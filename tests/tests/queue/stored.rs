@@ -63,6 +63,12 @@ fn waiters_meet_on_error_when_the_store_goes() {
         let mut waiters = ["/1", "/2"].map(|path| enqueue(&nginx, path));
         nginx.upstream().reply_with(|_| Reply::ok());
         redis.kill();
+        if on_error == "local" {
+            // The node still knows that its slot is taken.
+            nginx.wait_for_log("is down");
+            assert_eq!(nginx.upstream().count(), 1);
+            nginx.upstream().release();
+        }
         assert_eq!(
             waiters.each_mut().map(|it| it.response().status),
             [status; 2]

@@ -3,12 +3,13 @@
 
 use super::counter::QuotaState;
 use super::{Counter, Entry, Group, Slot, Table};
-use crate::claim::Claim;
+use crate::claim::{Claim, Outcome};
 use crate::clock::Clock;
+use crate::decide::{amend, decide};
 use crate::lock::{Process, lock};
 use crate::rule::{Kind, Rule};
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::Acquire;
 
 /// A counter that has left its table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,16 +21,122 @@ pub struct Taken {
 }
 
 impl<'m> Table<'m> {
-    /// Makes the key's counter what a store has left it at, with this claim decided.
-    pub fn follow<T>(&self, claim: &Claim<'_, T>, clock: Clock, process: Process) {
-        self.change(claim, clock, process, |_| claim.spent());
+    /// What the claim's key has spent in this table, in its rule's units.
+    pub fn spent<T>(&self, claim: &Claim<'_, T>, clock: Clock, process: Process) -> u64 {
+        let group = self.group(claim.id);
+        let _guard = lock(group.lock(), process);
+        let now = self.time(group.advance_to(clock));
+        let counter = self.counter(claim.id, claim.rule, now);
+        self.spent_in(&counter, claim.rule, now)
     }
 
-    /// Adds a charge that was made in another table, but for what has drained or ended since.
-    pub fn add<T>(&self, claim: &Claim<'_, T>, clock: Clock, process: Process) {
-        if let units @ 1.. = claim.refundable(claim.cost, self.time(clock)) {
+    fn spent_in(&self, counter: &Counter<'m>, rule: &Rule<'_>, now: u64) -> u64 {
+        let state = counter.slot.map_or(0, Slot::state);
+        self.step(state, rule, 0, now).reading.spent + counter.besides
+    }
+
+    /// Makes the key's counter what a store has left it at, with this claim decided. It stood at
+    /// `before` when the store was asked.
+    ///
+    /// If the store `has_missed` charges that this node made alone, the claim must fit here too.
+    /// The error is what the key has spent, where it does not.
+    pub fn follow<T>(
+        &self,
+        claim: &Claim<'_, T>,
+        before: u64,
+        has_missed: impl FnOnce() -> bool,
+        clock: Clock,
+        process: Process,
+    ) -> Result<(), u64> {
+        let units = |cost: u64| cost.saturating_mul(claim.rule.unit());
+        let mut fits = Ok(());
+        self.change(claim, clock, process, |spent| {
+            if !has_missed() {
+                // Another worker may have followed a later answer meanwhile.
+                return claim.spent().max(if spent > before { spent } else { 0 });
+            }
+            if claim.outcome != Outcome::Charged {
+                return spent.max(claim.spent());
+            }
+            if claim.needs > 0 && spent.saturating_add(units(claim.needs)) > claim.rule.capacity() {
+                fits = Err(spent);
+                return spent;
+            }
+            spent.saturating_add(units(claim.cost)).max(claim.spent())
+        });
+        fits
+    }
+
+    /// Adds `cost` that the claim was charged elsewhere.
+    pub fn add<T>(&self, claim: &Claim<'_, T>, cost: u64, clock: Clock, process: Process) {
+        if let units @ 1.. = cost.saturating_mul(claim.rule.unit()) {
             self.change(claim, clock, process, |spent| spent.saturating_add(units));
         }
+    }
+
+    /// [`Claim::refundable`], for a claim that this table has charged.
+    pub fn refundable<T>(&self, claim: &Claim<'_, T>, cost: u64, clock: Clock) -> u64 {
+        claim.refundable(cost, self.time(clock))
+    }
+
+    /// Takes off `units` that the claim was refunded elsewhere. Gives those that were not here.
+    pub fn subtract<T>(
+        &self,
+        claim: &Claim<'_, T>,
+        units: u64,
+        clock: Clock,
+        process: Process,
+    ) -> Option<Taken> {
+        let Claim {
+            id, rule, reading, ..
+        } = *claim;
+        let group = self.group(id);
+        let _guard = lock(group.lock(), process);
+        let now = self.time(group.advance_to(clock));
+        let slot = if self.slides {
+            self.part_that_ends(id, reading.window_end, now)
+        } else {
+            self.counter(id, rule, now).slot
+        };
+        let mut rest = units;
+        if let Some(slot) = slot {
+            let amount = || match self.entry(slot.state(), now) {
+                Some(Entry::Rate { debt, .. }) => debt,
+                Some(Entry::Quota { count, .. }) => count,
+                _ => 0,
+            };
+            let had = amount();
+            // A window that the node and the store have each opened has two ends.
+            let mut reading = reading;
+            if let Some(Entry::Quota { end, .. }) = self.entry(slot.state(), now) {
+                reading.window_end = end;
+            }
+            self.write(
+                slot,
+                id,
+                self.state_less(slot.state(), rule, reading, units, now),
+            );
+            rest = units.saturating_sub(had.saturating_sub(amount()));
+        }
+        let (entry, period) = match rule {
+            _ if rest == 0 => return None,
+            Rule::Rate(bucket) => (
+                Entry::Rate {
+                    pace: bucket.pace,
+                    debt: rest,
+                },
+                0,
+            ),
+            Rule::Quota(quota) => (
+                Entry::Quota {
+                    count: rest,
+                    end: reading.window_end,
+                },
+                if self.has_plans { quota.period() } else { 0 },
+            ),
+            Rule::Concurrency(_) => return None,
+        };
+        Some(Taken { id, entry, period })
     }
 
     fn change<T>(
@@ -45,16 +152,9 @@ impl<'m> Table<'m> {
         let group = self.group(*id);
         let _guard = lock(group.lock(), process);
         let now = self.time(group.advance_to(clock));
-        let Counter {
-            slot: own, besides, ..
-        } = self.counter(*id, rule, now);
-        let spent = spent(
-            self.step(own.map_or(0, Slot::state), rule, 0, now)
-                .reading
-                .spent
-                + besides,
-        );
-        let spent = spent.saturating_sub(besides);
+        let counter = self.counter(*id, rule, now);
+        let own = counter.slot;
+        let spent = spent(self.spent_in(&counter, rule, now)).saturating_sub(counter.besides);
         let state = match rule {
             Rule::Rate(bucket) => self.rate_state(bucket.pace, spent, now),
             Rule::Quota(quota) => {
@@ -73,35 +173,33 @@ impl<'m> Table<'m> {
         }
     }
 
-    /// Takes a key's counters out.
-    pub fn take(&self, id: u64, clock: Clock, process: Process) -> Vec<Taken> {
+    /// Offers a key's counters to `accept`, and takes out those that it accepts. It runs under the
+    /// lock, so that whoever finds a counter gone also finds it where it went.
+    pub fn take(&self, id: u64, clock: Clock, process: Process, accept: impl Fn(Taken) -> bool) {
         let group = self.group(id);
         // Looking into an empty table would only make the kernel back its pages.
-        if group.keys().load(Relaxed) == 0 {
-            return Vec::new();
+        if group.keys().load(Acquire) > 0 {
+            for slot in self.slots_of(id) {
+                self.take_slot(group, slot, clock, process, &accept);
+            }
         }
-        self.slots_of(id)
-            .filter_map(|slot| self.take_slot(group, slot, clock, process))
-            .collect()
     }
 
-    /// Takes out the counters of some buckets, each as it is asked for.
+    /// Likewise the counters of some buckets.
     pub fn take_from(
         &self,
         buckets: Range<usize>,
         clock: Clock,
         process: Process,
-    ) -> impl Iterator<Item = Taken> {
-        self.buckets
-            .iter()
-            .enumerate()
-            .take(buckets.end)
-            .skip(buckets.start)
-            .flat_map(move |(index, bucket)| {
-                let group = Group(&self.groups[index / self.group_buckets]);
-                let used = bucket.iter().map(Slot).filter(|slot| slot.state() != 0);
-                used.filter_map(move |slot| self.take_slot(group, slot, clock, process))
-            })
+        accept: impl Fn(Taken) -> bool,
+    ) {
+        let all = self.buckets.iter().enumerate();
+        for (index, bucket) in all.take(buckets.end).skip(buckets.start) {
+            let group = Group(&self.groups[index / self.group_buckets]);
+            for slot in bucket.iter().map(Slot).filter(|slot| slot.state() != 0) {
+                self.take_slot(group, slot, clock, process, &accept);
+            }
+        }
     }
 
     fn take_slot(
@@ -110,19 +208,48 @@ impl<'m> Table<'m> {
         slot: Slot<'m>,
         clock: Clock,
         process: Process,
-    ) -> Option<Taken> {
+        accept: &impl Fn(Taken) -> bool,
+    ) {
         let _guard = lock(group.lock(), process);
-        let (id, state) = slot.snapshot().filter(|_| self.kind != Kind::Concurrency)?;
-        self.write(slot, id, 0);
+        let Some((id, state)) = slot.snapshot().filter(|_| self.kind != Kind::Concurrency) else {
+            return;
+        };
         let period = if self.kind == Kind::Quota {
             self.dictionary.get(QuotaState::unpack(state).period)
         } else {
             0
         };
-        Some(Taken {
-            id,
-            entry: self.entry(state, self.time(group.advance_to(clock)))?,
-            period,
-        })
+        let entry = self.entry(state, self.time(group.advance_to(clock)));
+        if entry.is_none_or(|entry| accept(Taken { id, entry, period })) {
+            self.write(slot, id, 0);
+        }
+    }
+}
+
+impl<T: Copy> Claim<'_, T> {
+    /// Takes in its own table too the slot that a store has given it, so that the node knows its
+    /// slots without the store. The error is how many the key has here, if that leaves no room.
+    pub fn hold_here(&mut self, clock: Clock, process: Process) -> Result<(), u64> {
+        let mut here = [Self {
+            outcome: Outcome::Uncharged,
+            ..*self
+        }];
+        decide(&mut here, clock, process);
+        let [here] = here;
+        match here.outcome {
+            Outcome::Exceeded => return Err(here.reading.spent),
+            Outcome::Charged => (self.slot, self.share) = (here.slot, here.share),
+            // The table is full, and the store's word is enough.
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Frees the slot that it has in its own table, if any.
+    pub fn release_here(&mut self, clock: Clock, process: Process) {
+        if self.share.is_some() {
+            amend(&mut { *self }, 0, clock, process);
+            self.share = None;
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Changing what a claim costs after it was charged.
 
 use super::claims::Claims;
-use super::{Driver, queue};
+use super::{Driver, queue, store};
 use crate::claim::{ChargedTo, Claim};
 use crate::config::Limit;
 use crate::identify::{counted_cost, names_one_account};
@@ -20,11 +20,10 @@ pub fn amend<'r>(driver: impl Driver<'r>, claim: &mut Claim<'r>, cost: u64) {
     if claim.outcome != Outcome::Charged || claim.cost == cost {
         return;
     }
-    if let ChargedTo::Store { .. } = claim.tag.charged_to {
-        driver.amend_in_store(claim, cost);
-        claim.cost = cost;
-    } else {
+    if claim.tag.charged_to == ChargedTo::Zone {
         decide::amend(claim, cost, driver.clock(), driver.process());
+    } else {
+        store::amend(driver, claim, cost);
     }
 }
 

@@ -6,10 +6,11 @@ use crate::config::{AbuseTable, Key, QueueTerms, Zone};
 use crate::identify::{Copied, Failure};
 use crate::steer::Overrides;
 use crate::{OutOfMemory, View};
+use limit_id_limiter::abuse::Ban;
 use limit_id_limiter::clock::Clock;
-use limit_id_limiter::lock::Process;
+use limit_id_limiter::lock::{Process, Word};
 use limit_id_limiter::queue::{Locked, Queue};
-use limit_id_limiter::table::Table;
+use limit_id_limiter::table::{Table, Taken};
 
 /// A request, and the worker that has it. The methods with a body suit a driver that has no store,
 /// overrides, tokens or error pages.
@@ -93,8 +94,25 @@ pub trait Driver<'r>: View<'r> {
         None
     }
 
-    /// Sends the store a new cost for a claim that it has charged.
+    /// A word that the node's workers share for this key of a stored zone. Keys may share one.
+    fn stamp(self, _: &Zone, _id: u64) -> Option<&'r Word> {
+        None
+    }
+
+    /// Sends the store a new cost for a claim that it has charged. This and the following land
+    /// once, also if the store is down now.
     fn amend_in_store(self, _: &Claim<'r>, _cost: u64) {}
+
+    /// Refunds a part of what this node has counted alone, and has sent already.
+    fn subtract_in_store(self, _: &Claim<'r>, _: Taken) {}
+
+    /// For a slot that this node has given alone. Gives the receipt by which to release it.
+    fn hold_in_store(self, _: &Claim<'r>) -> Option<u64> {
+        None
+    }
+
+    /// For a ban that this node has started alone.
+    fn ban_in_store(self, _: &Claim<'r>, _: Ban, _until: u64) {}
 }
 
 /// What becomes of a claim that its store does not answer.

@@ -1,12 +1,17 @@
 //! A stage's claims on zones with `store=`: taking the store's answers, and doing without them.
+//!
+//! The node keeps its own copy of what the store has charged, to go on from there in an outage:
+//! counts in the table `seen`, and slots in the zone's own. What it counts alone also goes into
+//! `unsent`, from where the driver sends it ahead of any later call about that key.
 
-use super::{Driver, OnError, Watch};
+use super::{Driver, OnError};
 use crate::claim::{ChargedTo, Claim};
 use crate::config::Zone;
-use limit_id_limiter::abuse::follow_ban;
+use limit_id_limiter::abuse::{follow_ban, hand_over_ban};
 use limit_id_limiter::claim::{Outcome, Reading, StoreAnswer};
-use limit_id_limiter::clock::Clock;
 use limit_id_limiter::decide::{self, Verdict};
+use limit_id_limiter::lock::Word;
+use std::sync::atomic::Ordering::SeqCst;
 
 /// A stage's stored claims follow its local ones.
 #[inline]
@@ -20,11 +25,47 @@ pub fn split<'c, 'r>(claims: &'c mut [Claim<'r>]) -> (&'c mut [Claim<'r>], &'c m
     claims.split_at_mut(local_count(claims))
 }
 
-/// A ban that this node started during an outage, which the store does not know.
-pub fn meets_own_ban(stored: &mut [Claim<'_>], clock: Clock) -> bool {
-    stored
-        .iter_mut()
-        .any(|claim| !claim.dry_run && claim.meet_own_ban(clock.wall))
+/// Changes whenever this node counts a key alone, and is odd while it does. So a worker can tell
+/// whether the store's answer to it may lack what another has admitted meanwhile.
+struct Stamp<'r>(Option<&'r Word>);
+
+impl<'r> Stamp<'r> {
+    fn of(driver: impl Driver<'r>, claim: &Claim<'r>) -> Self {
+        Self(driver.stamp(&claim.tag.limit.zone, claim.id))
+    }
+
+    fn read(&self) -> u32 {
+        self.0.map_or(0, |word| word.load(SeqCst) as u32)
+    }
+
+    fn advance(&self, is_counting: bool) {
+        let next = |old: u64| Some((old | 1).wrapping_add(1 + u64::from(is_counting)));
+        if let Some(word) = self.0 {
+            let _ = word.fetch_update(SeqCst, SeqCst, next);
+        }
+    }
+}
+
+/// Just before the store is asked.
+pub fn prepare<'r>(driver: impl Driver<'r>, stored: &mut [Claim<'r>]) {
+    for claim in stored {
+        // One from before the zone had a store.
+        hand_over_own_ban(driver, claim);
+        if let Some((seen, _)) = driver.seen_and_unsent(&claim.tag.limit.zone) {
+            claim.tag.charged_to = ChargedTo::Asking {
+                stamp: Stamp::of(driver, claim).read(),
+                seen: seen.spent(claim, driver.clock(), driver.process()),
+            };
+        }
+    }
+}
+
+fn hand_over_own_ban<'r>(driver: impl Driver<'r>, claim: &Claim<'r>) {
+    if let Some((ban, bans)) = claim.abuse.and_then(|abuse| abuse.ban)
+        && let Some(until) = hand_over_ban(bans, claim.id, driver.clock().wall, driver.process())
+    {
+        driver.ban_in_store(claim, ban, until);
+    }
 }
 
 /// Gives each claim its reading and outcome, and adds them to the verdict. Returns the zone that
@@ -64,20 +105,36 @@ pub fn apply<'r>(
     unavailable
 }
 
-/// The node also keeps what the store said, to go on from there in an outage.
 fn take_answer<'r>(driver: impl Driver<'r>, claim: &mut Claim<'r>, answer: &StoreAnswer) {
     let (clock, process) = (driver.clock(), driver.process());
+    let asked = claim.tag.charged_to;
     claim.take_answer(answer);
     claim.tag.charged_to = ChargedTo::Store {
         receipt: answer.receipt,
     };
-    if claim.has_reading() {
-        if let Some((seen, _)) = driver.seen_and_unsent(&claim.tag.limit.zone) {
-            seen.follow(claim, clock, process);
-        }
-        if let Some((_, bans)) = claim.abuse.and_then(|abuse| abuse.ban) {
-            follow_ban(bans, claim.id, answer.banned_until, clock.wall, process);
-        }
+    if !claim.has_reading() {
+        return;
+    }
+    let mut fits_here = Ok(());
+    if let ChargedTo::Asking {
+        seen: before,
+        stamp,
+    } = asked
+        && let Some((seen, _)) = driver.seen_and_unsent(&claim.tag.limit.zone)
+    {
+        let has_missed = || stamp % 2 == 1 || Stamp::of(driver, claim).read() != stamp;
+        fits_here = seen.follow(claim, before, has_missed, clock, process);
+    } else if claim.holds_slot() && claim.outcome == Outcome::Charged {
+        fits_here = claim.hold_here(clock, process);
+    }
+    // The store has not yet heard of all that this node has admitted.
+    if let Err(spent) = fits_here {
+        driver.amend_in_store(claim, 0);
+        claim.reading.spent = spent;
+        claim.outcome = Outcome::Exceeded;
+    }
+    if let Some((_, bans)) = claim.abuse.and_then(|abuse| abuse.ban) {
+        follow_ban(bans, claim.id, answer.banned_until, clock.wall, process);
     }
     if answer.banned_until > 0 {
         claim.note_ban(answer.banned_until, claim.reading.now);
@@ -101,31 +158,60 @@ fn decide_on_this_node<'r>(
                 seen.put(claim.id, entry, clock, process);
             }
             claim.table = seen;
+            Stamp::of(driver, claim).advance(true);
         }
     }
-    // Watching the end takes no memory, so it cannot fail.
-    let _ = driver.watch(Watch {
-        end: true,
-        ..Watch::default()
-    });
     decide::decide(&mut claims, clock, process);
-    for (&index, claim) in indexes.iter().zip(claims) {
+    for (&index, mut claim) in indexes.iter().zip(claims) {
+        let is_charged = claim.outcome == Outcome::Charged;
+        if let Some((_, unsent)) = driver.seen_and_unsent(&claim.tag.limit.zone) {
+            if is_charged {
+                unsent.add(&claim, claim.cost, clock, process);
+            }
+            Stamp::of(driver, &claim).advance(false);
+        } else if claim.holds_slot()
+            && is_charged
+            && claim.cost > 0
+            && let Some(receipt) = driver.hold_in_store(&claim)
+        {
+            claim.tag.charged_to = ChargedTo::Store { receipt };
+        }
         if claim.is_refused() {
             verdict.note_refusal(claim.dry_run);
+            hand_over_own_ban(driver, &claim);
         }
         stored[index] = claim;
     }
 }
 
-/// Keeps for the store what this node has charged in its place, now that the cost is final.
-#[inline]
-pub fn keep_unsent<'r>(driver: impl Driver<'r>, claims: &[Claim<'r>]) {
-    for claim in claims {
-        if claim.tag.charged_to == ChargedTo::Fallback
-            && claim.outcome == Outcome::Charged
-            && let Some((_, unsent)) = driver.seen_and_unsent(&claim.tag.limit.zone)
-        {
-            unsent.add(claim, driver.clock(), driver.process());
+/// Changes the cost of a charged claim in the store and in the node's copies.
+pub fn amend<'r>(driver: impl Driver<'r>, claim: &mut Claim<'r>, cost: u64) {
+    let (clock, process) = (driver.clock(), driver.process());
+    let tables = driver.seen_and_unsent(&claim.tag.limit.zone);
+    let old = *claim;
+    if claim.tag.charged_to != ChargedTo::Fallback {
+        match tables {
+            Some((seen, _)) if cost > old.cost => seen.add(claim, cost - old.cost, clock, process),
+            Some((seen, _)) => {
+                // Its reading is by the store's clock.
+                let units = old.refundable(old.cost - cost, clock.wall);
+                seen.subtract(claim, units, clock, process);
+            }
+            None if cost == 0 => claim.release_here(clock, process),
+            None => {}
         }
+        driver.amend_in_store(claim, cost);
+        claim.cost = cost;
+        return;
+    }
+    decide::amend(claim, cost, clock, process);
+    let Some((seen, unsent)) = tables else { return };
+    if claim.cost > old.cost {
+        unsent.add(claim, claim.cost - old.cost, clock, process);
+        return;
+    }
+    let units = seen.refundable(&old, old.cost - claim.cost, clock);
+    if let Some(sent) = unsent.subtract(claim, units, clock, process) {
+        driver.subtract_in_store(claim, sent);
     }
 }

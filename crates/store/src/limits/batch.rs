@@ -2,7 +2,7 @@
 //! as much as deciding one.
 
 use super::decision::Deciding;
-use super::{StoredLimits, script};
+use super::{StoredClaim, StoredLimits, script};
 use crate::{CallError, Value, from_redis_value};
 use std::rc::Rc;
 
@@ -58,7 +58,7 @@ impl StoredLimits {
         self.started.elapsed().as_millis() as u64
     }
 
-    /// When, on the store's clock, a call that is sent now will have timed out here.
+    /// A time on the store's clock at which a call that is sent now has not yet timed out here.
     pub(super) fn deadline(&self, store: usize) -> u64 {
         let lead = self.clock_leads.borrow().get(&store).copied();
         lead.map_or(u64::MAX, |lead| {
@@ -67,7 +67,6 @@ impl StoredLimits {
     }
 
     fn send(self: &Rc<Self>, store: usize, batch: Batch) {
-        let sent_at = self.elapsed();
         let deadline = self.deadline(store);
         let call = batch.requests.call(deadline);
         let batch = Rc::new(batch);
@@ -75,16 +74,38 @@ impl StoredLimits {
         let sent = Rc::clone(&batch);
         let on_reply = move |reply: Result<Value, CallError>| {
             let numbers = reply.and_then(|reply| Ok(from_redis_value::<Vec<u64>>(reply)?));
+            if numbers == Err(CallError::TimedOut) {
+                limits.undo_if_answered(&sent);
+            }
             if let Ok([time, ..]) = numbers.as_deref() {
                 let mut leads = limits.clock_leads.borrow_mut();
                 let most = leads.entry(store).or_default();
-                *most = time.saturating_sub(sent_at).max(*most);
+                *most = time.saturating_sub(limits.elapsed()).max(*most);
             }
             limits.share_out(&sent, numbers);
         };
-        if let Err(failure) = self.link.run(store, call, on_reply) {
+        if let Err(failure) = self.link.run_with_grace(store, call, on_reply) {
             self.share_out(&batch, Err(failure));
         }
+    }
+
+    /// The requests go on without the store now, so what it may yet charge them must be given back.
+    fn undo_if_answered(self: &Rc<Self>, batch: &Rc<Batch>) {
+        let mut claims: Vec<StoredClaim> = Vec::new();
+        for part in &batch.parts {
+            let all = part.deciding.claims.borrow();
+            claims.extend(part.indices.iter().map(|&index| all[index].clone()));
+        }
+        let (limits, batch) = (Rc::clone(self), Rc::clone(batch));
+        self.link.await_late_reply(move |reply| {
+            let numbers = from_redis_value::<Vec<u64>>(reply).unwrap_or_default();
+            let answers = batch.requests.read(&numbers).unwrap_or_default();
+            for (mut claim, (reading, outcome, abuse)) in claims.into_iter().zip(answers) {
+                (claim.reading, claim.outcome) = (reading, outcome);
+                claim.read_abuse(abuse);
+                limits.amend(&claim, 0);
+            }
+        });
     }
 
     fn share_out(self: &Rc<Self>, batch: &Batch, reply: Result<Vec<u64>, CallError>) {

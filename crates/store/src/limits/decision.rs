@@ -61,6 +61,13 @@ impl Decision {
             .then(|| self.deciding.claims.take())
     }
 
+    /// The request goes on without the answers, so all their charges are to be given back.
+    pub fn give_up(&self) {
+        for claim in self.deciding.claims.borrow_mut().iter_mut() {
+            claim.is_provisional = true;
+        }
+    }
+
     /// Has `wake` called when the last answer comes.
     pub fn when_done(&self, wake: impl FnOnce() + 'static) {
         self.deciding.wake.set(Some(Box::new(wake)));
@@ -82,6 +89,7 @@ impl StoredLimits {
     /// request's other claims. Each key may be claimed once.
     pub fn decide(self: &Rc<Self>, mut claims: Vec<StoredClaim>, others: Verdict) -> Decision {
         for claim in &mut claims {
+            self.send_letters_about(claim.key);
             claim.may_lease &= self.zones[claim.key.zone].leases;
             if claim.may_lease {
                 self.note_demand(claim);
@@ -149,6 +157,9 @@ impl StoredLimits {
         let mut open: Vec<usize> = (0..claims.len())
             .filter(|&index| claims[index].is_open())
             .collect();
+        for &index in open.iter().filter(|&&index| claims[index].takes_slot()) {
+            self.expect_slot(&claims[index]);
+        }
         while let Some(&first) = open.first() {
             let key = claims[first].key;
             let indices = open
@@ -205,11 +216,10 @@ impl StoredLimits {
                 claim.failed = true;
             }
             match claim.outcome {
-                Outcome::Charged if claim.takes_slot() => self.keep_slot(claim),
-                _ if answers.is_err_and(CallError::may_have_run) && claim.takes_slot() => {
-                    self.release_slot(claim)
-                }
-                _ => {}
+                _ if !claim.takes_slot() => {}
+                Outcome::Charged => self.keep_slot(claim),
+                _ if answers.is_err_and(CallError::may_have_run) => self.release_slot(claim),
+                _ => self.forget_slot(claim),
             }
         }
         // Reservations may come free at any moment, which a remembered refusal would miss.

@@ -39,8 +39,8 @@ pub(super) struct Lease {
     used: u64,
     /// Changes with each report, after which a charge can only be given back in the store.
     receipt: u64,
-    /// While a renewal is under way: what may be used until its reply.
-    renewing: Option<u64>,
+    /// The one that is under way.
+    renewing: Option<Renewal>,
     waiting: Vec<(Rc<Deciding>, u64)>,
 }
 
@@ -83,7 +83,7 @@ impl Lease {
 
     fn balance(&self) -> u64 {
         self.renewing
-            .unwrap_or(self.granted)
+            .map_or(self.granted, |renewal| renewal.kept)
             .saturating_sub(self.used)
     }
 
@@ -120,7 +120,7 @@ impl Lease {
     }
 
     /// Reports what was used, and asks for `wanted`.
-    fn report(&mut self, wanted: u64, now: u64) -> Renewal {
+    fn report(&mut self, wanted: u64, token: u64, now: u64) -> Renewal {
         let is_valid = self.reading(now.saturating_sub(self.asked_at)).is_some();
         let kept = if is_valid {
             self.balance().min(wanted)
@@ -135,13 +135,14 @@ impl Lease {
             .reading
             .spent
             .saturating_add(self.claim.terms.units(self.used));
-        self.renewing = Some(kept);
-        Renewal {
+        self.receipt = token;
+        *self.renewing.insert(Renewal {
+            token,
             used: std::mem::take(&mut self.used),
             kept,
             needed,
             wanted,
-        }
+        })
     }
 
     fn accept(&mut self, (reading, granted): (Reading, u64), needed: u64, asked_at: u64) {
@@ -228,8 +229,7 @@ impl StoredLimits {
         let Some(lease) = leases.get_mut(&key) else {
             return;
         };
-        let renewal = lease.report(wanted, now);
-        lease.receipt = self.token();
+        let renewal = lease.report(wanted, self.token(), now);
         let call = script::lease(lease.holder, renewal, &lease.claim, &self.zones);
         let limits = Rc::clone(self);
         drop(leases);
@@ -253,12 +253,21 @@ impl StoredLimits {
             return;
         };
         let waiting = std::mem::take(&mut lease.waiting);
-        match reply {
-            Ok(grant) => lease.accept(grant, asked.needed, at),
-            // What the store holds for it is unknown now. There it lapses, and counts as used.
-            Err(_) => drop(leases.remove(&key)),
+        match &reply {
+            Ok(grant) => {
+                lease.accept(*grant, asked.needed, at);
+                drop(leases);
+                let mark = script::renewal_mark(key.0, asked.token, &self.zones);
+                self.expire(self.zones[key.0.zone].store, &mark, 0);
+            }
+            Err(failure) => {
+                let ended = leases.remove(&key);
+                drop(leases);
+                if let Some(lease) = ended.filter(|it| it.granted > 0 || failure.may_have_run()) {
+                    self.end_lease(&lease);
+                }
+            }
         }
-        drop(leases);
         // Those that must wait again share the next renewal.
         let outer = self.resuming.replace(Some(key));
         for (deciding, _) in waiting {
@@ -269,6 +278,31 @@ impl StoredLimits {
         }
         self.resuming.set(outer);
         self.renew_if_low(key);
+    }
+
+    /// For one whose renewal has no reply. The store would take all of its block for used.
+    fn end_lease(self: &Rc<Self>, lease: &Lease) {
+        let Some(renewal) = lease.renewing else {
+            return;
+        };
+        let unused = lease.granted.saturating_sub(renewal.used + lease.used);
+        let window_end = lease.reading.window_end;
+        let call = script::end_lease(
+            lease.holder,
+            renewal,
+            unused,
+            window_end,
+            &lease.claim,
+            &self.zones,
+        );
+        self.tell(lease.claim.key, &call);
+    }
+
+    /// For a process that is exiting.
+    pub(super) fn end_all_leases(self: &Rc<Self>) {
+        for lease in self.leases.take().values() {
+            self.end_lease(lease);
+        }
     }
 
     /// Hands back the blocks that are `min_age` old, and forgets idle keys.

@@ -2,6 +2,7 @@
 
 use super::ZoneSpec;
 use super::claim::{Shape, StoredAbuseCheck, StoredClaim, StoredKey};
+use crate::outbox::Letter;
 use crate::{Call, CallError, Script, Value, from_redis_value};
 use limit_id_limiter::abuse::Ban;
 use limit_id_limiter::claim::{Outcome, Reading};
@@ -17,6 +18,16 @@ static SCRIPT: Script = Script::new(concat!(
 
 fn call(operation: &str, key: StoredKey, zones: &[ZoneSpec]) -> Call {
     Call::new(&SCRIPT, &[key.name(zones)]).arg(operation)
+}
+
+/// The call that lands a letter unless that is marked as done, and the name of the mark.
+pub(super) fn once(letter: &Letter) -> Option<(Call, String)> {
+    let (mut keys, arguments) = Call::unpack(&letter.call)?;
+    let mark = format!("{}:landed:{:x}", keys.first()?, letter.token);
+    keys.push(mark.clone());
+    let (operation, arguments) = arguments.split_first()?;
+    let call = Call::new(&SCRIPT, &keys).arg("once").arg(arguments);
+    Some((call.arg(*operation), mark))
 }
 
 pub(super) fn slot_name(token: u64, cost: u64) -> String {
@@ -206,11 +217,12 @@ pub(super) fn give_back(claim: &StoredClaim, cost: u64, zones: &[ZoneSpec]) -> C
         .arg(new)
 }
 
+/// The operation is `add` or `subtract`.
 pub(super) fn carry(
+    operation: &str,
     key: StoredKey,
     taken: Taken,
     has_plans: bool,
-    token: u64,
     zones: &[ZoneSpec],
 ) -> Call {
     let counter = match taken.entry {
@@ -225,12 +237,7 @@ pub(super) fn carry(
     } else {
         "one"
     };
-    let keys = [
-        key.name(zones),
-        crate::key(key.id, &zones[key.zone].name, &format!("carried:{token:x}")),
-    ];
-    Call::new(&SCRIPT, &keys)
-        .arg("carry")
+    call(operation, key, zones)
         .arg(&counter)
         .arg(taken.period)
         .arg(layout)
@@ -239,6 +246,7 @@ pub(super) fn carry(
 /// What a lease's holder reports and asks for, in requests.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Renewal {
+    pub token: u64,
     pub used: u64,
     /// What it goes on using while it waits for the reply.
     pub kept: u64,
@@ -259,10 +267,35 @@ pub(super) fn lease(
         kept,
         needed,
         wanted,
+        token,
     } = renewal;
-    call("lease", claim.key, zones)
+    let keys = [claim.key.name(zones), renewal_mark(claim.key, token, zones)];
+    Call::new(&SCRIPT, &keys)
+        .arg("lease")
         .arg(format!("{holder:x}"))
         .arg(&[used, kept, needed, wanted])
+        .arg(packed(claim))
+}
+
+/// The key in which the store notes what a renewal has changed, until its holder has the reply.
+pub(super) fn renewal_mark(key: StoredKey, token: u64, zones: &[ZoneSpec]) -> String {
+    format!("{}:landed:{token:x}", key.name(zones))
+}
+
+/// Ends a lease whose renewal has no reply. So much was `unused` of the last block that is known.
+pub(super) fn end_lease(
+    holder: u64,
+    renewal: Renewal,
+    unused: u64,
+    window_end: u64,
+    claim: &StoredClaim,
+    zones: &[ZoneSpec],
+) -> Call {
+    let mark = renewal_mark(claim.key, renewal.token, zones);
+    Call::new(&SCRIPT, &[claim.key.name(zones), mark])
+        .arg("end_lease")
+        .arg(format!("{holder:x}"))
+        .arg(&[unused, window_end])
         .arg(packed(claim))
 }
 
@@ -279,8 +312,17 @@ pub(super) fn read_lease(reply: Value) -> Result<(Reading, u64), CallError> {
     ))
 }
 
-pub(super) fn hold(key: StoredKey, slots: &[String], zones: &[ZoneSpec]) -> Call {
-    call("hold", key, zones).arg(slots)
+/// After the `deadline` it might follow a slot's release, so it only answers with the time.
+pub(super) fn hold(key: StoredKey, slots: &[String], deadline: u64, zones: &[ZoneSpec]) -> Call {
+    call("hold", key, zones).arg(deadline).arg(slots)
+}
+
+pub(super) fn ban(key: StoredKey, ban: Ban, until: u64, zones: &[ZoneSpec]) -> Call {
+    let [name, _] = abuse_keys(key, zones);
+    Call::new(&SCRIPT, &[name])
+        .arg("ban")
+        .arg(until)
+        .arg(ban.max)
 }
 
 pub(super) fn release(key: StoredKey, slot: &str, zones: &[ZoneSpec]) -> Call {

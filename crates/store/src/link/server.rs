@@ -7,6 +7,7 @@ use crate::call::probe_key;
 use crate::{Call, CallError, Value};
 use redis::RedisResult;
 use std::cell::RefCell;
+use std::pin::pin;
 use std::time::Duration;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{sleep, timeout};
@@ -40,7 +41,7 @@ impl Server {
 
     /// The inner result is the server's own.
     pub async fn run(&self, call: &Call, is_asked: bool) -> Result<RedisResult<Value>, CallError> {
-        let reply = within(self.timeout, async {
+        let mut work = pin!(async {
             let _ = self.starting.acquire().await;
             Ok::<_, CallError>(
                 self.connection()
@@ -49,7 +50,11 @@ impl Server {
                     .await,
             )
         });
-        let reply = reply.await;
+        let reply = within(self.timeout, &mut work).await;
+        if matches!(reply, Err(CallError::TimedOut)) && !call.grace.is_zero() {
+            self.trouble.notify_one();
+            return within(call.grace, work).await;
+        }
         if !matches!(reply, Ok(Ok(_)) | Err(CallError::Down)) {
             self.trouble.notify_one();
         }

@@ -8,10 +8,12 @@ use super::{Health, Inbox, Job, Message};
 use crate::url::Topology;
 use crate::{Call, CallError, Endpoint, Value};
 use std::cell::RefCell;
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use tokio::sync::mpsc;
 use tokio::task::{LocalSet, spawn_local};
+use tokio::time::timeout;
 
 pub(super) fn start(
     endpoints: Vec<Endpoint>,
@@ -41,6 +43,7 @@ async fn serve(
         messages: RefCell::default(),
         inbox,
     });
+    let timeouts: Vec<_> = endpoints.iter().map(|it| it.timeout).collect();
     let start = |(store, endpoint)| {
         let outbox = Rc::clone(&outbox);
         let reported = RefCell::new(None);
@@ -57,13 +60,18 @@ async fn serve(
         call,
     }) = jobs.recv().await
     {
-        let store = stores[store].clone();
+        let (store, limit) = (stores[store].clone(), timeouts[store]);
         let outbox = Rc::clone(&outbox);
         spawn_local(async move {
-            outbox.send(Message::Reply {
-                number,
-                reply: store.run(&call).await,
-            })
+            let mut work = pin!(store.run(&call));
+            if !call.grace.is_zero() {
+                if let Ok(reply) = timeout(limit, &mut work).await {
+                    return outbox.send(Message::Reply { number, reply });
+                }
+                outbox.send(Message::Overdue { number });
+            }
+            let reply = work.await;
+            outbox.send(Message::Reply { number, reply });
         });
     }
 }
@@ -111,7 +119,9 @@ impl Store {
     async fn run(&self, call: &Call) -> Result<Value, CallError> {
         match self {
             Self::Server(server) => Ok(server.run(call, false).await??),
-            Self::Cluster(cluster) => within(cluster.endpoint.timeout, cluster.run(call)).await,
+            Self::Cluster(cluster) => {
+                within(cluster.endpoint.timeout + call.grace, cluster.run(call)).await
+            }
         }
     }
 }

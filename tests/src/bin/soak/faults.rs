@@ -52,13 +52,11 @@ impl Faults<'_> {
             self.redis,
             Duration::from_millis(self.rng.u64(100..MAX_FREEZE_MILLIS)),
         );
-        let (ledger, start) = (self.ledger.clone(), now());
         redis.freeze();
         thread::scope(|scope| {
             scope.spawn(|| {
                 thread::sleep(length);
                 redis.thaw();
-                ledger.lock().freezes.push(start..now());
             });
             self.pause(MAX_FREEZE_MILLIS / 2);
             fault(self);

@@ -41,8 +41,6 @@ pub enum Promise {
     Total(u64),
     /// In all, the `%limit%` of the config that admitted the request.
     ReloadedTotal,
-    /// So much in the store, and as much again for each time that the node counts alone.
-    TotalAndAlone(u64),
     /// So much in all, and its credit. Nothing once a block is answered.
     Steered(u64),
     AtOnce(usize),

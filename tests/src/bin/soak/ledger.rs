@@ -1,6 +1,5 @@
 //! Everything that happened: what clients sent and got, what the upstream received, and the faults.
 
-use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -113,7 +112,6 @@ pub struct Ledger {
     /// By number, each with a time before nginx was told of it.
     pub generations: Vec<(Generation, Time)>,
     pub killed_workers: Vec<u32>,
-    pub freezes: Vec<Range<Time>>,
 }
 
 impl Ledger {

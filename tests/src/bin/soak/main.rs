@@ -1,6 +1,7 @@
 //! Mixed traffic through every feature, under faults and for a long time. `docs/soak.md` says what
 //! is checked.
 
+mod accounts;
 mod application;
 mod checks;
 mod config;
@@ -23,8 +24,9 @@ use report::Report;
 type Trial = fn(&Options, &mut Report);
 
 /// They run side by side, each with an nginx and a Redis of its own.
-const TRIALS: [(&str, Trial); 3] = [
+const TRIALS: [(&str, Trial); 4] = [
     ("Faults", storm::run),
+    ("Accounts", accounts::run),
     ("Reloads", memory::over_reloads),
     ("Requests", memory::over_requests),
 ];

@@ -2,6 +2,15 @@
 -- while it waits for its script to load. See script.rs for the arguments and replies.
 
 local operation = ARGV[1]
+local WEEK = 604800000
+-- A letter of mail.rs: its mark is the last key, and its operation the last argument. State files
+-- keep letters, so the arguments of their operations are a stored format.
+if operation == 'once' then
+  if not redis.call('SET', KEYS[#KEYS], 1, 'NX', 'PX', WEEK) then
+    return
+  end
+  operation = table.remove(ARGV)
+end
 -- Packed, because parsing numbers from text would be much of this script's time.
 local REQUEST, CLAIM = '<dB', '<sdddddddBs'
 
@@ -114,6 +123,10 @@ elseif operation == 'give_back' then
 elseif operation == 'lease' then
   -- So much of the room at most, so that what an idle node holds is not missed.
   local SHARE = 16
+  -- Its holder has stopped waiting, and has ended the lease.
+  if redis.call('EXISTS', KEYS[2]) == 1 then
+    return
+  end
   local holder, used, kept = ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
   local needed, wanted = tonumber(ARGV[5]), tonumber(ARGV[6])
   local kind, capacity, a, b, c, period = struct.unpack(CLAIM, ARGV[7])
@@ -133,18 +146,31 @@ elseif operation == 'lease' then
   if granted == 0 and counter.carried_until then
     return { now, spent, counter.carried_until, 0 }
   end
+  redis.call('SET', KEYS[2], format('%d', used + granted - held), 'PX', WEEK)
   save(counter)
   return { now, spent, counter.ends, granted }
 
--- Adds what a node has counted alone. The second key makes it safe to repeat.
-elseif operation == 'carry' then
-  local REMEMBERED = 600000
+-- The second key holds what the last renewal added to the holder's blocks, if that has run.
+elseif operation == 'end_lease' then
+  local holder, ends, added = ARGV[2], tonumber(ARGV[4]), tonumber(redis.call('GET', KEYS[2]) or 0)
+  local kind, capacity, a, b, c, period = struct.unpack(CLAIM, ARGV[5])
+  local counter = load(KEYS[1], kind, capacity, a, b, c, period)
+  local held = counter.leases and counter.leases[holder] and counter.leases[holder].count or 0
+  redis.call('SET', KEYS[2], 0, 'PX', 600000)
+  -- A block that has lapsed counts as spent, and a rate has been draining it since.
+  if held > 0 or kind ~= 'rate' and (counter.ends == ends or ends == 0) then
+    if held > 0 then
+      counter.leases[holder], counter.leased = nil, counter.leased - held
+    end
+    counter.spent = max(0, counter.spent + (held - ARGV[3] - added) * counter.unit)
+    save(counter)
+  end
+
+-- What a node has counted alone, or has refunded of that.
+elseif operation == 'add' or operation == 'subtract' then
   local spent, ends, drain, unit = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
   local period, layout = tonumber(ARGV[6]), ARGV[7]
-  -- Its worker may have exited since, and left the count to another.
-  if now > tonumber(ARGV[8]) then
-    return now
-  elseif (drain > 0 or ends > now) and redis.call('SET', KEYS[2], 1, 'NX', 'PX', REMEMBERED) then
+  if drain > 0 or ends > now then
     -- Where a period is not known, the window that ends nearest, among those that could be as long.
     local function in_window(it)
       local known = it.period or period
@@ -156,15 +182,31 @@ elseif operation == 'carry' then
     if taken(counter) == 0 then
       counter.ends, counter.drain, counter.unit, counter.period = ends, drain, unit, period > 0 and period or nil
     end
-    counter.spent = counter.spent + ceil(spent * (counter.unit / unit))
+    local units = ceil(spent * (counter.unit / unit))
+    counter.spent = max(0, counter.spent + (operation == 'add' and units or -units))
     save(counter)
   end
 
-elseif operation == 'hold' or operation == 'release' then
-  local change = operation == 'hold' and hold_slot or release_slot
-  for index = 2, #ARGV do
-    change(KEYS[1], ARGV[index])
+-- One that a node has started alone.
+elseif operation == 'ban' then
+  local ends, most = tonumber(ARGV[2]), tonumber(ARGV[3])
+  local known_end, strikes = string.match(redis.call('GET', KEYS[1]) or '0 0', '(%d+) (%d+)')
+  if ends > tonumber(known_end) and ends + most > now then
+    -- Bans that overlap are one.
+    strikes = strikes + (tonumber(known_end) > now and 0 or 1)
+    redis.call('SET', KEYS[1], format('%d %d', ends, strikes), 'PX', format('%d', ends + most - now))
   end
+
+elseif operation == 'hold' then
+  if now > tonumber(ARGV[2]) then
+    return now
+  end
+  for index = 3, #ARGV do
+    hold_slot(KEYS[1], ARGV[index])
+  end
+
+elseif operation == 'release' then
+  release_slot(KEYS[1], ARGV[2])
 
 elseif operation == 'look_up' then
   if ARGV[2] == 'concurrency' then

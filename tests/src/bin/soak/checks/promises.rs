@@ -1,7 +1,6 @@
 //! Whether one key's arrivals keep a promise, with each allowance that a fault earns.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 
 use crate::features::Promise;
 use crate::ledger::{Arrival, Ledger, MILLISECOND, Outcome, SECOND, Steering, Time};
@@ -32,10 +31,6 @@ pub fn breach(ledger: &Ledger, promise: Promise, mut arrivals: Vec<Arrival>) -> 
         Promise::ReloadedTotal => over_total(ledger, &arrivals, |it| {
             ledger.generations[it.generation].0.limit
         }),
-        Promise::TotalAndAlone(limit) => {
-            let budgets = 1 + outages_met(ledger, &arrivals).max(1);
-            over_total(ledger, &arrivals, |_| limit * budgets)
-        }
         Promise::Steered(limit) => unsteered(ledger, &arrivals, limit),
         Promise::AtOnce(limit) => too_many_at_once(ledger, arrivals, limit),
         Promise::Once { lock_seconds } => second_run(ledger, &arrivals, lock_seconds * SECOND),
@@ -74,16 +69,6 @@ fn over_total(
             .sum();
         (spent > limit).then(|| format!("{spent} passed under a limit of {limit}"))
     })
-}
-
-/// Workers take up to a second to use a store again.
-fn outages_met(ledger: &Ledger, arrivals: &[Arrival]) -> u64 {
-    let is_met = |freeze: &&Range<Time>| {
-        arrivals
-            .iter()
-            .any(|it| (freeze.start..freeze.end + SECOND).contains(&it.arrived))
-    };
-    ledger.freezes.iter().filter(is_met).count() as u64
 }
 
 fn unsteered(ledger: &Ledger, arrivals: &[Arrival], limit: u64) -> Option<String> {

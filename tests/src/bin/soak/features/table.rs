@@ -282,7 +282,7 @@ pub static FEATURES: &[Feature] = &[
         name: "stored_or_local",
         http: "limit_id_zone $who zone=stored_or_local:1m quota=6/1h store=lenient;",
         location: "limit_id zone=stored_or_local; proxy_pass http://app;",
-        promise: Promise::TotalAndAlone(6),
+        promise: Promise::Total(6),
         volleys_per_key: 8,
         ..USUAL
     },
