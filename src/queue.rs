@@ -6,19 +6,28 @@
 
 use crate::memory::{self, SharedTable};
 use crate::nginx::{self, Conf, Cycle, Feature, Layout, Level, ProcessEvent, Shared, Waker, wake};
-use crate::store::{OnError, StoredZone};
+use crate::store::{self, OnError, StoredZone};
 use limit_id_limiter::queue::QueueReport;
 use limit_id_limiter::queue::{self, EntryId, Locked};
-use limit_id_limiter::table::Entry;
 use limit_id_policy::config::{self, Error, Keying, QueueTerms};
+use limit_id_store::{Contender, Wish};
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
+use std::sync::LazyLock;
 
 const SWEEP_MILLISECONDS: u64 = 40;
 const KEYS_A_SWEEP: usize = 500;
 /// Each is a call to the store.
 const STORED_KEYS_A_SWEEP: usize = 25;
+
+/// Milliseconds for which other nodes keep a slot free for waiters that may have left.
+const SHORTEST_WISH: u64 = 250;
+const LONGEST_WISH: u64 = 2000;
+
+/// Names this node to a store. The master draws it, so that all workers inherit the same.
+static NODE: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(()) >> 16 | 1);
 
 thread_local!(static WAKE_SELF: OnceCell<Box<dyn Fn()>> = const { OnceCell::new() });
 
@@ -97,6 +106,7 @@ pub fn add_zone(
     terms: QueueTerms,
     (table, stored): (SharedTable, Option<Rc<StoredZone>>),
 ) -> Result<Rc<Queue>, Error> {
+    LazyLock::force(&NODE);
     let name = memory::name_for(&zone.name, "queue", keying);
     let shared = conf.share::<QueueLayout>(&name, zone.memory.size, |memory| {
         queue::Queue::new(memory.words)
@@ -219,28 +229,52 @@ impl Queue {
             .map_or(0, |memory| memory.table.in_flight(key, nginx::process()))
     }
 
+    /// For a stored zone.
+    pub fn contender(&self, cycle: Cycle<'_>, key: u64) -> Contender {
+        Contender {
+            node: *NODE,
+            held: self.in_flight_here(cycle, key),
+        }
+    }
+
+    /// `None` once nobody waits for the key.
+    fn wish(&self, cycle: Cycle<'_>, key: u64) -> Option<Wish> {
+        let limit = self.with(cycle, |locked| locked.highest_limit(key))??;
+        // It must last until a sweep is back at this key, and each waiter may have its own.
+        let sweeps = self.get(cycle)?.depth() / STORED_KEYS_A_SWEEP as u64;
+        Some(Wish {
+            contender: self.contender(cycle, key),
+            limit,
+            lifetime: (SHORTEST_WISH + sweeps * SWEEP_MILLISECONDS).min(LONGEST_WISH),
+        })
+    }
+
     fn ask_store(self: &Rc<Self>, cycle: Cycle<'_>, key: u64) {
-        let is_asked = self.asked.borrow().contains_key(&key);
-        self.asked.borrow_mut().insert(key, is_asked);
-        let Some(stored) = self.stored.as_ref().filter(|_| !is_asked) else {
+        let Some((stored, wish)) = self.stored.as_ref().zip(self.wish(cycle, key)) else {
             return;
         };
+        let is_asked = self.asked.borrow().contains_key(&key);
+        self.asked.borrow_mut().insert(key, is_asked);
+        if is_asked {
+            return;
+        }
         let queue = Rc::clone(self);
         let on_reply = move |reply: Result<_, _>| {
             _ = nginx::with_cycle(|cycle| queue.on_reply(cycle, key, reply.ok()))
         };
-        if stored.look_up(cycle, key, on_reply).is_err() {
+        let sent =
+            store::limits().and_then(|it| it.wait_for_slot(stored.index, key, wish, on_reply));
+        if sent.is_err() {
             self.on_reply(cycle, key, None);
         }
     }
 
     /// Without a reply, the node's own count decides under `on_error=local`. Under the others
     /// waiters are called regardless, and meet it.
-    fn on_reply(self: &Rc<Self>, cycle: Cycle<'_>, key: u64, reply: Option<Option<Entry>>) {
+    fn on_reply(self: &Rc<Self>, cycle: Cycle<'_>, key: u64, taken: Option<u64>) {
         let on_error = self.stored.as_ref().and_then(|it| it.store.on_error);
-        self.with(cycle, |locked| match reply {
-            Some(Some(Entry::InFlight(count))) => locked.call(key, count),
-            Some(_) => locked.call(key, 0),
+        self.with(cycle, |locked| match taken {
+            Some(taken) => locked.call(key, taken),
             None if on_error.is_some_and(|it| it != OnError::Local) => locked.call(key, 0),
             None => locked.call(key, self.in_flight_here(cycle, key)),
         });

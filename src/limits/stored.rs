@@ -42,6 +42,10 @@ impl StoreCall {
             let mut sent = StoredClaim::new(zone.index, claim, clock);
             sent.is_provisional |= claim.tag.limit.is_metered();
             sent.must_ask = claim.tag.limit.queue.is_some();
+            if sent.must_ask && !claim.dry_run {
+                let queue = Zone::of(request, &claim.tag.limit.zone).queue.as_ref();
+                sent.contender = queue.map(|queue| queue.contender(request.cycle(), claim.id));
+            }
             stored.push(sent);
             timeout = timeout.max(zone.store.timeout);
         }

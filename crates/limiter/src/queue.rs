@@ -163,6 +163,12 @@ impl<'m> Locked<'_, 'm> {
         self.queue.first_in_order(key, 0).map(|flow| flow.name().0)
     }
 
+    /// Of those who wait for this key's slots.
+    pub fn highest_limit(&self, key: u64) -> Option<u64> {
+        let flows = self.queue.first_of_each_limit(key);
+        flows.map(|flow| self.queue.limit_of(flow)).max()
+    }
+
     /// `None` if the memory is full.
     pub fn join(&mut self, waiter: Waiter) -> Option<EntryId> {
         self.queue.word(Register::IsActive).set(1);

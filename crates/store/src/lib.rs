@@ -16,7 +16,8 @@ mod url;
 pub use call::{Call, CallError, Script, key};
 pub use endpoint::{BadAccess, Endpoint};
 pub use limits::{
-    Decision, MAX_ROUND_TRIPS, Node, NodeMemory, StoredClaim, StoredLimits, TICK, ZoneSpec,
+    Contender, Decision, MAX_ROUND_TRIPS, Node, NodeMemory, StoredClaim, StoredLimits, TICK, Wish,
+    ZoneSpec,
 };
 pub use link::{Event, Link};
 pub use outbox::Outbox;

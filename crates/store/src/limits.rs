@@ -8,9 +8,11 @@ mod mail;
 mod refusals;
 mod script;
 mod slots;
+mod turns;
 
 pub use claim::StoredClaim;
 pub use decision::{Decision, MAX_ROUND_TRIPS};
+pub use turns::{Contender, Wish};
 
 use crate::{Call, CallError, Link, Outbox, Roster, Value};
 use claim::{Shape, StoredKey};

@@ -3,6 +3,7 @@
 use super::{enqueue, http, serve, start_with, wait_for_depth};
 use limit_id_tests::redis::{Redis, node};
 use limit_id_tests::{Nginx, Reply, in_parallel, wait_until, wait_within};
+use std::time::Duration;
 
 fn start(redis: &Redis, options: &str, lines: &str) -> Nginx {
     let zones = "concurrent=1 store=fleet; limit_id_zone all zone=y:256k concurrent=1 store=fleet";
@@ -96,4 +97,58 @@ fn a_request_that_passed_without_the_store_does_not_count_against_its_caller_lat
     let _held = nginx.begin_held("/");
     let _waiters = ["/?u=a", "/?u=b"].map(|path| enqueue(&nginx, path));
     assert_eq!(serve(&nginx, 1), "/?u=a");
+}
+
+#[test]
+fn a_busy_node_leaves_another_nodes_waiters_their_share() {
+    let redis = Redis::start();
+    let [busy, quiet] = [(); 2].map(|()| {
+        let http = http("concurrent=4 store=fleet", "limit_id zone=z queue=1m;");
+        start_with(node(&format!("{} {PATIENT}", redis.url()), &http))
+    });
+    let held = ["/"; 4].map(|path| busy.begin_held(path));
+    let _backlog = ["/"; 8].map(|path| enqueue(&busy, path));
+    let _waiters = ["/"; 3].map(|path| enqueue(&quiet, path));
+    // Each slot goes to the node that then holds fewer.
+    for (holder, served) in held.into_iter().zip([[4, 1], [4, 2], [5, 2]]) {
+        wait_until_in_line(&redis, 2);
+        drop(holder);
+        wait_until("the slot to be handed on", || {
+            [&busy, &quiet].map(|node| node.upstream().count()) == served
+        });
+    }
+}
+
+#[test]
+fn a_node_with_no_queue_of_its_own_does_not_take_a_slot_that_another_waits_for() {
+    let redis = Redis::start();
+    let [busy, quiet] = [(); 2].map(|()| start(&redis, PATIENT, "limit_id zone=z queue=1m;"));
+    let mut client = busy.begin_held("/");
+    let _waiter = enqueue(&quiet, "/waiter");
+    wait_until_in_line(&redis, 1);
+    // Longer than the shortest turn.
+    std::thread::sleep(Duration::from_millis(200));
+    client.begin("/again");
+    busy.upstream().release();
+    quiet.upstream().wait_until_holding(1);
+    assert_eq!(busy.upstream().count(), 1);
+}
+
+#[test]
+fn no_slot_stays_free_for_a_node_that_has_died() {
+    let redis = Redis::start();
+    let [here, mut there] = [(); 2].map(|()| start(&redis, PATIENT, "limit_id zone=z queue=1m;"));
+    let _held = here.begin_held("/");
+    let _lost = enqueue(&there, "/");
+    wait_until_in_line(&redis, 1);
+    let _waiter = enqueue(&here, "/next");
+    there.kill();
+    assert_eq!(serve(&here, 1), "/next");
+}
+
+fn wait_until_in_line(redis: &Redis, nodes: usize) {
+    wait_until("the nodes to be in line", || {
+        let line = redis.cli(&["KEYS", "*:z:*:waiting"]);
+        redis.cli(&["HLEN", &line]) == nodes.to_string()
+    });
 }

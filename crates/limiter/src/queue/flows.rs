@@ -22,27 +22,31 @@ impl<'m> Queue<'m> {
         )
     }
 
-    /// Who gets one of the key's slots while so many are `taken`.
-    pub(super) fn next(&self, key: u64, taken: u64) -> Option<QueueEntry<'m>> {
-        let first_under = |limit| {
+    pub(super) fn first_of_each_limit(&self, key: u64) -> impl Iterator<Item = Flow<'m>> {
+        let first_under = move |limit| {
             self.first_in_order(key, limit)
                 .filter(|flow| flow.name().0 == key)
         };
-        let first_of_each_limit =
-            std::iter::successors(first_under(0), |flow| first_under(flow.name().1 + 1));
+        std::iter::successors(first_under(0), move |flow| first_under(flow.name().1 + 1))
+    }
+
+    pub(super) fn limit_of(&self, flow: Flow<'m>) -> u64 {
+        NonZero::new(flow.name().1).map_or(self.limit(), NonZero::get)
+    }
+
+    /// Who gets one of the key's slots while so many are `taken`.
+    pub(super) fn next(&self, key: u64, taken: u64) -> Option<QueueEntry<'m>> {
         let candidate = |flow: Flow<'m>| {
-            let (_, limit, identity) = flow.name();
             let oldest = self.entry(self.by_age().first_from((flow.place.get().into(), 0))?)?;
-            let limit = if limit == 0 { self.limit() } else { limit };
             Some(Candidate {
                 tag: oldest,
-                identity,
-                limit,
+                identity: flow.name().2,
+                limit: self.limit_of(flow),
                 standing: flow.standing(),
                 ticket: oldest.waiter().ticket,
             })
         };
-        order::next(first_of_each_limit.filter_map(candidate), taken)
+        order::next(self.first_of_each_limit(key).filter_map(candidate), taken)
     }
 
     /// Among equally long flows, the newcomer's own gives way.

@@ -124,6 +124,8 @@ pub struct StoredClaim {
     pub is_provisional: bool,
     /// It goes to the store even if that has just refused the key.
     pub must_ask: bool,
+    /// With `queue=`, it leaves the slots that other nodes' waiters are due.
+    pub contender: Option<super::Contender>,
     pub abuse: Option<Box<StoredAbuseCheck>>,
     pub(super) key: StoredKey,
     pub(super) terms: StoredRule,
@@ -205,6 +207,7 @@ impl StoredClaim {
             receipt: 0,
             is_provisional: claim.rule.kind() == Kind::Concurrency,
             must_ask: false,
+            contender: None,
             abuse: claim.abuse.map(|abuse| {
                 let values = abuse.values.map(|(values, _)| {
                     values

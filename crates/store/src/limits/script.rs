@@ -2,6 +2,7 @@
 
 use super::ZoneSpec;
 use super::claim::{Shape, StoredAbuseCheck, StoredClaim, StoredKey};
+use super::turns::{Contender, Wish};
 use crate::outbox::Letter;
 use crate::{Call, CallError, Script, Value, from_redis_value};
 use limit_id_limiter::abuse::Ban;
@@ -12,6 +13,7 @@ use limit_id_limiter::table::{Entry, Taken};
 static SCRIPT: Script = Script::new(concat!(
     include_str!("lua/counter.lua"),
     include_str!("lua/slots.lua"),
+    include_str!("lua/turns.lua"),
     include_str!("lua/abuse.lua"),
     include_str!("lua/operations.lua")
 ));
@@ -41,7 +43,10 @@ fn pack_claim(packed: &mut Vec<u8>, claim: &StoredClaim) {
         Shape::Calendar { .. } => ("calendar\0", claim.bounds),
         Shape::FromFirstRequest { length } => ("window\0", [length, 0, 0]),
         Shape::Sliding { length } => ("sliding\0", [length, (length / 8).max(1), 0]),
-        Shape::Concurrency => ("concurrency\0", [0; 3]),
+        Shape::Concurrency => {
+            let turn = claim.contender.map(|it| [it.node, it.held, 0]);
+            ("concurrency\0", turn.unwrap_or_default())
+        }
     };
     packed.extend(kind.as_bytes());
     for number in [
@@ -78,7 +83,7 @@ fn packed(claim: &StoredClaim) -> Vec<u8> {
 #[derive(Default)]
 pub(super) struct Requests {
     keys: Vec<String>,
-    abuse_keys: Vec<String>,
+    other_keys: Vec<String>,
     packed: Vec<u8>,
     /// For each claim, how many further numbers the reply has at its end.
     extra_numbers: Vec<usize>,
@@ -95,6 +100,9 @@ impl Requests {
         self.packed.push(refused_in_dry_run.into());
         for claim in claims {
             self.keys.push(claim.key.name(zones));
+            if claim.contender.is_some() {
+                self.other_keys.push(line_key(claim.key, zones));
+            }
             pack_claim(&mut self.packed, claim);
             let values = claim
                 .abuse
@@ -102,7 +110,7 @@ impl Requests {
                 .map(|abuse| abuse.values.as_ref().map_or(0, Vec::len));
             self.extra_numbers
                 .push(values.map_or(0, |values| 2 + values));
-            self.abuse_keys
+            self.other_keys
                 .extend(values.iter().flat_map(|_| abuse_keys(claim.key, zones)));
         }
     }
@@ -113,10 +121,10 @@ impl Requests {
 
     /// After the `deadline` on its own clock, the store answers with nothing but the time.
     pub fn call(&self, deadline: u64) -> Call {
-        let keys = if self.abuse_keys.is_empty() {
+        let keys = if self.other_keys.is_empty() {
             &self.keys
         } else {
-            &[&self.keys[..], &self.abuse_keys].concat()
+            &[&self.keys[..], &self.other_keys].concat()
         };
         Call::new(&SCRIPT, keys)
             .arg("decide")
@@ -170,6 +178,17 @@ pub(super) type Answer<'n> = (Reading, Outcome, &'n [u64]);
 /// A script must name each key that it touches.
 fn abuse_keys(key: StoredKey, zones: &[ZoneSpec]) -> [String; 2] {
     [":ban", ":values"].map(|ending| key.name(zones) + ending)
+}
+
+fn line_key(key: StoredKey, zones: &[ZoneSpec]) -> String {
+    key.name(zones) + ":waiting"
+}
+
+pub(super) fn wait(key: StoredKey, wish: Wish, zones: &[ZoneSpec]) -> Call {
+    let Contender { node, held } = wish.contender;
+    Call::new(&SCRIPT, &[key.name(zones), line_key(key, zones)])
+        .arg("wait")
+        .arg(&[node, held, wish.limit, wish.lifetime])
 }
 
 /// Charges the claim's cost, whether or not it fits.

@@ -34,6 +34,10 @@ if operation == 'decide' then
       local ban_time, longest_ban, has_values, values, ban_at
       if kind == 'concurrency' then
         spent = in_flight(keys[index])
+        -- With `queue=`, these are its node and what that holds.
+        if a > 0 then
+          spent = spent + nodes_ahead(keys[index], a, b, spent)
+        end
       else
         local counter = load_under(keys[index], kind, capacity, a, b, c, period)
         counters[index], spent, ends, unit = counter, taken(counter) + (counter.besides or 0), counter.ends, counter.unit
@@ -63,7 +67,7 @@ if operation == 'decide' then
       reply[3 * index - 1], reply[3 * index], reply[3 * index + 1], at = spent, ends, outcome, after
     end
     for index = first, first + count - 1 do
-      local _, _, _, _, _, _, cost, _, dry_run, slot, after = unpack(CLAIM, requests, claims)
+      local _, _, node, _, _, _, cost, _, dry_run, slot, after = unpack(CLAIM, requests, claims)
       local counter = counters[index]
       if refused or refused_in_dry_run and dry_run == 1 then
         cost = 0
@@ -84,6 +88,9 @@ if operation == 'decide' then
         save(counter)
       elseif cost > 0 then
         hold_slot(keys[index], slot)
+        if node > 0 then
+          leave_line(keys[index], node)
+        end
       end
       claims = after
     end
@@ -207,6 +214,9 @@ elseif operation == 'hold' then
 
 elseif operation == 'release' then
   release_slot(KEYS[1], ARGV[2])
+
+elseif operation == 'wait' then
+  return wait_in_line(KEYS[1], tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5]))
 
 elseif operation == 'look_up' then
   if ARGV[2] == 'concurrency' then
