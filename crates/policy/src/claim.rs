@@ -32,9 +32,13 @@ pub struct Tag<'r> {
 pub enum ChargedTo {
     /// The zone's own table.
     Zone,
-    /// Nowhere yet: the store is being asked. The node had `seen` so much spent then, and its
-    /// counts in the store's place had this `stamp`.
-    Asking { seen: u64, stamp: u32 },
+    /// Nowhere yet: the store is being asked. The node had `seen` so much spent then, and the
+    /// key's stamp had these two parts.
+    Asking {
+        seen: u64,
+        stamp: u32,
+        corrections: u16,
+    },
     /// Also a slot that this node gave alone, which it holds in the store once that answers.
     Store { receipt: u64 },
     /// This node, in the place of a store that did not answer.

@@ -1,7 +1,7 @@
 //! `lease`: few round trips, never over the limit, and little allowance left unused.
 
 use limit_id_tests::redis::Redis;
-use limit_id_tests::{Reply, wait_within};
+use limit_id_tests::{Reply, Signal, wait_within};
 
 use super::{one_node, race, three_nodes};
 
@@ -69,6 +69,18 @@ fn a_worker_that_exits_returns_its_lease() {
     let mut nginx = one_node(&redis.url(), QUOTA);
     assert_eq!(nginx.connect().count_status(200, ["/"; 500]), 500);
     nginx.stop();
+    wait_until_settled_at(&redis, 500);
+}
+
+#[test]
+fn a_worker_that_was_stopped_until_its_lease_lapsed_pays_only_what_it_used() {
+    let redis = Redis::start();
+    let nginx = one_node(&redis.url(), QUOTA);
+    let worker = nginx.worker_pids()[0];
+    assert_eq!(nginx.connect().count_status(200, ["/"; 500]), 500);
+    nginx.signal_process(worker, Signal::STOP);
+    std::thread::sleep(std::time::Duration::from_millis(3500));
+    nginx.signal_process(worker, Signal::CONT);
     wait_until_settled_at(&redis, 500);
 }
 

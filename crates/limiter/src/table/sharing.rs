@@ -36,7 +36,8 @@ impl<'m> Table<'m> {
     }
 
     /// Makes the key's counter what a store has left it at, with this claim decided. It stood at
-    /// `before` when the store was asked.
+    /// `before` when the store was asked. Answers reach the workers in any order, so one that adds
+    /// nothing to the counter holds only if it `may_correct` it.
     ///
     /// If the store `has_missed` charges that this node made alone, the claim must fit here too.
     /// The error is what the key has spent, where it does not.
@@ -44,6 +45,7 @@ impl<'m> Table<'m> {
         &self,
         claim: &Claim<'_, T>,
         before: u64,
+        may_correct: impl FnOnce() -> bool,
         has_missed: impl FnOnce() -> bool,
         clock: Clock,
         process: Process,
@@ -52,8 +54,9 @@ impl<'m> Table<'m> {
         let mut fits = Ok(());
         self.change(claim, clock, process, |spent| {
             if !has_missed() {
-                // Another worker may have followed a later answer meanwhile.
-                return claim.spent().max(if spent > before { spent } else { 0 });
+                let corrects = claim.reading.spent < spent && claim.spent() <= spent;
+                let holds = !corrects || spent <= before && may_correct();
+                return if holds { claim.spent() } else { spent };
             }
             if claim.outcome != Outcome::Charged {
                 return spent.max(claim.spent());

@@ -27,6 +27,8 @@ pub fn split<'c, 'r>(claims: &'c mut [Claim<'r>]) -> (&'c mut [Claim<'r>], &'c m
 
 /// Changes whenever this node counts a key alone, and is odd while it does. So a worker can tell
 /// whether the store's answer to it may lack what another has admitted meanwhile.
+///
+/// The word's upper half counts the answers that have found the node's copy too high.
 struct Stamp<'r>(Option<&'r Word>);
 
 impl<'r> Stamp<'r> {
@@ -36,6 +38,19 @@ impl<'r> Stamp<'r> {
 
     fn read(&self) -> u32 {
         self.0.map_or(0, |word| word.load(SeqCst) as u32)
+    }
+
+    fn corrections(&self) -> u16 {
+        self.0.map_or(0, |word| (word.load(SeqCst) >> 32) as u16)
+    }
+
+    /// False if there has been another since there were so many, which may be the later answer.
+    fn note_correction(&self, known: u16) -> bool {
+        let is_first = self.corrections() == known;
+        if let Some(word) = self.0.filter(|_| is_first) {
+            word.fetch_add(1 << 32, SeqCst);
+        }
+        is_first
     }
 
     fn advance(&self, is_counting: bool) {
@@ -52,8 +67,10 @@ pub fn prepare<'r>(driver: impl Driver<'r>, stored: &mut [Claim<'r>]) {
         // One from before the zone had a store.
         hand_over_own_ban(driver, claim);
         if let Some((seen, _)) = driver.seen_and_unsent(&claim.tag.limit.zone) {
+            let stamp = Stamp::of(driver, claim);
             claim.tag.charged_to = ChargedTo::Asking {
-                stamp: Stamp::of(driver, claim).read(),
+                stamp: stamp.read(),
+                corrections: stamp.corrections(),
                 seen: seen.spent(claim, driver.clock(), driver.process()),
             };
         }
@@ -119,11 +136,14 @@ fn take_answer<'r>(driver: impl Driver<'r>, claim: &mut Claim<'r>, answer: &Stor
     if let ChargedTo::Asking {
         seen: before,
         stamp,
+        corrections,
     } = asked
         && let Some((seen, _)) = driver.seen_and_unsent(&claim.tag.limit.zone)
     {
-        let has_missed = || stamp % 2 == 1 || Stamp::of(driver, claim).read() != stamp;
-        fits_here = seen.follow(claim, before, has_missed, clock, process);
+        let now = Stamp::of(driver, claim);
+        let may_correct = || now.note_correction(corrections);
+        let has_missed = || stamp % 2 == 1 || now.read() != stamp;
+        fits_here = seen.follow(claim, before, may_correct, has_missed, clock, process);
     } else if claim.holds_slot() && claim.outcome == Outcome::Charged {
         fits_here = claim.hold_here(clock, process);
     }

@@ -138,6 +138,8 @@ impl Lease {
         self.receipt = token;
         *self.renewing.insert(Renewal {
             token,
+            held: self.granted,
+            window_end: self.reading.window_end,
             used: std::mem::take(&mut self.used),
             kept,
             needed,
@@ -286,15 +288,7 @@ impl StoredLimits {
             return;
         };
         let unused = lease.granted.saturating_sub(renewal.used + lease.used);
-        let window_end = lease.reading.window_end;
-        let call = script::end_lease(
-            lease.holder,
-            renewal,
-            unused,
-            window_end,
-            &lease.claim,
-            &self.zones,
-        );
+        let call = script::end_lease(lease.holder, renewal, unused, &lease.claim, &self.zones);
         self.tell(lease.claim.key, &call);
     }
 

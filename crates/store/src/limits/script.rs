@@ -266,6 +266,9 @@ pub(super) fn carry(
 #[derive(Clone, Copy, Default)]
 pub(super) struct Renewal {
     pub token: u64,
+    /// The block that it has, and the window of that.
+    pub held: u64,
+    pub window_end: u64,
     pub used: u64,
     /// What it goes on using while it waits for the reply.
     pub kept: u64,
@@ -287,6 +290,8 @@ pub(super) fn lease(
         needed,
         wanted,
         token,
+        held,
+        window_end,
     } = renewal;
     let keys = [claim.key.name(zones), renewal_mark(claim.key, token, zones)];
     Call::new(&SCRIPT, &keys)
@@ -294,6 +299,7 @@ pub(super) fn lease(
         .arg(format!("{holder:x}"))
         .arg(&[used, kept, needed, wanted])
         .arg(packed(claim))
+        .arg(&[held, window_end])
 }
 
 /// The key in which the store notes what a renewal has changed, until its holder has the reply.
@@ -306,7 +312,6 @@ pub(super) fn end_lease(
     holder: u64,
     renewal: Renewal,
     unused: u64,
-    window_end: u64,
     claim: &StoredClaim,
     zones: &[ZoneSpec],
 ) -> Call {
@@ -314,7 +319,7 @@ pub(super) fn end_lease(
     Call::new(&SCRIPT, &[claim.key.name(zones), mark])
         .arg("end_lease")
         .arg(format!("{holder:x}"))
-        .arg(&[unused, window_end])
+        .arg(&[unused, renewal.window_end])
         .arg(packed(claim))
 }
 

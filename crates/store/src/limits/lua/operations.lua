@@ -141,6 +141,11 @@ elseif operation == 'lease' then
   local counter = (wanted > 0 and load_under or load)(KEYS[1], kind, capacity, a, b, c, period)
   counter.leases = counter.leases or {}
   local held = counter.leases[holder] and counter.leases[holder].count or 0
+  local granted_before = tonumber(ARGV[8])
+  if held == 0 and kind ~= 'rate' and counter.ends == tonumber(ARGV[9]) and counter.spent >= granted_before then
+    -- Its block has lapsed, and so counts as spent, but its holder was only slow.
+    held, counter.spent, counter.leased = granted_before, counter.spent - granted_before, counter.leased + granted_before
+  end
   used = min(used, held)
   counter.spent, counter.leased, counter.leases[holder] = counter.spent + used * counter.unit, counter.leased - held, nil
 
