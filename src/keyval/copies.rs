@@ -178,14 +178,20 @@ impl KeyvalZone {
         !self.is_loaded.get() && self.stored.as_ref().is_some_and(|it| !it.0.is_down())
     }
 
-    /// Of one call to its store.
+    /// The most that [`Self::fetch_keys`] takes.
     pub fn timeout(&self) -> u64 {
-        self.stored.as_ref().map_or(0, |(store, _)| store.timeout)
+        self.stored
+            .as_ref()
+            .map_or(0, |(store, _)| 2 * store.timeout)
     }
 
-    /// Copies what the store has on these keys, with one call.
+    /// Copies what the store has on these keys.
     pub async fn fetch_keys(&self, ids: &[u64]) -> Result<(), CallError> {
         let (store, stored) = self.stored.as_ref().ok_or(CallError::Down)?;
+        // After a reload the copy is complete, and a whole node's requests need run no script.
+        if StoredKeyval::read_poll(run(store, stored.poll()).await?)? == self.copy_state().0 {
+            return Ok(());
+        }
         let topics: &[_] = match self.purpose {
             Purpose::Overrides => &[Override::TOPIC, Credit::TOPIC],
             _ => &[Confirmation::TOPIC],
