@@ -354,4 +354,4 @@ components:
               requests: {$ref: "#/components/schemas/Counts"}
         state_files:
           type: array
-          items: {type: object, properties: {name: {type: string}, saved_at: {$ref: "#/components/schemas/Time"}, failures: {type: integer}}}
+          items: {type: object, properties: {name: {type: string}, saved_at: {$ref: "#/components/schemas/Time"}, failures: {type: integer}, fault: {type: [string, "null"]}}}

@@ -32,12 +32,8 @@ impl Feature for Identity {
     const DIRECTIVES: &'static [Directive<Self>] = &[
         Directive::<Self>(c"limit_id_key", Context::Http, |conf, main, (), words| {
             let key = main.keys.read(conf, words)?;
-            state::declare(
-                conf,
-                key.confirmed
-                    .as_ref()
-                    .and_then(|memory| memory.state.as_deref()),
-            )
+            let mut tables = key.confirmed.iter();
+            tables.try_for_each(|table| state::declare(conf, &table.state))
         }),
         Directive::<Self>(
             c"limit_id_secret",

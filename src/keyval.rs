@@ -13,7 +13,7 @@ use limit_id_limiter::clock::DAY;
 use limit_id_limiter::keyval::{Keyval, KeyvalEntry, Topic};
 use limit_id_limiter::rule::Unit;
 use limit_id_limiter::state::Persistent;
-use limit_id_policy::config::{Error, Host, Key, Keying, Zone};
+use limit_id_policy::config::{Error, Host, Keep, Key, Keying, Zone};
 use limit_id_policy::steer::Overrides;
 use limit_id_store::keyval::{Keeping, Reply, StoredKeyval, Swap, Swapped};
 use limit_id_store::{Call, CallError, Value};
@@ -81,8 +81,8 @@ impl Layout for KeyvalLayout {
 }
 
 impl Contents for Shared<KeyvalLayout> {
-    fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<&'c dyn Persistent> {
-        Some(self.get(cycle)?)
+    fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<Box<dyn Persistent + 'c>> {
+        Some(Box::new(*self.get(cycle)?))
     }
 }
 
@@ -154,11 +154,9 @@ pub fn add_zone(
     let name = format!("{}/{title}", zone.name);
     let kind = terms.kind.name_in(terms.unit);
     let memory_name = memory::name_for(&name, kind, keying);
-    let file = terms.state.as_ref().map(|it| format!("{it}.{title}"));
+    let file = terms.state.beside(title);
     let may_have_overrides = || {
-        let is_saved = file
-            .iter()
-            .any(|file| conf.data_path(file).is_ok_and(|path| path.exists()));
+        let is_saved = state::file_of(conf, &file, &name).is_some_and(|file| file.path().exists());
         conf.main_conf::<Keyvals>().is_written
             || store.is_some()
             || is_saved
@@ -206,9 +204,9 @@ pub fn add_zone(
             lay_out(memory).and_then(|()| Keyval::new(words, flavor))
         },
     )?;
-    let file = file.as_deref().filter(|_| is_here);
-    state::declare(conf, file)?;
-    state::keep(conf, file, keying, (&name, &memory_name), local.clone())?;
+    let file = if is_here { file } else { Keep::Off };
+    state::declare(conf, &file)?;
+    state::keep(conf, &file, keying, (&name, &memory_name), local.clone())?;
     // This text is hashed into the store's keys, so it must not change.
     let fleet = keying.hasher.hash(Class::Text, b"books");
     let capacity = (size / STORED_ENTRY_BYTES) as u64;

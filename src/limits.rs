@@ -62,7 +62,7 @@ impl Feature for Limits {
             main.lines
                 .read_zone(conf, words)?
                 .iter()
-                .try_for_each(|file| state::declare(conf, Some(file)))
+                .try_for_each(|file| state::declare(conf, file))
         }),
         Directive::<Self>(c"limit_id", Context::Anywhere, |conf, main, it, words| {
             main.lines.read_limit(conf, &mut it.block, words)

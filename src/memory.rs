@@ -1,14 +1,13 @@
 //! A table in shared memory, and how its contents get over a reload.
 
-use crate::nginx::{self, Conf, Layout, NewMemory, Shared};
+use crate::nginx::{self, Conf, Cycle, Layout, Previous, Shared};
 use crate::state::{self, Contents};
 use limit_id_limiter::lock::Word;
 use limit_id_limiter::rule::Kind;
-use limit_id_limiter::state::Persistent;
+use limit_id_limiter::state::{Counts, Persistent};
 use limit_id_limiter::stats::{Cause, Counters, MostRefused, Status};
 use limit_id_limiter::table::Table;
-use limit_id_policy::config::{self, Error, Keying};
-use std::sync::atomic::Ordering::Relaxed;
+use limit_id_policy::config::{Error, Keying, TableSpec};
 
 const LAYOUT_VERSION: u32 = 1;
 /// The counters after those of the statuses.
@@ -18,8 +17,8 @@ pub struct Memory<'m> {
     pub table: Table<'m>,
     /// Requests by [`Status`], besides those that the table has counted.
     counters: Counters<'m>,
-    /// How the zone stands with a store under the newest configuration. Workers of an older one
-    /// share the table.
+    /// Its [`Standing`](limit_id_limiter::state::Standing) with a store under the newest configuration.
+    /// Workers of an older one share the table.
     pub standing: &'m Word,
     pub most_refused: MostRefused<'m>,
 }
@@ -35,9 +34,19 @@ impl Layout for TableLayout {
     }
 }
 
-impl Contents for SharedTable {
-    fn get<'c>(&'c self, cycle: nginx::Cycle<'c>) -> Option<&'c dyn Persistent> {
-        Some(&self.get(cycle)?.table)
+/// A table that a file keeps, and the one for what a successor has been given. That takes no memory
+/// until there is a successor.
+struct KeptTable {
+    own: SharedTable,
+    given: Option<SharedTable>,
+    holds_marks: bool,
+}
+
+impl Contents for KeptTable {
+    fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<Box<dyn Persistent + 'c>> {
+        let given = self.given.as_ref().and_then(|given| given.get(cycle));
+        let counts = self.own.get(cycle)?.counts(given);
+        Some(Box::new(counts.with_marks(self.holds_marks)))
     }
 }
 
@@ -49,53 +58,100 @@ pub fn name_for(name: &str, content: &str, keying: &Keying) -> String {
     )
 }
 
+/// With plans and sliding windows a key has several counters, which a table without them would not
+/// find. So a reload that adds or removes either makes a new table, as a resize does.
+fn table_name(name: &str, spec: &TableSpec, keying: &Keying) -> String {
+    let plans = if spec.has_plans { "+plans" } else { "" };
+    let sliding = if spec.slides { "+sliding" } else { "" };
+    name_for(
+        name,
+        &format!("{}{plans}{sliding}", spec.kind.name_in(spec.unit)),
+        keying,
+    )
+}
+
+/// Those whose counts this table can go on from, each with its memory's name.
+fn predecessors(name: &str, spec: &TableSpec, keying: &Keying) -> [(String, TableSpec); 4] {
+    [(false, false), (false, true), (true, false), (true, true)].map(|(has_plans, slides)| {
+        let spec = TableSpec {
+            has_plans,
+            slides,
+            ..spec.clone()
+        };
+        (table_name(name, &spec, keying), spec)
+    })
+}
+
+fn given_name(table_name: &str) -> String {
+    format!("{table_name}:given")
+}
+
 pub fn share(
     conf: &mut Conf<'_>,
     keying: &Keying,
     name: &str,
-    wanted: &config::TableSpec,
+    spec: &TableSpec,
 ) -> Result<SharedTable, Error> {
-    let (memory_name, terms) = (
-        name_for(name, wanted.kind.name_in(wanted.unit), keying),
-        config::TableSpec {
-            state: None,
-            ..*wanted
-        },
-    );
-    if wanted.kind != Kind::Rate {
+    share_with(conf, keying, name, spec, true)
+}
+
+/// For a table that only follows a store. What draining workers put into it is not passed on.
+pub fn share_copy(
+    conf: &mut Conf<'_>,
+    keying: &Keying,
+    name: &str,
+    spec: &TableSpec,
+) -> Result<SharedTable, Error> {
+    share_with(conf, keying, name, spec, false)
+}
+
+fn share_with(
+    conf: &mut Conf<'_>,
+    keying: &Keying,
+    name: &str,
+    spec: &TableSpec,
+    passes_on: bool,
+) -> Result<SharedTable, Error> {
+    if spec.kind != Kind::Rate {
         conf.need_tick();
     }
-    let shared = conf.share::<TableLayout>(
-        &memory_name,
-        wanted.size,
-        move |NewMemory {
-                  words, replaced, ..
-              }| {
-            let memory = Memory::over(words, &terms)?;
-            if let Some(old) = replaced.and_then(|words| Memory::over(words, &terms)) {
-                memory.copy_from(&old);
-            }
-            Some(memory)
-        },
-    )?;
-    state::keep(
-        conf,
-        wanted.state.as_deref(),
-        keying,
-        (name, &memory_name),
-        shared.clone(),
-    )?;
-    Ok(shared)
+    let share = |memory_name: &str| {
+        let spec = spec.clone();
+        conf.share::<TableLayout>(memory_name, spec.size, move |new| {
+            Memory::over(new.words, &spec)
+        })
+    };
+    let memory_name = table_name(name, spec, keying);
+    let own = share(&memory_name)?;
+    let has_given = passes_on && state::file_of(conf, &spec.state, name).is_some();
+    let kept = KeptTable {
+        own: own.clone(),
+        given: has_given
+            .then(|| share(&given_name(&memory_name)))
+            .transpose()?,
+        holds_marks: spec.holds_marks,
+    };
+    let contents_name = name_for(name, spec.kind.name_in(spec.unit), keying);
+    state::keep(conf, &spec.state, keying, (name, &contents_name), kept)?;
+    let (new, predecessors) = (own.clone(), predecessors(name, spec, keying));
+    conf.on_commit(move |cycle, previous| {
+        if let Some(new) = new.get(cycle) {
+            new.succeed(previous, &predecessors);
+        }
+    });
+    Ok(own)
 }
 
 /// On a reload, whether the running configuration has this table.
-pub fn is_in_use(conf: &Conf<'_>, keying: &Keying, name: &str, terms: &config::TableSpec) -> bool {
-    conf.previous_memory(&name_for(name, terms.kind.name_in(terms.unit), keying))
-        .is_some()
+pub fn is_in_use(conf: &Conf<'_>, keying: &Keying, name: &str, spec: &TableSpec) -> bool {
+    let predecessors = predecessors(name, spec, keying);
+    predecessors
+        .iter()
+        .any(|(name, _)| conf.previous_memory(name).is_some())
 }
 
 impl<'m> Memory<'m> {
-    fn over(words: &'m [Word], terms: &config::TableSpec) -> Option<Self> {
+    fn over(words: &'m [Word], terms: &TableSpec) -> Option<Self> {
         let ([standing, ..], words) = words.split_first_chunk::<8>()?;
         let (counters, words) = Counters::split_from(words)?;
         let (most_refused, words) = MostRefused::split_from(words)?;
@@ -107,17 +163,33 @@ impl<'m> Memory<'m> {
         })
     }
 
-    fn copy_from(&self, old: &Memory<'_>) {
-        let (clock, process) = (nginx::clock(), nginx::process());
-        old.table
-            .entries(clock)
-            .for_each(|(id, entry)| self.table.put(id, entry, clock, process));
-        self.counters.copy_from(old.counters);
+    /// In `given`, the word of the standing names the successor.
+    pub fn counts<'a>(&'a self, given: Option<&'a Memory<'a>>) -> Counts<'a> {
+        let given = given.map(|given| (&given.table, given.standing));
+        Counts::of(&self.table)
+            .with_standing(self.standing)
+            .with_given(given)
+    }
 
-        self.counters
-            .add(Status::Passed as usize, old.table.known_passes(), 0);
-        self.most_refused.copy_from(old.most_refused);
-        self.standing.store(old.standing.load(Relaxed), Relaxed);
+    /// Copies the table that this one replaces, if there is one.
+    fn succeed(&self, previous: Previous<'_>, predecessors: &[(String, TableSpec)]) {
+        for (name, spec) in predecessors {
+            let find = |name: &str| Memory::over(previous.memory(name)?, spec);
+            let Some(old) = find(name).filter(|old| !std::ptr::eq(old.standing, self.standing))
+            else {
+                continue;
+            };
+            let given = find(&given_name(name));
+            self.counts(None).succeed(
+                &old.counts(given.as_ref()),
+                nginx::clock(),
+                nginx::process(),
+            );
+            self.counters.copy_from(old.counters);
+            self.counters
+                .add(Status::Passed as usize, old.table.known_passes(), 0);
+            self.most_refused.copy_from(old.most_refused);
+        }
     }
 
     pub fn rejected_for(&self, cause: Cause) -> u64 {

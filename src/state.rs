@@ -1,37 +1,49 @@
-//! `state=`: the master loads each file, the cache manager saves it every few seconds, and the
-//! master saves it once more as it exits. No worker touches the disk.
+//! State files: the master loads each, the cache manager saves it every few seconds, and the master
+//! saves it once more as it exits. A worker touches the disk only to pass on what it has counted
+//! while it drained.
 
+mod directory;
 mod keeper;
 
-use crate::nginx::{self, Conf, Cycle, Feature, Level, ProcessEvent};
+use crate::nginx::{self, Conf, Context, Cycle, Directive, Feature, Level, ProcessEvent};
+use directory::{Setting, StatePath, make_directory};
 use keeper::{Keeper, Kept};
 use limit_id_identity::Secret;
 use limit_id_limiter::lock::Word;
-use limit_id_limiter::state::{Ownership, Persistent, StateFile};
+use limit_id_limiter::state::{Ownership, Persistent, Request, StateFile};
 use limit_id_policy::config::params::invalid;
-use limit_id_policy::config::{Error, Host, Keying, Place};
-use limit_id_policy::report::Report;
-use std::cell::RefCell;
-use std::fs::DirBuilder;
+use limit_id_policy::config::{Error, Host, Keep, Keying, Place};
+use limit_id_policy::report::{Report, StateReport};
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, lchown};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 /// How long a new master waits for the one before it to save.
 const HANDOVER: Duration = Duration::from_secs(3);
+/// How long an exiting worker waits for its counts to be taken in. They are not lost after that.
+const TAKING_IN: Duration = Duration::from_secs(1);
 const HANDOVER_POLL: Duration = Duration::from_millis(10);
+
+/// In a warning.
+const MAX_NAMES: usize = 10;
 
 pub struct State;
 
 #[derive(Default)]
 pub struct Main {
+    setting: Setting,
+    path: Option<StatePath>,
     files: Vec<DeclaredFile>,
     ownership: RefCell<Ownership>,
+    /// When the next file that has lost its zone can go, in milliseconds since 1970.
+    next_orphan: Cell<u64>,
 }
 
 struct DeclaredFile {
-    written: String,
+    /// `None` under `limit_id_state_path`.
+    written: Option<String>,
     /// With the links among its directories resolved.
     real_path: PathBuf,
     disk: StateFile,
@@ -41,7 +53,7 @@ struct DeclaredFile {
 
 /// Shared memory that a file can keep.
 pub trait Contents: 'static {
-    fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<&'c dyn Persistent>;
+    fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<Box<dyn Persistent + 'c>>;
 }
 
 impl Feature for State {
@@ -49,10 +61,31 @@ impl Feature for State {
     type Location = ();
     type Ctx<'r> = ();
 
+    const DIRECTIVES: &'static [Directive<Self>] = &[Directive::<Self>(
+        c"limit_id_state_path",
+        Context::Http,
+        |conf, main, (), words| main.setting.read(conf, words),
+    )];
+
+    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+        main.path = main.setting.link(conf);
+        Ok(())
+    }
+
     fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
         match event {
-            ProcessEvent::MasterStart => load(cycle),
-            ProcessEvent::Upkeep => save_what_is_due(cycle),
+            ProcessEvent::MasterStart => {
+                load(cycle);
+                remove_orphans(cycle);
+            }
+            ProcessEvent::Upkeep => {
+                save_what_is_due(cycle);
+                remove_orphans(cycle);
+            }
+            ProcessEvent::WorkerStop => {
+                let drained = Vec::from_iter(keepers(cycle).filter(Keeper::pass_on));
+                wait_while(TAKING_IN, || drained.iter().any(Keeper::awaits_taking_in));
+            }
             ProcessEvent::MasterStop => {
                 for keeper in keepers(cycle) {
                     keeper.save();
@@ -63,13 +96,57 @@ impl Feature for State {
     }
 
     fn report(cycle: Cycle<'_>, report: &mut Report) {
-        report.state_files = keepers(cycle).map(|keeper| keeper.report()).collect();
+        let main = cycle.main_conf::<Self>();
+        let of_file = |file: &DeclaredFile| {
+            let report = main.keeper(cycle, file)?.report();
+            let fault = main.fault_of(file).map(|fault| fault.text.clone());
+            Some(StateReport { fault, ..report })
+        };
+        report.state_files = main.files.iter().filter_map(of_file).collect();
+    }
+}
+
+impl Main {
+    fn fault_of(&self, file: &DeclaredFile) -> Option<&directory::Fault> {
+        self.path
+            .as_ref()
+            .filter(|_| file.written.is_none())?
+            .fault()
+    }
+
+    fn is_usable(&self, file: &DeclaredFile) -> bool {
+        self.fault_of(file).is_none_or(|fault| fault.is_usable)
+    }
+
+    fn keeper<'c>(&'c self, cycle: Cycle<'c>, file: &'c DeclaredFile) -> Option<Keeper<'c>> {
+        Keeper::of(cycle, &file.disk, file.kept.as_ref()?, &self.ownership)
+    }
+
+    /// Whether nginx may start.
+    fn check(&self, cycle: Cycle<'_>, file: &DeclaredFile) -> bool {
+        let Some(path) = self.path.as_ref().filter(|_| file.written.is_none()) else {
+            return file.check(cycle).is_ok();
+        };
+        if path.is_named && file.check(cycle).is_err() {
+            return false;
+        }
+        path.prepare(cycle, || {
+            let by_default = self.files.iter().filter(|it| it.written.is_none());
+            let names = Vec::from_iter(by_default.filter_map(|it| Some(it.kept.as_ref()?.name())));
+            match names.split_at_checked(MAX_NAMES) {
+                Some((first, rest @ [_, ..])) => {
+                    format!("{} and {} more", first.join(", "), rest.len())
+                }
+                _ => names.join(", "),
+            }
+        });
+        true
     }
 }
 
 /// The value of `state=` on the line that is being read, if it has one.
-pub fn declare(conf: &mut Conf<'_>, written: Option<&str>) -> Result<(), Error> {
-    let Some(written) = written else {
+pub fn declare(conf: &mut Conf<'_>, state: &Keep) -> Result<(), Error> {
+    let Keep::File(written) = state else {
         return Ok(());
     };
     let invalid = |why: &str| invalid(&format!("state={written}"), why);
@@ -94,7 +171,7 @@ pub fn declare(conf: &mut Conf<'_>, written: Option<&str>) -> Result<(), Error> 
         )));
     }
     let file = DeclaredFile {
-        written: written.to_owned(),
+        written: Some(written.clone()),
         real_path,
         disk,
         place: conf.place(),
@@ -113,35 +190,74 @@ fn real_path(file: &StateFile) -> PathBuf {
     directory.join(file.path().file_name().unwrap_or_default())
 }
 
-/// Has a file that was declared keep `contents`. The names are the zone's, for metrics, and that of
-/// its shared memory.
+/// Where the zone or table of this name would be kept.
+pub fn file_of(conf: &Conf<'_>, state: &Keep, name: &str) -> Option<StateFile> {
+    match state {
+        Keep::Off | Keep::Brief => None,
+        Keep::ByDefault => Some(conf.main_conf::<State>().path.as_ref()?.files.file(name)),
+        Keep::File(written) => conf.data_path(written).ok().map(StateFile::new),
+    }
+}
+
+/// Has a file keep `contents`. One that `state=` names must have been declared. The names are the
+/// zone's, for metrics, and that of its shared memory.
 pub fn keep(
     conf: &mut Conf<'_>,
-    written: Option<&str>,
+    state: &Keep,
     keying: &Keying,
     (name, memory_name): (&str, &str),
     contents: impl Contents,
 ) -> Result<(), Error> {
-    let files = &conf.main_conf::<State>().files;
-    let Some(index) = files
-        .iter()
-        .position(|file| Some(&*file.written) == written)
-    else {
+    let Some(disk) = file_of(conf, state, name) else {
         return Ok(());
     };
     // So named, the status starts afresh whenever the contents or the file do.
-    let status_name = format!("{memory_name}:{}", files[index].disk.path().display());
+    let status_name = format!("{memory_name}:{}", disk.path().display());
+    let place = conf.place();
+    let files = &mut conf.main_conf_mut::<State>().files;
+    let index = if let Keep::File(written) = state {
+        let is_same = |file: &DeclaredFile| file.written.as_ref() == Some(written);
+        files
+            .iter()
+            .position(is_same)
+            .ok_or("limit_id: a state file was not declared")?
+    } else {
+        let real_path = disk.path().to_owned();
+        files.push(DeclaredFile {
+            written: None,
+            real_path,
+            disk,
+            place,
+            kept: None,
+        });
+        files.len() - 1
+    };
+    conf.need_upkeep();
     let status = conf.share::<[Word]>(&status_name, conf.min_zone_size(), move |memory| {
         // Not earlier, because `user` may follow the `http` block.
-        memory.cycle.main_conf::<State>().files[index]
-            .check(memory.cycle)
-            .ok()
-            .map(|()| memory.words)
+        let main = memory.cycle.main_conf::<State>();
+        main.check(memory.cycle, &main.files[index])
+            .then_some(memory.words)
     })?;
-    let file = &mut conf.main_conf_mut::<State>().files[index];
-    let keying = keying.for_state_file();
-    file.kept = Some(Kept::new(name, keying, Box::new(contents), status));
+    let is_named = matches!(state, Keep::File(_));
+    let kept = Kept::new(
+        name,
+        keying.for_state_file(),
+        Box::new(contents),
+        status,
+        is_named,
+    );
+    conf.main_conf_mut::<State>().files[index].kept = Some(kept);
     Ok(())
+}
+
+/// Whether the zone or table of this name outlives a restart.
+pub fn is_kept(cycle: Cycle<'_>, name: &str) -> bool {
+    let main = cycle.main_conf::<State>();
+    let has_name = |file: &DeclaredFile| file.kept.as_ref().is_some_and(|it| it.name() == name);
+    main.files
+        .iter()
+        .any(|file| has_name(file) && main.is_usable(file))
 }
 
 impl DeclaredFile {
@@ -160,22 +276,17 @@ impl DeclaredFile {
     }
 }
 
-fn make_directory(cycle: Cycle<'_>, path: &Path) -> io::Result<()> {
-    match DirBuilder::new().mode(0o700).create(path) {
-        Ok(()) => lchown(path, cycle.workers_user(), None),
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-        Err(error) => Err(error),
-    }
-}
-
 /// The random secret of the latest file. Asked when there is neither `limit_id_secret` nor a
 /// running configuration.
 pub fn saved_secret(conf: &Conf<'_>) -> Option<Secret> {
-    let headers = conf
-        .main_conf::<State>()
+    let main = conf.main_conf::<State>();
+    let by_default = main.path.iter().flat_map(|path| path.trusted_files(conf));
+    let files = main
         .files
         .iter()
-        .filter_map(|file| file.disk.header().ok());
+        .map(|it| it.disk.clone())
+        .chain(by_default);
+    let headers = files.filter_map(|file| file.header().ok());
     let secrets =
         headers.filter_map(|header| Some((header.saved_at, Secret(header.secret.random_secret?))));
     secrets
@@ -184,20 +295,23 @@ pub fn saved_secret(conf: &Conf<'_>) -> Option<Secret> {
 }
 
 fn keepers(cycle: Cycle<'_>) -> impl Iterator<Item = Keeper<'_>> {
-    let Main { files, ownership } = cycle.main_conf::<State>();
-    files
-        .iter()
-        .filter_map(move |file| Keeper::of(cycle, &file.disk, file.kept.as_ref()?, ownership))
+    let main = cycle.main_conf::<State>();
+    let usable = main.files.iter().filter(|file| main.is_usable(file));
+    usable.filter_map(move |file| main.keeper(cycle, file))
 }
 
 fn save_what_is_due(cycle: Cycle<'_>) {
-    let ownership = &cycle.main_conf::<State>().ownership;
-    let is_asked = ownership.borrow().is_asked_for_save();
-    for keeper in keepers(cycle).filter(|keeper| is_asked || keeper.is_due()) {
+    Ownership::answer(&cycle.main_conf::<State>().ownership, |request| {
+        for keeper in keepers(cycle) {
+            match request {
+                Request::HandOver => keeper.hand_over(),
+                Request::TakeIn if keeper.has_drained_counts() => keeper.save(),
+                Request::TakeIn => {}
+            }
+        }
+    });
+    for keeper in keepers(cycle).filter(Keeper::is_due) {
         keeper.save();
-    }
-    if is_asked {
-        ownership.borrow().answer();
     }
 }
 
@@ -206,10 +320,9 @@ fn load(cycle: Cycle<'_>) {
     for keeper in keepers(cycle) {
         keeper.ask_for_handover();
     }
-    let start = Instant::now();
-    while keepers(cycle).any(|keeper| keeper.awaits_handover()) && start.elapsed() < HANDOVER {
-        std::thread::sleep(HANDOVER_POLL);
-    }
+    wait_while(HANDOVER, || {
+        keepers(cycle).any(|keeper| keeper.awaits_handover())
+    });
     for keeper in keepers(cycle) {
         keeper.seize();
     }
@@ -219,4 +332,41 @@ fn load(cycle: Cycle<'_>) {
         keeper.save_if_missing();
     }
     nginx::refresh_clock();
+}
+
+fn wait_while(longest: Duration, condition: impl Fn() -> bool) {
+    let start = Instant::now();
+    while condition() && start.elapsed() < longest {
+        std::thread::sleep(HANDOVER_POLL);
+    }
+}
+
+/// The file of a zone that has left the configuration stays while it holds anything, in case the
+/// zone comes back.
+fn remove_orphans(cycle: Cycle<'_>) {
+    let main = cycle.main_conf::<State>();
+    let clock = nginx::clock();
+    if clock.wall < main.next_orphan.get() {
+        return;
+    }
+    main.next_orphan.set(u64::MAX);
+    let Some(path) = main.path.as_ref().filter(|path| path.is_trusted(cycle)) else {
+        return;
+    };
+    let in_use = HashSet::<_>::from_iter(main.files.iter().map(|file| file.disk.path()));
+    // A failure only leaves a file behind.
+    let _ = cycle.as_worker(|| {
+        for file in path
+            .files
+            .files()
+            .iter()
+            .filter(|file| !in_use.contains(file.path()))
+        {
+            match file.expiry(clock, nginx::process()) {
+                expiry if expiry <= clock.wall => file.remove(),
+                expiry => main.next_orphan.update(|next| next.min(expiry)),
+            }
+        }
+        Ok(())
+    });
 }

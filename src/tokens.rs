@@ -66,6 +66,13 @@ impl Feature for Tokens {
         },
     )];
 
+    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+        let keying = conf.main_conf::<Identity>().keying()?;
+        main.remotes
+            .iter()
+            .try_for_each(|remote| remote.keep(conf, &keying))
+    }
+
     /// Some modules name their variables only while they merge, so these are defined last.
     fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
         conf.define_variable("limit_id_token_error", |request| {

@@ -7,6 +7,7 @@ use super::{Reply, Unanswered};
 use crate::keyval::{KeyvalZone, Unwritten};
 use crate::limits::Zone;
 use crate::nginx::{self, with_cycle};
+use crate::state;
 use crate::task;
 use limit_id_identity::Escaped;
 use limit_id_limiter::clock::SECOND;
@@ -18,8 +19,7 @@ use limit_id_limiter::table;
 use limit_id_policy::steer::{BLOCKED, NewCredit, NewOverride, OFF, credit_in};
 use std::rc::Rc;
 
-const NOT_KEPT: &str =
-    "A restart of nginx will end this, because the zone has neither state= nor store=.";
+const NOT_KEPT: &str = "A restart of nginx will end this, because the zone has no store= and no state file: see state= and limit_id_state_path.";
 const ENDS_SOONER: &str = "This limit's window ends sooner than the key's own, \
                            and what the key has spent ends with it.";
 const STILL_BANNED: &str = "The key's ban stands until it ends or is forgiven.";
@@ -82,7 +82,10 @@ pub(super) async fn apply(
     let mut json = standings[0].to_json(&zone);
     json["label"] = label.as_str().into();
     if matches!(write, Write::Override(_) | Write::Credit(_)) {
-        let is_kept = config.store.is_some() || config.memory.state.is_some();
+        let is_kept = config.store.is_some() || {
+            let name = format!("{}/overrides", config.name);
+            nginx::with_cycle(|cycle| state::is_kept(cycle, &name)) == Some(true)
+        };
         let Standing { ban, counter, .. } = &standings[0];
         let new_end = standings[0]
             .quota(config)

@@ -10,8 +10,8 @@ use limit_id_identity::record::Keyring;
 use limit_id_limiter::clock::{DAY, MINUTE, SECOND};
 use limit_id_limiter::records::{MAX_BODY_BYTES, Retention};
 use limit_id_limiter::units;
-use limit_id_policy::config::params::{Param, Params, duplicate};
-use limit_id_policy::config::{Error, Host, Place, Source, ZoneKey};
+use limit_id_policy::config::params::{Params, duplicate};
+use limit_id_policy::config::{Error, Host, Keep, Place, Source, ZoneKey};
 use std::rc::Rc;
 
 const DEFAULT_MAX_RESPONSE: usize = 64 << 10;
@@ -34,7 +34,7 @@ struct ZoneLine {
     size: usize,
     policy: Retention,
     max_response: usize,
-    state: Option<String>,
+    state: Keep,
     store: Option<String>,
 }
 
@@ -107,9 +107,13 @@ pub fn read_zone(
         )
         .into());
     }
-    let [state, store] =
-        [state, store].map(|param| param.map(|param: Param<'_>| param.value.to_owned()));
-    state::declare(conf, state.as_deref())?;
+    let store = store.map(|it| it.value.to_owned());
+    let state = match Keep::read(state) {
+        // The store has the records.
+        Keep::ByDefault if store.is_some() => Keep::Off,
+        state => state,
+    };
+    state::declare(conf, &state)?;
     let key = key.to_owned();
     let name = name.to_owned();
     let max_response = max_response.unwrap_or(DEFAULT_MAX_RESPONSE);
@@ -224,7 +228,7 @@ impl ZoneLine {
                 .as_deref()
                 .map(|store| conf.main_conf::<Stores>().find(store))
                 .transpose()?,
-            memory: zone::share(conf, &keying, name, size, self.state.as_deref())?,
+            memory: zone::share(conf, &keying, name, size, &self.state)?,
             hasher: keying.hasher,
             moving: Default::default(),
         })

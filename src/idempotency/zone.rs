@@ -8,7 +8,7 @@ use limit_id_identity::record::Keyring;
 use limit_id_limiter::lock::Word;
 use limit_id_limiter::records::{Finish, RecordFill, Records, Retention};
 use limit_id_limiter::state::Persistent;
-use limit_id_policy::config::{Error, Keying, ZoneKey};
+use limit_id_policy::config::{Error, Keep, Keying, ZoneKey};
 use limit_id_policy::report::IdempotencyReport;
 use limit_id_store::StoredRecords;
 use std::cell::Cell;
@@ -85,8 +85,8 @@ impl Layout for RecordsLayout {
 }
 
 impl state::Contents for Shared<RecordsLayout> {
-    fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<&'c dyn Persistent> {
-        Some(&self.get(cycle)?.records)
+    fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<Box<dyn Persistent + 'c>> {
+        Some(Box::new(self.get(cycle)?.records))
     }
 }
 
@@ -165,7 +165,7 @@ pub fn share(
     keying: &Keying,
     name: &str,
     size: usize,
-    file: Option<&str>,
+    file: &Keep,
 ) -> Result<Shared<RecordsLayout>, Error> {
     let memory_name = memory::name_for(name, "records", keying);
     let zone = name.to_owned();

@@ -3,15 +3,16 @@
 use super::Limits;
 use super::calls::Calls;
 use super::usage::Reporter;
-use crate::keyval::{self, KeyvalZone, Purpose};
+use crate::keyval::{self, KeyvalZone, Keyvals, Purpose};
 use crate::log::Log;
 use crate::memory::{self, Memory, SharedTable};
 use crate::nginx::{self, Conf, Cycle, Request};
 use crate::queue::{self, Queue};
 use crate::store::{self, StoredZone};
 use limit_id_limiter::abuse;
+use limit_id_limiter::rule::Kind;
 use limit_id_limiter::stats::{Cause, Status};
-use limit_id_policy::config::{self, AbuseTable, Error, Keying, QueueTerms, ZoneKey};
+use limit_id_policy::config::{self, AbuseTable, Error, Keep, Keying, QueueTerms, ZoneKey};
 use limit_id_policy::report::ZoneReport;
 use std::cell::Cell;
 use std::rc::Rc;
@@ -44,7 +45,15 @@ impl Zone {
         earlier: &[Rc<Self>],
     ) -> Result<Self, Error> {
         conf.main_conf_mut::<Log>().add_zone(config);
-        let memory = memory::share(conf, keying, &config.name, &config.memory)?;
+        let mut table = config.memory.clone();
+        // An override may give a key a longer window than its zone has.
+        if table.state == Keep::Brief
+            && table.kind != Kind::Concurrency
+            && conf.main_conf::<Keyvals>().is_written
+        {
+            table.state = Keep::ByDefault;
+        }
+        let memory = memory::share(conf, keying, &config.name, &table)?;
         let stored = store::add_zone(conf, keying, config, &memory)?;
         let mut share = |which: AbuseTable| {
             memory::share(

@@ -153,6 +153,34 @@ impl Conf<'_> {
         std::path::absolute(Path::new(OsStr::from_bytes(self.cycle().prefix.as_bytes())).join(path))
     }
 
+    pub fn config_file(&self) -> PathBuf {
+        let file = Path::new(OsStr::from_bytes(self.cycle().conf_file.as_bytes()));
+        std::path::absolute(file).unwrap_or_else(|_| file.into())
+    }
+
+    /// The `client_body_temp_path` of the `http` block, once that is read. Only a server that
+    /// inherits nginx's built-in one shows which that is. Failing that, it is any server's.
+    pub fn client_body_temp_path(&self) -> Option<PathBuf> {
+        // SAFETY: the core module has merged its blocks before any other links. Each server has its
+        // context, and each path is null or in the configuration's pool.
+        let path = unsafe {
+            let servers = (*self.core_main())
+                .servers
+                .as_slice::<*const ngx_http_core_srv_conf_t>();
+            let paths = servers.iter().filter_map(|&server| {
+                let location = *(*(*server).ctx)
+                    .loc_conf
+                    .add(ngx_http_core_module.ctx_index);
+                (*location.cast::<ngx_http_core_loc_conf_t>())
+                    .client_body_temp_path
+                    .as_ref()
+            });
+            let written = (*self.core_location()).client_body_temp_path.as_ref();
+            written.or(paths.min_by_key(|path| !path.conf_file.is_null()))?
+        };
+        std::path::absolute(OsStr::from_bytes(path.name.as_bytes())).ok()
+    }
+
     /// Has nginx run its cache manager process, for
     /// [`ProcessEvent::Upkeep`](super::ProcessEvent::Upkeep).
     pub fn need_upkeep(&mut self) {

@@ -2,6 +2,7 @@
 
 use super::phases::Handlers;
 use super::private::ctx::CommonCtx;
+use super::shared::OnCommit;
 use super::{
     Features, Hooks, Level, OutOfMemory, Pool, ProcessEvent, Registered, guarded, log, module,
 };
@@ -31,6 +32,7 @@ pub(super) struct Common {
 
     pub scripts: RefCell<Vec<*mut ngx_http_complex_value_t>>,
     pub handlers: Handlers,
+    pub on_commit: Vec<OnCommit>,
     pub needs_upkeep: bool,
     /// Or, in a worker, whether it has begun to tick all the same.
     pub needs_tick: Cell<bool>,
@@ -48,6 +50,7 @@ impl Common {
 
             scripts: RefCell::default(),
             handlers: Handlers::default(),
+            on_commit: Vec::new(),
             needs_upkeep: false,
             needs_tick: Cell::new(false),
         }

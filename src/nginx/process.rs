@@ -74,6 +74,7 @@ pub(super) unsafe extern "C" fn init_module(raw: *mut ngx_cycle_t) -> ngx_int_t 
             cycle.common().needs_tick.get(),
             std::sync::atomic::Ordering::Relaxed,
         );
+        super::shared::commit(cycle);
         cycle.announce(ProcessEvent::MasterStart);
         if cycle.common().needs_upkeep && add_manager(raw, Some(manage)).is_none() {
             cycle.log(

@@ -101,7 +101,7 @@ impl Conf<'_> {
         });
         let zone = self.keep(ShmZone {
             http: self.raw_main_conf(),
-            previous: self.previous_pool(name),
+            previous: self.previous().pool(name),
             on_ready,
         })?;
         let mut name = self.string(name)?;
@@ -122,21 +122,53 @@ impl Conf<'_> {
 
     /// On a reload, the running configuration's memory of this name.
     pub fn previous_memory(&self, name: &str) -> Option<&[Word]> {
-        // SAFETY: the old cycle's zones stay mapped until the new cycle is complete.
-        unsafe { words(self.previous_pool(name)) }
+        self.previous().memory(name)
     }
 
-    fn previous_pool(&self, name: &str) -> *mut ngx_slab_pool_t {
-        // SAFETY: the old cycle outlasts the reading of the new one. At start its list is zeros.
+    fn previous(&self) -> Previous<'_> {
+        // SAFETY: the old cycle outlasts the reading of the new one.
+        Previous(unsafe { self.cycle().old_cycle.as_ref() })
+    }
+
+    /// Has the master run `work` once the configuration can no longer be refused, before
+    /// [`MasterStart`](super::ProcessEvent::MasterStart). The last configuration's workers still run.
+    pub fn on_commit(&mut self, work: impl Fn(Cycle<'_>, Previous<'_>) + 'static) {
+        self.common_mut().on_commit.push(Box::new(work));
+    }
+}
+
+pub(super) type OnCommit = Box<dyn Fn(Cycle<'_>, Previous<'_>)>;
+
+/// The configuration that a reload replaces, while its zones are still mapped.
+#[derive(Clone, Copy)]
+pub struct Previous<'p>(Option<&'p ngx_cycle_t>);
+
+impl<'p> Previous<'p> {
+    pub fn memory(self, name: &str) -> Option<&'p [Word]> {
+        // SAFETY: only this module's zones have such names, and they are mapped for `'p`.
+        unsafe { words(self.pool(name)) }
+    }
+
+    fn pool(self, name: &str) -> *mut ngx_slab_pool_t {
+        let Some(old) = self.0 else {
+            return std::ptr::null_mut();
+        };
+        // SAFETY: the list holds zones. At start it is zeros.
         unsafe {
-            let Some(old) = self.cycle().old_cycle.as_ref() else {
-                return std::ptr::null_mut();
-            };
-            let mut zones = elements::<ngx_shm_zone_t>(&old.shared_memory);
-            zones
+            elements::<ngx_shm_zone_t>(&old.shared_memory)
                 .find(|&zone| bytes((*zone).shm.name) == name.as_bytes())
                 .map_or(std::ptr::null_mut(), |zone| (*zone).shm.addr.cast())
         }
+    }
+}
+
+/// # Safety
+/// For `init_module`, which nginx calls before it frees the old cycle and its zones.
+pub(super) unsafe fn commit(cycle: Cycle<'_>) {
+    // SAFETY: both cycles are live.
+    let previous = Previous(unsafe { (*cycle.common().cycle).old_cycle.as_ref() });
+    for work in &cycle.common().on_commit {
+        guarded((), || work(cycle, previous));
     }
 }
 

@@ -1,10 +1,37 @@
 //! Working with the rights of the workers' user.
 
-use super::Cycle;
-use ngx::ffi::{ngx_core_conf_t, ngx_core_module};
+use super::{Conf, Cycle};
+use ngx::ffi::{ngx_core_conf_t, ngx_core_module, ngx_test_config};
 use std::io;
 
+impl Conf<'_> {
+    /// Whether the workers are to run as this user, or nginx's usual one. `None` if that depends on a
+    /// `user` line after the `http` block.
+    pub fn is_workers_user(&self, user: libc::uid_t) -> Option<bool> {
+        // SAFETY: the core module's entry is made before a configuration is read. `getpwnam` gives
+        // null or an entry, and the master has no other threads.
+        unsafe {
+            let core =
+                &*(*self.cycle().conf_ctx.add(ngx_core_module.index)).cast::<ngx_core_conf_t>();
+            if libc::geteuid() != 0 || core.master == 0 {
+                return Some(user == libc::geteuid());
+            }
+            if core.user != libc::uid_t::MAX {
+                return Some(user == core.user);
+            }
+            let nobody = libc::getpwnam(c"nobody".as_ptr()).as_ref();
+            nobody.is_some_and(|it| it.pw_uid == user).then_some(true)
+        }
+    }
+}
+
 impl Cycle<'_> {
+    /// Whether this is `nginx -t`.
+    pub fn is_only_tested(self) -> bool {
+        // SAFETY: nginx writes it only as it reads its command line.
+        unsafe { ngx_test_config != 0 }
+    }
+
     fn core(&self) -> &ngx_core_conf_t {
         // SAFETY: the core module's entry is made before a configuration is read.
         unsafe { &*(*(*self.common().cycle).conf_ctx.add(ngx_core_module.index)).cast() }

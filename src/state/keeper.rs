@@ -6,7 +6,7 @@ use limit_id_limiter::clock::{Clock, MINUTE, SECOND};
 use limit_id_limiter::lock::Word;
 use limit_id_limiter::state::format::FormatError;
 use limit_id_limiter::state::{
-    Edition, LoadError, Ownership, Persistent, Saved, SecretRecord, StateFile,
+    Edition, LoadError, Ownership, Persistent, Request, Saved, SecretRecord, StateFile, Successor,
 };
 use limit_id_policy::report::StateReport;
 use std::cell::{Cell, RefCell};
@@ -19,7 +19,8 @@ const SAVE_INTERVAL: u64 = 3 * SECOND;
 
 /// What all of a master's processes know of the file.
 struct Status<'c> {
-    /// The last edition that was saved from the contents or loaded into them.
+    /// The last edition that was saved from the contents or loaded into them. 0 until the master has
+    /// looked for one.
     edition: &'c Word,
     /// 1 while the file may be ahead of `edition`, because one of them is saving.
     is_saving: &'c Word,
@@ -35,10 +36,14 @@ pub struct Kept {
     secret: SecretRecord,
     contents: Box<dyn Contents>,
     status: Shared<[Word]>,
+    /// By `state=`. Any other file is not made until there is something to keep.
+    is_named: bool,
     /// [`Ownership::tenure`], as it was last seen.
     tenure: Cell<Option<usize>>,
     saved: Cell<Option<Saved>>,
     next_save: Cell<u64>,
+    /// While a successor owns the file.
+    next_pass: Cell<u64>,
     /// While saves fail, when to say so again.
     next_complaint: Cell<Option<u64>>,
 }
@@ -49,17 +54,24 @@ impl Kept {
         secret: SecretRecord,
         contents: Box<dyn Contents>,
         status: Shared<[Word]>,
+        is_named: bool,
     ) -> Self {
         Self {
             name: name.to_owned(),
             secret,
             contents,
             status,
+            is_named,
             tenure: Cell::new(None),
             saved: Cell::new(None),
             next_save: Cell::new(0),
+            next_pass: Cell::new(0),
             next_complaint: Cell::new(None),
         }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
     }
 }
 
@@ -68,7 +80,7 @@ pub struct Keeper<'c> {
     file: &'c StateFile,
     kept: &'c Kept,
     ownership: &'c RefCell<Ownership>,
-    contents: &'c dyn Persistent,
+    contents: Box<dyn Persistent + 'c>,
     status: Status<'c>,
 }
 
@@ -103,7 +115,7 @@ impl<'c> Keeper<'c> {
     pub fn ask_for_handover(&self) {
         if self.status.edition.load(Relaxed) == 0 {
             self.attempt(|| {
-                Ownership::ask_for_save(self.file);
+                Ownership::ask(self.file, Request::HandOver);
                 Ok(())
             });
         }
@@ -111,7 +123,7 @@ impl<'c> Keeper<'c> {
 
     pub fn awaits_handover(&self) -> bool {
         self.cycle
-            .as_worker(|| Ok(Ownership::awaits_save(self.file)))
+            .as_worker(|| Ok(Ownership::awaits_answer(self.file)))
             .unwrap_or(false)
     }
 
@@ -120,13 +132,15 @@ impl<'c> Keeper<'c> {
         self.attempt(|| {
             let seized = self.ownership.borrow_mut().seize(self.file);
             self.kept.tenure.set(self.tenure());
-            self.load_if_unknown().and(seized)
+            let loaded = self.take_back().and_then(|()| self.load_if_unknown());
+            self.status.edition.fetch_max(1, Relaxed);
+            loaded.and(seized).and_then(|()| self.take_in())
         });
     }
 
     pub fn save_if_missing(&self) {
         if self.file.edition().is_none() && self.kept.tenure.get().is_some() {
-            self.attempt(|| self.write());
+            self.attempt(|| self.write(&*self.contents));
         }
     }
 
@@ -135,15 +149,114 @@ impl<'c> Keeper<'c> {
     }
 
     pub fn save(&self) {
-        let due = self.kept.next_save.replace(now().steady + SAVE_INTERVAL);
-        self.attempt(|| {
-            if self.own()? {
-                return self.write();
+        self.as_owner(|| {
+            let has_nothing = !self.kept.is_named
+                && self.file.edition().is_none()
+                && !self.contents.has_items(now(), nginx::process());
+            if has_nothing {
+                self.status
+                    .up_to_date_at
+                    .store(nginx::clock().wall, Relaxed);
+                return Ok(());
             }
+            self.write(&*self.contents)
+        });
+    }
+
+    /// Saves for a new master, and notes what that is given.
+    pub fn hand_over(&self) {
+        let Some(handover) = self.contents.handover() else {
+            return self.save();
+        };
+        self.as_owner(|| {
+            let mut written = Ok(());
+            handover.begin(now(), nginx::process(), |copy| {
+                written = self.write(copy);
+                written.is_ok()
+            });
+            written
+        });
+    }
+
+    /// Runs `save` once the contents have all that the disk has, unless a successor owns the file.
+    fn as_owner(&self, save: impl FnOnce() -> io::Result<()>) {
+        let due = self.kept.next_save.replace(now().steady + SAVE_INTERVAL);
+        let mut is_owner = true;
+        self.attempt(|| {
+            is_owner = self.successor() != Successor::NewTable && self.own()?;
+            if !is_owner {
+                return Ok(());
+            }
+            self.take_back().and_then(|()| self.take_in()).and(save())
+        });
+        if !is_owner {
             // Look again soon, in case the upgrade is rolled back.
             self.kept.next_save.set(due);
+            if nginx::clock().steady >= self.kept.next_pass.get() {
+                self.pass_on();
+            }
+        }
+    }
+
+    fn successor(&self) -> Successor {
+        self.contents
+            .handover()
+            .map_or(Successor::None, |it| it.successor())
+    }
+
+    /// Gives a successor what has been counted here since it took over. Says whether there was any.
+    pub fn pass_on(&self) -> bool {
+        let Some(handover) = self
+            .contents
+            .handover()
+            .filter(|it| it.successor() != Successor::None)
+        else {
+            return false;
+        };
+        self.kept.next_pass.set(now().steady + SAVE_INTERVAL);
+        let mut has_any = false;
+        self.attempt(|| {
+            has_any =
+                self.file
+                    .pass_on(handover, self.kept.secret, nginx::clock(), nginx::process())?;
             Ok(())
         });
+        has_any
+    }
+
+    pub fn has_drained_counts(&self) -> bool {
+        self.file.has_drained_counts()
+    }
+
+    pub fn awaits_taking_in(&self) -> bool {
+        if self.has_drained_counts() {
+            Ownership::ask(self.file, Request::TakeIn);
+        }
+        Ownership::awaits_answer(self.file)
+    }
+
+    fn take_in(&self) -> io::Result<()> {
+        let Some(handover) = self.contents.handover() else {
+            return Ok(());
+        };
+        self.file
+            .take_in(handover.counts(), self.kept.secret, now(), nginx::process())
+    }
+
+    /// The file is ours again, or the new master never took it.
+    fn take_back(&self) -> io::Result<()> {
+        let Some(handover) = self
+            .contents
+            .handover()
+            .filter(|it| it.successor() == Successor::NewMaster)
+        else {
+            return Ok(());
+        };
+        let edition = self.file.edition().map_or(1, |edition| edition.0);
+        self.file
+            .take_back(handover, self.kept.secret, now(), nginx::process())?;
+        self.status.edition.store(edition, Relaxed);
+        Ok(())
     }
 
     pub fn report(&self) -> StateReport {
@@ -156,6 +269,7 @@ impl<'c> Keeper<'c> {
             name: self.kept.name.clone(),
             saved_at: up_to_date_at.load(Relaxed),
             failures: failures.load(Relaxed),
+            fault: None,
         }
     }
 
@@ -170,6 +284,7 @@ impl<'c> Keeper<'c> {
         }
         let tenure = self.tenure();
         if self.kept.tenure.replace(tenure) != tenure && tenure.is_some() {
+            self.take_back()?;
             self.load_if_unknown()?;
             self.log(
                 Level::Notice,
@@ -190,7 +305,7 @@ impl<'c> Keeper<'c> {
         }
         match self
             .file
-            .load(self.contents, self.kept.secret, clock, nginx::process())
+            .load(&*self.contents, self.kept.secret, clock, nginx::process())
         {
             Ok(()) => self
                 .status
@@ -215,16 +330,16 @@ impl<'c> Keeper<'c> {
         Ok(())
     }
 
-    fn write(&self) -> io::Result<()> {
+    fn write(&self, contents: &dyn Persistent) -> io::Result<()> {
         self.status.is_saving.store(1, SeqCst);
-        let written = self.write_and_note();
+        let written = self.write_and_note(contents);
         self.status.is_saving.store(0, SeqCst);
         written
     }
 
-    fn write_and_note(&self) -> io::Result<()> {
+    fn write_and_note(&self, contents: &dyn Persistent) -> io::Result<()> {
         let clock = now();
-        let source = (self.contents, self.kept.secret);
+        let source = (contents, self.kept.secret);
         let [summary, its_edition] = self.status.summary;
         let by_another =
             || Saved::from_summary(Edition(its_edition.load(Relaxed)), summary.load(Relaxed));

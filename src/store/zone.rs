@@ -4,10 +4,11 @@ use super::moves::{Move, STORED};
 use super::{Store, Stores, limits};
 use crate::memory::{self, SharedTable};
 use crate::nginx::{self, Conf, Cycle};
+use crate::state;
 use limit_id_limiter::lock::Word;
 use limit_id_limiter::rule::Kind;
 use limit_id_limiter::table::{Entry, OnFull, Table, Taken};
-use limit_id_policy::config::{self, Error, Keying};
+use limit_id_policy::config::{self, Error, Keep, Keying};
 use limit_id_store::{CallError, StoredLimits};
 use std::cell::Cell;
 use std::rc::Rc;
@@ -39,7 +40,10 @@ pub fn add_zone(
     let name = format!("{}/seen", zone.name);
     let wanted = config::TableSpec {
         on_full: OnFull::Evict,
-        state: None,
+        state: match &zone.memory.state {
+            Keep::Brief => Keep::Brief,
+            state => state.beside("seen"),
+        },
         ..zone.memory
     };
     let store = zone
@@ -47,11 +51,16 @@ pub fn add_zone(
         .as_deref()
         .map(|name| conf.main_conf::<Stores>().find(name))
         .transpose()?;
+    let is_saved = || {
+        let (file, clock) = (state::file_of(conf, &wanted.state, &name), nginx::clock());
+        file.is_some_and(|file| file.expiry(clock, nginx::process()) > clock.wall)
+    };
     let has_seen = wanted.kind != Kind::Concurrency
-        && (store.is_some() || memory::is_in_use(conf, keying, &name, &wanted));
+        && (store.is_some() || memory::is_in_use(conf, keying, &name, &wanted) || is_saved());
     let mut seen = None;
     if has_seen {
-        let table = memory::share(conf, keying, &name, &wanted)?;
+        state::declare(conf, &wanted.state)?;
+        let table = memory::share_copy(conf, keying, &name, &wanted)?;
         seen = Some(table.clone());
         conf.main_conf_mut::<Stores>().moves.push(Move {
             own: own.clone(),

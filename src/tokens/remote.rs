@@ -2,15 +2,20 @@
 //! all.
 
 use super::fetch::{self, Fetched, MAX_BYTES, Provider};
+use crate::memory;
 use crate::nginx::{self, Conf, Cycle, Level, Shared, wake};
+use crate::state::{self, Contents};
+use limit_id_identity::Class;
 use limit_id_identity::jwt::KeySet;
-use limit_id_limiter::clock::{MINUTE, SECOND};
-use limit_id_limiter::lock::{Word, lock, take_turn};
+use limit_id_limiter::clock::{Clock, MINUTE, SECOND};
+use limit_id_limiter::lock::{Process, Word, lock, take_turn};
+use limit_id_limiter::state::{Choice, Content, Output, Persistent};
 use limit_id_policy::config::jwt::{JwtDirective, shown};
-use limit_id_policy::config::{Error, Host};
+use limit_id_policy::config::{Error, Host, Keep, Keying};
 use limit_id_policy::report::KeySetReport;
 use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::thread::{self, JoinHandle};
@@ -114,8 +119,8 @@ impl SharedKeys<'_> {
     }
 }
 
-impl Remote {
-    fn memory<'c>(&'c self, cycle: Cycle<'c>) -> Option<SharedKeys<'c>> {
+impl<'m> SharedKeys<'m> {
+    fn over(words: &'m [Word]) -> Option<Self> {
         let [
             lock,
             edition,
@@ -128,7 +133,7 @@ impl Remote {
             failures,
             failures_in_a_row,
             text @ ..,
-        ] = self.words.get(cycle)?
+        ] = words
         else {
             return None;
         };
@@ -145,6 +150,73 @@ impl Remote {
             failures,
             failures_in_a_row,
         })
+    }
+}
+
+struct KeptKeys(Shared<[Word]>);
+
+impl Contents for KeptKeys {
+    fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<Box<dyn Persistent + 'c>> {
+        Some(Box::new(SharedKeys::over(self.0.get(cycle)?)?))
+    }
+}
+
+/// One block: the time of the fetch, and the text.
+impl Persistent for SharedKeys<'_> {
+    fn content(&self) -> Content {
+        Content::Fetched
+    }
+
+    fn save(
+        &self,
+        _: Clock,
+        process: Process,
+        choose: Choice<'_>,
+        output: Output<'_>,
+    ) -> io::Result<()> {
+        let guard = lock(self.lock, process);
+        let (edition, text) = (self.edition.load(Relaxed), self.read());
+        drop(guard);
+        let fetched_at = self.fetched_at.load(Relaxed);
+        if text.is_empty() || !choose(0, edition << 48 ^ fetched_at) {
+            return Ok(());
+        }
+        output(&[&fetched_at.to_le_bytes()[..], &text].concat())
+    }
+
+    fn load(&self, block: &[u8], _: u64, wanted: &dyn Fn(u64) -> bool, _: Clock, _: Process) {
+        if let Some((fetched_at, text)) = block.split_first_chunk()
+            && let fetched_at = u64::from_le_bytes(*fetched_at)
+            && fetched_at > self.fetched_at.load(Relaxed)
+            && text.len() <= MAX_BYTES
+            && wanted(0)
+        {
+            self.write(text);
+            self.fetched_at.store(fetched_at, Relaxed);
+        }
+    }
+}
+
+impl Remote {
+    fn memory<'c>(&'c self, cycle: Cycle<'c>) -> Option<SharedKeys<'c>> {
+        SharedKeys::over(self.words.get(cycle)?)
+    }
+
+    /// So that tokens verify after a restart, also while their provider is down.
+    pub fn keep(&self, conf: &mut Conf<'_>, keying: &Keying) -> Result<(), Error> {
+        // The URL may hold a credential.
+        let id = keying
+            .hasher
+            .hash(Class::Text, self.provider.url.as_str().as_bytes());
+        let name = format!("jwt-{id:016x}");
+        let names = (&*name, &*memory::name_for(&name, "keys", keying));
+        state::keep(
+            conf,
+            &Keep::ByDefault,
+            keying,
+            names,
+            KeptKeys(self.words.clone()),
+        )
     }
 
     pub fn make_due(&self, cycle: Cycle<'_>) {

@@ -1,5 +1,7 @@
-//! `state=`: counters that outlast nginx.
+//! What outlasts nginx.
 
+mod by_default;
+mod changes;
 mod faults;
 mod restarts;
 mod upgrade;

@@ -21,7 +21,8 @@ use syntax::Directive;
 const SECRET: Secret = Secret([1; 32]);
 
 /// The module's directives that change no decision here.
-const OTHERS: &str = "status headers log_level llm jwt store api idempotency idempotency_zone";
+const OTHERS: &str =
+    "status headers log_level llm jwt store api idempotency idempotency_zone state_path";
 
 #[derive(Default)]
 pub struct Site {

@@ -12,6 +12,7 @@ mod tests;
 mod transfer;
 
 pub use transfer::ImportError;
+pub(crate) use transfer::id_and_expiry;
 
 use crate::lock::{self, Process, Word};
 use ledger::Head;

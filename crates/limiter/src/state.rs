@@ -1,17 +1,25 @@
 //! State files: what a zone holds, kept over a restart.
 //!
 //! [`format`] is the bytes, [`StateFile`] puts them safely on disk, and [`Ownership`] settles
-//! which nginx may do so while two of them run.
+//! which nginx may do so while two of them run. The other one passes on what it still counts, through
+//! a [`Handover`].
 
 mod changes;
 mod counters;
+mod directory;
+mod drained;
 mod file;
 pub mod format;
+mod handover;
+
 mod ownership;
 mod save;
 
+pub use counters::{Counts, Standing};
+pub use directory::Directory;
 pub use file::{Edition, LoadError, StateFile};
-pub use ownership::Ownership;
+pub use handover::{Change, Handover, Successor};
+pub use ownership::{Ownership, Request};
 pub use save::Saved;
 
 use crate::clock::Clock;
@@ -27,6 +35,8 @@ pub enum Content {
     DollarRates = 4,
     DollarQuotas = 5,
     Keyval = 6,
+    /// A text from a URL.
+    Fetched = 7,
 }
 
 /// Gets an item's id, and a digest that changes when the item does. Says whether to save it.
@@ -60,6 +70,22 @@ pub trait Persistent {
     /// A number that stays the same only while nothing changes, if one is at hand.
     fn revision(&self) -> Option<u64> {
         None
+    }
+
+    /// `None` if a successor is told nothing of what changes here later.
+    fn handover(&self) -> Option<Handover<'_>> {
+        None
+    }
+
+    fn has_items(&self, clock: Clock, process: Process) -> bool {
+        let mut has_any = false;
+        let mut note = |_, _| {
+            has_any = true;
+            false
+        };
+        self.save(clock, process, &mut note, &mut |_| Ok(()))
+            .is_err()
+            || has_any
     }
 }
 

@@ -113,6 +113,15 @@ impl<'m> Table<'m> {
         }
     }
 
+    /// An empty table of the same type, with room for all of this one's keys, for the length of `work`.
+    pub(crate) fn with_scratch<R>(&self, work: impl FnOnce(&Table<'_>) -> R) -> Option<R> {
+        let length = (self.buckets.len() + 256) * 4 * BUCKET_SLOTS;
+        let words = Vec::from_iter(std::iter::repeat_with(Word::default).take(length));
+        let table = Table::new(&words, self.kind, self.on_full)?;
+        let table = table.with_plans(self.has_plans).with_parts(self.slides);
+        Some(work(&table.with_money(self.counts_money)))
+    }
+
     pub(crate) fn counts_money(&self) -> bool {
         self.counts_money
     }

@@ -5,7 +5,8 @@ use limit_id_limiter::lock::{Process, Word};
 use limit_id_limiter::rule::{Bucket, Kind, Rate};
 use limit_id_limiter::state::format::FormatError;
 use limit_id_limiter::state::{
-    Choice, Content, LoadError, Output, Ownership, Persistent, Saved, SecretRecord, StateFile,
+    Choice, Content, Counts, LoadError, Output, Ownership, Persistent, Request, Saved,
+    SecretRecord, StateFile,
 };
 use limit_id_limiter::table::{Entry, OnFull, Table};
 use std::collections::BTreeMap;
@@ -59,10 +60,10 @@ fn holding(kind: Kind, entries: impl IntoIterator<Item = (u64, Entry)>) -> Table
     table
 }
 
-fn saved(source: &dyn Persistent) -> (TempDir, StateFile) {
+fn saved(source: &Table<'_>) -> (TempDir, StateFile) {
     let directory = TempDir::new().unwrap();
     let file = StateFile::new(directory.path().join("zone"));
-    file.save((source, secret()), None, NOW, PROCESS, || true)
+    file.save((&Counts::of(source), secret()), None, NOW, PROCESS, || true)
         .unwrap()
         .unwrap();
     (directory, file)
@@ -75,7 +76,8 @@ fn every_key_of_several_blocks_comes_back() {
         .collect();
     let (_directory, file) = saved(&holding(Kind::Quota, entries.clone()));
     let loaded = table(Kind::Quota);
-    file.load(&loaded, secret(), NOW, PROCESS).unwrap();
+    file.load(&Counts::of(&loaded), secret(), NOW, PROCESS)
+        .unwrap();
     assert_eq!(loaded.usage().live, 5000);
     assert!(
         entries
@@ -100,7 +102,8 @@ fn after_a_reboot_debt_has_drained_by_the_wall_clock() {
                 wall,
             },
         );
-        file.load(&loaded, secret(), rebooted, PROCESS).unwrap();
+        file.load(&Counts::of(&loaded), secret(), rebooted, PROCESS)
+            .unwrap();
         assert_eq!(loaded.get(1, rebooted), owed.map(owed_at_one_a_minute));
     }
 }
@@ -113,7 +116,8 @@ fn loading_over_a_live_table_keeps_the_larger_count() {
     ] {
         let (_directory, file) = saved(&holding(kind, [(1, entry(5)), (2, entry(5))]));
         let live = holding(kind, [(1, entry(3)), (2, entry(8))]);
-        file.load(&live, secret(), NOW, PROCESS).unwrap();
+        file.load(&Counts::of(&live), secret(), NOW, PROCESS)
+            .unwrap();
         assert_eq!(
             [live.get(1, NOW), live.get(2, NOW)],
             [Some(entry(5)), Some(entry(8))]
@@ -131,7 +135,8 @@ fn any_changed_missing_or_added_byte_is_noticed_and_nothing_is_loaded() {
     let loaded = table(Kind::Quota);
     for bytes in flipped.chain(cut).chain([[&good[..], b"\n"].concat()]) {
         fs::write(file.path(), &bytes).unwrap();
-        let Err(LoadError::Format(error)) = file.load(&loaded, secret(), NOW, PROCESS) else {
+        let Err(LoadError::Format(error)) = file.load(&Counts::of(&loaded), secret(), NOW, PROCESS)
+        else {
             panic!("{bytes:?}")
         };
         assert!(!matches!(error, FormatError::Newer(_)));
@@ -158,7 +163,7 @@ fn any_words_in_a_sound_block_leave_a_table_that_works() {
             .flat_map(|&first| words.map(|second| (first, second)))
         {
             for saved_at in [0, NOW.wall, u64::MAX] {
-                table.load(
+                Counts::of(&table).load(
                     [5, first, second].map(u64::to_le_bytes).as_flattened(),
                     saved_at,
                     &|_| true,
@@ -175,7 +180,7 @@ fn any_words_in_a_sound_block_leave_a_table_that_works() {
 fn a_file_for_another_limit_or_secret_is_not_loaded() {
     let (_directory, file) = saved(&table(Kind::Quota));
     assert!(matches!(
-        file.load(&table(Kind::Rate), secret(), NOW, PROCESS),
+        file.load(&Counts::of(&table(Kind::Rate)), secret(), NOW, PROCESS),
         Err(LoadError::OtherContent)
     ));
     let other = SecretRecord {
@@ -183,7 +188,7 @@ fn a_file_for_another_limit_or_secret_is_not_loaded() {
         random_secret: Some([8; 32]),
     };
     assert!(matches!(
-        file.load(&table(Kind::Quota), other, NOW, PROCESS),
+        file.load(&Counts::of(&table(Kind::Quota)), other, NOW, PROCESS),
         Err(LoadError::OtherSecret)
     ));
 }
@@ -194,7 +199,7 @@ fn only_a_random_secret_is_saved() {
     assert!(file.header().unwrap().secret.random_secret == Some([7; 32]));
     file.save(
         (
-            &table(Kind::Quota),
+            &Counts::of(&table(Kind::Quota)),
             SecretRecord {
                 random_secret: None,
                 ..secret()
@@ -241,9 +246,13 @@ fn a_save_that_fails_or_is_no_longer_wanted_leaves_only_the_last_good_file() {
             .is_err()
     );
     assert!(
-        file.save((&table(Kind::Quota), secret()), None, NOW, PROCESS, || {
-            false
-        })
+        file.save(
+            (&Counts::of(&table(Kind::Quota)), secret()),
+            None,
+            NOW,
+            PROCESS,
+            || { false }
+        )
         .unwrap()
         .is_none()
     );
@@ -252,8 +261,10 @@ fn a_save_that_fails_or_is_no_longer_wanted_leaves_only_the_last_good_file() {
 }
 
 fn save(file: &StateFile, table: &Table<'_>, last: Option<Saved>, clock: Clock) -> Option<Saved> {
-    file.save((table, secret()), last, clock, PROCESS, || true)
-        .unwrap()
+    file.save((&Counts::of(table), secret()), last, clock, PROCESS, || {
+        true
+    })
+    .unwrap()
 }
 
 #[test]
@@ -274,7 +285,8 @@ fn contents(table: &Table<'_>, clock: Clock) -> BTreeMap<u64, Entry> {
 
 fn reloaded(file: &StateFile, kind: Kind, clock: Clock) -> BTreeMap<u64, Entry> {
     let loaded = table(kind);
-    file.load(&loaded, secret(), clock, PROCESS).unwrap();
+    file.load(&Counts::of(&loaded), secret(), clock, PROCESS)
+        .unwrap();
     contents(&loaded, clock)
 }
 
@@ -350,10 +362,14 @@ fn the_newest_owner_holds_the_files_until_it_is_gone() {
     let (mut old, mut new) = (Ownership::default(), Ownership::default());
     files.iter().for_each(|file| old.seize(file).unwrap());
 
-    Ownership::ask_for_save(&files[1]);
-    assert!(Ownership::awaits_save(&files[1]) && old.is_asked_for_save());
-    old.answer();
-    assert!(!Ownership::awaits_save(&files[1]));
+    Ownership::ask(&files[1], Request::HandOver);
+    Ownership::ask(&files[0], Request::TakeIn);
+    assert!(Ownership::awaits_answer(&files[1]));
+    let (old, mut asked) = (std::cell::RefCell::new(old), None);
+    Ownership::answer(&old, |request| asked = Some(request));
+    let mut old = old.into_inner();
+    assert_eq!(asked, Some(Request::HandOver));
+    assert!(!Ownership::awaits_answer(&files[1]));
 
     files.iter().for_each(|file| new.seize(file).unwrap());
     old.take_if_abandoned(&files[0]).unwrap();

@@ -111,6 +111,8 @@ pub struct StateReport {
     /// When the file was last known to be up to date, in milliseconds since 1970; 0 if never.
     pub saved_at: u64,
     pub failures: u64,
+    /// Why its directory will lose it.
+    pub fault: Option<String>,
 }
 
 impl Report {
@@ -120,7 +122,7 @@ impl Report {
         let store = |store: &StoreReport| json!({"name": store.name, "up": store.is_up, "on_error": store.on_error, "calls": object(&store.calls)});
         let state_file = |file: &StateReport| {
             let saved_at = (file.saved_at > 0).then(|| spending::date(file.saved_at / 1000));
-            json!({"name": file.name, "saved_at": saved_at, "failures": file.failures})
+            json!({"name": file.name, "saved_at": saved_at, "failures": file.failures, "fault": file.fault})
         };
         let key_set = |set: &KeySetReport| {
             let fetched_at = (set.fetched_at > 0).then(|| date(set.fetched_at / 1000));

@@ -9,7 +9,7 @@ use limit_id_fuzz::{NOW, WORKER, memory, request};
 use limit_id_limiter::clock::HOUR;
 use limit_id_limiter::rule::{Bucket, Quota, Rate, Rule, Window};
 use limit_id_limiter::state::format::{FormatError, Header, Reader, Writer};
-use limit_id_limiter::state::{Content, Persistent, SecretRecord};
+use limit_id_limiter::state::{Content, Counts, Persistent, SecretRecord};
 use limit_id_limiter::table::{OnFull, Table};
 
 fn write(header: &Header, blocks: &[Vec<u8>]) -> Vec<u8> {
@@ -57,16 +57,16 @@ fn check_loading(rule: Rule<'_>, block: &[u8], saved_at: u64) {
     let [table, copy] = memories
         .each_ref()
         .map(|memory| Table::new(memory, rule.kind(), OnFull::Evict).unwrap());
-    table.load(block, saved_at, &|_| true, NOW, WORKER);
+    Counts::of(&table).load(block, saved_at, &|_| true, NOW, WORKER);
     let entries: Vec<_> = table.entries(NOW).collect();
     assert_eq!(table.usage().live, entries.len() as u64);
 
     let mut load = |block: &[u8]| {
-        copy.load(block, NOW.wall, &|_| true, NOW, WORKER);
+        Counts::of(&copy).load(block, NOW.wall, &|_| true, NOW, WORKER);
         Ok(())
     };
-    table
-        .save(NOW, WORKER, &mut |_, _| true, &mut load)
+    Counts::of(&table)
+ .save(NOW, WORKER, &mut |_, _| true, &mut load)
         .unwrap();
     for (id, entry) in entries {
         assert!(copy.get(id, NOW) == Some(entry) || copy.usage().forgotten > 0);

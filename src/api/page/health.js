@@ -8,7 +8,7 @@ function drawHealth({ stores, idempotency, confirmed, state_files, tokens }) {
   /** @type {(used: number, capacity: number) => HTMLElement} */
   const fill = (used, capacity) => drawFill(element("progress", ""), used, capacity);
   /** @type {(file: StateFile) => string} */
-  const saved = (file) => (file.saved_at ? `up to date at ${new Date(file.saved_at).toLocaleTimeString()}` : "not saved yet") +
+  const saved = (file) => (file.saved_at ? `up to date at ${new Date(file.saved_at).toLocaleTimeString()}` : file.fault ? "not kept" : "not saved yet") +
     (file.failures ? ` · ${whole(file.failures)} saves failed` : "");
   const all = [
     ...stores.map((store) => card(store.name, store.up ? "store up" : "store down", store.up ? "good" : "bad", `Calls: ${counts(store.calls)}`)),

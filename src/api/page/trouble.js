@@ -61,6 +61,7 @@ const allTrouble = ({ zones, stores, state_files, idempotency, tokens }) => [
   ...zones.flatMap((zone) => troubleWithRoom(zone).map((it) => ({ ...it, text: `The zone ${zone.name} ${it.text}` }))),
   ...(tokens?.key_sets ?? []).filter((set) => set.failing || set.keys === 0).map((set) =>
     set.keys === 0 ? harm(`No keys have come from ${set.url}, so its tokens do not verify.`) : warning(`${set.url} gives no keys now. The last ones stay.`)),
+  ...[...new Set(state_files.flatMap((file) => file.fault ?? []))].map(warning),
   ...state_files.filter(isFailing).map((file) => harm(`The state file of ${file.name} cannot be saved. The error log says why.`)),
   ...idempotency.filter((zone) => zone.used_bytes > NEARLY_FULL * zone.capacity_bytes)
     .map((zone) => warning(`The idempotency zone ${zone.name} is ${percent(zone.used_bytes / zone.capacity_bytes)} full.`)),

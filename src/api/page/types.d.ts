@@ -15,7 +15,7 @@ interface Zone {
 }
 
 interface Store { name: string; up: boolean; on_error: "local" | "allow" | "deny"; calls: Counts }
-interface StateFile { name: string; saved_at: string | null; failures: number }
+interface StateFile { name: string; saved_at: string | null; failures: number; fault: string | null }
 
 interface Figures {
   write: boolean; zones: Zone[]; stores: Store[]; state_files: StateFile[];

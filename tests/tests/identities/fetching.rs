@@ -70,6 +70,17 @@ fn a_slow_provider_holds_up_no_request_or_reload() {
 }
 
 #[test]
+fn the_last_keys_outlive_a_restart_while_the_provider_is_down() {
+    let (keys, tokens) = minted(&["ES256"]);
+    let (provider, mut nginx) = beside(move |_| Reply::ok().body(&*keys));
+    wait_until("the keys", || who(&nginx, &tokens[0]) == "user:alice");
+    provider.reply_with(|_| Reply::status(500));
+    nginx.restart();
+    assert_eq!(who(&nginx, &tokens[0]), "user:alice");
+    nginx.wait_for_log("the last ones stay");
+}
+
+#[test]
 fn a_flood_of_unknown_key_ids_causes_one_fetch_and_no_token_names_a_url() {
     let (keys, tokens) = minted(&["ES256"]);
     let (provider, nginx) = beside(move |path| match path {

@@ -172,6 +172,57 @@ fn after_a_rollback_the_old_master_takes_over_the_counts_and_the_file() {
     assert!(!daemon.spends("before") && !daemon.spends("during") && !daemon.spends("after"));
 }
 
+fn counting_daemon() -> (Daemon, Pid) {
+    let mut site = Nginx::start(
+        "limit_id_zone $arg_k zone=z:64k quota=100/1h;
+         server {
+             listen %address%;
+             limit_id_headers always;
+             location / { limit_id zone=z cost=$arg_cost; empty_gif; }
+             location /hold { limit_id zone=z cost=10 settle=$arg_cost; proxy_pass http://%upstream%; }
+         }",
+    );
+    site.stop();
+    Daemon::start_in(site)
+}
+
+/// Gives what is left afterwards.
+fn spend(daemon: &Daemon, key: &str, cost: u64) -> i64 {
+    daemon
+        .site
+        .send(format!("/?k={key}&cost={cost}"))
+        .remaining("z")
+}
+
+#[test]
+fn what_the_old_workers_count_while_they_drain_reaches_the_new_ones() {
+    let (daemon, old) = counting_daemon();
+    let held = ["a&cost=25", "b&cost=1"].map(|it| daemon.site.begin_held(format!("/hold?k={it}")));
+    daemon.upgrade(old);
+    daemon.drain(old, Signal::QUIT);
+    assert_eq!(spend(&daemon, "a", 2), 88);
+    daemon.site.upstream().release();
+    held.into_iter().for_each(|mut it| _ = it.response());
+    wait_for_exit(old);
+    assert_eq!(["a", "b"].map(|key| spend(&daemon, key, 1)), [72, 98]);
+}
+
+#[test]
+fn a_rollback_adds_up_what_both_masters_have_counted() {
+    let (daemon, old) = counting_daemon();
+    assert_eq!(spend(&daemon, "a", 1), 99);
+    let mut held = daemon.site.begin_held("/hold?k=a&cost=25");
+    let new = daemon.upgrade(old);
+    daemon.drain(old, Signal::WINCH);
+    assert_eq!(spend(&daemon, "a", 4), 85);
+    daemon.drain(new, Signal::QUIT);
+    wait_for_exit(new);
+    daemon.site.upstream().release();
+    held.response();
+    daemon.site.wait_for_log("took over the state file");
+    assert_eq!(spend(&daemon, "a", 1), 69);
+}
+
 /// By rename, because a running nginx has the file mapped.
 fn put_module(site: &Nginx, module: impl AsRef<std::path::Path>) {
     fs::copy(module, site.dir().join("next.so")).unwrap();

@@ -45,7 +45,11 @@ fn all_survives_a_resize_a_config_without_the_api_and_a_restart() {
 
 #[test]
 fn the_answer_says_when_a_restart_would_end_an_override() {
-    let answer = set(&Nginx::start(site("64k", "")), "a", json!({"limit": "off"}));
+    let answer = set(
+        &Nginx::start(site("64k", "state=off")),
+        "a",
+        json!({"limit": "off"}),
+    );
     assert!(
         answer["survives_restart"] == false
             && answer["warning"].as_str().unwrap().contains("state=")

@@ -126,20 +126,27 @@ fn a_blocked_key_gets_no_replay() {
 #[test]
 fn nor_does_a_blocked_key_from_the_body() {
     let nginx = Nginx::start(
-        "limit_id_key $all ip;
-         limit_id_field $name json=/name;
-         limit_id_key $caller $name;
+        "
+         limit_id_key $caller json=/name;
          limit_id_zone $caller zone=z:64k quota=9/1h;
-         limit_id_idempotency_zone $all zone=orders:1m;
+         limit_id_idempotency_zone $http_user zone=orders:1m;
          server {
              %listen%;
+             add_header Label $caller;
              location / { limit_id zone=z; limit_id_idempotency zone=orders; proxy_pass http://%upstream%; }
              location /limits/ { limit_id_api write=on; }
          }",
     );
-    let order = limit_id_tests::body::json("/", r#"{"name": "a"}"#).header("Idempotency-Key", "1");
-    assert_eq!(nginx.statuses(&order, 2), [200, 200]);
-    set(&nginx, "a", json!({"limit": "blocked"}));
+    let order = limit_id_tests::body::json("/", r#"{"name": "a"}"#)
+        .header("User", "u")
+        .header("Idempotency-Key", "1");
+    let label = nginx.send(&order).header("Label").unwrap().to_owned();
+    assert_eq!(nginx.status(&order), 200);
+    let path = format!("/limits/zones/z/keys/{label}/override");
+    succeed(
+        &nginx,
+        Request::new("PUT", &path).body(r#"{"limit": "blocked"}"#),
+    );
     assert_eq!(nginx.status(&order), 403);
 }
 

@@ -134,6 +134,11 @@ impl Persistent for Records<'_> {
     }
 }
 
+/// Of a block in a state file.
+pub(crate) fn id_and_expiry(block: &[u8]) -> Option<(u64, u64)> {
+    decode(block).map(|(head, _)| (head.attempt.name as u64, head.expiry))
+}
+
 fn encode(entry: &Head, response: &[u8]) -> Vec<u8> {
     let Attempt {
         name,

@@ -1,20 +1,174 @@
 //! A table's keys in a state file: three words each, in a form that needs neither the table's size
-//! nor the time since boot.
+//! nor the time since boot. A block may end with a byte of flags.
 
-use super::{Choice, Content, Output, Persistent, mix};
+use super::{Choice, Content, Handover, Output, Persistent, mix};
 use crate::clock::Clock;
-use crate::lock::Process;
-use crate::rule::{Kind, Pace};
+use crate::lock::{Process, Word};
+use crate::rule::Kind;
+use crate::rule::Pace;
 use crate::table::{Entry, Table};
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::io;
+use std::sync::atomic::Ordering::Relaxed;
 
 const KEYS_PER_BLOCK: usize = 2048;
+/// The table was [`Standing::Left`].
+const HAS_LEFT_STORE: u8 = 1;
+/// A key's entries are the parts of a sliding window, which add up.
+const ARE_PARTS: u8 = 2;
 
-type Key = [[u8; 8]; 3];
+pub(super) type Key = [[u8; 8]; 3];
 
-impl Persistent for Table<'_> {
+/// What a zone's own table holds, given what the zone has had to do with a store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// Only what no store has been told.
+    Unsent = 0,
+    /// The same, and workers are taking it out for the store.
+    Stored = 1,
+    /// All counts. The table of what was seen holds the part of them that a store has.
+    Left = 2,
+}
+
+impl Standing {
+    pub fn of(word: &Word) -> Self {
+        match word.load(Relaxed) {
+            1 => Self::Stored,
+            2 => Self::Left,
+            _ => Self::Unsent,
+        }
+    }
+}
+
+/// A table, with what its file and its successor must know of it.
+pub struct Counts<'a> {
+    pub(super) table: &'a Table<'a>,
+    pub(super) standing: Option<&'a Word>,
+    /// See [`Handover`].
+    pub(super) given: Option<(&'a Table<'a>, &'a Word)>,
+    pub(super) holds_marks: bool,
+    /// Of the parts that have been put into a table that does not slide.
+    sums: RefCell<HashMap<u64, Entry>>,
+}
+
+impl<'a> Counts<'a> {
+    pub fn of(table: &'a Table<'a>) -> Self {
+        Self {
+            table,
+            standing: None,
+            given: None,
+            holds_marks: false,
+            sums: RefCell::default(),
+        }
+    }
+
+    /// The word holds a [`Standing`].
+    pub fn with_standing(self, standing: &'a Word) -> Self {
+        Self {
+            standing: Some(standing),
+            ..self
+        }
+    }
+
+    /// An empty table like this one, and a word of 0.
+    pub fn with_given(self, given: Option<(&'a Table<'a>, &'a Word)>) -> Self {
+        Self { given, ..self }
+    }
+
+    /// For bans and the like, whose numbers do not add up.
+    pub fn with_marks(self, holds_marks: bool) -> Self {
+        Self {
+            holds_marks,
+            ..self
+        }
+    }
+
+    pub(super) fn standing(&self) -> Standing {
+        self.standing.map_or(Standing::Unsent, Standing::of)
+    }
+
+    pub(super) fn put(
+        &self,
+        id: u64,
+        mut entry: Entry,
+        is_part: bool,
+        clock: Clock,
+        process: Process,
+    ) {
+        if is_part && !self.table.slides() && entry.clears_in(clock) != Some(0) {
+            let mut sums = self.sums.borrow_mut();
+            entry = *sums
+                .entry(id)
+                .and_modify(|sum| *sum = sum.with_part(entry))
+                .or_insert(entry);
+        }
+        self.table.put(id, entry, clock, process);
+    }
+
+    /// A zone's own table, once a configuration has given it a store or taken that away. No count is
+    /// lost, and none goes to the store twice. `seen` is what the node knows of the store's counts.
+    pub fn set_store(&self, seen: &Table<'_>, has_store: bool, clock: Clock, process: Process) {
+        let merge = |from: &Table<'_>, into: &Table<'_>, combine| {
+            for (id, entry) in from.entries(clock) {
+                into.merge(id, entry, combine, clock, process);
+            }
+        };
+        let had_left = self.standing() == Standing::Left;
+        if had_left && has_store {
+            merge(seen, self.table, u64::saturating_sub);
+            merge(self.table, seen, u64::saturating_add);
+        }
+        if let Some(standing) = self.standing {
+            let now = if has_store {
+                Standing::Stored
+            } else {
+                Standing::Left
+            };
+            standing.store(now as u64, Relaxed);
+        }
+        if !had_left && !has_store {
+            merge(self.table, seen, u64::saturating_sub);
+            merge(seen, self.table, u64::saturating_add);
+        }
+    }
+}
+
+pub(super) fn encode(id: u64, entry: Entry) -> Option<Key> {
+    let words = match entry {
+        Entry::Rate { pace, debt } => [id, pace.to_bits(), debt],
+        Entry::Quota { count, end } => [id, count, end],
+        Entry::InFlight(_) => return None,
+    };
+    Some(words.map(u64::to_le_bytes))
+}
+
+/// The keys of a block that was saved so many milliseconds ago.
+pub(super) fn decode(
+    block: &[u8],
+    content: Content,
+    age: u64,
+) -> impl Iterator<Item = (u64, Entry)> {
+    let keys: &[Key] = block.as_chunks().0.as_chunks().0;
+    keys.iter().filter_map(move |key| {
+        let [id, first, second] = key.map(u64::from_le_bytes);
+        let entry = match content {
+            Content::Rates | Content::DollarRates => Entry::Rate {
+                pace: Pace::from_bits(first)?,
+                debt: second,
+            },
+            _ => Entry::Quota {
+                count: first,
+                end: second,
+            },
+        };
+        Some((id, entry.aged(age)))
+    })
+}
+
+impl Persistent for Counts<'_> {
     fn content(&self) -> Content {
-        match (self.kind(), self.counts_money()) {
+        match (self.table.kind(), self.table.counts_money()) {
             (Kind::Rate, false) => Content::Rates,
             (Kind::Rate, true) => Content::DollarRates,
             (_, false) => Content::Quotas,
@@ -29,31 +183,33 @@ impl Persistent for Table<'_> {
         choose: Choice<'_>,
         output: Output<'_>,
     ) -> io::Result<()> {
+        let table = self.table;
         // Walking an empty table would only make the kernel back its pages.
-        if self.usage().live == 0 {
+        if table.usage().live == 0 {
             return Ok(());
         }
-        let now = self.time(clock);
-        let mut batch = Vec::<Key>::new();
-        for (id, state) in self
-            .live_states(now)
-            .filter(|&(id, state)| choose(id, mix([id, state])))
-        {
-            let words = match self.entry(state, now) {
-                Some(Entry::Rate { pace, debt }) => [id, pace.to_bits(), debt],
-                Some(Entry::Quota { count, end }) => [id, count, end],
-                Some(Entry::InFlight(_)) | None => continue,
-            };
-            batch.push(words.map(u64::to_le_bytes));
-            if batch.len() == KEYS_PER_BLOCK {
-                output(batch.as_flattened().as_flattened())?;
-                batch.clear();
-            }
+        let mut flags = 0;
+        if self.standing() == Standing::Left {
+            flags |= HAS_LEFT_STORE;
         }
-        if batch.is_empty() {
-            Ok(())
-        } else {
-            output(batch.as_flattened().as_flattened())
+        if table.slides() {
+            flags |= ARE_PARTS;
+        }
+        let now = table.time(clock);
+        let mut keys = table
+            .live_states(now)
+            .filter(|&(id, state)| choose(id, mix([id, state, flags.into()])))
+            .filter_map(|(id, state)| encode(id, table.entry(state, now)?));
+        loop {
+            let batch = Vec::from_iter(keys.by_ref().take(KEYS_PER_BLOCK));
+            if batch.is_empty() {
+                return Ok(());
+            }
+            let mut block = batch.into_flattened().into_flattened();
+            if flags != 0 {
+                block.push(flags);
+            }
+            output(&block)?;
         }
     }
 
@@ -66,24 +222,17 @@ impl Persistent for Table<'_> {
         clock: Clock,
         process: Process,
     ) {
-        let keys: &[Key] = block.as_chunks().0.as_chunks().0;
-        for [id, first, second] in keys.iter().map(|key| key.map(u64::from_le_bytes)) {
-            let saved = match self.kind() {
-                Kind::Rate => Pace::from_bits(first).map(|pace| Entry::Rate { pace, debt: second }),
-                Kind::Quota => Some(Entry::Quota {
-                    count: first,
-                    end: second,
-                }),
-                Kind::Concurrency => None,
-            };
-            if let Some(saved) = saved.filter(|_| wanted(id)) {
-                self.put(
-                    id,
-                    saved.aged(clock.wall.saturating_sub(saved_at)),
-                    clock,
-                    process,
-                );
+        let flags = block.as_chunks::<8>().1.first().copied().unwrap_or(0);
+        let keys = decode(block, self.content(), clock.wall.saturating_sub(saved_at));
+        for (id, entry) in keys.filter(|&(id, _)| wanted(id)) {
+            if let Some(standing) = self.standing.filter(|_| flags & HAS_LEFT_STORE != 0) {
+                standing.store(Standing::Left as u64, Relaxed);
             }
+            self.put(id, entry, flags & ARE_PARTS != 0, clock, process);
         }
+    }
+
+    fn handover(&self) -> Option<Handover<'_>> {
+        Handover::of(self)
     }
 }

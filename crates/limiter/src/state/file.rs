@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 
 pub(super) const BUFFER: usize = 256 * 1024;
 pub(super) const CHANGES: &str = ".changes";
+pub(super) const DRAINED: &str = ".drained";
 
 #[derive(Clone, Debug)]
 pub struct StateFile(PathBuf);
@@ -59,7 +60,7 @@ impl<E: Into<FormatError>> From<E> for LoadError {
 
 impl StateFile {
     /// Of the files that are kept beside it.
-    pub const RESERVED_ENDINGS: [&str; 4] = [".tmp", ".owner", ".owner-tmp", CHANGES];
+    pub const RESERVED_ENDINGS: [&str; 5] = [".tmp", ".owner", ".owner-tmp", CHANGES, DRAINED];
 
     pub fn new(path: PathBuf) -> Self {
         Self(path)

@@ -125,6 +125,7 @@ impl<R: Read> Reader<R> {
             Content::DollarRates,
             Content::DollarQuotas,
             Content::Keyval,
+            Content::Fetched,
         ]
         .into_iter()
         .find(|&known| known as u32 == content)

@@ -3,17 +3,27 @@
 //! The owner is the one that holds the lock on `FILE.owner`. A newer one puts a file of its own in
 //! that place. Children inherit the lock, and the kernel drops it with the last of them, so an
 //! older master takes over again when an upgrade is rolled back. The file has no content and needs
-//! no room on the disk; a length other than 0 asks the owner to save at once. A configuration's
+//! no room on the disk; a length other than 0 is a [`Request`] to the owner. A configuration's
 //! files are all links to one, so that it holds one descriptor for any number of them.
 
 use super::StateFile;
 use super::file::{is_at, private};
 use rustix::fs::{FlockOperation, flock};
+use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io;
 use std::path::PathBuf;
 
 const OWNER: &str = ".owner";
+
+/// What the owner is asked to do at once. The numbers are the file's length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// Save, for a new master that is about to take the files.
+    HandOver = 1,
+    /// Take in what draining workers have passed on.
+    TakeIn = 2,
+}
 
 /// The locks of one configuration, each with one of its paths.
 #[derive(Default)]
@@ -57,35 +67,45 @@ impl Ownership {
             .position(|(lock, _)| is_at(lock, &file.sibling(OWNER)))
     }
 
-    /// Asks the owner, if there is one, to save now.
-    pub fn ask_for_save(file: &StateFile) {
+    /// Asks the owner, if there is one.
+    pub fn ask(file: &StateFile, request: Request) {
         // With no file there is nobody to ask.
-        let _ = private()
-            .open(file.sibling(OWNER))
-            .and_then(|file| file.set_len(1));
+        if let Ok(lock) = private().open(file.sibling(OWNER))
+            && request_in(&lock) != Some(Request::HandOver)
+        {
+            let _ = lock.set_len(request as u64);
+        }
     }
 
-    /// Whether a living owner has yet to answer [`Self::ask_for_save`].
-    pub fn awaits_save(file: &StateFile) -> bool {
-        let is_awaited = |file: File| has_request(&file) && matches!(try_lock(&file), Ok(false));
+    /// Whether a living owner has yet to answer.
+    pub fn awaits_answer(file: &StateFile) -> bool {
+        let is_awaited =
+            |file: File| request_in(&file).is_some() && matches!(try_lock(&file), Ok(false));
         private().open(file.sibling(OWNER)).is_ok_and(is_awaited)
     }
 
-    pub fn is_asked_for_save(&self) -> bool {
-        self.0.iter().any(|(lock, _)| has_request(lock))
-    }
-
-    /// Once every file is saved.
-    pub fn answer(&self) {
-        // If this fails, the one who asked gives up after a while.
-        for (lock, _) in &self.0 {
-            let _ = lock.set_len(0);
+    /// Does what this owner is asked, and then says so.
+    pub fn answer(this: &RefCell<Self>, work: impl FnOnce(Request)) {
+        let requests = Vec::from_iter(this.borrow().0.iter().map(|(lock, _)| request_in(lock)));
+        let Some(request) = requests.iter().flatten().min_by_key(|it| **it as u8) else {
+            return;
+        };
+        work(*request);
+        for ((lock, _), earlier) in this.borrow().0.iter().zip(&requests) {
+            // If this fails, the one who asked gives up after a while.
+            if request_in(lock).is_some_and(|it| Some(it) == *earlier || it == *request) {
+                let _ = lock.set_len(0);
+            }
         }
     }
 }
 
-fn has_request(file: &File) -> bool {
-    file.metadata().is_ok_and(|metadata| metadata.len() > 0)
+fn request_in(file: &File) -> Option<Request> {
+    match file.metadata().ok()?.len() {
+        0 => None,
+        2 => Some(Request::TakeIn),
+        _ => Some(Request::HandOver),
+    }
 }
 
 fn try_lock(file: &File) -> io::Result<bool> {

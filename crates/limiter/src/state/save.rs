@@ -185,9 +185,9 @@ impl StateFile {
 }
 
 /// Opens the draft and locks it, because a process that is on its way out may still be writing one.
-fn take_draft(path: &Path) -> io::Result<File> {
+pub(super) fn take_draft(path: &Path) -> io::Result<File> {
     loop {
-        let draft = private().create(true).open(path)?;
+        let draft = private().read(true).create(true).open(path)?;
         rustix::io::retry_on_intr(|| flock(&draft, FlockOperation::LockExclusive))?;
         if is_at(&draft, path) {
             return ensure_own(draft);
@@ -196,7 +196,7 @@ fn take_draft(path: &Path) -> io::Result<File> {
 }
 
 /// In a directory that others may write, such as /tmp, a file may have been put there to be read.
-fn ensure_own(file: File) -> io::Result<File> {
+pub(super) fn ensure_own(file: File) -> io::Result<File> {
     let metadata = file.metadata()?;
     if metadata.uid() == rustix::process::geteuid().as_raw() {
         Ok(file)

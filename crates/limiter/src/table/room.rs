@@ -2,12 +2,17 @@
 
 use super::{BUCKET_SLOTS, OnFull, Slot, SlotBucket, Table, spread};
 use crate::rule::Kind;
+use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// A crowded table keeps so many of the lightest keys among an id's places, which are newcomers.
 /// They would otherwise push each other out before any of them had reached its limit.
 const SPARED: usize = 3;
 /// Enough that a table whose heavy keys fill three quarters never looks seven eighths full.
 const SAMPLE_BUCKETS: usize = 32;
+
+/// All of a group, in any zone of up to 64 MiB.
+const MAX_SEARCHED_BUCKETS: usize = 1024;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Vacancy<'m> {
@@ -139,6 +144,40 @@ impl<'m> Table<'m> {
             (first, second)
         };
         pick(emptier).or_else(|| pick(fuller))
+    }
+
+    /// Frees one of the id's places, by moving other keys on to their other buckets. Keys that are
+    /// copied arrive in the order of their old buckets, and would otherwise crowd each other out of
+    /// a table that has room for all. Needs the lock.
+    #[cold]
+    pub(super) fn make_room(&self, id: u64, now: u64) -> Option<Slot<'m>> {
+        if self.group(id).keys().load(Relaxed) >= (self.group_buckets * BUCKET_SLOTS) as u64 {
+            return None;
+        }
+        // Each bucket, with the earlier one and its slot whose key could move here.
+        let mut reached = vec![
+            (self.first_bucket(id), None),
+            (self.second_bucket(id), None),
+        ];
+        let mut seen = HashSet::<_>::from_iter(reached.iter().map(|it| std::ptr::from_ref(it.0)));
+        for mut index in 0..MAX_SEARCHED_BUCKETS {
+            let slots = reached.get(index)?.0.iter().map(Slot);
+            if let Some(mut free) = slots.clone().find(|it| !self.is_live(it.state(), now)) {
+                while let Some((earlier, slot)) = reached[index].1 {
+                    self.write(free, Slot::id(slot), Slot::state(slot));
+                    (free, index) = (slot, earlier);
+                }
+                return Some(free);
+            }
+            for slot in slots {
+                for bucket in [self.first_bucket(slot.id()), self.second_bucket(slot.id())] {
+                    if seen.insert(bucket) {
+                        reached.push((bucket, Some((index, slot))));
+                    }
+                }
+            }
+        }
+        None
     }
 
     /// One bit for each slot.

@@ -45,7 +45,7 @@ impl Entry {
         }
     }
 
-    fn with_part(self, part: Self) -> Self {
+    pub(crate) fn with_part(self, part: Self) -> Self {
         match (self, part) {
             (
                 Self::Quota { count, end },
@@ -61,8 +61,25 @@ impl Entry {
         }
     }
 
+    /// In the rule's own units.
+    pub(crate) fn amount(self) -> u64 {
+        match self {
+            Self::Rate { debt: amount, .. }
+            | Self::Quota { count: amount, .. }
+            | Self::InFlight(amount) => amount,
+        }
+    }
+
+    pub(crate) fn with_amount(self, amount: u64) -> Self {
+        match self {
+            Self::Rate { pace, .. } => Self::Rate { pace, debt: amount },
+            Self::Quota { end, .. } => Self::Quota { count: amount, end },
+            Self::InFlight(_) => Self::InFlight(amount),
+        }
+    }
+
     /// As far as an entry can tell.
-    fn is_of_plan(self, other: Self) -> bool {
+    pub(crate) fn is_of_plan(self, other: Self) -> bool {
         match (self, other) {
             (Self::Rate { pace, .. }, Self::Rate { pace: other, .. }) => pace == other,
             (Self::Quota { end, .. }, Self::Quota { end: other, .. }) => end == other,
@@ -111,7 +128,14 @@ impl<'m> Table<'m> {
     /// Every live key with its id. Takes no lock.
     pub fn entries(&self, clock: Clock) -> impl Iterator<Item = (u64, Entry)> {
         let now = self.time(clock);
+        // Walking an empty table would only make the kernel back its pages.
+        let count = if self.usage().live == 0 {
+            0
+        } else {
+            usize::MAX
+        };
         self.live_states(now)
+            .take(count)
             .filter_map(move |(id, state)| Some((id, self.entry(state, now)?)))
     }
 
@@ -194,9 +218,13 @@ impl<'m> Table<'m> {
             }
             _ => return,
         };
-        if own.is_some() || state != 0 {
-            self.store(own, id, state, now);
+        if own.is_none() && state == 0 {
+            return;
         }
+        let place = own
+            .or_else(|| self.free_slot(id, now, |slot| slot.id() == id && slot.state() != 0))
+            .or_else(|| self.make_room(id, now));
+        self.store(place, id, state, now);
     }
 
     /// Writes to the key's `own` slot, or to one whose key has spent no more. Needs the lock.

@@ -1,7 +1,7 @@
 //! A zone's `sliding`, `distinct=`, `ban=` and `report_size=`.
 
 use super::params::{Param, Value};
-use super::{Allowance, Error, Host, TableSpec};
+use super::{Allowance, Error, Host, Keep, TableSpec};
 use limit_id_limiter::abuse::Ban;
 use limit_id_limiter::clock::DAY;
 use limit_id_limiter::rule::{Kind, Quota, Unit, Window};
@@ -31,10 +31,11 @@ impl AbuseTable {
             Self::Bans => ((zone.size / 2).max(host.min_zone_size()), OnFull::Refuse),
             Self::Values => (zone.size, OnFull::Evict),
         };
-        let state = zone
-            .state
-            .as_ref()
-            .map(|file| format!("{file}.{}", self.name()));
+        let state = match (self, &zone.state) {
+            // Values end with the zone's window.
+            (Self::Values, Keep::Brief) => Keep::Brief,
+            (_, state) => state.beside(self.name()),
+        };
         TableSpec {
             size,
             kind: Kind::Quota,
@@ -42,6 +43,7 @@ impl AbuseTable {
             on_full,
             has_plans: false,
             slides: false,
+            holds_marks: true,
             state,
         }
     }

@@ -2,6 +2,7 @@
 
 use super::params::{Param, Value};
 use super::{Error, Host, Variable};
+use limit_id_limiter::clock::MINUTE;
 use limit_id_limiter::rule::{Calendar, Kind, Malformed, Quota, Rate, Unit, Window, parse_at_once};
 use std::cell::RefCell;
 
@@ -41,6 +42,15 @@ impl Allowance {
             ),
             Self::Concurrency(_) => Self::Concurrency(Value::Fixed(parse_at_once(text)?)),
         })
+    }
+
+    pub(super) fn may_outlast_a_minute(&self) -> bool {
+        match self {
+            Self::Rate(Value::Fixed(rate)) => rate.period > MINUTE,
+            Self::Quota(Value::Fixed(quota), _) => quota.period() / 2 > MINUTE,
+            Self::Rate(_) | Self::Quota(..) => true,
+            Self::Concurrency(_) => false,
+        }
     }
 
     pub fn fixed_quota(&self) -> Option<Quota<'static>> {

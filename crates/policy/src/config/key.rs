@@ -1,7 +1,7 @@
 //! `limit_id_key`: who is counted.
 
 use super::params::{self, Param, Params, invalid};
-use super::{Error, Field, Host, Place, TableSpec, Variable, variable_name};
+use super::{Error, Field, Host, Keep, Place, TableSpec, Variable, variable_name};
 use limit_id_identity::body::Fields;
 use limit_id_identity::{
     Prefixes,
@@ -259,18 +259,15 @@ impl Key {
                 "it needs a credential from the client, such as authorization or header=",
             ));
         }
-        let (size, state) = (
-            confirm.shared_size(host)?,
-            state.map(|state| state.value.to_owned()),
-        );
         Ok(TableSpec {
-            size,
+            size: confirm.shared_size(host)?,
             kind: Kind::Quota,
             unit: Unit::Requests,
             on_full: OnFull::Evict,
             has_plans: false,
             slides: false,
-            state,
+            holds_marks: true,
+            state: Keep::read(state),
         })
     }
 

@@ -2,7 +2,9 @@
 
 use super::allowance::{LIMITS, read_allowance};
 use super::params::{Param, Params, Value, invalid};
-use super::{Allowance, Directives, Error, Host, Keying, Keys, Place, UsualSource, ZoneKey, abuse};
+use super::{
+    Allowance, Directives, Error, Host, Keep, Keying, Keys, Place, UsualSource, ZoneKey, abuse,
+};
 use crate::answer::Scope;
 use limit_id_identity::Hasher;
 use limit_id_limiter::abuse::Ban;
@@ -15,6 +17,7 @@ use std::rc::Rc;
 const RESERVATIONS_SIZE: usize = 1 << 20;
 
 /// A table in shared memory.
+#[derive(Clone)]
 pub struct TableSpec {
     pub size: usize,
     pub kind: Kind,
@@ -23,8 +26,9 @@ pub struct TableSpec {
     /// Whether its rate or quota is a variable.
     pub has_plans: bool,
     pub slides: bool,
-    /// The file of `state=`, as it is written.
-    pub state: Option<String>,
+    /// Whether its numbers are marks, such as bans, and not counts that add up.
+    pub holds_marks: bool,
+    pub state: Keep,
 }
 
 impl TableSpec {
@@ -103,7 +107,8 @@ impl Zone {
                 on_full: OnFull::Refuse,
                 has_plans: false,
                 slides: false,
-                state: None,
+                holds_marks: false,
+                state: Keep::Off,
             },
             // A round trip for each call would leave nothing for a lease to save.
             store: self.store.clone().filter(|_| !self.leases),
@@ -135,7 +140,7 @@ pub(super) struct ZoneDirective {
 
 impl Directives {
     /// Gives the state files that the zone keeps.
-    pub fn read_zone(&mut self, host: &impl Host, words: &[&str]) -> Result<Vec<String>, Error> {
+    pub fn read_zone(&mut self, host: &impl Host, words: &[&str]) -> Result<Vec<Keep>, Error> {
         let line = ZoneDirective::read(host, words)?;
         if let Some(first) = self.zones.iter().find(|other| other.name == line.name) {
             return Err(format!(
@@ -151,7 +156,6 @@ impl Directives {
         let files = [line.memory.state.clone()]
             .into_iter()
             .chain(beside)
-            .flatten()
             .collect();
         self.zones.push(line);
         Ok(files)
@@ -215,7 +219,7 @@ impl ZoneDirective {
         }
         let mut allowance = read_allowance(host, (name, unit), limits, tz)?;
         let is_concurrency = allowance.kind() == Kind::Concurrency;
-        if let Some(state) = state.filter(|_| is_concurrency) {
+        if let Some(state) = state.filter(|it| is_concurrency && it.value != "off") {
             return Err(state.invalid(
                 "requests in flight do not outlast a restart, so only rate and quota zones have it",
             ));
@@ -255,7 +259,11 @@ impl ZoneDirective {
                 on_full,
                 has_plans,
                 slides: sliding.is_some(),
-                state: state.map(value),
+                holds_marks: false,
+                state: match Keep::read(state) {
+                    Keep::ByDefault if !allowance.may_outlast_a_minute() => Keep::Brief,
+                    keep => keep,
+                },
             },
             allowance,
             written_limit: limits.into_iter().flatten().map(value).collect(),

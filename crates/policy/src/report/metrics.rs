@@ -242,6 +242,11 @@ impl Report {
             "Saves of the state file that failed.",
             |file| file.failures,
         );
+        files.each(
+            "state_at_risk",
+            "Whether the state directory cannot be used, or is on tmpfs.",
+            |file| file.fault.is_some().into(),
+        );
     }
 }
 
