@@ -337,7 +337,12 @@ components:
           type: array
           items:
             type: object
-            properties: {name: {type: string}, up: {type: boolean}, on_error: {enum: [local, allow, deny]}, calls: {$ref: "#/components/schemas/Counts"}}
+            properties:
+              name: {type: string}
+              up: {type: boolean}
+              on_error: {enum: [local, allow, deny]}
+              calls: {$ref: "#/components/schemas/Counts"}
+              other_secret: {description: The zones that nodes with another limit_id_secret also use in this store, type: array, items: {type: string}}
         confirmed:
           type: array
           items: {type: object, properties: {key: {type: string}, keys: {$ref: "#/components/schemas/Fill"}}}

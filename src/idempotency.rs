@@ -17,6 +17,7 @@ use crate::log;
 use crate::nginx::{
     self, Conf, Context, Cycle, Directive, Feature, Level, ProcessEvent, Request, ResponseEvent,
 };
+use crate::store::Store;
 use config::{Location, Main};
 use limit_id_policy::config::Error;
 use limit_id_policy::report::Report;
@@ -28,6 +29,13 @@ use zone::{KeyOutcome, RecordZone};
 const HEADER: &str = "Idempotency-Key";
 
 pub struct Idempotency;
+
+impl Main {
+    pub fn stored_zones(&self) -> impl Iterator<Item = (&Rc<Store>, &str)> {
+        let zones = self.zones.iter();
+        zones.filter_map(|zone| Some((zone.store.as_ref()?, &*zone.name)))
+    }
+}
 
 /// A request's dealings with a zone.
 pub struct Ctx {

@@ -138,6 +138,12 @@ impl Feature for Keyvals {
     }
 }
 
+/// What only nodes with the same secret share.
+pub fn fleet_id(keying: &Keying) -> u64 {
+    // This text is hashed into the store's keys, so it must not change.
+    keying.hasher.hash(Class::Text, b"books")
+}
+
 fn too_small(zone: &str) -> String {
     format!("limit_id: the zone \"{zone}\" is too small for all its overrides; give it more memory")
 }
@@ -207,11 +213,9 @@ pub fn add_zone(
     let file = if is_here { file } else { Keep::Off };
     state::declare(conf, &file)?;
     state::keep(conf, &file, keying, (&name, &memory_name), local.clone())?;
-    // This text is hashed into the store's keys, so it must not change.
-    let fleet = keying.hasher.hash(Class::Text, b"books");
     let capacity = (size / STORED_ENTRY_BYTES) as u64;
     let in_store = StoredKeyval::new(
-        fleet,
+        fleet_id(keying),
         &zone.name,
         &format!("{kind}:{title}"),
         flavor,

@@ -2,6 +2,7 @@
 
 mod admission;
 mod api;
+mod census;
 mod confirm;
 mod fields;
 mod idempotency;
@@ -30,6 +31,7 @@ features![
     llm::Llm,
     limits::Limits,
     idempotency::Idempotency,
+    census::Census,
     admission::Admissions,
     fields::Fields,
     confirm::Confirm,

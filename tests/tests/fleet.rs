@@ -13,6 +13,7 @@ mod proxies;
 mod races;
 mod round_trips;
 mod same_answers;
+mod secrets;
 mod sentinel;
 mod slots;
 

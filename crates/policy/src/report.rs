@@ -22,6 +22,7 @@ pub struct Report {
     pub zones: Vec<ZoneReport>,
     pub confirmed: Vec<ConfirmedReport>,
     pub stores: Vec<StoreReport>,
+    pub stored_zones: Vec<StoredZoneReport>,
     pub idempotency: Vec<IdempotencyReport>,
     pub state_files: Vec<StateReport>,
     /// With `limit_id_jwt`.
@@ -96,6 +97,14 @@ pub struct StoreReport {
     pub calls: Counts,
 }
 
+/// Of a zone of any kind that has `store=`.
+pub struct StoredZoneReport {
+    pub name: String,
+    pub store: String,
+    /// Whether nodes with another `limit_id_secret` have a zone of this name there.
+    pub has_other_secret: bool,
+}
+
 pub struct IdempotencyReport {
     pub name: String,
     pub store: Option<String>,
@@ -119,7 +128,12 @@ impl Report {
     pub fn to_json(&self) -> Value {
         let confirmed =
             |key: &ConfirmedReport| json!({"key": key.key, "keys": usage_json(key.usage)});
-        let store = |store: &StoreReport| json!({"name": store.name, "up": store.is_up, "on_error": store.on_error, "calls": object(&store.calls)});
+        let store = |store: &StoreReport| {
+            let zones = self.stored_zones.iter();
+            let apart = zones.filter(|it| it.has_other_secret && it.store == store.name);
+            let apart = Value::from_iter(apart.map(|it| &*it.name));
+            json!({"name": store.name, "up": store.is_up, "on_error": store.on_error, "calls": object(&store.calls), "other_secret": apart})
+        };
         let state_file = |file: &StateReport| {
             let saved_at = (file.saved_at > 0).then(|| spending::date(file.saved_at / 1000));
             json!({"name": file.name, "saved_at": saved_at, "failures": file.failures, "fault": file.fault})

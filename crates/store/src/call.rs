@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 /// Starts every key. The number is the version of the keys' names and values.
-const PREFIX: &str = "limit_id:1";
+pub(crate) const PREFIX: &str = "limit_id:1";
 
 /// The id is the hash tag: on Cluster, one identity's keys share a slot and identities spread.
 pub fn key(id: u64, zone: &str, what: &str) -> String {
@@ -58,6 +58,11 @@ impl Call {
         }
     }
 
+    /// A short script for housekeeping, on one key. Like a poll, it counts in no metric.
+    pub(crate) fn uncounted(source: &str, key: &str) -> Self {
+        Self::plain("EVAL", source).arg(1).arg(key)
+    }
+
     /// Reads one key, which costs the store far less than any script.
     pub(crate) fn poll(key: &str) -> Self {
         Self::plain("GET", key)
@@ -68,13 +73,13 @@ impl Call {
         Self::plain("PEXPIRE", key).arg(milliseconds)
     }
 
-    fn plain(command: &str, key: &str) -> Self {
+    fn plain(command: &str, first: &str) -> Self {
         Self {
             script: None,
             by_digest: redis::cmd(command),
             grace: Duration::ZERO,
         }
-        .arg(key)
+        .arg(first)
     }
 
     /// A script's number of keys, its keys and its arguments, each after its length.
@@ -118,8 +123,12 @@ impl Call {
     }
 
     pub(crate) fn first_key(&self) -> &[u8] {
+        let is_script = self
+            .words()
+            .next()
+            .is_some_and(|it| it.starts_with(b"EVAL"));
         self.words()
-            .nth(if self.is_poll() { 1 } else { 3 })
+            .nth(if is_script { 3 } else { 1 })
             .unwrap_or_default()
     }
 

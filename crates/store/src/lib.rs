@@ -4,6 +4,7 @@
 //! decides claims through it, with the answers that a local table would give.
 
 mod call;
+pub mod census;
 mod endpoint;
 pub mod keyval;
 mod limits;

@@ -43,10 +43,14 @@ const troubleWithRoom = ({ name, keys, rejected_for, on_full, bans, overrides, r
 /** @type {(file: StateFile) => boolean} */
 const isFailing = (file) => file.failures > 0 && Date.now() - new Date(file.saved_at ?? 0).getTime() > 15_000;
 
+/** @type {(store: Store) => string} */
+const countsApart = (store) => `is also in use in the store "${store.name}" under another limit_id_secret, so those nodes count apart from this one.`;
+
 /** @type {(zone: Zone, figures: Figures) => Trouble[]} */
 const troubleOf = (zone, { stores, state_files }) => [
   ...stores.filter((store) => store.name === zone.store && !store.up)
     .map((store) => harm(`Its store "${store.name}" is down${zone.enforced ? `, so ${WITHOUT_STORE[store.on_error]}` : ""}.`)),
+  ...stores.filter((store) => store.name === zone.store && store.other_secret.includes(zone.name)).map((store) => warning(`It ${countsApart(store)}`)),
   ...troubleWithRoom(zone).map((it) => ({ ...it, text: `It ${it.text}` })),
   ...state_files.some((file) => file.name.split("/")[0] === zone.name && isFailing(file)) ? [harm("Its state file cannot be saved.")] : [],
   ...zone.enforced || zone.dry_run ? [] : [warning("No location applies this zone, so it limits nothing.")],
@@ -58,6 +62,7 @@ const allTrouble = ({ zones, stores, state_files, idempotency, tokens }) => [
     const names = zones.filter((zone) => zone.store === store.name && zone.enforced).map((zone) => zone.name).join(", ");
     return harm(`The store "${store.name}" is down${names && `, so ${WITHOUT_STORE[store.on_error]} in ${names}`}.`);
   }),
+  ...stores.flatMap((store) => store.other_secret.map((zone) => warning(`The zone ${zone} ${countsApart(store)}`))),
   ...zones.flatMap((zone) => troubleWithRoom(zone).map((it) => ({ ...it, text: `The zone ${zone.name} ${it.text}` }))),
   ...(tokens?.key_sets ?? []).filter((set) => set.failing || set.keys === 0).map((set) =>
     set.keys === 0 ? harm(`No keys have come from ${set.url}, so its tokens do not verify.`) : warning(`${set.url} gives no keys now. The last ones stay.`)),

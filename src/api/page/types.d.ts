@@ -14,7 +14,7 @@ interface Zone {
   bans: Counts | null; overrides: BookFill | null; report: BookFill | null;
 }
 
-interface Store { name: string; up: boolean; on_error: "local" | "allow" | "deny"; calls: Counts }
+interface Store { name: string; up: boolean; on_error: "local" | "allow" | "deny"; calls: Counts; other_secret: string[] }
 interface StateFile { name: string; saved_at: string | null; failures: number; fault: string | null }
 
 interface Figures {

@@ -200,6 +200,15 @@ fn a_support_person_steers_a_customer_of_two_nodes(browser: &Browser) {
     change(browser, "end", &[], "the usual limit again");
     assert_eq!(there.status(user("alice")), 429);
 
+    let zone = "limit_id_zone all zone=daily:64k quota=1/day store=fleet; server { %listen%; }";
+    let _stranger = node(&redis.url(), zone)
+        .file("secret", "the secret of another fleet")
+        .start();
+    browser.wait_for_text(
+        "#trouble",
+        "The zone daily is also in use in the store \"fleet\" under another limit_id_secret",
+    );
+
     redis.kill();
     here.wait_for_status(user("carol"), 503);
     browser.wait_for_text(

@@ -204,6 +204,18 @@ impl Report {
         stores.by_result("store_calls_total", "Calls to the store.", |store| {
             store.calls.clone()
         });
+        metrics
+            .about("zone", &self.stored_zones, |zone| &zone.name)
+            .series(
+                "store_other_secret",
+                "1 while nodes with another secret use a zone of this name in the store.",
+                |zone| {
+                    vec![(
+                        format!(",store=\"{}\"", zone.store),
+                        u8::from(zone.has_other_secret),
+                    )]
+                },
+            );
     }
 
     fn write_idempotency(&self, metrics: &mut Metrics) {
