@@ -3,21 +3,36 @@
 
 use crate::idempotency::{self, Route};
 use crate::limits::{self, Awaited, Limits, LookupCall, StoreCall, Zone};
-use crate::log;
 use crate::nginx::{self, Conf, Feature, Flow, OutOfMemory, Request, Stop};
-use limit_id_policy::admission::{Action, Admission, Event, Phase};
-use limit_id_policy::config::{Block, Error};
+use crate::{log, tokens};
+use limit_id_policy::admission::{Action, Admission, Arrival, Event, Phase};
+use limit_id_policy::config::{Block, Error, Host, Variable};
 
 pub struct Admissions;
 
+#[derive(Default)]
+pub struct Main {
+    /// Whether some limit reads a `map` or the like.
+    reads_maps: bool,
+    /// By `auth_request_set`, in any block.
+    filled_by_auth: Vec<Variable>,
+}
+
 impl Feature for Admissions {
-    type Main = ();
+    type Main = Main;
     type Location = ();
     type Ctx<'r> = ();
 
     /// Only the phases that some location needs get a handler.
-    fn merge(conf: &mut Conf<'_>, (): &mut (), (): &(), (): &mut ()) -> Result<(), Error> {
+    fn merge(conf: &mut Conf<'_>, main: &mut Main, (): &(), (): &mut ()) -> Result<(), Error> {
+        for variable in conf.auth_request_variables() {
+            if !main.filled_by_auth.contains(&variable) {
+                main.filled_by_auth.push(variable);
+            }
+        }
         let block = &conf.loc_conf::<Limits>().block;
+        let mut variables = block.limits().flat_map(|limit| limit.variables());
+        main.reads_maps = main.reads_maps || variables.any(|it| conf.is_derived(it));
         let has_steps = |phase| !block.steps(phase, false).is_empty();
         let [rewrite, on_return, before_access, before_content] = [
             Phase::Rewrite,
@@ -47,6 +62,13 @@ impl Feature for Admissions {
         }
         if acts_at_end {
             conf.need_log_phase();
+        }
+        Ok(())
+    }
+
+    fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+        if main.reads_maps {
+            conf.refresh_early_maps(&main.filled_by_auth)?;
         }
         Ok(())
     }
@@ -101,7 +123,9 @@ fn precontent(request: Request<'_>) -> Flow {
         return Ok(());
     }
     if request.is_error_page() {
-        limits::warn_of_unmetered_error_page(request);
+        if request.arrival() == Arrival::ErrorPage {
+            limits::warn_of_unmetered_error_page(request);
+        }
     } else if !has_steps && !request.has_had_upstream() {
         return Ok(());
     }
@@ -115,6 +139,7 @@ fn handle(request: Request<'_>, phase: Phase, may_replay: bool) -> Flow {
     let action = match limits::unpark(request).zip(request.admission()) {
         None => Admission::enter(request, block, phase, may_replay),
         Some((Awaited::Store(call), admission)) => hear_store(request, admission, call)?,
+        Some((Awaited::TokenKeys, _)) => Action::WaitForKeys,
         Some((Awaited::Record, _)) => Action::LookUpRecord,
         Some((Awaited::Keys(call), admission)) if call.is_answered() => {
             admission.resume(request, Event::KeysFetched)
@@ -159,6 +184,13 @@ fn act<'r>(request: Request<'r>, mut action: Action<'r>) -> Flow {
                 limits::park(request, Awaited::Turn { _watch })?;
                 return Err(Stop::wait(milliseconds));
             }
+            Action::WaitForKeys => match tokens::wait_for_keys(request) {
+                Some(milliseconds) => {
+                    limits::park(request, Awaited::TokenKeys)?;
+                    return Err(Stop::wait(milliseconds));
+                }
+                None => admission.resume(request, Event::Woken),
+            },
             Action::AskStore => match StoreCall::send(request, admission) {
                 Some(call) => hear_store(request, admission, call)?,
                 None => admission.resume(request, Event::StoreAnswered(&[])),

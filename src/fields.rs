@@ -1,14 +1,17 @@
-//! `limit_id_field`: variables that hold values from the body, and what becomes of a request that
-//! reads one too early.
+//! `limit_id_field` and `$limit_id_llm_model`: variables that hold values from the body, and what
+//! becomes of a request that reads one too early.
 
 use crate::identity::Identity;
+use crate::llm::Llm;
 use crate::nginx::{
-    Context, Directive, Feature, Filtered, Flow, Interest, OutOfMemory, Phase, Request, Responder,
+    Conf, Context, Directive, Feature, Filtered, Flow, Interest, OutOfMemory, Phase, Request,
+    Responder,
 };
 use crate::{limits, log};
 use limit_id_policy::View;
-use limit_id_policy::config::Field;
-use limit_id_policy::identify::{Failure, field_text};
+use limit_id_policy::admission::Arrival;
+use limit_id_policy::config::{Error, Field, Host};
+use limit_id_policy::identify::{Failure, MODEL_VARIABLE, field_text, model_name};
 use std::cell::Cell;
 
 pub struct Fields;
@@ -26,16 +29,37 @@ impl Feature for Fields {
             let field = Field::read(conf, words)?;
             let index = conf.main_conf::<Identity>().keys.fields.len();
             conf.define_variable(&field.name, move |request| {
-                text(
-                    request.main(),
-                    &request.main_conf::<Identity>().keys.fields[index],
-                )
+                let field = &request.main_conf::<Identity>().keys.fields[index];
+                let request = request.main();
+                text(request, &field.name, || {
+                    field_text(request, field).map(Some)
+                })
             })?;
             conf.main_conf_mut::<Identity>().keys.fields.push(field);
-            conf.add_handler(Phase::Preaccess, refuse_early_read);
             Ok(())
         },
     )];
+
+    fn preconfigure(conf: &mut Conf<'_>) -> Result<(), Error> {
+        conf.define_variable(MODEL_VARIABLE, |request| {
+            let request = request.main();
+            if let Some(call) = request.notes().and_then(|notes| notes.call()) {
+                return Ok(Some(call.ask.model.as_bytes()));
+            }
+            let settings = request.loc_conf::<Llm>();
+            text(request, MODEL_VARIABLE, || {
+                Ok(model_name(request, settings, !is_over(request))?.map(str::as_bytes))
+            })
+        })
+    }
+
+    fn link(conf: &mut Conf<'_>, (): &mut ()) -> Result<(), Error> {
+        let has_fields = !conf.main_conf::<Identity>().keys.fields.is_empty();
+        if has_fields || conf.used_variable(|name| name == MODEL_VARIABLE).is_some() {
+            conf.add_handler(Phase::Preaccess, refuse_early_read);
+        }
+        Ok(())
+    }
 
     /// For a response that `return` makes before the handler runs, or an upstream after it.
     fn filter_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory> {
@@ -47,18 +71,33 @@ impl Feature for Fields {
     }
 }
 
-fn text<'r>(request: Request<'r>, field: &'r Field) -> Result<Option<&'r [u8]>, OutOfMemory> {
+fn shows_error_page(request: Request<'_>) -> bool {
+    matches!(
+        request.arrival(),
+        Arrival::ErrorPage | Arrival::AfterResponse
+    ) || request.source() == Responder::Refusal
+}
+
+/// Then a field is read for a log, a header or an error page, and decides nothing.
+fn is_over(request: Request<'_>) -> bool {
+    request.is_answered() || shows_error_page(request) || request.status() >= 400
+}
+
+fn text<'r>(
+    request: Request<'r>,
+    name: &str,
+    read: impl FnOnce() -> Result<Option<&'r [u8]>, Failure<'r>>,
+) -> Result<Option<&'r [u8]>, OutOfMemory> {
     let failure = match if request.has_dropped_body() {
         Err(Failure::Misconfigured)
     } else {
-        field_text(request, field)
+        read()
     } {
-        Ok(text) => return Ok(Some(text)),
+        Ok(text) => return Ok(text),
         Err(failure) => request.pool().put(failure)?,
     };
-    // Then it is read for a log, a header or an error page, and decides nothing.
-    let is_over = request.is_answered() || request.is_error_page() || request.status() >= 400;
-    let is_early = matches!(failure, Failure::NeedsBody(_) | Failure::Misconfigured) && !is_over;
+    let is_early =
+        matches!(failure, Failure::NeedsBody(_) | Failure::Misconfigured) && !is_over(request);
     if !request.notes_or_new()?.tell_probe(failure)
         && is_early
         && !request.ctx_or_new::<Fields>()?.replace(true)
@@ -68,10 +107,7 @@ fn text<'r>(request: Request<'r>, field: &'r Field) -> Result<Option<&'r [u8]>, 
         log::fault(
             request,
             None,
-            format_args!(
-                "the field \"${}\" was read before the body: {advice}",
-                field.name
-            ),
+            format_args!("the field \"${name}\" was read before the body: {advice}"),
         );
         request.observe::<Fields>(Interest::Filter)?;
     }
@@ -82,7 +118,7 @@ fn refuse_early_read(request: Request<'_>) -> Flow {
     if request
         .ctx::<Fields>()
         .is_none_or(|is_early| !is_early.get())
-        || request.is_error_page()
+        || shows_error_page(request)
     {
         return Ok(());
     }

@@ -11,10 +11,11 @@ use crate::nginx::{
 };
 use limit_id_identity::jwt::{Issuer, Rejection, TokenError, Verifier};
 use limit_id_identity::{Class, Hasher};
-use limit_id_limiter::clock::MINUTE;
+use limit_id_limiter::clock::{MINUTE, SECOND};
 use limit_id_limiter::lock::Word;
 use limit_id_policy::config::jwt::JwtDirective;
 use limit_id_policy::config::{Error, Host, Variable};
+use limit_id_policy::identify::Failure;
 use limit_id_policy::report::{Report, TokenReport};
 use remote::Remote;
 use std::cell::Cell;
@@ -23,6 +24,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 const PREFIX: &str = "limit_id_jwt_";
 const TICK_MILLISECONDS: u64 = 50;
+/// For the fetch that an unknown key id causes.
+const LONGEST_WAIT: u64 = 2 * SECOND;
 
 pub struct Tokens;
 
@@ -36,6 +39,37 @@ pub struct Main {
     /// By [`TokenError`].
     errors: Option<Shared<[Word]>>,
     quiet_until: [Cell<u64>; TokenError::NAMES.len()],
+    /// The claims, and the variables that may be made of one.
+    readers: Vec<Variable>,
+}
+
+/// What has become of a request's token, unless it verified at once.
+#[derive(Clone, Copy, Default)]
+pub enum Verification {
+    #[default]
+    Open,
+    /// Its key id is unknown to this line's issuer, whose keys are being fetched.
+    AwaitsKeys {
+        line: usize,
+        until: u64,
+    },
+    /// That wait is over, and it has one more try.
+    Reopened,
+    Failed(TokenError),
+}
+
+impl Verification {
+    fn of(request: Request<'_>) -> Self {
+        request.ctx::<Tokens>().map_or(Self::Open, Cell::get)
+    }
+
+    fn error(self) -> Option<TokenError> {
+        match self {
+            Self::Open | Self::Reopened => None,
+            Self::AwaitsKeys { .. } => Some(TokenError::UnknownKey),
+            Self::Failed(error) => Some(error),
+        }
+    }
 }
 
 /// Where a request may have a token.
@@ -49,8 +83,7 @@ struct TokenSource {
 impl Feature for Tokens {
     type Main = Main;
     type Location = ();
-    /// Once a request's token has failed, it stays so.
-    type Ctx<'r> = Cell<Option<TokenError>>;
+    type Ctx<'r> = Cell<Verification>;
 
     const DIRECTIVES: &'static [Directive<Self>] = &[Directive::<Self>(
         c"limit_id_jwt",
@@ -88,6 +121,10 @@ impl Feature for Tokens {
                 Err(format!("\"${first}\" needs a \"limit_id_jwt\" directive").into())
             });
         }
+        main.readers = (conf.used_variables().iter().enumerate())
+            .filter(|&(index, name)| name.starts_with(PREFIX) || conf.is_derived(Variable(index)))
+            .map(|(index, _)| Variable(index))
+            .collect();
         let subject = format!("{PREFIX}sub");
         names.retain(|name| *name != subject);
         names.insert(0, subject);
@@ -164,6 +201,13 @@ impl Main {
         !self.lines.is_empty()
     }
 
+    /// Those that have keys for the issuer of this line.
+    fn remotes_of(&self, line: usize) -> impl Iterator<Item = &Remote> {
+        let is_same = move |&it: &usize| self.issuers[it].name == self.issuers[line].name;
+        let remotes = self.remotes.iter();
+        remotes.filter(move |remote| remote.lines.iter().any(is_same))
+    }
+
     fn link(&mut self, hasher: Rc<Hasher>, wanted: Rc<[String]>) {
         let variables: Vec<_> = self.lines.iter().map(|line| line.token).collect();
         self.issuers = self.lines.drain(..).map(|line| line.issuer).collect();
@@ -223,10 +267,7 @@ fn read<'r, R>(
     index: usize,
     use_token: impl Fn(&'r [u8], Option<&str>) -> R,
 ) -> Option<R> {
-    if request
-        .ctx::<Tokens>()
-        .is_some_and(|error| error.get().is_some())
-    {
+    if Verification::of(request).error().is_some() {
         return None;
     }
     let mut closest = None;
@@ -270,21 +311,23 @@ fn meant_as_token(
 fn note(request: Request<'_>, (error, line): Rejection) -> Option<()> {
     let main = request.main_conf::<Tokens>();
     let now = nginx::clock().steady;
-    request.ctx_or_new::<Tokens>().ok()?.set(Some(error));
+    let verification = request.ctx_or_new::<Tokens>().ok()?;
+    if let Verification::Reopened = verification.replace(Verification::Failed(error)) {
+        // Its first try was counted.
+        return Some(());
+    }
     main.errors
         .as_ref()?
         .get(request.cycle())?
         .get(error as usize)?
         .fetch_add(1, Relaxed);
     if error == TokenError::UnknownKey {
-        let is_its = |remote: &&Remote| {
-            remote
-                .lines
-                .iter()
-                .any(|&it| main.issuers[it].name == main.issuers[line].name)
-        };
-        for remote in main.remotes.iter().filter(is_its) {
+        for remote in main.remotes_of(line) {
             remote.look_for_new_keys(request.cycle());
+            if remote.may_bring_keys(request.cycle()) {
+                let until = now + LONGEST_WAIT;
+                verification.set(Verification::AwaitsKeys { line, until });
+            }
         }
     }
     if now >= main.quiet_until[error as usize].get() {
@@ -319,12 +362,43 @@ fn unnamed_claim<'r>(request: Request<'r>, name: &[u8]) -> Result<Option<&'r [u8
 
 fn error_of(request: Request<'_>) -> Option<TokenError> {
     read(request, 0, |_, _| ());
-    request.ctx::<Tokens>()?.get()
+    Verification::of(request).error()
 }
 
-/// Whether the request's token could not be verified, only because no keys have come yet.
-pub fn lacks_keys(request: Request<'_>) -> bool {
-    request.ctx::<Tokens>().and_then(Cell::get) == Some(TokenError::NoKeys)
+/// Whether the request's token was read, and did not verify.
+pub fn has_failed(request: Request<'_>) -> bool {
+    Verification::of(request).error().is_some()
+}
+
+/// Why these variables are empty, if the request's token is the cause.
+pub fn why_empty<'r>(request: Request<'r>, variables: &[Variable]) -> Option<Failure<'r>> {
+    let readers = &request.main_conf::<Tokens>().readers;
+    match Verification::of(request).error()? {
+        _ if !variables.iter().any(|it| readers.contains(it)) => None,
+        TokenError::NoKeys => Some(Failure::NoKeys),
+        _ => Some(Failure::InvalidToken),
+    }
+}
+
+/// Whether the request's token was read, and its key is being fetched.
+#[inline]
+pub fn awaits_keys(request: Request<'_>) -> bool {
+    matches!(Verification::of(request), Verification::AwaitsKeys { .. })
+}
+
+/// The milliseconds after which to ask again. `None` ends the wait, and has the token verified anew.
+pub fn wait_for_keys(request: Request<'_>) -> Option<u64> {
+    let verification = request.ctx::<Tokens>()?;
+    let Verification::AwaitsKeys { line, until } = verification.get() else {
+        return None;
+    };
+    let left = until.saturating_sub(nginx::clock().steady);
+    let mut remotes = request.main_conf::<Tokens>().remotes_of(line);
+    if left > 0 && remotes.any(|remote| remote.may_bring_keys(request.cycle())) {
+        return Some(left.min(TICK_MILLISECONDS));
+    }
+    verification.set(Verification::Reopened);
+    None
 }
 
 /// Whether the request has a token that is still to be verified, while this worker meets bad ones.

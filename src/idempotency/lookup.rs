@@ -57,7 +57,7 @@ pub fn look_up(request: Request<'_>) -> Result<Route, Stop> {
         (Some(ctx), _) => ctx,
         // An error page may stand for an access check that failed.
         (None, Some(zone))
-            if !request.is_error_page() && request.source() != Responder::Refusal =>
+            if !request.is_error_page() && request.source() == Responder::Application =>
         {
             let (zone, progress) = (Rc::clone(zone), Cell::new(Progress::Arrived));
             request.pool().keep(Ctx {

@@ -12,6 +12,7 @@ pub use document::LatestRefusal;
 
 use super::Limits;
 use crate::nginx::{Filtered, Interest, OutOfMemory, Request, Responder, Stop, Until};
+use crate::tokens;
 use limit_id_identity::body::Unreadable;
 use limit_id_limiter::claim::Wait;
 use limit_id_limiter::clock::SECOND;
@@ -47,7 +48,8 @@ pub fn send_refusal(request: Request<'_>, admission: &Admission<'_>) -> Stop {
     };
     request.cycle().start_ticking();
     request.mark();
-    if request.is_grpc() {
+    // With `recursive_error_pages`, the same page would refuse it again.
+    if request.is_grpc() || admission.is_refused_again() {
         request.forgo_error_page();
     }
     Stop::Fail(refusal.status)
@@ -97,15 +99,21 @@ pub fn filter_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemory> {
     let Some(admission) = request.admission() else {
         return Ok(Filtered::Unchanged);
     };
-    let block = admission
-        .checked_in()
-        .unwrap_or_else(|| &request.loc_conf::<Limits>().block);
-    let wanted = block.settings.headers();
     let claims = admission.claims();
-    let claims = claims.as_deref().unwrap_or_default();
+    let (refusal, claims, block) = match admission.refusal_on_error_page(request, request.status())
+    {
+        Some(it) => (Some(it.refusal), it.claims, it.block),
+        None => (
+            admission.refusal(),
+            claims.as_deref().unwrap_or_default(),
+            admission.checked_in(),
+        ),
+    };
+    let block = block.unwrap_or_else(|| &request.loc_conf::<Limits>().block);
+    let wanted = block.settings.headers();
 
     let mut filtered = Filtered::Unchanged;
-    if let Some(refusal) = admission.refusal() {
+    if let Some(refusal) = refusal {
         let wording = document::word(request, &refusal, claims)?;
         let has_fields = match refusal.reason {
             Reason::Limit(_) => wanted.on_refusal,
@@ -180,6 +188,14 @@ fn add_headers<'r>(
             let wait = wait.clamp(1, MAX_RETRY_AFTER * SECOND);
             request.add_header(b"retry-after-ms", pool.number(wait)?)?;
         }
+    }
+    if let (401, Reason::Problem(_)) = (refusal.status, refusal.reason) {
+        let challenge: &[u8] = if tokens::has_failed(request) {
+            br#"Bearer error="invalid_token""#
+        } else {
+            b"Bearer"
+        };
+        request.add_header(b"WWW-Authenticate", challenge)?;
     }
     if refusal.wait > Some(MAX_PATIENCE) {
         request.add_header(b"X-Should-Retry", b"false")?;

@@ -8,10 +8,11 @@ use limit_id_limiter::lock::Word;
 use limit_id_limiter::rule::Unit;
 use limit_id_limiter::stats::Counters;
 use limit_id_policy::claim::{Claim, by_limit};
-use limit_id_policy::config::{self, Error, Host};
+use limit_id_policy::config::{self, Error, Host, Limit};
 use limit_id_policy::identify::ModelCall;
 use limit_id_policy::report::MeteredReport;
 use limit_id_policy::settle::Bill;
+use std::rc::Rc;
 
 /// The first three are the names of [`Bill`]s.
 const RESULTS: [&str; 5] = [
@@ -98,19 +99,20 @@ pub fn count_other(request: Request<'_>, zone: &config::Zone, passes: bool) {
     );
 }
 
-/// Limits do not apply to an error page, which may still pass the call on.
+/// An error page meets no inherited limits, and may still pass the call on.
 #[cold]
 pub fn warn_of_unmetered_error_page(request: Request<'_>) {
-    let mut limits = request.loc_conf::<Limits>().block.limits();
+    let block = &request.loc_conf::<Limits>().block;
+    let is_skipped = |limit: &&Rc<Limit>| limit.zone.unit().is_metered() && !block.is_own(limit);
     if request.is_post()
-        && request.source() == Responder::Refusal
-        && let Some(limit) = limits.find(|limit| limit.zone.unit().is_metered())
+        && request.source() != Responder::Application
+        && let Some(limit) = block.limits().find(is_skipped)
     {
         let fault = "a refused POST has reached a location through \"error_page\"";
         log::fault(
             request,
             Some(&limit.zone),
-            format_args!("{fault}, and is not metered there"),
+            format_args!("{fault}, and is not metered there: write \"=\" before the page"),
         );
     }
 }

@@ -1,14 +1,16 @@
 //! nginx's request and worker, as the admission sees them.
 
 use super::{Limits, Zone, calls, stats, stored};
-use crate::nginx::{self, Interest, OutOfMemory, Request, Responder, ResponseEvent};
+use crate::nginx::{
+    self, Ending, Interest, OutOfMemory, Outcome, Request, Responder, ResponseEvent,
+};
 use crate::{keyval, llm, tokens};
 use limit_id_limiter::abuse::Ban;
 use limit_id_limiter::clock::Clock;
 use limit_id_limiter::lock::{Process, Word};
 use limit_id_limiter::queue::{Locked, Queue};
 use limit_id_limiter::table::{Table, Taken};
-use limit_id_policy::admission::{Admission, Driver, Notice, OnError, Watch};
+use limit_id_policy::admission::{Admission, Arrival, Driver, Notice, OnError, Watch};
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{self, AbuseTable, Key, QueueTerms};
 use limit_id_policy::identify::{Copied, Failure};
@@ -78,7 +80,7 @@ impl<'r> Driver<'r> for Request<'r> {
         }
         for (is_wanted, interest) in [
             (watch.headers, Interest::Filter),
-            (watch.status, Interest::Outcome),
+            (watch.status || watch.emptiness, Interest::Outcome),
             (watch.leaving, Interest::End),
             (watch.end, Interest::Logged),
         ] {
@@ -95,12 +97,22 @@ impl<'r> Driver<'r> for Request<'r> {
     }
 
     #[inline]
-    fn is_error_page(self) -> bool {
-        Request::is_error_page(self)
+    fn arrival(self) -> Arrival {
+        Request::arrival(self)
     }
 
-    fn is_answered(self) -> bool {
-        Request::is_answered(self)
+    #[inline]
+    fn is_error_page_or_options(self) -> bool {
+        Request::is_error_page_or_options(self)
+    }
+
+    fn status_before_error_page(self) -> Option<(u16, bool)> {
+        let outcome = self.outcome_before_error_page()?;
+        Some((outcome.status, is_fresh(self, outcome)))
+    }
+
+    fn status_of_error_page(self) -> Option<u16> {
+        Some(self.last_status())
     }
 
     fn has_had_upstream(self) -> bool {
@@ -112,10 +124,17 @@ impl<'r> Driver<'r> for Request<'r> {
     }
 
     fn why_missing(self, key: &'r Key) -> Option<Failure<'r>> {
-        if key.variables().next().is_some() && tokens::lacks_keys(self) {
-            return Some(Failure::NoKeys);
-        }
-        Some(Failure::Missing(key))
+        let variables: Vec<_> = key.variables().collect();
+        tokens::why_empty(self, &variables).or(Some(Failure::Missing(key)))
+    }
+
+    fn why_anonymous(self, zone: &config::Zone) -> Option<Failure<'r>> {
+        tokens::why_empty(self, &zone.counted.variables()).or(Some(Failure::Anonymous))
+    }
+
+    #[inline]
+    fn awaits_keys(self) -> bool {
+        tokens::awaits_keys(self)
     }
 
     fn prepare_call(self) -> Result<(), OutOfMemory> {
@@ -171,6 +190,10 @@ impl<'r> Driver<'r> for Request<'r> {
     }
 }
 
+fn is_fresh(request: Request<'_>, outcome: Outcome) -> bool {
+    request.source() == Responder::Application && !outcome.is_cached
+}
+
 /// Tells the admission of what it has asked to watch.
 pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
     let Some(admission) = request.admission() else {
@@ -178,9 +201,13 @@ pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
     };
     match event {
         ResponseEvent::Outcome(outcome) => {
-            let is_fresh = request.source() == Responder::Application && !outcome.is_cached;
-            admission.on_status(request, outcome.status, is_fresh);
+            admission.on_status(request, outcome.status, is_fresh(request, outcome));
+            if request.is_options() && matches!(outcome.status, 200..300) {
+                // If this fails, the charges stand.
+                let _ = request.observe_body::<Limits>(0);
+            }
         }
+        ResponseEvent::BodyEnd(Ending::Whole) => admission.on_empty_success(request),
         ResponseEvent::Done => admission.on_sent(request),
         ResponseEvent::End => {
             drop(super::unpark(request));

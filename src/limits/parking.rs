@@ -13,6 +13,7 @@ pub enum Awaited {
     Store(StoreCall),
     Keys(LookupCall),
     Turn { _watch: TurnWatch },
+    TokenKeys,
     Record,
 }
 

@@ -2,7 +2,7 @@
 
 use super::{Limits, Zone, calls, log_lines, zone};
 use crate::keyval::Unwritten;
-use crate::nginx::{self, Level, Request};
+use crate::nginx::{self, Level, Request, Responder};
 use crate::{log, task};
 use limit_id_limiter::abuse::AbuseCheck;
 use limit_id_limiter::claim::{Outcome, Wait};
@@ -48,6 +48,8 @@ pub fn record<'r>(request: Request<'r>, notice: Notice<'_, 'r>) {
             log::note(request, level, Some(zone), message);
             zone::count(request, zone, Status::RejectedDryRun);
         }
+        // It has had its memory since the refusal, so this cannot fail.
+        Notice::AskedAfresh => _ = request.set_source(Responder::AfterRefusal),
         Notice::StoreDown(zone) => count_rejected(request, zone, Some(Cause::NoStore)),
         Notice::UnmeteredCall { zone, passes } => calls::count_other(request, zone, passes),
     }

@@ -3,7 +3,7 @@
 use super::answer;
 use crate::nginx::{Conf, Request};
 use limit_id_limiter::rule::Unit;
-use limit_id_policy::admission::Summary;
+use limit_id_policy::admission::{KnownAfter, Summary};
 use limit_id_policy::answer::{Scope, fields};
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{Error, Zone};
@@ -24,7 +24,11 @@ const FIGURES: [(&str, Figure); 3] = [
 ];
 
 fn summary(request: Request<'_>) -> Option<Summary<'_>> {
-    request.admission()?.summary()
+    let admission = request.admission()?;
+    if admission.summary().is_none() {
+        admission.note_empty_variable(KnownAfter::FirstStage);
+    }
+    admission.summary()
 }
 
 pub fn define(conf: &Conf<'_>) -> Result<(), Error> {
@@ -57,13 +61,13 @@ fn define_text(
 
 fn type_name(request: Request<'_>) -> Option<&str> {
     let admission = request.admission()?;
-    let zone = admission.summary()?.zone?;
+    let zone = summary(request)?.zone?;
     let claims = admission.claims();
-    let claims = claims.as_deref().unwrap_or_default();
-    if let Some((_, name)) = admission
-        .refusal()
-        .and_then(|it| answer::culprit(&it, claims))
-    {
+    let (refusal, claims) = match admission.earlier_refusal() {
+        Some(earlier) if !admission.is_refused() => (Some(earlier.refusal), earlier.claims),
+        _ => (admission.refusal(), claims.as_deref().unwrap_or_default()),
+    };
+    if let Some((_, name)) = refusal.and_then(|it| answer::culprit(&it, claims)) {
         return Some(name);
     }
     let is_named = |it: &&Claim<'_>| it.tag.limit.zone.index == zone.index && it.is_refused();
@@ -115,14 +119,22 @@ pub fn define_for_zones(conf: &Conf<'_>, zones: &[&super::Zone]) -> Result<(), E
                     && !claim.tag.steered.is_some_and(|steered| steered.is_off)
                     && (zone.scope != Scope::Destination || claim.is_refused())
             };
-            let Some(claims) = request.admission().and_then(|it| it.claims()) else {
+            let Some(admission) = request.admission() else {
                 return Ok(None);
             };
-            claims
-                .iter()
-                .filter(is_shown)
-                .min_by_key(|claim| (!claim.is_refused(), claim.remaining()))
-                .map(figure)
+            admission.note_empty_variable(KnownAfter::Zone(index));
+            let Some(claims) = admission.claims() else {
+                return Ok(None);
+            };
+            let earlier = admission.earlier_refusal().map_or(&[][..], |it| it.claims);
+            let tightest = |claims: &[Claim<'_>]| {
+                let shown = claims.iter().filter(is_shown);
+                shown
+                    .min_by_key(|claim| (!claim.is_refused(), claim.remaining()))
+                    .map(figure)
+            };
+            tightest(&claims)
+                .or_else(|| tightest(earlier))
                 .map(|(count, unit)| request.pool().amount(count, unit))
                 .transpose()
         })?;

@@ -1,8 +1,9 @@
 //! The variables that tell what a call has used.
 
 use super::{bill, call_of};
-use crate::nginx::Conf;
+use crate::nginx::{Conf, Request};
 use limit_id_limiter::rule::Unit;
+use limit_id_policy::admission::KnownAfter;
 use limit_id_policy::config::Error;
 use limit_id_policy::identify::ModelCall;
 use limit_id_policy::settle::Bill;
@@ -24,18 +25,21 @@ const FIGURES: [(&str, Unit, Figure); 4] = [
     }),
 ];
 
+fn final_bill(request: Request<'_>) -> Option<Bill> {
+    let bill = bill(request);
+    if let (None, Some(admission)) = (bill, request.admission()) {
+        admission.note_empty_variable(KnownAfter::Response);
+    }
+    bill
+}
+
 pub fn define(conf: &Conf<'_>) -> Result<(), Error> {
-    conf.define_variable("limit_id_llm_model", |request| {
-        Ok(call_of(request).map(|call| call.ask.model.as_bytes()))
-    })?;
     conf.define_variable("limit_id_llm_usage", |request| {
-        Ok(bill(request).map(|bill| bill.name().as_bytes()))
+        Ok(final_bill(request).map(|bill| bill.name().as_bytes()))
     })?;
     FIGURES.into_iter().try_for_each(|(name, unit, figure)| {
         conf.define_variable(name, move |request| {
-            let count = call_of(request)
-                .zip(bill(request))
-                .and_then(|(call, bill)| figure(call, bill));
+            let count = final_bill(request).and_then(|bill| figure(call_of(request)?, bill));
             count
                 .map(|count| request.pool().amount(count, unit))
                 .transpose()

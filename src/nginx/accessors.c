@@ -22,6 +22,7 @@ GET(ngx_http_request_t, request, unsigned, buffered)
 GET(ngx_http_request_t, request, unsigned, count)
 GET(ngx_http_request_t, request, bool, discard_body)
 GET(ngx_http_request_t, request, bool, header_only)
+GET(ngx_http_request_t, request, bool, post_action)
 GET(ngx_http_request_t, request, bool, request_body_no_buffering)
 GET(ngx_http_request_t, request, unsigned, uri_changes)
 GET(ngx_http_request_t, request, bool, header_sent)
@@ -86,6 +87,14 @@ limit_id_request_is_error_page(const ngx_http_request_t *r)
     return r->error_page || r->post_action || r->err_status;
 }
 
+/* One call for the early exit, which takes neither. */
+bool
+limit_id_request_is_error_page_or_options(const ngx_http_request_t *r)
+{
+    return r->error_page || r->post_action || r->err_status
+           || r->method == NGX_HTTP_OPTIONS;
+}
+
 bool
 limit_id_request_is_cached(const ngx_http_request_t *r)
 {
@@ -134,6 +143,18 @@ bool
 limit_id_variable_is_set(const ngx_http_variable_value_t *value)
 {
     return value->valid || value->not_found;
+}
+
+bool
+limit_id_variable_is_not_found(const ngx_http_variable_value_t *value)
+{
+    return value->not_found;
+}
+
+void
+limit_id_variable_make_volatile(ngx_http_variable_value_t *value)
+{
+    value->no_cacheable = 1;
 }
 
 void

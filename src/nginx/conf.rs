@@ -246,6 +246,11 @@ impl Host for Conf<'_> {
         self.is_changeable(variable)
     }
 
+    fn used_variable(&self, is_wanted: impl Fn(&str) -> bool) -> Option<Variable> {
+        let index = self.used_variables().iter().position(|it| is_wanted(it))?;
+        Some(self.hand_out(index))
+    }
+
     fn script(&self, text: &str) -> Result<Template, Error> {
         self.compile(text)
     }

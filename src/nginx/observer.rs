@@ -58,6 +58,8 @@ pub enum Responder {
     #[default]
     Application,
     Refusal,
+    /// The location of a refusal's error page, whose limits were asked afresh.
+    AfterRefusal,
     Replay,
 }
 

@@ -123,6 +123,33 @@ impl Request<'_> {
     }
 
     pub(super) fn outcome(self) -> Outcome {
+        self.outcome_with(self.status_of_application().unwrap_or(self.status()))
+    }
+
+    /// In an error page's location: what the application had answered, if anything.
+    pub fn outcome_before_error_page(self) -> Option<Outcome> {
+        Some(self.outcome_with(self.status_of_application()?))
+    }
+
+    /// What the last location has answered, whatever an earlier one did.
+    pub fn last_status(self) -> u16 {
+        // SAFETY: the request is live.
+        let is_live = unsafe { live_upstream(self.0).is_some() };
+        let last_try = self.tries().last().filter(|_| is_live && !self.is_cached());
+        let status = last_try.and_then(status_of_try).unwrap_or(self.status());
+        self.outcome_with(status).status
+    }
+
+    fn outcome_with(self, mut status: u16) -> Outcome {
+        if status == 200 {
+            status = self.grpc_status().unwrap_or(200);
+        }
+        let is_cached = self.is_cached();
+        Outcome { status, is_cached }
+    }
+
+    /// `None` where it gave none.
+    fn status_of_application(self) -> Option<u16> {
         // SAFETY: the request is live.
         let is_live = unsafe {
             note_final_status(self.0);
@@ -140,11 +167,7 @@ impl Request<'_> {
         let statuses = upstreams.map(|tries| tries.last().and_then(status_of_try));
         let status =
             status_of_upstreams(statuses.filter(|&status| !is_cached || status != Some(304)));
-        let mut status = status.or(denial).unwrap_or(self.status());
-        if status == 200 {
-            status = self.grpc_status().unwrap_or(200);
-        }
-        Outcome { status, is_cached }
+        status.or(denial)
     }
 
     /// The HTTP status that the response's `grpc-status` stands for, from its headers or trailers.

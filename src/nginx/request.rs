@@ -2,6 +2,7 @@
 
 use super::module::{self, LocConf};
 use super::{Cycle, Features, Pool, Registered, bytes, c, elements};
+use limit_id_policy::admission::Arrival;
 use ngx::ffi::{
     NGX_HTTP_OPTIONS, NGX_HTTP_POST, ngx_connection_t, ngx_http_request_t, ngx_table_elt_t,
 };
@@ -55,6 +56,28 @@ impl<'r> Request<'r> {
     pub fn is_error_page(self) -> bool {
         // SAFETY: the request is live.
         unsafe { c::request_is_error_page(self.0) }
+    }
+
+    #[inline]
+    pub fn is_error_page_or_options(self) -> bool {
+        // SAFETY: the request is live.
+        unsafe { c::request_is_error_page_or_options(self.0) }
+    }
+
+    /// What has brought the request to its location.
+    #[inline]
+    pub fn arrival(self) -> Arrival {
+        if !self.is_error_page() {
+            return Arrival::Direct;
+        }
+        // SAFETY: the request is live.
+        let is_post_action = unsafe { c::request_post_action(self.0) };
+        // `error_page` leaves here the status that the response must have: 0 for a bare `=`.
+        match self.raw().err_status {
+            _ if is_post_action || self.is_answered() => Arrival::AfterResponse,
+            0 | 200..300 => Arrival::HandedOn,
+            _ => Arrival::ErrorPage,
+        }
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 //! Reading nginx's variables, and defining new ones.
 
 use super::phases::function;
+use super::private::maps::note_empty_read;
 use super::{Conf, ERROR, OK, OutOfMemory, Request, bytes, c, guarded, string};
 use limit_id_policy::config::{Error, Template, Variable};
 use ngx::ffi::*;
@@ -214,6 +215,9 @@ unsafe fn fill<'r>(
     let Ok(text) = guarded(Err(OutOfMemory), read) else {
         return ERROR;
     };
+    if text.is_none() {
+        note_empty_read();
+    }
     // SAFETY: the value is nginx's to fill, and the text lasts as long as its request.
     unsafe { c::variable_set(value, text.is_some(), string(text.unwrap_or_default())) };
     OK

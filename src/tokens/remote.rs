@@ -17,7 +17,7 @@ use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread::{self, JoinHandle};
 
 /// Between fetches for unknown key ids, and the longest between tries while there are no keys.
@@ -233,6 +233,16 @@ impl Remote {
             memory.due_at.store(0, Relaxed);
             self.start_if_due(&memory);
         }
+    }
+
+    /// Whether a fetch is under way, or has brought keys that this worker does not have yet.
+    pub fn may_bring_keys(&self, cycle: Cycle<'_>) -> bool {
+        let now = nginx::clock().steady;
+        self.memory(cycle).is_some_and(|memory| {
+            memory.busy_until.load(Acquire) > now
+                || memory.due_at.load(Relaxed) <= now
+                || memory.edition.load(Relaxed) != self.edition.get()
+        })
     }
 
     /// Leaves a fetch that is under way to another worker.

@@ -3,6 +3,7 @@
 mod beside;
 mod config_errors;
 mod example;
+mod payers;
 mod places;
 mod refusals;
 mod requests;

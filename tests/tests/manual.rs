@@ -2,7 +2,7 @@
 
 use crate::doc_snippets::nginx_blocks;
 use limit_id_tests::{
-    Config, Connection, Nginx, Port, Reply, Request, body, repository_root, token,
+    Config, Connection, Nginx, Port, Reply, Request, body, model, repository_root, token,
 };
 use serde_json::json;
 
@@ -33,6 +33,10 @@ fn pasted(page: &str, text: &str) -> Nginx {
     config.file("keys.json", token::KEYS).start()
 }
 
+fn signed_for(name: &str) -> String {
+    token::signed(&json!({"sub": name, "iss": "https://id.example.com", "aud": "api"}))
+}
+
 fn invented(path: &str, number: usize) -> Request {
     Request::get(path).bearer(&format!("invented{number}"))
 }
@@ -49,6 +53,25 @@ fn served(nginx: &Nginx, status: u16, count: usize, request: impl Fn(usize) -> R
         nginx.send(request(number));
     }
     nginx.upstream().count() - before
+}
+
+#[test]
+fn twenty_dollars_stop_a_user_and_a_stranger_gets_nothing() {
+    let call = || model::chat(json!({"max_tokens": 10}));
+    for (page, key) in [
+        ("README.md", signed_for("alice")),
+        ("docs/llm.md", "alice-key".to_owned()),
+    ] {
+        let nginx = pasted(page, "unit=usd");
+        nginx.upstream().reply_with(model::reply);
+        let strangers = [
+            call(),
+            call().bearer("invented"),
+            call().header("Authorization", "Basic Ym9iOg=="),
+        ];
+        assert_eq!(strangers.map(|it| nginx.status(it)), [401; 3], "{page}");
+        assert_eq!(nginx.statuses(call().bearer(&key), 2), [200, 429], "{page}");
+    }
 }
 
 #[test]
@@ -73,11 +96,10 @@ fn invented_names_buy_no_further_turns_in_a_queue() {
             "/other" => Reply::ok(),
             _ => Reply::status(401).held(),
         });
-        let flood = (0..30).map(|it| invented("/", it));
+        let flood = (0..80).map(|it| invented("/", it));
         let waiting = flood.chain([Request::get("/other").from_address("127.0.0.2")]);
         let _waiting: Vec<_> = waiting.map(|it| nginx.begin(it)).collect();
         nginx.upstream().wait_until_holding(8);
-        nginx.upstream().release();
         let turn = || {
             nginx
                 .upstream()
@@ -85,8 +107,11 @@ fn invented_names_buy_no_further_turns_in_a_queue() {
                 .iter()
                 .position(|it| it.path == "/other")
         };
-        limit_id_tests::wait_until("the other caller's turn", || turn().is_some());
-        assert!(turn() < Some(20), "{page}");
+        limit_id_tests::wait_until("the other caller's turn", || {
+            nginx.upstream().release();
+            turn().is_some()
+        });
+        assert!(turn() < Some(60), "{page}");
     }
 }
 

@@ -1,4 +1,4 @@
-//! Internal redirects, subrequests, error pages and the order of phases.
+//! Internal redirects, subrequests and the order of phases.
 
 use limit_id_tests::{Config, Nginx, Request};
 
@@ -88,39 +88,6 @@ fn subrequests_are_not_checked() {
     assert_eq!(nginx.statuses("/limited", 2), [200, 429]);
     assert_eq!(nginx.status("/guarded"), 200);
     assert_eq!(nginx.send("/page.html").text(), "ok,fine");
-}
-
-#[test]
-fn error_pages_are_not_checked() {
-    let nginx = Nginx::start(
-        "limit_id_zone all zone=z:64k quota=1/1h;
-         server {
-             %listen%;
-             location /uri { error_page 403 /page; deny all; }
-             location /named { error_page 403 @page; deny all; }
-             location /page { limit_id zone=z; empty_gif; }
-             location @page { limit_id zone=z; empty_gif; }
-         }",
-    );
-    assert_eq!(nginx.statuses("/uri", 3), [403; 3]);
-    assert_eq!(nginx.statuses("/named", 3), [403; 3]);
-    assert_eq!(nginx.statuses("/page", 2), [200, 429]);
-}
-
-#[test]
-fn nothing_is_checked_after_a_refusal() {
-    let nginx = Nginx::start(
-        "limit_id_zone all zone=front:64k quota=1/1h;
-         limit_id_zone all zone=back:64k quota=1/1h;
-         server {
-             %listen%;
-             location / { limit_id zone=front; error_page 429 = @fallback; empty_gif; }
-             location @fallback { try_files /none /back; }
-             location /back { limit_id zone=back; empty_gif; }
-         }",
-    );
-    assert_eq!(nginx.statuses("/", 4), [200; 4]);
-    assert_eq!(nginx.statuses("/back", 2), [200, 429]);
 }
 
 #[test]

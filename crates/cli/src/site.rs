@@ -256,10 +256,11 @@ impl Site {
             ("limit_id_idempotency", [first, ..]) if *first != "off" => {
                 Some("is not followed, so a retry counts as a new request")
             }
-            ("error_page", _)
-                if self.is_stock && line.words.last().is_some_and(|it| it.starts_with('@')) =>
+            ("error_page", [.., page])
+                if page.starts_with('@')
+                    || words.iter().any(|it| *it == "=" || it.starts_with("=2")) =>
             {
-                Some("is not followed to its location")
+                Some("is not followed to its location, since a log does not tell who went there")
             }
             ("merge_slashes", ["off"]) => Some("is not followed"),
             _ => runs_code.then_some("runs code, and where that sends a request is not followed"),

@@ -12,7 +12,8 @@
 //! 4. The `on_…` functions follow the response, and give each charge its final cost.
 //!
 //! A request that meets only plain local rates and quotas leaves by [`early_exit`], with the same
-//! result as if it had gone the full way.
+//! result as if it had gone the full way. [`error_page`] says which limits a request meets in the
+//! location of an error page.
 //!
 //! A *claim* is one value of a key, held against one limit at some cost. It is *stored* if its zone
 //! has `store=`, so that Redis decides it, and otherwise *local*. To *amend* a charged claim is to
@@ -31,25 +32,29 @@ mod charge;
 mod claims;
 mod driver;
 mod early_exit;
+mod error_page;
 mod queue;
 mod stage;
 mod store;
 
 pub use driver::{Driver, Notice, OnError};
 pub(crate) use early_exit::Plain;
+pub use error_page::{Arrival, EarlierRefusal};
 pub use stage::{Stage, Watch};
 
 use crate::OutOfMemory;
 use crate::claim::{self, Claim};
 use crate::config::{Block, Limit, Surroundings, Zone};
-use crate::identify::{self, Failure, Identifier, Lookup};
+use crate::identify::{self, Failure, Identifier, Lookup, Payer};
 use crate::settle::{cost_so_far, final_cost};
-use claims::{Claims, ZoneSet};
+use claims::Claims;
+use error_page::History;
 use limit_id_limiter::claim::{Outcome, StoreAnswer, Wait};
 use limit_id_limiter::clock::SECOND;
 use limit_id_limiter::decide::{self, Verdict};
 use limit_id_limiter::keyval::NEVER;
 use limit_id_limiter::queue::{Ending, EntryId};
+use limit_id_limiter::rule::Kind;
 use limit_id_limiter::stats::Status;
 use queue::Waiting;
 use std::cell::{Cell, Ref, RefCell};
@@ -163,6 +168,8 @@ pub enum Action<'r> {
     LookUpKeys(&'r Lookup<'r>),
     /// Wait until this place in the zone's queue is called, or for so many milliseconds.
     WaitForTurn(&'r Zone, EntryId, u64),
+    /// Wait for the fetch that the token's unknown key id has caused, for up to 2 seconds.
+    WaitForKeys,
     /// Replay the recorded response if there is one, and else resume.
     LookUpRecord,
 }
@@ -188,8 +195,14 @@ enum State<'r> {
     /// The early exit has made the first stage's claims, and charged none. Its verdict stands only
     /// if it is a refusal.
     Identified(Check<'r>),
+    /// A limit is reading its variables.
+    Identifying(&'r Block, &'r Stage),
+    /// One of them is ours, and gets its value only later.
+    ReadTooEarly,
     /// Nothing of the current step is charged yet, so it starts again afterwards.
     ReadingBody,
+    /// As for the body. The request's token may be signed by a key that is new.
+    FetchingKeys,
     /// As for the body. A node that has just started fetches the request's own overrides first.
     LookingUpKeys(&'r Lookup<'r>),
     /// The stage's local claims are charged, and are given back if the store refuses.
@@ -199,7 +212,7 @@ enum State<'r> {
     /// The stage has passed and is charged. A rate makes the request keep its pace.
     Delayed,
     LookingUpRecord,
-    /// For good: no limit is checked or charged again, also on the way to an error page.
+    /// Only the limits of an error page can take it further.
     Refused(Refusal<'r>),
 }
 
@@ -231,6 +244,15 @@ pub enum Reason<'r> {
     Problem(&'r str),
 }
 
+/// When one of our variables has its value.
+#[derive(Clone, Copy)]
+pub enum KnownAfter {
+    FirstStage,
+    /// The stage of the zone with this index.
+    Zone(usize),
+    Response,
+}
+
 /// The most severe thing that any stage did: `$limit_id_status` and its kin.
 #[derive(Clone, Copy)]
 pub struct Summary<'r> {
@@ -252,8 +274,7 @@ pub struct Admission<'r> {
     checked_in: Cell<Option<&'r Block>>,
     /// Milliseconds, in all queues.
     waited: Cell<u64>,
-    /// The zones that passed the request uncounted, so that none reports that twice.
-    skipped: ZoneSet<'r>,
+    history: Cell<Option<&'r History<'r>>>,
     /// Of all stages so far.
     claims: RefCell<Claims<'r>>,
 }
@@ -265,12 +286,6 @@ impl From<OutOfMemory> for Action<'_> {
     fn from(_: OutOfMemory) -> Self {
         Self::OutOfMemory
     }
-}
-
-/// An error page meets no limits, except under stock's rules.
-#[inline]
-fn limits_apply<'r>(driver: impl Driver<'r>, block: &Block) -> bool {
-    !driver.is_error_page() || block.settings.has_stock_rules() && !driver.is_answered()
 }
 
 /// Before the response.
@@ -333,7 +348,7 @@ impl<'r> Admission<'r> {
             return Action::Pass;
         };
         let flow = match (self.state.replace(State::Running), event) {
-            (State::ReadingBody, _) => return self.run(driver, block, steps),
+            (State::ReadingBody | State::FetchingKeys, _) => return self.run(driver, block, steps),
             (State::LookingUpKeys(lookup), event) => {
                 lookup.is_answered.set(matches!(event, Event::KeysFetched));
                 return self.run(driver, block, steps);
@@ -344,7 +359,14 @@ impl<'r> Admission<'r> {
             (State::AskingStore(check), _) => self.hear_store(driver, check, &[]),
             (State::Queued(check), _) => self.decide(driver, check),
             (State::Delayed | State::LookingUpRecord, _) => Ok(()),
-            (state @ (State::Running | State::Identified(_) | State::Refused(_)), _) => {
+            (
+                state @ (State::Running
+                | State::Identified(_)
+                | State::Identifying(..)
+                | State::ReadTooEarly
+                | State::Refused(_)),
+                _,
+            ) => {
                 self.state.set(state);
                 return Action::Pass;
             }
@@ -379,13 +401,17 @@ impl<'r> Admission<'r> {
             // run twice either.
             Step::LookUpRecord if self.is_refused() => Err(Action::LookUpRecord),
             Step::LookUpRecord => self.wait(State::LookingUpRecord, Action::LookUpRecord),
-            _ if self.is_refused() => Ok(()),
+            Step::RefuseBlocked(_) if self.is_refused() => Ok(()),
             Step::RefuseBlocked(stage) => self.refuse_blocked(driver, block, stage),
-            _ if !limits_apply(driver, block) => Ok(()),
-            Step::ReadBody(stage) => self.read_body(driver, block, stage),
-            Step::Precheck(stage) => self.precheck(driver, block, stage),
-
-            Step::Check(stage) => self.check(driver, block, stage),
+            Step::ReadBody(stage) | Step::Precheck(stage) | Step::Check(stage) => {
+                match (self.begin(driver, block, stage), step) {
+                    (Err(OutOfMemory), _) => Err(Action::OutOfMemory),
+                    (Ok(false), _) => Ok(()),
+                    (_, Step::ReadBody(_)) => self.read_body(driver, block, stage),
+                    (_, Step::Precheck(_)) => self.precheck(driver, block, stage),
+                    _ => self.check(driver, block, stage),
+                }
+            }
         };
         self.after_step(driver, block, steps, flow)
     }
@@ -398,7 +424,10 @@ impl<'r> Admission<'r> {
     fn check(&self, driver: impl Driver<'r>, block: &'r Block, stage: &'r Stage) -> Flow<'r> {
         let mut check = self.identify(driver, block, stage)?;
         // Before anything is charged, so that it is sure to be settled.
-        driver.watch(stage.watch)?;
+        driver.watch(Watch {
+            emptiness: identify::is_bare_preflight(driver, &self.claims.borrow()),
+            ..stage.watch
+        })?;
         if stage.is_queued {
             check.waiting = Some(Waiting::since(driver.clock()));
         }
@@ -417,7 +446,11 @@ impl<'r> Admission<'r> {
         let mut identifier = Identifier::default();
         for limit in &stage.limits {
             let has_met = first > 0 && block.excuses(&self.claims.borrow()[..first], limit);
-            if has_met || block.is_dry_run(limit) && self.skipped.contains(&limit.zone) {
+            let is_skipped = |history: &History<'_>| history.skipped.contains(&limit.zone);
+            if has_met
+                || block.is_dry_run(limit) && self.history.get().is_some_and(is_skipped)
+                || !self.reaches(driver, block, limit)
+            {
                 continue;
             }
             if let Some(claim) = identifier.fixed_claim(driver, block, limit) {
@@ -430,6 +463,12 @@ impl<'r> Admission<'r> {
                 self.claims.borrow_mut().truncate(first);
                 return Err(action);
             }
+        }
+        if stage.watch.usage
+            && let Err(action) = self.require_payer(driver, block, stage, &mut identifier)
+        {
+            self.claims.borrow_mut().truncate(first);
+            return Err(action);
         }
         self.checked_in.set(Some(block));
         Ok(Check {
@@ -455,10 +494,84 @@ impl<'r> Admission<'r> {
                 .borrow_mut()
                 .push(driver, claim, stage.limits.len())
         };
-        match identifier.claims(driver, block, limit, add) {
-            Ok(()) => Ok(()),
-            Err(failure) => self.on_failure(driver, block, stage, limit, failure),
+        let first = self.claims.borrow().len();
+        self.state.set(State::Identifying(block, stage));
+        let mut result = identifier.claims(driver, block, limit, add);
+        if let State::ReadTooEarly = self.state.replace(State::Running) {
+            let fault = "it reads a $limit_id_ variable that has its value only after this limit";
+            driver.fault(Some(&limit.zone), format_args!("{fault}"));
+            self.claims.borrow_mut().truncate(first);
+            result = Err(Failure::Misconfigured);
         }
+        // A dry run holds no request up.
+        if driver.awaits_keys() && !block.is_dry_run(limit) {
+            return self.wait(State::FetchingKeys, Action::WaitForKeys);
+        }
+        result.or_else(|failure| self.on_failure(driver, block, stage, limit, failure))
+    }
+
+    /// One of our variables was read, and may lack its value. A limit must not take that for an
+    /// empty one.
+    pub fn note_empty_variable(&self, known_after: KnownAfter) {
+        let State::Identifying(block, stage) = self.state.get() else {
+            return;
+        };
+        let is_early = match known_after {
+            KnownAfter::FirstStage => self.checked_in.get().is_none(),
+            KnownAfter::Zone(index) => {
+                let is_decided =
+                    |claim: &Claim<'_>| claim.tag.limit.zone.index == index && claim.has_reading();
+                let is_later = |it: &Limit| it.is_late && stage.phase == Phase::Preaccess;
+                let mut to_come = block
+                    .limits()
+                    .filter(|it| is_later(it))
+                    .chain(&stage.limits);
+                to_come.any(|it| it.zone.index == index)
+                    && !self
+                        .claims()
+                        .is_some_and(|claims| claims.iter().any(is_decided))
+            }
+            KnownAfter::Response => true,
+        };
+        if is_early {
+            self.state.set(State::ReadTooEarly);
+        }
+    }
+
+    /// Somebody must pay for a call to a model: at least one of the zones that apply has to know
+    /// the caller. A dry run changes nothing for those that are enforced.
+    #[cold]
+    fn require_payer(
+        &self,
+        driver: impl Driver<'r>,
+        block: &'r Block,
+        stage: &'r Stage,
+        identifier: &mut Identifier,
+    ) -> Flow<'r> {
+        for with_dry_runs in [false, true] {
+            let pays = |claim: &Claim<'_>| claim.tag.limit.is_metered() && !claim.dry_run;
+            if self.claims.borrow().iter().any(pays) || !identify::is_call(driver, &block.llm) {
+                break;
+            }
+            let budgets = stage.limits.iter().filter(|it| {
+                it.zone.unit().is_metered()
+                    && !it.is_for_reservations()
+                    && (with_dry_runs || !block.is_dry_run(it))
+                    && self.reaches(driver, block, it)
+            });
+            let payers: Vec<_> = budgets
+                .map(|it| (it, identifier.payer(driver, it)))
+                .collect();
+            if payers.iter().any(|&(_, payer)| payer == Payer::Named) {
+                break;
+            }
+            if let Some((limit, _)) = payers.iter().find(|(_, payer)| *payer == Payer::Anonymous)
+                && let Some(failure) = driver.why_anonymous(&limit.zone)
+            {
+                return self.on_failure(driver, block, stage, limit, failure);
+            }
+        }
+        Ok(())
     }
 
     /// Charges the stage's claims if all of them fit. A queued request comes here again each time
@@ -621,7 +734,9 @@ impl<'r> Admission<'r> {
 
     fn read_body(&self, driver: impl Driver<'r>, block: &'r Block, stage: &'r Stage) -> Flow<'r> {
         for limit in &stage.limits {
-            if let Err(failure) = identify::read_body_for(driver, block, limit) {
+            if self.reaches(driver, block, limit)
+                && let Err(failure) = identify::read_body_for(driver, block, limit)
+            {
                 self.on_failure(driver, block, stage, limit, failure)?;
             }
         }
@@ -711,7 +826,7 @@ impl<'r> Admission<'r> {
         };
         let is_allowed = matches!(failure, Failure::Unmetered) && !block.llm.refuses_other();
         let passes = dry_run || is_allowed;
-        if passes && !self.skipped.insert(driver, zone)? {
+        if passes && !self.history_or_new(driver)?.skipped.insert(driver, zone)? {
             return Ok(());
         }
         if let Failure::Unmetered = failure {
@@ -734,7 +849,7 @@ impl<'r> Admission<'r> {
     #[inline]
     fn refuse_by_limit(&self, driver: impl Driver<'r>, stage: &Stage, named: usize) -> Action<'r> {
         let claims = &mut *self.claims.borrow_mut();
-        charge::give_back(driver, claims, charge::is_refunded_on_refusal);
+        self.give_back_for_refusal(driver, claims);
         let claim = &claims[named];
         let wait = claim::retry_after(claims, claim);
         self.raise(
@@ -796,13 +911,20 @@ impl<'r> Admission<'r> {
         reason: Reason<'r>,
     ) -> Action<'r> {
         let claims = &mut self.claims.borrow_mut();
-        charge::give_back(driver, claims, charge::is_refunded_on_refusal);
+        self.give_back_for_refusal(driver, claims);
         self.state.set(State::Refused(Refusal {
             status,
             wait,
             reason,
         }));
         Action::Refuse
+    }
+
+    #[inline]
+    fn give_back_for_refusal(&self, driver: impl Driver<'r>, claims: &mut [Claim<'r>]) {
+        charge::give_back(driver, claims, |claim| {
+            charge::is_refunded_on_refusal(claim) && !self.has_followed_status(claim.tag.limit)
+        });
     }
 
     #[inline]
@@ -825,10 +947,21 @@ impl<'r> Admission<'r> {
         if self.is_refused() {
             return;
         }
-        charge::give_back(driver, &mut self.claims.borrow_mut(), |claim| {
-            claim.tag.limit.refund.has(status)
+        let of_page = self.was_answered().then(|| driver.status_of_error_page());
+        let status = of_page.flatten().unwrap_or(status);
+        charge::follow_status(driver, &self.claims, status, is_fresh, |limit| {
+            !self.has_followed_status(limit)
         });
-        charge::count_and_forgive(driver, &self.claims, status, is_fresh);
+    }
+
+    /// The answer is a 2xx without a body. A browser's preflight has then bought nothing, and its
+    /// user could not help it.
+    pub fn on_empty_success(&self, driver: impl Driver<'r>) {
+        if !self.is_refused() && identify::is_bare_preflight(driver, &self.claims.borrow()) {
+            charge::give_back(driver, &mut self.claims.borrow_mut(), |claim| {
+                claim.rule.kind() == Kind::Quota
+            });
+        }
     }
 
     /// A model has said what the call used. `cost` gives that for a claim, in its zone's unit.
@@ -865,7 +998,7 @@ impl<'r> Admission<'r> {
         {
             self.leave_queue(driver, &check, Ending::Left);
             let claims = &mut self.claims.borrow_mut();
-            charge::give_back(driver, claims, charge::is_refunded_on_refusal);
+            self.give_back_for_refusal(driver, claims);
         }
         if !self.is_refused() {
             self.state.set(State::Running);

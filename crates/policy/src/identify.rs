@@ -10,7 +10,7 @@ mod plan;
 mod sent;
 mod text;
 
-pub use call::ModelCall;
+pub use call::{MODEL_VARIABLE, ModelCall, is_call, model_name};
 pub use failure::{BodyReader, Failure};
 pub use field::field_text;
 pub use key::{Caller, key_ids};
@@ -105,6 +105,16 @@ pub struct Identifier {
     latest: Option<(usize, u64)>,
 }
 
+/// What a limit with `unit=` makes of a caller.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Payer {
+    /// By `if=` or the plan `off`.
+    Exempt,
+    Named,
+    /// Its KEY is empty.
+    Anonymous,
+}
+
 impl Identifier {
     /// What [`Self::claims`] gives for a fixed limit in a zone without overrides, if the key has
     /// its usual value.
@@ -160,7 +170,7 @@ impl Identifier {
             return Ok(());
         }
         for &variable in &limit.body_variables {
-            probe(request, variable)?;
+            probe(request, limit, variable)?;
         }
         let ids = match self.usual_id(request, zone) {
             Some(id) => Ids::One(id),
@@ -201,6 +211,18 @@ impl Identifier {
             add(claim)?;
         }
         Ok(())
+    }
+
+    /// For a limit whose claims were asked for. One that failed has said so by itself.
+    pub fn payer<'r>(&mut self, request: impl View<'r>, limit: &'r Limit) -> Payer {
+        if !applies(request, limit).unwrap_or(false) {
+            return Payer::Exempt;
+        }
+        match self.ids(request, &limit.zone.counted, &limit.zone) {
+            Ok(Ids::None) if !plan::is_off(request, limit) => Payer::Anonymous,
+            Ok(Ids::One(_) | Ids::Several(_)) => Payer::Named,
+            _ => Payer::Exempt,
+        }
     }
 
     fn abuse<'r>(
@@ -405,7 +427,7 @@ fn applies<'r>(request: impl View<'r>, limit: &Limit) -> Result<bool, Failure<'r
         return Ok(true);
     };
     Ok(is_true(if may_need_body {
-        probe(request, variable)?
+        probe(request, limit, variable)?
     } else {
         request.variable(variable)
     }))
@@ -413,7 +435,11 @@ fn applies<'r>(request: impl View<'r>, limit: &Limit) -> Result<bool, Failure<'r
 
 /// Reads a variable that may come from the body, so that no `map` keeps what it makes of a missing
 /// value. A body that cannot be read is refused, or sending one would be a way round the limit.
-fn probe<'r>(request: impl View<'r>, variable: Variable) -> Result<&'r [u8], Failure<'r>> {
+fn probe<'r>(
+    request: impl View<'r>,
+    limit: &Limit,
+    variable: Variable,
+) -> Result<&'r [u8], Failure<'r>> {
     let Notes {
         failure,
         is_probing,
@@ -423,10 +449,36 @@ fn probe<'r>(request: impl View<'r>, variable: Variable) -> Result<&'r [u8], Fai
     is_probing.set(true);
     let value = request.peek(variable);
     is_probing.set(false);
-    match failure.replace(earlier) {
-        None | Some(Failure::Missing(_)) => Ok(value),
-        Some(&failure) => Err(failure),
+    match (failure.replace(earlier), earlier) {
+        // `set` may have copied a key that had no value yet.
+        (None, Some(Failure::NeedsBody(reader))) if value.is_empty() => {
+            text::log_early_read(request, reader.name, &limit.zone);
+            Err(Failure::Misconfigured)
+        }
+        (None | Some(Failure::Missing(_)), _) => Ok(value),
+        (Some(&failure), _) => Err(failure),
     }
+}
+
+/// Whether it is a CORS preflight that carries nothing which these claims' keys, or an application,
+/// could take for a credential.
+#[inline]
+pub fn is_bare_preflight<'r>(request: impl View<'r>, claims: &[Claim<'r>]) -> bool {
+    let has_credential = |claim: &Claim<'r>| {
+        let zone = &*claim.tag.limit.zone;
+        let caller = Caller {
+            request,
+            hasher: &zone.hasher,
+        };
+        let mut keys = zone.counted.keys().iter();
+        keys.any(|key| !matches!(sent_ids(caller, key), Ok(Ids::None)))
+    };
+    key::is_preflight(request)
+        && request.authorization().is_none()
+        && !request
+            .headers()
+            .any(|(name, _)| name.eq_ignore_ascii_case(b"Cookie"))
+        && !claims.iter().any(has_credential)
 }
 
 /// What `count=` charges.
@@ -475,7 +527,7 @@ pub fn read_body_for<'r>(
     condition
         .iter()
         .chain(&limit.body_variables)
-        .try_for_each(|&variable| probe(request, variable).map(drop))?;
+        .try_for_each(|&variable| probe(request, limit, variable).map(drop))?;
     limit
         .body_keys()
         .try_for_each(|key| sent_ids(caller, key).map(drop))?;

@@ -26,6 +26,8 @@
 //!     `out` hold what is in the temporary file.
 //!   - `waiting`: a buffer's owner reuses it once it is marked as sent. A pool's `chain` lists its
 //!     free links.
+//! - [`maps`]: a variable's handler can be wrapped during postconfiguration. A `map` is changeable
+//!   and not weak, flushes what it reads, and is read again while its value says `no_cacheable`.
 //! - [`output`]: one bit of a connection's `buffered` is spare, and keeps a request from ending.
 //!   The copy filter runs before ours. A `count` above 1 at the head means a subrequest.
 //!   `header_only` drops a built-in page's body, and the flag `error_page` stops that directive.
@@ -50,6 +52,7 @@ pub mod channel;
 mod connection;
 pub mod ctx;
 pub mod exchange;
+pub mod maps;
 pub mod output;
 pub mod park;
 pub mod rewrite;

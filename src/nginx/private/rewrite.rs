@@ -8,6 +8,7 @@ use crate::nginx::body::{buffers, in_memory};
 use crate::nginx::filters::{self, WatchedBody};
 use crate::nginx::phases::{guarded_handler, run_all};
 use crate::nginx::{Conf, DECLINED, DONE, ERROR, OK, Phase, Request, c, guarded};
+use limit_id_policy::admission::Arrival;
 use ngx::ffi::*;
 
 use std::ptr::null_mut;
@@ -59,11 +60,13 @@ unsafe extern "C" fn rewrite(r: *mut ngx_http_request_t) -> ngx_int_t {
         let parked = request.common_ctx().and_then(|ctx| ctx.returned.take());
         // A client that leaves meanwhile brings the request to a `post_action`.
         if let Some(returned) = parked
-            && !request.is_error_page()
+            && request.arrival() != Arrival::AfterResponse
         {
             return conclude(r, returned);
         }
-        if !(*request.raw_loc_conf::<()>()).catches_return || request.is_error_page() {
+        if !(*request.raw_loc_conf::<()>()).catches_return
+            || request.arrival() == Arrival::AfterResponse
+        {
             return handler(r);
         }
         let before = guarded_handler(r, |request| run_all(request, Phase::Rewrite));

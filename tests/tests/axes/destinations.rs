@@ -277,16 +277,12 @@ fn a_map_hides_no_missing_or_unreadable_key() {
 #[test]
 fn a_key_that_was_read_earlier_hides_no_value_and_no_failure() {
     let sites = [
-        ("", "set $copy $sent_to; limit_id zone=inbox;", 200),
-        (
-            "",
-            "if ($sent_to = x) { return 403; } limit_id zone=inbox;",
-            200,
-        ),
-        ("", "limit_id zone=trial dry_run; limit_id zone=inbox;", 200),
-        ("volatile;", "set $copy $sent_to; limit_id zone=inbox;", 400),
+        ("", "set $copy $sent_to; limit_id zone=inbox;"),
+        ("", "if ($sent_to = x) { return 403; } limit_id zone=inbox;"),
+        ("", "limit_id zone=trial dry_run; limit_id zone=inbox;"),
+        ("volatile;", "set $copy $sent_to; limit_id zone=inbox;"),
     ];
-    for (volatile, lines, without_key) in sites {
+    for (volatile, lines) in sites {
         let nginx = Nginx::start(format!(
             "limit_id_key $to arg=to as=email required;
              map $request_method $sent_to {{ {volatile} GET $to; }}
@@ -297,7 +293,7 @@ fn a_key_that_was_read_earlier_hides_no_value_and_no_failure() {
         let paths = ["/?to=%FF", "/?to=a@x,b@x", "/?to=a@x", "/?to=b@x", "/"];
         assert_eq!(
             paths.map(|path| nginx.status(path)),
-            [400, 200, 429, 429, without_key],
+            [400, 200, 429, 429, 400],
             "{lines}"
         );
     }

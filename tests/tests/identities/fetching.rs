@@ -5,7 +5,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use limit_id_tests::redis::Authority;
 use limit_id_tests::token::KEYS;
-use limit_id_tests::{Config, Nginx, Port, Reply, Upstream, wait_until};
+use limit_id_tests::{Config, Nginx, Port, Reply, Request, Upstream, wait_until};
 use serde_json::json;
 
 fn from(url: &str) -> Config {
@@ -125,6 +125,42 @@ fn a_flood_of_unknown_key_ids_causes_one_fetch_and_no_token_names_a_url() {
             .text()
             .contains("limit_id_token_errors_total{reason=\"unknown_key\"} 300\n")
     );
+}
+
+/// nginx has the old keys, and the provider now answers as told. Gives a token of the new key.
+fn after_rotation(reply: fn(&str) -> Reply) -> (Upstream, Nginx, Request) {
+    let ((old_keys, old), (new_keys, new)) = (minted(&["ES256"]), minted(&["EdDSA"]));
+    let (provider, nginx) = beside(move |_| Reply::ok().body(&*old_keys));
+    wait_for_every_worker(&nginx, &old[0], "user:alice");
+    provider.reply_with(move |_| reply(&new_keys));
+    (provider, nginx, Request::get("/required").bearer(&new[0]))
+}
+
+#[test]
+fn a_token_with_a_new_key_id_waits_for_its_key() {
+    let (_provider, nginx, request) = after_rotation(|keys| Reply::ok().body(keys));
+    for worker in nginx.worker_pids() {
+        assert_eq!(nginx.connect_to(worker).send(&request).status, 200);
+    }
+}
+
+#[test]
+fn that_wait_ends_before_a_slow_fetch_does() {
+    let (provider, nginx, request) = after_rotation(|keys| Reply::ok().body(keys).held());
+    assert_eq!(nginx.status(request), 401);
+    assert_eq!(provider.held(), 1);
+    assert!(nginx.error_log().lines_with("cannot fetch").is_empty());
+}
+
+#[test]
+fn a_required_key_answers_401_to_a_bad_token_and_400_to_none() {
+    let (_provider, nginx, _) = after_rotation(|_| Reply::status(500));
+    let refused = nginx.send(Request::get("/required").bearer("a.b.c"));
+    assert_eq!(
+        (refused.status, refused.header("WWW-Authenticate")),
+        (401, Some(r#"Bearer error="invalid_token""#))
+    );
+    assert_eq!(nginx.status("/required"), 400);
 }
 
 #[test]

@@ -148,10 +148,10 @@ fn a_second_provider_has_its_own_prices_and_its_error_does_not_excuse_a_timeout(
 fn a_refused_call_that_an_error_page_passes_on_is_logged_as_unmetered() {
     let mut nginx = start(
         "quota=17/1h unit=tokens",
-        "limit_id zone=z; error_page 429 = @cheap; location @cheap { proxy_pass http://%upstream%; }",
+        "limit_id zone=z; error_page 429 @cheap; location @cheap { proxy_pass http://%upstream%; }",
     );
     nginx.allow_fault("not metered there");
-    assert_eq!(nginx.statuses(stream(), 2), [200, 200]);
+    assert_eq!(nginx.statuses(stream(), 2), [200, 429]);
     nginx.wait_for_log("is not metered there");
 }
 

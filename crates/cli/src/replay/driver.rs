@@ -98,6 +98,11 @@ impl<'r> Driver<'r> for &'r Request<'r> {
                 .lacking("status", "nothing is refunded, counted or forgiven");
             self.sources.site.gaps.touch(gap);
         }
+        if self.method() == b"OPTIONS" {
+            self.sources.site.gaps.note(
+                "A log does not tell a CORS preflight from another OPTIONS, so no quota is given back.",
+            );
+        }
         self.watch.update(|earlier| Watch {
             end: earlier.end || watch.end,
             ..watch
@@ -122,6 +127,13 @@ impl<'r> Driver<'r> for &'r Request<'r> {
     fn why_missing(self, key: &'r Key) -> Option<Failure<'r>> {
         let is_unlogged = matches!(self.sources.of_keys[key.index], Some(Err(_)));
         (!is_unlogged).then_some(Failure::Missing(key))
+    }
+
+    fn why_anonymous(self, _: &config::Zone) -> Option<Failure<'r>> {
+        self.sources.site.gaps.note(
+            "A call to a model gets 401 if its KEY is empty. Here it passes, since the log may only lack that value.",
+        );
+        None
     }
 
     fn adjust(self, claim: &mut Claim<'r>) {

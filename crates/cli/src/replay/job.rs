@@ -105,6 +105,7 @@ async fn act<'r>(request: &'r Request<'r>, admission: &Admission<'r>, mut action
             Action::ReadBody(_)
             | Action::AskStore
             | Action::LookUpKeys(_)
+            | Action::WaitForKeys
             | Action::LookUpRecord => {}
         }
         action = admission.resume(request, Event::Woken);

@@ -69,16 +69,23 @@ pub fn settle<'r, D: Driver<'r>>(
     }
 }
 
-/// `count=` and `forgive=`.
-pub fn count_and_forgive<'r>(
+/// `refund=`, `count=` and `forgive=`, for the limits that are `chosen`.
+pub fn follow_status<'r>(
     driver: impl Driver<'r>,
     claims: &RefCell<Claims<'r>>,
     status: u16,
     is_fresh: bool,
+    chosen: impl Fn(&Limit) -> bool,
 ) {
+    give_back(driver, &mut claims.borrow_mut(), |claim| {
+        claim.tag.limit.refund.has(status) && chosen(claim.tag.limit)
+    });
     let count = claims.borrow().len();
     for index in 0..count {
         let limit = claims.borrow()[index].tag.limit;
+        if !chosen(limit) {
+            continue;
+        }
         if limit.count.has(status) {
             let cost = counted_cost(driver, limit);
             amend(driver, &mut claims.borrow_mut()[index], cost);

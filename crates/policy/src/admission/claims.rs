@@ -44,6 +44,17 @@ impl<'r> Claims<'r> {
         Ok(())
     }
 
+    pub fn retain(&mut self, keeps: impl Fn(&Claim<'r>) -> bool) {
+        let mut kept = 0;
+        for index in 0..self.len() {
+            if keeps(&self[index]) {
+                self.swap(kept, index);
+                kept += 1;
+            }
+        }
+        self.truncate(kept);
+    }
+
     pub fn truncate(&mut self, kept: usize) {
         match self {
             Self::Many(_, length) => *length = kept.min(*length),

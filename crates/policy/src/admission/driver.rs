@@ -1,6 +1,6 @@
 //! What the admission needs from the program that drives it. None of these calls may block.
 
-use super::{Admission, Watch};
+use super::{Admission, Arrival, Watch};
 use crate::claim::Claim;
 use crate::config::{AbuseTable, Key, QueueTerms, Zone};
 use crate::identify::{Copied, Failure};
@@ -42,14 +42,24 @@ pub trait Driver<'r>: View<'r> {
     /// For counters and the log.
     fn notify(self, notice: Notice<'_, 'r>);
 
-    /// Whether `error_page` or `post_action` has brought the request to this location.
-    fn is_error_page(self) -> bool {
-        false
+    fn arrival(self) -> Arrival {
+        Arrival::Direct
     }
 
-    /// Whether the response's head is out.
-    fn is_answered(self) -> bool {
-        false
+    /// The early exit takes neither, and asks for both at once.
+    fn is_error_page_or_options(self) -> bool {
+        self.arrival() != Arrival::Direct || self.method() == b"OPTIONS"
+    }
+
+    /// In an error page's location: the application's status, if it gave one, and whether that is
+    /// fresh.
+    fn status_before_error_page(self) -> Option<(u16, bool)> {
+        None
+    }
+
+    /// With the response: the status that the error page's location has given.
+    fn status_of_error_page(self) -> Option<u16> {
+        None
     }
 
     /// Whether an earlier location has passed the request on.
@@ -60,6 +70,16 @@ pub trait Driver<'r>: View<'r> {
     /// Whether it has a token that is still to be verified, while this worker meets bad ones.
     fn has_suspect_token(self) -> bool {
         false
+    }
+
+    /// Whether its token was read, and has a key id that a fetch may bring.
+    fn awaits_keys(self) -> bool {
+        false
+    }
+
+    /// What to make of a call to a model for which this zone's KEY is empty. `None` lets it pass.
+    fn why_anonymous(self, _: &Zone) -> Option<Failure<'r>> {
+        Some(Failure::Anonymous)
     }
 
     /// What to make of a `required` key that has no value. `None` leaves its limit out.
@@ -150,6 +170,8 @@ pub enum Notice<'n, 'r> {
     Failed(Option<&'r Zone>, Failure<'r>),
     FailedInDryRun(&'r Zone, Failure<'r>),
     StoreDown(&'r Zone),
+    /// An error page has led a refused request to further limits.
+    AskedAfresh,
     /// A request that may cost money which the zone cannot see.
     UnmeteredCall {
         zone: &'r Zone,

@@ -55,7 +55,7 @@ impl Plain {
 pub(super) fn try_pass<'r>(driver: impl Driver<'r>, block: &'r Block) -> Option<()> {
     match &*block.plain {
         [] => None,
-        _ if driver.is_error_page() => None,
+        _ if driver.is_error_page_or_options() => None,
         [limit] => pass(driver, block, [limit], [find(driver, limit)?]),
         _ => pass_several(driver, block),
     }

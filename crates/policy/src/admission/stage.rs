@@ -22,6 +22,8 @@ pub struct Watch {
     pub headers: bool,
     /// For [`on_status`](super::Admission::on_status).
     pub status: bool,
+    /// For [`on_empty_success`](super::Admission::on_empty_success).
+    pub emptiness: bool,
     /// For [`on_usage`](super::Admission::on_usage).
     pub usage: bool,
     /// For [`on_client_left`](super::Admission::on_client_left).
@@ -38,6 +40,7 @@ impl Stage {
             headers: block.settings.headers().on_pass,
             status: any(Limit::needs_status),
             usage: any(Limit::is_metered),
+            emptiness: false,
             leaving: false,
             end: any(Limit::acts_at_end),
         };

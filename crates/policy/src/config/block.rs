@@ -118,8 +118,13 @@ impl Block {
     /// `return` meets only its location's own lines, so that a health check is free of the
     /// server's. `count=` leaves that free by itself, and must see a `return 404`.
     pub fn applies_to_return(&self, limit: &Limit) -> bool {
-        let is_own = self.own.contains(&limit.position) || limit.count.is_given();
-        is_own && self.is_location && !self.settings.has_stock_rules()
+        let is_met = self.is_own(limit) || limit.count.is_given() && self.is_location;
+        is_met && !self.settings.has_stock_rules()
+    }
+
+    /// Whether this is a location, and the limit's line is written in it.
+    pub fn is_own(&self, limit: &Limit) -> bool {
+        self.is_location && self.own.contains(&limit.position)
     }
 
     /// Whether the `earlier` claims of a request excuse it from one of this block's limits.

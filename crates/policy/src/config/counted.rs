@@ -31,6 +31,10 @@ pub enum UsualSource {
 
 impl ZoneKey {
     pub(super) fn usual_source(&self, host: &impl Host, keys: &Keys) -> UsualSource {
+        let reads_tokens = || {
+            host.used_variable(|it| it.starts_with("limit_id_jwt_"))
+                .is_some()
+        };
         match self {
             Self::Constant(id) => UsualSource::Constant(*id),
             Self::Key(key) => match key.sources.first() {
@@ -49,9 +53,10 @@ impl ZoneKey {
                 }
                 _ => UsualSource::Other,
             },
-            // A `map` may be made of a key that has several values.
+            // A `map` may be made of a key that has several values, or of a token that waits for
+            // its key.
             &Self::Text(Template::Single(variable), _)
-                if keys.iter().count() == 0 || !host.is_derived(variable) =>
+                if keys.iter().count() == 0 && !reads_tokens() || !host.is_derived(variable) =>
             {
                 UsualSource::Variable(Class::Text, variable)
             }

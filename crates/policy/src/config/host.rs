@@ -11,6 +11,11 @@ pub trait Host {
     /// Whether a directive such as `map` defines the variable, so that it may read others. Once all
     /// lines are read.
     fn is_derived(&self, variable: Variable) -> bool;
+    /// One of the variables that the lines so far have named. A host that reads no bodies and no
+    /// tokens need not tell.
+    fn used_variable(&self, _is_wanted: impl Fn(&str) -> bool) -> Option<Variable> {
+        None
+    }
     /// Compiles text with variables in it into a [`Template::Script`].
     fn script(&self, text: &str) -> Result<Template, Error>;
     /// Resolves a file that the operator provides, such as a key, beside nginx.conf.

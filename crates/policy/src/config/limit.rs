@@ -8,6 +8,7 @@ use super::{
     Zone, ZoneKey,
 };
 use crate::answer::Scope;
+use crate::identify::MODEL_VARIABLE;
 use limit_id_limiter::rule::{
     Bucket, Kind, Malformed, Rate, Rule, Unit, parse_at_once, parse_cost,
 };
@@ -35,7 +36,7 @@ pub struct Limit {
     pub dry_run: bool,
     pub condition: Option<Condition>,
     pub queue: Option<Queueing>,
-    /// Those of its other variables that are, or may read, a `limit_id_field`.
+    /// Those of its other variables that are, or may read, a value from the body.
     pub body_variables: Vec<Variable>,
     /// Whether it belongs to the stage after the access checks.
     pub is_late: bool,
@@ -199,18 +200,21 @@ impl LimitDirective {
         }
 
         let body_keys = || keys.iter().filter(|key| key.sent.body.is_some());
+        let cost = cost
+            .map(|cost| cost.value(host, |text| zone.unit().read(text, parse_cost)))
+            .transpose()?;
+        // A call's model is a field that needs no directive.
+        let model = host.used_variable(|name| name == MODEL_VARIABLE);
+        let is_field = |variable| keys.is_field(variable) || model == Some(variable);
+        let has_fields = !keys.fields.is_empty() || model.is_some();
         let is_from_body =
-            |variable| keys.is_field(variable) || body_keys().any(|key| key.variable == variable);
-        let may_read_field =
-            |&it: &Variable| keys.is_field(it) || !keys.fields.is_empty() && host.is_derived(it);
+            |variable| is_field(variable) || body_keys().any(|key| key.variable == variable);
+        let may_read_field = |&it: &Variable| is_field(it) || has_fields && host.is_derived(it);
         let may_need_body = |it| {
             may_read_field(&it)
                 || is_from_body(it)
                 || body_keys().count() > 0 && host.is_derived(it)
         };
-        let cost = cost
-            .map(|cost| cost.value(host, |text| zone.unit().read(text, parse_cost)))
-            .transpose()?;
         let mut limit = Limit {
             zone: Rc::clone(zone),
             rule: plan.fixed_rule()?,
@@ -230,15 +234,17 @@ impl LimitDirective {
             reservations: None,
             position,
         };
+        // A KEY finds out by itself that it has read a key from the body.
+        let counted = zone.counted.variables();
         limit.body_variables = limit
             .variables()
             .into_iter()
-            .filter(may_read_field)
+            .filter(|it| may_read_field(it) || !counted.contains(it) && may_need_body(*it))
             .collect();
         limit.is_late |= limit
             .body_variables
             .iter()
-            .any(|&variable| keys.is_field(variable));
+            .any(|&variable| is_field(variable));
         limit.condition = condition.map(|variable| Condition {
             variable,
             may_need_body: may_need_body(variable),

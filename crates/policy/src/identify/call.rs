@@ -11,6 +11,9 @@ use limit_id_llm::{Ask, Format, Price, Route, Usage};
 /// Adds reservations up, and refuses none.
 const NO_LIMIT: Rule<'static> = Rule::Concurrency(MAX_COUNT);
 
+/// Without the `$`.
+pub const MODEL_VARIABLE: &str = "limit_id_llm_model";
+
 #[derive(Clone, Copy)]
 pub struct ModelCall<'r> {
     /// With the path's model, if that names one.
@@ -121,18 +124,7 @@ pub(super) fn read<'r>(
         Route::Free => return Ok(None),
         Route::Other => return Err(Failure::Unmetered),
     };
-    let known = &request.notes_or_new()?.ask;
-    let ask = match known.get() {
-        Some(&Known(its_format, ask)) if its_format == format => ask,
-        _ => match read_ask(request, format, settings.max_body()) {
-            unread @ Err(Failure::NeedsBody(_)) => unread,
-            ask => request
-                .put(Known(format, ask))
-                .map(|it| known.set(Some(it)))
-                .map_err(Failure::from)
-                .and(ask),
-        },
-    }?;
+    let ask = remembered_ask(request, format, settings)?;
     if ask.is_background {
         return Err(Failure::Unmetered);
     }
@@ -148,6 +140,53 @@ pub(super) fn read<'r>(
     }))
 }
 
+/// The model that the request names, or `None` if it is no call. It parses the body only if
+/// `may_parse`, or a limit asks.
+pub fn model_name<'r>(
+    request: impl View<'r>,
+    settings: &Llm,
+    may_parse: bool,
+) -> Result<Option<&'r str>, Failure<'r>> {
+    let notes = request.notes_or_new()?;
+    if let Some(call) = notes.call() {
+        return Ok(Some(call.ask.model));
+    }
+    match Route::of(request.method(), request.path(), request.headers()) {
+        Route::Metered(_, Some(model)) => Ok(Some(model)),
+        Route::Metered(format, None) if may_parse || notes.is_probing.get() => {
+            Ok(Some(remembered_ask(request, format, settings)?.model))
+        }
+        _ => Ok(notes.ask.get().and_then(|it| Some(it.1.ok()?.model))),
+    }
+}
+
+/// Whether a zone with `unit=` would charge or refuse the request.
+pub fn is_call<'r>(request: impl View<'r>, settings: &Llm) -> bool {
+    match Route::of(request.method(), request.path(), request.headers()) {
+        Route::Metered(..) => true,
+        Route::Other => settings.refuses_other(),
+        Route::Free => false,
+    }
+}
+
+fn remembered_ask<'r>(
+    request: impl View<'r>,
+    format: Format,
+    settings: &Llm,
+) -> Result<Ask<'r>, Failure<'r>> {
+    let known = &request.notes_or_new()?.ask;
+    if let Some(&Known(its_format, ask)) = known.get()
+        && its_format == format
+    {
+        return ask;
+    }
+    let ask = read_ask(request, format, settings.max_body());
+    if !matches!(ask, Err(Failure::NeedsBody(_))) {
+        known.set(Some(request.put(Known(format, ask))?));
+    }
+    ask
+}
+
 fn read_ask<'r>(
     request: impl View<'r>,
     format: Format,
@@ -161,7 +200,7 @@ fn read_ask<'r>(
     with_body(
         request,
         BodyReader {
-            name: "limit_id_llm_model",
+            name: MODEL_VARIABLE,
             max_body,
         },
         |body| Ask::read(format, body, keep),

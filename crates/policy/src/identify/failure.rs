@@ -14,6 +14,10 @@ pub enum Failure<'r> {
     Missing(&'r Key),
     /// Only because the keys that would verify its token have not come yet.
     NoKeys,
+    /// Or because its token did not verify.
+    InvalidToken,
+    /// A call to a model that no zone would count, since each KEY is empty.
+    Anonymous,
     Unreadable(Unreadable),
     /// It may cost money that a zone with `unit=` cannot see.
     Unmetered,
@@ -49,6 +53,11 @@ impl<'r> Failure<'r> {
             Self::NoKeys => (
                 503,
                 "Tokens cannot be verified yet. Try again in 1 second.".into(),
+            ),
+            Self::InvalidToken => (401, "The token is not valid.".into()),
+            Self::Anonymous => (
+                401,
+                "A call to a model needs a credential that says whose budget pays for it.".into(),
             ),
             Self::Blocked { .. } => (403, "The key is blocked.".into()),
             Self::Unmetered => (400, UNMETERED.into()),

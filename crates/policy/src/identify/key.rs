@@ -92,8 +92,8 @@ fn ids_by<'r, V: View<'r>>(
 
 /// A browser's CORS preflight can carry no credential and no body. Refusing it would refuse the
 /// request that has them.
-#[cold]
-fn is_preflight<'r>(request: impl View<'r>) -> bool {
+#[inline]
+pub fn is_preflight<'r>(request: impl View<'r>) -> bool {
     request.method() == b"OPTIONS"
         && !request.has_body()
         && request

@@ -72,7 +72,7 @@ fn new_lookup<'r>(
         return Ok(None);
     }
     for &variable in &limit.body_variables {
-        probe(request, variable)?;
+        probe(request, limit, variable)?;
     }
     let zone = &*limit.zone;
     let hasher = &zone.hasher;

@@ -48,6 +48,21 @@ pub fn rule_for<'r>(
     Ok(Some((rule, Some(steered))))
 }
 
+/// Whether a variable of the plan says `off`. The others need not be well formed.
+pub fn is_off<'r>(request: impl View<'r>, limit: &Limit) -> bool {
+    fn says_off<'r, T>(request: impl View<'r>, value: &Value<T>) -> bool {
+        matches!(value, Value::Variable(it, _) if matches!(request.evaluate(it), Ok(b"off")))
+    }
+    let plan = &limit.plan;
+    let mut counts = plan.burst.iter().chain(&plan.delay);
+    counts.any(|it| says_off(request, it))
+        || match &plan.allowance {
+            Allowance::Rate(rate) => says_off(request, rate),
+            Allowance::Quota(quota, _) => says_off(request, quota),
+            Allowance::Concurrency(at_once) => says_off(request, at_once),
+        }
+}
+
 /// `None` without `cost=`.
 #[inline]
 pub fn cost<'r>(request: impl View<'r>, limit: &Limit) -> Result<Option<u64>, Failure<'r>> {

@@ -91,8 +91,9 @@ fn ids_by_notes<'r>(
         notes.ambiguous.get(),
     );
     let fresh = notes.failure.get();
-    notes.failure.set(fresh.or(earlier));
-    // `set` and `map` keep what they read, so the text may come of an earlier failure.
+    let lasting = fresh.filter(|it| !matches!(it, Failure::NeedsBody(_)));
+    notes.failure.set(lasting.or(earlier));
+    // `set` keeps what it has read, so the text may come of an earlier failure.
     match (fresh, earlier) {
         (Some(Failure::NeedsBody(reader)), _) => {
             log_early_read(request, reader.name, zone);
@@ -104,10 +105,9 @@ fn ids_by_notes<'r>(
         {
             Err(failure)
         }
-        // Or it is empty for a reason of its own, so this is no ground to refuse.
         (_, Some(Failure::NeedsBody(reader))) if text.is_empty() => {
             log_early_read(request, reader.name, zone);
-            Ok(Ids::None)
+            Err(Failure::Misconfigured)
         }
         _ if text.is_empty() => Ok(Ids::None),
         _ if ambiguous.is_none() => Ok(Ids::One(caller.hasher.hash(Class::Text, text))),
@@ -116,7 +116,7 @@ fn ids_by_notes<'r>(
 }
 
 #[cold]
-fn log_early_read<'r>(request: impl View<'r>, name: &str, zone: &Zone) {
+pub(super) fn log_early_read<'r>(request: impl View<'r>, name: &str, zone: &Zone) {
     let advice =
         "a key that reads the body must stand in the zone's KEY itself, not in a map, set or if";
     request.fault(

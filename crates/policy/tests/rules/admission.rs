@@ -172,7 +172,7 @@ fn a_waiter_whose_client_leaves_pays_as_if_refused_and_loses_its_place() {
 fn a_post_action_ends_the_wait_of_a_request_that_has_lost_its_client() {
     let (node, _, waiting) = one_running_and_one_waiting();
     assert_eq!(
-        waiting.set("error_page", "").enter("/", Phase::Precontent),
+        waiting.set("post_action", "").enter("/", Phase::Precontent),
         "pass"
     );
     assert_eq!(node.spent(), "pace=2 budget=100 backend=1");
@@ -293,21 +293,22 @@ fn a_zone_charges_a_request_once_over_all_its_locations() {
 }
 
 #[test]
-fn a_later_refusal_leaves_only_rates_charged_and_ends_all_checks() {
+fn a_later_refusal_leaves_only_rates_charged_and_an_error_page_asks_the_rest_afresh() {
     let node = three_locations();
     let request = node.request(&[]);
     assert_eq!(
         [request.arrive(), request.enter("/tight", Phase::Preaccess)],
         ["pass", "429 by tight"]
     );
-    assert_eq!(request.arrive(), "pass");
     assert_eq!(node.spent(), "daily=0 pace=1 slots=0 tight=0");
+    assert_eq!(request.arrive(), "pass");
+    assert_eq!(node.spent(), "daily=1 pace=1 slots=1 tight=0");
 }
 
 #[test]
-fn an_error_page_meets_no_limits() {
+fn a_post_action_meets_no_limits() {
     let node = three_locations();
-    assert_eq!(node.request(&[("error_page", "")]).arrive(), "pass");
+    assert_eq!(node.request(&[("post_action", "")]).arrive(), "pass");
     assert_eq!(node.spent(), "daily=0 pace=0 slots=0 tight=0");
 }
 

@@ -7,7 +7,9 @@ use limit_id_limiter::decide::{amend, decide};
 use limit_id_limiter::lock::Process;
 use limit_id_limiter::queue::{Locked, Queue};
 use limit_id_limiter::table::Table;
-use limit_id_policy::admission::{Action, Admission, Driver, Event, Notice, OnError, Phase, Watch};
+use limit_id_policy::admission::{
+    Action, Admission, Arrival, Driver, Event, Notice, OnError, Phase, Watch,
+};
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{AbuseTable, QueueTerms, Zone, ZoneKey};
 use limit_id_policy::report::Spending;
@@ -74,8 +76,12 @@ impl Driver<'static> for &'static Request {
 
     fn notify(self, _: Notice<'_, 'static>) {}
 
-    fn is_error_page(self) -> bool {
-        self.part("error_page").is_some()
+    fn arrival(self) -> Arrival {
+        match (self.part("error_page"), self.part("post_action")) {
+            (_, Some(_)) => Arrival::AfterResponse,
+            (Some(_), _) => Arrival::ErrorPage,
+            _ => Arrival::Direct,
+        }
     }
 
     fn has_suspect_token(self) -> bool {
@@ -208,6 +214,7 @@ impl Request {
             Action::AskStore => "ask the store".to_owned(),
             Action::WaitForTurn(zone, _, time) => format!("wait {time} for {}", zone.name),
             Action::LookUpKeys(_) => "look up the keys".to_owned(),
+            Action::WaitForKeys => "wait for keys".to_owned(),
             Action::LookUpRecord => "look up the record".to_owned(),
         }
     }

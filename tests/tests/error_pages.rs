@@ -1,0 +1,147 @@
+//! The limits in the location of an error page.
+
+use limit_id_tests::{Nginx, Port, Reply, Request};
+
+/// The zones `front` and `back` allow one request an hour, and `wide` allows nine.
+fn site(server: &str) -> Nginx {
+    let nginx = Nginx::start(format!(
+        "limit_id_zone $remote_addr zone=front:64k quota=1/1h;
+         limit_id_zone $remote_addr zone=back:64k quota=1/1h;
+         limit_id_zone $remote_addr zone=wide:64k quota=9/1h;
+         limit_id_zone $remote_addr zone=pace:64k rate=1r/h;
+         limit_id_zone $remote_addr zone=slots:64k concurrent=1;
+         limit_id_headers always;
+         server {{ %listen%; {server} }}"
+    ));
+    nginx.upstream().reply_with(|request| {
+        let status = request.headers.get("Status");
+        Reply::status(status.map_or(200, |it| it.parse().unwrap()))
+    });
+    nginx
+}
+
+#[test]
+fn a_request_that_is_handed_on_meets_all_limits_of_its_location() {
+    let closed = Port::reserve();
+    let down = format!("proxy_pass http://{};", closed.address());
+    for lines in [
+        "error_page 418 = @app; return 418;",
+        "error_page 418 =200 /app; return 418;",
+        "error_page 418 = @app; recursive_error_pages on; return 418;",
+        "error_page 418 = @returns; return 418;",
+        &format!("error_page 502 = @app; {down}"),
+    ] {
+        let nginx = site(&format!(
+            "limit_id zone=back;
+             location / {{ limit_id off; {lines} }}
+             location /app {{ proxy_pass http://%upstream%; }}
+             location @app {{ proxy_pass http://%upstream%; }}
+             location @returns {{ limit_id zone=back; return 200 fine; }}"
+        ));
+        assert_eq!(nginx.status("/"), 200, "{lines}");
+        assert_eq!(nginx.send("/").refused_by(), Some("back"), "{lines}");
+    }
+}
+
+#[test]
+fn no_zone_charges_twice() {
+    let nginx = site(
+        "limit_id zone=wide;
+         location / { error_page 403 = @app; deny all; }
+         location @app { empty_gif; }",
+    );
+    assert_eq!([0; 2].map(|_| nginx.send("/").remaining("wide")), [8, 7]);
+}
+
+#[test]
+fn after_a_refusal_the_limits_are_asked_afresh() {
+    for recursion in ["off", "on"] {
+        let nginx = site(&format!(
+            "recursive_error_pages {recursion};
+             error_page 429 = @cheaper;
+             limit_id zone=slots;
+             location / {{ limit_id zone=front; empty_gif; }}
+             location @cheaper {{ limit_id zone=back; empty_gif; }}"
+        ));
+        let [first, second, third] = [0; 3].map(|_| nginx.send("/"));
+        assert_eq!([first.status, second.status], [200, 200]);
+        assert_eq!(second.header("Retry-After"), None);
+        assert_eq!(third.refused_by(), Some("back"));
+    }
+}
+
+#[test]
+fn a_fallback_is_no_way_round_a_limit_that_applies_there_too() {
+    let nginx = site(
+        "limit_id zone=front;
+         error_page 429 = @cheaper;
+         location / { proxy_pass http://%upstream%; }
+         location @cheaper { proxy_pass http://%upstream%; }",
+    );
+    assert_eq!(nginx.statuses("/", 3), [200, 429, 429]);
+    assert_eq!(nginx.upstream().count(), 1);
+}
+
+#[test]
+fn a_rate_that_a_later_refusal_left_charged_is_not_charged_again() {
+    let nginx = site(
+        "limit_id zone=pace burst=9 nodelay;
+         error_page 429 = @cheaper;
+         location / { try_files /none @dear; }
+         location @dear { limit_id zone=front; empty_gif; }
+         location @cheaper { limit_id zone=wide; empty_gif; }",
+    );
+    assert_eq!([0; 3].map(|_| nginx.send("/").remaining("pace")), [9, 8, 7]);
+}
+
+#[test]
+fn any_other_error_page_meets_only_its_own_lines() {
+    let nginx = site(
+        "limit_id zone=front;
+         location /bare { limit_id off; error_page 403 /inherits; deny all; }
+         location /own { limit_id off; error_page 403 @page; deny all; }
+         location /inherits { empty_gif; }
+         location @page { limit_id zone=back; empty_gif; }",
+    );
+    assert_eq!(nginx.statuses("/bare", 3), [403; 3]);
+    assert_eq!(nginx.statuses("/own", 2), [403, 429]);
+    assert_eq!(nginx.statuses("/inherits", 2), [200, 429]);
+}
+
+#[test]
+fn a_refusal_keeps_its_page_and_its_headers_under_the_limits_of_that_page() {
+    let nginx = site(
+        "location / { limit_id zone=front; error_page 429 /page; empty_gif; }
+         location /page { limit_id zone=front; limit_id zone=wide; return 200 $limit_id_type; }",
+    );
+    assert_eq!(nginx.status("/"), 200);
+    let refused = nginx.send("/");
+    assert_eq!(
+        (refused.refused_by(), refused.text()),
+        (Some("front"), "quota")
+    );
+    assert!(refused.number("Retry-After") > 0);
+}
+
+#[test]
+fn each_limit_follows_the_status_of_its_own_location() {
+    let nginx = site(
+        "proxy_intercept_errors on;
+         location / { limit_id zone=wide refund=5xx; error_page 503 = @paid; proxy_pass http://%upstream%; }
+         location @paid { limit_id zone=back refund=5xx; proxy_set_header Status 200; proxy_pass http://%upstream%; }",
+    );
+    let failing = Request::get("/").header("Status", "503");
+    assert_eq!(nginx.statuses(failing, 2), [200, 429]);
+    assert_eq!(nginx.send("/").remaining("wide"), 8);
+}
+
+#[test]
+fn a_failure_counts_though_its_error_page_is_refused() {
+    let nginx = site(
+        "proxy_intercept_errors on;
+         location / { limit_id zone=wide count=401; error_page 401 = @form; proxy_pass http://%upstream%; }
+         location @form { limit_id zone=back; empty_gif; }",
+    );
+    nginx.statuses(Request::get("/").header("Status", "401"), 20);
+    assert_eq!(nginx.upstream().count(), 9);
+}
