@@ -92,26 +92,6 @@ pub fn share(
     name: &str,
     spec: &TableSpec,
 ) -> Result<SharedTable, Error> {
-    share_with(conf, keying, name, spec, true)
-}
-
-/// For a table that only follows a store. What draining workers put into it is not passed on.
-pub fn share_copy(
-    conf: &mut Conf<'_>,
-    keying: &Keying,
-    name: &str,
-    spec: &TableSpec,
-) -> Result<SharedTable, Error> {
-    share_with(conf, keying, name, spec, false)
-}
-
-fn share_with(
-    conf: &mut Conf<'_>,
-    keying: &Keying,
-    name: &str,
-    spec: &TableSpec,
-    passes_on: bool,
-) -> Result<SharedTable, Error> {
     if spec.kind != Kind::Rate {
         conf.need_tick();
     }
@@ -123,7 +103,7 @@ fn share_with(
     };
     let memory_name = table_name(name, spec, keying);
     let own = share(&memory_name)?;
-    let has_given = passes_on && state::file_of(conf, &spec.state, name).is_some();
+    let has_given = state::file_of(conf, &spec.state, name).is_some();
     let kept = KeptTable {
         own: own.clone(),
         given: has_given

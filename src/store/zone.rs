@@ -60,7 +60,7 @@ pub fn add_zone(
     let mut seen = None;
     if has_seen {
         state::declare(conf, &wanted.state)?;
-        let table = memory::share_copy(conf, keying, &name, &wanted)?;
+        let table = memory::share(conf, keying, &name, &wanted)?;
         seen = Some(table.clone());
         conf.main_conf_mut::<Stores>().moves.push(Move {
             own: own.clone(),

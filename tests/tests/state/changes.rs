@@ -134,3 +134,21 @@ fn a_store_can_go_and_come_back_over_restarts() {
         }
     }
 }
+
+#[test]
+fn a_refund_during_an_outage_and_a_resize_lands_though_its_charge_has_moved() {
+    let mut redis = Redis::start();
+    let store = redis.url();
+    let site = |size: &str| node(&store, &http(&format!("{size} quota=100/1h store=fleet")));
+    redis.kill();
+    let mut nginx = site("64k").start();
+    let mut held = nginx.begin_held("/hold?k=a&cost=3");
+    nginx.reload_with(site("128k"));
+    nginx.upstream().release();
+    assert_eq!(held.response().status, 200);
+    drop(held);
+    wait_until("the old worker to exit", || nginx.child_pids().len() == 2);
+    redis.restart();
+    nginx.wait_for_status("/limits/zones/z/keys/user:a", 200);
+    wait_until("the count", || spent(&nginx, "a") == 3);
+}

@@ -183,17 +183,7 @@ impl Request {
             claim.table = self.node.counts(&claim.tag.limit.zone);
         }
         decide(&mut claims, self.clock(), self.process());
-        let answer = |claim: &Claim<'_>| {
-            Some(StoreAnswer {
-                reading: claim.reading,
-                outcome: claim.outcome,
-                receipt: 0,
-                banned_until: 0,
-                new_ban: 0,
-                new_values: Vec::new(),
-            })
-        };
-        let answers: Vec<_> = claims.iter().map(answer).collect();
+        let answers: Vec<_> = claims.iter().map(answer_to).map(Some).collect();
         self.describe(self.admitted().resume(self, Event::StoreAnswered(&answers)))
     }
 
@@ -217,5 +207,17 @@ impl Request {
             Action::WaitForKeys => "wait for keys".to_owned(),
             Action::LookUpRecord => "look up the record".to_owned(),
         }
+    }
+}
+
+/// A store's, for a claim that was decided in its table.
+pub fn answer_to(claim: &Claim<'_>) -> StoreAnswer {
+    StoreAnswer {
+        reading: claim.reading,
+        outcome: claim.outcome,
+        receipt: 0,
+        banned_until: 0,
+        new_ban: 0,
+        new_values: Vec::new(),
     }
 }

@@ -9,3 +9,4 @@ mod errors;
 mod inheritance;
 mod request;
 mod settlement;
+mod simulation;

@@ -194,6 +194,20 @@ elseif operation == 'add' or operation == 'subtract' then
     if taken(counter) == 0 then
       counter.ends, counter.drain, counter.unit, counter.period = ends, drain, unit, period > 0 and period or nil
     end
+    -- A draining worker's refund can overtake its charge, which has moved to the new workers' table.
+    local early, field = KEYS[1] .. ':early', format('%d %d', period, unit)
+    local refunded = tonumber(redis.call('HGET', early, field) or 0)
+    if operation == 'subtract' then
+      refunded = refunded + max(0, spent - floor(counter.spent * (unit / counter.unit)))
+    else
+      spent, refunded = max(0, spent - refunded), max(0, refunded - spent)
+    end
+    if refunded > 0 then
+      redis.call('HSET', early, field, format('%d', refunded))
+      redis.call('PEXPIRE', early, format('%d', drain > 0 and ceil(refunded / drain) or ends - now))
+    else
+      redis.call('HDEL', early, field)
+    end
     local units = ceil(spent * (counter.unit / unit))
     counter.spent = max(0, counter.spent + (operation == 'add' and units or -units))
     save(counter)
@@ -237,7 +251,7 @@ elseif operation == 'look_up' then
 
 elseif operation == 'forgive' then
   if now <= tonumber(ARGV[2]) then
-    redis.call('DEL', KEYS[1], KEYS[2], KEYS[3])
+    redis.call('DEL', KEYS[1], KEYS[2], KEYS[3], KEYS[1] .. ':early')
   end
   return now
 end

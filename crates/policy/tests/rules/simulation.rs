@@ -1,0 +1,350 @@
+//! Seeded traffic through several nodes and workers, among reloads, resizes, upgrades, restarts,
+//! outages, kills, pardons and overrides. Once all is quiet, every count must equal a ledger that
+//! knows only what each request was told and what it cost.
+//!
+//! `SEED=7 cargo test -p limit-id-policy --test rules simulation -- --nocapture` replays one run.
+
+mod call;
+mod node;
+mod store;
+
+use call::Call;
+use fastrand::Rng;
+use limit_id_limiter::clock::Clock;
+use limit_id_limiter::keyval::{Keyval, KeyvalEntry, NEVER, Override, Replacement};
+use limit_id_limiter::lock::{Process, Word};
+use limit_id_limiter::table::{Entry, Table};
+use limit_id_policy::admission::{Action, Event};
+use limit_id_policy::claim::ChargedTo;
+use node::Node;
+use std::cell::Cell;
+use store::Store;
+
+const SEEDS: u64 = 200;
+const STEPS: usize = 300;
+const USERS: [&str; 4] = ["ann", "bo", "cy", "di"];
+const COSTS: [&str; 5] = ["0", "1", "2", "5", "9"];
+const MASTER: Process = Process::among_the_living(1);
+
+fn words(count: usize) -> &'static [Word] {
+    Vec::from_iter(std::iter::repeat_with(Word::default).take(count)).leak()
+}
+
+fn count_in(table: &Table<'_>, id: u64, clock: Clock) -> u64 {
+    match table.get(id, clock) {
+        Some(Entry::Quota { count, .. } | Entry::InFlight(count)) => count,
+        _ => 0,
+    }
+}
+
+/// What all nodes share.
+pub struct World {
+    clock: Cell<Clock>,
+    store: Store,
+    overrides: Keyval<'static>,
+}
+
+struct Running {
+    call: Call,
+    node: usize,
+    user: usize,
+    cost: u64,
+}
+
+struct Run {
+    random: Rng,
+    world: &'static World,
+    nodes: Vec<Node>,
+    running: Vec<Running>,
+    ids: [u64; USERS.len()],
+    ledger: [u64; USERS.len()],
+    is_blocked: [bool; USERS.len()],
+    /// A node's copy of a stored count is only what it saw last. That can be off until the store's next
+    /// answer, once the key has been both in an old table and in the store or its outbox.
+    is_copy_exact: [bool; USERS.len()],
+    is_verbose: bool,
+    passed: usize,
+    refused: usize,
+}
+
+impl Run {
+    /// Every third has one node that starts without a store.
+    fn new(seed: u64, is_verbose: bool) -> Self {
+        let world = Box::leak(Box::new(World {
+            clock: Cell::new(Clock {
+                steady: 86_400_000,
+                wall: 1_798_761_600_000,
+            }),
+            store: Store::new(),
+            overrides: Keyval::new(words(4096), 0).unwrap(),
+        }));
+        let count = seed % 3 + 1;
+        Self {
+            random: Rng::with_seed(seed),
+            world,
+            nodes: Vec::from_iter((0..count).map(|_| Node::start(world, count > 1))),
+            running: Vec::new(),
+            ids: USERS.map(call::id_of),
+            ledger: Default::default(),
+            is_blocked: Default::default(),
+            is_copy_exact: [true; USERS.len()],
+            is_verbose,
+            passed: 0,
+            refused: 0,
+        }
+    }
+
+    fn say(&self, text: std::fmt::Arguments<'_>) {
+        if self.is_verbose {
+            println!("{text}");
+        }
+    }
+
+    fn step(&mut self) {
+        let (node, user) = (
+            self.random.usize(..self.nodes.len()),
+            self.random.usize(..USERS.len()),
+        );
+        self.world
+            .clock
+            .update(|clock| clock.after(self.random.u64(..500)));
+        let what = match self.random.usize(..100) {
+            0..38 => return self.arrive(node, user),
+            38..68 => return self.finish_one(),
+            68..71 => {
+                self.nodes[node].reload();
+                "reload"
+            }
+            71..75 => {
+                self.nodes[node].resize(self.random.usize(2000..4000));
+                "resize"
+            }
+            75..78 => {
+                self.nodes[node].upgrade();
+                "upgrade"
+            }
+            78..80 => {
+                // The new master exits first.
+                let newest = self.nodes[node].newest_generation();
+                self.finish_where(|it| it.node == node && it.call.worker.is_of(newest));
+                self.nodes[node].roll_back();
+                "rollback"
+            }
+            80..83 => {
+                self.finish_where(|it| it.node == node);
+                let has_store = self.random.usize(..3) > 0;
+                self.nodes[node].restart(has_store);
+                if has_store {
+                    "restart with store"
+                } else {
+                    "restart without store"
+                }
+            }
+            83..85 => {
+                // Its requests keep what they were charged.
+                let worker = self.nodes[node].kill_worker(self.random.usize(..));
+                self.running
+                    .retain(|it| !std::ptr::eq(it.call.worker, worker));
+                "kill"
+            }
+            85..89 => {
+                self.world.store.toggle(self.world.clock.get());
+                "outage begins or ends"
+            }
+            89..91 => return self.set_override(user),
+            91 => {
+                self.check();
+                self.world.store.forgive(self.ids[user]);
+                self.nodes
+                    .iter()
+                    .for_each(|node| node.forgive(self.ids[user]));
+                self.ledger[user] = 0;
+                "pardon"
+            }
+            _ => {
+                self.tend(node);
+                "upkeep"
+            }
+        };
+        self.say(format_args!("node {node}: {what}"));
+    }
+
+    fn arrive(&mut self, node: usize, user: usize) {
+        let cost = self.random.usize(1..COSTS.len());
+        let worker = self.nodes[node].accepting_worker(self.random.usize(..));
+        let call = Call::new(worker, &[("$user", USERS[user]), ("$cost", COSTS[cost])]);
+        let mut action = call.enter();
+        if let Action::AskStore = action {
+            worker.carry();
+            let answers = self.world.store.decide(call);
+            if !answers.is_empty() {
+                self.is_copy_exact[user] = !self.nodes[node].has_old_tables();
+            }
+            action = call.admitted().resume(call, Event::StoreAnswered(&answers));
+        }
+        let has_passed = matches!(action, Action::Pass);
+        self.say(format_args!(
+            "node {node}: {} asks for {}: {has_passed}",
+            USERS[user], COSTS[cost]
+        ));
+        if !has_passed {
+            self.refused += 1;
+            return call.admitted().on_end(call);
+        }
+        assert!(!self.is_blocked[user], "a blocked key has passed");
+        let cost = COSTS[cost].parse().unwrap();
+        self.passed += 1;
+        self.ledger[user] += cost;
+        self.running.push(Running {
+            call,
+            node,
+            user,
+            cost,
+        });
+    }
+
+    fn finish_one(&mut self) {
+        if !self.running.is_empty() {
+            let running = self
+                .running
+                .swap_remove(self.random.usize(..self.running.len()));
+            self.finish(running);
+        }
+    }
+
+    fn finish_where(&mut self, is_chosen: impl Fn(&Running) -> bool) {
+        for running in Vec::from_iter(self.running.extract_if(.., |it| is_chosen(it))) {
+            self.finish(running);
+        }
+    }
+
+    fn finish(
+        &mut self,
+        Running {
+            call,
+            node,
+            user,
+            cost,
+        }: Running,
+    ) {
+        let admission = call.admitted();
+        let is_old = !call.worker.is_of(self.nodes[node].newest_generation());
+        if is_old
+            && call.worker.has_store
+            && admission
+                .claims()
+                .unwrap()
+                .iter()
+                .any(|it| it.tag.charged_to == ChargedTo::Fallback)
+        {
+            self.is_copy_exact[user] = false;
+        }
+        let due = match self.random.usize(..5) {
+            0 => {
+                admission.on_client_left(call);
+                cost
+            }
+            1 => {
+                admission.on_status(call, 502, true);
+                0
+            }
+            _ => {
+                let used = COSTS[self.random.usize(..COSTS.len())];
+                call.request.set("$used", used);
+                admission.on_status(call, 200, true);
+                used.parse().unwrap()
+            }
+        };
+        admission.on_end(call);
+        self.say(format_args!("{} pays {due} for {cost}", USERS[user]));
+        self.ledger[user] = self.ledger[user] + due - cost;
+    }
+
+    fn set_override(&mut self, user: usize) {
+        let limit = ["blocked", "30/month", "900/month", "900/month"][self.random.usize(..4)];
+        let terms = Replacement { limit, burst: None };
+        let entry = Override {
+            terms,
+            set_at: 0,
+            label: "",
+            note: "",
+        };
+        let entry = KeyvalEntry::new(self.ids[user], NEVER, &entry);
+        assert!(
+            self.world
+                .overrides
+                .open(MASTER)
+                .put(&entry, self.world.clock.get().wall)
+        );
+        self.is_blocked[user] = limit == "blocked";
+        self.say(format_args!("{} gets {limit}", USERS[user]));
+    }
+
+    fn tend(&mut self, node: usize) {
+        let is_busy = |worker| {
+            self.running
+                .iter()
+                .any(|it| std::ptr::eq(it.call.worker, worker))
+        };
+        self.nodes[node].tend(is_busy);
+    }
+
+    /// Lets all go quiet.
+    fn check(&mut self) {
+        self.finish_where(|_| true);
+        self.world.store.recover(self.world.clock.get());
+        (0..self.nodes.len()).for_each(|node| self.tend(node));
+        let clock = self.world.clock.get();
+        let counts = self.ids.map(|id| {
+            let on_nodes = self.nodes.iter().map(|node| node.unsent(id));
+            self.world.store.count(id, clock) + on_nodes.sum::<u64>()
+                - self.world.store.refunded_early(id)
+        });
+        assert_eq!(counts, self.ledger, "the counts differ from the ledger");
+        for node in &self.nodes {
+            assert_eq!(self.ids.map(|id| node.in_flight(id)), [0; USERS.len()]);
+        }
+        // A node that is alone must also decide by the whole count.
+        if let [node] = &self.nodes[..]
+            && !node.has_store()
+        {
+            for user in (0..USERS.len()).filter(|&user| self.is_copy_exact[user]) {
+                assert_eq!(
+                    node.own_count(self.ids[user]),
+                    self.ledger[user],
+                    "{}",
+                    USERS[user]
+                );
+            }
+        }
+    }
+
+    fn to_the_end(&mut self) {
+        (0..STEPS).for_each(|_| self.step());
+        self.check();
+        self.nodes.iter_mut().for_each(|node| node.restart(true));
+        self.check();
+        let clock = self.world.clock.get();
+        assert_eq!(
+            self.ids.map(|id| self.world.store.count(id, clock)),
+            self.ledger
+        );
+    }
+}
+
+#[test]
+fn every_count_equals_the_ledger() {
+    let chosen = std::env::var("SEED").ok().map(|seed| seed.parse().unwrap());
+    let (mut passed, mut refused) = (0, 0);
+    for seed in chosen.map_or(0..=SEEDS, |seed| seed..=seed) {
+        let mut run = Run::new(seed, chosen.is_some());
+        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run.to_the_end()));
+        assert!(result.is_ok(), "SEED={seed} replays this");
+        passed += run.passed;
+        refused += run.refused;
+    }
+    assert!(
+        chosen.is_some() || passed > refused && refused > passed / 10,
+        "{passed} passed, {refused} did not"
+    );
+}

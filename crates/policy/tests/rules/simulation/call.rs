@@ -1,0 +1,240 @@
+//! A request in one of the simulation's workers.
+
+use super::node::Worker;
+use crate::request::{Node, Request};
+use limit_id_limiter::clock::Clock;
+use limit_id_limiter::lock::Process;
+use limit_id_limiter::queue::{Locked, Queue};
+use limit_id_limiter::state::Change;
+use limit_id_limiter::table::{Entry, Table, Taken};
+use limit_id_policy::admission::{Action, Admission, Driver, Notice, Phase, Watch};
+use limit_id_policy::claim::Claim;
+use limit_id_policy::config::{AbuseTable, Key, QueueTerms, Template, Variable, Zone};
+use limit_id_policy::identify::Notes;
+use limit_id_policy::steer::Overrides;
+use limit_id_policy::{Body, OutOfMemory, View};
+use std::fmt::Arguments;
+use std::net::IpAddr;
+
+const BUDGET: usize = 0;
+
+thread_local! {
+    /// Without a store, and with one.
+    static CONFIGS: [&'static Node; 2] = ["", "store=fleet"].map(|store| Node::new(&format!(
+        "limit_id_zone $user zone=budget:1m quota=120/month {store};
+         limit_id_zone $user zone=slots:1m concurrent=3;
+         / {{
+             limit_id zone=budget cost=$cost settle=$used refund=5xx;
+             limit_id zone=slots;
+         }}"
+    )));
+}
+
+pub fn id_of(user: &'static str) -> u64 {
+    let request = CONFIGS.with(|it| it[0].request(&[("$user", user), ("$cost", "1")]));
+    request.claims().ok().unwrap()[0].id
+}
+
+#[derive(Clone, Copy)]
+pub struct Call {
+    pub request: &'static Request,
+    pub worker: &'static Worker,
+}
+
+impl Call {
+    pub fn new(worker: &'static Worker, parts: &[(&'static str, &'static str)]) -> Self {
+        let request = CONFIGS.with(|it| it[usize::from(worker.has_store)].request(parts));
+        Self { request, worker }
+    }
+
+    pub fn enter(self) -> Action<'static> {
+        Admission::enter(
+            self,
+            self.request.node.config.block("/"),
+            Phase::Preaccess,
+            false,
+        )
+    }
+
+    pub fn admitted(self) -> &'static Admission<'static> {
+        self.request.admitted()
+    }
+
+    fn send(self, change: Change) {
+        self.worker.world.store.send(change, self.clock());
+    }
+}
+
+impl Driver<'static> for Call {
+    fn admission(self) -> Option<&'static Admission<'static>> {
+        self.request.admission()
+    }
+
+    fn keep_admission(
+        self,
+        admission: Admission<'static>,
+    ) -> Result<&'static Admission<'static>, OutOfMemory> {
+        self.request.keep_admission(admission)
+    }
+
+    fn clock(self) -> Clock {
+        self.worker.world.clock.get()
+    }
+
+    fn process(self) -> Process {
+        self.worker.process
+    }
+
+    fn table(self, zone: &Zone) -> Option<&'static Table<'static>> {
+        let memory = self.worker.memory;
+        Some(if zone.index == BUDGET {
+            &memory.own.table
+        } else {
+            &memory.slots
+        })
+    }
+
+    fn abuse_table(self, _: &Zone, _: AbuseTable) -> Option<&'static Table<'static>> {
+        None
+    }
+
+    fn queue(self, _: &Zone) -> Option<(&'static Queue<'static>, QueueTerms)> {
+        None
+    }
+
+    fn with_queue<R>(
+        self,
+        _: &Zone,
+        _: Option<u64>,
+        _: impl FnOnce(&mut Locked<'_, '_>) -> R,
+    ) -> Option<R> {
+        None
+    }
+
+    fn forgive(self, _: &Zone, _: u64) {
+        unreachable!("no line has forgive=");
+    }
+
+    fn watch(self, _: Watch) -> Result<(), OutOfMemory> {
+        Ok(())
+    }
+
+    fn notify(self, _: Notice<'_, 'static>) {}
+
+    fn overrides(self, zone: &Zone) -> Option<Overrides<'static>> {
+        (zone.index == BUDGET).then(|| Overrides {
+            keyval: &self.worker.world.overrides,
+            now: self.clock().wall,
+            process: self.process(),
+        })
+    }
+
+    fn seen_and_unsent(
+        self,
+        zone: &Zone,
+    ) -> Option<(&'static Table<'static>, &'static Table<'static>)> {
+        let memory = self.worker.memory;
+        zone.store
+            .is_some()
+            .then_some((&memory.seen.table, &memory.own.table))
+    }
+
+    fn amend_in_store(self, claim: &Claim<'static>, cost: u64) {
+        let entry = Entry::Quota {
+            count: cost.abs_diff(claim.cost),
+            end: claim.reading.window_end,
+        };
+        let change = if cost > claim.cost {
+            Change::Charge
+        } else {
+            Change::Refund
+        };
+        self.send(change(claim.id, entry));
+    }
+
+    fn subtract_in_store(self, _: &Claim<'static>, taken: Taken) {
+        self.send(Change::Refund(taken.id, taken.entry));
+    }
+}
+
+impl View<'static> for Call {
+    fn headers(self) -> impl Iterator<Item = (&'static [u8], &'static [u8])> {
+        self.request.headers()
+    }
+
+    fn authorization(self) -> Option<&'static [u8]> {
+        self.request.authorization()
+    }
+
+    fn content_type(self) -> Option<&'static [u8]> {
+        self.request.content_type()
+    }
+
+    fn queries(self) -> impl Iterator<Item = &'static [u8]> {
+        self.request.queries()
+    }
+
+    fn client_address(self) -> Option<IpAddr> {
+        self.request.client_address()
+    }
+
+    fn method(self) -> &'static [u8] {
+        self.request.method()
+    }
+
+    fn path(self) -> &'static [u8] {
+        self.request.path()
+    }
+
+    fn has_body(self) -> bool {
+        self.request.has_body()
+    }
+
+    fn body(&self, max_length: usize) -> Body<'_> {
+        self.request.body(max_length)
+    }
+
+    fn variable(self, variable: Variable) -> &'static [u8] {
+        self.request.variable(variable)
+    }
+
+    fn peek(self, variable: Variable) -> &'static [u8] {
+        self.request.peek(variable)
+    }
+
+    fn evaluate(self, template: &Template) -> Result<&'static [u8], OutOfMemory> {
+        self.request.evaluate(template)
+    }
+
+    fn is_confirmed(self, key: &Key, id: u64) -> bool {
+        self.request.is_confirmed(key, id)
+    }
+
+    fn notes(self) -> Option<&'static Notes<'static>> {
+        self.request.notes()
+    }
+
+    fn notes_or_new(self) -> Result<&'static Notes<'static>, OutOfMemory> {
+        self.request.notes_or_new()
+    }
+
+    fn put<T>(self, value: T) -> Result<&'static mut T, OutOfMemory> {
+        self.request.put(value)
+    }
+
+    fn copy<T: Copy>(self, values: &[T]) -> Result<&'static mut [T], OutOfMemory> {
+        self.request.copy(values)
+    }
+
+    fn fill<T: Copy>(
+        self,
+        count: usize,
+        value: impl Fn(usize) -> T,
+    ) -> Result<&'static mut [T], OutOfMemory> {
+        self.request.fill(count, value)
+    }
+
+    fn fault(self, zone: Option<&Zone>, message: Arguments<'_>) {
+        self.request.fault(zone, message)
+    }
+}

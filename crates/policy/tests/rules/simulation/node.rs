@@ -1,0 +1,309 @@
+//! One nginx: its workers, its shared memory and its state files, which are real ones.
+
+use super::{MASTER, World, count_in, words};
+use limit_id_limiter::clock::Clock;
+use limit_id_limiter::lock::{Peers, Process, Word};
+use limit_id_limiter::rule::Kind;
+use limit_id_limiter::state::{Change, Counts, Persistent, SecretRecord, Standing, StateFile};
+use limit_id_limiter::table::{OnFull, Table};
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+use tempfile::TempDir;
+
+const SECRET: SecretRecord = SecretRecord {
+    fingerprint: 1,
+    random_secret: None,
+};
+
+thread_local! {
+    static LAST_WORKER: Cell<u32> = const { Cell::new(1) };
+    static KILLED: RefCell<HashSet<u32>> = RefCell::default();
+}
+
+/// A table that a file keeps.
+pub struct Kept {
+    pub table: Table<'static>,
+    given: Table<'static>,
+    standing: Word,
+    successor: Word,
+}
+
+impl Kept {
+    fn counts(&'static self) -> Counts<'static> {
+        let given = Some((&self.given, &self.successor));
+        Counts::of(&self.table)
+            .with_standing(&self.standing)
+            .with_given(given)
+    }
+}
+
+/// The shared memory that a reload keeps, and a resize or a new master replaces.
+pub struct Memory {
+    pub own: Kept,
+    pub seen: Kept,
+    pub slots: Table<'static>,
+}
+
+impl Memory {
+    fn new(size: usize) -> &'static Self {
+        let table = |kind| Table::new(words(size), kind, OnFull::Refuse).unwrap();
+        let [own, seen] = [(); 2].map(|()| Kept {
+            table: table(Kind::Quota),
+            given: table(Kind::Quota),
+            standing: Word::default(),
+            successor: Word::default(),
+        });
+        Box::leak(Box::new(Self {
+            own,
+            seen,
+            slots: table(Kind::Concurrency),
+        }))
+    }
+
+    pub fn standing(&self) -> Standing {
+        Standing::of(&self.own.standing)
+    }
+
+    fn counts(&'static self) -> [Counts<'static>; 2] {
+        [self.own.counts(), self.seen.counts()]
+    }
+}
+
+pub struct Worker {
+    pub world: &'static World,
+    pub memory: &'static Memory,
+    pub process: Process,
+    pub has_store: bool,
+}
+
+impl Worker {
+    pub fn is_of(&self, memory: &Memory) -> bool {
+        std::ptr::eq(self.memory, memory)
+    }
+
+    /// Sends the store what the node has counted alone.
+    pub fn carry(&self) {
+        let (own, clock) = (&self.memory.own.table, self.world.clock.get());
+        if self.has_store
+            && self.memory.standing() == Standing::Stored
+            && !self.world.store.is_down()
+        {
+            own.take_from(0..own.bucket_count(), clock, self.process, |taken| {
+                self.memory
+                    .seen
+                    .table
+                    .put(taken.id, taken.entry, clock, self.process);
+                self.world
+                    .store
+                    .send(Change::Charge(taken.id, taken.entry), clock);
+                true
+            });
+        }
+    }
+}
+
+pub struct Node {
+    world: &'static World,
+    memory: &'static Memory,
+    has_store: bool,
+    accepting: Vec<&'static Worker>,
+    draining: Vec<&'static Worker>,
+    /// Of the old master, while an upgrade can be rolled back.
+    upgraded_from: Option<&'static Memory>,
+    files: [StateFile; 2],
+    _directory: TempDir,
+}
+
+impl Node {
+    pub fn start(world: &'static World, has_store: bool) -> Self {
+        // Each save waits for the disk.
+        let directory = TempDir::new_in("/dev/shm")
+            .or_else(|_| TempDir::new())
+            .unwrap();
+        let mut node = Self {
+            world,
+            memory: Memory::new(2000),
+            has_store,
+            accepting: Vec::new(),
+            draining: Vec::new(),
+            upgraded_from: None,
+            files: ["z", "z.seen"].map(|name| StateFile::new(directory.path().join(name))),
+            _directory: directory,
+        };
+        node.reload();
+        node
+    }
+
+    fn clock(&self) -> Clock {
+        self.world.clock.get()
+    }
+
+    pub fn has_store(&self) -> bool {
+        self.has_store
+    }
+
+    pub fn has_old_tables(&self) -> bool {
+        self.draining
+            .iter()
+            .any(|worker| !worker.is_of(self.memory))
+    }
+
+    pub fn newest_generation(&self) -> &'static Memory {
+        self.memory
+    }
+
+    pub fn accepting_worker(&self, pick: usize) -> &'static Worker {
+        self.accepting[pick % self.accepting.len()]
+    }
+
+    fn spawn(&mut self) {
+        let id = LAST_WORKER.replace(LAST_WORKER.get() + 1) + 1;
+        let peers = &Peers {
+            is_alive: |id| !KILLED.with_borrow(|killed| killed.contains(&id)),
+            ..Peers::LIVING
+        };
+        let process = Process { id, peers };
+        self.memory.slots.join(process);
+        let (world, memory, has_store) = (self.world, self.memory, self.has_store);
+        self.accepting.push(Box::leak(Box::new(Worker {
+            world,
+            memory,
+            process,
+            has_store,
+        })));
+    }
+
+    pub fn reload(&mut self) {
+        let Memory { own, seen, .. } = self.memory;
+        own.counts()
+            .set_store(&seen.table, self.has_store, self.clock(), MASTER);
+        self.draining.append(&mut self.accepting);
+        self.spawn();
+        self.spawn();
+    }
+
+    pub fn resize(&mut self, size: usize) {
+        let old = std::mem::replace(&mut self.memory, Memory::new(size));
+        for (new, old) in self.memory.counts().iter().zip(old.counts()) {
+            new.succeed(&old, self.clock(), MASTER);
+        }
+        self.upgraded_from = None;
+        self.reload();
+    }
+
+    fn kept(&self, memory: &'static Memory) -> impl Iterator<Item = (&StateFile, Counts<'static>)> {
+        self.files.iter().zip(memory.counts())
+    }
+
+    fn save(&self, file: &StateFile, contents: &dyn Persistent) -> bool {
+        file.save((contents, SECRET), None, self.clock(), MASTER, || true)
+            .is_ok()
+    }
+
+    fn save_all(&self) {
+        self.take_in();
+        assert!(
+            self.kept(self.memory)
+                .all(|(file, counts)| self.save(file, &counts))
+        );
+    }
+
+    fn take_in(&self) {
+        for (file, counts) in self.kept(self.memory) {
+            file.take_in(&counts, SECRET, self.clock(), MASTER).unwrap();
+        }
+    }
+
+    fn pass_on(&self, memory: &'static Memory) {
+        for (file, counts) in self.kept(memory) {
+            file.pass_on(counts.handover().unwrap(), SECRET, self.clock(), MASTER)
+                .unwrap();
+        }
+    }
+
+    /// As a new master does.
+    fn load(&mut self) {
+        self.memory = Memory::new(2000);
+        for (file, counts) in self.kept(self.memory) {
+            file.load(&counts, SECRET, self.clock(), MASTER).unwrap();
+        }
+        self.take_in();
+        self.reload();
+    }
+
+    pub fn upgrade(&mut self) {
+        self.take_in();
+        for (file, counts) in self.kept(self.memory) {
+            counts
+                .handover()
+                .unwrap()
+                .begin(self.clock(), MASTER, |copy| self.save(file, copy));
+        }
+        self.upgraded_from = Some(self.memory);
+        self.load();
+    }
+
+    /// The new master's workers must be idle.
+    pub fn roll_back(&mut self) {
+        let Some(old) = self.upgraded_from.take() else {
+            return;
+        };
+        self.accepting.clear();
+        self.draining.retain(|worker| !worker.is_of(self.memory));
+        self.save_all();
+        self.memory = old;
+        for (file, counts) in self.kept(old) {
+            file.take_back(counts.handover().unwrap(), SECRET, self.clock(), MASTER)
+                .unwrap();
+        }
+        self.reload();
+    }
+
+    /// All its workers must be idle.
+    pub fn restart(&mut self, has_store: bool) {
+        self.draining.append(&mut self.accepting);
+        for worker in std::mem::take(&mut self.draining) {
+            self.pass_on(worker.memory);
+        }
+        self.save_all();
+        (self.has_store, self.upgraded_from) = (has_store, None);
+        self.load();
+    }
+
+    pub fn kill_worker(&mut self, pick: usize) -> &'static Worker {
+        let worker = self.accepting.swap_remove(pick % self.accepting.len());
+        KILLED.with_borrow_mut(|killed| killed.insert(worker.process.id));
+        self.spawn();
+        worker
+    }
+
+    /// Lets idle draining workers exit, and does what timers do.
+    pub fn tend(&mut self, is_busy: impl Fn(*const Worker) -> bool) {
+        for worker in Vec::from_iter(self.draining.extract_if(.., |it| !is_busy(*it))) {
+            self.pass_on(worker.memory);
+        }
+        self.take_in();
+        self.accepting[0].carry();
+        self.memory.slots.reclaim(self.accepting[0].process);
+    }
+
+    pub fn forgive(&self, id: u64) {
+        self.memory.own.table.remove(id, MASTER);
+        self.memory.seen.table.remove(id, MASTER);
+    }
+
+    pub fn own_count(&self, id: u64) -> u64 {
+        count_in(&self.memory.own.table, id, self.clock())
+    }
+
+    /// What the store would get from this node.
+    pub fn unsent(&self, id: u64) -> u64 {
+        let has_left = self.memory.standing() == Standing::Left;
+        let in_store = count_in(&self.memory.seen.table, id, self.clock());
+        self.own_count(id) - if has_left { in_store } else { 0 }
+    }
+
+    pub fn in_flight(&self, id: u64) -> u64 {
+        count_in(&self.memory.slots, id, self.clock())
+    }
+}
