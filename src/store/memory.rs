@@ -2,9 +2,13 @@
 
 use super::Stores;
 use crate::nginx::{self, Conf, Cycle, Layout, Shared, with_cycle};
+use crate::state::{self, Contents};
 use limit_id_limiter::lock::{Process, Word};
-use limit_id_policy::config::Error;
+use limit_id_limiter::rule::Kind;
+use limit_id_limiter::state::Persistent;
+use limit_id_policy::config::{self, Error, Keep, Keying};
 use limit_id_store::{Node, NodeMemory, Outbox, Roster};
+use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
 
 const LAYOUT_VERSION: u32 = 1;
@@ -21,21 +25,58 @@ impl Layout for OutboxLayout {
     }
 }
 
+impl Contents for Shared<OutboxLayout> {
+    fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<Box<dyn Persistent + 'c>> {
+        Some(Box::new(*self.get(cycle)?))
+    }
+}
+
+fn name(store: &str, content: &str) -> String {
+    format!("limit_id:{store}:{content}:v{LAYOUT_VERSION}")
+}
+
 pub struct Memory {
     outbox: Shared<OutboxLayout>,
+    is_kept: Cell<bool>,
     /// The stamps, and then the roster.
     words: Shared<[Word]>,
 }
 
 impl Memory {
     pub fn share(conf: &Conf<'_>, store: &str) -> Result<Self, Error> {
-        let name = |content| format!("limit_id:{store}:{content}:v{LAYOUT_VERSION}");
         Ok(Self {
-            outbox: conf.share::<OutboxLayout>(&name("outbox"), Outbox::BYTES, |it| {
+            outbox: conf.share::<OutboxLayout>(&name(store, "outbox"), Outbox::BYTES, |it| {
                 Outbox::new(it.words)
             })?,
-            words: conf.share::<[Word]>(&name("roster"), Roster::BYTES, |it| Some(it.words))?,
+            is_kept: Cell::new(false),
+            words: conf
+                .share::<[Word]>(&name(store, "roster"), Roster::BYTES, |it| Some(it.words))?,
         })
+    }
+
+    /// The outbox is kept over a restart, beside the first of the store's zones that has anything
+    /// to keep.
+    pub fn keep_for(
+        &self,
+        conf: &mut Conf<'_>,
+        keying: &Keying,
+        store: &str,
+        zone: &config::Zone,
+    ) -> Result<(), Error> {
+        let (state, title) = (
+            zone.memory.state.beside("outbox"),
+            format!("{store}/outbox"),
+        );
+        let is_brief = zone.memory.kind == Kind::Concurrency || zone.memory.state == Keep::Brief;
+        if is_brief && zone.ban.is_none()
+            || state::file_of(conf, &state, &title).is_none()
+            || self.is_kept.replace(true)
+        {
+            return Ok(());
+        }
+        state::declare(conf, &state)?;
+        let names = (&*title, &*name(store, "outbox"));
+        state::keep(conf, &state, keying, names, self.outbox.clone())
     }
 
     pub fn stamp<'c>(&'c self, cycle: Cycle<'c>, id: u64) -> Option<&'c Word> {

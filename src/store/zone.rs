@@ -69,6 +69,7 @@ pub fn add_zone(
         });
     }
     let Some(store) = store else { return Ok(None) };
+    store.memory.keep_for(conf, keying, &store.name, zone)?;
     let config = limit_id_store::ZoneSpec {
         store: store.index,
         name: zone.name.clone(),

@@ -37,6 +37,8 @@ pub enum Content {
     Keyval = 6,
     /// A text from a URL.
     Fetched = 7,
+    /// The changes that a store has yet to get.
+    Outbox = 8,
 }
 
 /// Gets an item's id, and a digest that changes when the item does. Says whether to save it.

@@ -5,7 +5,9 @@
 
 use limit_id_limiter::clock::Clock;
 use limit_id_limiter::lock::{Process, Word, lock};
+use limit_id_limiter::state::{Choice, Content, Output, Persistent};
 use std::collections::HashSet;
+use std::io;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 /// The words before a letter's call.
@@ -17,6 +19,8 @@ const PLACE: usize = 4;
 const HEAD: usize = 5;
 /// In `DUE`, once the store has the letter.
 const LANDED: u64 = u64::MAX;
+/// The first byte of a letter in a state file.
+const VERSION: u8 = 1;
 
 /// A change to one key. It may be sent any number of times, and lands once.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -163,6 +167,57 @@ impl<'m> Outbox<'m> {
     }
 }
 
+/// A block is one letter: the version, its subject, token and place, and its call.
+impl Persistent for Outbox<'_> {
+    fn content(&self) -> Content {
+        Content::Outbox
+    }
+
+    fn save(
+        &self,
+        _: Clock,
+        process: Process,
+        choose: Choice<'_>,
+        output: Output<'_>,
+    ) -> io::Result<()> {
+        let guard = lock(self.lock, process);
+        let with_place = |record: &[Word]| (letter_in(record), record[PLACE].load(Relaxed));
+        let letters: Vec<_> = self.records().map(with_place).collect();
+        drop(guard);
+        for (letter, place) in letters {
+            if choose(item_id(letter.token), letter.token) {
+                let head = [letter.subject, letter.token, place].map(u64::to_le_bytes);
+                output(&[&[VERSION], head.as_flattened(), &letter.call].concat())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn load(&self, block: &[u8], _: u64, wanted: &dyn Fn(u64) -> bool, _: Clock, process: Process) {
+        let Some((&VERSION, rest)) = block.split_first() else {
+            return;
+        };
+        let (&[subject, token, place, ..], _) = rest.as_chunks::<8>() else {
+            return;
+        };
+        let [subject, token, place] = [subject, token, place].map(u64::from_le_bytes);
+        let _guard = lock(self.lock, process);
+        if wanted(item_id(token)) && self.records().all(|it| it[TOKEN].load(Relaxed) != token) {
+            let letter = Letter {
+                subject,
+                token,
+                call: rest[24..].to_vec(),
+            };
+            self.append(&letter, place.min(u64::MAX / 2));
+        }
+    }
+}
+
+/// A worker's tokens follow one another, and a state file wants its ids spread evenly.
+fn item_id(token: u64) -> u64 {
+    token.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -195,5 +250,27 @@ mod tests {
             outbox.letters(PROCESS, |_, _| true),
             [1, 3, 4, 5].map(letter)
         );
+    }
+
+    #[test]
+    fn saved_letters_come_back_once_and_in_their_order() {
+        let memories = [memory(), memory()];
+        let [old, new] = memories.each_ref().map(|it| Outbox::new(it).unwrap());
+        assert!(
+            [1, 2]
+                .iter()
+                .all(|&it| old.post(&letter(it), CLOCK, PROCESS))
+        );
+        let mut blocks = Vec::new();
+        let mut output = |block: &[u8]| {
+            blocks.push(block.to_vec());
+            Ok(())
+        };
+        old.save(CLOCK, PROCESS, &mut |_, _| true, &mut output)
+            .unwrap();
+        for block in blocks.iter().rev().chain(&blocks) {
+            new.load(block, 0, &|_| true, CLOCK, PROCESS);
+        }
+        assert_eq!(new.letters(PROCESS, |_, _| true), [1, 2].map(letter));
     }
 }

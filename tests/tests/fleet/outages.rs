@@ -145,6 +145,24 @@ fn refunds_and_settlements_that_find_the_store_down_land_once_also_after_a_reloa
 }
 
 #[test]
+fn what_waits_for_the_store_outlasts_a_restart() {
+    for state in ["", "state=%dir%/z.state"] {
+        let redis = Redis::start();
+        let mut nginx = stored(&redis, &format!("quota=100/1h {state}"), COSTLY);
+        let mut held = nginx.begin_held("/hold?used=3");
+        fail(&redis, &nginx);
+        nginx.upstream().release();
+        assert_eq!(
+            (held.response().status, nginx.status("/?used=4")),
+            (200, 200)
+        );
+        nginx.restart();
+        mend(&redis);
+        assert_settles_at(&nginx, 3 + 4);
+    }
+}
+
+#[test]
 fn a_settlement_that_a_hung_store_gets_twice_lands_once() {
     let redis = Redis::start();
     let nginx = stored(&redis, COUNTS[0], COSTLY);

@@ -119,6 +119,8 @@ impl Persistent for LastExpiry {
                 entry.filter(|it| wanted(it.id)).map(|it| it.expiry)
             }
             Content::Fetched => Some(saved_at.saturating_add(DAY)),
+            // A store remembers for a week which letters have landed.
+            Content::Outbox => Some(saved_at.saturating_add(7 * DAY)),
             counts => decode(block, counts, clock.wall.saturating_sub(saved_at))
                 .filter(|&(id, _)| wanted(id))
                 .filter_map(|(_, entry)| Some(clock.wall.saturating_add(entry.clears_in(clock)?)))

@@ -126,6 +126,7 @@ impl<R: Read> Reader<R> {
             Content::DollarQuotas,
             Content::Keyval,
             Content::Fetched,
+            Content::Outbox,
         ]
         .into_iter()
         .find(|&known| known as u32 == content)

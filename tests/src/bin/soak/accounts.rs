@@ -23,8 +23,10 @@ const KEYS_PER_ROUND: u64 = 3;
 const LOST_IN_A_CRASH: Duration = Duration::from_secs(5);
 
 /// A name and a limit. Each has a location of that name.
-const ZONES: [(&str, &str); 8] = [
+const ZONES: [(&str, &str); 10] = [
     ("local", "quota=1000000/1d"),
+    ("local_resized", "quota=1000000/1d"),
+    ("resized", "quota=1000000/1d store=lenient"),
     ("lenient", "quota=1000000/1d store=lenient"),
     ("strict", "quota=1000000/1d store=strict"),
     ("tight", "quota=25/1d store=lenient"),
@@ -37,7 +39,8 @@ const ZONES: [(&str, &str); 8] = [
 /// What was spent, by zone, key and node.
 type Ledger = BTreeMap<(&'static str, u64), [u64; 2]>;
 
-fn config(redis: &Redis) -> Config {
+/// `size` is that of the resized zones, in megabytes.
+fn config(redis: &Redis, size: u64) -> Config {
     let (url, mut zones, mut locations) = (redis.url(), String::new(), String::new());
     for (name, limit) in ZONES {
         // There, other limits refuse what this one has admitted.
@@ -46,7 +49,8 @@ fn config(redis: &Redis) -> Config {
         } else {
             ""
         };
-        zones += &format!("limit_id_zone $who zone={name}:1m {limit};\n");
+        let size = if name.ends_with("resized") { size } else { 1 };
+        zones += &format!("limit_id_zone $who zone={name}:{size}m {limit};\n");
         locations += &format!(
             "location /{name} {{
                  limit_id zone={name} cost=$arg_cost settle=$arg_used refund=5xx;
@@ -72,7 +76,7 @@ fn config(redis: &Redis) -> Config {
 }
 
 fn start(redis: &Redis) -> Nginx {
-    let mut nginx = config(redis).start();
+    let mut nginx = config(redis, 1).start();
     nginx.allow_fault("sendmsg() failed (32: Broken pipe)");
     nginx.upstream().reply_with(|request| {
         let number = |name| request.headers.get(name).unwrap().parse::<u16>().unwrap();
@@ -114,12 +118,13 @@ pub fn run(options: &Options, report: &mut Report) {
                 let spent = ledger.lock().unwrap().get(&("leased", 0)).copied();
                 spent.is_some_and(|spent| spent.iter().all(|&it| it >= 100))
             });
-            strike(&mut nodes, &redis, &mut rng);
+            strike(&mut nodes, &redis, 2 + rounds % 2, &mut rng);
         });
         thread::sleep(LOST_IN_A_CRASH);
         for nginx in &mut nodes {
             nginx.kill_worker(rng.choice(nginx.worker_pids()).unwrap());
         }
+        nodes[0].restart();
         resume(&redis);
         rounds += 1;
     }
@@ -163,26 +168,26 @@ fn send(server: SocketAddr, zone: &str, key: u64, rng: &mut Rng) -> u64 {
 }
 
 /// Outages of any length, with reloads in and between them. Leaves the store hanging.
-fn strike(nodes: &mut [Nginx; 2], redis: &Redis, rng: &mut Rng) {
+fn strike(nodes: &mut [Nginx; 2], redis: &Redis, size: u64, rng: &mut Rng) {
     let wait = |millis| thread::sleep(Duration::from_millis(millis));
     wait(500);
     pause(redis);
     wait(rng.u64(100..700));
     resume(redis);
     wait(rng.u64(..700));
-    reload(&mut nodes[0]);
+    reload(&mut nodes[0], config(redis, size));
     pause(redis);
     wait(rng.u64(900..1500));
-    reload(&mut nodes[1]);
+    reload(&mut nodes[1], config(redis, size));
     resume(redis);
     wait(rng.u64(700..1500));
     pause(redis);
     wait(rng.u64(900..1500));
 }
 
-fn reload(nginx: &mut Nginx) {
+fn reload(nginx: &mut Nginx, config: Config) {
     let old = nginx.worker_pids();
-    nginx.reload();
+    nginx.reload_with(config);
     wait_until("the old workers to exit", || {
         !nginx.child_pids().iter().any(|pid| old.contains(pid))
     });
@@ -202,7 +207,7 @@ fn differences(nodes: &[Nginx; 2], ledger: &Ledger) -> Vec<String> {
     for (node, nginx) in nodes.iter().enumerate() {
         let mut connection = nginx.connect();
         for (&(zone, key), spent) in ledger {
-            let served = if zone == "local" {
+            let served = if zone.starts_with("local") {
                 spent[node]
             } else {
                 spent.iter().sum()
