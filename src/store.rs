@@ -117,8 +117,14 @@ pub fn limits() -> Result<Rc<StoredLimits>, CallError> {
 }
 
 fn tick(cycle: Cycle<'_>, limits: &Rc<StoredLimits>) {
-    for zone in &cycle.main_conf::<Stores>().zones {
+    let Main { stores, zones, .. } = cycle.main_conf::<Stores>();
+    for zone in zones {
         zone.carry_some(cycle, limits);
+    }
+    for store in stores {
+        let mut own = zones.iter().filter(|zone| zone.store.index == store.index);
+        let has_unsent = || own.any(|zone| zone.has_unsent(cycle));
+        store.memory.release_refunds(cycle, has_unsent);
     }
     limits.tick();
 }

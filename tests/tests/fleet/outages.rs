@@ -9,8 +9,8 @@ use limit_id_tests::{Config, Nginx, Reply, body, wait_until, wait_within};
 use super::{DOWN, pause, resume, start, wait_until_up};
 
 /// The zone `z` has one key.
-fn site(redis: &Redis, timeout: &str, zone: &str, line: &str) -> Config {
-    let http = format!(
+fn http(zone: &str, line: &str) -> String {
+    format!(
         "map $arg_p $plan {{ default 100/1h; }}
          limit_id_key $user $server_protocol;
          limit_id_zone $user zone=z:64k {zone};
@@ -19,8 +19,14 @@ fn site(redis: &Redis, timeout: &str, zone: &str, line: &str) -> Config {
              location /        {{ limit_id zone=z {line}; proxy_pass http://%upstream%; }}
              location /limits/ {{ limit_id_api; }}
          }}"
-    );
-    node(&format!("{} timeout={timeout}", redis.url()), &http)
+    )
+}
+
+fn site(redis: &Redis, timeout: &str, zone: &str, line: &str) -> Config {
+    node(
+        &format!("{} timeout={timeout}", redis.url()),
+        &http(zone, line),
+    )
 }
 
 /// Its upstream answers 500 to a path that has `fail` in it.
@@ -187,6 +193,20 @@ fn what_was_charged_alone_counts_at_once_and_is_settled_in_the_store() {
         nginx.upstream().release();
         assert_settles_at(&nginx, 3 + 14);
     }
+}
+
+#[test]
+fn a_draining_workers_refund_follows_its_charge_through_a_resize() {
+    let redis = Redis::start();
+    let mut nginx = stored(&redis, COUNTS[0], COSTLY);
+    fail(&redis, &nginx);
+    let mut held = nginx.begin_held("/hold?used=3");
+    let resized = http("quota=100/1h store=fleet", COSTLY).replace("z:64k", "z:1m");
+    nginx.reload_with(node(&format!("{} timeout=1s", redis.url()), &resized));
+    nginx.upstream().release();
+    assert_eq!(held.response().status, 200);
+    mend(&redis);
+    assert_settles_at(&nginx, 3);
 }
 
 #[test]
