@@ -2,6 +2,7 @@
 //! store.
 
 mod copies;
+mod lists;
 
 use crate::memory::{self, SharedTable};
 use crate::nginx::{self, Conf, Cycle, Feature, Layout, Level, NewMemory, ProcessEvent, Shared};
@@ -13,7 +14,7 @@ use limit_id_limiter::clock::DAY;
 use limit_id_limiter::keyval::{Keyval, KeyvalEntry, Topic};
 use limit_id_limiter::rule::Unit;
 use limit_id_limiter::state::Persistent;
-use limit_id_policy::config::{Error, Host, Keep, Key, Keying, Zone};
+use limit_id_policy::config::{Error, Host, Key, Keying, Zone};
 use limit_id_policy::steer::Overrides;
 use limit_id_store::keyval::{Keeping, Reply, StoredKeyval, Swap, Swapped};
 use limit_id_store::{Call, CallError, Value};
@@ -59,8 +60,7 @@ impl Purpose {
 pub struct KeyvalZone {
     zone: String,
     purpose: Purpose,
-    /// The keyval itself. With a store it is a copy of the overrides, or for any other purpose only
-    /// a count of the entries that found no room.
+    /// The keyval itself. With a store, see [`copies`] and [`lists`].
     pub local: Shared<KeyvalLayout>,
     stored: Option<(Rc<Store>, StoredKeyval)>,
     /// Confirmed credentials are copied into this table instead of `local`.
@@ -117,11 +117,17 @@ impl Feature for Keyvals {
                     {
                         cycle.log(Level::Error, format_args!("{}", too_small(&zone.zone)));
                     }
+                    if zone.is_list() {
+                        lists::set_store(keyval, zone.stored.is_some());
+                    }
                 }
             }
             ProcessEvent::WorkerStart => {
-                for (_, keyval) in keyvals {
+                for (zone, keyval) in keyvals {
                     keyval.recover(nginx::process());
+                    if zone.is_list() && !keyval.is_empty() {
+                        zone.note_unsent();
+                    }
                 }
                 copies::start(cycle);
             }
@@ -130,6 +136,13 @@ impl Feature for Keyvals {
                     let sweep = |start| keyval.sweep(start, nginx::clock().wall, nginx::process());
                     for _ in 0..STEPS_A_TURN {
                         zone.next_sweep.update(sweep);
+                    }
+                    if zone.purpose == Purpose::Bans && zone.take_unsent() {
+                        let zone = Rc::clone(zone);
+                        task::spawn(async move {
+                            zone.send_unsent(async |it| zone.send_latest(it).await)
+                                .await;
+                        });
                     }
                 }
             }
@@ -176,7 +189,6 @@ pub fn add_zone(
     let Some(size) = size else { return Ok(None) };
     let flavor = 2 * terms.kind as u8 + u8::from(terms.unit == Unit::Usd);
     let is_copied = purpose == Purpose::Overrides;
-    let is_here = is_copied || store.is_none();
     let zone_name = zone.name.clone();
     let lay_out = move |NewMemory {
                             cycle,
@@ -192,9 +204,8 @@ pub fn add_zone(
             );
             return None;
         }
-        let fits = old
-            .filter(|_| is_here)
-            .is_none_or(|old| keyval.copy_from(old, nginx::clock().wall, nginx::process()));
+        let fits =
+            old.is_none_or(|old| keyval.copy_from(old, nginx::clock().wall, nginx::process()));
         if is_copied && !fits {
             cycle.log(Level::Emergency, format_args!("{}", too_small(&zone_name)));
             return None;
@@ -202,15 +213,10 @@ pub fn add_zone(
         Some(())
     };
     conf.need_tick();
-    let local = conf.share::<KeyvalLayout>(
-        &memory_name,
-        if is_here { size } else { conf.min_zone_size() },
-        move |memory| {
-            let words = memory.words;
-            lay_out(memory).and_then(|()| Keyval::new(words, flavor))
-        },
-    )?;
-    let file = if is_here { file } else { Keep::Off };
+    let local = conf.share::<KeyvalLayout>(&memory_name, size, move |memory| {
+        let words = memory.words;
+        lay_out(memory).and_then(|()| Keyval::new(words, flavor))
+    })?;
     state::declare(conf, &file)?;
     state::keep(conf, &file, keying, (&name, &memory_name), local.clone())?;
     let capacity = (size / STORED_ENTRY_BYTES) as u64;
@@ -307,6 +313,10 @@ async fn run(store: &Store, call: Call) -> Result<Value, CallError> {
 }
 
 impl KeyvalZone {
+    fn is_list(&self) -> bool {
+        matches!(self.purpose, Purpose::Bans | Purpose::Report)
+    }
+
     /// The store to read it from.
     fn source(&self) -> Option<&(Rc<Store>, StoredKeyval)> {
         self.stored.as_ref().filter(|_| !self.is_copied())
@@ -371,6 +381,8 @@ impl KeyvalZone {
         for (swap, result) in swaps.iter().zip(&results) {
             if *result == Swapped::Full {
                 self.note_miss(&swap.new);
+            } else if *result == Swapped::Done && self.source().is_some() {
+                self.note_sent(&swap.new);
             }
         }
         Ok(results)
@@ -452,6 +464,11 @@ impl KeyvalZone {
                 is_incomplete || missed == 1,
             ));
         }
+        let (found, next) = self.scan_here(cursor);
+        Ok((found, next, is_incomplete))
+    }
+
+    fn scan_here(&self, cursor: u64) -> (Vec<KeyvalEntry>, u64) {
         let mut found = Vec::new();
         let mut next = cursor as u32;
         for _ in 0..STEPS_A_TURN {
@@ -463,6 +480,7 @@ impl KeyvalZone {
                 break;
             }
         }
-        Ok((found, next.into(), is_incomplete))
+        found.retain(|entry| !lists::is_sent(entry));
+        (found, next.into())
     }
 }

@@ -94,7 +94,7 @@ async fn catch_up(zones: &[&KeyvalZone]) -> Result<(), CallError> {
     };
     // Before the poll, so that no other worker's progress looks like the store's loss.
     let copies: Vec<_> = zones.iter().map(|zone| zone.copy_state()).collect();
-    let head @ [epoch, number] = StoredKeyval::read_poll(run(store, keyval.poll()).await?)?;
+    let head @ [epoch, number] = zones[0].poll().await?;
     // The store has gone back and will use its numbers again, which the other nodes must learn too.
     if copies
         .iter()
@@ -126,6 +126,12 @@ impl KeyvalZone {
         } else {
             Ok(())
         }
+    }
+
+    /// The fleet's revision.
+    pub(super) async fn poll(&self) -> Result<[u64; 2], CallError> {
+        let (store, keyval) = self.stored.as_ref().ok_or(CallError::Down)?;
+        StoredKeyval::read_poll(run(store, keyval.poll()).await?)
     }
 
     /// The copy's revision, and whether it is empty.

@@ -133,7 +133,7 @@ fn note_ban<'r>(request: Request<'r>, claim: &Claim<'r>, abuse: &AbuseCheck<'r>)
         task::spawn(async move {
             let listed = list.update(entry.id, entry.topic, |_| entry.clone()).await;
             if listed.is_err_and(|why| why != Unwritten::NoRoom) {
-                list.note_miss(&entry);
+                list.keep_unsent(&entry);
             }
         });
     }

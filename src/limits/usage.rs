@@ -69,6 +69,29 @@ pub fn send_waiting(zone: &Rc<Zone>) {
         !is_due
     });
     reporter.send(zone);
+    if reporter.keyval_zone.take_unsent() {
+        task::spawn(send_unsent(Rc::clone(zone)));
+    }
+}
+
+/// The rows from before the zone had a store.
+async fn send_unsent(zone: Rc<Zone>) {
+    let Some((reporter, stored)) = zone.reporter.as_ref().zip(zone.stored.as_ref()) else {
+        return;
+    };
+    let send = async |entries: &[KeyvalEntry]| {
+        let limits = store::limits()?;
+        for entry in entries {
+            nginx::with_cycle(|cycle| stored.carry(cycle, &limits, entry.id));
+        }
+        let mut round = entries.to_vec();
+        while !round.is_empty() {
+            let again = reporter.send_round(&zone, stored, &round, true).await?;
+            round.retain(|entry| again.contains(&entry.id));
+        }
+        Ok(())
+    };
+    reporter.keyval_zone.send_unsent(send).await;
 }
 
 impl Reporter {
@@ -127,6 +150,8 @@ impl Reporter {
                     seen,
                     probe[0].reading,
                 );
+                // A later configuration may have a store to send it to.
+                keyval.set_revision([0; 2]);
                 new.filter(|new| !keyval.put(new, nginx::clock().wall))
                     .inspect(|new| self.keyval_zone.note_miss(new));
             });
@@ -205,7 +230,7 @@ impl Reporter {
                         .map(|(_, seen)| seen)
                 };
                 let round: Vec<_> = (0..KEYS_A_ROUND).map_while(take).collect();
-                let again = reporter.send_round(&zone, stored, &round).await;
+                let again = reporter.send_round(&zone, stored, &round, false).await;
                 let has_failed = again.is_err();
                 round
                     .into_iter()
@@ -220,12 +245,14 @@ impl Reporter {
     }
 
     /// Gives the keys to try again. The entries are read before the counters, so that no swap puts
-    /// an older count over a newer.
+    /// an older count over a newer. The store may not have been told yet of counts that are
+    /// `from_here`.
     async fn send_round(
         &self,
         zone: &Zone,
         stored: &StoredZone,
         round: &[KeyvalEntry],
+        from_here: bool,
     ) -> Result<Vec<u64>, CallError> {
         let (known, _) = self
             .keyval_zone
@@ -279,9 +306,12 @@ impl Reporter {
         for ((seen, old), answer) in round.iter().zip(known).zip(answers) {
             if answer.failed {
                 return Err(CallError::Down);
-            } else if let Some(new) =
-                self.merged(seen.id, old.as_ref(), usage(seen), answer.reading)
-            {
+            }
+            let (mut reading, own) = (answer.reading, usage(seen).latest);
+            if from_here && own.end > reading.now && own.count > reading.spent {
+                (reading.spent, reading.window_end) = (own.count, own.end);
+            }
+            if let Some(new) = self.merged(seen.id, old.as_ref(), usage(seen), reading) {
                 swaps.push(Swap { old, new });
             }
         }

@@ -38,6 +38,7 @@ pub struct Keyval<'m> {
     next_poll: &'m Word,
     misses: &'m Word,
     incomplete_until: &'m Word,
+    has_store: &'m Word,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,7 +58,7 @@ pub struct LockedKeyval<'m> {
 
 impl<'m> Keyval<'m> {
     pub fn new(memory: &'m [Word], flavor: u8) -> Option<Self> {
-        let (header @ [_, _, next_poll, misses, incomplete_until, ..], rest) =
+        let (header @ [_, _, next_poll, misses, incomplete_until, has_store, ..], rest) =
             memory.split_first_chunk::<8>()?;
         Some(Self {
             layout: Layout::new(rest)?,
@@ -66,6 +67,7 @@ impl<'m> Keyval<'m> {
             next_poll,
             misses,
             incomplete_until,
+            has_store,
         })
     }
 
@@ -308,6 +310,15 @@ impl LockedKeyval<'_> {
             .revision
             .each_ref()
             .map(|word| word.load(Relaxed))
+    }
+
+    /// Under the newest configuration, which a draining worker may not have.
+    pub fn has_store(&self) -> bool {
+        self.keyval.has_store.load(Relaxed) == 1
+    }
+
+    pub fn set_store(&self, has_store: bool) {
+        self.keyval.has_store.store(has_store.into(), Relaxed);
     }
 
     pub fn set_revision(&self, revision: [u64; 2]) {

@@ -191,3 +191,47 @@ fn a_new_node_waits_only_for_the_stores_of_a_requests_zones_and_then_follows_on_
     assert_eq!(start("timeout=1s on_error=deny").status("/far"), 503);
     assert_eq!(start("timeout=1s").status("/far"), 200);
 }
+
+fn wait_for_lists(nginx: &Nginx, spent: &[&str], banned: &[&str]) {
+    wait_until("the lists", || {
+        let mut bans = rows(nginx, "bans", &["label"]);
+        bans.sort();
+        rows(nginx, "zones/z/keys", &["label", "spent"]) == spent && bans == banned
+    });
+}
+
+#[test]
+fn the_report_and_the_list_of_bans_outlast_adding_and_removing_the_store() {
+    let redis = Redis::start();
+    let alone = || node(&redis.url(), &http(ZONE, LINES));
+    let [mut here, mut there] = [(); 2].map(|()| alone().start());
+    assert_eq!(passed(&here, user("a")), 2);
+    assert_eq!(
+        (there.status(user("a")), there.status(user("b"))),
+        (200, 200)
+    );
+    for nginx in [&mut here, &mut there] {
+        nginx.reload_with(stored(&redis.url(), ZONE, LINES));
+    }
+    wait_for_lists(&there, &["user:a 3", "user:b 1"], &["user:a"]);
+
+    succeed(&here, write("DELETE", "a", "", ""));
+    assert_eq!(passed(&here, user("c")), 2);
+    wait_for_lists(&here, &["user:c 2", "user:b 1"], &["user:c"]);
+    here.reload_with(alone());
+    wait_for_lists(&here, &["user:c 2"], &["user:c"]);
+}
+
+#[test]
+fn a_ban_that_starts_while_the_store_is_down_is_listed_when_it_is_back() {
+    let mut redis = Redis::start();
+    let http = http(&format!("{ZONE} store=fleet"), LINES);
+    let nginx = node(&format!("{} timeout=30s", redis.url()), &http).start();
+    wait_until_up(&nginx);
+    redis.kill();
+    assert_eq!(passed(&nginx, user("a")), 2);
+    redis.restart();
+    nginx.wait_for_status("/limits/bans", 200);
+    wait_until("the ban", || rows(&nginx, "bans", &["label"]) == ["user:a"]);
+    assert_eq!(succeed(&nginx, "/limits/bans")["incomplete"], false);
+}
