@@ -42,6 +42,8 @@ pub struct Ctx {
     zone: Rc<RecordZone>,
     outcome: Cell<Option<KeyOutcome>>,
     progress: Cell<Progress>,
+    /// If it began in an error page, the redirects that were left there.
+    error_page: Option<u32>,
 }
 
 impl Feature for Idempotency {

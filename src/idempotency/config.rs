@@ -45,6 +45,8 @@ pub struct Location {
     pub(super) is_required: bool,
     /// Whether this very block says `off`.
     pub(super) is_turned_off: bool,
+    /// Whether this very block names the zone.
+    pub(super) is_written_here: bool,
     zone_name: Option<String>,
 }
 
@@ -154,6 +156,7 @@ pub fn read_use(
     main.uses.push((name.to_owned(), conf.place()));
     location.zone_name = Some(name.to_owned());
     location.is_required = is_required;
+    location.is_written_here = true;
     Ok(())
 }
 

@@ -53,17 +53,19 @@ pub struct Hashing {
 /// redirect.
 pub fn look_up(request: Request<'_>) -> Result<Route, Stop> {
     let slot = request.ctx_or_new::<Idempotency>()?;
-    let ctx = match (slot.get(), &request.loc_conf::<Idempotency>().zone) {
+    let location = request.loc_conf::<Idempotency>();
+    let error_page = request.is_error_page().then(|| request.redirects_left());
+    // A page that only inherits the line, such as one that asks for a login, is not the answer.
+    let may_begin = error_page.is_none() || location.is_written_here && !request.is_answered();
+    let ctx = match (slot.get(), &location.zone) {
         (Some(ctx), _) => ctx,
-        // An error page may stand for an access check that failed.
-        (None, Some(zone))
-            if !request.is_error_page() && request.source() == Responder::Application =>
-        {
+        (None, Some(zone)) if may_begin && request.source() == Responder::Application => {
             let (zone, progress) = (Rc::clone(zone), Cell::new(Progress::Arrived));
             request.pool().keep(Ctx {
                 zone,
                 outcome: Cell::new(None),
                 progress,
+                error_page,
             })?
         }
         (None, _) => return Ok(Route::ToUpstream),
@@ -73,7 +75,9 @@ pub fn look_up(request: Request<'_>) -> Result<Route, Stop> {
     let mut progress = ctx.progress.take();
     loop {
         progress = match progress {
-            Progress::Arrived | Progress::Hashing(_) if request.is_error_page() => Progress::Over,
+            Progress::Arrived | Progress::Hashing(_) if error_page != ctx.error_page => {
+                Progress::Over
+            }
             Progress::Arrived => search.identify()?,
             Progress::Hashing(hashing) => search.hash(hashing)?,
             Progress::Asking(lock, store, reply) => search.hear(lock, store, reply)?,
@@ -121,6 +125,10 @@ impl Search<'_> {
         };
         let key = zone.keyring.record_key(owner.class, &owner.values, &key);
         let method = if request.is_post() { "POST" } else { "PATCH" };
+        // An error page may stand for an access check that failed, so it must not lead to the
+        // record of a request that has passed that.
+        let way = self.ctx.error_page.map_or("", |_| " by error_page");
+        let method = [method, way].concat();
         let fingerprint =
             key.fingerprint(method.as_bytes(), request.host(), request.original_uri());
         Ok(Progress::Hashing(Box::new(Hashing {

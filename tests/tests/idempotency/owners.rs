@@ -182,3 +182,24 @@ fn an_error_page_that_leads_to_the_application_replays_unless_access_was_denied(
     assert_eq!(nginx.upstream().count(), 3);
     assert!(!is_replay(&shut_out("/direct")));
 }
+
+#[test]
+fn a_line_that_is_written_where_an_error_page_leads_takes_the_key() {
+    let nginx = shop(
+        "limit_id_key $caller authorization;
+         limit_id_idempotency_zone $caller zone=orders:1m;
+         server {
+             %listen%;
+             error_page 403 418 = @app;
+             location /jump   { return 418; }
+             location /direct { deny 127.0.0.2; limit_id_idempotency zone=orders; proxy_pass http://%upstream%; }
+             location @app    { limit_id_idempotency zone=orders; proxy_pass http://%upstream%; }
+         }",
+    );
+    for path in ["/jump", "/direct"] {
+        let first = nginx.send(order_at(path, path));
+        assert_replays(&nginx.send(order_at(path, path)), &first);
+    }
+    let shut_out = order_at("/direct", "/direct").from_address("127.0.0.2");
+    assert_eq!((nginx.status(shut_out), nginx.upstream().count()), (422, 2));
+}
