@@ -1,5 +1,6 @@
 //! The limits in the location of an error page.
 
+use limit_id_tests::redis::{Redis, node};
 use limit_id_tests::{Nginx, Port, Reply, Request};
 
 /// The zones `front` and `back` allow one request an hour, and `wide` allows nine.
@@ -144,4 +145,54 @@ fn a_failure_counts_though_its_error_page_is_refused() {
     );
     nginx.statuses(Request::get("/").header("Status", "401"), 20);
     assert_eq!(nginx.upstream().count(), 9);
+}
+
+#[test]
+fn stored_limits_are_asked_afresh_too_also_in_an_outage() {
+    let mut redis = Redis::start();
+    let nginx = node(
+        &format!("{} timeout=5s", redis.url()),
+        "limit_id_zone $arg_k zone=both:64k quota=9/1h store=fleet;
+         limit_id_zone $arg_k zone=front:64k quota=1/1h store=fleet;
+         limit_id_zone $arg_k zone=back:64k quota=1/1h store=fleet;
+         limit_id_headers always;
+         server {
+             %listen%;
+             limit_id zone=both;
+             location / { limit_id zone=front; error_page 429 = @cheaper; empty_gif; }
+             location @cheaper { limit_id zone=back; empty_gif; }
+         }",
+    )
+    .start();
+    crate::fleet::wait_until_up(&nginx);
+    let spend = |path: &str| {
+        assert_eq!([0; 2].map(|_| nginx.send(path).remaining("both")), [8, 7]);
+        assert_eq!(nginx.send(path).refused_by(), Some("back"));
+    };
+    spend("/?k=up");
+    redis.kill();
+    spend("/?k=down");
+}
+
+#[test]
+fn a_dry_run_in_an_error_page_refuses_nothing() {
+    let nginx = site(
+        "location / { error_page 418 = @app; return 418; }
+         location @app { limit_id zone=back dry_run; add_header Status $limit_id_status; empty_gif; }",
+    );
+    let [_, second] = [0; 2].map(|_| nginx.send("/"));
+    assert_eq!(
+        (second.status, second.header("Status")),
+        (200, Some("REJECTED_DRY_RUN"))
+    );
+}
+
+#[test]
+fn a_post_action_meets_no_limits() {
+    let nginx = site(
+        "location / { post_action @after; empty_gif; }
+         location @after { limit_id zone=back; proxy_pass http://%upstream%; }",
+    );
+    assert_eq!(nginx.statuses("/", 3), [200; 3]);
+    limit_id_tests::wait_until("each action", || nginx.upstream().count() == 3);
 }

@@ -232,3 +232,19 @@ fn a_cut_archive_a_misspelt_directive_and_an_unknown_port_are_errors() {
             .contains("\"limit_idd\"")
     );
 }
+
+#[test]
+fn the_notes_say_what_a_log_cannot_tell_of_error_pages_preflights_and_callers() {
+    let conf = "limit_id_zone $remote_addr zone=z:1m quota=9/1h;
+        limit_id_zone $remote_user zone=tokens:1m quota=9/1h unit=tokens;
+        server {
+            location / { limit_id zone=z; error_page 502 = /paid; }
+            location /v1/ { limit_id zone=tokens; }
+        }";
+    let log = combined("192.0.2.1", 0, "/").replace("GET", "OPTIONS")
+        + &combined("192.0.2.1", 1, "/v1/chat/completions").replace("GET", "POST");
+    let report = Files::new(conf, &log).text("replay conf log");
+    for note in ["who went there", "CORS preflight", "gets 401"] {
+        assert!(report.contains(note), "{report}");
+    }
+}

@@ -153,6 +153,17 @@ fn that_wait_ends_before_a_slow_fetch_does() {
 }
 
 #[test]
+fn a_client_may_leave_and_nginx_may_reload_during_that_wait() {
+    let (provider, mut nginx, request) = after_rotation(|keys| Reply::ok().body(keys).held());
+    let mut staying = nginx.begin(request.clone());
+    provider.wait_until_holding(1);
+    drop(nginx.begin(request));
+    nginx.reload();
+    provider.release();
+    assert!([200, 401].contains(&staying.response().status));
+}
+
+#[test]
 fn a_required_key_answers_401_to_a_bad_token_and_400_to_none() {
     let (_provider, nginx, _) = after_rotation(|_| Reply::status(500));
     let refused = nginx.send(Request::get("/required").bearer("a.b.c"));
