@@ -16,11 +16,20 @@ use std::cell::Cell;
 
 pub struct Fields;
 
+/// What was read while the body was not at hand.
+#[derive(Clone, Copy)]
+pub enum EarlyRead {
+    /// By its index.
+    Field(usize),
+    /// That is a fault only ahead of the limits. After them it is just empty, as for a caller whom
+    /// they exempt.
+    Model,
+}
+
 impl Feature for Fields {
     type Main = ();
     type Location = ();
-    /// Whether a field was read while the body was not at hand.
-    type Ctx<'r> = Cell<bool>;
+    type Ctx<'r> = Cell<Option<EarlyRead>>;
 
     const DIRECTIVES: &'static [Directive<Self>] = &[Directive::<Self>(
         c"limit_id_field",
@@ -31,7 +40,7 @@ impl Feature for Fields {
             conf.define_variable(&field.name, move |request| {
                 let field = &request.main_conf::<Identity>().keys.fields[index];
                 let request = request.main();
-                text(request, &field.name, || {
+                text(request, EarlyRead::Field(index), || {
                     field_text(request, field).map(Some)
                 })
             })?;
@@ -47,8 +56,10 @@ impl Feature for Fields {
                 return Ok(Some(call.ask.model.as_bytes()));
             }
             let settings = request.loc_conf::<Llm>();
-            text(request, MODEL_VARIABLE, || {
-                Ok(model_name(request, settings, !is_over(request))?.map(str::as_bytes))
+            let is_passed_on = !request.is_body_read() && !request.is_body_untouched();
+            let may_parse = !is_over(request) && !is_passed_on;
+            text(request, EarlyRead::Model, || {
+                Ok(model_name(request, settings, may_parse)?.map(str::as_bytes))
             })
         })
     }
@@ -85,7 +96,7 @@ fn is_over(request: Request<'_>) -> bool {
 
 fn text<'r>(
     request: Request<'r>,
-    name: &str,
+    reader: EarlyRead,
     read: impl FnOnce() -> Result<Option<&'r [u8]>, Failure<'r>>,
 ) -> Result<Option<&'r [u8]>, OutOfMemory> {
     let failure = match if request.has_dropped_body() {
@@ -98,29 +109,38 @@ fn text<'r>(
     };
     let is_early =
         matches!(failure, Failure::NeedsBody(_) | Failure::Misconfigured) && !is_over(request);
-    if !request.notes_or_new()?.tell_probe(failure)
-        && is_early
-        && !request.ctx_or_new::<Fields>()?.replace(true)
-    {
-        let advice =
-            "only a limit that uses it has the body read, which is after \"set\" and \"if\"";
-        log::fault(
-            request,
-            None,
-            format_args!("the field \"${name}\" was read before the body: {advice}"),
-        );
-        request.observe::<Fields>(Interest::Filter)?;
+    if request.notes_or_new()?.tell_probe(failure) || !is_early {
+        return Ok(None);
+    }
+    let early_read = request.ctx_or_new::<Fields>()?;
+    if !matches!(early_read.get(), Some(EarlyRead::Field(_))) {
+        early_read.set(Some(reader));
+        if let EarlyRead::Field(index) = reader {
+            log_early_read(
+                request,
+                &request.main_conf::<Identity>().keys.fields[index].name,
+            );
+            request.observe::<Fields>(Interest::Filter)?;
+        }
     }
     Ok(None)
 }
 
+fn log_early_read(request: Request<'_>, name: &str) {
+    let advice = "only a limit that uses it has the body read, which is after \"set\" and \"if\"";
+    log::fault(
+        request,
+        None,
+        format_args!("the field \"${name}\" was read before the body: {advice}"),
+    );
+}
+
 fn refuse_early_read(request: Request<'_>) -> Flow {
-    if request
-        .ctx::<Fields>()
-        .is_none_or(|is_early| !is_early.get())
-        || shows_error_page(request)
-    {
-        return Ok(());
+    match request.ctx::<Fields>().and_then(Cell::get) {
+        None => return Ok(()),
+        Some(_) if shows_error_page(request) => return Ok(()),
+        Some(EarlyRead::Model) => log_early_read(request, MODEL_VARIABLE),
+        Some(EarlyRead::Field(_)) => {}
     }
     let (status, detail) = Failure::Misconfigured.describe();
     Err(limits::problem(request, status, &detail, None))

@@ -112,3 +112,27 @@ fn a_later_stage_may_read_what_an_earlier_one_has_left() {
     );
     assert_eq!(nginx.statuses("/", 2), [200, 429]);
 }
+
+#[test]
+fn a_call_that_no_limit_reads_is_still_routed_by_its_model() {
+    for buffering in ["on", "off"] {
+        let nginx = Nginx::start(format!(
+            "map $limit_id_llm_model $backend {{ default %upstream%; }}
+             limit_id_zone all zone=z:64k quota=9/1h unit=tokens;
+             server {{
+                 %listen%;
+                 limit_id zone=z if=$http_outside;
+                 proxy_request_buffering {buffering};
+                 proxy_set_header Model $limit_id_llm_model;
+                 location / {{ proxy_pass http://$backend; }}
+             }}"
+        ));
+        assert_eq!(nginx.status(call("dear")), 200);
+        assert!(
+            nginx
+                .error_log()
+                .lines_with("limit_id_llm_model")
+                .is_empty()
+        );
+    }
+}
