@@ -26,6 +26,8 @@ struct Status<'c> {
     is_saving: &'c Word,
     up_to_date_at: &'c Word,
     failures: &'c Word,
+    /// [`Persistent::address`] under the configuration that has the file. 1 if another master has it.
+    address: &'c Word,
     /// [`Saved::summary`], and the edition that it is of.
     summary: &'c [Word; 2],
 }
@@ -44,6 +46,8 @@ pub struct Kept {
     next_save: Cell<u64>,
     /// While a successor owns the file.
     next_pass: Cell<u64>,
+    /// The [`Persistent::revision`] that it was given last.
+    passed_on: Cell<Option<u64>>,
     /// While saves fail, when to say so again.
     next_complaint: Cell<Option<u64>>,
 }
@@ -66,6 +70,7 @@ impl Kept {
             saved: Cell::new(None),
             next_save: Cell::new(0),
             next_pass: Cell::new(0),
+            passed_on: Cell::new(None),
             next_complaint: Cell::new(None),
         }
     }
@@ -91,14 +96,21 @@ impl<'c> Keeper<'c> {
         kept: &'c Kept,
         ownership: &'c RefCell<Ownership>,
     ) -> Option<Self> {
-        let [edition, is_saving, up_to_date_at, failures, summary @ ..] =
-            kept.status.get(cycle)?.first_chunk::<6>()?;
+        let [
+            edition,
+            is_saving,
+            up_to_date_at,
+            failures,
+            address,
+            summary @ ..,
+        ] = kept.status.get(cycle)?.first_chunk::<7>()?;
         let contents = kept.contents.get(cycle)?;
         let status = Status {
             edition,
             is_saving,
             up_to_date_at,
             failures,
+            address,
             summary,
         };
         Some(Self {
@@ -134,6 +146,7 @@ impl<'c> Keeper<'c> {
             self.kept.tenure.set(self.tenure());
             let loaded = self.take_back().and_then(|()| self.load_if_unknown());
             self.status.edition.fetch_max(1, Relaxed);
+            self.note_address();
             loaded.and(seized).and_then(|()| self.take_in())
         });
     }
@@ -166,7 +179,8 @@ impl<'c> Keeper<'c> {
     /// Saves for a new master, and notes what that is given.
     pub fn hand_over(&self) {
         let Some(handover) = self.contents.handover() else {
-            return self.save();
+            self.save();
+            return self.status.address.store(1, SeqCst);
         };
         self.as_owner(|| {
             let mut written = Ok(());
@@ -187,6 +201,7 @@ impl<'c> Keeper<'c> {
             if !is_owner {
                 return Ok(());
             }
+            self.note_address();
             self.take_back().and_then(|()| self.take_in()).and(save())
         });
         if !is_owner {
@@ -204,21 +219,31 @@ impl<'c> Keeper<'c> {
             .map_or(Successor::None, |it| it.successor())
     }
 
+    fn note_address(&self) {
+        self.status
+            .address
+            .store(self.contents.address().unwrap_or(0), SeqCst);
+    }
+
     /// Gives a successor what has been counted here since it took over. Says whether there was any.
     pub fn pass_on(&self) -> bool {
-        let Some(handover) = self
-            .contents
-            .handover()
-            .filter(|it| it.successor() != Successor::None)
-        else {
+        let is_replaced = |address| ![0, address].contains(&self.status.address.load(SeqCst));
+        let revision = self.contents.revision();
+        let has_news = self.successor() != Successor::None
+            || self.contents.address().is_some_and(is_replaced)
+                && self.kept.passed_on.replace(revision) != revision;
+        if !has_news {
             return false;
-        };
+        }
         self.kept.next_pass.set(now().steady + SAVE_INTERVAL);
         let mut has_any = false;
         self.attempt(|| {
-            has_any =
-                self.file
-                    .pass_on(handover, self.kept.secret, nginx::clock(), nginx::process())?;
+            has_any = self.file.pass_on(
+                &*self.contents,
+                self.kept.secret,
+                nginx::clock(),
+                nginx::process(),
+            )?;
             Ok(())
         });
         has_any
@@ -236,11 +261,8 @@ impl<'c> Keeper<'c> {
     }
 
     fn take_in(&self) -> io::Result<()> {
-        let Some(handover) = self.contents.handover() else {
-            return Ok(());
-        };
         self.file
-            .take_in(handover.counts(), self.kept.secret, now(), nginx::process())
+            .take_in(&*self.contents, self.kept.secret, now(), nginx::process())
     }
 
     /// The file is ours again, or the new master never took it.

@@ -74,9 +74,18 @@ pub trait Persistent {
         None
     }
 
-    /// `None` if a successor is told nothing of what changes here later.
-    fn handover(&self) -> Option<Handover<'_>> {
+    /// Of its memory, if its items are final once whole. A successor can then be given all of them
+    /// again, and needs no [`Handover`].
+    fn address(&self) -> Option<u64> {
         None
+    }
+
+    fn counts(&self) -> Option<&Counts<'_>> {
+        None
+    }
+
+    fn handover(&self) -> Option<Handover<'_>> {
+        Handover::of(self.counts()?)
     }
 
     fn has_items(&self, clock: Clock, process: Process) -> bool {

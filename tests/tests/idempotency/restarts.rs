@@ -17,6 +17,20 @@ fn a_reload_keeps_the_records_also_when_the_size_changes() {
 }
 
 #[test]
+fn a_response_that_a_draining_worker_records_reaches_the_resized_zone() {
+    let mut nginx = shop(gateway("", ""));
+    let mut held = nginx.begin_held(order_at("/hold", "k"));
+    nginx.reload_with(gateway("", "").replace(":1m", ":2m"));
+    nginx.upstream().release();
+    let first = held.response();
+    drop(held);
+    wait_until("the old worker to exit", || {
+        nginx.child_pids().len() == nginx.worker_pids().len() + 1
+    });
+    assert_replays(&nginx.send(order_at("/hold", "k")), &first);
+}
+
+#[test]
 fn a_zone_that_shrinks_below_its_records_says_so() {
     let mut nginx = shop(gateway("", ""));
     assert_eq!(

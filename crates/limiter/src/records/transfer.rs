@@ -76,13 +76,21 @@ impl Records<'_> {
         Ok(())
     }
 
-    /// Adds an exported record, unless it has expired or its key is in use. Shares are not checked.
+    /// Adds an exported record, unless it has expired or its key is in use. A response completes the
+    /// attempt that it is of. Shares are not checked.
     pub fn import(self, bytes: &[u8], now: u64, process: Process) -> Result<(), ImportError> {
         let (entry, response) = decode(bytes).ok_or(ImportError::Damaged)?;
         let memory = self.0.lock(process);
         let is_needless =
             entry.expiry <= now || memory.find_live(entry.attempt.name, now).is_some();
-        if is_needless || memory.insert(&entry, response) {
+        let running = entry
+            .length
+            .and_then(|_| memory.find_running(&entry.attempt));
+        let fits = match running {
+            Some(record) => memory.complete(record, entry.expiry, response),
+            None => is_needless || memory.insert(&entry, response),
+        };
+        if fits {
             Ok(())
         } else {
             Err(ImportError::NoRoom)
@@ -131,6 +139,10 @@ impl Persistent for Records<'_> {
 
     fn revision(&self) -> Option<u64> {
         Some(self.0.changes())
+    }
+
+    fn address(&self) -> Option<u64> {
+        Some(self.0.address())
     }
 }
 

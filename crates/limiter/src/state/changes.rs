@@ -4,7 +4,7 @@
 //! also tells of items that are gone, and a digest for each part is all that a writer must
 //! remember.
 
-use super::format::{Header, Reader, Writer};
+use super::format::{Header, Writer, read_update};
 use super::{Persistent, SecretRecord};
 use crate::clock::Clock;
 use crate::lock::Process;
@@ -132,14 +132,7 @@ impl Replaced {
         clock: Clock,
         process: Process,
     ) -> Self {
-        let read = || {
-            let (header, mut reader) = Reader::new(&mut updates).ok()?;
-            let mut blocks = Vec::new();
-            reader
-                .read_blocks(|block| blocks.push(block.to_vec()))
-                .ok()?;
-            Some((header, blocks))
-        };
+        let read = || read_update(&mut updates);
         let own = std::iter::from_fn(read)
             .filter(|(header, _)| header.secret.fingerprint == file.saved_at);
         let mut replaced = Self::default();

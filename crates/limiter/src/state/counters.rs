@@ -1,7 +1,7 @@
 //! A table's keys in a state file: three words each, in a form that needs neither the table's size
 //! nor the time since boot. A block may end with a byte of flags.
 
-use super::{Choice, Content, Handover, Output, Persistent, mix};
+use super::{Choice, Content, Output, Persistent, mix};
 use crate::clock::Clock;
 use crate::lock::{Process, Word};
 use crate::rule::Kind;
@@ -45,7 +45,7 @@ impl Standing {
 pub struct Counts<'a> {
     pub(super) table: &'a Table<'a>,
     pub(super) standing: Option<&'a Word>,
-    /// See [`Handover`].
+    /// See [`super::Handover`].
     pub(super) given: Option<(&'a Table<'a>, &'a Word)>,
     pub(super) holds_marks: bool,
     /// Of the parts that have been put into a table that does not slide.
@@ -232,7 +232,7 @@ impl Persistent for Counts<'_> {
         }
     }
 
-    fn handover(&self) -> Option<Handover<'_>> {
-        Handover::of(self)
+    fn counts(&self) -> Option<&Counts<'_>> {
+        Some(self)
     }
 }

@@ -1,24 +1,24 @@
 //! `FILE.drained`: what draining workers have counted, until the file's owner takes it in.
 //!
 //! It is a series of updates, each laid out as a state file with two blocks of keys: refunds, and
-//! then charges. Whoever reads it removes it first, so an update lands at most once.
+//! then charges. Records come as in their own file. Whoever reads it removes it first, so an update lands at most once.
 
 use super::counters::{decode, encode};
 use super::file::{DRAINED, is_at, private};
-use super::format::{Header, Reader, Writer};
+use super::format::{Header, Writer, read_update};
 use super::save::{ensure_own, take_draft};
-use super::{Change, Counts, Handover, Persistent, SecretRecord, StateFile, Successor};
+use super::{Change, Handover, Output, Persistent, SecretRecord, StateFile, Successor};
 use crate::clock::Clock;
 use crate::lock::Process;
 use rustix::fs::{FlockOperation, flock};
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufWriter, Read, Seek, SeekFrom};
 
 impl StateFile {
-    /// Passes on what a table with a successor has counted since. Says whether there was anything.
+    /// Passes on what contents with a successor have gained since. Says whether there was anything.
     pub fn pass_on(
         &self,
-        handover: Handover<'_>,
+        contents: &dyn Persistent,
         secret: SecretRecord,
         clock: Clock,
         process: Process,
@@ -27,22 +27,24 @@ impl StateFile {
         let mut file = take_draft(&path)?;
         let length = file.seek(SeekFrom::End(0))?;
         let header = Header {
-            content: handover.counts().content(),
+            content: contents.content(),
             saved_at: clock.wall,
             secret,
         };
         let mut has_written = false;
-        let append = |changes: &[Change]| {
-            if !changes.is_empty() {
-                file.write_all(&update(&header, changes)?)?;
-                has_written = true;
-            }
-            Ok(())
+        let mut append = |blocks: &dyn Fn(Output<'_>) -> io::Result<()>| {
+            let mut writer = Writer::new(BufWriter::new(&file), &header)?;
+            blocks(&mut |block| writer.block(block))?;
+            writer.finish().map(|()| has_written = true)
         };
-        // A rollback may have ended the handover while this process waited for the lock.
-        let result = match handover.successor() {
-            Successor::None => Ok(()),
-            _ => handover.pass_on(clock, process, append),
+        let result = match contents.handover() {
+            None => append(&|output| contents.save(clock, process, &mut |_, _| true, output)),
+            // A rollback has ended the handover while this process waited for the lock.
+            Some(handover) if handover.successor() == Successor::None => Ok(()),
+            Some(handover) => handover.pass_on(clock, process, |changes| match changes {
+                [] => Ok(()),
+                _ => append(&|output| write_changes(changes, output)),
+            }),
         };
         if !has_written && length == 0 {
             fs::remove_file(path)?;
@@ -60,7 +62,7 @@ impl StateFile {
     /// Adds what was passed on, unless a process is still writing.
     pub fn take_in(
         &self,
-        counts: &Counts<'_>,
+        contents: &dyn Persistent,
         secret: SecretRecord,
         clock: Clock,
         process: Process,
@@ -73,7 +75,7 @@ impl StateFile {
         if flock(&file, FlockOperation::NonBlockingLockExclusive).is_err() || !is_at(&file, &path) {
             return Ok(());
         }
-        self.consume(&file, counts, secret, clock, process)
+        self.consume(&file, contents, secret, clock, process)
     }
 
     /// For a master whose upgrade was rolled back: takes in all that its successor has left.
@@ -101,7 +103,7 @@ impl StateFile {
     fn consume(
         &self,
         mut file: &File,
-        counts: &Counts<'_>,
+        contents: &dyn Persistent,
         secret: SecretRecord,
         clock: Clock,
         process: Process,
@@ -110,17 +112,33 @@ impl StateFile {
         file.read_to_end(&mut bytes)?;
         fs::remove_file(self.sibling(DRAINED))?;
         let mut updates = &bytes[..];
-        while let Some((header, changes)) = read_update(&mut updates, clock) {
-            if header.content == counts.content() && header.secret.fingerprint == secret.fingerprint
+        while let Some((header, blocks)) = read_update(&mut updates) {
+            if header.content != contents.content()
+                || header.secret.fingerprint != secret.fingerprint
             {
-                counts.apply(&changes, clock, process);
+                continue;
+            }
+            let age = clock.wall.saturating_sub(header.saved_at);
+            for (index, block) in blocks.iter().enumerate() {
+                let Some(counts) = contents.counts() else {
+                    contents.load(block, header.saved_at, &|_| true, clock, process);
+                    continue;
+                };
+                let change = if index == 0 {
+                    Change::Refund
+                } else {
+                    Change::Charge
+                };
+                let changes =
+                    decode(block, header.content, age).map(|(id, entry)| change(id, entry));
+                counts.apply(&Vec::from_iter(changes), clock, process);
             }
         }
         Ok(())
     }
 }
 
-fn update(header: &Header, changes: &[Change]) -> io::Result<Vec<u8>> {
+fn write_changes(changes: &[Change], output: Output<'_>) -> io::Result<()> {
     let mut blocks = [Vec::new(), Vec::new()];
     for &change in changes {
         match change {
@@ -128,24 +146,7 @@ fn update(header: &Header, changes: &[Change]) -> io::Result<Vec<u8>> {
             Change::Charge(id, entry) => blocks[1].extend(encode(id, entry)),
         }
     }
-    let mut bytes = Vec::new();
-    let mut writer = Writer::new(&mut bytes, header)?;
-    for keys in blocks {
-        writer.block(keys.as_flattened().as_flattened())?;
-    }
-    writer.finish()?;
-    Ok(bytes)
-}
-
-/// `None` at the end, and for one that a crash has cut short.
-fn read_update(updates: &mut &[u8], clock: Clock) -> Option<(Header, Vec<Change>)> {
-    let (header, mut reader) = Reader::new(updates).ok()?;
-    let age = clock.wall.saturating_sub(header.saved_at);
-    let mut changes = Vec::new();
-    let mut change: fn(_, _) -> Change = Change::Refund;
-    let read = reader.read_blocks(|block| {
-        changes.extend(decode(block, header.content, age).map(|(id, entry)| change(id, entry)));
-        change = Change::Charge;
-    });
-    read.ok().map(|()| (header, changes))
+    blocks
+        .iter()
+        .try_for_each(|keys| output(keys.as_flattened().as_flattened()))
 }

@@ -193,3 +193,13 @@ impl<R: Read> Reader<R> {
         }
     }
 }
+
+/// The next of a series of files. `None` at the end, and for one that a crash has cut short.
+pub(super) fn read_update(updates: &mut &[u8]) -> Option<(Header, Vec<Vec<u8>>)> {
+    let (header, mut reader) = Reader::new(updates).ok()?;
+    let mut blocks = Vec::new();
+    reader
+        .read_blocks(|block| blocks.push(block.to_vec()))
+        .ok()?;
+    Some((header, blocks))
+}

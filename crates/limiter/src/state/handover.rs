@@ -120,10 +120,6 @@ impl<'a> Handover<'a> {
         })
     }
 
-    pub fn counts(self) -> &'a Counts<'a> {
-        self.counts
-    }
-
     pub fn successor(self) -> Successor {
         match self.successor.load(SeqCst) {
             1 => Successor::NewMaster,

@@ -319,7 +319,7 @@ impl Run {
         }
     }
 
-    fn to_the_end(&mut self) {
+    fn complete(&mut self) {
         (0..STEPS).for_each(|_| self.step());
         self.check();
         self.nodes.iter_mut().for_each(|node| node.restart(true));
@@ -338,7 +338,7 @@ fn every_count_equals_the_ledger() {
     let (mut passed, mut refused) = (0, 0);
     for seed in chosen.map_or(0..=SEEDS, |seed| seed..=seed) {
         let mut run = Run::new(seed, chosen.is_some());
-        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run.to_the_end()));
+        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run.complete()));
         assert!(result.is_ok(), "SEED={seed} replays this");
         passed += run.passed;
         refused += run.refused;

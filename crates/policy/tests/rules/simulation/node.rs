@@ -216,8 +216,7 @@ impl Node {
 
     fn pass_on(&self, memory: &'static Memory) {
         for (file, counts) in self.kept(memory) {
-            file.pass_on(counts.handover().unwrap(), SECRET, self.clock(), MASTER)
-                .unwrap();
+            file.pass_on(&counts, SECRET, self.clock(), MASTER).unwrap();
         }
     }
 
