@@ -345,7 +345,15 @@ components:
               other_secret: {description: The zones that nodes with another limit_id_secret also use in this store, type: array, items: {type: string}}
         confirmed:
           type: array
-          items: {type: object, properties: {key: {type: string}, keys: {$ref: "#/components/schemas/Fill"}}}
+          items:
+            type: object
+            properties:
+              key: {type: string}
+              keys: {$ref: "#/components/schemas/Fill"}
+              rejections:
+                description: For a key with rejections=
+                type: [object, "null"]
+                properties: {counted: {type: integer}, requests: {$ref: "#/components/schemas/Counts"}}
         idempotency:
           type: array
           items:

@@ -1,17 +1,18 @@
-//! `limit_id_confirm`: learning from the application's answers which credentials are real.
+//! Learning from the application's answers which credentials are real: for `confirm=` where
+//! `limit_id_confirm` stands, and for `rejections=` wherever a limit counts the key.
 
+use crate::identity::rejections::{self, Counted};
 use crate::identity::{self, Identity};
-use crate::keyval::KeyvalZone;
 use crate::nginx::{
-    self, Conf, Context, Directive, Feature, Flow, Interest, Level, Phase, Request, Responder,
-    ResponseEvent,
+    self, Conf, Contact, Context, Directive, Feature, Flow, Interest, Level, Outcome, Phase,
+    Request, Responder, ResponseEvent,
 };
 use crate::store::Stores;
-use crate::{log, task};
+use crate::{keyval, log};
 use limit_id_identity::Hasher;
-use limit_id_limiter::clock::{DAY, HOUR, SECOND};
-use limit_id_limiter::keyval::{self, Confirmation, Subject};
+use limit_id_limiter::clock::{DAY, MINUTE, SECOND};
 use limit_id_limiter::table::Entry;
+use limit_id_policy::admission::{Arrival, presented};
 use limit_id_policy::config::params::Params;
 use limit_id_policy::config::{Error, Host, Key, Place, Variable, variable_name};
 use limit_id_policy::identify::{Caller, Ids, is_true, sent_ids};
@@ -19,8 +20,6 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 const CONFIRMED_FOR: u64 = DAY;
-/// A confirmation lasts so much longer in a store, so it is written no more often than this.
-const SHARED_LONGER: u64 = HOUR;
 
 pub struct Confirm;
 
@@ -28,8 +27,6 @@ pub struct Confirm;
 pub struct Main {
     /// Of the keys that some location confirms.
     names: Vec<String>,
-    /// By the keys' indexes, for those with `store=`.
-    keyvals: Vec<Option<Rc<KeyvalZone>>>,
 }
 
 #[derive(Default)]
@@ -55,29 +52,18 @@ impl Feature for Confirm {
     const DIRECTIVES: &'static [Directive<Self>] =
         &[Directive(c"limit_id_confirm", Context::Location, read)];
 
-    fn link(conf: &mut Conf<'_>, Main { names, keyvals }: &mut Main) -> Result<(), Error> {
+    fn link(conf: &mut Conf<'_>, Main { names }: &mut Main) -> Result<(), Error> {
         let identity = conf.main_conf::<Identity>();
         let keying = identity.keying()?;
         let keys: Vec<_> = identity.keys.iter().cloned().collect();
         for key in &keys {
             let table = conf.main_conf::<Identity>().confirmed(key).cloned();
-            let share = |(name, table)| {
-                crate::keyval::add_confirmed(
-                    conf,
-                    &keying,
-                    key,
-                    conf.main_conf::<Stores>().find(name)?,
-                    table,
-                )
-            };
-            keyvals.push(
-                key.store
-                    .as_deref()
-                    .zip(table)
-                    .map(share)
-                    .transpose()
-                    .map_err(|error| error.at(&key.place))?,
-            );
+            if let Some((name, table)) = key.store.as_deref().zip(table) {
+                let store = conf.main_conf::<Stores>().find(name);
+                store
+                    .and_then(|store| keyval::add_confirmed(conf, &keying, key, store, table))
+                    .map_err(|error| error.at(&key.place))?;
+            }
         }
         for key in keys
             .iter()
@@ -131,29 +117,60 @@ impl Feature for Confirm {
     }
 
     fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
-        let ResponseEvent::Outcome(outcome) = event else {
+        let outcome = match event {
+            ResponseEvent::Outcome(it) if request.source() != Responder::Refusal => Some(it),
+            // The limits of an error page may refuse what the application has already answered.
+            ResponseEvent::Outcome(_) if request.is_error_page() => {
+                request.outcome_before_error_page()
+            }
+            _ => None,
+        };
+        let is_accepted = outcome.and_then(|outcome| is_accepted(request, outcome));
+        for sent in presented(request) {
+            if sent.conclude(request, outcome.map(|it| it.status)) {
+                rejections::count(request.cycle(), sent.key, Counted::Rejection);
+            }
+            // A fallback page says 200 to anyone. An application that was handed the request does not.
+            let is_page = || {
+                request.is_error_page()
+                    && (request.arrival() != Arrival::HandedOn
+                        || !matches!(request.last_contact(), Contact::Answered(200..300)))
+            };
+            if let (Some(is_accepted), Ids::One(id)) = (is_accepted, sent.ids)
+                && !(is_accepted && is_page())
+            {
+                learn(request, sent.key, id, is_accepted, None);
+            }
+        }
+        let entered = request.ctx::<Self>().and_then(Cell::get);
+        let Some((entered, is_accepted)) = entered.zip(is_accepted) else {
             return;
         };
-        // A replay or a cached answer tells nothing of this credential as it is now.
-        let is_telling = request.source() == Responder::Application
-            && !outcome.is_cached
-            && !request.is_options();
-        let Some(entered) = request
-            .ctx::<Self>()
-            .and_then(Cell::get)
-            .filter(|_| is_telling)
-        else {
-            return;
-        };
-        let (location, is_accepted) = match outcome.status {
-            // Only where the answer was made: a fallback page says 200 to anyone.
-            200..300 if !request.is_error_page() => (request.loc_conf::<Self>(), true),
-            401 => (entered, false),
-            _ => return,
+        // Only where the answer was made.
+        let location = match is_accepted {
+            true if request.is_error_page() => return,
+            true => request.loc_conf::<Self>(),
+            false => entered,
         };
         for rule in &location.rules {
-            learn(request, rule, is_accepted);
+            let hasher = &*rule.hasher;
+            if let Ok(Ids::One(id)) = sent_ids(Caller { request, hasher }, &rule.key) {
+                learn(request, &rule.key, id, is_accepted, rule.condition);
+            }
         }
+    }
+}
+
+/// `None` if the answer tells nothing of the credential as it is now.
+#[inline]
+fn is_accepted(request: Request<'_>, outcome: Outcome) -> Option<bool> {
+    if request.source() != Responder::Application || outcome.is_cached || request.is_options() {
+        return None;
+    }
+    match outcome.status {
+        200..300 => Some(true),
+        401 => Some(false),
+        _ => None,
     }
 }
 
@@ -188,43 +205,41 @@ fn enter(request: Request<'_>) -> Flow {
     Ok(())
 }
 
-fn learn<'r>(
-    request: Request<'r>,
-    ConfirmRule {
-        key,
-        condition,
-        hasher,
-    }: &'r ConfirmRule,
+fn learn(
+    request: Request<'_>,
+    key: &Key,
+    id: u64,
     is_accepted: bool,
+    condition: Option<Variable>,
 ) -> Option<()> {
     let table = &identity::confirmed(request.cycle(), key)?.table;
-    let Ok(Ids::One(id)) = sent_ids(Caller { request, hasher }, key) else {
-        return None;
-    };
     let clock = nginx::clock();
     let process = nginx::process();
     let end = clock.wall + CONFIRMED_FOR;
+    // A store that has missed one write should soon get the next.
+    let renewed_after = if key.store.is_some() { SECOND } else { MINUTE };
+    let stored = || keyval::confirmed(request.cycle(), key);
     match table.get(id, clock) {
-        Some(_) if !is_accepted => {
-            table.remove(id, process);
-            share(
-                request,
-                key,
-                keyval::KeyvalEntry::removal(id, Confirmation::TOPIC),
-            );
+        known if !is_accepted => {
+            // First, so that no copy from the store brings it back.
+            if let Some(stored) = stored() {
+                stored.revoke(id, end, known.is_some());
+            }
+            if known.is_some() {
+                table.remove(id, process);
+            }
         }
-        None if !is_accepted => {}
         // A busy credential does not take a lock for each request.
-        Some(Entry::Quota { end: known, .. }) if known + SECOND > end => {}
+        Some(Entry::Quota { end: known, .. }) if known + renewed_after > end => {}
         _ if condition.is_some_and(|variable| !is_true(request.variable(variable))) => {}
         known => {
-            let forgotten = known.is_none().then(|| table.usage().forgotten);
+            // Under `rejections=`, a forgotten one is only tried again.
+            let is_at_risk = known.is_none() && key.confirmed.is_some();
+            let forgotten = is_at_risk.then(|| table.usage().forgotten);
             table.put(id, Entry::Quota { count: 1, end }, clock, process);
-            share(
-                request,
-                key,
-                keyval::KeyvalEntry::new(id, end + SHARED_LONGER, &Confirmation),
-            );
+            if let Some(stored) = stored() {
+                stored.confirm(id, end);
+            }
             if forgotten.is_some_and(|before| table.usage().forgotten > before) {
                 log::fault(
                     request,
@@ -238,15 +253,4 @@ fn learn<'r>(
         }
     }
     Some(())
-}
-
-/// If this fails, the credential's next success tries again.
-fn share(request: Request<'_>, key: &Key, entry: keyval::KeyvalEntry) {
-    if let Some(keyval_zone) = request.main_conf::<Confirm>().keyvals[key.index].clone() {
-        task::spawn(async move {
-            _ = keyval_zone
-                .update(entry.id, entry.topic, |_| entry.clone())
-                .await
-        });
-    }
 }

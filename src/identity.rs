@@ -1,16 +1,18 @@
 //! Who a request is from: `limit_id_key`, `limit_id_secret`, and their variables.
 
+pub mod rejections;
 mod secret;
 mod view;
 
 use crate::memory::{self, Memory, SharedTable};
-use crate::nginx::{Conf, Context, Cycle, Directive, Feature};
+use crate::nginx::{Conf, Context, Cycle, Directive, Feature, ProcessEvent};
 use crate::state;
 use limit_id_identity::Secret;
 use limit_id_policy::config::params::duplicate;
 use limit_id_policy::config::{self, Error, Key, Keying, Keys};
 use limit_id_policy::identify::{Notes, key_variable};
 use limit_id_policy::report::{ConfirmedReport, Report};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 pub struct Identity;
@@ -18,8 +20,9 @@ pub struct Identity;
 #[derive(Default)]
 pub struct Main {
     pub keys: Keys,
-    /// By the keys' indexes.
-    confirmed: Vec<Option<SharedTable>>,
+    /// The accepted credentials, with their table's size. Both are by the keys' indexes.
+    confirmed: Vec<Option<(SharedTable, usize)>>,
+    rejections: BTreeMap<usize, rejections::Tables>,
     fixed_secret: Option<Secret>,
     keying: Option<Keying>,
 }
@@ -32,6 +35,9 @@ impl Feature for Identity {
     const DIRECTIVES: &'static [Directive<Self>] = &[
         Directive::<Self>(c"limit_id_key", Context::Http, |conf, main, (), words| {
             let key = main.keys.read(conf, words)?;
+            if let Some(rejections) = &key.rejections {
+                state::declare(conf, &rejections.state)?;
+            }
             let mut tables = key.confirmed.iter();
             tables.try_for_each(|table| state::declare(conf, &table.state))
         }),
@@ -57,10 +63,10 @@ impl Feature for Identity {
             .insert(Keying::new(secret, main.fixed_secret.is_none()));
         main.keys.check()?;
         for key in main.keys.iter() {
-            let table = key
-                .confirmed
-                .as_ref()
-                .map(|wanted| memory::share(conf, keying, &format!("${}", key.name), wanted));
+            let table = key.confirmed.as_ref().map(|wanted| {
+                memory::share(conf, keying, &key.list_name(), wanted)
+                    .map(|table| (table, wanted.size))
+            });
             main.confirmed
                 .push(table.transpose().map_err(|error| error.at(&key.place))?);
         }
@@ -87,12 +93,17 @@ impl Feature for Identity {
         Ok(())
     }
 
+    fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
+        rejections::on_process(cycle, event);
+    }
+
     fn report(cycle: Cycle<'_>, report: &mut Report) {
         let main = cycle.main_conf::<Self>();
         let of_key = |key: &Rc<Key>| {
             Some(ConfirmedReport {
                 key: format!("${}", key.name),
                 usage: confirmed(cycle, key)?.table.usage(),
+                rejections: rejections::report(cycle, key),
             })
         };
         report.confirmed = main.keys.iter().filter_map(of_key).collect();
@@ -100,7 +111,8 @@ impl Feature for Identity {
 }
 
 impl Main {
-    pub fn confirmed(&self, key: &Key) -> Option<&SharedTable> {
+    #[inline]
+    pub fn confirmed(&self, key: &Key) -> Option<&(SharedTable, usize)> {
         self.confirmed.get(key.index)?.as_ref()
     }
 
@@ -112,7 +124,8 @@ impl Main {
     }
 }
 
-/// The credentials of a key with `confirm=` that the application has accepted.
+/// The credentials of a key with `confirm=` or `rejections=` that the application has accepted.
+#[inline]
 pub fn confirmed<'c>(cycle: Cycle<'c>, key: &Key) -> Option<&'c Memory<'c>> {
-    cycle.main_conf::<Identity>().confirmed(key)?.get(cycle)
+    cycle.main_conf::<Identity>().confirmed(key)?.0.get(cycle)
 }

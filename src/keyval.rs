@@ -1,6 +1,7 @@
 //! Keyvals of overrides, bans, usage and confirmed credentials, each in shared memory or in a
 //! store.
 
+mod confirmed;
 mod copies;
 mod lists;
 
@@ -12,9 +13,10 @@ use crate::task;
 use limit_id_identity::Class;
 use limit_id_limiter::clock::DAY;
 use limit_id_limiter::keyval::{Keyval, KeyvalEntry, Topic};
-use limit_id_limiter::rule::Unit;
+use limit_id_limiter::rule::{Kind, Unit};
 use limit_id_limiter::state::Persistent;
-use limit_id_policy::config::{Error, Host, Key, Keying, Zone};
+use limit_id_limiter::table::OnFull;
+use limit_id_policy::config::{Error, Host, Keep, Key, Keying, TableSpec, Zone};
 use limit_id_policy::steer::Overrides;
 use limit_id_store::keyval::{Keeping, Reply, StoredKeyval, Swap, Swapped};
 use limit_id_store::{Call, CallError, Value};
@@ -28,6 +30,8 @@ const STEPS_A_TURN: usize = 8;
 const STORED_ENTRY_BYTES: usize = 150;
 /// Each retry means that another writer has got through.
 const MAX_TRIES: usize = 200;
+/// Some 60,000 revocations.
+const REVOKED_SIZE: usize = 1 << 20;
 
 pub struct Keyvals;
 
@@ -63,8 +67,8 @@ pub struct KeyvalZone {
     /// The keyval itself. With a store, see [`copies`] and [`lists`].
     pub local: Shared<KeyvalLayout>,
     stored: Option<(Rc<Store>, StoredKeyval)>,
-    /// Confirmed credentials are copied into this table instead of `local`.
-    table: Option<SharedTable>,
+    /// Confirmed credentials are copied into this instead of `local`.
+    confirmed: Option<confirmed::Confirmed>,
     next_sweep: Cell<u32>,
     /// Whether this worker has seen the copy level with the store.
     is_loaded: Cell<bool>,
@@ -132,6 +136,9 @@ impl Feature for Keyvals {
                 copies::start(cycle);
             }
             ProcessEvent::WorkerTick => {
+                for zone in cycle.main_conf::<Self>().confirmed.values() {
+                    zone.send_revocations(cycle);
+                }
                 for (zone, keyval) in keyvals.filter(|(_, keyval)| !keyval.is_empty()) {
                     let sweep = |start| keyval.sweep(start, nginx::clock().wall, nginx::process());
                     for _ in 0..STEPS_A_TURN {
@@ -237,7 +244,7 @@ pub fn add_zone(
         purpose,
         local,
         stored,
-        table: None,
+        confirmed: None,
         next_sweep: Cell::new(0),
         is_loaded: Cell::new(false),
     });
@@ -252,19 +259,30 @@ pub fn add_confirmed(
     keying: &Keying,
     key: &Key,
     store: Rc<Store>,
-    table: SharedTable,
-) -> Result<Rc<KeyvalZone>, Error> {
+    (table, size): (SharedTable, usize),
+) -> Result<(), Error> {
     let purpose = Purpose::Confirmed;
-    let name = format!("${}", key.name);
+    let name = key.list_name();
     // A resized table starts its copy again, in case the smaller one has forgotten some.
-    let memory_name = memory::name_for(
-        &name,
-        &format!("copy-{}", key.confirmed.as_ref().map_or(0, |it| it.size)),
-        keying,
-    );
+    let memory_name = memory::name_for(&name, &format!("copy-{size}"), keying);
     let local = conf.share::<KeyvalLayout>(&memory_name, conf.min_zone_size(), |memory| {
         Keyval::new(memory.words, 0)
     })?;
+    let revoked = TableSpec {
+        size: REVOKED_SIZE,
+        kind: Kind::Quota,
+        unit: Unit::Requests,
+        on_full: OnFull::Evict,
+        has_plans: false,
+        slides: false,
+        holds_marks: true,
+        state: if key.is_list_kept() {
+            Keep::ByDefault
+        } else {
+            Keep::Off
+        },
+    };
+    let revoked = memory::share(conf, keying, &format!("{name}/revoked"), &revoked)?;
     let keyval = StoredKeyval::new(
         keying.hasher.hash(Class::Text, b"confirmed"),
         &name,
@@ -277,14 +295,14 @@ pub fn add_confirmed(
         purpose,
         local,
         stored: Some((store, keyval)),
-        table: Some(table),
+        confirmed: Some(confirmed::Confirmed::new(table, revoked)),
         next_sweep: Cell::new(0),
         is_loaded: Cell::new(false),
     });
     let main = conf.main_conf_mut::<Keyvals>();
     main.zones.push(Rc::clone(&keyval_zone));
-    main.confirmed.insert(key.index, Rc::clone(&keyval_zone));
-    Ok(keyval_zone)
+    main.confirmed.insert(key.index, keyval_zone);
+    Ok(())
 }
 
 pub fn confirmed<'c>(cycle: Cycle<'c>, key: &Key) -> Option<&'c Rc<KeyvalZone>> {

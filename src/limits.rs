@@ -21,7 +21,7 @@ pub use parking::{Awaited, park, unpark};
 pub use stored::{LookupCall, StoreCall};
 pub use zone::Zone;
 
-use crate::identity::Identity;
+use crate::identity::{Identity, rejections};
 use crate::llm::Llm;
 use crate::nginx::{
     Conf, Context, Cycle, Directive, Feature, Filtered, OutOfMemory, ProcessEvent, Request,
@@ -109,6 +109,7 @@ impl Feature for Limits {
             main.zones
                 .push(Rc::new(linked.map_err(|error| error.at(&zone.place))?));
         }
+        rejections::link(conf, &keying, &main.linked.zones)?;
         main.latest_refusals
             .resize_with(main.linked.positions(), Default::default);
         Ok(())

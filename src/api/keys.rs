@@ -306,6 +306,7 @@ impl Standing {
         let ZoneKey::Key(key) = &zone.counted else {
             return None;
         };
+        key.confirmed.as_ref()?;
         let is_there = |memory: &crate::memory::Memory<'_>| {
             memory
                 .table

@@ -11,7 +11,6 @@ use crate::task;
 use limit_id_limiter::keyval::{
     Confirmation, Credit, Keyval, KeyvalEntry, LockedKeyval, Override, Subject,
 };
-use limit_id_limiter::table;
 use limit_id_store::CallError;
 use limit_id_store::keyval::{Reply, StoredKeyval, Swap};
 use std::cell::{Cell, OnceCell};
@@ -163,20 +162,10 @@ impl KeyvalZone {
     }
 
     fn copy(&self, keyval: &LockedKeyval<'_>, entry: &KeyvalEntry) {
-        let clock = nginx::clock();
-        let process = nginx::process();
-        let Some(table) = &self.table else {
-            return keyval.restore(entry, clock.wall);
-        };
-        table.with(|memory| match entry.expiry {
-            0 => memory.table.remove(entry.id, process),
-            end => memory.table.put(
-                entry.id,
-                table::Entry::Quota { count: 1, end },
-                clock,
-                process,
-            ),
-        });
+        match &self.confirmed {
+            Some(confirmed) => confirmed.copy(entry),
+            None => keyval.restore(entry, nginx::clock().wall),
+        }
     }
 
     /// Whether the copy may lack what the store has, while that can be asked.

@@ -17,6 +17,7 @@ use limit_id_identity::body::Unreadable;
 use limit_id_limiter::claim::Wait;
 use limit_id_limiter::clock::SECOND;
 use limit_id_policy::admission::{Admission, Reason, Refusal};
+use limit_id_policy::answer::problem::REJECTIONS;
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::Zone;
 
@@ -141,7 +142,7 @@ pub fn culprit<'r>(
             .get(named)
             .map(|it| (&*it.tag.limit.zone, it.type_name())),
         Reason::Blocked(zone) => Some((zone, "blocked")),
-        Reason::Problem(_) => None,
+        Reason::Rejections(_) | Reason::Problem(_) => None,
     }
 }
 
@@ -196,6 +197,11 @@ fn add_headers<'r>(
             b"Bearer"
         };
         request.add_header(b"WWW-Authenticate", challenge)?;
+    }
+    if let Reason::Rejections(_) = refusal.reason {
+        request.add_header(b"X-RateLimit-Name", REJECTIONS.as_bytes())?;
+        request.add_header(b"X-RateLimit-Type", b"rate")?;
+        request.add_header(b"X-RateLimit-Scope", b"source")?;
     }
     if refusal.wait > Some(MAX_PATIENCE) {
         request.add_header(b"X-Should-Retry", b"false")?;

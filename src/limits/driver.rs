@@ -1,6 +1,8 @@
 //! nginx's request and worker, as the admission sees them.
 
 use super::{Limits, Zone, calls, stats, stored};
+use crate::confirm::Confirm;
+use crate::identity::rejections;
 use crate::nginx::{
     self, Ending, Interest, OutOfMemory, Outcome, Request, Responder, ResponseEvent,
 };
@@ -10,7 +12,9 @@ use limit_id_limiter::clock::Clock;
 use limit_id_limiter::lock::{Process, Word};
 use limit_id_limiter::queue::{Locked, Queue};
 use limit_id_limiter::table::{Table, Taken};
-use limit_id_policy::admission::{Admission, Arrival, Driver, Notice, OnError, Watch};
+use limit_id_policy::admission::{
+    Admission, Arrival, Driver, Notice, OnError, RejectionTables, Watch,
+};
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{self, AbuseTable, Key, QueueTerms};
 use limit_id_policy::identify::{Copied, Failure};
@@ -135,6 +139,18 @@ impl<'r> Driver<'r> for Request<'r> {
     #[inline]
     fn awaits_keys(self) -> bool {
         tokens::awaits_keys(self)
+    }
+
+    fn rejection_tables(self, key: &Key) -> Option<RejectionTables<'r>> {
+        rejections::tables(self.cycle(), key)
+    }
+
+    #[inline]
+    fn watch_credentials(self, has_trial: bool) -> Result<(), OutOfMemory> {
+        if has_trial {
+            self.observe::<Confirm>(Interest::End)?;
+        }
+        self.observe::<Confirm>(Interest::Outcome)
     }
 
     fn prepare_call(self) -> Result<(), OutOfMemory> {

@@ -1,6 +1,7 @@
 //! Keeps track of what the admission did: counters, the lists of refusals and bans, and the log.
 
 use super::{Limits, Zone, calls, log_lines, zone};
+use crate::identity::rejections::{self, Counted};
 use crate::keyval::Unwritten;
 use crate::nginx::{self, Level, Request, Responder};
 use crate::{log, task};
@@ -51,8 +52,26 @@ pub fn record<'r>(request: Request<'r>, notice: Notice<'_, 'r>) {
         // It has had its memory since the refusal, so this cannot fail.
         Notice::AskedAfresh => _ = request.set_source(Responder::AfterRefusal),
         Notice::StoreDown(zone) => count_rejected(request, zone, Some(Cause::NoStore)),
+        Notice::RejectionsSpent { key, dry_run } => count_unaccepted(request, key, dry_run),
         Notice::UnmeteredCall { zone, passes } => calls::count_other(request, zone, passes),
     }
+}
+
+/// Its line is one that fail2ban passes over, because a ban would shut out the address's known
+/// callers.
+#[cold]
+fn count_unaccepted(request: Request<'_>, key: &config::Key, dry_run: bool) {
+    let (counted, manner) = if dry_run {
+        (Counted::RefusalInDryRun, ", dry run,")
+    } else {
+        (Counted::Refusal, "")
+    };
+    rejections::count(request.cycle(), key, counted);
+    let level = request.loc_conf::<Limits>().block.settings.log_level();
+    let name = &key.name;
+    let message =
+        format_args!("refusing a new credential{manner} by the rejections= of \"${name}\"");
+    log::note(request, level, None, message);
 }
 
 /// A limit counts a request once, however many values it has for the key.

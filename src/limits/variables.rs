@@ -3,7 +3,8 @@
 use super::answer;
 use crate::nginx::{Conf, Request};
 use limit_id_limiter::rule::Unit;
-use limit_id_policy::admission::{KnownAfter, Summary};
+use limit_id_policy::admission::{KnownAfter, Reason, Summary};
+use limit_id_policy::answer::problem::REJECTIONS;
 use limit_id_policy::answer::{Scope, fields};
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{Error, Zone};
@@ -31,14 +32,24 @@ fn summary(request: Request<'_>) -> Option<Summary<'_>> {
     admission.summary()
 }
 
+/// The word, if a key's `rejections=` has refused the request. That has no zone.
+fn if_by_rejections(request: Request<'_>, word: &'static str) -> Option<&'static str> {
+    let reason = request.admission()?.refusal()?.reason;
+    matches!(reason, Reason::Rejections(_)).then_some(word)
+}
+
 pub fn define(conf: &Conf<'_>) -> Result<(), Error> {
     define_text(conf, "limit_id_status", |it| {
         Some(summary(it)?.status.name())
     })?;
-    define_text(conf, "limit_id_name", |it| Some(&summary(it)?.zone?.name))?;
-    define_text(conf, "limit_id_type", type_name)?;
+    define_text(conf, "limit_id_name", |it| {
+        if_by_rejections(it, REJECTIONS).or_else(|| Some(&summary(it)?.zone?.name))
+    })?;
+    define_text(conf, "limit_id_type", |it| {
+        if_by_rejections(it, "rate").or_else(|| type_name(it))
+    })?;
     define_text(conf, "limit_id_scope", |it| {
-        Some(summary(it)?.zone?.scope.name())
+        if_by_rejections(it, "source").or_else(|| Some(summary(it)?.zone?.scope.name()))
     })?;
     conf.define_variable("limit_id_wait", |request| {
         let waited = request.admission().map_or(0, |it| it.waited());

@@ -3,6 +3,7 @@
 mod confirmed;
 mod fetching;
 mod provider;
+mod rejections;
 mod signed;
 mod tokens;
 

@@ -34,17 +34,19 @@ mod driver;
 mod early_exit;
 mod error_page;
 mod queue;
+mod rejections;
 mod stage;
 mod store;
 
 pub use driver::{Driver, Notice, OnError};
-pub(crate) use early_exit::Plain;
+pub(crate) use early_exit::{Plain, PlainIfAccepted};
 pub use error_page::{Arrival, EarlierRefusal};
+pub use rejections::{Presented, RejectionTables, presented};
 pub use stage::{Stage, Watch};
 
 use crate::OutOfMemory;
 use crate::claim::{self, Claim};
-use crate::config::{Block, Limit, Surroundings, Zone};
+use crate::config::{Block, Key, Limit, Surroundings, Zone};
 use crate::identify::{self, Failure, Identifier, Lookup, Payer};
 use crate::settle::{cost_so_far, final_cost};
 use claims::Claims;
@@ -57,6 +59,7 @@ use limit_id_limiter::queue::{Ending, EntryId};
 use limit_id_limiter::rule::Kind;
 use limit_id_limiter::stats::Status;
 use queue::Waiting;
+use rejections::Decision;
 use std::cell::{Cell, Ref, RefCell};
 
 /// The points in nginx's handling of a location at which limits run. An internal redirect takes a
@@ -76,6 +79,9 @@ pub enum Phase {
 pub enum Step {
     /// Has the body read for these limits, because `return` would throw it away.
     ReadBody(Stage),
+    /// Refuses a credential that is not accepted, while its address has had all its rejections. It
+    /// charges nothing. It has the late limits too, because `auth_request` rejects before them.
+    CheckCredentials(Stage),
     /// While forged tokens arrive, lets the limits that need no token refuse before one is
     /// verified. It charges nothing.
     Precheck(Stage),
@@ -100,6 +106,7 @@ pub(crate) fn steps(
     let queued = |limit: &Limit| limit.queue.is_some();
     let for_replay = |limit: &Limit| limit.applies_to_replays();
     let for_return = |limit: &Limit| block.applies_to_return(limit);
+    let has_rejections = |limit: &Limit| limit.keys_with_rejections().next().is_some();
     // A late limit has a queue, needs the body, or reads a variable that the access checks set.
     let early = |limit: &Limit| !limit.is_late;
     // One that reads a `map` shows only at run time whether it needs the body, so it is both.
@@ -114,6 +121,7 @@ pub(crate) fn steps(
             around.return_drops_body && for_return(it) && it.may_need_body()
         }))],
         Phase::Return => vec![
+            CheckCredentials(stage(&|it| for_return(it) && has_rejections(it))),
             Check(stage(&|it| for_return(it) && !queued(it))),
             Check(stage(&|it| for_return(it) && queued(it))),
         ],
@@ -121,6 +129,7 @@ pub(crate) fn steps(
             let now = |it: &Limit| early(it) && (!may_replay || for_replay(it));
             let first = stage(&|it| now(it) && !after_delay(it));
             vec![
+                CheckCredentials(stage(&has_rejections)),
                 Precheck(first.without_tokens(block, around)),
                 Check(first),
                 Check(stage(&|it| now(it) && after_delay(it))),
@@ -140,9 +149,11 @@ pub(crate) fn steps(
         ],
     };
     let has_work = |step: &Step| match step {
-        ReadBody(stage) | Precheck(stage) | RefuseBlocked(stage) | Check(stage) => {
-            !stage.limits.is_empty()
-        }
+        ReadBody(stage)
+        | CheckCredentials(stage)
+        | Precheck(stage)
+        | RefuseBlocked(stage)
+        | Check(stage) => !stage.limits.is_empty(),
         LookUpRecord => true,
     };
     steps.into_iter().filter(has_work).collect()
@@ -205,6 +216,8 @@ enum State<'r> {
     FetchingKeys,
     /// As for the body. A node that has just started fetches the request's own overrides first.
     LookingUpKeys(&'r Lookup<'r>),
+    /// As for the body. Its address has as many credentials on trial as it has rejections left.
+    AwaitingTrials,
     /// The stage's local claims are charged, and are given back if the store refuses.
     AskingStore(Check<'r>),
     /// It holds none of the stage's slots. Its earlier stages stay charged while it waits.
@@ -240,6 +253,8 @@ pub enum Reason<'r> {
     /// The index of the claim that clears last.
     Limit(usize),
     Blocked(&'r Zone),
+    /// The address has spent this key's `rejections=`.
+    Rejections(&'r Key),
     /// In these words.
     Problem(&'r str),
 }
@@ -330,7 +345,8 @@ impl<'r> Admission<'r> {
                 } else {
                     admission.decide(driver, check)
                 };
-                return admission.after_step(driver, block, steps, flow);
+                // The early exit has done any step before this check, which is the last.
+                return admission.after_step(driver, block, &steps[steps.len() - 1..], flow);
             }
             // A request that was still waiting has lost its client, and is in its `post_action`.
             _ => admission.on_client_left(driver),
@@ -348,7 +364,9 @@ impl<'r> Admission<'r> {
             return Action::Pass;
         };
         let flow = match (self.state.replace(State::Running), event) {
-            (State::ReadingBody | State::FetchingKeys, _) => return self.run(driver, block, steps),
+            (State::ReadingBody | State::AwaitingTrials | State::FetchingKeys, _) => {
+                return self.run(driver, block, steps);
+            }
             (State::LookingUpKeys(lookup), event) => {
                 lookup.is_answered.set(matches!(event, Event::KeysFetched));
                 return self.run(driver, block, steps);
@@ -403,15 +421,17 @@ impl<'r> Admission<'r> {
             Step::LookUpRecord => self.wait(State::LookingUpRecord, Action::LookUpRecord),
             Step::RefuseBlocked(_) if self.is_refused() => Ok(()),
             Step::RefuseBlocked(stage) => self.refuse_blocked(driver, block, stage),
-            Step::ReadBody(stage) | Step::Precheck(stage) | Step::Check(stage) => {
-                match (self.begin(driver, block, stage), step) {
-                    (Err(OutOfMemory), _) => Err(Action::OutOfMemory),
-                    (Ok(false), _) => Ok(()),
-                    (_, Step::ReadBody(_)) => self.read_body(driver, block, stage),
-                    (_, Step::Precheck(_)) => self.precheck(driver, block, stage),
-                    _ => self.check(driver, block, stage),
-                }
-            }
+            Step::ReadBody(stage)
+            | Step::CheckCredentials(stage)
+            | Step::Precheck(stage)
+            | Step::Check(stage) => match (self.begin(driver, block, stage), step) {
+                (Err(OutOfMemory), _) => Err(Action::OutOfMemory),
+                (Ok(false), _) => Ok(()),
+                (_, Step::ReadBody(_)) => self.read_body(driver, block, stage),
+                (_, Step::CheckCredentials(_)) => self.check_credentials(driver, block, stage),
+                (_, Step::Precheck(_)) => self.precheck(driver, block, stage),
+                _ => self.check(driver, block, stage),
+            },
         };
         self.after_step(driver, block, steps, flow)
     }
@@ -738,6 +758,48 @@ impl<'r> Admission<'r> {
                 && let Err(failure) = identify::read_body_for(driver, block, limit)
             {
                 self.on_failure(driver, block, stage, limit, failure)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_credentials(
+        &self,
+        driver: impl Driver<'r>,
+        block: &'r Block,
+        stage: &'r Stage,
+    ) -> Flow<'r> {
+        // The page that shows this refusal must not be refused in turn.
+        let was_refused =
+            |it: &EarlierRefusal<'_>| matches!(it.refusal.reason, Reason::Rejections(_));
+        if driver.arrival() == Arrival::ErrorPage
+            && matches!(driver.method(), b"GET" | b"HEAD")
+            && self.earlier_refusal().is_some_and(was_refused)
+        {
+            return Ok(());
+        }
+        // A dry run has nothing to add on a key that is also enforced.
+        let limits = |dry_run| {
+            let all = stage.limits.iter();
+            all.filter(move |it| block.is_dry_run(it) == dry_run && self.reaches(driver, block, it))
+        };
+        for limit in limits(false).chain(limits(true)) {
+            let (dry_run, may_wait) = (block.is_dry_run(limit), stage.phase != Phase::Return);
+            for key in limit.keys_with_rejections() {
+                let wait = match rejections::check(driver, (limit, key), dry_run, may_wait)? {
+                    Decision::Pass => continue,
+                    Decision::AwaitTrials(time) => {
+                        return self.wait(State::AwaitingTrials, Action::Sleep(time));
+                    }
+                    Decision::Spent(wait) => wait,
+                };
+                driver.notify(Notice::RejectionsSpent { key, dry_run });
+                if dry_run {
+                    self.raise(Status::RejectedDryRun, None, wait.seconds());
+                    continue;
+                }
+                self.raise(Status::Rejected, None, wait.seconds());
+                return Err(self.refuse(driver, stage.status, Some(wait), Reason::Rejections(key)));
             }
         }
         Ok(())

@@ -13,13 +13,14 @@ mod text;
 pub use call::{MODEL_VARIABLE, ModelCall, is_call, model_name};
 pub use failure::{BodyReader, Failure};
 pub use field::field_text;
+pub(crate) use key::network;
 pub use key::{Caller, key_ids};
 pub use label::{kept_label, label_of, put_label};
 pub use lookup::{Copied, Lookup, lacks_overrides, next_lookup};
-pub use sent::{each_sent, sent_ids};
+pub use sent::{credential_ids, each_sent, sent_ids};
 pub use text::key_variable;
 
-use crate::admission::Driver;
+use crate::admission::{Driver, Presented};
 use crate::claim::{Claim, Tag};
 use crate::config::{
     AbuseTable, Block, Condition, Key, Limit, Queueing, UsualSource, Variable, Zone, ZoneKey,
@@ -69,6 +70,8 @@ pub struct Notes<'r> {
     bodies: Cell<Option<&'r sent::BodyValues<'r>>>,
     /// The confirmed credentials that each key's variable has shown.
     confirmed: Cell<Option<&'r key::Confirmed<'r>>>,
+    /// The credentials that `rejections=` follows to their answer.
+    pub(crate) presented: Cell<Option<&'r Presented<'r>>>,
     /// The keys that had several values when their variable was read.
     ambiguous: Cell<Option<&'r text::Ambiguous<'r>>>,
     /// Why a key's variable last could not be read, for the zones whose text is made of it.
@@ -376,6 +379,19 @@ fn check_unconfirmed<'r>(
         ),
         _ => Ok(()),
     }
+}
+
+/// Whether `if=` or the plan `off` surely frees the request from a limit. The variables of a late
+/// one are not ready to tell.
+pub(crate) fn is_exempt<'r>(request: impl View<'r>, limit: &'r Limit) -> bool {
+    let is_off = || match plan::rule_for(request, limit, 0, None) {
+        Ok(Some((_, steered))) => steered.is_some_and(|it| it.is_off),
+        Ok(None) => true,
+        Err(_) => false,
+    };
+    !limit.is_late
+        && !limit.may_be_late()
+        && (matches!(applies(request, limit), Ok(false)) || is_off())
 }
 
 /// What an `if=` makes of its variable's value.

@@ -84,10 +84,18 @@ pub struct MeteredReport {
     pub calls: Counts,
 }
 
-/// The credentials that a key with `confirm=` knows.
+/// The credentials that a key with `confirm=` or `rejections=` knows.
 pub struct ConfirmedReport {
     pub key: String,
     pub usage: TableFill,
+    pub rejections: Option<RejectionsReport>,
+}
+
+pub struct RejectionsReport {
+    /// The application's answers of 401 and 403.
+    pub counted: u64,
+    /// Of credentials that were not accepted.
+    pub refusals: Counts,
 }
 
 pub struct StoreReport {
@@ -126,8 +134,11 @@ pub struct StateReport {
 
 impl Report {
     pub fn to_json(&self) -> Value {
-        let confirmed =
-            |key: &ConfirmedReport| json!({"key": key.key, "keys": usage_json(key.usage)});
+        let rejections = |it: &RejectionsReport| json!({"counted": it.counted, "requests": object(&it.refusals)});
+        let confirmed = |key: &ConfirmedReport| {
+            let rejections = key.rejections.as_ref().map(rejections);
+            json!({"key": key.key, "keys": usage_json(key.usage), "rejections": rejections})
+        };
         let store = |store: &StoreReport| {
             let zones = self.stored_zones.iter();
             let apart = zones.filter(|it| it.has_other_secret && it.store == store.name);

@@ -39,7 +39,8 @@ pub trait View<'r>: Copy {
     /// The same, without a `map` keeping what it has found.
     fn peek(self, variable: Variable) -> &'r [u8];
     fn evaluate(self, template: &Template) -> Result<&'r [u8], OutOfMemory>;
-    /// Whether the application has accepted this credential of a key with `confirm=`.
+    /// Whether the application has accepted this credential of a key with `confirm=` or
+    /// `rejections=`.
     fn is_confirmed(self, key: &Key, id: u64) -> bool;
 
     /// For a line of a log that has the key's label, and not what the client sent.

@@ -17,8 +17,9 @@ function drawHealth({ stores, idempotency, confirmed, state_files, tokens }) {
       set.fetched_at ? `${whole(set.keys)}, fetched ${age(Date.parse(set.fetched_at))} ago` : "not fetched yet")),
     ...idempotency.map((zone) => card(zone.name, "idempotency", "muted",
       counts({ records: zone.records, ...zone.requests }), fill(zone.used_bytes, zone.capacity_bytes))),
-    ...confirmed.map(({ key, keys }) => card(key, "confirmed credentials", "muted",
-      `${whole(keys.live)} of ${whole(keys.capacity)}`, fill(keys.live, keys.capacity))),
+    ...confirmed.map(({ key, keys, rejections }) => card(key, rejections ? "accepted credentials" : "confirmed credentials", "muted",
+      `${whole(keys.live)} of ${whole(keys.capacity)}`, fill(keys.live, keys.capacity),
+      ...rejections ? [element("p", "muted", `Got 401 or 403: ${whole(rejections.counted)}. Held back for that: ${counts(rejections.requests)}`)] : [])),
     ...state_files.map((file) => card(file.name, "state file", isFailing(file) ? "bad" : "muted", saved(file))),
   ];
   byId("health-title").hidden = all.length === 0;

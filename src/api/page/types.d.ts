@@ -20,7 +20,7 @@ interface StateFile { name: string; saved_at: string | null; failures: number; f
 interface Figures {
   write: boolean; zones: Zone[]; stores: Store[]; state_files: StateFile[];
   tokens: { errors: Counts; key_sets: { url: string; keys: number; fetched_at: string | null; failing: boolean }[] } | null;
-  confirmed: { key: string; keys: Fill }[];
+  confirmed: { key: string; keys: Fill; rejections: { counted: number; requests: Record<string, number> } | null }[];
   idempotency: { name: string; records: number; used_bytes: number; capacity_bytes: number; requests: Counts }[];
 }
 

@@ -48,6 +48,16 @@ pub fn word<'r>(
                 |text: &mut Text<'r>| problem::put_blocked(text, &zone.name, zone.scope, retry);
             return write(request, 5 * MAX_NAME_LENGTH, put).map(only_body);
         }
+        Reason::Rejections(key) => {
+            let seconds = refusal.wait.and_then(Wait::seconds).unwrap_or(1);
+            let retry = (seconds, nginx::clock().wall.div_ceil(SECOND) + seconds);
+            let put = |text: &mut Text<'r>| {
+                if let Some(terms) = &key.rejections {
+                    problem::put_rejections(text, refusal.status, terms.rate, retry);
+                }
+            };
+            return write(request, 0, put).map(only_body);
+        }
         Reason::Problem(detail) => {
             return error_body(request, refusal.status, detail).map(only_body);
         }
@@ -129,6 +139,12 @@ pub fn detail<'r>(
                 refusal.wait.and_then(Wait::seconds),
                 "\"",
             );
+        }),
+        Reason::Rejections(key) => write(request, 0, |text| {
+            let seconds = refusal.wait.and_then(Wait::seconds).unwrap_or(1);
+            if let Some(terms) = &key.rejections {
+                problem::put_rejections_detail(text, terms.rate, seconds);
+            }
         }),
         Reason::Limit(named) => write(request, MAX_NAME_LENGTH, |text| {
             document(refusal, &claims[named]).put_detail(text, "\"")

@@ -15,7 +15,7 @@ pub fn answer<'r>(
     claims: &[Claim<'r>],
 ) -> Result<Filtered<'r>, OutOfMemory> {
     let status: &[u8] = match (refusal.reason, refusal.status) {
-        (Reason::Limit(_), _) | (_, 413 | 429) => b"8",
+        (Reason::Limit(_) | Reason::Rejections(_), _) | (_, 413 | 429) => b"8",
         (_, 403) => b"7",
         (_, 409) => b"10",
         (_, 500) => b"13",

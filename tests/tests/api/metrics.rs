@@ -147,6 +147,8 @@ fn promtool_accepts_every_metric_and_the_alert_rules_of_the_manual() {
          limit_id_key $caller authorization ip confirm=64k state=confirmed.state;
          limit_id_zone $caller 'zone=odd{{name}}:64k' rate=1r/s state=rate.state;
          limit_id_zone $caller zone=stored:64k quota=1/day store=fleet report_size=64k ban=1h distinct=$uri;
+         limit_id_key $token authorization ip;
+         limit_id_zone $token zone=bounded:64k rate=1r/s;
          limit_id_idempotency_zone $caller zone=orders:1m;
          server {{ %listen%; location / {{ limit_id_api; }} }}",
         store.address()

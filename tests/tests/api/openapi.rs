@@ -13,6 +13,8 @@ const CREDIT: &str = "/zones/{zone}/keys/{label}/credit";
 fn every_route_answers_as_the_openapi_file_says() {
     let redis = Redis::start();
     let http = "limit_id_key $caller $arg_u authorization confirm=64k;
+                limit_id_key $token authorization ip;
+                limit_id_zone $token zone=bounded:64k rate=1r/s;
                 limit_id_zone $caller zone=z:64k quota=1/1h ban=1h distinct=$arg_v report_size=64k state=z.state;
                 limit_id_zone all zone=tokens:64k quota=9/1h unit=tokens store=fleet;
                 limit_id_zone all zone=slots:1m concurrent=1;

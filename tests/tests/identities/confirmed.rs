@@ -5,6 +5,12 @@ use limit_id_tests::redis::{Redis, node};
 use limit_id_tests::{Nginx, Reply, Request, wait_until, wait_within};
 
 fn start(redis: &Redis) -> Nginx {
+    let nginx = start_without_store(redis);
+    wait_until_up(&nginx);
+    nginx
+}
+
+fn start_without_store(redis: &Redis) -> Nginx {
     let http = "limit_id_key $caller authorization ip confirm=1m store=fleet;
                 server {
                     %listen%;
@@ -17,7 +23,6 @@ fn start(redis: &Redis) -> Nginx {
     nginx
         .upstream()
         .reply_with(|request| Reply::status(request.path[1..].parse().unwrap()));
-    wait_until_up(&nginx);
     nginx
 }
 
@@ -54,4 +59,65 @@ fn invented_credentials_add_nothing_to_the_store() {
     let calls = redis.script_calls();
     assert_eq!(nginx.connect().count_status(401, flood), 500);
     assert_eq!((redis.keys().len(), redis.script_calls()), (0, calls));
+}
+
+/// Two nodes that know the credential, and a store that comes back with it after a restart.
+fn confirmed_for_good(redis: &Redis) -> [Nginx; 2] {
+    let [here, there] = [(); 2].map(|()| start(redis));
+    assert_eq!(here.status(Request::get("/200").bearer("real")), 200);
+    wait_until("the other node", || is_confirmed(&there));
+    redis.cli(&["SAVE"]);
+    [here, there]
+}
+
+/// Another credential goes through the store, so whatever was there before has been copied.
+fn wait_until_level(nodes: [&Nginx; 2]) {
+    wait_until("another credential", || {
+        nodes[0].send(Request::get("/200").bearer("later"));
+        let label = nodes[1].send(Request::get("/label").bearer("later"));
+        label.text().starts_with("hash:")
+    });
+}
+
+#[test]
+fn a_revocation_while_the_store_is_down_reaches_every_node() {
+    let mut redis = Redis::start();
+    let [mut here, there] = confirmed_for_good(&redis);
+    redis.kill();
+    assert_eq!(here.status(Request::get("/401").bearer("real")), 401);
+    here.reload();
+    redis.restart();
+    wait_until("the revocation", || !is_confirmed(&there));
+    assert!(!is_confirmed(&here));
+
+    assert_eq!(there.status(Request::get("/200").bearer("real")), 200);
+    wait_until("a later confirmation", || is_confirmed(&here));
+}
+
+#[test]
+fn a_node_that_has_never_heard_of_a_credential_revokes_it_too() {
+    let mut redis = Redis::start();
+    let [here, _] = confirmed_for_good(&redis);
+    redis.kill();
+    let late = start_without_store(&redis);
+    assert_eq!(late.status(Request::get("/401").bearer("real")), 401);
+    redis.restart();
+    wait_until("the revocation", || !is_confirmed(&here));
+    assert!(!is_confirmed(&late));
+}
+
+#[test]
+fn a_store_that_comes_back_with_older_data_undoes_no_revocation() {
+    let mut redis = Redis::start();
+    let [here, there] = confirmed_for_good(&redis);
+    assert_eq!(here.status(Request::get("/401").bearer("real")), 401);
+    wait_until("the revocation", || !is_confirmed(&there));
+    redis.kill();
+    let late = start_without_store(&redis);
+    redis.restart();
+    wait_until_level([&here, &late]);
+    assert!(!is_confirmed(&here));
+    wait_until("the others", || {
+        !is_confirmed(&there) && !is_confirmed(&late)
+    });
 }

@@ -17,6 +17,9 @@ const JUNK: &str = "The request is junk, which nginx answers before any limit.";
 const WAS_REFUSED: &str = "The request was refused when it was logged, and passes here. So the log \
     lacks what the application would have answered, and when.";
 
+const REJECTED: &str = "The request got 401 or 403 under a key with rejections=, which is not \
+    replayed: a log lacks the credentials, and those that were accepted before it began.";
+
 #[derive(Default)]
 pub struct Job {
     pub record: Record,
@@ -70,6 +73,12 @@ async fn serve<'r>(request: &'r Request<'r>, router: &Router) -> Replayed {
         }
         if admission.is_refused() {
             break;
+        }
+        let mut limits = scope.block.limits();
+        if matches!(request.status(), 401 | 403)
+            && limits.any(|it| it.keys_with_rejections().next().is_some())
+        {
+            request.sources.site.gaps.note(REJECTED);
         }
         note_confirmations(request, scope, &mut confirmations);
     }

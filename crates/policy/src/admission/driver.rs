@@ -1,6 +1,6 @@
 //! What the admission needs from the program that drives it. None of these calls may block.
 
-use super::{Admission, Arrival, Watch};
+use super::{Admission, Arrival, RejectionTables, Watch};
 use crate::claim::Claim;
 use crate::config::{AbuseTable, Key, QueueTerms, Zone};
 use crate::identify::{Copied, Failure};
@@ -87,6 +87,17 @@ pub trait Driver<'r>: View<'r> {
         Some(Failure::Missing(key))
     }
 
+    /// `None` leaves the key's credentials unbounded.
+    fn rejection_tables(self, _: &Key) -> Option<RejectionTables<'r>> {
+        None
+    }
+
+    /// Arranges to [conclude](super::Presented::conclude) each of the request's credentials when
+    /// its status is known, or, if it `has_trial`, however the request ends.
+    fn watch_credentials(self, _has_trial: bool) -> Result<(), OutOfMemory> {
+        Ok(())
+    }
+
     /// Lets `limit-id suggest` lift a claim's limit before it is decided.
     fn adjust(self, _: &mut Claim<'r>) {}
 
@@ -170,6 +181,11 @@ pub enum Notice<'n, 'r> {
     Failed(Option<&'r Zone>, Failure<'r>),
     FailedInDryRun(&'r Zone, Failure<'r>),
     StoreDown(&'r Zone),
+    /// The credential is not accepted, and its address has had all its rejections.
+    RejectionsSpent {
+        key: &'r Key,
+        dry_run: bool,
+    },
     /// An error page has led a refused request to further limits.
     AskedAfresh,
     /// A request that may cost money which the zone cannot see.

@@ -3,9 +3,9 @@
 //! In any other case nothing is charged here, and the request joins the full way.
 
 use super::claims::Claims;
-use super::{Admission, Check, Driver, Phase, State, Step, Summary, Watch};
+use super::{Admission, Check, Driver, Phase, Stage, State, Step, Summary, Watch, rejections};
 use crate::claim::{Claim, Tag};
-use crate::config::{Block, Limit, UsualSource, Zone};
+use crate::config::{Block, Key, Limit, UsualSource, Zone};
 use crate::identify::usual_id;
 use limit_id_identity::Hasher;
 use limit_id_limiter::claim::{Outcome, Reading};
@@ -27,9 +27,13 @@ impl Plain {
     /// The limits before the access checks. None unless they are one stage of up to four, all
     /// plain.
     pub fn all_of(block: &Block) -> Box<[Self]> {
-        let [Step::Check(stage)] = block.steps(Phase::Preaccess, false) else {
-            return Box::default();
-        };
+        match block.steps(Phase::Preaccess, false) {
+            [Step::Check(stage)] => Self::all_in(block, stage),
+            _ => Box::default(),
+        }
+    }
+
+    fn all_in(block: &Block, stage: &Stage) -> Box<[Self]> {
         let plain = |limit: &Rc<Limit>| {
             let zone = &limit.zone;
             let prepared = Prepared::new(limit.rule?)?;
@@ -48,30 +52,109 @@ impl Plain {
         let all: Option<_> = stage.limits.iter().map(plain).collect();
         all.unwrap_or_default()
     }
+
+    #[inline]
+    fn counts_credential_of(&self, key: &Key) -> bool {
+        let is_credential = matches!(
+            self.source,
+            UsualSource::Authorization | UsualSource::Credential(_)
+        );
+        is_credential && self.zone.counted.keys()[0].index == key.index
+    }
+}
+
+/// Plain limits, some of which count a key with `rejections=`. They leave early only with an
+/// accepted credential, which passes whatever its address has done.
+pub struct PlainIfAccepted {
+    limits: Box<[Plain]>,
+    key: Rc<Key>,
+    /// The index of a limit whose id is the key's credential.
+    counting: usize,
+}
+
+impl PlainIfAccepted {
+    pub fn of(block: &Block) -> Option<Self> {
+        let [Step::CheckCredentials(bounded), Step::Check(stage)] =
+            block.steps(Phase::Preaccess, false)
+        else {
+            return None;
+        };
+        let limits = Plain::all_in(block, stage);
+        let mut keys = bounded
+            .limits
+            .iter()
+            .flat_map(|it| it.keys_with_rejections());
+        let key = Rc::clone(keys.next()?);
+        let counting = limits.iter().position(|it| it.counts_credential_of(&key))?;
+        keys.all(|it| it.index == key.index).then_some(Self {
+            limits,
+            key,
+            counting,
+        })
+    }
 }
 
 /// With the number of limits known, the compiler keeps the claims in registers.
 #[inline(always)]
 pub(super) fn try_pass<'r>(driver: impl Driver<'r>, block: &'r Block) -> Option<()> {
     match &*block.plain {
-        [] => None,
+        [] => pass_accepted(driver, block, block.plain_if_accepted.as_ref()?),
         _ if driver.is_error_page_or_options() => None,
         [limit] => pass(driver, block, [limit], [find(driver, limit)?]),
-        _ => pass_several(driver, block),
+        limits => pass_several(
+            driver,
+            block,
+            limits,
+            #[inline(always)]
+            move |it| find(driver, it),
+        ),
     }
 }
 
 #[inline(never)]
-fn pass_several<'r>(driver: impl Driver<'r>, block: &'r Block) -> Option<()> {
-    let [a, b, rest @ ..] = &*block.plain else {
+fn pass_accepted<'r>(
+    driver: impl Driver<'r>,
+    block: &'r Block,
+    plain: &'r PlainIfAccepted,
+) -> Option<()> {
+    let (key, counting) = (&*plain.key, &plain.limits[plain.counting]);
+    let id = usual_id(driver, &counting.source, &counting.hasher)?;
+    if driver.is_error_page_or_options() || !driver.is_confirmed(key, id) {
+        return None;
+    }
+    let passed = match &*plain.limits {
+        [limit] => pass(driver, block, [limit], [find_id(driver, limit, id)?]),
+        limits => pass_several(driver, block, limits, move |it| {
+            if it.counts_credential_of(key) {
+                find_id(driver, it, id)
+            } else {
+                find(driver, it)
+            }
+        }),
+    };
+    // Also for claims that were handed over. Without memory, a rejection goes uncounted.
+    if driver.admission().is_some() {
+        _ = rejections::note_accepted(driver, (&counting.limit, key), id);
+    }
+    passed
+}
+
+#[inline(never)]
+fn pass_several<'r>(
+    driver: impl Driver<'r>,
+    block: &'r Block,
+    limits: &'r [Plain],
+    find: impl Fn(&'r Plain) -> Option<Known<'r>>,
+) -> Option<()> {
+    let [a, b, rest @ ..] = limits else {
         return None;
     };
-    let (first, second) = (find(driver, a)?, find(driver, b)?);
+    let (first, second) = (find(a)?, find(b)?);
     match rest {
         [] => pass(driver, block, [a, b], [first, second]),
-        [c] => pass(driver, block, [a, b, c], [first, second, find(driver, c)?]),
+        [c] => pass(driver, block, [a, b, c], [first, second, find(c)?]),
         [c, d] => {
-            let known = [first, second, find(driver, c)?, find(driver, d)?];
+            let known = [first, second, find(c)?, find(d)?];
             pass(driver, block, [a, b, c, d], known)
         }
         _ => None,
@@ -118,6 +201,11 @@ fn pass<'r, const N: usize>(
 #[inline(always)]
 fn find<'r>(driver: impl Driver<'r>, plain: &'r Plain) -> Option<Known<'r>> {
     let id = usual_id(driver, &plain.source, &plain.hasher)?;
+    find_id(driver, plain, id)
+}
+
+#[inline(always)]
+fn find_id<'r>(driver: impl Driver<'r>, plain: &'r Plain, id: u64) -> Option<Known<'r>> {
     let table = driver.table(&plain.zone)?;
     match driver.overrides(&plain.zone) {
         Some(overrides) if !overrides.surely_lacks(id) => None,
@@ -138,7 +226,7 @@ fn hand_over<'r>(admission: &Admission<'r>, block: &'r Block, have_readings: boo
         }
     }
     admission.summary.set(None);
-    if let [Step::Check(stage)] = block.steps(Phase::Preaccess, false) {
+    if let [.., Step::Check(stage)] = block.steps(Phase::Preaccess, false) {
         admission.state.set(State::Identified(Check {
             stage,
             first: 0,

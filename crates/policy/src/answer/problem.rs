@@ -3,12 +3,15 @@
 use super::{Scope, Text};
 use limit_id_limiter::claim::{Claim, Outcome, Wait};
 use limit_id_limiter::clock::SECOND;
-use limit_id_limiter::rule::{Quota, Rule, Unit, Window};
+use limit_id_limiter::rule::{Quota, Rate, Rule, Unit, Window};
 
 /// The most that a body takes beside names and a caller's own detail.
 pub const SPACE: usize = 1536;
 /// What each byte of a caller's own detail may take.
 pub const DETAIL_SPACE: usize = 6;
+
+/// What a refusal by a key's `rejections=` names, in a zone's place.
+pub const REJECTIONS: &str = "rejections";
 
 /// A limit's refusal of a request.
 pub struct Document<'r> {
@@ -223,6 +226,30 @@ pub fn put_blocked(text: &mut Text<'_>, name: &str, scope: Scope, retry: Option<
             scope,
             retry,
         );
+    };
+    put_document(text, put_members, put_detail);
+}
+
+/// For a credential that is not accepted, from an address that has spent its `rate` of rejections.
+pub fn put_rejections_detail(text: &mut Text<'_>, rate: Rate, seconds: u64) {
+    text.put("Too many credentials from your address were rejected (")
+        .number(rate.requests)
+        .put(" ")
+        .per(rate.period)
+        .put("), so only those that were accepted before pass. Try again in ")
+        .span(seconds)
+        .put(".");
+}
+
+/// `retry` is as for [`put_blocked`].
+pub fn put_rejections(text: &mut Text<'_>, status: u16, rate: Rate, retry: (u64, u64)) {
+    let put_detail = |text: &mut Text<'_>| put_rejections_detail(text, rate, retry.0);
+    let put_members = |text: &mut Text<'_>, _| {
+        text.put("\"type\":\"https://iana.org/assignments/http-problem-types#quota-exceeded");
+        put_status(text, status);
+        put_detail(text);
+        text.put("\",\"violated-policies\":[\"").put(REJECTIONS);
+        put_ending(text, "rate", Scope::Source, Some(retry));
     };
     put_document(text, put_members, put_detail);
 }

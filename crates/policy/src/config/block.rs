@@ -1,7 +1,7 @@
 //! What applies in one block: its own lines, and what it inherits.
 
 use super::{Error, Limit, Linked, Llm, Settings, Variable};
-use crate::admission::{self, Phase, Plain, Step};
+use crate::admission::{self, Phase, Plain, PlainIfAccepted, Step};
 use crate::claim::{Claim, has_met};
 use limit_id_limiter::rule::Unit;
 use std::rc::Rc;
@@ -33,6 +33,7 @@ pub struct Block {
     /// By phase, and by whether the request may be a replay.
     steps: [[Box<[Step]>; 2]; 4],
     pub(crate) plain: Box<[Plain]>,
+    pub(crate) plain_if_accepted: Option<Box<PlainIfAccepted>>,
     is_location: bool,
     /// The positions of its lines.
     pub(super) own: Vec<usize>,
@@ -93,6 +94,7 @@ impl Block {
                 .map(|may_replay| admission::steps(self, &around, phase, may_replay).into())
         });
         self.plain = Plain::all_of(self);
+        self.plain_if_accepted = PlainIfAccepted::of(self).map(Box::new);
         if self
             .limits()
             .any(|limit| !limit.is_late && !limit.variables().is_empty())

@@ -1,7 +1,7 @@
 //! `limit_id_key`: who is counted.
 
 use super::params::{self, Param, Params, invalid};
-use super::{Error, Field, Host, Keep, Place, TableSpec, Variable, variable_name};
+use super::{Error, Field, Host, Keep, Place, Rejections, TableSpec, Variable, variable_name};
 use limit_id_identity::body::Fields;
 use limit_id_identity::{
     Prefixes,
@@ -49,6 +49,8 @@ pub struct Key {
     pub max_body: usize,
     /// With `confirm=`, where the credentials are that the application has accepted.
     pub confirmed: Option<TableSpec>,
+    /// Unless it has that, if it has a credential and ends in `ip`.
+    pub rejections: Option<Rejections>,
     /// The name in `store=`.
     pub store: Option<String>,
     /// Whether this process has logged that it cannot count a scheme.
@@ -83,6 +85,7 @@ impl Keys {
             ));
         }
         let store = params.take("store")?;
+        let rejections = params.take("rejections")?;
         let is_required = params.flag("required")?.is_some();
         let (max_body, confirm, state) = (
             params.take("max_body")?,
@@ -100,6 +103,7 @@ impl Keys {
             if_missing: None,
             max_body: DEFAULT_MAX_BODY,
             confirmed: None,
+            rejections: None,
             store: store.map(|store| store.value.to_owned()),
             has_met_signature: Cell::new(false),
             place: host.place(),
@@ -113,12 +117,14 @@ impl Keys {
         }
         key.if_missing = is_required.then(|| missing_message(&sources));
         key.max_body = max_body.map_or(Ok(DEFAULT_MAX_BODY), |param| key.read_max_body(param))?;
-        if let Some(param) = state.or(store).filter(|_| confirm.is_none()) {
-            return Err(param.invalid("on a key it needs confirm="));
-        }
         key.confirmed = confirm
             .map(|confirm| key.read_confirm(host, confirm, state))
             .transpose()?;
+        key.rejections = Rejections::read(host, &key, &sources, rejections, state)?;
+        let has_list = key.confirmed.is_some() || key.rejections.is_some();
+        if let Some(param) = state.or(store).filter(|_| !has_list) {
+            return Err(param.invalid("on a key it needs confirm= or rejections="));
+        }
 
         if self.named(written).is_some() {
             return Err(format!("duplicate key \"{written}\"").into());
@@ -213,7 +219,7 @@ impl Key {
                 }
                 Some(name) => Source::User(host.variable(&name)?),
                 None => {
-                    let options = "as=, region=, required, max_body=, confirm=, state= or store=";
+                    let options = "as=, region=, required, max_body=, rejections=, confirm=, state= or store=";
                     return Err(format!(
                         "unknown parameter \"{word}\": expected {SOURCES}, {options}"
                     )
@@ -228,6 +234,22 @@ impl Key {
             self.sources.push(source);
         }
         Ok(())
+    }
+
+    /// Of its accepted credentials. Any 2xx accepts one under `rejections=`, so `confirm=` must
+    /// not take that list over.
+    pub fn list_name(&self) -> String {
+        match self.rejections {
+            Some(_) => format!("${}/accepted", self.name),
+            None => format!("${}", self.name),
+        }
+    }
+
+    /// Whether its accepted credentials are to outlast a restart.
+    pub fn is_list_kept(&self) -> bool {
+        let confirmed = self.confirmed.iter().map(|it| &it.state);
+        let mut states = confirmed.chain(self.rejections.iter().map(|it| &it.state));
+        states.any(|state| *state != Keep::Off)
     }
 
     pub fn has_sent_source(&self) -> bool {
@@ -295,6 +317,13 @@ impl Key {
 }
 
 impl Sent {
+    /// Whether any of them is a credential. A value from the body is not.
+    pub(super) fn is_in_head(&self) -> bool {
+        self.authorization
+            || self.auth_name
+            || !(self.headers.is_empty() && self.cookies.is_empty() && self.args.is_empty())
+    }
+
     pub(super) fn is_only_authorization(&self) -> bool {
         self.authorization
             && self.headers.is_empty()

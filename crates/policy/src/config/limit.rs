@@ -422,6 +422,12 @@ impl Limit {
                 || self.refund.has(200) && !self.refund.has(401))
     }
 
+    /// The keys with `rejections=` that it counts by.
+    pub fn keys_with_rejections(&self) -> impl Iterator<Item = &Rc<Key>> {
+        let keys = self.zone.counted.keys().iter();
+        keys.filter(|key| key.rejections.is_some())
+    }
+
     pub fn is_concurrency(&self) -> bool {
         self.plan.allowance.kind() == Kind::Concurrency
     }

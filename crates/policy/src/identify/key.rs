@@ -103,7 +103,7 @@ pub fn is_preflight<'r>(request: impl View<'r>) -> bool {
 
 /// All clients on Unix sockets count as one address.
 #[inline(always)]
-pub(super) fn network<'r>(request: impl View<'r>, prefixes: Prefixes) -> Network {
+pub(crate) fn network<'r>(request: impl View<'r>, prefixes: Prefixes) -> Network {
     Network::of(
         request
             .client_address()

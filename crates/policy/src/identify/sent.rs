@@ -60,6 +60,21 @@ pub fn sent_ids<'r>(
     }
 }
 
+/// The same without the values from the body, which are no credentials.
+pub fn credential_ids<'r>(
+    caller: Caller<'r, impl View<'r>>,
+    key: &'r Key,
+) -> Result<Ids<'r>, Failure<'r>> {
+    if key.sent.body.is_none() {
+        return sent_ids(caller, key);
+    }
+    let mut ids = Distinct::default();
+    each_value(caller.request, key, None, &mut |value| {
+        ids.add(caller.hasher.hash(Class::Sent, value))
+    })?;
+    Ok(ids.into_ids(caller.request)?)
+}
+
 /// The request's one credential, which is empty if it has none. `None` if there are several, or
 /// if it is not in its canonical spelling.
 #[inline]
@@ -155,6 +170,15 @@ pub fn each_sent<'r>(
     key: &'r Key,
     found: &mut Found<'_>,
 ) -> Result<(), Failure<'r>> {
+    each_value(request, key, key.sent.body.as_ref(), found)
+}
+
+fn each_value<'r>(
+    request: impl View<'r>,
+    key: &'r Key,
+    body: Option<&Fields>,
+    found: &mut Found<'_>,
+) -> Result<(), Failure<'r>> {
     let mut result: Result<(), Failure<'r>> = Ok(());
     let found: &mut Found<'_> = if key.spelling.is_some() {
         &mut spelling::bounded(found)
@@ -195,7 +219,7 @@ pub fn each_sent<'r>(
             .queries()
             .try_for_each(|query| auth_name::in_query(query, &mut add))?;
     }
-    let Some(fields) = &key.sent.body else {
+    let Some(fields) = body else {
         return Ok(());
     };
     each_in_body(

@@ -194,6 +194,20 @@ impl Report {
             "Credentials forgotten to make room.",
             |key| key.usage.forgotten,
         );
+        let bounded: Vec<_> = (self.confirmed.iter())
+            .filter_map(|key| Some((&*key.key, key.rejections.as_ref()?)))
+            .collect();
+        let mut keys = metrics.about("variable", &bounded, |(name, _)| name);
+        keys.each(
+            "credential_rejections_total",
+            "Requests whose credential got 401 or 403.",
+            |(_, rejections)| rejections.counted,
+        );
+        keys.by_result(
+            "unaccepted_requests_total",
+            "Requests refused because their address had spent its rejections.",
+            |(_, rejections)| rejections.refusals.clone(),
+        );
     }
 
     fn write_stores(&self, metrics: &mut Metrics) {

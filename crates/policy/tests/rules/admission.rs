@@ -12,6 +12,7 @@ fn order(node: &Node, phase: Phase, may_replay: bool) -> String {
     let step = |step: &Step| {
         let (name, stage) = match step {
             Step::ReadBody(stage) => ("body", stage),
+            Step::CheckCredentials(stage) => ("credentials", stage),
             Step::Precheck(stage) => ("precheck", stage),
             Step::RefuseBlocked(_) => return "blocks".to_owned(),
             Step::Check(stage) => ("check", stage),

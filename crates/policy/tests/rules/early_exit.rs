@@ -36,7 +36,13 @@ fn it_agrees_with_the_full_way_on_seeded_traffic() {
         for _ in 0..400 {
             let token = ["Bearer a", "Bearer b", "bearer  a", ""][random.usize(..4)];
             let user = ["ann", "bo", "cy"][random.usize(..3)];
-            let parts = [("Authorization", token), ("$user", user)];
+            // Under `rejections=`, only an accepted credential leaves early.
+            let standing = if random.usize(..8) == 0 {
+                "$new"
+            } else {
+                "$confirmed"
+            };
+            let parts = [("Authorization", token), ("$user", user), (standing, "1")];
             let pause = [0, 0, 1, 90, 700][random.usize(..5)];
             early.wait(pause);
             full.wait(pause);
