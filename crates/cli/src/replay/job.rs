@@ -70,6 +70,10 @@ async fn serve<'r>(request: &'r Request<'r>, router: &Router) -> Replayed {
         for &phase in phases {
             let action = Admission::enter(request, &scope.block, phase, false);
             act(request, admission, action).await;
+            // To enter another phase would be to follow an error page.
+            if admission.is_refused() {
+                break;
+            }
         }
         if admission.is_refused() {
             break;
