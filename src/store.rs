@@ -117,14 +117,8 @@ pub fn limits() -> Result<Rc<StoredLimits>, CallError> {
 }
 
 fn tick(cycle: Cycle<'_>, limits: &Rc<StoredLimits>) {
-    let Main { stores, zones, .. } = cycle.main_conf::<Stores>();
-    for zone in zones {
+    for zone in &cycle.main_conf::<Stores>().zones {
         zone.carry_some(cycle, limits);
-    }
-    for store in stores {
-        let mut own = zones.iter().filter(|zone| zone.store.index == store.index);
-        let has_unsent = || own.any(|zone| zone.has_unsent(cycle));
-        store.memory.release_refunds(cycle, has_unsent);
     }
     limits.tick();
 }

@@ -189,8 +189,8 @@ impl<'r> Driver<'r> for Request<'r> {
     }
 
     fn subtract_in_store(self, claim: &Claim<'r>, taken: Taken) {
-        if let Some(stored) = &Zone::of(self, &claim.tag.limit.zone).stored {
-            stored.carry_back(self.cycle(), taken);
+        if let Some((limits, zone)) = stored::link_of(self, claim) {
+            limits.carry_back(zone, taken, claim.table.has_plans());
         }
     }
 

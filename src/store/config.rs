@@ -64,9 +64,6 @@ pub fn read(
         health,
         memory: Memory::share(conf, name)?,
     }));
-    // Before any zone's counts are moved.
-    let store = Rc::clone(&main.stores[index]);
-    conf.on_commit(move |cycle, _| store.memory.begin_generation(cycle));
     Ok(())
 }
 

@@ -38,9 +38,7 @@ fn name(store: &str, content: &str) -> String {
 pub struct Memory {
     outbox: Shared<OutboxLayout>,
     is_kept: Cell<bool>,
-    /// Of the configuration, counted from the start.
-    generation: Cell<u64>,
-    /// The stamps, the newest generation, and then the roster.
+    /// The stamps, and then the roster.
     words: Shared<[Word]>,
 }
 
@@ -51,7 +49,6 @@ impl Memory {
                 Outbox::new(it.words)
             })?,
             is_kept: Cell::new(false),
-            generation: Cell::new(0),
             words: conf
                 .share::<[Word]>(&name(store, "roster"), Roster::BYTES, |it| Some(it.words))?,
         })
@@ -82,33 +79,6 @@ impl Memory {
         state::keep(conf, &state, keying, names, self.outbox.clone())
     }
 
-    fn newest_generation<'c>(&'c self, cycle: Cycle<'c>) -> Option<&'c Word> {
-        self.words.get(cycle)?.get(STAMPS)
-    }
-
-    /// In the master, before a configuration's workers start.
-    pub fn begin_generation(&self, cycle: Cycle<'_>) {
-        if let Some(newest) = self.newest_generation(cycle) {
-            self.generation.set(newest.fetch_add(1, SeqCst) + 1);
-        }
-    }
-
-    /// Whether a reload may have moved this worker's unsent counts to a table of another size.
-    pub fn is_outdated(&self, cycle: Cycle<'_>) -> bool {
-        self.newest_generation(cycle)
-            .is_some_and(|newest| newest.load(SeqCst) != self.generation.get())
-    }
-
-    /// Lets the refunds of outdated workers go, once all that they may be of is in the outbox.
-    pub fn release_refunds(&self, cycle: Cycle<'_>, has_unsent: impl FnOnce() -> bool) {
-        if let Some(outbox) = self.outbox.get(cycle).filter(|it| !it.is_empty())
-            && !self.is_outdated(cycle)
-            && !has_unsent()
-        {
-            outbox.release(nginx::clock(), nginx::process());
-        }
-    }
-
     pub fn stamp<'c>(&'c self, cycle: Cycle<'c>, id: u64) -> Option<&'c Word> {
         self.words.get(cycle)?.get(id as usize % STAMPS)
     }
@@ -128,7 +98,7 @@ impl Memory {
     fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<NodeMemory<'c>> {
         Some(NodeMemory {
             outbox: *self.outbox.get(cycle)?,
-            roster: Roster::new(self.words.get(cycle)?.get(STAMPS + 1..)?),
+            roster: Roster::new(self.words.get(cycle)?.get(STAMPS..)?),
         })
     }
 }

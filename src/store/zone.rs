@@ -150,19 +150,6 @@ impl StoredZone {
         limits.carry(self.index, taken, seen.has_plans())
     }
 
-    pub(super) fn has_unsent(&self, cycle: Cycle<'_>) -> bool {
-        self.tables(cycle)
-            .is_some_and(|(_, unsent)| unsent.usage().live > 0)
-    }
-
-    /// Refunds what this node has counted alone, and is no longer in this worker's table.
-    pub fn carry_back(&self, cycle: Cycle<'_>, taken: Taken) {
-        if let (Ok(limits), Some((seen, _))) = (limits(), self.tables(cycle)) {
-            let may_be_unsent = self.store.memory.is_outdated(cycle);
-            limits.carry_back(self.index, taken, seen.has_plans(), may_be_unsent);
-        }
-    }
-
     /// `forgive=`. If the store is down, it learns of this when it is back.
     pub fn forgive_in_time(&self, id: u64) {
         if let Ok(limits) = limits() {

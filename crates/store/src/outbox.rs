@@ -19,8 +19,6 @@ const PLACE: usize = 4;
 const HEAD: usize = 5;
 /// In `DUE`, once the store has the letter.
 const LANDED: u64 = u64::MAX;
-/// In `PLACE`, while a letter is held back.
-const HELD: u64 = u64::MAX / 2;
 /// The first byte of a letter in a state file.
 const VERSION: u8 = 1;
 
@@ -96,28 +94,9 @@ impl<'m> Outbox<'m> {
     /// False if there is no room.
     pub fn post(&self, letter: &Letter, clock: Clock, process: Process) -> bool {
         let _guard = lock(self.lock, process);
-        self.append(letter, self.next_place(clock))
-    }
-
-    /// Posts a letter that is not sent before [`Self::release`].
-    pub fn hold(&self, letter: &Letter, process: Process) -> bool {
-        let _guard = lock(self.lock, process);
-        self.append(letter, HELD)
-    }
-
-    /// Puts the letters that are held behind all others.
-    pub fn release(&self, clock: Clock, process: Process) {
-        let _guard = lock(self.lock, process);
-        for record in self.records().filter(|it| it[PLACE].load(Relaxed) == HELD) {
-            let place = self.next_place(clock);
-            self.last_place.store(place, Relaxed);
-            record[PLACE].store(place, Relaxed);
-        }
-    }
-
-    /// From the date, so that letters which a state file brings back come first.
-    fn next_place(&self, clock: Clock) -> u64 {
-        (self.last_place.load(Relaxed) + 1).max(clock.wall << 10)
+        // From the date, so that letters which a state file brings back come first.
+        let place = (self.last_place.load(Relaxed) + 1).max(clock.wall << 10);
+        self.append(letter, place)
     }
 
     fn append(&self, letter: &Letter, place: u64) -> bool {
@@ -136,9 +115,7 @@ impl<'m> Outbox<'m> {
         for (word, value) in record.iter().zip(head.into_iter().chain(call)) {
             word.store(value, Relaxed);
         }
-        if place != HELD {
-            self.last_place.fetch_max(place, Relaxed);
-        }
+        self.last_place.fetch_max(place, Relaxed);
         self.extent.store((2 * end + half) as u64, Release);
         true
     }
@@ -148,7 +125,6 @@ impl<'m> Outbox<'m> {
         let _guard = lock(self.lock, process);
         let mut found: Vec<_> = self
             .records()
-            .filter(|it| it[PLACE].load(Relaxed) != HELD)
             .filter(|it| wanted(it[SUBJECT].load(Relaxed), it[TOKEN].load(Relaxed)))
             .collect();
         found.sort_by_key(|record| record[PLACE].load(Relaxed));
@@ -232,7 +208,7 @@ impl Persistent for Outbox<'_> {
                 token,
                 call: rest[24..].to_vec(),
             };
-            self.append(&letter, place.min(HELD));
+            self.append(&letter, place.min(u64::MAX / 2));
         }
     }
 }

@@ -126,24 +126,11 @@ impl StoredLimits {
             && self.try_to_post(store, &self.letter(key, &call))
     }
 
-    /// Takes a part of what was carried off the store's counter again. If that `may_be_unsent` in
-    /// another table, this waits for [`Outbox::release`](crate::Outbox::release): the store's
-    /// counter cannot go below 0.
-    pub fn carry_back(
-        self: &Rc<Self>,
-        zone: usize,
-        taken: Taken,
-        has_plans: bool,
-        may_be_unsent: bool,
-    ) {
+    /// Takes a part of what was carried off the store's counter again.
+    pub fn carry_back(self: &Rc<Self>, zone: usize, taken: Taken, has_plans: bool) {
         let key = StoredKey { zone, id: taken.id };
         let call = script::carry("subtract", key, taken, has_plans, &self.zones);
-        let is_held = self.with_memory(self.zones[zone].store, |memory, process| {
-            may_be_unsent && memory.outbox.hold(&self.letter(key, &call), process)
-        });
-        if is_held != Some(true) {
-            self.tell(key, &call);
-        }
+        self.tell(key, &call);
     }
 
     /// Before a call about the key, so that the store knows all that this node does.
