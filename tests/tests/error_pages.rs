@@ -196,3 +196,26 @@ fn a_post_action_meets_no_limits() {
     assert_eq!(nginx.statuses("/", 3), [200; 3]);
     limit_id_tests::wait_until("each action", || nginx.upstream().count() == 3);
 }
+
+#[test]
+fn a_refusal_frees_its_idempotency_key_also_behind_a_limited_page() {
+    for page in ["@page", "= @page"] {
+        let nginx = Nginx::start(format!(
+            "limit_id_idempotency_zone all zone=orders:1m;
+             limit_id_zone all zone=front:64k quota=1/1h;
+             limit_id_zone all zone=wide:64k quota=9/1h;
+             server {{
+                 %listen%;
+                 error_page 429 {page};
+                 location / {{ limit_id_idempotency zone=orders; limit_id zone=front; proxy_pass http://%upstream%; }}
+                 location @page {{ limit_id zone=wide; return 429 later; }}
+             }}"
+        ));
+        let order = |key| Request::post("/", "{}").header("Idempotency-Key", key);
+        assert_eq!(nginx.status(order("first")), 200);
+        for retry in [0; 2].map(|_| nginx.send(order("second"))) {
+            assert_eq!(retry.refused_by(), Some("front"), "{page}");
+            assert_eq!(retry.header("Idempotent-Replayed"), None);
+        }
+    }
+}
