@@ -14,6 +14,7 @@ mod log;
 mod memory;
 mod nginx;
 mod queue;
+mod resize;
 mod state;
 mod store;
 mod task;
@@ -30,6 +31,7 @@ features![
     queue::Queues,
     llm::Llm,
     limits::Limits,
+    resize::Resizes,
     idempotency::Idempotency,
     census::Census,
     admission::Admissions,

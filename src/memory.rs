@@ -130,6 +130,10 @@ pub fn is_in_use(conf: &Conf<'_>, keying: &Keying, name: &str, spec: &TableSpec)
         .any(|(name, _)| conf.previous_memory(name).is_some())
 }
 
+pub fn table_in<'m>(words: &'m [Word], terms: &TableSpec) -> Option<Table<'m>> {
+    Some(Memory::over(words, terms)?.table)
+}
+
 impl<'m> Memory<'m> {
     fn over(words: &'m [Word], terms: &TableSpec) -> Option<Self> {
         let ([standing, ..], words) = words.split_first_chunk::<8>()?;
@@ -165,11 +169,15 @@ impl<'m> Memory<'m> {
                 nginx::clock(),
                 nginx::process(),
             );
-            self.counters.copy_from(old.counters);
-            self.counters
-                .add(Status::Passed as usize, old.table.known_passes(), 0);
-            self.most_refused.copy_from(old.most_refused);
+            self.copy_metrics_from(&old);
         }
+    }
+
+    pub fn copy_metrics_from(&self, old: &Memory<'_>) {
+        self.counters.copy_from(old.counters);
+        self.counters
+            .add(Status::Passed as usize, old.table.known_passes(), 0);
+        self.most_refused.copy_from(old.most_refused);
     }
 
     pub fn rejected_for(&self, cause: Cause) -> u64 {

@@ -4,12 +4,13 @@
 //! A sweep does both again, for what nobody could announce: a slot that another node, an older
 //! configuration or a killed worker has freed.
 
-use crate::memory::{self, SharedTable};
+use crate::memory;
 use crate::nginx::{self, Conf, Cycle, Feature, Layout, Level, ProcessEvent, Shared, Waker, wake};
+use crate::resize::{Generation, Generations};
 use crate::store::{self, OnError, StoredZone};
 use limit_id_limiter::queue::QueueReport;
 use limit_id_limiter::queue::{self, EntryId, Locked};
-use limit_id_policy::config::{self, Error, Keying, QueueTerms};
+use limit_id_policy::config::{Error, Keying, QueueTerms};
 use limit_id_store::{Contender, Wish};
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
@@ -36,7 +37,11 @@ pub struct Queues;
 pub struct Queue {
     pub terms: QueueTerms,
     shared: Shared<QueueLayout>,
-    table: SharedTable,
+    tables: Rc<Generations>,
+    /// The one that a resize has replaced.
+    earlier: Option<Rc<Queue>>,
+    /// Whether the last configuration lacked it.
+    is_new: bool,
     stored: Option<Rc<StoredZone>>,
     /// This worker's waiters.
     wakers: RefCell<BTreeMap<EntryId, Waker>>,
@@ -87,11 +92,15 @@ impl Feature for Queues {
             .filter_map(|queue| Some((queue, queue.shared.get(cycle)?)))
         {
             match event {
-                ProcessEvent::MasterStart => queue
-                    .terms
-                    .limit
-                    .into_iter()
-                    .for_each(|limit| shared.set_limit(limit)),
+                ProcessEvent::MasterStart => {
+                    if let Some(limit) = queue.terms.limit {
+                        shared.set_limit(limit);
+                    }
+                    let earlier = queue.earlier.as_ref().filter(|_| queue.is_new);
+                    if let Some(earlier) = earlier.and_then(|it| it.get(cycle)) {
+                        shared.waits.copy_from(earlier.waits);
+                    }
+                }
                 ProcessEvent::WorkerStart => wake_all(shared.drop_the_dead(nginx::process(), true)),
                 ProcessEvent::WorkerTick => wake_all(shared.drop_the_dead(nginx::process(), false)),
                 _ => {}
@@ -100,29 +109,43 @@ impl Feature for Queues {
     }
 }
 
+/// The queues of replaced tables are swept like any other, in case their own workers have stopped.
 pub fn add_zone(
     conf: &mut Conf<'_>,
-    (keying, zone): (&Keying, &config::Zone),
+    keying: &Keying,
     terms: QueueTerms,
-    (table, stored): (SharedTable, Option<Rc<StoredZone>>),
+    tables: &Rc<Generations>,
+    stored: Option<&Rc<StoredZone>>,
 ) -> Result<Rc<Queue>, Error> {
     LazyLock::force(&NODE);
-    let name = memory::name_for(&zone.name, "queue", keying);
-    let shared = conf.share::<QueueLayout>(&name, zone.memory.size, |memory| {
-        queue::Queue::new(memory.words)
-    })?;
-    let (wakers, asked, next_key) = Default::default();
-    let queue = Rc::new(Queue {
-        terms,
-        shared,
-        table,
-        stored,
-        wakers,
-        asked,
-        next_key,
-    });
-    conf.main_conf_mut::<Queues>().push(Rc::clone(&queue));
-    Ok(queue)
+    let name_of = |generation: &Generation| memory::name_for(&generation.name, "queue", keying);
+    let add = |conf: &mut Conf<'_>, generation: &Generation, earlier| {
+        let shared =
+            conf.share::<QueueLayout>(&name_of(generation), generation.size, |memory| {
+                queue::Queue::new(memory.words)
+            })?;
+        let (wakers, asked, next_key) = Default::default();
+        let queue = Rc::new(Queue {
+            terms,
+            shared,
+            tables: Rc::clone(tables),
+            earlier,
+            is_new: conf.previous_memory(&name_of(generation)).is_none(),
+            stored: stored.cloned(),
+            wakers,
+            asked,
+            next_key,
+        });
+        conf.main_conf_mut::<Queues>().push(Rc::clone(&queue));
+        Ok(queue)
+    };
+    let mut earlier = None;
+    for generation in tables.replaced.iter().rev() {
+        if conf.previous_memory(&name_of(generation)).is_some() {
+            earlier = Some(add(conf, generation, earlier)?);
+        }
+    }
+    add(conf, &tables.current, earlier)
 }
 
 fn wake_all(workers: Vec<u32>) {
@@ -211,7 +234,9 @@ impl Queue {
         work: impl FnOnce(&mut Locked<'_, '_>) -> R,
     ) -> Option<R> {
         let (result, must_ask) = self.with(cycle, |locked| {
-            let (result, has_waiters) = (work(locked), locked.next_line(key) == Some(key));
+            let result = work(locked);
+            let has_waiters =
+                locked.next_line(key) == Some(key) && !self.has_earlier_waiters(cycle, key);
             if has_waiters && self.stored.is_none() {
                 locked.call(key, self.in_flight_here(cycle, key));
             }
@@ -224,9 +249,19 @@ impl Queue {
     }
 
     fn in_flight_here(&self, cycle: Cycle<'_>, key: u64) -> u64 {
-        self.table
-            .get(cycle)
-            .map_or(0, |memory| memory.table.in_flight(key, nginx::process()))
+        self.tables.in_flight(cycle, key)
+    }
+
+    fn earlier(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(self.earlier.as_deref(), |queue| queue.earlier.as_deref())
+    }
+
+    /// Its own lock may be held, because a queue's is always taken before an earlier one's.
+    pub fn has_earlier_waiters(&self, cycle: Cycle<'_>, key: u64) -> bool {
+        self.earlier().any(|queue| {
+            queue.get(cycle).is_some_and(|shared| !shared.is_idle())
+                && queue.with(cycle, |locked| locked.has_line(key)) == Some(true)
+        })
     }
 
     /// For a stored zone.
@@ -285,8 +320,9 @@ impl Queue {
     }
 
     pub fn report(&self, cycle: Cycle<'_>) -> Option<QueueReport> {
-        self.shared
-            .get(cycle)
-            .map(|shared| shared.waits.report(shared.depth()))
+        let shared = self.shared.get(cycle)?;
+        let earlier = self.earlier().filter_map(|queue| queue.get(cycle));
+        let depth = earlier.chain([shared]).map(queue::Queue::depth).sum();
+        Some(shared.waits.report(depth))
     }
 }

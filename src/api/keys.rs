@@ -178,10 +178,15 @@ impl Standing {
                 })
                 .await?
             }
-            None => zone
-                .memory
-                .with(|memory| memory.table.get(id, nginx::clock()))
-                .flatten(),
+            None => match &zone.generations {
+                Some(tables) => with_cycle(|cycle| tables.in_flight(cycle, id))
+                    .filter(|&count| count > 0)
+                    .map(Entry::InFlight),
+                None => zone
+                    .memory
+                    .with(|memory| memory.table.get(id, nginx::clock()))
+                    .flatten(),
+            },
         };
         let unlisted_ban = || {
             let until = with_cycle(|it| {

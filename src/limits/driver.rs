@@ -13,7 +13,7 @@ use limit_id_limiter::lock::{Process, Word};
 use limit_id_limiter::queue::{Locked, Queue};
 use limit_id_limiter::table::{Table, Taken};
 use limit_id_policy::admission::{
-    Admission, Arrival, Driver, Notice, OnError, RejectionTables, Watch,
+    Admission, Arrival, Driver, Notice, OnError, RejectionTables, Replaced, Watch,
 };
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{self, AbuseTable, Key, QueueTerms};
@@ -68,6 +68,17 @@ impl<'r> Driver<'r> for Request<'r> {
             Some(key) => queue.change(self.cycle(), key, work),
             None => queue.with(self.cycle(), work),
         }
+    }
+
+    #[inline]
+    fn replaced_tables(self, zone: &config::Zone) -> impl Iterator<Item = Replaced<'r>> {
+        let generations = Zone::of(self, zone).generations.iter();
+        generations.flat_map(move |it| it.replaced_tables(self.cycle()))
+    }
+
+    fn has_earlier_waiters(self, zone: &config::Zone, key: u64) -> bool {
+        let queue = Zone::of(self, zone).queue.as_ref();
+        queue.is_some_and(|queue| queue.has_earlier_waiters(self.cycle(), key))
     }
 
     fn forgive(self, zone: &config::Zone, id: u64) {

@@ -8,6 +8,7 @@ use crate::log::Log;
 use crate::memory::{self, Memory, SharedTable};
 use crate::nginx::{self, Conf, Cycle, Request};
 use crate::queue::{self, Queue};
+use crate::resize::{self, Generations};
 use crate::store::{self, StoredZone};
 use limit_id_limiter::abuse;
 use limit_id_limiter::rule::Kind;
@@ -20,6 +21,8 @@ use std::rc::Rc;
 pub struct Zone {
     pub config: Rc<config::Zone>,
     pub memory: SharedTable,
+    /// Of a concurrency zone. The current one is `memory`.
+    pub generations: Option<Rc<Generations>>,
     pub stored: Option<Rc<StoredZone>>,
     /// By [`AbuseTable`].
     abuse_tables: [Option<SharedTable>; 2],
@@ -53,7 +56,13 @@ impl Zone {
         {
             table.state = Keep::ByDefault;
         }
-        let memory = memory::share(conf, keying, &config.name, &table)?;
+        let generations = (config.memory.kind == Kind::Concurrency)
+            .then(|| resize::share(conf, keying, config))
+            .transpose()?;
+        let memory = match &generations {
+            Some(generations) => generations.current.table.clone(),
+            None => memory::share(conf, keying, &config.name, &table)?,
+        };
         let stored = store::add_zone(conf, keying, config, &memory)?;
         let mut share = |which: AbuseTable| {
             memory::share(
@@ -72,9 +81,9 @@ impl Zone {
                 .map(|_| share(AbuseTable::Values))
                 .transpose()?,
         ];
-        let counts = (memory.clone(), stored.clone());
         let queue = queue
-            .map(|terms| queue::add_zone(conf, (keying, config), terms, counts))
+            .zip(generations.as_ref())
+            .map(|(terms, tables)| queue::add_zone(conf, keying, terms, tables, stored.as_ref()))
             .transpose()?;
         let calls = config
             .unit()
@@ -102,6 +111,7 @@ impl Zone {
                 .map(|(keyval_zone, calendar)| Reporter::new(keyval_zone, calendar)),
             config: Rc::clone(config),
             memory,
+            generations,
             stored,
             abuse_tables,
             queue,

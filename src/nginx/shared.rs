@@ -125,6 +125,24 @@ impl Conf<'_> {
         self.previous().memory(name)
     }
 
+    /// On a reload, the names and sizes of the running configuration's zones that have this text in
+    /// their names.
+    pub fn previous_zones(&self, text: &str) -> Vec<(String, usize)> {
+        let Previous(Some(old)) = self.previous() else {
+            return Vec::new();
+        };
+        // SAFETY: the list holds zones, whose names last as long as it. At start it is zeros.
+        unsafe {
+            elements::<ngx_shm_zone_t>(&old.shared_memory)
+                .filter_map(|zone| {
+                    let name = str::from_utf8(bytes((*zone).shm.name)).ok()?;
+                    name.contains(text)
+                        .then(|| (name.to_owned(), (*zone).shm.size))
+                })
+                .collect()
+        }
+    }
+
     fn previous(&self) -> Previous<'_> {
         // SAFETY: the old cycle outlasts the reading of the new one.
         Previous(unsafe { self.cycle().old_cycle.as_ref() })

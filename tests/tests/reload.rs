@@ -124,6 +124,7 @@ fn a_resize_leaks_no_slot_that_a_draining_worker_held() {
     let mut nginx = site("$caller zone=z:64k concurrent=1").start();
     let mut held = nginx.begin_held("/hold");
     nginx.reload_with(site("$caller zone=z:128k concurrent=1"));
+    assert_eq!(nginx.statuses("/", 2), [429, 429]);
     nginx.upstream().release();
     assert_eq!(held.response().status, 200);
 
@@ -249,4 +250,26 @@ fn a_reload_can_add_the_module_after_one_that_failed() {
     assert!(!nginx.try_reload_with(site("limit_idd zone=z;")));
     nginx.reload_with(site("limit_id zone=z;"));
     assert_eq!(nginx.statuses("/", 2), [200, 429]);
+}
+
+#[test]
+fn a_replaced_table_gives_up_a_killed_workers_slot_and_then_its_memory() {
+    let mut nginx = site("$caller zone=z:64m concurrent=1").start();
+    let maps = format!("/proc/{}/smaps", nginx.master_pid());
+    let is_mapped = || {
+        std::fs::read_to_string(&maps)
+            .unwrap()
+            .contains(" 65536 kB")
+    };
+    let (_held, old) = (nginx.begin_held("/hold"), nginx.worker_pids()[0]);
+    nginx.reload_with(site("$caller zone=z:64k concurrent=1"));
+    nginx.reload();
+    assert_eq!((nginx.status("/"), is_mapped()), (429, true));
+    nginx.allow_fault("exited on signal 9");
+    nginx.signal_process(old, limit_id_tests::Signal::KILL);
+    nginx.wait_for_status("/", 200);
+    limit_id_tests::wait_until("the memory to go", || {
+        nginx.reload();
+        !is_mapped()
+    });
 }

@@ -35,6 +35,7 @@ mod early_exit;
 mod error_page;
 mod queue;
 mod rejections;
+mod replaced;
 mod stage;
 mod store;
 
@@ -42,6 +43,7 @@ pub use driver::{Driver, Notice, OnError};
 pub(crate) use early_exit::{Plain, PlainIfAccepted};
 pub use error_page::{Arrival, EarlierRefusal};
 pub use rejections::{Presented, RejectionTables, presented};
+pub use replaced::Replaced;
 pub use stage::{Stage, Watch};
 
 use crate::OutOfMemory;
@@ -611,6 +613,7 @@ impl<'r> Admission<'r> {
         // The local claims go first, so that a local refusal costs no round trip.
         let (local, stored) = store::split(claims);
         check.verdict = decide::decide(local, driver.clock(), driver.process());
+        replaced::take_slots(driver, local, &mut check.verdict);
         if !stored.is_empty() && !check.verdict.refused {
             store::prepare(driver, stored);
             return self.wait(State::AskingStore(check), Action::AskStore);
@@ -629,6 +632,7 @@ impl<'r> Admission<'r> {
         let claims = &mut all[check.first..];
         // The zone whose store did not answer, if its line says `on_error=deny`.
         let unavailable = store::apply(driver, store::split(claims).1, answers, &mut check.verdict);
+        replaced::take_slots(driver, store::split(claims).1, &mut check.verdict);
         charge::give_back(driver, claims, |claim| {
             unavailable.is_some() || !check.verdict.admits(claim.dry_run)
         });

@@ -101,3 +101,51 @@ fn a_stopped_workers_waiters_are_passed_over_and_keep_their_places() {
     last.begin("/5");
     assert_eq!([(); 4].map(|()| serve(&nginx, 1)), ["/1", "/2", "/4", "/5"]);
 }
+
+fn resized(size: &str) -> Config {
+    Config::new(http("concurrent=2", "limit_id zone=z queue=1m;").replace("256k", size)).workers(3)
+}
+
+#[test]
+fn slots_and_waiters_from_before_a_resize_keep_counting_and_go_first() {
+    let mut nginx = start("concurrent=2", "limit_id zone=z queue=1m;");
+    let _held = ["/"; 2].map(|path| nginx.begin_held(path));
+    let mut waiters = vec![enqueue(&nginx, "/1")];
+    for (size, paths) in [("1m", ["/2", "/3"]), ("256k", ["/4", "/5"])] {
+        nginx.reload_with(resized(size));
+        waiters.extend(paths.map(|path| enqueue(&nginx, path)));
+    }
+    nginx.reload();
+    waiters.push(enqueue(&nginx, "/6"));
+    let zone = || nginx.send("/limits/zones/z").json();
+    let key = format!(
+        "/limits/zones/z/keys/{}",
+        zone()["shared_id"].as_str().unwrap()
+    );
+    assert_eq!(nginx.upstream().held(), 2);
+    assert_eq!(nginx.send(key).json()["spent"], 2);
+    assert_eq!(zone()["requests"]["passed"], 2);
+    assert_eq!(
+        [(); 3].map(|()| serve(&nginx, 2)),
+        ["/1 /2", "/3 /4", "/5 /6"]
+    );
+    let served = zone()["queue"]["waits"]["served"].take();
+    nginx.reload_with(resized("2m"));
+    assert_ne!(served, 0);
+    assert_eq!(
+        nginx.send("/limits/zones/z").json()["queue"]["waits"]["served"],
+        served
+    );
+}
+
+#[test]
+fn a_draining_worker_counts_the_slots_that_were_taken_after_a_resize() {
+    let mut nginx = start("concurrent=2", "limit_id zone=z queue=1m;");
+    let mut late = nginx.connect();
+    late.write(b"GET /late HTTP/1.1\r\nHost: a\r\n");
+    nginx.reload_with(resized("1m"));
+    let _held = ["/"; 2].map(|path| nginx.begin_held(path));
+    late.write(b"\r\n");
+    wait_for_depth(&nginx, 1);
+    assert_eq!(serve(&nginx, 1), "/late");
+}

@@ -152,3 +152,34 @@ fn wait_until_in_line(redis: &Redis, nodes: usize) {
         redis.cli(&["HLEN", &line]) == nodes.to_string()
     });
 }
+
+#[test]
+fn slots_keep_counting_when_the_store_comes_or_goes_with_a_resize() {
+    let redis = Redis::start();
+    let config = |size, store| {
+        let http = http(
+            &format!("concurrent=1 {store}"),
+            "limit_id zone=z queue=1m;",
+        );
+        node(
+            &format!("{} {PATIENT}", redis.url()),
+            &http.replace("256k", size),
+        )
+        .workers(3)
+    };
+    let mut nginx = start_with(config("256k", ""));
+    let mut requests = vec![nginx.begin_held("/")];
+    for (size, store) in [
+        ("256k", "store=fleet"),
+        ("256k", ""),
+        ("1m", "store=fleet"),
+        ("2m", ""),
+    ] {
+        nginx.reload_with(config(size, store));
+        let before = nginx.upstream().count();
+        requests.push(nginx.begin("/next"));
+        std::thread::sleep(Duration::from_millis(300));
+        assert_eq!(nginx.upstream().count(), before, "{size} {store}");
+        assert_eq!(serve(&nginx, 1), "/next");
+    }
+}

@@ -43,6 +43,12 @@ impl Waits<'_> {
             .fetch_add(1, Relaxed);
     }
 
+    pub fn copy_from(self, other: Waits<'_>) {
+        for (word, other) in self.0.iter().zip(other.0) {
+            word.store(other.load(Relaxed), Relaxed);
+        }
+    }
+
     pub fn report(self, depth: u64) -> QueueReport {
         let counts = self.0.each_ref().map(|word| word.load(Relaxed));
         let results = NAMES.into_iter().zip(counts).collect();

@@ -89,6 +89,19 @@ impl<'m> Table<'m> {
         self.find(id).map_or(0, Slot::state)
     }
 
+    /// Frees so much of what this worker holds of a key's slots.
+    pub fn release(&self, id: u64, cost: u64, process: Process) {
+        let _guard = lock(self.group(id).lock(), process);
+        if let Some(share) = self.find(share_id(id, process.id)) {
+            self.release_share(share, self.find(id), id, process.id, cost);
+        }
+    }
+
+    /// Those that have joined a concurrency table, and are not known to have died.
+    pub fn workers(&self) -> impl Iterator<Item = u32> {
+        self.dictionary.entries().map(|(_, worker)| worker as u32)
+    }
+
     /// Announces a worker before its first request, and clears what earlier ones left behind.
     pub fn join(&self, process: Process) {
         self.release_abandoned_locks(process);
@@ -133,11 +146,7 @@ impl<'m> Table<'m> {
     }
 
     fn recount(&self, id: u64, has_died: impl Fn(u32) -> bool) {
-        let living = self
-            .dictionary
-            .entries()
-            .map(|(_, worker)| worker as u32)
-            .filter(|&worker| !has_died(worker));
+        let living = self.workers().filter(|&worker| !has_died(worker));
         let total = living
             .filter_map(|worker| self.find(share_id(id, worker)))
             .map(|share| count_of(share.state()))

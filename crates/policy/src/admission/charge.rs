@@ -1,7 +1,7 @@
 //! Changing what a claim costs after it was charged.
 
 use super::claims::Claims;
-use super::{Driver, queue, store};
+use super::{Driver, queue, replaced, store};
 use crate::claim::{ChargedTo, Claim};
 use crate::config::Limit;
 use crate::identify::{counted_cost, names_one_account};
@@ -19,6 +19,9 @@ pub fn is_refunded_on_refusal(claim: &Claim<'_>) -> bool {
 pub fn amend<'r>(driver: impl Driver<'r>, claim: &mut Claim<'r>, cost: u64) {
     if claim.outcome != Outcome::Charged || claim.cost == cost {
         return;
+    }
+    if claim.holds_slot() {
+        replaced::amend_slot(driver, claim, cost);
     }
     if claim.tag.charged_to == ChargedTo::Zone {
         decide::amend(claim, cost, driver.clock(), driver.process());

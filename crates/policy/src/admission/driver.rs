@@ -1,6 +1,6 @@
 //! What the admission needs from the program that drives it. None of these calls may block.
 
-use super::{Admission, Arrival, RejectionTables, Watch};
+use super::{Admission, Arrival, RejectionTables, Replaced, Watch};
 use crate::claim::Claim;
 use crate::config::{AbuseTable, Key, QueueTerms, Zone};
 use crate::identify::{Copied, Failure};
@@ -41,6 +41,16 @@ pub trait Driver<'r>: View<'r> {
     fn watch(self, watch: Watch) -> Result<(), OutOfMemory>;
     /// For counters and the log.
     fn notify(self, notice: Notice<'_, 'r>);
+
+    /// Of a concurrency zone that a reload has resized.
+    fn replaced_tables(self, _: &Zone) -> impl Iterator<Item = Replaced<'r>> {
+        std::iter::empty()
+    }
+
+    /// Whether requests wait for this key in the queue of such a table. They go first.
+    fn has_earlier_waiters(self, _: &Zone, _key: u64) -> bool {
+        false
+    }
 
     fn arrival(self) -> Arrival {
         Arrival::Direct

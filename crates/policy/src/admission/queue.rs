@@ -79,10 +79,12 @@ impl Waiting {
         }
         for (index, claim) in enforced(claims) {
             let zone = zone_of(claim);
-            if claim.tag.place.is_some() || claim.rule.capacity() == 0 || is_idle(driver, zone) {
+            if claim.tag.place.is_some() || claim.rule.capacity() == 0 {
                 continue;
             }
-            if driver.with_queue(zone, None, |queue| queue.has_line(claim.id)) == Some(true) {
+            let has_line = !is_idle(driver, zone)
+                && driver.with_queue(zone, None, |queue| queue.has_line(claim.id)) == Some(true);
+            if has_line || driver.has_earlier_waiters(zone, claim.id) {
                 self.join(driver, claim);
                 if state_of(driver, claim) != WaiterState::Called {
                     return Some(index);
