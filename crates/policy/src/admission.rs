@@ -131,8 +131,8 @@ pub(crate) fn steps(
             let now = |it: &Limit| early(it) && (!may_replay || for_replay(it));
             let first = stage(&|it| now(it) && !after_delay(it));
             vec![
-                CheckCredentials(stage(&has_rejections)),
                 Precheck(first.without_tokens(block, around)),
+                CheckCredentials(stage(&has_rejections)),
                 Check(first),
                 Check(stage(&|it| now(it) && after_delay(it))),
             ]

@@ -335,13 +335,20 @@ fn a_claim_is_empty_when_it_could_break_a_header_and_no_log_shows_the_token() {
 
 #[test]
 fn among_forged_tokens_a_spent_address_is_refused_before_the_next_is_verified() {
+    spares_forged_tokens("$limit_id_jwt_sub ip");
+    // This key has `rejections=`, which reads the token too.
+    spares_forged_tokens("$limit_id_jwt_sub authorization ip");
+}
+
+fn spares_forged_tokens(sources: &str) {
     let config = Config::new(
         "limit_id_jwt keys=keys;
-         limit_id_key $caller $limit_id_jwt_sub ip;
+         limit_id_key $caller %sources%;
          limit_id_zone $binary_remote_addr zone=address:64k quota=3/1h;
          limit_id_zone $caller zone=caller:64k quota=9/1h;
          limit_id_headers always;
-         server { %listen%; location / { limit_id zone=address; limit_id zone=caller; empty_gif; } }",
+         server { %listen%; location / { limit_id zone=address; limit_id zone=caller; empty_gif; } }"
+            .replace("%sources%", sources),
     );
     let nginx = config.file("keys", KEYS).start();
     let with = |token: String| nginx.send(Request::get("/").bearer(&token));
