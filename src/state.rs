@@ -5,10 +5,11 @@
 mod directory;
 mod keeper;
 
-use crate::nginx::{self, Conf, Context, Cycle, Directive, Feature, Level, ProcessEvent};
+use crate::nginx::{self, Conf, Context, Cycle, Directive, Feature, Level, ProcessEvent, Shared};
 use directory::{Setting, StatePath, make_directory};
 use keeper::{Keeper, Kept};
 use limit_id_identity::Secret;
+use limit_id_limiter::clock::SECOND;
 use limit_id_limiter::lock::Word;
 use limit_id_limiter::state::{Ownership, Persistent, Request, StateFile};
 use limit_id_policy::config::params::invalid;
@@ -18,6 +19,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::io;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// How long a new master waits for the one before it to save.
@@ -26,6 +28,7 @@ const HANDOVER: Duration = Duration::from_secs(3);
 const TAKING_IN: Duration = Duration::from_secs(1);
 const HANDOVER_POLL: Duration = Duration::from_millis(10);
 
+const RELOADS: &str = "limit_id:reloads:v1";
 /// In a warning.
 const MAX_NAMES: usize = 10;
 
@@ -39,6 +42,9 @@ pub struct Main {
     ownership: RefCell<Ownership>,
     /// When the next file that has lost its zone can go, in milliseconds since 1970.
     next_orphan: Cell<u64>,
+    /// Its first word counts the reloads. Only with some file.
+    reloads: Option<Shared<[Word]>>,
+    reloads_at_start: Cell<u64>,
 }
 
 struct DeclaredFile {
@@ -69,12 +75,27 @@ impl Feature for State {
 
     fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
         main.path = main.setting.link(conf);
+        conf.on_commit(|_, previous| {
+            if let Some([reloads, ..]) = previous.memory(RELOADS) {
+                reloads.fetch_add(1, Relaxed);
+            }
+        });
+        Ok(())
+    }
+
+    fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+        if !main.files.is_empty() {
+            let size = conf.min_zone_size();
+            main.reloads = Some(conf.share::<[Word]>(RELOADS, size, |it| Some(it.words))?);
+        }
         Ok(())
     }
 
     fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
         match event {
             ProcessEvent::MasterStart => {
+                let main = cycle.main_conf::<Self>();
+                main.reloads_at_start.set(main.reloads(cycle));
                 load(cycle);
                 remove_orphans(cycle);
             }
@@ -83,7 +104,9 @@ impl Feature for State {
                 remove_orphans(cycle);
             }
             ProcessEvent::WorkerStop => {
-                let drained = Vec::from_iter(keepers(cycle).filter(Keeper::pass_on));
+                let main = cycle.main_conf::<Self>();
+                let is_reloaded = main.reloads(cycle) != main.reloads_at_start.get();
+                let drained = Vec::from_iter(keepers(cycle).filter(|it| it.leave(is_reloaded)));
                 wait_while(TAKING_IN, || drained.iter().any(Keeper::awaits_taking_in));
             }
             ProcessEvent::MasterStop => {
@@ -107,6 +130,13 @@ impl Feature for State {
 }
 
 impl Main {
+    fn reloads(&self, cycle: Cycle<'_>) -> u64 {
+        let words = self.reloads.as_ref().and_then(|it| it.get(cycle));
+        words
+            .and_then(|it| it.first())
+            .map_or(0, |it| it.load(Relaxed))
+    }
+
     fn fault_of(&self, file: &DeclaredFile) -> Option<&directory::Fault> {
         self.path
             .as_ref()
@@ -357,12 +387,17 @@ fn remove_orphans(cycle: Cycle<'_>) {
     // A failure only leaves a file behind.
     let _ = cycle.as_worker(|| {
         for file in path
-            .files
-            .files()
+            .own_files()
             .iter()
             .filter(|file| !in_use.contains(file.path()))
         {
-            match file.expiry(clock, nginx::process()) {
+            // The last configuration's workers may still save it.
+            let expiry = if Ownership::is_owned(file) {
+                clock.wall + 3 * SECOND
+            } else {
+                file.expiry(clock, nginx::process())
+            };
+            match expiry {
                 expiry if expiry <= clock.wall => file.remove(),
                 expiry => main.next_orphan.update(|next| next.min(expiry)),
             }

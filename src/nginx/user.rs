@@ -5,22 +5,21 @@ use ngx::ffi::{ngx_core_conf_t, ngx_core_module, ngx_test_config};
 use std::io;
 
 impl Conf<'_> {
-    /// Whether the workers are to run as this user, or nginx's usual one. `None` if that depends on a
-    /// `user` line after the `http` block.
-    pub fn is_workers_user(&self, user: libc::uid_t) -> Option<bool> {
+    /// The workers' user, and whether that is sure. A `user` line may still follow the `http` block.
+    pub fn likely_workers_user(&self) -> (libc::uid_t, bool) {
         // SAFETY: the core module's entry is made before a configuration is read. `getpwnam` gives
         // null or an entry, and the master has no other threads.
         unsafe {
             let core =
                 &*(*self.cycle().conf_ctx.add(ngx_core_module.index)).cast::<ngx_core_conf_t>();
             if libc::geteuid() != 0 || core.master == 0 {
-                return Some(user == libc::geteuid());
+                return (libc::geteuid(), true);
             }
             if core.user != libc::uid_t::MAX {
-                return Some(user == core.user);
+                return (core.user, true);
             }
             let nobody = libc::getpwnam(c"nobody".as_ptr()).as_ref();
-            nobody.is_some_and(|it| it.pw_uid == user).then_some(true)
+            (nobody.map_or(0, |it| it.pw_uid), false)
         }
     }
 }

@@ -5,13 +5,24 @@ use limit_id_limiter::state::{Directory, StateFile};
 use limit_id_policy::config::Error;
 use limit_id_policy::config::params::{duplicate, invalid, only};
 use rustix::fs::{Access, AtFlags, CWD, accessat, statfs};
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown};
 use std::path::{Path, PathBuf};
 
 const DIRECTIVE: &str = "limit_id_state_path";
+/// All that a zone, a key or a store can have beside it.
+const TABLES: [&str; 8] = [
+    "overrides",
+    "ban-list",
+    "report",
+    "bans",
+    "values",
+    "seen",
+    "outbox",
+    "revoked",
+];
 /// tmpfs and ramfs.
 const IN_MEMORY: [u32; 2] = [0x0102_1994, 0x8584_58f6];
 
@@ -28,6 +39,8 @@ pub struct StatePath {
     /// A directory that the operator names is trusted, and must work.
     pub is_named: bool,
     fault: OnceCell<Option<Fault>>,
+    /// The only one whose files could give the hash key.
+    assumed_user: Cell<Option<u32>>,
 }
 
 pub struct Fault {
@@ -65,6 +78,7 @@ impl Setting {
             files: Directory::new(path, &conf.config_file()),
             is_named: matches!(self, Self::Named(_)),
             fault: OnceCell::new(),
+            assumed_user: Cell::new(None),
         })
     }
 }
@@ -77,12 +91,21 @@ impl StatePath {
             let parent = path.parent().and_then(|it| fs::metadata(it).ok());
             parent.is_some_and(|it| it.mode() & 0o022 == 0)
         };
-        let is_own = |user| conf.is_workers_user(user).unwrap_or_else(has_closed_parent);
-        if self.is_named || check_private(path, is_own).is_ok() {
-            self.files.files()
+        let (likely, is_sure) = conf.likely_workers_user();
+        // Then only its owner can have put a directory there.
+        let trusts_any = !is_sure && has_closed_parent();
+        if !self.is_named && !trusts_any {
+            self.assumed_user.set(Some(likely));
+        }
+        if self.is_named || check_private(path, |user| trusts_any || user == likely).is_ok() {
+            self.own_files()
         } else {
             Vec::new()
         }
+    }
+
+    pub fn own_files(&self) -> Vec<StateFile> {
+        self.files.files(&TABLES)
     }
 
     pub fn is_trusted(&self, cycle: Cycle<'_>) -> bool {
@@ -95,7 +118,10 @@ impl StatePath {
         self.fault.get_or_init(|| {
             let path = self.files.path().display();
             let (is_usable, what) = match self.is_in_memory(cycle) {
-                Ok(false) => return None,
+                Ok(false) if self.assumed_user.get().is_some_and(|it| it != workers_user(cycle)) => {
+    (true, format!("\"{path}\" is not trusted while \"user\" follows the \"http\" block. So a restart"))
+}
+Ok(false) => return None,
                 Ok(true) => (true, format!("\"{path}\" is on tmpfs, so a reboot")),
                 Err(error) => (false, format!("\"{path}\" cannot be used: {error}. So a restart")),
             };
@@ -119,6 +145,7 @@ impl StatePath {
         if cycle.is_only_tested() && fs::symlink_metadata(path).is_err() {
             path = path.parent().unwrap_or(path);
             may_write(path)?;
+            cycle.as_worker(|| Ok(accessat(CWD, path, Access::EXEC_OK, AtFlags::EACCESS)?))?;
         } else if !self.is_named {
             make_directory(cycle, path)?;
             check_private(path, |user| user == workers_user(cycle))?;

@@ -46,6 +46,8 @@ pub struct Kept {
     next_save: Cell<u64>,
     /// While a successor owns the file.
     next_pass: Cell<u64>,
+    /// Whether the last save has reached the disk.
+    has_written: Cell<bool>,
     /// The [`Persistent::revision`] that it was given last.
     passed_on: Cell<Option<u64>>,
     /// While saves fail, when to say so again.
@@ -70,6 +72,7 @@ impl Kept {
             saved: Cell::new(None),
             next_save: Cell::new(0),
             next_pass: Cell::new(0),
+            has_written: Cell::new(false),
             passed_on: Cell::new(None),
             next_complaint: Cell::new(None),
         }
@@ -142,7 +145,11 @@ impl<'c> Keeper<'c> {
     /// Takes the file from any older configuration, and loads it.
     pub fn seize(&self) {
         self.attempt(|| {
-            let seized = self.ownership.borrow_mut().seize(self.file);
+            let seized = if self.status.edition.load(Relaxed) == 0 {
+                self.ownership.borrow_mut().seize_first(self.file)
+            } else {
+                self.ownership.borrow_mut().seize(self.file)
+            };
             self.kept.tenure.set(self.tenure());
             let loaded = self.take_back().and_then(|()| self.load_if_unknown());
             self.status.edition.fetch_max(1, Relaxed);
@@ -186,7 +193,8 @@ impl<'c> Keeper<'c> {
             let mut written = Ok(());
             handover.begin(now(), nginx::process(), |copy| {
                 written = self.write(copy);
-                written.is_ok()
+                // A save is given up once the file is another's.
+                written.is_ok() && self.kept.has_written.get()
             });
             written
         });
@@ -197,6 +205,7 @@ impl<'c> Keeper<'c> {
         let due = self.kept.next_save.replace(now().steady + SAVE_INTERVAL);
         let mut is_owner = true;
         self.attempt(|| {
+            self.catch_up()?;
             is_owner = self.successor() != Successor::NewTable && self.own()?;
             if !is_owner {
                 return Ok(());
@@ -219,6 +228,27 @@ impl<'c> Keeper<'c> {
             .map_or(Successor::None, |it| it.successor())
     }
 
+    /// If a new master has taken the file without an answer, as while this one was draining.
+    fn catch_up(&self) -> io::Result<()> {
+        if self.ownership.borrow().tenure(&self.file.taken()).is_none() {
+            return Ok(());
+        }
+        self.status.address.store(1, SeqCst);
+        self.file
+            .catch_up(&*self.contents, self.kept.secret, now(), nginx::process())
+    }
+
+    /// In a worker that exits. Says whether a successor has anything to take in.
+    pub fn leave(&self, is_reloaded: bool) -> bool {
+        // Nobody else is left to save a zone that the new configuration lacks.
+        if is_reloaded && self.tenure().is_some() {
+            self.kept.tenure.set(self.tenure());
+            self.save();
+        }
+        self.attempt(|| self.catch_up());
+        self.pass_on()
+    }
+
     fn note_address(&self) {
         self.status
             .address
@@ -226,7 +256,7 @@ impl<'c> Keeper<'c> {
     }
 
     /// Gives a successor what has been counted here since it took over. Says whether there was any.
-    pub fn pass_on(&self) -> bool {
+    fn pass_on(&self) -> bool {
         let is_replaced = |address| ![0, address].contains(&self.status.address.load(SeqCst));
         let revision = self.contents.revision();
         let has_news = self.successor() != Successor::None
@@ -362,6 +392,7 @@ impl<'c> Keeper<'c> {
     fn write_and_note(&self, contents: &dyn Persistent) -> io::Result<()> {
         let clock = now();
         let source = (contents, self.kept.secret);
+        self.kept.has_written.set(false);
         let [summary, its_edition] = self.status.summary;
         let by_another =
             || Saved::from_summary(Edition(its_edition.load(Relaxed)), summary.load(Relaxed));
@@ -380,6 +411,7 @@ impl<'c> Keeper<'c> {
             its_edition.store(saved.edition.0, Relaxed);
         }
         self.kept.saved.set(Some(saved));
+        self.kept.has_written.set(true);
         self.status.up_to_date_at.store(clock.wall, Relaxed);
         if self.kept.next_complaint.take().is_some() {
             self.log(Level::Notice, "saved", format_args!("the fault is over"));

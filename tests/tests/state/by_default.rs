@@ -228,9 +228,27 @@ fn the_file_of_a_zone_that_has_left_goes_once_all_in_it_has_expired() {
     };
     let mut nginx = with(&["long", "short"]).start();
     assert_eq!(nginx.status("/"), 200);
+    let mut entries = fs::read_dir(nginx.dir().join("limit_id")).unwrap();
+    let name = entries
+        .next()
+        .unwrap()
+        .unwrap()
+        .file_name()
+        .into_string()
+        .unwrap();
+    let copy = format!(
+        "limit_id/short{}.bak",
+        &name[name.find('@').unwrap()..][..9]
+    );
+    nginx.stop();
+    fs::copy(
+        nginx.dir().join(copy.trim_end_matches(".bak")),
+        nginx.dir().join(copy),
+    )
+    .unwrap();
     nginx.restart_with(with(&[]));
     wait_until("the file to go", || {
-        files(&nginx, "limit_id") == ["long", "stays"]
+        files(&nginx, "limit_id") == ["long", "short.bak", "stays"]
     });
     nginx.restart_with(with(&["long"]));
     assert_eq!(nginx.status("/"), 429);

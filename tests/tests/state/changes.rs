@@ -152,3 +152,13 @@ fn a_refund_during_an_outage_and_a_resize_lands_though_its_charge_has_moved() {
     nginx.wait_for_status("/limits/zones/z/keys/user:a", 200);
     wait_until("the count", || spent(&nginx, "a") == 3);
 }
+
+#[test]
+fn a_zone_that_a_reload_removes_is_saved_for_its_return() {
+    let mut nginx = Nginx::start(http("64k quota=100/1h"));
+    assert_eq!(nginx.statuses("/?k=a", 3), [200; 3]);
+    nginx.reload_with("server { %listen%; }");
+    wait_until("the old worker to exit", || nginx.child_pids().len() == 1);
+    nginx.reload_with(http("64k quota=100/1h"));
+    assert_eq!(spent(&nginx, "a"), 3);
+}

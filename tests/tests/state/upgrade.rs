@@ -208,6 +208,38 @@ fn what_the_old_workers_count_while_they_drain_reaches_the_new_ones() {
 }
 
 #[test]
+fn nothing_is_lost_if_the_old_master_does_not_answer() {
+    let (daemon, old) = counting_daemon();
+    daemon.wait_for_worker(old);
+    let started = daemon.site.error_log();
+    let line = started
+        .lines_with("start cache manager process")
+        .pop()
+        .unwrap()
+        .to_owned();
+    let manager = Pid::from_raw(line.rsplit(' ').next().unwrap().parse().unwrap()).unwrap();
+    assert_eq!(spend(&daemon, "a", 1), 99);
+    let is_saved = |entry: std::io::Result<fs::DirEntry>| {
+        entry.unwrap().metadata().is_ok_and(|it| it.len() > 100)
+    };
+    wait_until("a save", || {
+        fs::read_dir(daemon.site.dir().join("limit_id"))
+            .unwrap()
+            .any(is_saved)
+    });
+    kill_process(manager, Signal::STOP).unwrap();
+    assert_eq!(spend(&daemon, "a", 2), 97);
+    let mut held = daemon.site.begin_held("/hold?k=a&cost=25");
+    daemon.upgrade(old);
+    daemon.drain(old, Signal::QUIT);
+    kill_process(manager, Signal::CONT).unwrap();
+    daemon.site.upstream().release();
+    held.response();
+    wait_for_exit(old);
+    wait_until("the counts", || spend(&daemon, "a", 0) == 72);
+}
+
+#[test]
 fn a_rollback_adds_up_what_both_masters_have_counted() {
     let (daemon, old) = counting_daemon();
     assert_eq!(spend(&daemon, "a", 1), 99);

@@ -40,8 +40,9 @@ impl Directory {
         }))
     }
 
-    /// Those of this nginx, also where only the files beside one exist.
-    pub fn files(&self) -> Vec<StateFile> {
+    /// Those of this nginx, also where only the files beside one exist. `tables` are all that a zone
+    /// or key can have.
+    pub fn files(&self, tables: &[&str]) -> Vec<StateFile> {
         let name_of = |entry: io::Result<fs::DirEntry>| {
             let name = entry.ok()?.file_name().into_string().ok()?;
             let mut endings = StateFile::RESERVED_ENDINGS.iter();
@@ -49,8 +50,8 @@ impl Directory {
                 .find_map(|it| name.strip_suffix(it))
                 .unwrap_or(&name);
             let table = name[name.rfind('@')?..].strip_prefix(&self.instance)?;
-            // Neither a damaged file that was set aside, nor a copy such as `daily@….bak.1`.
-            let is_table = |it: &str| it.bytes().all(|it| it.is_ascii_lowercase() || it == b'-');
+            // Neither a damaged file that was set aside, nor an operator's copy.
+            let is_table = |it: &str| tables.contains(&it);
             (table.is_empty() || is_table(table.strip_prefix('.')?)).then(|| name.to_owned())
         };
         let entries = fs::read_dir(&self.path).into_iter().flatten();

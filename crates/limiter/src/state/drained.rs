@@ -4,17 +4,56 @@
 //! then charges. Records come as in their own file. Whoever reads it removes it first, so an update lands at most once.
 
 use super::counters::{decode, encode};
-use super::file::{DRAINED, is_at, private};
+use super::file::{DRAINED, OWNER, TAKEN, is_at, private};
 use super::format::{Header, Writer, read_update};
 use super::save::{ensure_own, take_draft};
-use super::{Change, Handover, Output, Persistent, SecretRecord, StateFile, Successor};
+use super::{Change, Handover, LoadError, Output, Persistent, SecretRecord, StateFile, Successor};
 use crate::clock::Clock;
 use crate::lock::Process;
 use rustix::fs::{FlockOperation, flock};
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Seek, SeekFrom};
+use std::time::Duration;
+
+/// For another process that is writing, which may be frozen.
+const PATIENCE: Duration = Duration::from_secs(3);
 
 impl StateFile {
+    /// The file as a new master found it, if its owner did not answer.
+    pub fn taken(&self) -> Self {
+        Self::new(self.sibling(TAKEN))
+    }
+
+    /// For that owner. Gives it the successor that it did not get to know of.
+    pub fn catch_up(
+        &self,
+        contents: &dyn Persistent,
+        secret: SecretRecord,
+        clock: Clock,
+        process: Process,
+    ) -> io::Result<()> {
+        let path = self.sibling(DRAINED);
+        let lock = take_draft(&path, Some(PATIENCE))?;
+        let taken = self.taken();
+        if let Some(handover) = contents
+            .handover()
+            .filter(|it| it.successor() == Successor::None)
+            && taken.sibling(OWNER).exists()
+        {
+            handover.begin_from(clock, process, |given| {
+                matches!(
+                    taken.load(given, secret, clock, process),
+                    Ok(()) | Err(LoadError::Missing)
+                )
+            });
+        }
+        taken.remove();
+        if lock.metadata()?.len() == 0 {
+            fs::remove_file(path)?;
+        }
+        Ok(())
+    }
+
     /// Passes on what contents with a successor have gained since. Says whether there was anything.
     pub fn pass_on(
         &self,
@@ -24,7 +63,7 @@ impl StateFile {
         process: Process,
     ) -> io::Result<bool> {
         let path = self.sibling(DRAINED);
-        let mut file = take_draft(&path)?;
+        let mut file = take_draft(&path, Some(PATIENCE))?;
         let length = file.seek(SeekFrom::End(0))?;
         let header = Header {
             content: contents.content(),
@@ -87,7 +126,7 @@ impl StateFile {
         process: Process,
     ) -> io::Result<()> {
         let path = self.sibling(DRAINED);
-        let file = take_draft(&path)?;
+        let file = take_draft(&path, Some(PATIENCE))?;
         if handover.successor() != Successor::NewMaster {
             return Ok(());
         }

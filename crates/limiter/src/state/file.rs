@@ -15,6 +15,8 @@ use std::path::{Path, PathBuf};
 pub(super) const BUFFER: usize = 256 * 1024;
 pub(super) const CHANGES: &str = ".changes";
 pub(super) const DRAINED: &str = ".drained";
+pub(super) const OWNER: &str = ".owner";
+pub(super) const TAKEN: &str = ".taken";
 
 #[derive(Clone, Debug)]
 pub struct StateFile(PathBuf);
@@ -60,7 +62,7 @@ impl<E: Into<FormatError>> From<E> for LoadError {
 
 impl StateFile {
     /// Of the files that are kept beside it.
-    pub const RESERVED_ENDINGS: [&str; 5] = [".tmp", ".owner", ".owner-tmp", CHANGES, DRAINED];
+    pub const RESERVED_ENDINGS: [&str; 6] = [".tmp", OWNER, ".owner-tmp", CHANGES, DRAINED, TAKEN];
 
     pub fn new(path: PathBuf) -> Self {
         Self(path)
@@ -162,10 +164,10 @@ impl StateFile {
 }
 
 fn open(path: &Path) -> io::Result<File> {
-    // Opening a named pipe would wait for a writer.
+    // Opening a named pipe would wait for a writer. A link could lead root to another's file.
     File::options()
         .read(true)
-        .custom_flags(OFlags::NONBLOCK.bits() as i32)
+        .custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32)
         .open(path)
 }
 

@@ -153,6 +153,25 @@ impl<'a> Handover<'a> {
         }
     }
 
+    /// As [`Self::begin`], for a new master that has started from an earlier save, which `load` gets.
+    pub fn begin_from(
+        self,
+        clock: Clock,
+        process: Process,
+        load: impl FnOnce(&Counts<'_>) -> bool,
+    ) {
+        if !load(&Counts::of(self.given)) {
+            return;
+        }
+        if self.is_moved() {
+            for (id, entry) in take_all(self.given, clock, process) {
+                self.counts
+                    .apply(&[Change::Refund(id, entry)], clock, process);
+            }
+        }
+        self.successor.store(Successor::NewMaster as u64, SeqCst);
+    }
+
     /// Gives `send` what the successor has not been given yet. If that fails, it comes again. Only
     /// one process at a time may do this.
     pub fn pass_on<E>(

@@ -7,14 +7,12 @@
 //! files are all links to one, so that it holds one descriptor for any number of them.
 
 use super::StateFile;
-use super::file::{is_at, private};
+use super::file::{CHANGES, OWNER, is_at, private};
 use rustix::fs::{FlockOperation, flock};
 use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io;
 use std::path::PathBuf;
-
-const OWNER: &str = ".owner";
 
 /// What the owner is asked to do at once. The numbers are the file's length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +49,24 @@ impl Ownership {
         Ok(())
     }
 
+    /// As a new master. An owner that has not answered is left links to the file as it is now, so
+    /// that it can tell what it has yet to pass on.
+    pub fn seize_first(&mut self, file: &StateFile) -> io::Result<()> {
+        let taken = file.taken();
+        taken.remove();
+        let link = |ending| fs::hard_link(file.sibling(ending), taken.sibling(ending));
+        let draft = taken.sibling(".owner-tmp");
+        let has_owner =
+            Self::awaits_answer(file) && fs::hard_link(file.sibling(OWNER), &draft).is_ok();
+        self.seize(file)?;
+        if has_owner {
+            // Either may be missing.
+            let _ = (link(""), link(CHANGES));
+            fs::rename(draft, taken.sibling(OWNER))?;
+        }
+        Ok(())
+    }
+
     /// Takes the file, and all that had the same owner, if no living process owns it.
     pub fn take_if_abandoned(&mut self, file: &StateFile) -> io::Result<()> {
         let lock = private().create(true).open(file.sibling(OWNER))?;
@@ -84,6 +100,11 @@ impl Ownership {
         private().open(file.sibling(OWNER)).is_ok_and(is_awaited)
     }
 
+    pub fn is_owned(file: &StateFile) -> bool {
+        let lock = private().open(file.sibling(OWNER));
+        lock.is_ok_and(|lock| matches!(try_lock(&lock), Ok(false)))
+    }
+
     /// Does what this owner is asked, and then says so.
     pub fn answer(this: &RefCell<Self>, work: impl FnOnce(Request)) {
         let requests = Vec::from_iter(this.borrow().0.iter().map(|(lock, _)| request_in(lock)));
@@ -108,7 +129,7 @@ fn request_in(file: &File) -> Option<Request> {
     }
 }
 
-fn try_lock(file: &File) -> io::Result<bool> {
+pub(super) fn try_lock(file: &File) -> io::Result<bool> {
     match flock(file, FlockOperation::NonBlockingLockExclusive) {
         Ok(()) => Ok(true),
         Err(rustix::io::Errno::WOULDBLOCK) => Ok(false),

@@ -4,14 +4,16 @@
 use super::changes::Digests;
 use super::file::{BUFFER, CHANGES, is_at, private};
 use super::format::{FormatError, Header, Writer};
+use super::ownership::try_lock;
 use super::{Edition, Output, Persistent, SecretRecord, StateFile};
 use crate::clock::Clock;
 use crate::lock::Process;
-use rustix::fs::{FlockOperation, flock};
+
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 /// A file of up to so many bytes is written anew for each change.
 const SMALL: u64 = 64 * 1024;
@@ -152,7 +154,7 @@ impl StateFile {
             return Err(io::Error::other(newer));
         }
         let draft_path = self.sibling(".tmp");
-        let draft = take_draft(&draft_path)?;
+        let draft = take_draft(&draft_path, None)?;
         let write = || {
             draft.set_len(0)?;
             let mut writer = Writer::new(BufWriter::with_capacity(BUFFER, &draft), header)?;
@@ -185,11 +187,19 @@ impl StateFile {
 }
 
 /// Opens the draft and locks it, because a process that is on its way out may still be writing one.
-pub(super) fn take_draft(path: &Path) -> io::Result<File> {
+pub(super) fn take_draft(path: &Path, patience: Option<Duration>) -> io::Result<File> {
+    let start = Instant::now();
     loop {
         let draft = private().read(true).create(true).open(path)?;
-        rustix::io::retry_on_intr(|| flock(&draft, FlockOperation::LockExclusive))?;
-        if is_at(&draft, path) {
+        if !try_lock(&draft)? {
+            if patience.is_some_and(|patience| start.elapsed() > patience) {
+                return Err(io::Error::other(format!(
+                    "another process keeps {} locked",
+                    path.display()
+                )));
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        } else if is_at(&draft, path) {
             return ensure_own(draft);
         }
     }
