@@ -28,8 +28,8 @@ impl<'r> Driver<'r> for Request<'r> {
     }
 
     #[inline(always)]
-    fn keep_admission(self, admission: Admission<'r>) -> Result<&'r Admission<'r>, OutOfMemory> {
-        self.set_admission(admission)
+    fn admission_or_new(self) -> Result<&'r Admission<'r>, OutOfMemory> {
+        Request::admission_or_new(self)
     }
 
     #[inline]

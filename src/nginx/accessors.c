@@ -82,17 +82,9 @@ GET(ngx_http_core_loc_conf_t, location, bool, noname)
 SET(ngx_http_core_loc_conf_t, location, bool, auto_redirect)
 
 bool
-limit_id_request_is_error_page(const ngx_http_request_t *r)
+limit_id_request_has_error_flag(const ngx_http_request_t *r)
 {
-    return r->error_page || r->post_action || r->err_status;
-}
-
-/* One call for the early exit, which takes neither. */
-bool
-limit_id_request_is_error_page_or_options(const ngx_http_request_t *r)
-{
-    return r->error_page || r->post_action || r->err_status
-           || r->method == NGX_HTTP_OPTIONS;
+    return r->error_page || r->post_action;
 }
 
 bool
@@ -137,6 +129,17 @@ limit_id_variable_text(const ngx_http_variable_value_t *value)
         return (ngx_str_t){0, NULL};
     }
     return (ngx_str_t){value->len, value->data};
+}
+
+ngx_str_t
+limit_id_request_variable(ngx_http_request_t *r, ngx_uint_t index)
+{
+    ngx_http_variable_value_t *value =
+        r->variables[index].no_cacheable
+            ? ngx_http_get_flushed_variable(r, index)
+            : ngx_http_get_indexed_variable(r, index);
+
+    return limit_id_variable_text(value);
 }
 
 bool

@@ -55,13 +55,12 @@ impl<'r> Request<'r> {
     #[inline]
     pub fn is_error_page(self) -> bool {
         // SAFETY: the request is live.
-        unsafe { c::request_is_error_page(self.0) }
+        self.raw().err_status != 0 || unsafe { c::request_has_error_flag(self.0) }
     }
 
     #[inline]
     pub fn is_error_page_or_options(self) -> bool {
-        // SAFETY: the request is live.
-        unsafe { c::request_is_error_page_or_options(self.0) }
+        self.is_options() || self.is_error_page()
     }
 
     /// What has brought the request to its location.

@@ -231,17 +231,13 @@ impl<'r> Request<'r> {
     }
 
     /// The variable's value; empty if it has none.
-    #[inline]
+    #[inline(always)]
     pub fn variable(self, variable: Variable) -> &'r [u8] {
         if !self.has_slot_for(variable) {
             return &[];
         }
         // SAFETY: it has a slot, and a value that was found lasts as long as the request.
-        unsafe {
-            bytes(c::variable_text(ngx_http_get_flushed_variable(
-                self.0, variable.0,
-            )))
-        }
+        unsafe { bytes(c::request_variable(self.0, variable.0)) }
     }
 
     #[inline]

@@ -315,7 +315,10 @@ impl<'r> Admission<'r> {
         phase: Phase,
         may_replay: bool,
     ) -> Action<'r> {
-        let is_new = phase == Phase::Preaccess && !may_replay && driver.admission().is_none();
+        let is_new = phase == Phase::Preaccess
+            && !may_replay
+            && driver.admission().is_none()
+            && !block.steps(phase, false).is_empty();
         if is_new && early_exit::try_pass(driver, block).is_some() {
             return Action::Pass;
         }
@@ -329,13 +332,11 @@ impl<'r> Admission<'r> {
         phase: Phase,
         steps: &'r [Step],
     ) -> Action<'r> {
-        let admission = match driver.admission() {
-            Some(admission) => admission,
-            None if steps.is_empty() => return Action::Pass,
-            None => match driver.keep_admission(Self::default()) {
-                Ok(admission) => admission,
-                Err(OutOfMemory) => return Action::OutOfMemory,
-            },
+        if steps.is_empty() && driver.admission().is_none() {
+            return Action::Pass;
+        }
+        let Ok(admission) = driver.admission_or_new() else {
+            return Action::OutOfMemory;
         };
         match admission.state.get() {
             State::Running | State::Refused(_) => {}
@@ -539,7 +540,10 @@ impl<'r> Admission<'r> {
             return;
         };
         let is_early = match known_after {
-            KnownAfter::FirstStage => self.checked_in.get().is_none(),
+            // The early exit leaves only a summary.
+            KnownAfter::FirstStage => {
+                self.checked_in.get().is_none() && self.summary.get().is_none()
+            }
             KnownAfter::Zone(index) => {
                 let is_decided =
                     |claim: &Claim<'_>| claim.tag.limit.zone.index == index && claim.has_reading();

@@ -60,27 +60,17 @@ impl<'r> Request<'r> {
     }
 
     #[inline(always)]
-    fn new_root(self, admission: Admission<'r>) -> Result<&'r Root<'r>, OutOfMemory> {
+    fn root_or_new(self) -> Result<&'r Root<'r>, OutOfMemory> {
+        let slot = self.slot();
+        if let Some(root) = slot.get() {
+            return Ok(root);
+        }
         let root = self.pool().put(Root {
-            admission,
+            admission: Admission::default(),
             ctx: Cell::new(std::ptr::null()),
         })?;
-        if let Some(earlier) = self.slot().replace(Some(root)) {
-            root.ctx.set(earlier.ctx.get());
-        }
+        slot.set(Some(root));
         Ok(root)
-    }
-
-    fn root_or_new(self) -> Result<&'r Root<'r>, OutOfMemory> {
-        match self.slot().get() {
-            Some(root) => Ok(root),
-            None => self.new_root(Admission::default()),
-        }
-    }
-
-    #[inline(always)]
-    pub fn set_admission(self, admission: Admission<'r>) -> Result<&'r Admission<'r>, OutOfMemory> {
-        Ok(&self.new_root(admission)?.admission)
     }
 
     /// `None` until the request has met a limit, or some feature has needed its context.
@@ -89,6 +79,7 @@ impl<'r> Request<'r> {
         Some(&self.slot().get()?.admission)
     }
 
+    #[inline(always)]
     pub fn admission_or_new(self) -> Result<&'r Admission<'r>, OutOfMemory> {
         Ok(&self.root_or_new()?.admission)
     }

@@ -25,8 +25,11 @@ impl<'r> Driver<'r> for &'r Request<'r> {
         self.admission.get()
     }
 
-    fn keep_admission(self, admission: Admission<'r>) -> Result<&'r Admission<'r>, OutOfMemory> {
-        let kept = &*self.put(admission)?;
+    fn admission_or_new(self) -> Result<&'r Admission<'r>, OutOfMemory> {
+        if let Some(kept) = self.admission.get() {
+            return Ok(kept);
+        }
+        let kept = &*self.put(Admission::default())?;
         self.admission.set(Some(kept));
         Ok(kept)
     }

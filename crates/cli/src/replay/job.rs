@@ -58,7 +58,7 @@ async fn serve<'r>(request: &'r Request<'r>, router: &Router) -> Replayed {
     let started = request.worker.now();
     let mut confirmations = Vec::new();
     // Made ahead, so that it takes no early exit, which would tell the tally nothing.
-    let admission = request.keep_admission(Admission::default()).ok()?;
+    let admission = request.admission_or_new().ok()?;
     for (scope, returns) in router.follow(request) {
         let phases: &[Phase] = if returns {
             &[Phase::Return]

@@ -17,8 +17,8 @@ use limit_id_limiter::table::{Table, Taken};
 pub trait Driver<'r>: View<'r> {
     /// `None` until the request has needed one.
     fn admission(self) -> Option<&'r Admission<'r>>;
-    /// In the place of any that has not met a limit yet.
-    fn keep_admission(self, admission: Admission<'r>) -> Result<&'r Admission<'r>, OutOfMemory>;
+
+    fn admission_or_new(self) -> Result<&'r Admission<'r>, OutOfMemory>;
 
     fn clock(self) -> Clock;
     fn process(self) -> Process;

@@ -11,7 +11,6 @@ use limit_id_identity::Hasher;
 use limit_id_limiter::claim::{Outcome, Reading};
 use limit_id_limiter::decide::{Known, Prepared, Verdict, decide_known};
 use limit_id_limiter::stats::Status;
-use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 /// A limit of cost 1, with what a request needs of it close at hand.
@@ -97,13 +96,33 @@ impl PlainIfAccepted {
 /// With the number of limits known, the compiler keeps the claims in registers.
 #[inline(always)]
 pub(super) fn try_pass<'r>(driver: impl Driver<'r>, block: &'r Block) -> Option<()> {
+    let exit = Exit {
+        admission: driver.admission_or_new().ok()?,
+        block,
+    };
     match &*block.plain {
-        [] => pass_accepted(driver, block, block.plain_if_accepted.as_ref()?),
+        [limit] if !driver.is_error_page_or_options() => {
+            pass(driver, exit, [limit], [find(driver, limit)?])
+        }
+        _ => pass_others(driver, exit),
+    }
+}
+
+/// A request's new admission, and its location.
+#[derive(Clone, Copy)]
+struct Exit<'r> {
+    admission: &'r Admission<'r>,
+    block: &'r Block,
+}
+
+#[inline(never)]
+fn pass_others<'r>(driver: impl Driver<'r>, exit: Exit<'r>) -> Option<()> {
+    match &*exit.block.plain {
+        [] => pass_accepted(driver, exit, exit.block.plain_if_accepted.as_ref()?),
         _ if driver.is_error_page_or_options() => None,
-        [limit] => pass(driver, block, [limit], [find(driver, limit)?]),
         limits => pass_several(
             driver,
-            block,
+            exit,
             limits,
             #[inline(always)]
             move |it| find(driver, it),
@@ -114,7 +133,7 @@ pub(super) fn try_pass<'r>(driver: impl Driver<'r>, block: &'r Block) -> Option<
 #[inline(never)]
 fn pass_accepted<'r>(
     driver: impl Driver<'r>,
-    block: &'r Block,
+    exit: Exit<'r>,
     plain: &'r PlainIfAccepted,
 ) -> Option<()> {
     let (key, counting) = (&*plain.key, &plain.limits[plain.counting]);
@@ -123,8 +142,8 @@ fn pass_accepted<'r>(
         return None;
     }
     let passed = match &*plain.limits {
-        [limit] => pass(driver, block, [limit], [find_id(driver, limit, id)?]),
-        limits => pass_several(driver, block, limits, move |it| {
+        [limit] => pass(driver, exit, [limit], [find_id(driver, limit, id)?]),
+        limits => pass_several(driver, exit, limits, move |it| {
             if it.counts_credential_of(key) {
                 find_id(driver, it, id)
             } else {
@@ -133,16 +152,16 @@ fn pass_accepted<'r>(
         }),
     };
     // Also for claims that were handed over. Without memory, a rejection goes uncounted.
-    if driver.admission().is_some() {
+    if !exit.admission.claims.borrow().is_empty() {
         _ = rejections::note_accepted(driver, (&counting.limit, key), id);
     }
     passed
 }
 
-#[inline(never)]
+#[inline(always)]
 fn pass_several<'r>(
     driver: impl Driver<'r>,
-    block: &'r Block,
+    exit: Exit<'r>,
     limits: &'r [Plain],
     find: impl Fn(&'r Plain) -> Option<Known<'r>>,
 ) -> Option<()> {
@@ -151,11 +170,11 @@ fn pass_several<'r>(
     };
     let (first, second) = (find(a)?, find(b)?);
     match rest {
-        [] => pass(driver, block, [a, b], [first, second]),
-        [c] => pass(driver, block, [a, b, c], [first, second, find(c)?]),
+        [] => pass(driver, exit, [a, b], [first, second]),
+        [c] => pass(driver, exit, [a, b, c], [first, second, find(c)?]),
         [c, d] => {
             let known = [first, second, find(c)?, find(d)?];
-            pass(driver, block, [a, b, c, d], known)
+            pass(driver, exit, [a, b, c, d], known)
         }
         _ => None,
     }
@@ -164,7 +183,7 @@ fn pass_several<'r>(
 #[inline(always)]
 fn pass<'r, const N: usize>(
     driver: impl Driver<'r>,
-    block: &'r Block,
+    exit: Exit<'r>,
     limits: [&'r Plain; N],
     known: [Known<'r>; N],
 ) -> Option<()> {
@@ -177,24 +196,22 @@ fn pass<'r, const N: usize>(
         claim.outcome = Outcome::Charged;
         claim
     };
-    let claims = match N {
-        1 => Claims::One(claim(0)),
-        _ => Claims::Many(driver.fill(N, claim).ok()?, N),
-    };
-    let admission = Admission {
-        claims: RefCell::new(claims),
-        summary: Cell::new(Some(Summary {
-            status: Status::Passed,
-            zone: None,
-            retry_after: None,
-        })),
-        ..Admission::default()
-    };
-    let admission = driver.keep_admission(admission).ok()?;
+    let Exit { admission, block } = exit;
+    match N {
+        1 => *admission.claims.try_borrow_mut().ok()? = Claims::One(claim(0)),
+        _ => {
+            *admission.claims.try_borrow_mut().ok()? = Claims::Many(driver.fill(N, claim).ok()?, N)
+        }
+    }
     if passes != Some(true) {
         hand_over(admission, block, passes.is_some());
         return None;
     }
+    admission.summary.set(Some(Summary {
+        status: Status::Passed,
+        zone: None,
+        retry_after: None,
+    }));
     Some(())
 }
 
@@ -225,7 +242,6 @@ fn hand_over<'r>(admission: &Admission<'r>, block: &'r Block, have_readings: boo
             verdict.refused = true;
         }
     }
-    admission.summary.set(None);
     if let [.., Step::Check(stage)] = block.steps(Phase::Preaccess, false) {
         admission.state.set(State::Identified(Check {
             stage,

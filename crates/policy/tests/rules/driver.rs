@@ -20,11 +20,8 @@ impl Driver<'static> for &'static Request {
         self.kept.get()
     }
 
-    fn keep_admission(
-        self,
-        admission: Admission<'static>,
-    ) -> Result<&'static Admission<'static>, OutOfMemory> {
-        let kept = &*self.put(admission)?;
+    fn admission_or_new(self) -> Result<&'static Admission<'static>, OutOfMemory> {
+        let kept = self.kept.get().unwrap_or_else(|| Box::leak(Box::default()));
         self.kept.set(Some(kept));
         Ok(kept)
     }

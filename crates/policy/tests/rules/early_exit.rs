@@ -1,7 +1,7 @@
 //! The early exit changes nothing that a client or a counter could show.
 
 use crate::request::{Node, Request};
-use limit_id_policy::admission::{Admission, Driver};
+use limit_id_policy::admission::Driver;
 
 const ZONES: &str = "limit_id_key $caller authorization ip;
     limit_id_zone $caller zone=paced:1m  rate=2r/s;
@@ -48,7 +48,7 @@ fn it_agrees_with_the_full_way_on_seeded_traffic() {
             full.wait(pause);
             // A request that has an admission never takes the early exit.
             let in_full = full.request(&parts);
-            in_full.keep_admission(Admission::default()).unwrap();
+            in_full.admission_or_new().unwrap();
             let expected = result(in_full);
             assert_eq!(result(early.request(&parts)), expected, "{lines}");
             passed += usize::from(expected.starts_with("pass"));

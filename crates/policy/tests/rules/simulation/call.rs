@@ -70,11 +70,8 @@ impl Driver<'static> for Call {
         self.request.admission()
     }
 
-    fn keep_admission(
-        self,
-        admission: Admission<'static>,
-    ) -> Result<&'static Admission<'static>, OutOfMemory> {
-        self.request.keep_admission(admission)
+    fn admission_or_new(self) -> Result<&'static Admission<'static>, OutOfMemory> {
+        self.request.admission_or_new()
     }
 
     fn clock(self) -> Clock {
