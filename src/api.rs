@@ -16,7 +16,7 @@ use crate::nginx::{
 };
 use limit_id_policy::answer::{Text, problem};
 use limit_id_policy::config::params::{Params, duplicate};
-use limit_id_policy::config::{Error, Host, Place};
+use limit_id_policy::config::{Error, Host, Place, Result};
 use serde_json::Value;
 
 /// The page loads nothing, talks only to its own origin, and cannot turn a string into markup.
@@ -48,7 +48,7 @@ impl Feature for Api {
         _: &mut Self::Main,
         outer: &Option<Access>,
         inner: &mut Option<Access>,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         if conf.is_part_of_location() {
             inner.clone_from(outer);
         }
@@ -74,15 +74,15 @@ fn read(
     main: &mut Option<upkeep::Schedule>,
     location: &mut Option<Access>,
     words: &[&str],
-) -> Result<(), Error> {
+) -> Result<()> {
     let mut params = Params::new(words);
     let mut is_on = |name| {
         params.read(name, "on or off", |word| {
-            ["off", "on"].iter().position(|&known| known == word)
+            matches!(word, "on" | "off").then_some(word == "on")
         })
     };
-    let may_write = is_on("write")? == Some(1);
-    let is_remote = is_on("remote")? == Some(1);
+    let may_write = is_on("write")?.unwrap_or(false);
+    let is_remote = is_on("remote")?.unwrap_or(false);
     params.finish("write= or remote=")?;
     let needs_prefix = "\"limit_id_api\" serves the paths below its location, \
                         so it needs a prefix such as /limits/";
@@ -132,10 +132,10 @@ enum Unanswered {
     Stop(Stop),
 }
 
-impl Unanswered {
-    fn problem(status: u16, detail: impl Into<String>) -> Self {
-        Self::Problem(status, detail.into())
-    }
+type Answer<T = Reply> = Result<T, Unanswered>;
+
+fn problem(status: u16, detail: impl Into<String>) -> Unanswered {
+    Unanswered::Problem(status, detail.into())
 }
 
 impl From<OutOfMemory> for Unanswered {
@@ -146,17 +146,13 @@ impl From<OutOfMemory> for Unanswered {
 
 fn serve(request: Request<'_>) -> Stop {
     let sent = match job::go_on(request).unwrap_or_else(|| routes::route(request)) {
-        Ok(Reply {
-            content_type,
-            body,
-            headers,
-            ..
-        }) => headers
+        Ok(reply) => reply
+            .headers
             .iter()
             .try_for_each(|(name, value)| {
                 request.add_header(name.as_bytes(), request.pool().copy(value.as_bytes())?)
             })
-            .and_then(|()| send(request, 200, content_type, body.as_bytes())),
+            .and_then(|()| send(request, 200, reply.content_type, reply.body.as_bytes())),
         Err(Unanswered::Problem(status, detail)) => {
             let mut space = vec![0; problem::SPACE + problem::DETAIL_SPACE * detail.len()];
             let mut text = Text::new(&mut space);

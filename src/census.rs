@@ -8,7 +8,7 @@ use crate::nginx::{self, Conf, Cycle, Feature, Level, ProcessEvent, Shared};
 use crate::store::Store;
 use crate::{keyval, memory, task};
 use limit_id_limiter::lock::{self, Word};
-use limit_id_policy::config::{Error, Host};
+use limit_id_policy::config::{Host, Result};
 use limit_id_policy::report::{Report, StoredZoneReport};
 use limit_id_store::{CallError, TICK, census, from_redis_value};
 use std::collections::{BTreeMap, BTreeSet};
@@ -32,7 +32,7 @@ impl Feature for Census {
     type Location = ();
     type Ctx<'r> = ();
 
-    fn link(conf: &mut Conf<'_>, listings: &mut Self::Main) -> Result<(), Error> {
+    fn link(conf: &mut Conf<'_>, listings: &mut Self::Main) -> Result<()> {
         let limits = conf.main_conf::<Limits>().defined_zones();
         let limits = limits.filter_map(|it| Some((&it.stored.as_ref()?.store, &*it.config.name)));
         let mut by_store = BTreeMap::new();
@@ -53,7 +53,7 @@ impl Feature for Census {
                 store: Rc::clone(store),
                 fleet: keyval::fleet_id(&keying),
                 zones: zones.into_iter().collect(),
-                words: conf.share::<[Word]>(&name, size, |memory| Some(memory.words))?,
+                words: conf.share_words(&name, size)?,
             }));
         }
         Ok(())

@@ -14,7 +14,7 @@ use limit_id_limiter::clock::{DAY, MINUTE, SECOND};
 use limit_id_limiter::table::Entry;
 use limit_id_policy::admission::{Arrival, presented};
 use limit_id_policy::config::params::Params;
-use limit_id_policy::config::{Error, Host, Key, Place, Variable, variable_name};
+use limit_id_policy::config::{Error, Host, Key, Place, Result, Variable, variable_name};
 use limit_id_policy::identify::{Caller, Ids, is_true, sent_ids};
 use std::cell::Cell;
 use std::rc::Rc;
@@ -52,7 +52,7 @@ impl Feature for Confirm {
     const DIRECTIVES: &'static [Directive<Self>] =
         &[Directive(c"limit_id_confirm", Context::Location, read)];
 
-    fn link(conf: &mut Conf<'_>, Main { names }: &mut Main) -> Result<(), Error> {
+    fn link(conf: &mut Conf<'_>, Main { names }: &mut Main) -> Result<()> {
         let identity = conf.main_conf::<Identity>();
         let keying = identity.keying()?;
         let keys: Vec<_> = identity.keys.iter().cloned().collect();
@@ -85,7 +85,7 @@ impl Feature for Confirm {
         _: &mut Main,
         outer: &Location,
         inner: &mut Location,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         if conf.is_part_of_location() {
             inner.rules = outer.rules.clone();
         }
@@ -179,7 +179,7 @@ fn read(
     main: &mut Main,
     location: &mut Location,
     words: &[&str],
-) -> Result<(), Error> {
+) -> Result<()> {
     let (&key, words) = words
         .split_first()
         .ok_or("\"limit_id_confirm\" needs a key's $name")?;

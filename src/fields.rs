@@ -10,7 +10,7 @@ use crate::nginx::{
 use crate::{limits, log};
 use limit_id_policy::View;
 use limit_id_policy::admission::Arrival;
-use limit_id_policy::config::{Error, Field, Host};
+use limit_id_policy::config::{Field, Host, Result};
 use limit_id_policy::identify::{Failure, MODEL_VARIABLE, field_text, model_name};
 use std::cell::Cell;
 
@@ -49,7 +49,7 @@ impl Feature for Fields {
         },
     )];
 
-    fn preconfigure(conf: &mut Conf<'_>) -> Result<(), Error> {
+    fn preconfigure(conf: &mut Conf<'_>) -> Result<()> {
         conf.define_variable(MODEL_VARIABLE, |request| {
             let request = request.main();
             if let Some(call) = request.notes().and_then(|notes| notes.call()) {
@@ -64,7 +64,7 @@ impl Feature for Fields {
         })
     }
 
-    fn link(conf: &mut Conf<'_>, (): &mut ()) -> Result<(), Error> {
+    fn link(conf: &mut Conf<'_>, (): &mut ()) -> Result<()> {
         let has_fields = !conf.main_conf::<Identity>().keys.fields.is_empty();
         if has_fields || conf.used_variable(|name| name == MODEL_VARIABLE).is_some() {
             conf.add_handler(Phase::Preaccess, refuse_early_read);

@@ -19,7 +19,7 @@ use crate::nginx::{
 };
 use crate::store::Store;
 use config::{Location, Main};
-use limit_id_policy::config::Error;
+use limit_id_policy::config::Result;
 use limit_id_policy::report::Report;
 use lookup::Progress;
 use std::cell::Cell;
@@ -60,7 +60,7 @@ impl Feature for Idempotency {
         Directive(c"limit_id_idempotency", Context::Anywhere, config::read_use),
     ];
 
-    fn preconfigure(conf: &mut Conf<'_>) -> Result<(), Error> {
+    fn preconfigure(conf: &mut Conf<'_>) -> Result<()> {
         conf.define_variable("limit_id_idempotency", |request| {
             Ok(Ctx::of(request)
                 .and_then(|ctx| ctx.outcome.get())
@@ -68,7 +68,7 @@ impl Feature for Idempotency {
         })
     }
 
-    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<()> {
         main.link(conf)
     }
 
@@ -77,17 +77,14 @@ impl Feature for Idempotency {
         main: &mut Main,
         outer: &Location,
         inner: &mut Location,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         inner.merge(conf, main, outer);
         Ok(())
     }
 
     fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
-        let memories = cycle
-            .main_conf::<Self>()
-            .zones
-            .iter()
-            .filter_map(|zone| zone.memory.get(cycle));
+        let zones = &cycle.main_conf::<Self>().zones;
+        let memories = zones.iter().filter_map(|zone| zone.memory.get(cycle));
         match event {
             ProcessEvent::WorkerStart => {
                 memories.for_each(|memory| memory.records.recover(nginx::process()))
@@ -95,11 +92,7 @@ impl Feature for Idempotency {
             ProcessEvent::WorkerTick => {
                 lock::renew_all();
                 store_write::try_again();
-                cycle
-                    .main_conf::<Self>()
-                    .zones
-                    .iter()
-                    .for_each(store_write::move_to_store);
+                zones.iter().for_each(store_write::move_to_store);
                 memories.for_each(zone::RecordMemory::sweep);
             }
             ProcessEvent::WorkerStop => store_write::hand_over(),

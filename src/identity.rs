@@ -9,7 +9,7 @@ use crate::nginx::{Conf, Context, Cycle, Directive, Feature, ProcessEvent};
 use crate::state;
 use limit_id_identity::Secret;
 use limit_id_policy::config::params::duplicate;
-use limit_id_policy::config::{self, Error, Key, Keying, Keys};
+use limit_id_policy::config::{self, Key, Keying, Keys, Result};
 use limit_id_policy::identify::{Notes, key_variable};
 use limit_id_policy::report::{ConfirmedReport, Report};
 use std::collections::BTreeMap;
@@ -53,7 +53,7 @@ impl Feature for Identity {
         ),
     ];
 
-    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<()> {
         // Not earlier, because `limit_id_secret` and state files may be named on any line.
         let secret = main
             .fixed_secret
@@ -74,7 +74,7 @@ impl Feature for Identity {
     }
 
     /// Some modules name their variables only while they merge, so these are defined last.
-    fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+    fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<()> {
         for key in main.keys.iter() {
             let index = key.index;
             conf.define_variable(&key.name, move |request| {
@@ -117,7 +117,7 @@ impl Main {
     }
 
     /// For later features, once the `http` block is read.
-    pub fn keying(&self) -> Result<Keying, Error> {
+    pub fn keying(&self) -> Result<Keying> {
         self.keying
             .clone()
             .ok_or_else(|| "limit_id: the secret is needed before it is known".into())

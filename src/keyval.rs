@@ -6,7 +6,7 @@ mod copies;
 mod lists;
 
 use crate::memory::{self, SharedTable};
-use crate::nginx::{self, Conf, Cycle, Feature, Layout, Level, NewMemory, ProcessEvent, Shared};
+use crate::nginx::{self, Conf, Cycle, Feature, Layout, Level, ProcessEvent, Shared};
 use crate::state::{self, Contents};
 use crate::store::Store;
 use crate::task;
@@ -16,7 +16,7 @@ use limit_id_limiter::keyval::{Keyval, KeyvalEntry, Topic};
 use limit_id_limiter::rule::{Kind, Unit};
 use limit_id_limiter::state::Persistent;
 use limit_id_limiter::table::OnFull;
-use limit_id_policy::config::{Error, Host, Keep, Key, Keying, TableSpec, Zone};
+use limit_id_policy::config::{Host, Keep, Key, Keying, Result, TableSpec, Zone};
 use limit_id_policy::steer::Overrides;
 use limit_id_store::keyval::{Keeping, Reply, StoredKeyval, Swap, Swapped};
 use limit_id_store::{Call, CallError, Value};
@@ -111,7 +111,8 @@ impl Feature for Keyvals {
     type Ctx<'r> = ();
 
     fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
-        let zones = cycle.main_conf::<Self>().zones.iter();
+        let main = cycle.main_conf::<Self>();
+        let zones = main.zones.iter();
         let keyvals = zones.filter_map(|zone| Some((zone, *zone.local.get(cycle)?)));
         match event {
             ProcessEvent::MasterStart => {
@@ -136,7 +137,7 @@ impl Feature for Keyvals {
                 copies::start(cycle);
             }
             ProcessEvent::WorkerTick => {
-                for zone in cycle.main_conf::<Self>().confirmed.values() {
+                for zone in main.confirmed.values() {
                     zone.send_revocations(cycle);
                 }
                 for (zone, keyval) in keyvals.filter(|(_, keyval)| !keyval.is_empty()) {
@@ -174,7 +175,7 @@ pub fn add_zone(
     (keying, zone): (&Keying, &Zone),
     purpose: Purpose,
     store: Option<&Rc<Store>>,
-) -> Result<Option<Rc<KeyvalZone>>, Error> {
+) -> Result<Option<Rc<KeyvalZone>>> {
     let title = purpose.name();
     let terms = &zone.memory;
     let name = format!("{}/{title}", zone.name);
@@ -197,13 +198,11 @@ pub fn add_zone(
     let flavor = 2 * terms.kind as u8 + u8::from(terms.unit == Unit::Usd);
     let is_copied = purpose == Purpose::Overrides;
     let zone_name = zone.name.clone();
-    let lay_out = move |NewMemory {
-                            cycle,
-                            words,
-                            replaced,
-                        }: NewMemory<'_, '_>| {
-        let keyval = Keyval::new(words, flavor)?;
-        let old = replaced.and_then(|words| Keyval::new(words, flavor));
+    conf.need_tick();
+    let local = conf.share::<KeyvalLayout>(&memory_name, size, move |new| {
+        let cycle = new.cycle;
+        let keyval = Keyval::new(new.words, flavor)?;
+        let old = new.replaced.and_then(|words| Keyval::new(words, flavor));
         if old.is_some_and(|old| !old.is_available(nginx::process())) {
             cycle.log(
                 Level::Emergency,
@@ -217,12 +216,7 @@ pub fn add_zone(
             cycle.log(Level::Emergency, format_args!("{}", too_small(&zone_name)));
             return None;
         }
-        Some(())
-    };
-    conf.need_tick();
-    let local = conf.share::<KeyvalLayout>(&memory_name, size, move |memory| {
-        let words = memory.words;
-        lay_out(memory).and_then(|()| Keyval::new(words, flavor))
+        Some(keyval)
     })?;
     state::declare(conf, &file)?;
     state::keep(conf, &file, keying, (&name, &memory_name), local.clone())?;
@@ -260,7 +254,7 @@ pub fn add_confirmed(
     key: &Key,
     store: Rc<Store>,
     (table, size): (SharedTable, usize),
-) -> Result<(), Error> {
+) -> Result<()> {
     let purpose = Purpose::Confirmed;
     let name = key.list_name();
     // A resized table starts its copy again, in case the smaller one has forgotten some.
@@ -268,20 +262,12 @@ pub fn add_confirmed(
     let local = conf.share::<KeyvalLayout>(&memory_name, conf.min_zone_size(), |memory| {
         Keyval::new(memory.words, 0)
     })?;
-    let revoked = TableSpec {
-        size: REVOKED_SIZE,
-        kind: Kind::Quota,
-        unit: Unit::Requests,
-        on_full: OnFull::Evict,
-        has_plans: false,
-        slides: false,
-        holds_marks: true,
-        state: if key.is_list_kept() {
-            Keep::ByDefault
-        } else {
-            Keep::Off
-        },
+    let state = if key.is_list_kept() {
+        Keep::ByDefault
+    } else {
+        Keep::Off
     };
+    let revoked = TableSpec::plain(REVOKED_SIZE, Kind::Quota, OnFull::Evict, state);
     let revoked = memory::share(conf, keying, &format!("{name}/revoked"), &revoked)?;
     let keyval = StoredKeyval::new(
         keying.hasher.hash(Class::Text, b"confirmed"),

@@ -30,7 +30,9 @@ use crate::nginx::{
 use crate::tokens::Tokens;
 use crate::{nginx, state};
 use limit_id_limiter::rule::Unit;
-use limit_id_policy::config::{Block, Directives, Error, Host, Linked, Surroundings, needs_prices};
+use limit_id_policy::config::{
+    Block, Directives, Host, Linked, Result, Surroundings, needs_prices,
+};
 use limit_id_policy::report::Report;
 use std::cell::Cell;
 use std::rc::Rc;
@@ -88,15 +90,13 @@ impl Feature for Limits {
         }),
     ];
 
-    fn preconfigure(conf: &mut Conf<'_>) -> Result<(), Error> {
+    fn preconfigure(conf: &mut Conf<'_>) -> Result<()> {
         variables::define(conf)
     }
 
-    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
-        let (identity, lines) = (
-            conf.main_conf::<Identity>(),
-            std::mem::take(&mut main.lines),
-        );
+    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<()> {
+        let identity = conf.main_conf::<Identity>();
+        let lines = std::mem::take(&mut main.lines);
         let keying = identity.keying()?;
         main.linked = lines.link(conf, &identity.keys, &keying)?;
         for zone in &main.linked.zones {
@@ -120,7 +120,7 @@ impl Feature for Limits {
         main: &mut Main,
         outer: &Location,
         inner: &mut Location,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let mut address_variables = None;
         if conf.main_conf::<Tokens>().is_used() {
             address_variables = Some([
@@ -146,7 +146,7 @@ impl Feature for Limits {
         Ok(())
     }
 
-    fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+    fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<()> {
         variables::define_for_zones(
             conf,
             &main.defined_zones().map(Rc::as_ref).collect::<Vec<_>>(),

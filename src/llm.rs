@@ -11,7 +11,7 @@ use crate::nginx::{
 };
 use limit_id_llm::{Edit, Meter, Splice, Usage, is_signed, needs_identity};
 use limit_id_policy::View;
-use limit_id_policy::config::{self, Error};
+use limit_id_policy::config::{self, Result};
 use limit_id_policy::identify::ModelCall;
 use limit_id_policy::settle::Bill;
 use std::cell::{Cell, RefCell};
@@ -48,7 +48,7 @@ impl Feature for Llm {
         },
     )];
 
-    fn preconfigure(conf: &mut Conf<'_>) -> Result<(), Error> {
+    fn preconfigure(conf: &mut Conf<'_>) -> Result<()> {
         variables::define(conf)
     }
 
@@ -57,7 +57,7 @@ impl Feature for Llm {
         _: &mut bool,
         outer: &config::Llm,
         inner: &mut config::Llm,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         inner.inherit(outer);
         Ok(())
     }

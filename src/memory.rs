@@ -7,7 +7,7 @@ use limit_id_limiter::rule::Kind;
 use limit_id_limiter::state::{Counts, Persistent};
 use limit_id_limiter::stats::{Cause, Counters, MostRefused, Status};
 use limit_id_limiter::table::Table;
-use limit_id_policy::config::{Error, Keying, TableSpec};
+use limit_id_policy::config::{Keying, Result, TableSpec};
 
 const LAYOUT_VERSION: u32 = 1;
 /// The counters after those of the statuses.
@@ -91,7 +91,7 @@ pub fn share(
     keying: &Keying,
     name: &str,
     spec: &TableSpec,
-) -> Result<SharedTable, Error> {
+) -> Result<SharedTable> {
     if spec.kind != Kind::Rate {
         conf.need_tick();
     }

@@ -10,7 +10,7 @@ use crate::resize::{Generation, Generations};
 use crate::store::{self, OnError, StoredZone};
 use limit_id_limiter::queue::QueueReport;
 use limit_id_limiter::queue::{self, EntryId, Locked};
-use limit_id_policy::config::{Error, Keying, QueueTerms};
+use limit_id_policy::config::{Keying, QueueTerms, Result};
 use limit_id_store::{Contender, Wish};
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
@@ -116,7 +116,7 @@ pub fn add_zone(
     terms: QueueTerms,
     tables: &Rc<Generations>,
     stored: Option<&Rc<StoredZone>>,
-) -> Result<Rc<Queue>, Error> {
+) -> Result<Rc<Queue>> {
     LazyLock::force(&NODE);
     let name_of = |generation: &Generation| memory::name_for(&generation.name, "queue", keying);
     let add = |conf: &mut Conf<'_>, generation: &Generation, earlier| {

@@ -13,7 +13,7 @@ use limit_id_limiter::clock::SECOND;
 use limit_id_limiter::lock::Word;
 use limit_id_limiter::state::{Ownership, Persistent, Request, StateFile};
 use limit_id_policy::config::params::invalid;
-use limit_id_policy::config::{Error, Host, Keep, Keying, Place};
+use limit_id_policy::config::{Host, Keep, Keying, Place, Result};
 use limit_id_policy::report::{Report, StateReport};
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
@@ -73,7 +73,7 @@ impl Feature for State {
         |conf, main, (), words| main.setting.read(conf, words),
     )];
 
-    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<()> {
         main.path = main.setting.link(conf);
         conf.on_commit(|_, previous| {
             if let Some([reloads, ..]) = previous.memory(RELOADS) {
@@ -83,18 +83,18 @@ impl Feature for State {
         Ok(())
     }
 
-    fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+    fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<()> {
         if !main.files.is_empty() {
             let size = conf.min_zone_size();
-            main.reloads = Some(conf.share::<[Word]>(RELOADS, size, |it| Some(it.words))?);
+            main.reloads = Some(conf.share_words(RELOADS, size)?);
         }
         Ok(())
     }
 
     fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
+        let main = cycle.main_conf::<Self>();
         match event {
             ProcessEvent::MasterStart => {
-                let main = cycle.main_conf::<Self>();
                 main.reloads_at_start.set(main.reloads(cycle));
                 load(cycle);
                 remove_orphans(cycle);
@@ -104,7 +104,6 @@ impl Feature for State {
                 remove_orphans(cycle);
             }
             ProcessEvent::WorkerStop => {
-                let main = cycle.main_conf::<Self>();
                 let is_reloaded = main.reloads(cycle) != main.reloads_at_start.get();
                 let drained = Vec::from_iter(keepers(cycle).filter(|it| it.leave(is_reloaded)));
                 wait_while(TAKING_IN, || drained.iter().any(Keeper::awaits_taking_in));
@@ -175,7 +174,7 @@ impl Main {
 }
 
 /// The value of `state=` on the line that is being read, if it has one.
-pub fn declare(conf: &mut Conf<'_>, state: &Keep) -> Result<(), Error> {
+pub fn declare(conf: &mut Conf<'_>, state: &Keep) -> Result<()> {
     let Keep::File(written) = state else {
         return Ok(());
     };
@@ -237,7 +236,7 @@ pub fn keep(
     keying: &Keying,
     (name, memory_name): (&str, &str),
     contents: impl Contents,
-) -> Result<(), Error> {
+) -> Result<()> {
     let Some(disk) = file_of(conf, state, name) else {
         return Ok(());
     };
@@ -297,10 +296,12 @@ impl DeclaredFile {
         if let Err(error) = &checked {
             let path = self.disk.path().display();
             let place = &self.place;
-            let message = format!(
-                "the workers' user cannot write the state file \"{path}\": {error} in {place}"
+            cycle.log(
+                Level::Emergency,
+                format_args!(
+                    "the workers' user cannot write the state file \"{path}\": {error} in {place}"
+                ),
             );
-            cycle.log(Level::Emergency, format_args!("{message}"));
         }
         checked
     }

@@ -14,7 +14,7 @@ use crate::nginx::{
     self, Conf, Context, Cycle, Directive, Feature, Level, ProcessEvent, with_cycle,
 };
 use health::Health;
-use limit_id_policy::config::{Error, Place};
+use limit_id_policy::config::{Place, Result};
 use limit_id_policy::report::Report;
 use limit_id_store::{Call, CallError, Endpoint, Link, StoredLimits, TICK, Value};
 use memory::{Memory, ThisNode};
@@ -59,7 +59,7 @@ impl Feature for Stores {
     const DIRECTIVES: &'static [Directive<Self>] =
         &[Directive(c"limit_id_store", Context::Http, config::read)];
 
-    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<()> {
         config::require_secret(conf, main)
     }
 

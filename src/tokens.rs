@@ -14,7 +14,7 @@ use limit_id_identity::{Class, Hasher};
 use limit_id_limiter::clock::{MINUTE, SECOND};
 use limit_id_limiter::lock::Word;
 use limit_id_policy::config::jwt::JwtDirective;
-use limit_id_policy::config::{Error, Host, Variable};
+use limit_id_policy::config::{Host, Result, Variable};
 use limit_id_policy::identify::Failure;
 use limit_id_policy::report::{Report, TokenReport};
 use remote::Remote;
@@ -99,7 +99,7 @@ impl Feature for Tokens {
         },
     )];
 
-    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+    fn link(conf: &mut Conf<'_>, main: &mut Main) -> Result<()> {
         let keying = conf.main_conf::<Identity>().keying()?;
         main.remotes
             .iter()
@@ -107,7 +107,7 @@ impl Feature for Tokens {
     }
 
     /// Some modules name their variables only while they merge, so these are defined last.
-    fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
+    fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<()> {
         conf.define_variable("limit_id_token_error", |request| {
             Ok(error_of(request).map(|error| error.name().as_bytes()))
         })?;
@@ -139,11 +139,7 @@ impl Feature for Tokens {
         }
         conf.define_variables_with_prefix(PREFIX, unnamed_claim)?;
         conf.need_tick();
-        main.errors = Some(conf.share::<[Word]>(
-            "limit_id:token-errors:v1",
-            conf.min_zone_size(),
-            |memory| Some(memory.words),
-        )?);
+        main.errors = Some(conf.share_words("limit_id:token-errors:v1", conf.min_zone_size())?);
         main.link(
             conf.main_conf::<Identity>().keying()?.hasher,
             names
@@ -403,14 +399,10 @@ pub fn wait_for_keys(request: Request<'_>) -> Option<u64> {
 
 /// Whether the request has a token that is still to be verified, while this worker meets bad ones.
 pub fn has_suspect_token(request: Request<'_>) -> bool {
-    request
-        .main_conf::<Tokens>()
-        .places
-        .iter()
-        .any(|place @ TokenSource { verifier, .. }| {
-            verifier.has_just_met_bad_token(nginx::clock().wall)
-                && place
-                    .token(request)
-                    .is_some_and(|(id, _)| !verifier.is_known(id))
-        })
+    request.main_conf::<Tokens>().places.iter().any(|place| {
+        place.verifier.has_just_met_bad_token(nginx::clock().wall)
+            && place
+                .token(request)
+                .is_some_and(|(id, _)| !place.verifier.is_known(id))
+    })
 }

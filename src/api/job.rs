@@ -1,6 +1,6 @@
 //! An answer that takes several turns of the event loop, or a store's replies.
 
-use super::{Api, Reply, Unanswered};
+use super::{Answer, Api, Reply, Unanswered};
 use crate::nginx::{self, Level, Request, Stop};
 use crate::task::Task;
 use limit_id_identity::Escaped;
@@ -13,7 +13,7 @@ pub struct Job(Rc<Task>, Rc<JobResult>);
 pub type Awaited<'r> = Cell<Option<&'r Job>>;
 
 #[derive(Default)]
-struct JobResult(Cell<Option<Result<Reply, Unanswered>>>);
+struct JobResult(Cell<Option<Answer>>);
 
 /// A write goes on when its client leaves, and is logged all the same.
 impl Drop for JobResult {
@@ -31,10 +31,7 @@ impl Drop for JobResult {
     }
 }
 
-pub(super) fn start(
-    request: Request<'_>,
-    work: impl Future<Output = Result<Reply, Unanswered>> + 'static,
-) -> Result<Reply, Unanswered> {
+pub(super) fn start(request: Request<'_>, work: impl Future<Output = Answer> + 'static) -> Answer {
     let outcome = Rc::<JobResult>::default();
     let waker = request.waker()?;
     let place = Rc::clone(&outcome);
@@ -47,12 +44,12 @@ pub(super) fn start(
 }
 
 /// `None` for a request that has no job.
-pub(super) fn go_on(request: Request<'_>) -> Option<Result<Reply, Unanswered>> {
+pub(super) fn go_on(request: Request<'_>) -> Option<Answer> {
     Some(request.ctx::<Api>()?.get()?.run(request))
 }
 
 impl Job {
-    fn run(&self, request: Request<'_>) -> Result<Reply, Unanswered> {
+    fn run(&self, request: Request<'_>) -> Answer {
         let awaits_store = self.0.run();
         let Some(outcome) = self.1.0.take() else {
             return Err(Unanswered::Stop(Stop::wait(if awaits_store {

@@ -1,7 +1,7 @@
 //! Where one key stands in a zone, on this node or in the zone's store.
 
 use super::naming::{self, Candidate};
-use super::{Reply, Unanswered};
+use super::{Answer, Unanswered, problem};
 use crate::keyval::{KeyvalZone, overrides};
 use crate::limits::Zone;
 use crate::nginx::{self, with_cycle};
@@ -10,7 +10,7 @@ use limit_id_identity::Class;
 use limit_id_limiter::abuse::banned_until;
 use limit_id_limiter::clock::SECOND;
 use limit_id_limiter::keyval::{
-    self, BanNote, KeyUsage, NEVER, Override, Replacement, Subject, Topic,
+    BanNote, KeyUsage, KeyvalEntry, NEVER, Override, Replacement, Subject, Topic,
 };
 use limit_id_limiter::rule::{Quota, Unit};
 use limit_id_limiter::table::Entry;
@@ -25,12 +25,12 @@ pub struct Standing {
     pub candidate: Candidate,
     pub counter: Option<Entry>,
     pub given: Given,
-    pub ban: Option<keyval::KeyvalEntry>,
-    usage: Option<keyval::KeyvalEntry>,
+    pub ban: Option<KeyvalEntry>,
+    usage: Option<KeyvalEntry>,
 }
 
 pub(super) fn is_down(zone: &Zone) -> Unanswered {
-    Unanswered::problem(
+    problem(
         503,
         format!(
             "The store \"{}\" does not answer.",
@@ -39,10 +39,7 @@ pub(super) fn is_down(zone: &Zone) -> Unanswered {
     )
 }
 
-pub(super) async fn look_up(
-    zone: Rc<Zone>,
-    candidates: Vec<Candidate>,
-) -> Result<Reply, Unanswered> {
+pub(super) async fn look_up(zone: Rc<Zone>, candidates: Vec<Candidate>) -> Answer {
     let standings = likeliest(&zone, candidates)
         .await
         .map_err(|_| is_down(&zone))?;
@@ -50,10 +47,7 @@ pub(super) async fn look_up(
 }
 
 /// Leaves out a zone with a constant KEY, which counts no value.
-pub(super) async fn look_up_everywhere(
-    zones: Vec<Rc<Zone>>,
-    text: Vec<u8>,
-) -> Result<Reply, Unanswered> {
+pub(super) async fn look_up_everywhere(zones: Vec<Rc<Zone>>, text: Vec<u8>) -> Answer {
     let mut found = Vec::new();
     let mut unreachable = Vec::new();
     for zone in zones
@@ -67,16 +61,10 @@ pub(super) async fn look_up_everywhere(
         task::next_turn().await;
     }
     // What one zone knows says how to read the text in the others.
-    let known: Vec<_> = found
-        .iter()
-        .flat_map(|(_, all)| all)
-        .filter(|it| it.is_known())
-        .map(|it| it.candidate.id)
-        .collect();
-    let is_user = found
-        .iter()
-        .flat_map(|(_, all)| all)
-        .any(|it| it.is_known() && it.candidate.class == Some(Class::User));
+    let all = found.iter().flat_map(|(_, all)| all);
+    let known = all.filter(|it| it.is_known()).map(|it| &it.candidate);
+    let is_user = known.clone().any(|it| it.class == Some(Class::User));
+    let known: Vec<_> = known.map(|it| it.id).collect();
     let mut keys = Vec::new();
     for (zone, standings) in &mut found {
         standings.retain(|it| {
@@ -121,7 +109,7 @@ async fn entry_in(
     keyval_zone: Option<&Rc<KeyvalZone>>,
     id: u64,
     topic: Topic,
-) -> Result<Option<keyval::KeyvalEntry>, CallError> {
+) -> Result<Option<KeyvalEntry>, CallError> {
     if let Some(keyval_zone) = keyval_zone {
         keyval_zone.get(id, topic).await
     } else {
@@ -147,7 +135,7 @@ pub fn date_of(milliseconds: u64) -> Option<String> {
     (milliseconds != NEVER).then(|| date(milliseconds.div_ceil(SECOND)))
 }
 
-pub fn override_json(entry: &keyval::KeyvalEntry, unit: Unit) -> Option<Value> {
+pub fn override_json(entry: &KeyvalEntry, unit: Unit) -> Option<Value> {
     let Override {
         terms: Replacement { limit, burst },
         set_at,
@@ -163,7 +151,7 @@ pub fn override_json(entry: &keyval::KeyvalEntry, unit: Unit) -> Option<Value> {
     }))
 }
 
-pub fn ban_json(entry: &keyval::KeyvalEntry) -> Option<Value> {
+pub fn ban_json(entry: &KeyvalEntry) -> Option<Value> {
     let note = entry.read::<BanNote<'_>>()?;
     Some(json!({"ends_at": date_of(entry.expiry), "dry_run": note.is_dry_run}))
 }
@@ -196,7 +184,7 @@ impl Standing {
                     nginx::clock().wall,
                 )
             })??;
-            Some(keyval::KeyvalEntry::new(
+            Some(KeyvalEntry::new(
                 id,
                 until,
                 &BanNote {
@@ -239,22 +227,14 @@ impl Standing {
     pub fn label(&self, zone: &Zone) -> String {
         let asked = self.candidate.label(self.is_known());
         let id = self.candidate.id;
-        let of_override = self
-            .given
-            .replacement
-            .as_ref()
-            .and_then(keyval::KeyvalEntry::read::<Override<'_>>)
-            .map(|it| it.label);
-        let of_ban = self
-            .ban
-            .as_ref()
-            .and_then(keyval::KeyvalEntry::read::<BanNote<'_>>)
-            .map(|it| it.label);
+        let replacement = self.given.replacement.as_ref();
         let kept = [
             Some(&*asked),
-            of_override,
+            replacement.and_then(|it| Some(it.read::<Override>()?.label)),
             self.usage().map(|it| it.label),
-            of_ban,
+            self.ban
+                .as_ref()
+                .and_then(|it| Some(it.read::<BanNote>()?.label)),
         ]
         .map(Option::unwrap_or_default);
         let refused = zone

@@ -2,7 +2,7 @@
 
 use super::keys::{ban_json, date_of, given, override_json, quota_of};
 use super::paging::{List, Query, page};
-use super::{Reply, Unanswered};
+use super::{Answer, problem};
 use crate::keyval::KeyvalZone;
 use crate::limits::Zone;
 use crate::nginx;
@@ -12,32 +12,21 @@ use limit_id_policy::steer::{BLOCKED, OFF};
 use serde_json::{Value, json};
 use std::rc::Rc;
 
-pub(super) async fn keys(query: Query, zone: Rc<Zone>) -> Result<Reply, Unanswered> {
+pub(super) async fn keys(query: Query, zone: Rc<Zone>) -> Answer {
     if zone.reporter.is_none() {
-        return Err(Unanswered::problem(
+        return Err(problem(
             409,
             "Only a quota zone with report_size= lists its keys.",
         ));
     }
     if zone.config.memory.slides && query.is_previous {
-        return Err(Unanswered::problem(
-            409,
-            "A sliding window has no previous one.",
-        ));
+        return Err(problem(409, "A sliding window has no previous one."));
     }
     let keys = Keys {
         min: query.min,
         is_previous: query.is_previous,
     };
     page(keys, vec![zone], query).await
-}
-
-pub(super) async fn overrides(zones: Vec<Rc<Zone>>, query: Query) -> Result<Reply, Unanswered> {
-    page(Overrides, zones, query).await
-}
-
-pub(super) async fn bans(zones: Vec<Rc<Zone>>, query: Query) -> Result<Reply, Unanswered> {
-    page(Bans, zones, query).await
 }
 
 struct Keys {
@@ -133,7 +122,7 @@ impl List for Keys {
 }
 
 /// The latest first.
-struct Overrides;
+pub struct Overrides;
 
 impl List for Overrides {
     const NAME: &str = "overrides";
@@ -156,7 +145,7 @@ impl List for Overrides {
 }
 
 /// The one that ends last first.
-struct Bans;
+pub struct Bans;
 
 impl List for Bans {
     const NAME: &str = "bans";

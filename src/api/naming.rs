@@ -149,12 +149,10 @@ fn of_address(zone: &Zone, text: &[u8]) -> Vec<Candidate> {
 }
 
 fn of_user(zone: &Zone, name: &[u8]) -> Vec<Candidate> {
-    let ZoneKey::Key(key) = &zone.counted else {
-        return Vec::new();
+    let key = match &zone.counted {
+        ZoneKey::Key(key) if key.variables().next().is_some() => key,
+        _ => return Vec::new(),
     };
-    if key.variables().next().is_none() {
-        return Vec::new();
-    }
     let candidate = |name: Vec<u8>| match (Candidate::of(zone, Class::User, &name), key.spelling) {
         (user, Some(spelling)) if spelling.is_personal() => user,
         (user, _) => user.shown(zone, format!("user:{}", String::from_utf8_lossy(&name))),

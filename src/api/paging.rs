@@ -2,7 +2,7 @@
 //! loop.
 
 use super::keys::is_down;
-use super::{Reply, Unanswered};
+use super::{Answer, Reply, problem};
 use crate::keyval::KeyvalZone;
 use crate::limits::Zone;
 use crate::{nginx, task};
@@ -46,7 +46,7 @@ pub trait List {
 
 impl Query {
     /// `own` are the parameters that not every list has.
-    pub(super) fn read(text: &[u8], own: &[&str]) -> Result<Self, Unanswered> {
+    pub(super) fn read(text: &[u8], own: &[&str]) -> Answer<Self> {
         let mut query = Self::default();
         let mut kept = form_urlencoded::Serializer::new(String::new());
         let known = [own, &["format", "limit", "cursor"]].concat();
@@ -59,7 +59,7 @@ impl Query {
             };
             let (read, expected) = match &*name {
                 name if !known.contains(&name) => {
-                    return Err(Unanswered::problem(
+                    return Err(problem(
                         400,
                         format!("The parameters of this list are {}.", known.join(", ")),
                     ));
@@ -94,7 +94,7 @@ impl Query {
                 ),
             };
             read.ok_or_else(|| {
-                Unanswered::problem(
+                problem(
                     400,
                     format!("The parameter \"{name}\" is invalid: expected {expected}."),
                 )
@@ -126,11 +126,7 @@ pub fn extend(object: &mut Value, more: Value) {
     }
 }
 
-pub(super) async fn page<L: List>(
-    list: L,
-    zones: Vec<Rc<Zone>>,
-    query: Query,
-) -> Result<Reply, Unanswered> {
+pub(super) async fn page<L: List>(list: L, zones: Vec<Rc<Zone>>, query: Query) -> Answer {
     let limit = query
         .limit
         .unwrap_or(if query.is_csv { MAX_ROWS } else { USUAL_ROWS });
@@ -178,21 +174,17 @@ pub(super) async fn page<L: List>(
     if is_incomplete {
         headers.push(("X-Incomplete", "true".to_owned()));
     }
-    if query.is_csv {
-        return Ok(Reply {
-            headers,
-            ..Reply::new("text/csv; charset=utf-8", rows)
-        });
-    }
-    let json = format!(
-        "{{\"{}\":[{rows}],\"next_cursor\":{},\"incomplete\":{is_incomplete}}}\n",
-        L::NAME,
-        json!(cursor)
-    );
-    Ok(Reply {
-        headers,
-        ..Reply::new("application/json", json)
-    })
+    let reply = if query.is_csv {
+        Reply::new("text/csv; charset=utf-8", rows)
+    } else {
+        let json = format!(
+            "{{\"{}\":[{rows}],\"next_cursor\":{},\"incomplete\":{is_incomplete}}}\n",
+            L::NAME,
+            json!(cursor)
+        );
+        Reply::new("application/json", json)
+    };
+    Ok(Reply { headers, ..reply })
 }
 
 /// Also says whether a keyval lacks some entry.
@@ -201,7 +193,7 @@ async fn first_entries<L: List>(
     zones: &[Rc<Zone>],
     after: Option<Position>,
     count: usize,
-) -> Result<(BTreeMap<Position, KeyvalEntry>, bool), Unanswered> {
+) -> Answer<(BTreeMap<Position, KeyvalEntry>, bool)> {
     let mut first = BTreeMap::new();
     let mut is_incomplete = false;
     for (index, zone) in zones.iter().enumerate() {

@@ -1,7 +1,8 @@
 //! From a request to what answers it. `docs/openapi.yaml` describes each route.
 
-use super::paging::Query;
-use super::{Access, Api, Reply, Unanswered, admission, job, keys, lists, naming, writes};
+use super::paging::{Query, page};
+use super::writes::{self, Write};
+use super::{Access, Answer, Api, Reply, Unanswered, admission, job, keys, lists, naming, problem};
 use crate::limits::{Limits, Zone};
 use crate::nginx::{OutOfMemory, Request, Stop, Until};
 use limit_id_policy::steer::{NewCredit, NewOverride, note_in};
@@ -31,11 +32,10 @@ const ROUTES: &str = "/, /metrics, /lookup, /overrides, /bans, /zones, /zones/NA
                       and /zones/NAME/keys/LABEL, alone or with /override or /credit";
 const MAX_BODY: usize = 64 << 10;
 
-pub(super) fn route(request: Request<'_>) -> Result<Reply, Unanswered> {
-    let not_found =
-        || Unanswered::problem(404, format!("The routes below this location are {ROUTES}."));
+pub(super) fn route(request: Request<'_>) -> Answer {
+    let not_found = || problem(404, format!("The routes below this location are {ROUTES}."));
     let access = request.loc_conf::<Api>().as_ref().ok_or_else(not_found)?;
-    admission::check(request, access.is_remote).map_err(|why| Unanswered::problem(403, why))?;
+    admission::check(request, access.is_remote).map_err(|why| problem(403, why))?;
     let below = request
         .current_path()
         .strip_prefix(access.prefix.strip_suffix(b"/").unwrap_or(&access.prefix));
@@ -65,8 +65,8 @@ pub(super) fn route(request: Request<'_>) -> Result<Reply, Unanswered> {
             )
         }),
         [b"", b"lookup"] => job::start(request, keys::look_up_everywhere(zones(), value()?)),
-        [b"", b"overrides"] => job::start(request, lists::overrides(zones(), query(&[])?)),
-        [b"", b"bans"] => job::start(request, lists::bans(zones(), query(&[])?)),
+        [b"", b"overrides"] => job::start(request, page(lists::Overrides, zones(), query(&[])?)),
+        [b"", b"bans"] => job::start(request, page(lists::Bans, zones(), query(&[])?)),
         [b"", b"zones"] | [b"", b"zones", b""] => {
             reading()?;
             let mut json = cycle.report().to_json();
@@ -77,11 +77,12 @@ pub(super) fn route(request: Request<'_>) -> Result<Reply, Unanswered> {
             reading().and_then(|()| Ok(zone(request, name)?.report(cycle).to_json().into()))
         }
         [b"", b"zones", name, b"lookup"] => {
-            let zone = allow(request, "POST").and_then(|()| zone(request, name))?;
+            allow(request, "POST")?;
+            let zone = zone(request, name)?;
             let text = value()?;
             let candidates = naming::of_text(&zone.config, &text);
             if candidates.is_empty() {
-                return Err(Unanswered::problem(
+                return Err(problem(
                     400,
                     "The body is not an address or other value that this zone's key counts.",
                 ));
@@ -97,12 +98,7 @@ pub(super) fn route(request: Request<'_>) -> Result<Reply, Unanswered> {
     }
 }
 
-fn route_key(
-    request: Request<'_>,
-    access: &Access,
-    name: &[u8],
-    rest: &[u8],
-) -> Result<Reply, Unanswered> {
+fn route_key(request: Request<'_>, access: &Access, name: &[u8], rest: &[u8]) -> Answer {
     // An escaped slash belongs to the label.
     let (rest, path) =
         exact_rest(request, name)?.map_or((rest, rest), |rest| (rest, request.original_path()));
@@ -121,9 +117,9 @@ fn route_key(
     let zone = zone(request, name)?;
     let candidates = naming::of_label(&zone.config, &rest[..rest.len() - action.len()]);
     let method = request.method_name();
-    let invalid = |why| Unanswered::problem(400, why);
+    let invalid = |why| problem(400, why);
     if !access.may_write && !matches!(method, b"GET" | b"HEAD") {
-        return Err(Unanswered::problem(
+        return Err(problem(
             403,
             "Forgiving or changing a key needs write=on in \"limit_id_api\".",
         ));
@@ -136,25 +132,21 @@ fn route_key(
         ));
     }
     let write = match (method, action) {
-        (b"PUT", _) => writes::Write::Override(
-            NewOverride::read(&read_text(request)?, &zone.config).map_err(invalid)?,
-        ),
-        (b"POST", _) => writes::Write::Credit(
-            NewCredit::read(&read_text(request)?, &zone.config).map_err(invalid)?,
-        ),
+        (b"PUT", _) => {
+            Write::Override(NewOverride::read(&read_text(request)?, &zone.config).map_err(invalid)?)
+        }
+        (b"POST", _) => {
+            Write::Credit(NewCredit::read(&read_text(request)?, &zone.config).map_err(invalid)?)
+        }
         // This route has always passed over a body.
-        (b"DELETE", b"") => {
-            writes::Write::Forgive(note_in(&read_text(request)?).unwrap_or_default())
-        }
-        (b"DELETE", _) => {
-            writes::Write::EndOverride(note_in(&read_text(request)?).map_err(invalid)?)
-        }
+        (b"DELETE", b"") => Write::Forgive(note_in(&read_text(request)?).unwrap_or_default()),
+        (b"DELETE", _) => Write::EndOverride(note_in(&read_text(request)?).map_err(invalid)?),
         _ => return job::start(request, keys::look_up(zone, candidates)),
     };
     job::start(request, writes::apply(zone, candidates, write))
 }
 
-fn allow(request: Request<'_>, methods: &'static str) -> Result<(), Unanswered> {
+fn allow(request: Request<'_>, methods: &'static str) -> Answer<()> {
     if methods
         .split(", ")
         .any(|method| method.as_bytes() == request.method_name())
@@ -162,19 +154,15 @@ fn allow(request: Request<'_>, methods: &'static str) -> Result<(), Unanswered> 
         return Ok(());
     }
     request.add_header(b"Allow", methods.as_bytes())?;
-    Err(Unanswered::problem(
-        405,
-        format!("This route takes {methods}."),
-    ))
+    Err(problem(405, format!("This route takes {methods}.")))
 }
 
-fn zone(request: Request<'_>, name: &[u8]) -> Result<Rc<Zone>, Unanswered> {
+fn zone(request: Request<'_>, name: &[u8]) -> Answer<Rc<Zone>> {
     let zone = str::from_utf8(name)
         .ok()
         .and_then(|name| request.main_conf::<Limits>().zone(name));
-    zone.cloned().ok_or_else(|| {
-        Unanswered::problem(404, "There is no zone of that name. /zones lists them.")
-    })
+    zone.cloned()
+        .ok_or_else(|| problem(404, "There is no zone of that name. /zones lists them."))
 }
 
 /// nginx merges slashes even if they were escaped, and a user's name may be a URL.
@@ -184,10 +172,10 @@ fn exact_rest<'r>(request: Request<'r>, zone: &[u8]) -> Result<Option<&'r [u8]>,
     Ok(memchr::memmem::find(path, &before).map(|start| &path[start + before.len()..]))
 }
 
-fn read_value(request: Request<'_>) -> Result<Vec<u8>, Unanswered> {
+fn read_value(request: Request<'_>) -> Answer<Vec<u8>> {
     let text = read_text(request)?;
     if text.is_empty() {
-        return Err(Unanswered::problem(
+        return Err(problem(
             400,
             "The body is empty. Send a credential, an address or a label in it.",
         ));
@@ -196,24 +184,18 @@ fn read_value(request: Request<'_>) -> Result<Vec<u8>, Unanswered> {
 }
 
 /// Without a byte-order mark, or white space around it.
-fn read_text(request: Request<'_>) -> Result<Vec<u8>, Unanswered> {
+fn read_text(request: Request<'_>) -> Answer<Vec<u8>> {
     if request.announced_length().max(request.body_length()) > MAX_BODY as u64 {
-        return Err(Unanswered::problem(
-            413,
-            format!("The body is over {MAX_BODY} bytes."),
-        ));
+        return Err(problem(413, format!("The body is over {MAX_BODY} bytes.")));
     }
     if request.has_body() && request.is_body_untouched() {
         return Err(Unanswered::Stop(Stop::Park(Until::BodyIsRead)));
     }
     let body = request
         .body_part(0, MAX_BODY)
-        .map_err(|error| Unanswered::problem(500, format!("The body cannot be read: {error}.")))?;
+        .map_err(|error| problem(500, format!("The body cannot be read: {error}.")))?;
     if body.starts_with(b"\xff\xfe") || body.starts_with(b"\xfe\xff") {
-        return Err(Unanswered::problem(
-            400,
-            "The body is UTF-16. Send it as UTF-8.",
-        ));
+        return Err(problem(400, "The body is UTF-16. Send it as UTF-8."));
     }
     Ok(body
         .strip_prefix(b"\xef\xbb\xbf")

@@ -3,7 +3,7 @@
 
 use super::keys::{Standing, is_down, likeliest};
 use super::naming::Candidate;
-use super::{Reply, Unanswered};
+use super::{Answer, Reply, Unanswered, problem};
 use crate::keyval::{KeyvalZone, Unwritten};
 use crate::limits::Zone;
 use crate::nginx::{self, with_cycle};
@@ -32,22 +32,18 @@ pub enum Write {
     Credit(NewCredit),
 }
 
-pub(super) async fn apply(
-    zone: Rc<Zone>,
-    candidates: Vec<Candidate>,
-    write: Write,
-) -> Result<Reply, Unanswered> {
+pub(super) async fn apply(zone: Rc<Zone>, candidates: Vec<Candidate>, write: Write) -> Answer {
     let config = &*zone.config;
     let kind = zone.config.allowance.kind();
     let (deed, note) = match &write {
         Write::Forgive(_) if kind == Kind::Concurrency => {
-            return Err(Unanswered::problem(
+            return Err(problem(
                 409,
                 "A concurrency zone has nothing to forgive: its slots return as requests end.",
             ));
         }
         Write::Credit(_) if kind != Kind::Quota => {
-            return Err(Unanswered::problem(
+            return Err(problem(
                 409,
                 format!(
                     "Only a quota takes credit, and this is a {} zone.",
@@ -77,7 +73,7 @@ pub(super) async fn apply(
                 credit(&zone, standing, new.amount, end_of_window(&zone, standing)?).await
             }
         }
-        .map_err(|why| problem(&zone, why))?;
+        .map_err(|why| unwritten(&zone, why))?;
     }
     let mut json = standings[0].to_json(&zone);
     json["label"] = label.as_str().into();
@@ -124,14 +120,14 @@ pub(super) async fn apply(
     })
 }
 
-fn problem(zone: &Zone, why: Unwritten) -> Unanswered {
+fn unwritten(zone: &Zone, why: Unwritten) -> Unanswered {
     match why {
         Unwritten::NoStore => is_down(zone),
-        Unwritten::NoRoom => Unanswered::problem(
+        Unwritten::NoRoom => problem(
             507,
             "The zone has no room for another override. End some, or give it more memory.",
         ),
-        Unwritten::Unknown => Unanswered::problem(
+        Unwritten::Unknown => problem(
             504,
             "The store was lost as it got the change. Look the key up to see whether it was made.",
         ),
@@ -222,7 +218,7 @@ async fn credit(
 }
 
 /// Of the window that a request would now fall in.
-fn end_of_window(zone: &Zone, standing: &Standing) -> Result<u64, Unanswered> {
+fn end_of_window(zone: &Zone, standing: &Standing) -> Answer<u64> {
     let quota = standing.quota(&zone.config);
     let slides = zone.config.memory.slides;
     let end_of = |quota: Quota<'_>| {
@@ -235,7 +231,7 @@ fn end_of_window(zone: &Zone, standing: &Standing) -> Result<u64, Unanswered> {
         quota,
         standing.counter,
     ) {
-        (Some(limit @ (OFF | BLOCKED)), ..) => Err(Unanswered::problem(
+        (Some(limit @ (OFF | BLOCKED)), ..) => Err(problem(
             409,
             format!("The key's limit is {limit}, so credit would do nothing."),
         )),
@@ -244,7 +240,7 @@ fn end_of_window(zone: &Zone, standing: &Standing) -> Result<u64, Unanswered> {
         }
         (.., Some(table::Entry::Quota { end, .. })) => Ok(end),
         (_, Some(quota), _) => Ok(end_of(quota)),
-        _ => Err(Unanswered::problem(
+        _ => Err(problem(
             409,
             "The key has no open window, and only a request would tell its plan. \
              Set an override, or try again after one.",

@@ -10,8 +10,8 @@ use limit_id_identity::record::Keyring;
 use limit_id_limiter::clock::{DAY, MINUTE, SECOND};
 use limit_id_limiter::records::{MAX_BODY_BYTES, Retention};
 use limit_id_limiter::units;
-use limit_id_policy::config::params::{Params, duplicate};
-use limit_id_policy::config::{Error, Host, Keep, Place, Source, ZoneKey};
+use limit_id_policy::config::params::{Params, defined_twice, duplicate};
+use limit_id_policy::config::{Error, Host, Keep, Place, Result, Source, ZoneKey};
 use std::rc::Rc;
 
 const DEFAULT_MAX_RESPONSE: usize = 64 << 10;
@@ -71,7 +71,7 @@ pub fn read_zone(
     main: &mut Main,
     _: &mut Location,
     words: &[&str],
-) -> Result<(), Error> {
+) -> Result<()> {
     let usage = || "\"limit_id_idempotency_zone\" needs a KEY, then zone=NAME:SIZE".to_owned();
     let (&key, words) = words
         .split_first()
@@ -103,11 +103,7 @@ pub fn read_zone(
     params.finish("ttl=, lock_timeout=, max_response=, per_key=, state= or store=")?;
 
     if let Some(first) = main.lines.iter().find(|other| other.name == name) {
-        return Err(format!(
-            "duplicate zone \"{name}\", first defined at {},",
-            first.place
-        )
-        .into());
+        return Err(defined_twice("zone", name, &first.place));
     }
     let store = store.map(|it| it.value.to_owned());
     let state = match Keep::read(state) {
@@ -116,16 +112,13 @@ pub fn read_zone(
         state => state,
     };
     state::declare(conf, &state)?;
-    let key = key.to_owned();
-    let name = name.to_owned();
-    let max_response = max_response.unwrap_or(DEFAULT_MAX_RESPONSE);
     main.lines.push(ZoneLine {
         place: conf.place(),
-        key,
-        name,
+        key: key.to_owned(),
+        name: name.to_owned(),
         size,
         policy,
-        max_response,
+        max_response: max_response.unwrap_or(DEFAULT_MAX_RESPONSE),
         state,
         store,
     });
@@ -137,7 +130,7 @@ pub fn read_use(
     main: &mut Main,
     location: &mut Location,
     words: &[&str],
-) -> Result<(), Error> {
+) -> Result<()> {
     const ALLOWED: &str = "zone=NAME, with or without required, or off alone";
     if location.zone_name.is_some() || location.is_turned_off {
         return Err(duplicate(USE));
@@ -161,7 +154,7 @@ pub fn read_use(
 }
 
 impl Main {
-    pub(super) fn link(&mut self, conf: &mut Conf<'_>) -> Result<(), Error> {
+    pub(super) fn link(&mut self, conf: &mut Conf<'_>) -> Result<()> {
         for line in self.lines.drain(..) {
             self.zones.push(Rc::new(
                 line.link(conf).map_err(|error| error.at(&line.place))?,
@@ -182,14 +175,8 @@ impl Main {
 }
 
 impl ZoneLine {
-    fn link(&self, conf: &mut Conf<'_>) -> Result<RecordZone, Error> {
-        let Self {
-            ref name,
-            size,
-            policy,
-            max_response,
-            ..
-        } = *self;
+    fn link(&self, conf: &mut Conf<'_>) -> Result<RecordZone> {
+        let name = &self.name;
         // Metrics tell zones apart by name alone.
         if conf.main_conf::<Limits>().zone(name).is_some() {
             return Err(
@@ -221,17 +208,17 @@ impl ZoneLine {
         }
         Ok(RecordZone {
             name: name.clone(),
-            size,
+            size: self.size,
             owner,
-            policy,
-            max_response,
+            policy: self.policy,
+            max_response: self.max_response,
             keyring: Keyring::new(&keying.secret),
             store: self
                 .store
                 .as_deref()
                 .map(|store| conf.main_conf::<Stores>().find(store))
                 .transpose()?,
-            memory: zone::share(conf, &keying, name, size, &self.state)?,
+            memory: zone::share(conf, &keying, name, self.size, &self.state)?,
             hasher: keying.hasher,
             moving: Default::default(),
         })

@@ -12,7 +12,7 @@ use limit_id_identity::record::{Fingerprint, RecordKey, parse_key};
 use limit_id_limiter::clock::SECOND;
 use limit_id_limiter::records::{FullBy, Lookup};
 use limit_id_policy::identify::{Caller, Failure};
-use limit_id_store::CallError as StoreFailure;
+use limit_id_store::CallError;
 use std::cell::Cell;
 use std::rc::Rc;
 
@@ -26,7 +26,7 @@ pub enum Route {
     ToReplay,
 }
 
-type Reply = Rc<Cell<Option<Result<Lookup, StoreFailure>>>>;
+type Reply = Rc<Cell<Option<Result<Lookup, CallError>>>>;
 
 #[derive(Default)]
 pub enum Progress {
@@ -60,11 +60,10 @@ pub fn look_up(request: Request<'_>) -> Result<Route, Stop> {
     let ctx = match (slot.get(), &location.zone) {
         (Some(ctx), _) => ctx,
         (None, Some(zone)) if may_begin && request.source() == Responder::Application => {
-            let (zone, progress) = (Rc::clone(zone), Cell::new(Progress::Arrived));
             request.pool().keep(Ctx {
-                zone,
+                zone: Rc::clone(zone),
                 outcome: Cell::new(None),
-                progress,
+                progress: Cell::new(Progress::Arrived),
                 error_page,
             })?
         }
@@ -152,17 +151,11 @@ impl Search<'_> {
         if part.len() == HASH_STEP {
             return Err(self.pause(Progress::Hashing(hashing), Stop::wait(0)));
         }
-        let Hashing {
-            key,
-            is_unconfirmed,
-            fingerprint,
-            ..
-        } = *hashing;
         let lock = Lock::new(
             Rc::clone(&self.ctx.zone),
-            key,
-            is_unconfirmed,
-            fingerprint.finish(),
+            hashing.key,
+            hashing.is_unconfirmed,
+            hashing.fingerprint.finish(),
         );
         // Before the key is locked, so that the end of the request is sure to deal with it.
         request.open_exchange()?;
@@ -191,11 +184,9 @@ impl Search<'_> {
     }
 
     fn ask(self, lock: Lock, store: Rc<Store>) -> Result<Progress, Stop> {
-        let (reply, waker, zone) = (
-            Reply::default(),
-            self.request.waker()?,
-            Rc::clone(&lock.zone),
-        );
+        let reply = Reply::default();
+        let waker = self.request.waker()?;
+        let zone = Rc::clone(&lock.zone);
         let slot = Rc::clone(&reply);
         let sent = store.run(lock.zone.stored().begin(&lock.attempt), move |reply| {
             let lookup = reply.and_then(|reply| zone.stored().lookup(reply));
@@ -277,7 +268,8 @@ impl Search<'_> {
                         "Callers whose credential was not yet accepted hold too many Idempotency-Keys.",
                     ),
                     FullBy::Zone => {
-                        self.note(
+                        self.ctx.note(
+                            self.request,
                             Level::Error,
                             "it is full and refuses a new key; give it more memory",
                         );
@@ -354,17 +346,17 @@ impl Search<'_> {
         retry_after: Option<u64>,
     ) -> Stop {
         self.ctx.conclude(outcome);
-        self.note(Level::Info, &format!("answering {status}: {detail}"));
+        self.ctx.note(
+            self.request,
+            Level::Info,
+            &format!("answering {status}: {detail}"),
+        );
         limits::problem(self.request, status, detail, retry_after)
     }
 
     fn fail(self, why: &str) -> Stop {
-        self.note(Level::Error, why);
+        self.ctx.note(self.request, Level::Error, why);
         let detail = "The server could not check the Idempotency-Key, so the request was not run. Its error log says why.";
         self.refuse(KeyOutcome::Unavailable, 500, detail, None)
-    }
-
-    fn note(self, level: Level, message: &str) {
-        self.ctx.note(self.request, level, message);
     }
 }

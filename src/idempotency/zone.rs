@@ -1,6 +1,6 @@
 //! A zone of records, its shared memory and its counts.
 
-use crate::nginx::{self, Conf, Cycle, Layout, Level, NewMemory, Shared};
+use crate::nginx::{self, Conf, Cycle, Layout, Level, Shared};
 use crate::store::Store;
 use crate::{memory, state};
 use limit_id_identity::Hasher;
@@ -8,7 +8,7 @@ use limit_id_identity::record::Keyring;
 use limit_id_limiter::lock::Word;
 use limit_id_limiter::records::{Finish, RecordFill, Records, Retention};
 use limit_id_limiter::state::Persistent;
-use limit_id_policy::config::{Error, Keep, Keying, ZoneKey};
+use limit_id_policy::config::{Keep, Keying, Result, ZoneKey};
 use limit_id_policy::report::IdempotencyReport;
 use limit_id_store::StoredRecords;
 use std::cell::Cell;
@@ -123,15 +123,11 @@ impl RecordZone {
     }
 
     pub fn note_stored(&self, usage: RecordFill) {
-        self.memory.with(
-            |RecordMemory {
-                 in_store: [records, bytes],
-                 ..
-             }| {
-                records.store(usage.records, Relaxed);
-                bytes.store(usage.used_bytes, Relaxed);
-            },
-        );
+        self.memory.with(|memory| {
+            let [records, bytes] = memory.in_store;
+            records.store(usage.records, Relaxed);
+            bytes.store(usage.used_bytes, Relaxed);
+        });
     }
 
     pub fn report(&self, cycle: Cycle<'_>) -> Option<IdempotencyReport> {
@@ -166,41 +162,31 @@ pub fn share(
     name: &str,
     size: usize,
     file: &Keep,
-) -> Result<Shared<RecordsLayout>, Error> {
+) -> Result<Shared<RecordsLayout>> {
     let memory_name = memory::name_for(name, "records", keying);
     let zone = name.to_owned();
     conf.need_tick();
-    let shared = conf.share::<RecordsLayout>(
-        &memory_name,
-        size,
-        move |NewMemory {
-                  cycle,
-                  words,
-                  replaced,
-              }| {
-            let memory = RecordMemory::over(words)?;
-            let old = replaced.and_then(RecordMemory::over);
-            if old
-                .as_ref()
-                .is_some_and(|old| !old.records.is_available(nginx::process()))
-            {
-                cycle.log(
-                    Level::Emergency,
-                    format_args!("limit_id: zone \"{zone}\" cannot be resized while it is locked"),
-                );
-                return None;
-            }
-            if let Some(lost @ 1..) = old.map(|old| memory.copy_from(&old)) {
-                nginx::log(
-                    Level::Error,
-                    format_args!(
-                        "limit_id: zone \"{zone}\": {lost} records did not fit its new size"
-                    ),
-                );
-            }
-            Some(memory)
-        },
-    )?;
+    let shared = conf.share::<RecordsLayout>(&memory_name, size, move |new| {
+        let memory = RecordMemory::over(new.words)?;
+        let old = new.replaced.and_then(RecordMemory::over);
+        if old
+            .as_ref()
+            .is_some_and(|old| !old.records.is_available(nginx::process()))
+        {
+            new.cycle.log(
+                Level::Emergency,
+                format_args!("limit_id: zone \"{zone}\" cannot be resized while it is locked"),
+            );
+            return None;
+        }
+        if let Some(lost @ 1..) = old.map(|old| memory.copy_from(&old)) {
+            nginx::log(
+                Level::Error,
+                format_args!("limit_id: zone \"{zone}\": {lost} records did not fit its new size"),
+            );
+        }
+        Some(memory)
+    })?;
     state::keep(conf, file, keying, (name, &memory_name), shared.clone())?;
     Ok(shared)
 }

@@ -5,7 +5,7 @@
 //! again if the store comes back with an earlier confirmation.
 
 use super::KeyvalZone;
-use crate::memory::{Memory, SharedTable};
+use crate::memory::SharedTable;
 use crate::nginx::{self, Cycle};
 use crate::task;
 use limit_id_limiter::clock::HOUR;
@@ -38,22 +38,6 @@ enum Revocation {
     Unsent,
 }
 
-fn mark(revoked: &Memory<'_>, id: u64, revocation: Revocation, end: u64) {
-    let count = revocation as u64;
-    let (entry, clock, process) = (
-        Entry::Quota { count, end },
-        nginx::clock(),
-        nginx::process(),
-    );
-    match revocation {
-        Revocation::Sent => revoked.table.merge(id, entry, |_, new| new, clock, process),
-        _ => revoked.table.put(id, entry, clock, process),
-    }
-    if let Revocation::Unsent = revocation {
-        revoked.count(NEWS);
-    }
-}
-
 impl Confirmed {
     pub fn new(accepted: SharedTable, revoked: SharedTable) -> Self {
         Self {
@@ -62,6 +46,21 @@ impl Confirmed {
             sent_through: Cell::new(None),
             is_sending: Cell::new(false),
         }
+    }
+
+    fn mark(&self, id: u64, revocation: Revocation, end: u64) {
+        let count = revocation as u64;
+        let entry = Entry::Quota { count, end };
+        let (clock, process) = (nginx::clock(), nginx::process());
+        self.revoked.with(|revoked| {
+            match revocation {
+                Revocation::Sent => revoked.table.merge(id, entry, |_, new| new, clock, process),
+                _ => revoked.table.put(id, entry, clock, process),
+            }
+            if let Revocation::Unsent = revocation {
+                revoked.count(NEWS);
+            }
+        });
     }
 
     fn revoked_until(&self, id: u64) -> Option<u64> {
@@ -77,8 +76,7 @@ impl Confirmed {
         if expiry == 0 {
             self.accepted.with(|it| it.table.remove(id, process));
         } else if let Some(end) = self.revoked_until(id).filter(|&end| end >= expiry) {
-            self.revoked
-                .with(|it| mark(it, id, Revocation::Unsent, end));
+            self.mark(id, Revocation::Unsent, end);
         } else {
             let entry = Entry::Quota {
                 count: 1,
@@ -96,10 +94,8 @@ impl KeyvalZone {
         if let Some(Confirmed { revoked, .. }) = &self.confirmed {
             revoked.with(|it| it.table.remove(id, nginx::process()));
         }
-        let (zone, entry) = (
-            Rc::clone(self),
-            KeyvalEntry::new(id, end + SHARED_LONGER, &Confirmation),
-        );
+        let zone = Rc::clone(self);
+        let entry = KeyvalEntry::new(id, end + SHARED_LONGER, &Confirmation);
         task::spawn(async move { _ = zone.update(id, entry.topic, |_| entry.clone()).await });
     }
 
@@ -110,14 +106,10 @@ impl KeyvalZone {
         };
         let end = end + SHARED_LONGER;
         if !was_known {
-            confirmed
-                .revoked
-                .with(|it| mark(it, id, Revocation::OfUnknown, end));
+            confirmed.mark(id, Revocation::OfUnknown, end);
             return;
         }
-        confirmed
-            .revoked
-            .with(|it| mark(it, id, Revocation::Unsent, end));
+        confirmed.mark(id, Revocation::Unsent, end);
         let zone = Rc::clone(self);
         task::spawn(async move { _ = zone.send_revocation(id, end).await });
     }
@@ -133,9 +125,7 @@ impl KeyvalZone {
         let confirmed = self.confirmed.as_ref()?;
         // It may have been accepted again meanwhile, or revoked once more.
         if confirmed.revoked_until(id) == Some(end) {
-            confirmed
-                .revoked
-                .with(|it| mark(it, id, Revocation::Sent, end));
+            confirmed.mark(id, Revocation::Sent, end);
         }
         Some(())
     }

@@ -12,7 +12,7 @@ use limit_id_limiter::keyval::{
     Confirmation, Credit, Keyval, KeyvalEntry, LockedKeyval, Override, Subject,
 };
 use limit_id_store::CallError;
-use limit_id_store::keyval::{Reply, StoredKeyval, Swap};
+use limit_id_store::keyval::{StoredKeyval, Swap};
 use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 
@@ -184,24 +184,21 @@ impl KeyvalZone {
     pub async fn fetch_keys(&self, ids: &[u64]) -> Result<(), CallError> {
         let (store, stored) = self.stored.as_ref().ok_or(CallError::Down)?;
         // After a reload the copy is complete, and a whole node's requests need run no script.
-        if StoredKeyval::read_poll(run(store, stored.poll()).await?)? == self.copy_state().0 {
+        if self.poll().await? == self.copy_state().0 {
             return Ok(());
         }
         let topics: &[_] = match self.purpose {
             Purpose::Overrides => &[Override::TOPIC, Credit::TOPIC],
             _ => &[Confirmation::TOPIC],
         };
-        let Reply {
-            numbers: [epoch, number],
-            entries,
-            ..
-        } = stored.read_reply(run(store, stored.read_with_revision(ids, topics)).await?)?;
+        let reply = stored.read_reply(run(store, stored.read_with_revision(ids, topics)).await?)?;
+        let [epoch, number] = reply.numbers;
         let apply = |keyval: &Keyval<'_>| {
             let open = keyval.open(nginx::process());
             let [own_epoch, own_number] = open.revision();
             // A copy that has got further meanwhile has these entries, or later ones.
             if own_epoch != epoch || own_number < number {
-                for entry in entries.iter().flatten() {
+                for entry in reply.entries.iter().flatten() {
                     self.copy(&open, entry);
                 }
             }
@@ -217,11 +214,7 @@ impl KeyvalZone {
         let mut since = if from_the_start { [0; 2] } else { seen };
         loop {
             let reply = stored.read_reply(run(store, stored.changes_since(since[1])).await?)?;
-            let Reply {
-                numbers: [epoch, number, has_more],
-                entries,
-                ..
-            } = reply;
+            let [epoch, number, has_more] = reply.numbers;
             if since[1] != 0 && since[0] != epoch {
                 return Ok(false);
             }
@@ -230,7 +223,7 @@ impl KeyvalZone {
                 let misses = keyval.fill().misses;
                 // Otherwise another worker has got further, and these entries may be outdated.
                 if open.revision() == seen {
-                    for entry in entries.iter().flatten() {
+                    for entry in reply.entries.iter().flatten() {
                         self.copy(&open, entry);
                     }
                     open.set_revision([epoch, number]);

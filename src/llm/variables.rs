@@ -4,7 +4,7 @@ use super::{bill, call_of};
 use crate::nginx::{Conf, Request};
 use limit_id_limiter::rule::Unit;
 use limit_id_policy::admission::KnownAfter;
-use limit_id_policy::config::Error;
+use limit_id_policy::config::Result;
 use limit_id_policy::identify::ModelCall;
 use limit_id_policy::settle::Bill;
 
@@ -33,7 +33,7 @@ fn final_bill(request: Request<'_>) -> Option<Bill> {
     bill
 }
 
-pub fn define(conf: &Conf<'_>) -> Result<(), Error> {
+pub fn define(conf: &Conf<'_>) -> Result<()> {
     conf.define_variable("limit_id_llm_usage", |request| {
         Ok(final_bill(request).map(|bill| bill.name().as_bytes()))
     })?;

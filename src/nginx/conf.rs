@@ -3,7 +3,7 @@
 use super::cycle::{Common, HttpConf};
 use super::module::{self, LocConf};
 use super::{Features, Level, OutOfMemory, Pool, Registered, c, log};
-use limit_id_policy::config::{Error, Host, Place, Template, Variable};
+use limit_id_policy::config::{Error, Host, Place, Result, Template, Variable};
 use ngx::ffi::*;
 use std::ffi::{CStr, OsStr};
 use std::marker::PhantomData;
@@ -20,6 +20,10 @@ pub struct Conf<'c> {
 
 type Mains<F> = HttpConf<<<F as Registered>::All as Features>::Mains>;
 type Locations<F> = LocConf<<<F as Registered>::All as Features>::Locations>;
+
+fn path_of(text: &ngx_str_t) -> &Path {
+    Path::new(OsStr::from_bytes(text.as_bytes()))
+}
 
 impl Conf<'_> {
     /// # Safety
@@ -121,7 +125,7 @@ impl Conf<'_> {
     }
 
     /// The directive that is being read and its arguments.
-    pub(super) fn words(&self) -> Result<Vec<String>, Error> {
+    pub(super) fn words(&self) -> Result<Vec<String>> {
         // SAFETY: `args` holds strings.
         let words = unsafe { (*self.raw().args).as_slice::<ngx_str_t>() };
         let text = |word: &ngx_str_t| {
@@ -150,11 +154,11 @@ impl Conf<'_> {
 
     /// Resolves a file that nginx writes, from its prefix.
     pub fn data_path(&self, path: &str) -> io::Result<PathBuf> {
-        std::path::absolute(Path::new(OsStr::from_bytes(self.cycle().prefix.as_bytes())).join(path))
+        std::path::absolute(path_of(&self.cycle().prefix).join(path))
     }
 
     pub fn config_file(&self) -> PathBuf {
-        let file = Path::new(OsStr::from_bytes(self.cycle().conf_file.as_bytes()));
+        let file = path_of(&self.cycle().conf_file);
         std::path::absolute(file).unwrap_or_else(|_| file.into())
     }
 
@@ -178,7 +182,7 @@ impl Conf<'_> {
             let written = (*self.core_location()).client_body_temp_path.as_ref();
             written.or(paths.min_by_key(|path| !path.conf_file.is_null()))?
         };
-        std::path::absolute(OsStr::from_bytes(path.name.as_bytes())).ok()
+        std::path::absolute(path_of(&path.name)).ok()
     }
 
     /// Has nginx run its cache manager process, for
@@ -238,7 +242,7 @@ impl Host for Conf<'_> {
         Place(format!("{name}:{}", file.line))
     }
 
-    fn variable(&self, name: &str) -> Result<Variable, Error> {
+    fn variable(&self, name: &str) -> Result<Variable> {
         self.index_variable(name)
     }
 
@@ -251,12 +255,12 @@ impl Host for Conf<'_> {
         Some(self.hand_out(index))
     }
 
-    fn script(&self, text: &str) -> Result<Template, Error> {
+    fn script(&self, text: &str) -> Result<Template> {
         self.compile(text)
     }
 
     fn config_path(&self, path: &str) -> PathBuf {
-        Path::new(OsStr::from_bytes(self.cycle().conf_prefix.as_bytes())).join(path)
+        path_of(&self.cycle().conf_prefix).join(path)
     }
 
     /// What nginx's allocator needs to set a zone up.

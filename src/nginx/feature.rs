@@ -2,7 +2,7 @@
 
 use super::{Conf, Cycle, Filtered, OutOfMemory, Passing, Request, ResponseEvent};
 use limit_id_llm::Edit;
-use limit_id_policy::config::Error;
+use limit_id_policy::config::Result;
 use limit_id_policy::report::Report;
 use std::ffi::CStr;
 
@@ -21,12 +21,12 @@ pub trait Feature: Sized + 'static {
     const DIRECTIVES: &'static [Directive<Self>] = &[];
 
     /// Before the `http` block is read.
-    fn preconfigure(conf: &mut Conf<'_>) -> Result<(), Error> {
+    fn preconfigure(conf: &mut Conf<'_>) -> Result<()> {
         Ok(())
     }
 
     /// The whole `http` block has been read.
-    fn link(conf: &mut Conf<'_>, main: &mut Self::Main) -> Result<(), Error> {
+    fn link(conf: &mut Conf<'_>, main: &mut Self::Main) -> Result<()> {
         Ok(())
     }
 
@@ -35,12 +35,12 @@ pub trait Feature: Sized + 'static {
         main: &mut Self::Main,
         outer: &Self::Location,
         inner: &mut Self::Location,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         Ok(())
     }
 
     /// Every module has merged every block.
-    fn postconfigure(conf: &mut Conf<'_>, main: &mut Self::Main) -> Result<(), Error> {
+    fn postconfigure(conf: &mut Conf<'_>, main: &mut Self::Main) -> Result<()> {
         Ok(())
     }
 
@@ -92,7 +92,7 @@ type Read<F> = fn(
     &mut <F as Feature>::Main,
     &mut <F as Feature>::Location,
     &[&str],
-) -> Result<(), Error>;
+) -> Result<()>;
 
 /// Its reader gets the arguments, and checks their number itself.
 pub struct Directive<F: Feature>(pub &'static CStr, pub Context, pub Read<F>);
@@ -126,7 +126,7 @@ pub unsafe trait Registered: Feature {
 
 /// A feature's functions, without its types.
 pub struct Hooks {
-    pub(super) configure: unsafe fn(&mut Conf<'_>, super::module::ConfStep) -> Result<(), Error>,
+    pub(super) configure: unsafe fn(&mut Conf<'_>, super::module::ConfStep) -> Result<()>,
     pub(super) on_process: fn(Cycle<'_>, ProcessEvent),
     pub(super) on_response: fn(Request<'_>, ResponseEvent<'_>),
     pub(super) filter_head: fn(Request<'_>) -> Result<Filtered<'_>, OutOfMemory>,

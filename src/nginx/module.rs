@@ -4,7 +4,7 @@ use super::cycle::{Common, HttpConf};
 use super::{
     Conf, Context, ERROR, Features, OK, Registered, filters, guarded, phases, process, string,
 };
-use limit_id_policy::config::Error;
+use limit_id_policy::config::Result;
 use ngx::ffi::*;
 use std::ffi::{c_char, c_void};
 use std::mem::take;
@@ -151,7 +151,7 @@ unsafe extern "C" fn create_location<A: Features>(cf: *mut ngx_conf_t) -> *mut c
 /// `cf` must be in use for the `http` block.
 unsafe fn guarded_conf(
     cf: *mut ngx_conf_t,
-    work: impl FnOnce(&mut Conf<'_>) -> Result<(), Error>,
+    work: impl FnOnce(&mut Conf<'_>) -> Result<()>,
 ) -> bool {
     // SAFETY: `cf` is in use for the `http` block until this returns, and has no other `Conf`.
     let mut conf = unsafe { Conf::from_raw(cf) };
@@ -164,8 +164,8 @@ unsafe fn guarded_conf(
 /// others.
 fn with_parts<F: Registered>(
     conf: &mut Conf<'_>,
-    work: impl FnOnce(&mut Conf<'_>, &mut F::Main, &mut F::Location) -> Result<(), Error>,
-) -> Result<(), Error> {
+    work: impl FnOnce(&mut Conf<'_>, &mut F::Main, &mut F::Location) -> Result<()>,
+) -> Result<()> {
     let mut main = take(conf.main_conf_mut::<F>());
     let mut location = take(conf.loc_conf_mut::<F>());
     conf.feature = F::INDEX;
@@ -177,10 +177,7 @@ fn with_parts<F: Registered>(
 
 /// # Safety
 /// The outer block of a merge must be another than the one that `conf` is at.
-pub(super) unsafe fn configure<F: Registered>(
-    conf: &mut Conf<'_>,
-    step: ConfStep,
-) -> Result<(), Error> {
+pub(super) unsafe fn configure<F: Registered>(conf: &mut Conf<'_>, step: ConfStep) -> Result<()> {
     with_parts::<F>(conf, |conf, main, location| match step {
         ConfStep::Preconfigure => F::preconfigure(conf),
         ConfStep::Link => F::link(conf, main),
@@ -195,7 +192,7 @@ pub(super) unsafe fn configure<F: Registered>(
 
 /// # Safety
 /// As for [`configure`].
-unsafe fn configure_all(conf: &mut Conf<'_>, step: ConfStep) -> Result<(), Error> {
+unsafe fn configure_all(conf: &mut Conf<'_>, step: ConfStep) -> Result<()> {
     for hooks in conf.common().hooks {
         // SAFETY: a merge's outer block is not the one that `conf` is at.
         unsafe { (hooks.configure)(conf, step)? };

@@ -120,18 +120,18 @@ fn tick(cycle: Cycle<'_>) {
     }
 }
 
+fn announce(event: ProcessEvent) {
+    guarded(None, || with_cycle(|cycle| cycle.announce(event)));
+}
+
 extern "C" fn manage(_: *mut std::ffi::c_void) -> ngx_msec_t {
-    guarded(None, || {
-        with_cycle(|cycle| cycle.announce(ProcessEvent::Upkeep))
-    });
+    announce(ProcessEvent::Upkeep);
     UPKEEP_MILLISECONDS
 }
 
 pub(super) extern "C" fn exit_process(_: *mut ngx_cycle_t) {
     if is_worker() {
-        guarded(None, || {
-            with_cycle(|cycle| cycle.announce(ProcessEvent::WorkerStop))
-        });
+        announce(ProcessEvent::WorkerStop);
     }
 }
 

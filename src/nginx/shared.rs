@@ -4,7 +4,7 @@ use super::cycle::Common;
 use super::private::slab::{take_all_pages, words};
 use super::{Conf, Cycle, ERROR, OK, bytes, elements, guarded, module};
 use limit_id_limiter::lock::Word;
-use limit_id_policy::config::{Error, Host};
+use limit_id_policy::config::{Error, Host, Result};
 use ngx::ffi::*;
 use std::cell::UnsafeCell;
 use std::ffi::c_void;
@@ -87,7 +87,7 @@ impl Conf<'_> {
         name: &str,
         size: usize,
         lay_out: impl for<'m> Fn(NewMemory<'m, '_>) -> Option<L::Over<'m>> + 'static,
-    ) -> Result<Shared<L>, Error> {
+    ) -> Result<Shared<L>> {
         let shared = Shared(Rc::new(UnsafeCell::new(None)));
         let owner = Owner::<L>(shared.clone());
         let on_ready: OnReady = Box::new(move |memory| {
@@ -114,8 +114,12 @@ impl Conf<'_> {
         Ok(shared)
     }
 
+    pub fn share_words(&self, name: &str, size: usize) -> Result<Shared<[Word]>> {
+        self.share::<[Word]>(name, size, |new| Some(new.words))
+    }
+
     /// Has nginx refuse the configuration after it has read all of it. Logs nothing.
-    pub(super) fn fail_later(&self) -> Result<(), Error> {
+    pub(super) fn fail_later(&self) -> Result<()> {
         self.share::<[Word]>("limit_id:refusal", self.min_zone_size(), |_| None)
             .map(drop)
     }

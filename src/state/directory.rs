@@ -2,7 +2,7 @@
 
 use crate::nginx::{Conf, Cycle, Level};
 use limit_id_limiter::state::{Directory, StateFile};
-use limit_id_policy::config::Error;
+use limit_id_policy::config::Result;
 use limit_id_policy::config::params::{duplicate, invalid, only};
 use rustix::fs::{Access, AtFlags, CWD, accessat, statfs};
 use std::cell::{Cell, OnceCell};
@@ -50,7 +50,7 @@ pub struct Fault {
 }
 
 impl Setting {
-    pub fn read(&mut self, conf: &Conf<'_>, words: &[&str]) -> Result<(), Error> {
+    pub fn read(&mut self, conf: &Conf<'_>, words: &[&str]) -> Result<()> {
         if !matches!(self, Self::Default) {
             return Err(duplicate(DIRECTIVE));
         }

@@ -6,8 +6,8 @@ use crate::nginx::Conf;
 use limit_id_limiter::clock::MINUTE;
 use limit_id_limiter::units::duration;
 use limit_id_policy::answer::{MAX_NAME_LENGTH, is_valid_name};
-use limit_id_policy::config::params::{Params, read_file};
-use limit_id_policy::config::{Error, Host};
+use limit_id_policy::config::params::{Params, defined_twice, read_file};
+use limit_id_policy::config::{Error, Host, Result};
 use limit_id_store::{BadAccess, Endpoint, Url, redacted};
 use std::rc::Rc;
 use std::time::Duration;
@@ -15,12 +15,7 @@ use std::time::Duration;
 const DEFAULT_TIMEOUT: u64 = 100;
 
 /// Any word may be a URL in the wrong place, so none is quoted without [`redacted`].
-pub fn read(
-    conf: &mut Conf<'_>,
-    main: &mut Main,
-    (): &mut (),
-    words: &[&str],
-) -> Result<(), Error> {
+pub fn read(conf: &mut Conf<'_>, main: &mut Main, (): &mut (), words: &[&str]) -> Result<()> {
     let &[name, url, ref words @ ..] = words else {
         return Err(
             "\"limit_id_store\" needs a NAME and a URL, such as redis://127.0.0.1:6379".into(),
@@ -45,23 +40,17 @@ pub fn read(
     let endpoint = read_endpoint(conf, url, timeout, params)?;
 
     if let Some(first) = main.stores.iter().find(|other| other.name == name) {
-        return Err(format!(
-            "duplicate store \"{name}\", first defined at {},",
-            first.place
-        )
-        .into());
+        return Err(defined_twice("store", name, &first.place));
     }
-    let index = main.stores.len();
-    let place = conf.place();
-    let health = Health::share(conf, name)?;
+
     main.stores.push(Rc::new(Store {
         name: name.to_owned(),
         on_error,
         timeout,
-        index,
-        place,
+        index: main.stores.len(),
+        place: conf.place(),
         endpoint,
-        health,
+        health: Health::share(conf, name)?,
         memory: Memory::share(conf, name)?,
     }));
     Ok(())
@@ -72,7 +61,7 @@ fn read_endpoint(
     url: &str,
     timeout: u64,
     mut params: Params<'_>,
-) -> Result<Endpoint, Error> {
+) -> Result<Endpoint> {
     let invalid_url =
         |why: &dyn std::error::Error| format!("invalid URL \"{}\": {why}", redacted(url));
     let mut endpoint = Endpoint::new(
@@ -120,7 +109,7 @@ fn read_endpoint(
     Ok(endpoint)
 }
 
-pub fn require_secret(conf: &Conf<'_>, main: &Main) -> Result<(), Error> {
+pub fn require_secret(conf: &Conf<'_>, main: &Main) -> Result<()> {
     match main.stores.first() {
         Some(store) if conf.main_conf::<Identity>().keying()?.is_random => {
             let advice =
@@ -137,7 +126,7 @@ pub fn require_secret(conf: &Conf<'_>, main: &Main) -> Result<(), Error> {
 
 impl Main {
     /// The store that `store=NAME` names, once the whole `http` block is read.
-    pub fn find(&self, name: &str) -> Result<Rc<Store>, Error> {
+    pub fn find(&self, name: &str) -> Result<Rc<Store>> {
         let why = "expected the NAME of a \"limit_id_store\"";
         let found = self.stores.iter().find(|store| store.name == name).cloned();
         found.ok_or_else(|| format!("invalid parameter \"store={}\": {why}", redacted(name)).into())

@@ -4,7 +4,7 @@ use crate::nginx::{self, Conf, Cycle, Level, Shared, with_cycle};
 use limit_id_limiter::clock::SECOND;
 use limit_id_limiter::lock::Word;
 use limit_id_limiter::stats::Counters;
-use limit_id_policy::config::{Error, Host};
+use limit_id_policy::config::{Host, Result};
 use limit_id_policy::report::StoreReport;
 use limit_id_store::{CallError, Event};
 use std::cell::Cell;
@@ -28,10 +28,9 @@ pub struct Health {
 }
 
 impl Health {
-    pub fn share(conf: &Conf<'_>, name: &str) -> Result<Self, Error> {
+    pub fn share(conf: &Conf<'_>, name: &str) -> Result<Self> {
         let name = format!("limit_id:{name}:store:v{LAYOUT_VERSION}");
-        let words =
-            conf.share::<[Word]>(&name, conf.min_zone_size(), |memory| Some(memory.words))?;
+        let words = conf.share_words(&name, conf.min_zone_size())?;
         Ok(Self {
             words,
             is_up: Cell::new(false),
@@ -118,11 +117,7 @@ impl Health {
             self.memory(cycle)
                 .map_or(0, |memory| memory.calls.total(index))
         };
-        let calls = RESULTS
-            .into_iter()
-            .enumerate()
-            .map(|(index, result)| (result, total(index)))
-            .collect();
+        let calls = RESULTS.into_iter().zip((0..).map(total)).collect();
         StoreReport {
             name: name.to_owned(),
             is_up: self.is_up.get(),

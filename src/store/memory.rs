@@ -6,7 +6,7 @@ use crate::state::{self, Contents};
 use limit_id_limiter::lock::{Process, Word};
 use limit_id_limiter::rule::Kind;
 use limit_id_limiter::state::Persistent;
-use limit_id_policy::config::{self, Error, Keep, Keying};
+use limit_id_policy::config::{self, Keep, Keying, Result};
 use limit_id_store::{Node, NodeMemory, Outbox, Roster};
 use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
@@ -43,14 +43,13 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn share(conf: &Conf<'_>, store: &str) -> Result<Self, Error> {
+    pub fn share(conf: &Conf<'_>, store: &str) -> Result<Self> {
         Ok(Self {
             outbox: conf.share::<OutboxLayout>(&name(store, "outbox"), Outbox::BYTES, |it| {
                 Outbox::new(it.words)
             })?,
             is_kept: Cell::new(false),
-            words: conf
-                .share::<[Word]>(&name(store, "roster"), Roster::BYTES, |it| Some(it.words))?,
+            words: conf.share_words(&name(store, "roster"), Roster::BYTES)?,
         })
     }
 
@@ -62,11 +61,9 @@ impl Memory {
         keying: &Keying,
         store: &str,
         zone: &config::Zone,
-    ) -> Result<(), Error> {
-        let (state, title) = (
-            zone.memory.state.beside("outbox"),
-            format!("{store}/outbox"),
-        );
+    ) -> Result<()> {
+        let state = zone.memory.state.beside("outbox");
+        let title = format!("{store}/outbox");
         let is_brief = zone.memory.kind == Kind::Concurrency || zone.memory.state == Keep::Brief;
         if is_brief && zone.ban.is_none()
             || state::file_of(conf, &state, &title).is_none()

@@ -8,7 +8,7 @@ use crate::state;
 use limit_id_limiter::lock::Word;
 use limit_id_limiter::rule::Kind;
 use limit_id_limiter::table::{Entry, OnFull, Table, Taken};
-use limit_id_policy::config::{self, Error, Keep, Keying};
+use limit_id_policy::config::{self, Keep, Keying, Result};
 use limit_id_store::{CallError, StoredLimits};
 use std::cell::Cell;
 use std::rc::Rc;
@@ -36,7 +36,7 @@ pub fn add_zone(
     keying: &Keying,
     zone: &config::Zone,
     own: &SharedTable,
-) -> Result<Option<Rc<StoredZone>>, Error> {
+) -> Result<Option<Rc<StoredZone>>> {
     let name = format!("{}/seen", zone.name);
     let wanted = config::TableSpec {
         on_full: OnFull::Evict,

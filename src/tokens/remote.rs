@@ -11,7 +11,7 @@ use limit_id_limiter::clock::{Clock, MINUTE, SECOND};
 use limit_id_limiter::lock::{Process, Word, lock, take_turn};
 use limit_id_limiter::state::{Choice, Content, Output, Persistent};
 use limit_id_policy::config::jwt::{JwtDirective, shown};
-use limit_id_policy::config::{Error, Host, Keep, Keying};
+use limit_id_policy::config::{Host, Keep, Keying, Result};
 use limit_id_policy::report::KeySetReport;
 use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -58,7 +58,7 @@ pub fn add(
     remotes: &mut Vec<Remote>,
     line: &JwtDirective,
     index: usize,
-) -> Result<(), Error> {
+) -> Result<()> {
     let Some(url) = &line.url else { return Ok(()) };
     let provider = Provider::new(url, line.authorities.as_deref())
         .ok_or("invalid ca_file=: expected certificates in PEM format")?;
@@ -76,9 +76,7 @@ pub fn add(
         "limit_id:keys:v1:{:016x}",
         BuildHasherDefault::<DefaultHasher>::new().hash_one(url.as_str())
     );
-    let words = conf.share::<[Word]>(&name, MAX_BYTES + 2 * conf.min_zone_size(), |memory| {
-        Some(memory.words)
-    })?;
+    let words = conf.share_words(&name, MAX_BYTES + 2 * conf.min_zone_size())?;
     remotes.push(Remote {
         provider,
         lines: vec![index],
@@ -203,7 +201,7 @@ impl Remote {
     }
 
     /// So that tokens verify after a restart, also while their provider is down.
-    pub fn keep(&self, conf: &mut Conf<'_>, keying: &Keying) -> Result<(), Error> {
+    pub fn keep(&self, conf: &mut Conf<'_>, keying: &Keying) -> Result<()> {
         // The URL may hold a credential.
         let id = keying
             .hasher

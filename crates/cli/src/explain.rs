@@ -34,19 +34,17 @@ fn describe(site: &Site, scope: &Scope, returns: bool, indent: &str) -> String {
         .collect();
     limits.sort_by_key(|limit| limit.position);
     let mut lines = vec![heading(scope)];
-    lines.extend(limits.is_empty().then(|| {
-        if returns {
-            "  no limits, since return answers here"
+    if limits.is_empty() {
+        let why = if returns {
+            ", since return answers here"
         } else {
-            "  no limits"
-        }
-        .to_owned()
-    }));
+            ""
+        };
+        lines.push(format!("  no limits{why}"));
+    }
     for limit in limits {
-        let (line, zone) = (
-            &site.limit_lines[limit.position],
-            &site.zone_lines[limit.zone.index],
-        );
+        let line = &site.limit_lines[limit.position];
+        let zone = &site.zone_lines[limit.zone.index];
         let own: String = line.words[1..]
             .iter()
             .filter(|it| !it.starts_with("zone=") && *it != "dry_run")
@@ -57,14 +55,12 @@ fn describe(site: &Site, scope: &Scope, returns: bool, indent: &str) -> String {
         } else {
             format!(" {}", limit.zone.written_limit)
         };
-        let (kind, trial) = (
-            limit.zone.allowance.kind().name(),
-            if block.is_dry_run(limit) {
-                ", as a dry run"
-            } else {
-                ""
-            },
-        );
+        let kind = limit.zone.allowance.kind().name();
+        let trial = if block.is_dry_run(limit) {
+            ", as a dry run"
+        } else {
+            ""
+        };
         lines.push(format!(
             "  {}: {kind}{written}{own}, by {}{trial}  # {}, zone at {}",
             limit.zone.name, zone.words[1], line.place, zone.place
@@ -144,10 +140,8 @@ pub fn of_url(site: &'static Site, url: &str) -> Result<String> {
     ];
     let given = || values.iter().filter(|(_, value)| !value.is_empty());
     let text: String = given().map(|(name, _)| format!("\n${name}")).collect();
-    let (format, mut record) = (
-        Box::leak(Box::new(Format::new("", &["escape=none", "$msec", &text]))),
-        Record::default(),
-    );
+    let format = Box::leak(Box::new(Format::new("", &["escape=none", "$msec", &text])));
+    let mut record = Record::default();
     record.line = given()
         .fold("1800000000".to_owned(), |line, (_, value)| {
             line + "\n" + value
@@ -159,10 +153,8 @@ pub fn of_url(site: &'static Site, url: &str) -> Result<String> {
     let request = format
         .read(&mut record, &mut LatestTime::default())
         .and_then(|()| Request::new(sources, &record, &arena, worker));
-    let (request, mut text) = (
-        request.ok_or("nginx would answer 400 to that path")?,
-        String::new(),
-    );
+    let request = request.ok_or("nginx would answer 400 to that path")?;
+    let mut text = String::new();
     for (scope, returns) in Router::new(sources, None)?.follow(request) {
         if !url.contains(&*String::from_utf8_lossy(request.path.get())) {
             text += &format!("  as {}\n", harmless(request.path.get()));
@@ -170,11 +162,9 @@ pub fn of_url(site: &'static Site, url: &str) -> Result<String> {
         text += &describe(site, scope, returns, "  ");
     }
     let server = &site.scopes[request.server.get()];
-    let text = if text.is_empty() {
-        "  no limits, since nginx answers before any location\n".to_owned()
-    } else {
-        text
-    };
+    if text.is_empty() {
+        text += "  no limits, since nginx answers before any location\n";
+    }
     Ok(format!(
         "{}\n{text}{}",
         harmless(heading(server).as_bytes()),

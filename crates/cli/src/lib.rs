@@ -29,17 +29,19 @@ use std::io::Write;
 use std::process::ExitCode;
 use words::{date, harmless};
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+type Result<T, E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
 
 pub fn run(command: Command, output: &mut impl Write) -> Result<ExitCode> {
     let text = match command {
         Command::Replay(arguments) => return replay(&arguments, output),
         Command::Suggest(input) => suggest(&input)?,
-        Command::Explain { conf, url: None } => harmless_lines(&explain::all(Site::read(&conf)?)),
-        Command::Explain {
-            conf,
-            url: Some(url),
-        } => harmless_lines(&explain::of_url(Site::read(&conf)?, &url)?),
+        Command::Explain { conf, url } => {
+            let site = Site::read(&conf)?;
+            harmless_lines(&match url {
+                Some(url) => explain::of_url(site, &url)?,
+                None => explain::all(site),
+            })
+        }
         Command::Completions { shell } => {
             let mut text = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "limit-id", &mut text);
@@ -60,10 +62,8 @@ fn man_page() -> Result<String> {
         .get_subcommands()
         .filter(|it| it.get_arguments().count() > 1)
     {
-        let (mut options, heading) = (
-            Vec::new(),
-            format!(".SH \"OPTIONS OF {}\"", command.get_name().to_uppercase()),
-        );
+        let mut options = Vec::new();
+        let heading = format!(".SH \"OPTIONS OF {}\"", command.get_name().to_uppercase());
         clap_mangen::Man::new(command.clone()).render_options_section(&mut options)?;
         page.extend(
             String::from_utf8(options)?

@@ -117,7 +117,8 @@ impl Logs {
             let ahead = &mut self.files[index].1;
             let count = ahead.iter().take_while(|it| it.end == ahead[0].end).count() as u64;
             for (offset, record) in (0..count).map(|n| n * SECOND / count).zip(ahead) {
-                (record.start, record.end) = (record.start + offset, record.end + offset);
+                record.start += offset;
+                record.end += offset;
             }
         }
         self.heads.extend(
@@ -152,7 +153,8 @@ impl Logs {
             self.overlaps |= self.latest_file.is_some_and(has_more);
             self.latest_file = Some(index);
             if let Some(mut record) = self.files[index].1.pop_front() {
-                (record.number, self.requests) = (self.requests, self.requests + 1);
+                record.number = self.requests;
+                self.requests += 1;
                 match self
                     .in_order
                     .back()
@@ -202,31 +204,20 @@ impl Logs {
 
     /// What a reader must know about the logs as a whole.
     pub fn notes(&self) -> Vec<String> {
-        let unreadable = self.first_unreadable.as_ref().map(|line| {
-            format!(
+        let mut notes = Vec::new();
+        if let Some(line) = &self.first_unreadable {
+            notes.push(format!(
                 "{} of the lines could not be read, such as: {line}",
                 self.unreadable
-            )
-        });
-        let notes = [
-            (
-                self.format.has_only_seconds(),
-                "The log has whole seconds, so the requests of each are spread evenly over it. Add $msec to log_format.",
-            ),
-            (
-                self.overlaps,
-                "Some logs cover the same time. They share each budget here, as nodes do with store=.",
-            ),
-        ];
-        unreadable
-            .into_iter()
-            .chain(
-                notes
-                    .into_iter()
-                    .filter(|(holds, _)| *holds)
-                    .map(|(_, text)| text.to_owned()),
-            )
-            .collect()
+            ));
+        }
+        if self.format.has_only_seconds() {
+            notes.push("The log has whole seconds, so the requests of each are spread evenly over it. Add $msec to log_format.".into());
+        }
+        if self.overlaps {
+            notes.push("Some logs cover the same time. They share each budget here, as nodes do with store=.".into());
+        }
+        notes
     }
 }
 
@@ -249,10 +240,8 @@ fn choose_format(files: &[File], sites: &[&Site], wanted: Option<&str>) -> Resul
         .flat_map(|site| &site.formats)
         .map(|line| line.words());
     let own = lines.filter_map(|words| Some(Format::new(words.get(1)?, words.get(2..)?)));
-    let mut formats: Vec<_> = [Format::new("combined", &[COMBINED])]
-        .into_iter()
-        .chain(own)
-        .collect();
+    let mut formats = vec![Format::new("combined", &[COMBINED])];
+    formats.extend(own);
     match wanted {
         Some(text) if text.contains('$') => {
             formats = vec![Format::new(

@@ -9,6 +9,9 @@ use limit_id_limiter::stats::Status;
 use serde_json::{Value, json};
 use std::cmp::Reverse;
 
+/// With the number of requests that it is about.
+type Note = (String, Option<u64>);
+
 /// What a new configuration does otherwise than the old one.
 #[derive(Default)]
 pub struct Change {
@@ -24,9 +27,8 @@ pub struct Report<'r> {
     pub top: usize,
 }
 
-/// What the log could not tell and the command could not follow, each with the number of its
-/// requests.
-pub fn notes(logs: &Logs, replays: &[&Replay]) -> Vec<(String, Option<u64>)> {
+/// What the log could not tell and the command could not follow.
+pub fn notes(logs: &Logs, replays: &[&Replay]) -> Vec<Note> {
     let mut touched: Vec<_> = replays
         .iter()
         .flat_map(|replay| replay.site.gaps.touched())
@@ -40,20 +42,21 @@ pub fn notes(logs: &Logs, replays: &[&Replay]) -> Vec<(String, Option<u64>)> {
         .collect()
 }
 
-pub fn notes_text(notes: &[(String, Option<u64>)]) -> String {
-    let line = |(text, count): &(String, Option<u64>)| {
+pub fn notes_text(notes: &[Note]) -> String {
+    let line = |(text, count): &Note| {
         format!(
             "  - {}{}\n",
             count.map_or_else(String::new, |it| counted(it, "request") + ": "),
             harmless(text.as_bytes())
         )
     };
-    notes.first().map_or_else(String::new, |_| {
-        format!("\nNotes\n{}", notes.iter().map(line).collect::<String>())
-    })
+    if notes.is_empty() {
+        return String::new();
+    }
+    format!("\nNotes\n{}", notes.iter().map(line).collect::<String>())
 }
 
-pub fn notes_json(notes: &[(String, Option<u64>)]) -> Value {
+pub fn notes_json(notes: &[Note]) -> Value {
     notes
         .iter()
         .map(|(text, requests)| json!({"text": text, "requests": requests}))
@@ -72,7 +75,7 @@ fn most_refused(zone: &ReplayZone) -> Vec<&Caller> {
 }
 
 impl Report<'_> {
-    fn notes(&self) -> Vec<(String, Option<u64>)> {
+    fn notes(&self) -> Vec<Note> {
         notes(
             self.logs,
             &[self.replay]
@@ -92,16 +95,14 @@ impl Report<'_> {
     }
 
     pub fn to_text(&self) -> String {
-        let (
-            Replay {
-                counts,
-                start,
-                now,
-                zones,
-                ..
-            },
-            all,
-        ) = (self.replay, self.logs.requests);
+        let Replay {
+            counts,
+            start,
+            now,
+            zones,
+            ..
+        } = self.replay;
+        let all = self.logs.requests;
         let mut text = format!(
             "{} from {} to {} UTC\n",
             counted(all, "request"),
@@ -116,18 +117,11 @@ impl Report<'_> {
         if let trial @ 1.. = counts.of(Status::RejectedDryRun) {
             text += &format!(" A dry run would refuse {} more.", part(trial, all));
         }
-        if let Some((
-            old,
-            Change {
-                newly_refused,
-                no_longer_refused,
-            },
-        )) = &self.old
-        {
+        if let Some((old, change)) = &self.old {
             let [before, newly, no_longer] = [
                 old.counts.of(Status::Rejected),
-                *newly_refused,
-                *no_longer_refused,
+                change.newly_refused,
+                change.no_longer_refused,
             ]
             .map(|it| part(it, all));
             text += &format!(
@@ -148,7 +142,8 @@ impl Report<'_> {
 
     fn zone_text(&self, zone: &ReplayZone) -> String {
         const BARS: [char; 9] = ['.', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-        let (ReplayZone { config, tally, .. }, callers) = (zone, most_refused(zone));
+        let ReplayZone { config, tally, .. } = zone;
+        let callers = most_refused(zone);
         let (counts, limit) = (&tally.counts, config.written_limit.as_str());
         let limit = if self.replay.site.is_stock && !limit.contains('/') {
             String::new()

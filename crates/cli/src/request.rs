@@ -15,6 +15,7 @@ use limit_id_policy::{Body, OutOfMemory, View};
 use std::cell::Cell;
 use std::fmt::Arguments;
 use std::net::IpAddr;
+use std::str::FromStr;
 
 pub struct Request<'r> {
     pub sources: &'r Sources,
@@ -36,6 +37,10 @@ pub struct Request<'r> {
     notes: Cell<Option<&'r Notes<'r>>>,
 }
 
+fn parse<T: FromStr>(text: &[u8]) -> Option<T> {
+    str::from_utf8(text).ok()?.parse().ok()
+}
+
 fn split(text: &[u8], at: u8) -> (&[u8], &[u8]) {
     memchr::memchr(at, text).map_or((text, &[]), |index| (&text[..index], &text[index + 1..]))
 }
@@ -49,7 +54,6 @@ impl<'r> Request<'r> {
         worker: &'static Worker,
     ) -> Option<&'r Self> {
         let values = arena.alloc_slice_fill_default(sources.of_variables.len());
-        let (method, target, path, query, server, address, captures, notes) = Default::default();
         let it = arena.alloc(Self {
             sources,
             record,
@@ -57,15 +61,15 @@ impl<'r> Request<'r> {
             worker,
             watch: Cell::default(),
             admission: Cell::default(),
-            method,
-            target,
-            path,
-            query,
-            server,
-            address,
+            method: &[],
+            target: &[],
+            path: Cell::default(),
+            query: Cell::default(),
+            server: Cell::new(0),
+            address: None,
             values,
-            captures,
-            notes,
+            captures: Cell::default(),
+            notes: Cell::default(),
         });
         let (method, rest) = split(it.logged(Known::Request), b' ');
         (it.method, it.target) = match (
@@ -95,9 +99,7 @@ impl<'r> Request<'r> {
             .then_some(())?;
         let (path, query) = split(it.target, b'?');
         (it.path, it.query) = (Cell::new(it.normalized(path)?), Cell::new(query));
-        it.address = str::from_utf8(it.logged(Known::RemoteAddr))
-            .ok()
-            .and_then(|text| text.parse().ok());
+        it.address = parse(it.logged(Known::RemoteAddr));
         Some(it)
     }
 
@@ -109,8 +111,8 @@ impl<'r> Request<'r> {
         {
             return Some(path);
         }
-        let (decoded, mut kept): (Vec<u8>, Vec<&[u8]>) =
-            (percent_encoding::percent_decode(path).collect(), Vec::new());
+        let decoded: Vec<u8> = percent_encoding::percent_decode(path).collect();
+        let mut kept: Vec<&[u8]> = Vec::new();
         for segment in decoded.split(|&byte| byte == b'/') {
             kept.pop_if(|last| last.is_empty());
             match segment {
@@ -142,10 +144,7 @@ impl<'r> Request<'r> {
     }
 
     pub fn status(&self) -> u16 {
-        str::from_utf8(self.logged(Known::Status))
-            .ok()
-            .and_then(|text| text.parse().ok())
-            .unwrap_or(0)
+        parse(self.logged(Known::Status)).unwrap_or(0)
     }
 
     pub fn host(&self) -> &'r [u8] {
@@ -208,6 +207,7 @@ impl<'r> Request<'r> {
     }
 
     fn read(&'r self, variable: Variable, keeps: bool) -> &'r [u8] {
+        use VariableSource::*;
         let (sources, kept) = (self.sources, &self.values[variable.0]);
         if let Some(value) = kept.get() {
             return value;
@@ -215,15 +215,13 @@ impl<'r> Request<'r> {
         // A variable that is made of itself is empty.
         kept.set(Some(b""));
         let value = match &sources.of_variables[variable.0] {
-            VariableSource::Column(column) => self.column(*column),
-            VariableSource::Assigned => b"",
-            VariableSource::Map(map, gaps) => {
+            Column(column) => self.column(*column),
+            Assigned => b"",
+            Map(map, gaps) => {
                 gaps.iter().for_each(|&gap| sources.site.gaps.touch(gap));
                 let input = self.run(&map.input);
                 let found = if map.is_geo {
-                    str::from_utf8(input)
-                        .ok()
-                        .and_then(|it| map.of_address(it.parse::<IpAddr>().ok()?.to_canonical()))
+                    parse(input).and_then(|it: IpAddr| map.of_address(it.to_canonical()))
                 } else {
                     map.by_name
                         .find(input, |pattern| self.matches(pattern, input))
@@ -234,30 +232,30 @@ impl<'r> Request<'r> {
                 kept.set((keeps && !map.is_volatile).then_some(value));
                 return value;
             }
-            VariableSource::Key(key) => match sources.of_keys[key.index] {
+            Key(key) => match sources.of_keys[key.index] {
                 Some(Ok(column)) => self.column(column),
                 _ => key_variable(self, key, &sources.hasher)
                     .ok()
                     .flatten()
                     .unwrap_or_default(),
             },
-            VariableSource::Field(field) => field_text(self, field).unwrap_or_default(),
-            VariableSource::Path => self.path.get(),
-            VariableSource::Query => self.query.get(),
-            VariableSource::HasQuery => &b"?"[..self.query.get().len().min(1)],
-            VariableSource::Target => self.target,
-            VariableSource::Method => self.method,
-            VariableSource::BinaryAddress => match self.address {
+            Field(field) => field_text(self, field).unwrap_or_default(),
+            Path => self.path.get(),
+            Query => self.query.get(),
+            HasQuery => &b"?"[..self.query.get().len().min(1)],
+            Target => self.target,
+            Method => self.method,
+            BinaryAddress => match self.address {
                 Some(IpAddr::V4(address)) => self.keep(&address.octets()),
                 Some(IpAddr::V6(address)) => self.keep(&address.octets()),
                 None => self.logged(Known::RemoteAddr),
             },
-            VariableSource::Host => self.keep(&self.host().to_ascii_lowercase()),
-            VariableSource::ServerName => sources.site.scopes[self.server.get()]
+            Host => self.keep(&self.host().to_ascii_lowercase()),
+            ServerName => sources.site.scopes[self.server.get()]
                 .names
                 .first()
                 .map_or(&[][..], String::as_bytes),
-            VariableSource::Argument(name) => {
+            Argument(name) => {
                 let mut pairs = self
                     .query
                     .get()
@@ -267,11 +265,11 @@ impl<'r> Request<'r> {
                     .find(|(its, _)| its.eq_ignore_ascii_case(name.as_bytes()))
                     .map_or(&[][..], |(_, value)| value)
             }
-            VariableSource::Cookie(name, column) => name
+            Cookie(name, column) => name
                 .in_cookies(self.column(*column))
                 .next()
                 .unwrap_or_default(),
-            VariableSource::Lacking(gap) => {
+            Lacking(gap) => {
                 sources.site.gaps.touch(*gap);
                 b""
             }
@@ -404,13 +402,11 @@ impl<'r> View<'r> for &'r Request<'r> {
     }
 
     fn fault(self, zone: Option<&Zone>, message: Arguments<'_>) {
-        let (gaps, zone) = (
-            &self.sources.site.gaps,
-            zone.map_or_else(String::new, |zone| format!("zone \"{}\": ", zone.name)),
-        );
-        gaps.touch(gaps.add(format!(
+        let gaps = &self.sources.site.gaps;
+        let zone = zone.map_or_else(String::new, |zone| format!("zone \"{}\": ", zone.name));
+        gaps.note(&format!(
             "nginx would log: {zone}{}.",
             harmless(message.to_string().as_bytes())
-        )));
+        ));
     }
 }

@@ -17,7 +17,7 @@ pub struct Router {
     site: &'static Site,
     /// Each with its servers by name, and its default one. The first is for a port that is not
     /// known.
-    ports: Vec<(String, ByName<usize>, usize)>,
+    ports: Vec<(String, ByName, usize)>,
     /// For a log that does not say which server answered.
     fixed: Option<usize>,
     guess: Option<Gap>,
@@ -51,10 +51,8 @@ impl Router {
                 .filter(|it| !it.is_empty())
                 .unwrap_or(vec![("80".to_owned(), false)])
         };
-        let (mut ports, mut likeliest_first) = (
-            Vec::<(String, ByName<usize>, usize)>::new(),
-            site.scopes[0].inner.clone(),
-        );
+        let mut ports = Vec::<(String, ByName, usize)>::new();
+        let mut likeliest_first = site.scopes[0].inner.clone();
         likeliest_first.sort_by_key(|&server| !has_limits(server));
         let of_any_port = likeliest_first
             .iter()
@@ -68,8 +66,11 @@ impl Router {
                 .iter()
                 .position(|(its, ..)| *its == port)
                 .unwrap_or(ports.len());
-            ports.extend((index == ports.len()).then(|| (port, ByName::default(), server)));
-            ports[index].2 = if is_default { server } else { ports[index].2 };
+            if index == ports.len() {
+                ports.push((port, ByName::default(), server));
+            } else if is_default {
+                ports[index].2 = server;
+            }
             site.scopes[server]
                 .names
                 .iter()
@@ -254,8 +255,10 @@ impl Router {
 
     /// With whether no pattern further out may take its place.
     fn location<'r>(&self, request: &'r Request<'r>, outer: usize) -> Option<(usize, bool)> {
-        let (path, scopes, mut longest, mut with_slash) =
-            (request.path(), &self.site.scopes, None, None);
+        let path = request.path();
+        let scopes = &self.site.scopes;
+        let mut longest = None;
+        let mut with_slash = None;
         for &index in &scopes[outer].inner {
             match &scopes[index].kind {
                 Kind::Exact(name) if name.as_bytes() == path => return Some((index, true)),
@@ -357,10 +360,8 @@ impl Router {
 }
 
 fn apply<'r>(request: &'r Request<'r>, rewrite: &'static Rewrite) -> Option<Ending> {
-    let (path, query) = (
-        request.run(&rewrite.path),
-        rewrite.query.as_ref().map(|it| request.run(it)),
-    );
+    let path = request.run(&rewrite.path);
+    let query = rewrite.query.as_ref().map(|it| request.run(it));
     let kept = Some(request.query.get()).filter(|it| rewrite.keeps_query && !it.is_empty());
     request.path.set(path);
     request.query.set(

@@ -80,7 +80,7 @@ impl Site {
         )
     }
 
-    fn link(&mut self) -> std::result::Result<(), Error> {
+    fn link(&mut self) -> Result<(), Error> {
         self.keys.check()?;
         self.linked =
             std::mem::take(&mut self.lines).link(&self.names, &self.keys, &self.keying())?;
@@ -139,7 +139,7 @@ impl Site {
         Ok(index)
     }
 
-    fn read_ours(&mut self, line: &Directive, index: usize) -> std::result::Result<(), Error> {
+    fn read_ours(&mut self, line: &Directive, index: usize) -> Result<(), Error> {
         let (host, scope, words) = (&self.names, &mut self.scopes[index], &line.words()[1..]);
         match (line.name(), words) {
             ("limit_id_key", _) => _ = self.keys.read(host, words)?,
@@ -265,10 +265,8 @@ impl Site {
             ("merge_slashes", ["off"]) => Some("is not followed"),
             _ => runs_code.then_some("runs code, and where that sends a request is not followed"),
         };
-        let (gap, guess) = (
-            gap.map(|it| self.gap(line, it)),
-            matches!(name, "try_files" | "index").then(|| self.gap(line, GUESS)),
-        );
+        let gap = gap.map(|it| self.gap(line, it));
+        let guess = matches!(name, "try_files" | "index").then(|| self.gap(line, GUESS));
         let scope = &mut self.scopes[index];
         scope.gaps.extend(gap);
         match (name, words) {

@@ -104,7 +104,7 @@ impl Sources {
     }
 
     pub fn lacking(&self, name: &str, consequence: &str) -> Gap {
-        let Format { name: format, .. } = self.format;
+        let format = &self.format.name;
         let advice = match format.as_str() {
             "combined" => {
                 format!(
@@ -120,12 +120,13 @@ impl Sources {
     }
 
     fn find(&self, variable: Variable, name: &str) -> VariableSource {
+        use VariableSource::*;
         let (site, column) = (self.site, self.format.column(name));
         let has = |known| self.column(known).is_some();
         if let Some(key) = site.keys.iter().find(|key| key.variable == variable) {
-            return VariableSource::Key(key);
+            return Key(key);
         } else if let Some((map, gaps)) = site.maps.get(&variable.0) {
-            return VariableSource::Map(map, gaps);
+            return Map(map, gaps);
         }
         let field = site
             .keys
@@ -137,31 +138,29 @@ impl Sources {
             .strip_prefix("cookie_")
             .zip(self.format.column("http_cookie"));
         match (name, column, field, cookie) {
-            ("uri" | "document_uri", ..) => VariableSource::Path,
-            ("args" | "query_string", ..) => VariableSource::Query,
-            _ if site.names.assigned.borrow().contains(&variable.0) => VariableSource::Assigned,
-            (_, Some(column), ..) => VariableSource::Column(column),
-            (.., Some(field), _) => VariableSource::Field(field),
-            (.., Some((name, column))) => VariableSource::Cookie(FieldName::new(name), column),
-            ("is_args", ..) => VariableSource::HasQuery,
-            ("request_uri", ..) => VariableSource::Target,
-            ("request_method", ..) if has(Known::Request) => VariableSource::Method,
-            ("binary_remote_addr", ..) if has(Known::RemoteAddr) => VariableSource::BinaryAddress,
-            ("host", ..) if has(Known::HttpHost) || has(Known::ServerName) => VariableSource::Host,
-            ("server_name", ..) => VariableSource::ServerName,
-            _ if name.starts_with("arg_") => {
-                VariableSource::Argument(name["arg_".len()..].to_owned())
-            }
+            ("uri" | "document_uri", ..) => Path,
+            ("args" | "query_string", ..) => Query,
+            _ if site.names.assigned.borrow().contains(&variable.0) => Assigned,
+            (_, Some(column), ..) => Column(column),
+            (.., Some(field), _) => Field(field),
+            (.., Some((name, column))) => Cookie(FieldName::new(name), column),
+            ("is_args", ..) => HasQuery,
+            ("request_uri", ..) => Target,
+            ("request_method", ..) if has(Known::Request) => Method,
+            ("binary_remote_addr", ..) if has(Known::RemoteAddr) => BinaryAddress,
+            ("host", ..) if has(Known::HttpHost) || has(Known::ServerName) => Host,
+            ("server_name", ..) => ServerName,
+            _ if name.starts_with("arg_") => Argument(name["arg_".len()..].to_owned()),
             _ if name == "http_authorization"
                 || name.starts_with("cookie_")
                 || name.contains("key") && name.starts_with("http_") =>
             {
                 let advice = "Do not log a credential: count it with limit_id_key, and log that key's variable, which is a hash";
-                VariableSource::Lacking(site.gaps.add(format!(
+                Lacking(site.gaps.add(format!(
                     "The log lacks ${name}, so it is taken to be empty. {advice}."
                 )))
             }
-            _ => VariableSource::Lacking(self.lacking(
+            _ => Lacking(self.lacking(
                 name.strip_prefix("binary_").unwrap_or(name),
                 "it is taken to be empty",
             )),

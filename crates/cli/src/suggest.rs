@@ -97,31 +97,24 @@ pub fn to_text(replay: &Replay) -> String {
             text += &format!("# {}: no request of the log meets it\n\n", config.name);
         }
         for (written, plan) in plans(zone) {
-            let which = if written.is_empty() {
-                written
-            } else {
-                format!(", where {} is {written}", config.written_limit)
-            };
-            let rate = if matches!(plan.written, Rule::Rate(_)) && which.is_empty() {
-                format!(", at {}", config.written_limit)
-            } else {
-                which
+            let rate = match plan.written {
+                _ if !written.is_empty() => {
+                    format!(", where {} is {written}", config.written_limit)
+                }
+                Rule::Rate(_) => format!(", at {}", config.written_limit),
+                _ => String::new(),
             };
             text += &format!(
                 "# {}: {}{rate}\n",
                 config.name,
                 counted(plan.peaks.len() as u64, "caller")
             );
-            for Suggestion {
-                share,
-                line,
-                callers_refused,
-            } in suggestions(replay.site, zone, plan)
-            {
+            for it in suggestions(replay.site, zone, plan) {
                 text += &format!(
-                    "{}  # enough for {share}%; refuses {}\n",
-                    harmless(line.as_bytes()),
-                    counted(callers_refused, "caller")
+                    "{}  # enough for {}%; refuses {}\n",
+                    harmless(it.line.as_bytes()),
+                    it.share,
+                    counted(it.callers_refused, "caller")
                 );
             }
             text += "\n";

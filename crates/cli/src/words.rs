@@ -32,21 +32,20 @@ pub fn shape_of(line: &[u8]) -> String {
     const USUAL: &str =
         "GET POST PUT HEAD HTTP Bearer Basic Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec";
     let text = String::from_utf8_lossy(&line[..line.len().min(300)]);
-    let masked = text
-        .split_inclusive(|letter: char| !letter.is_alphanumeric())
-        .map(|piece| {
-            let word = piece.trim_end_matches(|letter: char| !letter.is_alphanumeric());
-            let is_plain = word.len() <= 4 && word.chars().all(|it| it.is_ascii_digit())
-                || USUAL.split(' ').any(|it| it == word);
-            if is_plain {
-                piece.to_owned()
-            } else {
-                word.chars()
-                    .map(|it| if it.is_numeric() { '9' } else { 'x' })
-                    .collect::<String>()
-                    + &piece[word.len()..]
-            }
-        });
+    let ends_word = |letter: char| !letter.is_alphanumeric();
+    let masked = text.split_inclusive(ends_word).map(|piece| {
+        let word = piece.trim_end_matches(ends_word);
+        let is_plain = word.len() <= 4 && word.chars().all(|it| it.is_ascii_digit())
+            || USUAL.split(' ').any(|it| it == word);
+        if is_plain {
+            piece.to_owned()
+        } else {
+            word.chars()
+                .map(|it| if it.is_numeric() { '9' } else { 'x' })
+                .collect::<String>()
+                + &piece[word.len()..]
+        }
+    });
     harmless(masked.collect::<String>().as_bytes()) + " (words are masked)"
 }
 

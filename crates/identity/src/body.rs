@@ -13,8 +13,10 @@ pub use json::BadPointer;
 use json::Pointer;
 pub use unreadable::Unreadable;
 
+pub type Result<T, E = Unreadable> = std::result::Result<T, E>;
+
 /// Takes each candidate value, and may stop the reading.
-pub type Found<'f> = dyn FnMut(&[u8]) -> Result<(), Unreadable> + 'f;
+pub type Found<'f> = dyn FnMut(&[u8]) -> Result<()> + 'f;
 
 /// The most text that one body's values may add up to, repeats included. It bounds the work of
 /// respelling them, which costs far more a byte than skipping does.
@@ -78,7 +80,7 @@ impl Fields {
         content_type: Option<&[u8]>,
         body: &[u8],
         found: &mut Found<'_>,
-    ) -> Result<(), Unreadable> {
+    ) -> Result<()> {
         let text = text_of(body)?;
         if text.trim_ascii_start().is_empty() {
             return Ok(());
@@ -120,7 +122,7 @@ impl Fields {
     }
 
     /// The `form=` fields of a query string, which many frameworks merge with the body's.
-    pub fn read_query(&self, query: &[u8], found: &mut Found<'_>) -> Result<(), Unreadable> {
+    pub fn read_query(&self, query: &[u8], found: &mut Found<'_>) -> Result<()> {
         if query.is_empty() {
             return Ok(());
         }
@@ -132,8 +134,8 @@ impl Fields {
     fn in_form(
         &self,
         found: &mut Found<'_>,
-        read: impl FnOnce(&mut Found<'_>) -> Result<(), Unreadable>,
-    ) -> Result<(), Unreadable> {
+        read: impl FnOnce(&mut Found<'_>) -> Result<()>,
+    ) -> Result<()> {
         if self.aspect != Aspect::Length {
             return read(found);
         }
@@ -151,9 +153,7 @@ impl Fields {
 }
 
 /// Refuses, before it is read, a body that the application would decode into other text.
-pub fn check_headers<'h>(
-    headers: impl Iterator<Item = (&'h [u8], &'h [u8])>,
-) -> Result<(), Unreadable> {
+pub fn check_headers<'h>(headers: impl Iterator<Item = (&'h [u8], &'h [u8])>) -> Result<()> {
     let mut content_type = None;
     for (name, value) in headers {
         if same_header(name, b"Content-Type") {
@@ -175,7 +175,7 @@ pub fn check_headers<'h>(
 }
 
 /// Without a byte-order mark.
-pub fn text_of(body: &[u8]) -> Result<&[u8], Unreadable> {
+pub fn text_of(body: &[u8]) -> Result<&[u8]> {
     match body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body) {
         // UTF-16 and UTF-32, which Python's JSON reader accepts with no label.
         [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] | [0, ..] | [_, 0, ..] => Err(Unreadable::NotUtf8),
@@ -183,7 +183,7 @@ pub fn text_of(body: &[u8]) -> Result<&[u8], Unreadable> {
     }
 }
 
-fn trimmed_and_bounded(found: &mut Found<'_>) -> impl FnMut(&[u8]) -> Result<(), Unreadable> {
+fn trimmed_and_bounded(found: &mut Found<'_>) -> impl FnMut(&[u8]) -> Result<()> {
     let mut room = MAX_TEXT;
     move |value| {
         room = room

@@ -5,7 +5,7 @@ mod phone;
 
 pub use phone::Region;
 
-use crate::body::{Found, Unreadable};
+use crate::body::{Found, Result, Unreadable};
 
 /// The most text that one key's destinations may add up to, repeats included.
 const MAX_RESPELLED: usize = 48 * 1024;
@@ -35,7 +35,7 @@ impl Spelling {
     }
 
     /// Calls `found` with each destination in `value`, in canonical form. Destinations may repeat.
-    pub fn each(self, value: &[u8], found: &mut Found<'_>) -> Result<(), Unreadable> {
+    pub fn each(self, value: &[u8], found: &mut Found<'_>) -> Result<()> {
         let text = str::from_utf8(value).map_err(|_| Unreadable::NotUtf8)?;
         let text = text.trim_matches(|letter: char| letter.is_whitespace() || is_invisible(letter));
         let mut has_any = false;
@@ -59,7 +59,7 @@ impl Spelling {
 
 /// Stops the respelling of a key's values once it has made far more text than it was given. An
 /// untidy address has many readings, and Unicode maps some single characters to 18.
-pub fn bounded(found: &mut Found<'_>) -> impl FnMut(&[u8]) -> Result<(), Unreadable> {
+pub fn bounded(found: &mut Found<'_>) -> impl FnMut(&[u8]) -> Result<()> {
     let mut room = MAX_RESPELLED;
     move |destination| {
         room = room

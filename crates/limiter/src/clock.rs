@@ -86,13 +86,11 @@ mod tests {
     #[test]
     fn a_step_of_the_date_is_followed_only_once_it_has_lasted_a_minute() {
         for step in [40 * DAY as i64, -20_000] {
-            let (date, start) = (
-                Date::unset(),
-                Clock {
-                    steady: DAY,
-                    wall: 20_000 * DAY,
-                },
-            );
+            let date = Date::unset();
+            let start = Clock {
+                steady: DAY,
+                wall: 20_000 * DAY,
+            };
             let stepped = |time| Clock {
                 wall: start.after(time).wall.wrapping_add_signed(step),
                 ..start.after(time)

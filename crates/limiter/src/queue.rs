@@ -23,6 +23,7 @@ pub use memory::Queue;
 pub use waits::{BOUNDS, Ending, QueueReport, Waits};
 
 use crate::lock::{self, Guard, Process};
+use WaiterState::*;
 use memory::{OrderedWord, QueueEntry, Register};
 use std::collections::BTreeSet;
 use std::num::NonZero;
@@ -172,7 +173,7 @@ impl<'m> Locked<'_, 'm> {
     /// `None` if the memory is full.
     pub fn join(&mut self, waiter: Waiter) -> Option<EntryId> {
         self.queue.word(Register::IsActive).set(1);
-        self.add(waiter, WaiterState::Waiting)
+        self.add(waiter, Waiting)
     }
 
     /// Notes that a request has taken a slot, unless that would leave no room for so many waiters.
@@ -180,12 +181,11 @@ impl<'m> Locked<'_, 'm> {
         if self.queue.word(Register::Holding).get() + max_queue >= self.queue.capacity() {
             return None;
         }
-        self.add(waiter, WaiterState::Holding)
+        self.add(waiter, Holding)
     }
 
     pub fn state(&self, place: EntryId) -> WaiterState {
-        self.own(place)
-            .map_or(WaiterState::Displaced, |(_, state)| state)
+        self.own(place).map_or(Displaced, |(_, state)| state)
     }
 
     /// Calls a waiter to each of the key's slots that is neither in flight nor kept for another.
@@ -193,25 +193,25 @@ impl<'m> Locked<'_, 'm> {
         while let Some(entry) = self.queue.next(key, in_flight + self.queue.called(key))
             && self.queue.has_spare_flow()
         {
-            self.change(entry, WaiterState::Called);
+            self.change(entry, Called);
         }
     }
 
     /// For one that was called and found no slot. It goes before its equals.
     pub fn put_back(&mut self, place: EntryId) {
-        if let Some((entry, WaiterState::Called)) = self.own(place) {
-            self.change(entry, WaiterState::Waiting);
+        if let Some((entry, Called)) = self.own(place) {
+            self.change(entry, Waiting);
         }
     }
 
     /// If a `newcomer` waits past `max_queue`, displaces the newest request of the identity with
     /// most waiting.
     pub fn trim(&mut self, newcomer: EntryId, max_queue: u64) {
-        if let Some((newcomer, WaiterState::Waiting)) = self.own(newcomer)
+        if let Some((newcomer, Waiting)) = self.own(newcomer)
             && self.queue.depth() > max_queue
             && let Some(entry) = self.queue.newest_of_longest(newcomer)
         {
-            self.change(entry, WaiterState::Displaced);
+            self.change(entry, Displaced);
         }
     }
 
@@ -231,8 +231,8 @@ impl<'m> Locked<'_, 'm> {
                 return None;
             }
             news.remove(entry.place);
-            if let Some((_, WaiterState::Absent)) = entry.owned() {
-                entry.set_state(WaiterState::Waiting);
+            if let Some((_, Absent)) = entry.owned() {
+                entry.set_state(Waiting);
                 self.queue.link(entry);
             }
             Some(entry.place)
@@ -275,7 +275,7 @@ impl<'m> Locked<'_, 'm> {
 
     fn tell_owner(&mut self, entry: QueueEntry<'m>) {
         if let Some((owner, state)) = entry.owned()
-            && !matches!(state, WaiterState::Waiting | WaiterState::Holding)
+            && !matches!(state, Waiting | Holding)
         {
             self.queue.news().insert(entry.place);
             if !self.to_wake.contains(&owner) {

@@ -5,7 +5,7 @@ use crate::estimate::Estimate;
 use crate::object::Object;
 use crate::{Format, Tier};
 use limit_id_identity::body::json::{self, Token, tokens};
-use limit_id_identity::body::{Unreadable, text_of};
+use limit_id_identity::body::{Result, Unreadable, text_of};
 use limit_id_limiter::rule::MAX_COUNT;
 use std::ops::Range;
 
@@ -107,7 +107,7 @@ const SETTINGS: &[&str] = &[
     "options",
 ];
 
-fn output(format: Format, top: &Object<'_>) -> Result<(Option<u64>, u64), Unreadable> {
+fn output(format: Format, top: &Object<'_>) -> Result<(Option<u64>, u64)> {
     let (cap, choices) = match format {
         Format::Embeddings => return Ok((Some(0), 1)),
         Format::Completions => {
@@ -162,7 +162,7 @@ fn prompts(top: &Object<'_>) -> u64 {
     top.raw("prompt").filter(is_list).map_or(1, json::length) as u64
 }
 
-fn ask_for_usage(body: &[u8], text: &str, top: &Object<'_>) -> Result<Option<Splice>, Unreadable> {
+fn ask_for_usage(body: &[u8], text: &str, top: &Object<'_>) -> Result<Option<Splice>> {
     let place = |part: &str| {
         let start = part.as_ptr().addr() - body.as_ptr().addr();
         start..start + part.len()

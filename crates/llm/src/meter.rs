@@ -102,11 +102,9 @@ impl Meter {
 
     /// What the response has stated so far, with at least an estimate of the output in it.
     pub fn usage_so_far(&self) -> Usage {
-        let Events {
-            reported, scanner, ..
-        } = &self.events;
+        let reported = &self.events.reported;
         let stated = reported.usage();
-        let seen = reported.output_seen.tokens() + scanner.unfinished_output();
+        let seen = reported.output_seen.tokens() + self.events.scanner.unfinished_output();
         Usage {
             output: stated.output.max(seen),
             ..stated

@@ -1,7 +1,7 @@
 //! The settings in a call's body. Each must stand once and have its type, or the server might read
 //! another.
 
-use limit_id_identity::body::{Unreadable, json};
+use limit_id_identity::body::{Result, Unreadable, json};
 use serde::de::{Deserializer, Error, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
@@ -14,7 +14,7 @@ impl<'t> Object<'t> {
         text: &'t str,
         wanted: &'static [&'static str],
         other: &mut dyn FnMut(&str),
-    ) -> Result<Self, Unreadable> {
+    ) -> Result<Self> {
         if !text.trim_ascii_start().starts_with('{') {
             return Err(Unreadable::NotAnObject);
         }
@@ -38,10 +38,7 @@ impl<'t> Object<'t> {
     }
 
     /// `null` is absent.
-    pub fn get<T: serde::de::DeserializeOwned>(
-        &self,
-        name: &'static str,
-    ) -> Result<Option<T>, Unreadable> {
+    pub fn get<T: serde::de::DeserializeOwned>(&self, name: &'static str) -> Result<Option<T>> {
         self.raw(name)
             .map_or(Ok(None), serde_json::from_str)
             .map_err(|_| Unreadable::Mistyped(name))
@@ -49,7 +46,7 @@ impl<'t> Object<'t> {
 
     /// 0 and -1 mean "as much as it takes" to some servers, and so does any negative number to
     /// Ollama.
-    pub fn count(&self, name: &'static str) -> Result<Option<u64>, Unreadable> {
+    pub fn count(&self, name: &'static str) -> Result<Option<u64>> {
         match self.get::<f64>(name)? {
             Some(count) if count.fract() != 0.0 || count < -1.0 && name != "num_predict" => {
                 Err(Unreadable::Mistyped(name))
@@ -60,11 +57,7 @@ impl<'t> Object<'t> {
         }
     }
 
-    pub fn object(
-        &self,
-        name: &'static str,
-        wanted: &'static [&'static str],
-    ) -> Result<Self, Unreadable> {
+    pub fn object(&self, name: &'static str, wanted: &'static [&'static str]) -> Result<Self> {
         match self.raw(name) {
             None | Some("null") => Ok(Self::default()),
             Some(text) if text.starts_with('{') => Self::read(text, wanted, &mut |_| ()),
@@ -73,11 +66,7 @@ impl<'t> Object<'t> {
     }
 
     /// Which of a name's two spellings the object has.
-    pub fn either(
-        &self,
-        first: &'static str,
-        second: &'static str,
-    ) -> Result<&'static str, Unreadable> {
+    pub fn either(&self, first: &'static str, second: &'static str) -> Result<&'static str> {
         match (self.raw(first), self.raw(second)) {
             (Some(_), Some(_)) => Err(Unreadable::Repeated(first)),
             (None, Some(_)) => Ok(second),

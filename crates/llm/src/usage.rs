@@ -218,16 +218,12 @@ impl Reported {
     }
 
     pub fn end_document(&mut self) {
-        let Document {
-            has_usage,
-            has_choices,
-            may_go_on,
-            has_finished,
-            has_error,
-        } = std::mem::take(&mut self.document);
-        self.was_usage_alone = has_usage && has_choices && !may_go_on && !has_error;
-        self.has_usage |= has_usage;
-        if has_usage && (self.is_final || has_finished && !self.has_several_choices || !may_go_on) {
+        let it = std::mem::take(&mut self.document);
+        self.was_usage_alone = it.has_usage && it.has_choices && !it.may_go_on && !it.has_error;
+        self.has_usage |= it.has_usage;
+        if it.has_usage
+            && (self.is_final || it.has_finished && !self.has_several_choices || !it.may_go_on)
+        {
             self.end_response();
         }
     }
@@ -246,7 +242,7 @@ impl Reported {
         use Figure::*;
         let figures = self.steps.as_deref().unwrap_or(&self.figures);
         let stated = |it: Figure| figures[it as usize];
-        let count = |it: Figure| figures[it as usize].unwrap_or(0);
+        let count = |it: Figure| stated(it).unwrap_or(0);
         let input = match stated(Input).or(stated(BilledInput)) {
             Some(input) if count(Prompt) == 0 => input + count(CacheReads) + count(CacheWrites),
             _ => {

@@ -27,7 +27,7 @@ pub use allowance::Allowance;
 pub use block::{Block, Surroundings, needs_prices};
 pub use counted::{UsualSource, ZoneKey};
 pub use field::Field;
-pub use host::{Error, Host, Place, Template, Variable, variable_name};
+pub use host::{Error, Host, Place, Result, Template, Variable, variable_name};
 pub use keep::Keep;
 pub use key::{Key, Keys, Source};
 pub use limit::{Condition, Limit, Plan};
@@ -60,7 +60,7 @@ pub struct Linked {
 }
 
 impl Directives {
-    pub fn link(self, host: &impl Host, keys: &Keys, keying: &Keying) -> Result<Linked, Error> {
+    pub fn link(self, host: &impl Host, keys: &Keys, keying: &Keying) -> Result<Linked> {
         let zones = self.zones.into_iter().enumerate().map(|(index, line)| {
             let place = line.place.clone();
             line.link(host, index, keys, keying)
@@ -78,7 +78,7 @@ impl Directives {
             Ok((line, limit.map(Rc::new)))
         });
         Ok(Linked {
-            limits: limits.collect::<Result<_, Error>>()?,
+            limits: limits.collect::<Result<_>>()?,
             zones,
         })
     }

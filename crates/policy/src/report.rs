@@ -240,15 +240,8 @@ fn usage_json(usage: TableFill) -> Value {
     json!({"live": usage.live, "capacity": usage.capacity, "forgotten": usage.forgotten})
 }
 
-fn fill_json(
-    Fill {
-        entries,
-        used_bytes,
-        capacity_bytes,
-        misses,
-    }: Fill,
-) -> Value {
-    json!({"entries": entries, "used_bytes": used_bytes, "capacity_bytes": capacity_bytes, "no_room": misses})
+fn fill_json(fill: Fill) -> Value {
+    json!({"entries": fill.entries, "used_bytes": fill.used_bytes, "capacity_bytes": fill.capacity_bytes, "no_room": fill.misses})
 }
 
 fn object(counts: &Counts) -> Value {

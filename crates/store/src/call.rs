@@ -170,6 +170,8 @@ impl CallError {
     }
 }
 
+pub type Result<T, E = CallError> = std::result::Result<T, E>;
+
 impl From<redis::RedisError> for CallError {
     fn from(error: redis::RedisError) -> Self {
         if error.is_timeout() {

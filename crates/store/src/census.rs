@@ -4,7 +4,7 @@
 //! all fleets share holds nothing that is made from a secret.
 
 use crate::call::PREFIX;
-use crate::{Call, CallError, Value, from_redis_value};
+use crate::{Call, CallError, Result, Value, from_redis_value};
 use std::collections::BTreeSet;
 
 /// How often a node is to renew its entry, in milliseconds.
@@ -28,7 +28,7 @@ return redis.call('ZRANGE', KEYS[1], 0, -1)";
 const SEPARATOR: &str = ":";
 
 /// `fleet` is an id that only nodes with the same secret share. Its reply is their token.
-pub fn ask_token(fleet: u64) -> Result<Call, CallError> {
+pub fn ask_token(fleet: u64) -> Result<Call> {
     let proposal = getrandom::u64().map_err(|error| CallError::Error(error.to_string()))?;
     let call = Call::uncounted(TOKEN, &format!("{PREFIX}:fleet:{fleet:016x}"));
     Ok(call.arg(format!("{proposal:016x}")).arg(LIFETIME))
@@ -41,7 +41,7 @@ pub fn announce(token: &str, zones: &[String]) -> Call {
 }
 
 /// The zones of all other fleets.
-pub fn read_others(reply: Value, token: &str) -> Result<BTreeSet<String>, CallError> {
+pub fn read_others(reply: Value, token: &str) -> Result<BTreeSet<String>> {
     let entries: Vec<String> = from_redis_value(reply)?;
     let others = entries
         .iter()

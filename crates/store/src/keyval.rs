@@ -1,6 +1,6 @@
 //! A keyval in a store: the calls that `keyval.lua` answers, and their replies.
 
-use crate::{Call, CallError, Script, Value, from_redis_value, key};
+use crate::{Call, CallError, Result, Script, Value, from_redis_value, key};
 use limit_id_limiter::keyval::{KeyvalEntry, Topic};
 
 static SCRIPT: Script = Script::new(include_str!("keyval/keyval.lua"));
@@ -44,7 +44,7 @@ fn field(id: u64, topic: Topic) -> String {
     format!("{id:016x}:{}", topic.0)
 }
 
-fn number(text: &[u8]) -> Result<u64, CallError> {
+fn number(text: &[u8]) -> Result<u64> {
     str::from_utf8(text)
         .ok()
         .and_then(|text| text.parse().ok())
@@ -100,7 +100,7 @@ impl StoredKeyval {
     }
 
     /// Empty if the call came too late.
-    pub fn read_swaps(reply: Value) -> Result<Vec<Swapped>, CallError> {
+    pub fn read_swaps(reply: Value) -> Result<Vec<Swapped>> {
         let result = |word: String| match &*word {
             "done" => Swapped::Done,
             "full" => Swapped::Full,
@@ -124,7 +124,7 @@ impl StoredKeyval {
         self.call("changes").arg(number)
     }
 
-    pub fn read_reply<const N: usize>(&self, reply: Value) -> Result<Reply<N>, CallError> {
+    pub fn read_reply<const N: usize>(&self, reply: Value) -> Result<Reply<N>> {
         let words: Vec<Vec<u8>> = from_redis_value(reply)?;
         let (now, words) = words
             .split_first()
@@ -156,7 +156,7 @@ impl StoredKeyval {
         Call::poll(&self.keys[3])
     }
 
-    pub fn read_poll(reply: Value) -> Result<[u64; 2], CallError> {
+    pub fn read_poll(reply: Value) -> Result<[u64; 2]> {
         let text: Option<String> = from_redis_value(reply)?;
         let (epoch, count) = text
             .as_deref()

@@ -14,7 +14,7 @@ mod records;
 mod roster;
 mod url;
 
-pub use call::{Call, CallError, Script, key};
+pub use call::{Call, CallError, Result, Script, key};
 pub use endpoint::{BadAccess, Endpoint};
 pub use limits::{
     Contender, Decision, MAX_ROUND_TRIPS, Node, NodeMemory, StoredClaim, StoredLimits, TICK, Wish,

@@ -14,7 +14,7 @@ pub use claim::StoredClaim;
 pub use decision::{Decision, MAX_ROUND_TRIPS};
 pub use turns::{Contender, Wish};
 
-use crate::{Call, CallError, Link, Outbox, Roster, Value};
+use crate::{Call, Link, Outbox, Result, Roster, Value};
 use claim::{Shape, StoredKey};
 use limit_id_limiter::abuse::Ban;
 use limit_id_limiter::claim::Outcome;
@@ -174,8 +174,8 @@ impl StoredLimits {
         self: &Rc<Self>,
         zone: usize,
         id: u64,
-        on_reply: impl FnOnce(Result<Option<Entry>, CallError>) + 'static,
-    ) -> Result<(), CallError> {
+        on_reply: impl FnOnce(Result<Option<Entry>>) + 'static,
+    ) -> Result<()> {
         let key = StoredKey { zone, id };
         self.send_letters_about(key);
         let kind = self.zones[zone].kind;
@@ -192,8 +192,8 @@ impl StoredLimits {
         zone: usize,
         id: u64,
         deadline: u64,
-        on_reply: impl FnOnce(Result<u64, CallError>) + 'static,
-    ) -> Result<(), CallError> {
+        on_reply: impl FnOnce(Result<u64>) + 'static,
+    ) -> Result<()> {
         let key = StoredKey { zone, id };
         self.send_letters_about(key);
         let read = |reply| Ok(crate::from_redis_value(reply)?);
@@ -259,8 +259,8 @@ impl StoredLimits {
         &self,
         key: StoredKey,
         call: Call,
-        on_reply: impl FnOnce(Result<Value, CallError>) + 'static,
-    ) -> Result<(), CallError> {
+        on_reply: impl FnOnce(Result<Value>) + 'static,
+    ) -> Result<()> {
         self.link.run(self.zones[key.zone].store, call, on_reply)
     }
 }

@@ -9,7 +9,7 @@ mod dialer;
 mod server;
 mod thread;
 
-use crate::{Call, CallError, Endpoint, Value};
+use crate::{Call, CallError, Endpoint, Result, Value};
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -36,7 +36,7 @@ pub enum Event<'a> {
 enum Message {
     Reply {
         number: u64,
-        reply: Result<Value, CallError>,
+        reply: Result<Value>,
     },
     /// The call has timed out. Its `Reply` still follows.
     Overdue {
@@ -92,7 +92,7 @@ struct PendingCall {
     store: usize,
     /// `None` for a poll, which counts toward nothing.
     bytes: Option<usize>,
-    on_reply: Box<dyn FnOnce(Result<Value, CallError>)>,
+    on_reply: Box<dyn FnOnce(Result<Value>)>,
 }
 
 type OnLateReply = Box<dyn FnOnce(Value)>;
@@ -165,8 +165,8 @@ impl Link {
         &self,
         store: usize,
         call: Call,
-        on_reply: impl FnOnce(Result<Value, CallError>) + 'static,
-    ) -> Result<(), CallError> {
+        on_reply: impl FnOnce(Result<Value>) + 'static,
+    ) -> Result<()> {
         let queue = &self.queues[store];
         let number = self.last_number.get() + 1;
         let bytes = (!call.is_poll()).then(|| call.size());
@@ -210,8 +210,8 @@ impl Link {
         &self,
         store: usize,
         mut call: Call,
-        on_reply: impl FnOnce(Result<Value, CallError>) + 'static,
-    ) -> Result<(), CallError> {
+        on_reply: impl FnOnce(Result<Value>) + 'static,
+    ) -> Result<()> {
         call.grace = GRACE;
         self.run(store, call, on_reply)
     }
@@ -256,10 +256,9 @@ impl Link {
                     self.turning_overdue.set(None);
                 }
                 Message::Health { store, health } => {
-                    self.queues[store]
-                        .is_down
-                        .set(matches!(health, Health::Down(_)));
-                    self.queues[store]
+                    let queue = &self.queues[store];
+                    queue.is_down.set(matches!(health, Health::Down(_)));
+                    queue
                         .is_one_server
                         .set(health == Health::Up { is_sharded: false });
                     match &health {
@@ -273,7 +272,7 @@ impl Link {
         }
     }
 
-    fn deliver_reply(&self, number: u64, reply: Result<Value, CallError>) {
+    fn deliver_reply(&self, number: u64, reply: Result<Value>) {
         let Some(PendingCall {
             store,
             bytes,

@@ -3,7 +3,7 @@
 //! A zone's size and its owners' shares hold across owners, so all its keys share one Cluster slot.
 //! Every call is safe to repeat.
 
-use crate::{Call, CallError, Script, Value, from_redis_value, key};
+use crate::{Call, CallError, Result, Script, Value, from_redis_value, key};
 use limit_id_limiter::records::{
     Attempt, Finish, FullBy, Lookup, RESERVED_BYTES, RecordFill, Retention, SHARES,
 };
@@ -64,7 +64,7 @@ impl StoredRecords<'_> {
     }
 
     /// Reads the reply to [`begin`](Self::begin), which also tells what the zone holds.
-    pub fn lookup(&self, reply: Value) -> Result<(Lookup, RecordFill), CallError> {
+    pub fn lookup(&self, reply: Value) -> Result<(Lookup, RecordFill)> {
         let (answer, records, used_bytes, detail): (String, u64, u64, Value) =
             from_redis_value(reply)?;
         let full = |limit, wait| from_redis_value(wait).map(|wait| Lookup::Full { limit, wait });
@@ -82,7 +82,7 @@ impl StoredRecords<'_> {
     }
 
     /// Reads the reply to [`finish`](Self::finish).
-    pub fn finished(&self, reply: Value) -> Result<(Finish, RecordFill), CallError> {
+    pub fn finished(&self, reply: Value) -> Result<(Finish, RecordFill)> {
         let (answer, records, used_bytes, _): (String, u64, u64, Value) = from_redis_value(reply)?;
         let finish = match answer.as_str() {
             "recorded" => Finish::Recorded,

@@ -22,9 +22,8 @@ pub struct File {
 impl File {
     /// `-` is standard input.
     pub fn open(path: &Path, progress: &ProgressBar) -> Result<Self> {
-        let (name, explain) = (path.display().to_string(), |error| {
-            format!("cannot read {}: {error}", path.display())
-        });
+        let name = path.display().to_string();
+        let explain = |error| format!("cannot read {name}: {error}");
         let input: Box<dyn Read> = if name == "-" {
             Box::new(io::stdin())
         } else {
@@ -41,15 +40,13 @@ impl File {
             }
             _ => Box::new(plain),
         };
-        let (mut file, mut line) = (
-            Self {
-                name,
-                reader,
-                sample: VecDeque::new(),
-                fault: None,
-            },
-            Vec::new(),
-        );
+        let mut file = Self {
+            name,
+            reader,
+            sample: VecDeque::new(),
+            fault: None,
+        };
+        let mut line = Vec::new();
         while file.sample.len() < SAMPLE_LINES && file.read(&mut line) {
             file.sample.push_back(
                 line.strip_prefix("\u{feff}".as_bytes())

@@ -14,7 +14,7 @@ use limit_id_limiter::stats::Status;
 use limit_id_limiter::table::Table;
 use limit_id_policy::admission::{Admission, Driver, Notice, Watch};
 use limit_id_policy::claim::{self, Claim, by_limit};
-use limit_id_policy::config::{self, AbuseTable, Key, QueueTerms, Template, ZoneKey};
+use limit_id_policy::config::{AbuseTable, Key, QueueTerms, Template, Zone, ZoneKey};
 use limit_id_policy::identify::{Failure, label_of};
 use limit_id_policy::{OutOfMemory, View};
 
@@ -42,7 +42,7 @@ impl<'r> Driver<'r> for &'r Request<'r> {
         Process::among_the_living(1)
     }
 
-    fn table(self, zone: &config::Zone) -> Option<&'r Table<'r>> {
+    fn table(self, zone: &Zone) -> Option<&'r Table<'r>> {
         let memory = &self.worker.memory[zone.index];
         for &gap in &memory.gaps {
             self.sources.site.gaps.touch(gap);
@@ -50,18 +50,18 @@ impl<'r> Driver<'r> for &'r Request<'r> {
         Some(&memory.table)
     }
 
-    fn abuse_table(self, zone: &config::Zone, which: AbuseTable) -> Option<&'r Table<'r>> {
+    fn abuse_table(self, zone: &Zone, which: AbuseTable) -> Option<&'r Table<'r>> {
         self.worker.memory[zone.index].abuse_tables[which as usize].as_ref()
     }
 
-    fn queue(self, zone: &config::Zone) -> Option<(&'r Queue<'r>, QueueTerms)> {
+    fn queue(self, zone: &Zone) -> Option<(&'r Queue<'r>, QueueTerms)> {
         let (queue, terms) = self.worker.memory[zone.index].queue.as_ref()?;
         Some((queue, *terms))
     }
 
     fn with_queue<R>(
         self,
-        zone: &config::Zone,
+        zone: &Zone,
         key: Option<u64>,
         work: impl FnOnce(&mut Locked<'_, '_>) -> R,
     ) -> Option<R> {
@@ -82,7 +82,7 @@ impl<'r> Driver<'r> for &'r Request<'r> {
         Some(result)
     }
 
-    fn forgive(self, zone: &config::Zone, id: u64) {
+    fn forgive(self, zone: &Zone, id: u64) {
         let memory = &self.worker.memory[zone.index];
         let beside = memory.abuse_tables.each_ref().map(Option::as_ref);
         abuse::forgive(
@@ -132,7 +132,7 @@ impl<'r> Driver<'r> for &'r Request<'r> {
         (!is_unlogged).then_some(Failure::Missing(key))
     }
 
-    fn why_anonymous(self, _: &config::Zone) -> Option<Failure<'r>> {
+    fn why_anonymous(self, _: &Zone) -> Option<Failure<'r>> {
         self.sources.site.gaps.note(
             "A call to a model gets 401 if its KEY is empty. Here it passes, since the log may only lack that value.",
         );
@@ -152,7 +152,7 @@ impl<'r> Driver<'r> for &'r Request<'r> {
     }
 }
 
-fn count(request: &Request<'_>, zone: &config::Zone, status: Status) {
+fn count(request: &Request<'_>, zone: &Zone, status: Status) {
     let worker = request.worker;
     let tally = &mut worker.zones.borrow_mut()[zone.index].tally;
     tally.counts.add(status);
@@ -197,7 +197,7 @@ fn count_decided<'r>(request: &'r Request<'r>, claims: &[Claim<'r>], may_delay: 
 }
 
 /// As the module shows it, and with an address where that would be only a hash.
-fn label<'r>(request: &'r Request<'r>, zone: &'r config::Zone, id: u64) -> String {
+fn label<'r>(request: &'r Request<'r>, zone: &'r Zone, id: u64) -> String {
     let (sources, address) = (request.sources, harmless(request.logged(Known::RemoteAddr)));
     let own = || harmless(label_of(request, zone, id).unwrap_or_default());
     match &zone.counted {

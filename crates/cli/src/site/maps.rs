@@ -8,25 +8,16 @@ use rustc_hash::FxHashMap;
 use std::net::IpAddr;
 
 /// Of two entries for one name, the first stands.
-pub struct ByName<T> {
-    exact: FxHashMap<Vec<u8>, T>,
+#[derive(Default)]
+pub struct ByName {
+    exact: FxHashMap<Vec<u8>, usize>,
     /// With `*.` in front or `.*` behind.
-    wild: FxHashMap<Vec<u8>, T>,
-    patterns: Vec<(Pattern, T)>,
+    wild: FxHashMap<Vec<u8>, usize>,
+    patterns: Vec<(Pattern, usize)>,
 }
 
-impl<T> Default for ByName<T> {
-    fn default() -> Self {
-        Self {
-            exact: FxHashMap::default(),
-            wild: FxHashMap::default(),
-            patterns: Vec::new(),
-        }
-    }
-}
-
-impl<T: Copy> ByName<T> {
-    pub fn add(&mut self, names: &Names, name: &str, is_host: bool, value: T) -> Result<()> {
+impl ByName {
+    pub fn add(&mut self, names: &Names, name: &str, is_host: bool, value: usize) -> Result<()> {
         let add = |to: &mut FxHashMap<_, _>, name: &str| {
             _ = to
                 .entry(name.to_ascii_lowercase().into_bytes())
@@ -47,7 +38,7 @@ impl<T: Copy> ByName<T> {
         Ok(())
     }
 
-    pub fn find(&self, name: &[u8], matches: impl Fn(&Pattern) -> bool) -> Option<T> {
+    pub fn find(&self, name: &[u8], matches: impl Fn(&Pattern) -> bool) -> Option<usize> {
         let lower = name.to_ascii_lowercase();
         let dots = || memchr::memchr_iter(b'.', if self.wild.is_empty() { &[] } else { &lower });
         let wild = dots()
@@ -72,7 +63,7 @@ pub struct Map {
     pub input: Script,
     pub is_volatile: bool,
     pub is_geo: bool,
-    pub by_name: ByName<usize>,
+    pub by_name: ByName,
     networks: FxHashMap<IpNet, usize>,
     /// Those that the networks have, longest first.
     lengths: Vec<u8>,

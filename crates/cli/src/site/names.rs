@@ -60,10 +60,8 @@ pub fn pieces(mut text: &str) -> impl Iterator<Item = (&str, &str)> {
 
 impl Names {
     pub fn number(&self, name: &str) -> Variable {
-        let (name, mut names) = (
-            name.trim_start_matches('$').to_ascii_lowercase(),
-            self.names.borrow_mut(),
-        );
+        let name = name.trim_start_matches('$').to_ascii_lowercase();
+        let mut names = self.names.borrow_mut();
         Variable(
             *self
                 .numbers
@@ -125,7 +123,7 @@ impl Host for Names {
         Place(self.place.borrow().clone())
     }
 
-    fn variable(&self, name: &str) -> std::result::Result<Variable, Error> {
+    fn variable(&self, name: &str) -> Result<Variable, Error> {
         Ok(self.number(name))
     }
 
@@ -133,7 +131,7 @@ impl Host for Names {
         self.derived.contains(&variable.0)
     }
 
-    fn script(&self, text: &str) -> std::result::Result<Template, Error> {
+    fn script(&self, text: &str) -> Result<Template, Error> {
         let (script, mut scripts) = (self.compile(text), self.scripts.borrow_mut());
         let variables = script
             .iter()

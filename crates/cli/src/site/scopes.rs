@@ -130,11 +130,11 @@ impl Condition {
         if let Some(first) = words.first_mut() {
             *first = first.strip_prefix('(').unwrap_or(first);
         }
-        words.pop_if(|last| *last == ")").is_none().then(|| {
-            words
-                .last_mut()
-                .map(|last| *last = last.strip_suffix(')').unwrap_or(last))
-        });
+        if words.pop_if(|last| *last == ")").is_none()
+            && let Some(last) = words.last_mut()
+        {
+            *last = last.strip_suffix(')').unwrap_or(last);
+        }
         let words = words.strip_prefix(&[""]).unwrap_or(&words);
         let test = match *words {
             [_, "=" | "!=", value] => Test::Equals(names.compile(value)),

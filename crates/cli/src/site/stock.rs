@@ -41,11 +41,9 @@ fn rewrite_block(block: &mut Directive, mut standings: [Standing; 2]) {
             continue;
         }
         *is_dry_run = flag.unwrap_or(*is_dry_run);
-        *lines = if own.is_empty() {
-            std::mem::take(lines)
-        } else {
-            own
-        };
+        if !own.is_empty() {
+            *lines = own;
+        }
         for line in lines.iter() {
             let mut words = match line.words()[..] {
                 ["limit_conn", zone, count] => {

@@ -107,11 +107,9 @@ impl Files {
         loop {
             match text.token()? {
                 Token::Word(word) => {
-                    place = if words.is_empty() {
-                        text.place()
-                    } else {
-                        place
-                    };
+                    if words.is_empty() {
+                        place = text.place();
+                    }
                     words.push(word);
                     continue;
                 }
@@ -153,10 +151,8 @@ impl Files {
     }
 
     fn include(&mut self, pattern: &str, depth: usize) -> Result<Option<Vec<Directive>>> {
-        let (whole, mut all) = (
-            self.directory.join(pattern).to_string_lossy().into_owned(),
-            Vec::new(),
-        );
+        let whole = self.directory.join(pattern).to_string_lossy().into_owned();
+        let mut all = Vec::new();
         let options = glob::MatchOptions {
             require_literal_separator: true,
             require_literal_leading_dot: true,

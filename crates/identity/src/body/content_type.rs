@@ -1,7 +1,7 @@
 //! What a Content-Type says. Its parameters are searched for, not parsed, since a lax parser finds
 //! one where a strict parser sees the inside of another.
 
-use super::Unreadable;
+use super::{Result, Unreadable};
 
 #[derive(Clone, Copy)]
 pub enum Format {
@@ -36,7 +36,7 @@ pub enum Charset {
 
 impl Charset {
     /// Checks the Content-Type of a request or of a part.
-    pub fn of(content_type: &[u8]) -> Result<Self, Unreadable> {
+    pub fn of(content_type: &[u8]) -> Result<Self> {
         let Some(end) = memchr::memchr2(b';', b',', content_type) else {
             return Ok(Self::Utf8);
         };
@@ -60,7 +60,7 @@ impl Charset {
         )
     }
 
-    pub fn check(self, value: &[u8]) -> Result<&[u8], Unreadable> {
+    pub fn check(self, value: &[u8]) -> Result<&[u8]> {
         if self == Self::Utf8 || value.is_ascii() {
             Ok(value)
         } else {

@@ -2,10 +2,10 @@
 
 use memchr::{memchr, memchr_iter};
 
-use super::{Found, Unreadable};
+use super::{Found, Result};
 use crate::fields::{FieldName, form_decoded};
 
-pub fn read(names: &[FieldName], text: &[u8], found: &mut Found<'_>) -> Result<(), Unreadable> {
+pub fn read(names: &[FieldName], text: &[u8], found: &mut Found<'_>) -> Result<()> {
     // Perl, and older Python, Go and Rack, also end a pair at a semicolon.
     let has_semicolon = memchr(b';', text).is_some();
     for name in names {
@@ -41,7 +41,7 @@ fn split_late(pair: &[u8]) -> Option<(&[u8], &[u8])> {
         .map(|at| (&pair[..at], &pair[at + 1..]))
 }
 
-fn decode(encoded: &[u8], found: &mut Found<'_>) -> Result<(), Unreadable> {
+fn decode(encoded: &[u8], found: &mut Found<'_>) -> Result<()> {
     let decoded: Vec<u8> = form_decoded(encoded).collect();
     found(&decoded)?;
     // Express leaves every escape in a value as it is if one of them is bad.

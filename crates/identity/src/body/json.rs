@@ -5,7 +5,7 @@ mod walk;
 
 use serde::de::IgnoredAny;
 
-use super::{Aspect, Found, Unreadable};
+use super::{Aspect, Found, Result, Unreadable};
 use crate::{fields::FieldName, spelling::fold_case};
 pub use tokens::{Token, tokens};
 use walk::Step;
@@ -77,7 +77,7 @@ pub fn read(
     aspect: Aspect,
     body: &[u8],
     found: &mut Found<'_>,
-) -> Result<(), Unreadable> {
+) -> Result<()> {
     let text = checked(body)?;
     for Pointer(steps) in pointers {
         for place in walk::find(text, steps)? {
@@ -115,13 +115,13 @@ pub fn is_same_name(name: &str, wanted: &str) -> bool {
 }
 
 /// The text, if it is fit for a parser.
-pub fn checked(body: &[u8]) -> Result<&str, Unreadable> {
+pub fn checked(body: &[u8]) -> Result<&str> {
     let text = str::from_utf8(body).map_err(|_| Unreadable::NotUtf8)?;
     check_depth(text).map(|()| text)
 }
 
 /// The parsers have other limits, and serde_json has none for what it skips.
-fn check_depth(text: &str) -> Result<(), Unreadable> {
+fn check_depth(text: &str) -> Result<()> {
     // `[` and `{` differ in one bit. Summed as bytes, which the compiler does 16 at a time.
     let opened = |chunk: &[u8]| {
         chunk.iter().fold(0_u8, |sum, byte| {
@@ -151,7 +151,7 @@ fn check_depth(text: &str) -> Result<(), Unreadable> {
 }
 
 /// Reports every scalar in a well-formed value: mail libraries take lists, and `{"address": …}`.
-fn scalars(value: &str, aspect: Aspect, found: &mut Found<'_>) -> Result<(), Unreadable> {
+fn scalars(value: &str, aspect: Aspect, found: &mut Found<'_>) -> Result<()> {
     tokens(value).try_for_each(|token| match token {
         Token::Open | Token::Close | Token::Name(_) | Token::Bare("null") => Ok(()),
         Token::String(quoted) if !quoted.contains('\\') => {

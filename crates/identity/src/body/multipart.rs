@@ -9,6 +9,7 @@ use memchr::{memchr, memchr_iter, memmem};
 use multer::{Field, Multipart};
 
 use super::Found;
+use super::Result;
 use super::Unreadable::{self, MalformedMultipart};
 use super::content_type::{self, Charset, after_each, parameter_value};
 use crate::fields::{FieldName, form_decoded};
@@ -26,7 +27,7 @@ pub fn read(
     content_type: &[u8],
     body: &[u8],
     found: &mut Found<'_>,
-) -> Result<(), Unreadable> {
+) -> Result<()> {
     let boundary = content_type::boundary(content_type).ok_or(MalformedMultipart(
         "Content-Type does not name exactly one valid boundary",
     ))?;
@@ -65,7 +66,7 @@ pub fn read(
 }
 
 /// The whole body is at hand, so multer never has to wait.
-fn at_once<T>(step: impl Future<Output = multer::Result<T>>) -> Result<T, Unreadable> {
+fn at_once<T>(step: impl Future<Output = multer::Result<T>>) -> Result<T> {
     step.now_or_never().and_then(Result::ok).ok_or(BROKEN)
 }
 
@@ -79,7 +80,7 @@ fn head_of<'t>(raw: &'t [u8], part: &Field<'_>) -> Option<&'t [u8]> {
 }
 
 /// Whether the part is one of `names`. Some parsers take a `name=` from anywhere in its headers.
-fn is_named(head: &[u8], names: &[FieldName]) -> Result<bool, Unreadable> {
+fn is_named(head: &[u8], names: &[FieldName]) -> Result<bool> {
     const MAX_NAMES: usize = 8;
     let is_parameter = |rest: &&[u8]| {
         let before = &head[..head.len() - rest.len() - b"name".len()];
@@ -106,7 +107,7 @@ fn is_named(head: &[u8], names: &[FieldName]) -> Result<bool, Unreadable> {
     })
 }
 
-fn charset_of(part: &Field<'_>) -> Result<Charset, Unreadable> {
+fn charset_of(part: &Field<'_>) -> Result<Charset> {
     let header = |name: &str| {
         part.headers()
             .get(name)

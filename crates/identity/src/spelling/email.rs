@@ -4,7 +4,7 @@
 use std::borrow::Cow;
 
 use super::{folded, is_invisible, push_folded};
-use crate::body::{Found, Unreadable};
+use crate::body::{Found, Result, Unreadable};
 
 /// Control characters, so no word holds them.
 const WORD_END: char = '\n';
@@ -14,7 +14,7 @@ const SEAM: char = '\0';
 /// On each side of an `@`. Every start pairs with every end.
 const MAX_SEAMS: usize = 6;
 
-pub fn each(mut text: &str, found: &mut Found<'_>) -> Result<(), Unreadable> {
+pub fn each(mut text: &str, found: &mut Found<'_>) -> Result<()> {
     if let Some((local, domain)) = split_plain(text) {
         return found(mailbox(untagged(local), &mapped(domain)).as_bytes());
     }
@@ -196,7 +196,7 @@ fn ends_run(letter: char) -> bool {
 
 /// Reports each address that `word` may be read as, and says whether there is one. A library that
 /// `searches` for an address drops all but ASCII letters and digits from its ends.
-fn report(word: &str, searches: bool, found: &mut Found<'_>) -> Result<bool, Unreadable> {
+fn report(word: &str, searches: bool, found: &mut Found<'_>) -> Result<bool> {
     let is_dropped = |letter: char| searches && !letter.is_ascii_alphanumeric() && letter != '_';
     let mut has_address = false;
     for (before, after) in word.split('@').zip(word.split('@').skip(1)) {
@@ -225,7 +225,7 @@ fn readings<'w>(
     whole: &'w str,
     cuts: impl Iterator<Item = &'w str>,
     trim: impl Fn(&'w str) -> &'w str,
-) -> Result<Vec<Cow<'w, str>>, Unreadable> {
+) -> Result<Vec<Cow<'w, str>>> {
     let mut readings = Vec::new();
     for (seams, side) in std::iter::once(whole).chain(cuts).enumerate() {
         if seams > MAX_SEAMS {

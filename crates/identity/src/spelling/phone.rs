@@ -1,7 +1,7 @@
 //! The phone numbers in a text.
 
 use crate::MAX_VALUES;
-use crate::body::{Found, Unreadable};
+use crate::body::{Found, Result, Unreadable};
 use phonenumber::{country, metadata::DATABASE};
 
 /// With fewer digits, text that has letters is a name, such as `alice1`.
@@ -51,7 +51,7 @@ impl Region {
 }
 
 /// Some applications keep all the digits. Others split a list, or drop an extension.
-pub fn each(text: &str, region: Option<Region>, found: &mut Found<'_>) -> Result<(), Unreadable> {
+pub fn each(text: &str, region: Option<Region>, found: &mut Found<'_>) -> Result<()> {
     let ends_number =
         |letter: char| letter.is_alphabetic() || matches!(letter, ',' | ';' | '#' | '~' | '\n');
     let mut count = 0;
@@ -106,7 +106,7 @@ impl Number {
         }
     }
 
-    fn report(&self, region: Option<Region>, found: &mut Found<'_>) -> Result<(), Unreadable> {
+    fn report(&self, region: Option<Region>, found: &mut Found<'_>) -> Result<()> {
         let Some(whole) =
             region.and_then(|region| region.international(&self.digits, self.has_code))
         else {

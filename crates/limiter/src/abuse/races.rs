@@ -17,12 +17,10 @@ fn zone_and_marks() -> [Zone; 2] {
 
 /// Under a limit of one value.
 fn uses([zone, marks]: &[Zone; 2], value: u64, process: Process) -> bool {
-    let (table, marks, values, rule) = (
-        zone.table(),
-        marks.table(),
-        [Cell::new(value << 8)],
-        quota(1),
-    );
+    let table = zone.table();
+    let marks = marks.table();
+    let values = [Cell::new(value << 8)];
+    let rule = quota(1);
     let abuse = AbuseCheck {
         values: Some((&values, &marks)),
         ..AbuseCheck::default()

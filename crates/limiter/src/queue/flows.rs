@@ -1,6 +1,7 @@
 //! The indexes over a queue's entries. All of this needs the lock.
 
 use super::WaiterState;
+use super::WaiterState::*;
 use super::memory::{Flow, FlowName, OrderedWord, Queue, QueueEntry, Register};
 use super::order::{self, Candidate, Standing, Turn};
 use std::num::NonZero;
@@ -72,7 +73,7 @@ impl<'m> Queue<'m> {
             waiter.limit.map_or(0, NonZero::get),
             waiter.identity,
         );
-        let flow = if matches!(state, WaiterState::Displaced | WaiterState::Absent) {
+        let flow = if matches!(state, Displaced | Absent) {
             None
         } else {
             self.find_or_add(name)
@@ -80,7 +81,7 @@ impl<'m> Queue<'m> {
         entry.flow().set_place(flow.map(|flow| flow.place));
         self.change_flow_of(entry, |flow| {
             flow.weight().set(waiter.weight);
-            if state == WaiterState::Waiting && flow.waiting().get() == 0 {
+            if state == Waiting && flow.waiting().get() == 0 {
                 flow.set_turn(self.new_turn(flow));
             }
             self.count(entry, flow, 1);
@@ -99,11 +100,11 @@ impl<'m> Queue<'m> {
             self.count(entry, flow, -1);
             entry.set_state(state);
             self.count(entry, flow, 1);
-            if state == WaiterState::Called {
+            if state == Called {
                 self.word(Register::Clock)
                     .set(self.word(Register::Clock).get().max(flow.due()));
                 flow.set_turn(self.new_turn(flow));
-            } else if state == WaiterState::Waiting {
+            } else if state == Waiting {
                 // It has lost the slot that it was called to, and goes before its equals.
                 flow.set_turn(Turn::default());
             } else {
@@ -124,7 +125,7 @@ impl<'m> Queue<'m> {
     /// Adds the entry to the counts of its state, or takes it off.
     fn count(&self, entry: QueueEntry<'m>, flow: Flow<'m>, change: i64) {
         let words = match entry.owned() {
-            Some((_, WaiterState::Waiting)) => {
+            Some((_, Waiting)) => {
                 if change > 0 {
                     self.by_age().insert(entry.place)
                 } else {
@@ -132,14 +133,14 @@ impl<'m> Queue<'m> {
                 }
                 [flow.waiting(), self.word(Register::Waiting)]
             }
-            Some((_, WaiterState::Called)) => {
+            Some((_, Called)) => {
                 if let Some(called) = self.find_or_add((flow.name().0, CALLED, 0)) {
                     self.change_flow(called, |called| called.held().add(change));
                 }
                 [flow.held(), self.word(Register::Called)]
             }
-            Some((_, WaiterState::Holding)) => [flow.held(), self.word(Register::Holding)],
-            Some((_, WaiterState::Displaced | WaiterState::Absent)) | None => return,
+            Some((_, Holding)) => [flow.held(), self.word(Register::Holding)],
+            Some((_, Displaced | Absent)) | None => return,
         };
         for word in words {
             word.add(change);

@@ -1,5 +1,6 @@
 //! Where a queue keeps what.
 
+use super::WaiterState::*;
 use super::order::{Standing, Turn};
 use super::tree::Tree;
 use super::waits::{self, Waits};
@@ -108,13 +109,7 @@ impl<'m> QueueEntry<'m> {
     /// Its worker and state. `None` if it is free.
     pub fn owned(self) -> Option<(u32, WaiterState)> {
         let word = self.words[0].get();
-        let states = [
-            WaiterState::Waiting,
-            WaiterState::Called,
-            WaiterState::Holding,
-            WaiterState::Displaced,
-            WaiterState::Absent,
-        ];
+        let states = [Waiting, Called, Holding, Displaced, Absent];
         Some((
             (word >> 8) as u32,
             states

@@ -135,10 +135,8 @@ impl Model<'_> {
 
     fn call(&mut self, key: u64) {
         const HELD: [WaiterState; 2] = [WaiterState::Called, WaiterState::Holding];
-        let (in_flight, before) = (
-            self.count(&HELD[1..], |it| it.key == key),
-            self.count(&HELD, |it| it.key == key),
-        );
+        let in_flight = self.count(&HELD[1..], |it| it.key == key);
+        let before = self.count(&HELD, |it| it.key == key);
         let (_, woken) = self
             .queue
             .with(worker(1), |locked| locked.call(key, in_flight));
@@ -181,12 +179,11 @@ impl Model<'_> {
     }
 
     fn trim(&mut self, newcomer: Request) {
-        let (depth, longest) = (
-            self.waiting().count() as u64,
-            self.waiting()
-                .map(|it| self.in_flow(&[WaiterState::Waiting], it))
-                .max(),
-        );
+        let depth = self.waiting().count() as u64;
+        let longest = self
+            .waiting()
+            .map(|it| self.in_flow(&[WaiterState::Waiting], it))
+            .max();
         self.with(newcomer.worker, |locked| {
             locked.trim(newcomer.place, MAX_QUEUE)
         });

@@ -158,18 +158,14 @@ impl Transaction<'_> {
 
     /// Adds a record and commits. False if there is no room.
     pub fn insert(&self, entry: &Head, response: &[u8]) -> bool {
-        let Head {
-            attempt,
-            expiry,
-            length,
-        } = *entry;
+        let attempt = entry.attempt;
         let account = self.find_account(attempt.owner);
         let fits = |&size: &u32| size + u32::from(account.is_none()) <= self.free_blocks();
-        let Some(size) = blocks_for(length).filter(fits) else {
+        let Some(size) = blocks_for(entry.length).filter(fits) else {
             return false;
         };
         let account = account.unwrap_or_else(|| self.open_account(attempt.owner));
-        let finished = length.map_or(0, |length| IS_FINISHED | length as u32);
+        let finished = entry.length.map_or(0, |length| IS_FINISHED | length as u32);
         let record = self.enter(
             attempt.name,
             finished
@@ -182,7 +178,7 @@ impl Transaction<'_> {
         );
         self.write_wide(record, FINGERPRINT, attempt.fingerprint);
         self.write_wide(record, TOKEN, attempt.token);
-        self.write_wide(record, EXPIRY, expiry);
+        self.write_wide(record, EXPIRY, entry.expiry);
         self.write_after(record, response);
         self.join_account(record, account);
         self.charge(record, size as i32);

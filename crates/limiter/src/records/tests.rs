@@ -110,11 +110,9 @@ fn calls(count: usize) -> impl Strategy<Value = Vec<Call>> {
     let call = (action, 0..10u64, 0..3u64, 0..8u64, 0..4u64).prop_map(
         |(action, owner, key, variant, pause)| {
             // Some records have the name of an account, or its bucket.
-            let (name, fingerprint, token) = (
-                (owner + key * 24).into(),
-                (variant == 0).into(),
-                (variant < 2).into(),
-            );
+            let name = (owner + key * 24).into();
+            let fingerprint = (variant == 0).into();
+            let token = (variant < 2).into();
             Call {
                 action,
                 attempt: Attempt {

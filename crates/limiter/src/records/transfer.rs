@@ -152,22 +152,22 @@ pub(crate) fn id_and_expiry(block: &[u8]) -> Option<(u64, u64)> {
 }
 
 fn encode(entry: &Head, response: &[u8]) -> Vec<u8> {
-    let Attempt {
-        name,
-        owner,
-        is_unconfirmed,
-        fingerprint,
-        token,
-    } = entry.attempt;
-    let numbers = [owner, fingerprint, token, entry.expiry].map(u64::to_le_bytes);
+    let attempt = entry.attempt;
+    let numbers = [
+        attempt.owner,
+        attempt.fingerprint,
+        attempt.token,
+        entry.expiry,
+    ]
+    .map(u64::to_le_bytes);
     let flags = [
         VERSION,
-        is_unconfirmed.into(),
+        attempt.is_unconfirmed.into(),
         entry.length.is_some().into(),
     ];
     [
         &flags[..],
-        &name.to_le_bytes(),
+        &attempt.name.to_le_bytes(),
         numbers.as_flattened(),
         response,
     ]

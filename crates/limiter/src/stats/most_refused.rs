@@ -61,12 +61,12 @@ impl<'m> MostRefused<'m> {
     /// Counts one refusal. Calls `label` only if the key enters the list.
     #[inline]
     pub fn note(self, id: u64, is_dry_run: bool, now: u64, label: impl FnOnce(&mut [u8])) {
-        let place = (0..PLACES).find(|place| self.0[IDS + place].load(Relaxed) == id);
+        let place = (0..PLACES).find(|place| self.get(IDS + place) == id);
         let Some(place) = place.or_else(|| self.admit(id, now, label)) else {
             return;
         };
         self.0[COUNTS + place].fetch_add(1, Relaxed);
-        self.0[TIMES + place].store(now, Relaxed);
+        self.set(TIMES + place, now);
         if is_dry_run {
             self.0[DRY_RUNS + place].fetch_add(1, Relaxed);
         }
@@ -74,29 +74,25 @@ impl<'m> MostRefused<'m> {
 
     #[cold]
     fn admit(self, id: u64, now: u64, write_label: impl FnOnce(&mut [u8])) -> Option<usize> {
-        let is_flood = now < self.0[ADMITTED_AT].load(Relaxed) + CALM;
-        if let Some(gap) = self.0[GAP]
-            .load(Relaxed)
-            .checked_sub(1)
-            .filter(|_| is_flood)
-        {
-            self.0[GAP].store(gap, Relaxed);
+        let is_flood = now < self.get(ADMITTED_AT) + CALM;
+        if let Some(gap) = self.get(GAP).checked_sub(1).filter(|_| is_flood) {
+            self.set(GAP, gap);
             return None;
         }
-        self.0[ADMITTED_AT].store(now, Relaxed);
+        self.set(ADMITTED_AT, now);
         let place = self.take_lightest_place(id, now)?;
         let mut label = Label::default();
         write_label(label.as_flattened_mut());
         for (word, bytes) in self.label_words(place).iter().zip(label) {
             word.store(u64::from_le_bytes(bytes), Relaxed);
         }
-        self.0[CHECKS + place].store(check_of(id, &label), Relaxed);
+        self.set(CHECKS + place, check_of(id, &label));
         Some(place)
     }
 
     /// `None` if another worker took it at the same moment.
     fn take_lightest_place(self, id: u64, now: u64) -> Option<usize> {
-        let tenants = (0..PLACES).map(|place| (self.0[IDS + place].load(Relaxed), place));
+        let tenants = (0..PLACES).map(|place| (self.get(IDS + place), place));
         let is_active = |place: &usize| self.idle(*place, now) < IDLE;
         let (weight, tenant, place) = tenants
             .map(|(tenant, place)| (self.weight(place), tenant, place))
@@ -111,23 +107,33 @@ impl<'m> MostRefused<'m> {
             return None;
         }
         if found != id && tenant != 0 {
-            self.0[COUNTS + place].store(0, Relaxed);
-            self.0[DRY_RUNS + place].store(0, Relaxed);
-            self.0[BIASES + place].store(weight, Relaxed);
+            self.set(COUNTS + place, 0);
+            self.set(DRY_RUNS + place, 0);
+            self.set(BIASES + place, weight);
             // Uneven gaps, so that traffic with a period cannot always fall between the samples.
-            self.0[GAP].store(weight.min(id % MAX_GAP), Relaxed);
+            self.set(GAP, weight.min(id % MAX_GAP));
         }
         Some(place)
     }
 
+    #[inline]
+    fn get(self, index: usize) -> u64 {
+        self.0[index].load(Relaxed)
+    }
+
+    #[inline]
+    fn set(self, index: usize, value: u64) {
+        self.0[index].store(value, Relaxed);
+    }
+
     fn idle(self, place: usize, now: u64) -> u64 {
-        now.saturating_sub(self.0[TIMES + place].load(Relaxed))
+        now.saturating_sub(self.get(TIMES + place))
     }
 
     fn weight(self, place: usize) -> u64 {
-        let weight = self.0[COUNTS + place]
-            .load(Relaxed)
-            .wrapping_add(self.0[BIASES + place].load(Relaxed));
+        let weight = self
+            .get(COUNTS + place)
+            .wrapping_add(self.get(BIASES + place));
         // Negative only if the place changed hands while it faded.
         (weight as i64).max(0) as u64
     }
@@ -153,9 +159,9 @@ impl<'m> MostRefused<'m> {
     pub fn read(self, now: u64) -> Vec<Refused> {
         let mut listed: Vec<Refused> = Vec::new();
         for place in 0..PLACES {
-            let id = self.0[IDS + place].load(Relaxed);
-            let count = self.0[COUNTS + place].load(Relaxed);
-            let dry_runs = self.0[DRY_RUNS + place].load(Relaxed).min(count);
+            let id = self.get(IDS + place);
+            let count = self.get(COUNTS + place);
+            let dry_runs = self.get(DRY_RUNS + place).min(count);
             let idle = self.idle(place, now);
             // Two workers may have admitted one key at the same moment.
             match listed.iter_mut().find(|key| key.id == id) {
@@ -181,7 +187,7 @@ impl<'m> MostRefused<'m> {
     fn label(self, place: usize, id: u64) -> Option<String> {
         let label: Label =
             std::array::from_fn(|index| self.label_words(place)[index].load(Relaxed).to_le_bytes());
-        let is_whole = self.0[CHECKS + place].load(Relaxed) == check_of(id, &label);
+        let is_whole = self.get(CHECKS + place) == check_of(id, &label);
         match str::from_utf8(label.as_flattened()).map(|text| text.trim_end_matches('\0')) {
             // A name that does not fit leaves only its class.
             Ok(text) if is_whole && !matches!(text, "" | "user:") => Some(text.to_owned()),

@@ -1,10 +1,10 @@
 //! A zone's `sliding`, `distinct=`, `ban=` and `report_size=`.
 
 use super::params::{Param, Value};
-use super::{Allowance, Error, Host, Keep, TableSpec};
+use super::{Allowance, Host, Keep, Result, TableSpec};
 use limit_id_limiter::abuse::Ban;
 use limit_id_limiter::clock::DAY;
-use limit_id_limiter::rule::{Kind, Quota, Unit, Window};
+use limit_id_limiter::rule::{Kind, Unit, Window};
 use limit_id_limiter::table::OnFull;
 use limit_id_limiter::units::duration;
 
@@ -36,16 +36,7 @@ impl AbuseTable {
             (Self::Values, Keep::Brief) => Keep::Brief,
             (_, state) => state.beside(self.name()),
         };
-        TableSpec {
-            size,
-            kind: Kind::Quota,
-            unit: Unit::Requests,
-            on_full,
-            has_plans: false,
-            slides: false,
-            holds_marks: true,
-            state,
-        }
+        TableSpec::plain(size, Kind::Quota, on_full, state)
     }
 }
 
@@ -55,7 +46,7 @@ impl AbuseParams {
         unit: Unit,
         params: [Option<Param<'_>>; 3],
         lease: Option<Param<'_>>,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         let [sliding, distinct, ban] = params;
         if let Some(param) = params.into_iter().flatten().find(|_| lease.is_some()) {
             return Err(param
@@ -63,18 +54,11 @@ impl AbuseParams {
         }
         match (sliding, &mut *allowance) {
             (None, _) | (_, Allowance::Quota(Value::Variable(..), _)) => {}
-            (
-                _,
-                Allowance::Quota(
-                    Value::Fixed(
-                        quota @ Quota {
-                            window: Window::FromFirstRequest(_),
-                            ..
-                        },
-                    ),
-                    _,
-                ),
-            ) => *quota = quota.sliding(),
+            (_, Allowance::Quota(Value::Fixed(quota), _))
+                if matches!(quota.window, Window::FromFirstRequest(_)) =>
+            {
+                *quota = quota.sliding()
+            }
             (Some(sliding), _) => {
                 return Err(sliding.invalid("it needs a quota over a time, such as quota=100/1h"));
             }
@@ -104,7 +88,7 @@ impl AbuseParams {
     }
 }
 
-fn read_ban(param: Param<'_>, kind: Kind) -> Result<Ban, Error> {
+fn read_ban(param: Param<'_>, kind: Kind) -> Result<Ban> {
     if kind == Kind::Concurrency {
         return Err(param.invalid("only rate and quota zones have it"));
     }

@@ -1,7 +1,7 @@
 //! What a zone allows: `rate=`, `quota=` or `concurrent=`.
 
 use super::params::{Param, Value};
-use super::{Error, Host, Variable};
+use super::{Host, Result, Variable};
 use limit_id_limiter::clock::MINUTE;
 use limit_id_limiter::rule::{Calendar, Kind, Malformed, Quota, Rate, Unit, Window, parse_at_once};
 use std::cell::RefCell;
@@ -83,7 +83,7 @@ pub(super) fn read_allowance(
     (name, unit): (&str, Unit),
     limits: [Option<Param<'_>>; 3],
     tz: Option<Param<'_>>,
-) -> Result<Allowance, Error> {
+) -> Result<Allowance> {
     if let Some(second) = limits.into_iter().flatten().nth(1) {
         return Err(second.invalid(format!("a zone has only one of {LIMITS}")));
     }
@@ -117,7 +117,7 @@ fn read_quota(
     param: Param<'_>,
     unit: Unit,
     tz: Option<Param<'_>>,
-) -> Result<Allowance, Error> {
+) -> Result<Allowance> {
     let unknown = |tz: Param<'_>| {
         tz.invalid("expected a name from the system's tzdata, such as Asia/Shanghai")
     };
@@ -153,7 +153,7 @@ fn for_good(calendar: Calendar) -> &'static Calendar {
     })
 }
 
-pub(super) fn read_concurrent(host: &impl Host, param: Param<'_>) -> Result<Value<u64>, Error> {
+pub(super) fn read_concurrent(host: &impl Host, param: Param<'_>) -> Result<Value<u64>> {
     match param.value(host, parse_at_once)? {
         Value::Fixed(0) => Err(param.invalid("expected at least 1")),
         limit => Ok(limit),

@@ -1,6 +1,6 @@
 //! What applies in one block: its own lines, and what it inherits.
 
-use super::{Error, Limit, Linked, Llm, Settings, Variable};
+use super::{Error, Limit, Linked, Llm, Result, Settings, Variable};
 use crate::admission::{self, Phase, Plain, PlainIfAccepted, Step};
 use crate::claim::{Claim, has_met};
 use limit_id_limiter::rule::Unit;
@@ -43,12 +43,7 @@ pub struct Block {
 
 impl Block {
     /// For every block but `http`, from the outside in.
-    pub fn merge(
-        &mut self,
-        outer: &Self,
-        linked: &Linked,
-        around: Surroundings,
-    ) -> Result<(), Error> {
+    pub fn merge(&mut self, outer: &Self, linked: &Linked, around: Surroundings) -> Result<()> {
         self.settings.inherit(&outer.settings);
         let has_stock_rules = self.settings.has_stock_rules();
         let replaces = |own: usize, outer: usize| match (&linked.limits[own], &linked.limits[outer])
@@ -154,7 +149,7 @@ impl Block {
     }
 }
 
-fn refuse_early_read(limit: &Limit, filled_by_auth: &[Variable]) -> Result<(), Error> {
+fn refuse_early_read(limit: &Limit, filled_by_auth: &[Variable]) -> Result<()> {
     if limit.is_late
         || !limit
             .variables()
@@ -163,10 +158,8 @@ fn refuse_early_read(limit: &Limit, filled_by_auth: &[Variable]) -> Result<(), E
     {
         return Ok(());
     }
-    let (zone, fault) = (
-        &limit.zone.name,
-        "reads a variable that \"auth_request_set\" fills later",
-    );
+    let zone = &limit.zone.name;
+    let fault = "reads a variable that \"auth_request_set\" fills later";
     Err(
         format!("the zone \"{zone}\" {fault}: add after_auth to its \"limit_id_zone\"; it is used")
             .into(),

@@ -1,6 +1,6 @@
 //! What a zone counts by: a constant, a key, or text with variables.
 
-use super::{Error, Host, Key, Keys, Source, Template, Variable, key};
+use super::{Host, Key, Keys, Result, Source, Template, Variable, key};
 use crate::answer::Scope;
 use limit_id_identity::{Class, Hasher, Prefixes};
 use std::rc::Rc;
@@ -64,7 +64,7 @@ impl ZoneKey {
         }
     }
 
-    pub fn link(host: &impl Host, text: &str, keys: &Keys, hasher: &Hasher) -> Result<Self, Error> {
+    pub fn link(host: &impl Host, text: &str, keys: &Keys, hasher: &Hasher) -> Result<Self> {
         if let Some(key) = keys.named(text) {
             return Ok(Self::Key(Rc::clone(key)));
         }
@@ -116,7 +116,7 @@ impl ZoneKey {
 }
 
 /// A key's name without its `$`, or one of its sources, would put every caller on one budget.
-fn refuse_mistaken_constant(keys: &Keys, text: &str) -> Result<(), Error> {
+fn refuse_mistaken_constant(keys: &Keys, text: &str) -> Result<()> {
     let advice = if keys.named(&format!("${text}")).is_some() {
         format!("write ${text}")
     } else if key::is_source(text) {

@@ -1,7 +1,7 @@
 //! `limit_id_field`: a variable that holds a value from the body.
 
 use super::params::{Params, invalid, max_body};
-use super::{Error, Host, Variable, variable_name};
+use super::{Host, Result, Variable, variable_name};
 use limit_id_identity::body::{Aspect, Fields};
 
 pub struct Field {
@@ -14,21 +14,17 @@ pub struct Field {
 }
 
 impl Field {
-    pub fn read(host: &impl Host, words: &[&str]) -> Result<Self, Error> {
+    pub fn read(host: &impl Host, words: &[&str]) -> Result<Self> {
         let usage = "\"limit_id_field\" needs a $name, and json=/pointer or form=NAME";
         let (&written, words) = words.split_first().ok_or(usage)?;
         let name = variable_name(written)
             .ok_or_else(|| format!("invalid field name \"{written}\": expected $name"))?;
         let mut params = Params::new(words);
-        let (length, default) = (
-            params.flag("length")?,
-            params.take("default")?.map(|param| param.value),
-        );
+        let length = params.flag("length")?;
+        let default = params.take("default")?.map(|param| param.value);
         let max_body = max_body(params.take("max_body")?, 1 << 20)?;
-        let (mut sources, words) = (
-            Fields::new(length.map_or(Aspect::Text, |_| Aspect::Length)),
-            params.rest(),
-        );
+        let mut sources = Fields::new(length.map_or(Aspect::Text, |_| Aspect::Length));
+        let words = params.rest();
         for &word in &words {
             match word.split_once('=') {
                 Some(("json", "")) if length.is_none() => {

@@ -7,7 +7,7 @@ pub trait Host {
     /// The line that is being read.
     fn place(&self) -> Place;
     /// `name` has no `$`. The variable may be defined later.
-    fn variable(&self, name: &str) -> Result<Variable, Error>;
+    fn variable(&self, name: &str) -> Result<Variable>;
     /// Whether a directive such as `map` defines the variable, so that it may read others. Once all
     /// lines are read.
     fn is_derived(&self, variable: Variable) -> bool;
@@ -17,7 +17,7 @@ pub trait Host {
         None
     }
     /// Compiles text with variables in it into a [`Template::Script`].
-    fn script(&self, text: &str) -> Result<Template, Error>;
+    fn script(&self, text: &str) -> Result<Template>;
     /// Resolves a file that the operator provides, such as a key, beside nginx.conf.
     fn config_path(&self, path: &str) -> PathBuf;
     /// The smallest zone that there can be.
@@ -38,7 +38,7 @@ pub enum Template {
 }
 
 impl Template {
-    pub fn new(host: &impl Host, text: &str) -> Result<Self, Error> {
+    pub fn new(host: &impl Host, text: &str) -> Result<Self> {
         variable_name(text).map_or_else(
             || host.script(text),
             |name| host.variable(&name).map(Self::Single),
@@ -87,6 +87,8 @@ pub enum Error {
     /// The host has said what is wrong.
     Logged,
 }
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     /// Blames an earlier line.

@@ -1,7 +1,7 @@
 //! `limit_id_jwt`
 
 use super::params::{Param, Params, duplicate, read_file};
-use super::{Error, Host, Variable};
+use super::{Host, Result, Variable};
 use limit_id_identity::jwt::{Issuer, KeySet, MIN_SECRET};
 use limit_id_limiter::clock::HOUR;
 use limit_id_limiter::units::duration;
@@ -32,7 +32,7 @@ pub fn shown(url: &Url) -> String {
     url.origin().ascii_serialization() + url.path()
 }
 
-fn read_url(text: &str) -> Result<Url, Error> {
+fn read_url(text: &str) -> Result<Url> {
     let is_safe = |url: &Url| url.scheme() == "https" || url.scheme() == "http" && is_loopback(url);
     let url = Url::parse(text)
         .ok()
@@ -44,7 +44,7 @@ fn read_url(text: &str) -> Result<Url, Error> {
 }
 
 impl JwtDirective {
-    pub fn read(host: &impl Host, words: &[&str], first: Option<&Self>) -> Result<Self, Error> {
+    pub fn read(host: &impl Host, words: &[&str], first: Option<&Self>) -> Result<Self> {
         let (audiences, words): (Vec<_>, Vec<_>) =
             words.iter().partition(|word| word.starts_with("audience="));
         let mut params = Params::new(&words);
@@ -67,11 +67,9 @@ impl JwtDirective {
                 .unwrap_or(0),
             keys: None.into(),
         };
-        let (keys, token, ca_file) = (
-            params.take("keys")?,
-            params.take("token")?,
-            params.take("ca_file")?,
-        );
+        let keys = params.take("keys")?;
+        let token = params.take("token")?;
+        let ca_file = params.take("ca_file")?;
         params.finish("keys=, issuer=, audience=, token=, leeway= or ca_file=")?;
         let keys = keys.ok_or("\"limit_id_jwt\" needs keys=FILE or keys=URL")?;
         let (url, mut warnings) = (
@@ -144,7 +142,7 @@ impl JwtDirective {
     }
 }
 
-fn read_token(host: &impl Host, param: Param<'_>) -> Result<Variable, Error> {
+fn read_token(host: &impl Host, param: Param<'_>) -> Result<Variable> {
     if param.value.contains("limit_id_") {
         return Err(param
             .invalid("expected a variable that holds the token, such as token=$cookie_session"));

@@ -1,14 +1,16 @@
 //! `limit_id_key`: who is counted.
 
 use super::params::{self, Param, Params, invalid};
-use super::{Error, Field, Host, Keep, Place, Rejections, TableSpec, Variable, variable_name};
+use super::{
+    Error, Field, Host, Keep, Place, Rejections, Result, TableSpec, Variable, variable_name,
+};
 use limit_id_identity::body::Fields;
 use limit_id_identity::{
     Prefixes,
     fields::FieldName,
     spelling::{Region, Spelling},
 };
-use limit_id_limiter::rule::{Kind, Unit};
+use limit_id_limiter::rule::Kind;
 use limit_id_limiter::table::OnFull;
 use std::cell::Cell;
 use std::rc::Rc;
@@ -67,7 +69,7 @@ pub struct Keys {
 }
 
 impl Keys {
-    pub fn read(&mut self, host: &impl Host, words: &[&str]) -> Result<&Key, Error> {
+    pub fn read(&mut self, host: &impl Host, words: &[&str]) -> Result<&Key> {
         let (&written, words) = words
             .split_first()
             .ok_or("\"limit_id_key\" needs a $name and a source")?;
@@ -87,11 +89,9 @@ impl Keys {
         let store = params.take("store")?;
         let rejections = params.take("rejections")?;
         let is_required = params.flag("required")?.is_some();
-        let (max_body, confirm, state) = (
-            params.take("max_body")?,
-            params.take("confirm")?,
-            params.take("state")?,
-        );
+        let max_body = params.take("max_body")?;
+        let confirm = params.take("confirm")?;
+        let state = params.take("state")?;
 
         let mut key = Key {
             index: self.keys.len(),
@@ -138,7 +138,7 @@ impl Keys {
     }
 
     /// Once all of them are read.
-    pub fn check(&self) -> Result<(), Error> {
+    pub fn check(&self) -> Result<()> {
         for key in self.iter() {
             if let Some(other) = self
                 .iter()
@@ -178,7 +178,7 @@ pub(super) fn is_source(word: &str) -> bool {
 }
 
 impl Key {
-    fn add_source(&mut self, host: &impl Host, word: &str) -> Result<(), Error> {
+    fn add_source(&mut self, host: &impl Host, word: &str) -> Result<()> {
         let (kind, value) = word
             .split_once('=')
             .map_or((word, None), |(kind, value)| (kind, Some(value)));
@@ -258,7 +258,7 @@ impl Key {
             .any(|source| matches!(source, Source::Sent))
     }
 
-    fn read_max_body(&self, param: Param<'_>) -> Result<usize, Error> {
+    fn read_max_body(&self, param: Param<'_>) -> Result<usize> {
         if self.sent.body.is_none() {
             return Err(param.invalid("it needs a json= or form= source"));
         }
@@ -270,7 +270,7 @@ impl Key {
         host: &impl Host,
         confirm: Param<'_>,
         state: Option<Param<'_>>,
-    ) -> Result<TableSpec, Error> {
+    ) -> Result<TableSpec> {
         if self.sent.auth_name {
             return Err(confirm.invalid(
                 "anyone can claim a name that was once accepted, so it does not go with auth_name",
@@ -281,16 +281,13 @@ impl Key {
                 "it needs a credential from the client, such as authorization or header=",
             ));
         }
-        Ok(TableSpec {
-            size: confirm.shared_size(host)?,
-            kind: Kind::Quota,
-            unit: Unit::Requests,
-            on_full: OnFull::Evict,
-            has_plans: false,
-            slides: false,
-            holds_marks: true,
-            state: Keep::read(state),
-        })
+        let size = confirm.shared_size(host)?;
+        Ok(TableSpec::plain(
+            size,
+            Kind::Quota,
+            OnFull::Evict,
+            Keep::read(state),
+        ))
     }
 
     pub fn variables(&self) -> impl Iterator<Item = Variable> {

@@ -4,7 +4,7 @@ use super::allowance::read_concurrent;
 use super::params::{Param, Params, Value};
 use super::zone::leaks_destination;
 use super::{
-    Allowance, Block, Directives, Error, Host, Key, Keys, Place, Queueing, Template, Variable,
+    Allowance, Block, Directives, Host, Key, Keys, Place, Queueing, Result, Template, Variable,
     Zone, ZoneKey,
 };
 use crate::answer::Scope;
@@ -84,7 +84,7 @@ impl Directives {
         host: &impl Host,
         block: &mut Block,
         words: &[&str],
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         if words == ["off"] {
             block.drops_inherited = true;
             return Ok(());
@@ -120,7 +120,7 @@ impl LimitDirective {
         position: usize,
         zones: &[Rc<Zone>],
         keys: &Keys,
-    ) -> Result<Option<Limit>, Error> {
+    ) -> Result<Option<Limit>> {
         let unknown = || {
             format!(
                 "unknown zone \"{}\": no \"limit_id_zone\" defines it",
@@ -144,11 +144,9 @@ impl LimitDirective {
             .iter()
             .any(|word| word.starts_with("concurrent="));
         let plan = Plan::read(host, zone, &mut params)?;
-        let (cost, settle, refund) = (
-            params.take("cost")?,
-            params.take("settle")?,
-            params.take("refund")?,
-        );
+        let cost = params.take("cost")?;
+        let settle = params.take("settle")?;
+        let refund = params.take("refund")?;
         let (count, forgive) = (params.take("count")?, params.take("forgive")?);
         let dry_run = params.flag("dry_run")?.is_some();
         let condition = params
@@ -267,7 +265,7 @@ fn only_for<const N: usize>(
     zone: &Zone,
     kinds: &[Kind],
     params: [Option<Param<'_>>; N],
-) -> Result<(), Error> {
+) -> Result<()> {
     let kind = zone.allowance.kind();
     let Some(param) = params
         .into_iter()
@@ -289,7 +287,7 @@ fn only_for<const N: usize>(
 }
 
 impl Statuses {
-    fn read(param: Option<Param<'_>>) -> Result<Self, Error> {
+    fn read(param: Option<Param<'_>>) -> Result<Self> {
         let Some(param) = param else {
             return Ok(Self::default());
         };
@@ -323,12 +321,10 @@ impl Statuses {
 }
 
 impl Plan {
-    fn read(host: &impl Host, zone: &Zone, params: &mut Params<'_>) -> Result<Self, Error> {
-        let (burst, nodelay, delay) = (
-            params.take("burst")?,
-            params.flag("nodelay")?,
-            params.take("delay")?,
-        );
+    fn read(host: &impl Host, zone: &Zone, params: &mut Params<'_>) -> Result<Self> {
+        let burst = params.take("burst")?;
+        let nodelay = params.flag("nodelay")?;
+        let delay = params.take("delay")?;
         let concurrent = params.take("concurrent")?;
         only_for(zone, &[Kind::Rate], [burst, nodelay, delay])?;
         only_for(zone, &[Kind::Concurrency], [concurrent])?;
@@ -373,7 +369,7 @@ impl Plan {
         Bucket::new(rate, burst, delay).map_err(|why| (burst, why))
     }
 
-    fn fixed_rule(&self) -> Result<Option<Rule<'static>>, Error> {
+    fn fixed_rule(&self) -> Result<Option<Rule<'static>>> {
         let fixed = |value: &Option<Value<u64>>| match value {
             None => Some(None),
             Some(Value::Fixed(count)) => Some(Some(*count)),
@@ -472,14 +468,8 @@ impl Limit {
 
     /// The variables that deciding it reads.
     pub fn variables(&self) -> Vec<Variable> {
-        let Plan {
-            allowance,
-            burst,
-            delay,
-            ..
-        } = &self.plan;
-        let [burst, delay, cost] =
-            [burst, delay, &self.cost].map(|it| it.as_ref().map_or(&[][..], Value::variables));
+        let [burst, delay, cost] = [&self.plan.burst, &self.plan.delay, &self.cost]
+            .map(|it| it.as_ref().map_or(&[][..], Value::variables));
         let condition = self.condition.map(|condition| condition.variable);
         let queue = self
             .queue
@@ -495,7 +485,7 @@ impl Limit {
             .collect();
         [
             &counted,
-            allowance.variables(),
+            self.plan.allowance.variables(),
             burst,
             delay,
             cost,

@@ -1,7 +1,7 @@
 //! `limit_id_llm`: how zones with `unit=` treat a call. Each parameter is inherited by itself.
 
 use super::params::{Params, duplicate, max_body, read_file};
-use super::{Error, Host};
+use super::{Host, Result};
 use limit_id_limiter::rule::parse_at_once;
 use limit_id_llm::{Format, Price, Prices};
 use std::rc::Rc;
@@ -19,7 +19,7 @@ pub struct Llm {
 }
 
 impl Llm {
-    pub fn read(&mut self, host: &impl Host, words: &[&str]) -> Result<(), Error> {
+    pub fn read(&mut self, host: &impl Host, words: &[&str]) -> Result<()> {
         if self.is_written {
             return Err(duplicate("limit_id_llm"));
         }

@@ -1,6 +1,6 @@
 //! A directive's `name=value` parameters and flags, with errors that quote them.
 
-use super::{Error, Host, Template, Variable, variable_name};
+use super::{Error, Host, Place, Result, Template, Variable, variable_name};
 use crate::answer;
 use limit_id_limiter::units;
 use std::fmt::Display;
@@ -29,18 +29,15 @@ impl<'w> Params<'w> {
     }
 
     /// `name=value`, which may stand once.
-    pub fn take(&mut self, name: &str) -> Result<Option<Param<'w>>, Error> {
+    pub fn take(&mut self, name: &str) -> Result<Option<Param<'w>>> {
         self.take_by(|word| word.strip_prefix(name)?.strip_prefix('='))
     }
 
-    pub fn flag(&mut self, name: &str) -> Result<Option<Param<'w>>, Error> {
+    pub fn flag(&mut self, name: &str) -> Result<Option<Param<'w>>> {
         self.take_by(|word| (word == name).then_some(""))
     }
 
-    fn take_by(
-        &mut self,
-        value: impl Fn(&'w str) -> Option<&'w str>,
-    ) -> Result<Option<Param<'w>>, Error> {
+    fn take_by(&mut self, value: impl Fn(&'w str) -> Option<&'w str>) -> Result<Option<Param<'w>>> {
         let mut found = self.0.iter().filter_map(|&word| {
             Some(Param {
                 word,
@@ -61,7 +58,7 @@ impl<'w> Params<'w> {
         name: &str,
         expected: &str,
         read: impl FnOnce(&'w str) -> Option<T>,
-    ) -> Result<Option<T>, Error> {
+    ) -> Result<Option<T>> {
         self.take(name)?
             .map(|param| {
                 read(param.value).ok_or_else(|| param.invalid(format!("expected {expected}")))
@@ -70,11 +67,7 @@ impl<'w> Params<'w> {
     }
 
     /// `zone=NAME:SIZE`
-    pub fn zone_and_size(
-        &mut self,
-        host: &impl Host,
-        directive: &str,
-    ) -> Result<(&'w str, usize), Error> {
+    pub fn zone_and_size(&mut self, host: &impl Host, directive: &str) -> Result<(&'w str, usize)> {
         let param = self
             .take("zone")?
             .ok_or_else(|| format!("\"{directive}\" needs zone=NAME:SIZE"))?;
@@ -103,7 +96,7 @@ impl<'w> Params<'w> {
     }
 
     /// Refuses any word that is left.
-    pub fn finish(self, allowed: &str) -> Result<(), Error> {
+    pub fn finish(self, allowed: &str) -> Result<()> {
         self.0.first().map_or(Ok(()), |word| {
             Err(format!("unknown parameter \"{word}\": expected {allowed}").into())
         })
@@ -116,7 +109,7 @@ impl Param<'_> {
     }
 
     /// The size of a shared memory zone.
-    pub fn shared_size(self, host: &impl Host) -> Result<usize, Error> {
+    pub fn shared_size(self, host: &impl Host) -> Result<usize> {
         let least = host.min_zone_size();
         let size = units::size(self.value).filter(|&size| size >= least);
         size.ok_or_else(|| {
@@ -131,7 +124,7 @@ impl Param<'_> {
         self,
         host: &impl Host,
         parse: impl FnOnce(&str) -> Result<T, E>,
-    ) -> Result<Value<T>, Error> {
+    ) -> Result<Value<T>> {
         if self.value.contains('$') {
             return Ok(Value::Variable(
                 Template::new(host, self.value)?,
@@ -143,7 +136,7 @@ impl Param<'_> {
             .map_err(|why| self.invalid(why))
     }
 
-    pub fn variable(self, host: &impl Host) -> Result<Variable, Error> {
+    pub fn variable(self, host: &impl Host) -> Result<Variable> {
         host.variable(
             &variable_name(self.value).ok_or_else(|| self.invalid("expected one $variable"))?,
         )
@@ -168,7 +161,7 @@ impl<T> Value<T> {
 }
 
 /// `max_body=`
-pub(super) fn max_body(param: Option<Param<'_>>, default: usize) -> Result<usize, Error> {
+pub(super) fn max_body(param: Option<Param<'_>>, default: usize) -> Result<usize> {
     /// A body is parsed in one go, which must not hold a worker up for long.
     const MOST: usize = 64 << 20;
     param.map_or(Ok(default), |param| {
@@ -182,7 +175,7 @@ pub fn invalid(word: &str, why: impl Display) -> Error {
 }
 
 /// The one argument of a directive.
-pub fn only<'w>(directive: &str, expected: &str, words: &[&'w str]) -> Result<&'w str, Error> {
+pub fn only<'w>(directive: &str, expected: &str, words: &[&'w str]) -> Result<&'w str> {
     match words {
         [word] => Ok(word),
         _ => Err(format!("\"{directive}\" takes one argument: {expected}").into()),
@@ -193,8 +186,12 @@ pub fn duplicate(directive: &str) -> Error {
     format!("\"{directive}\" directive is duplicate").into()
 }
 
+pub fn defined_twice(kind: &str, name: &str, first: &Place) -> Error {
+    format!("duplicate {kind} \"{name}\", first defined at {first},").into()
+}
+
 /// A file that the operator provides beside nginx.conf, such as a key.
-pub fn read_file(host: &impl Host, path: &str) -> Result<Vec<u8>, Error> {
+pub fn read_file(host: &impl Host, path: &str) -> Result<Vec<u8>> {
     let path = host.config_path(path);
     std::fs::read(&path)
         .map_err(|error| format!("cannot read \"{}\": {error}", path.display()).into())

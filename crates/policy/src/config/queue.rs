@@ -1,7 +1,7 @@
 //! `queue=`, and the parameters that go with it.
 
 use super::params::{Param, Value};
-use super::{Allowance, Error, Host, Keys, Linked, Variable, Zone, ZoneKey};
+use super::{Allowance, Host, Keys, Linked, Result, Variable, Zone, ZoneKey};
 use limit_id_limiter::clock::DAY;
 use limit_id_limiter::lock::Word;
 use limit_id_limiter::queue::Queue;
@@ -38,7 +38,7 @@ impl Queueing {
         keys: &Keys,
         params: [Option<Param<'_>>; 4],
         has_own_limit: bool,
-    ) -> Result<Option<Self>, Error> {
+    ) -> Result<Option<Self>> {
         let [Some(time), fair, weight, max_queue] = params else {
             return params
                 .into_iter()
@@ -88,7 +88,7 @@ impl Queueing {
 
 impl Linked {
     /// `None` if no line queues for the zone.
-    pub fn queue_terms(&self, host: &impl Host, zone: &Zone) -> Result<Option<QueueTerms>, Error> {
+    pub fn queue_terms(&self, host: &impl Host, zone: &Zone) -> Result<Option<QueueTerms>> {
         let own = self
             .limits
             .iter()

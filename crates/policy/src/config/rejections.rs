@@ -1,11 +1,11 @@
 //! `rejections=`: how often the application may turn down the credentials from one address.
 
 use super::params::Param;
-use super::{Error, Host, Keep, Key, Source, TableSpec, Variable, Zone, variable_name};
+use super::{Host, Keep, Key, Result, Source, TableSpec, Variable, Zone, variable_name};
 use limit_id_identity::Prefixes;
 use limit_id_identity::spelling::Spelling;
 use limit_id_limiter::clock::MINUTE;
-use limit_id_limiter::rule::{Bucket, Kind, Rate, Rule, Unit};
+use limit_id_limiter::rule::{Bucket, Kind, Rate, Rule};
 use limit_id_limiter::table::OnFull;
 use std::rc::Rc;
 
@@ -38,7 +38,7 @@ impl Rejections {
         sources: &[&str],
         param: Option<Param<'_>>,
         state: Option<Param<'_>>,
-    ) -> Result<Option<Self>, Error> {
+    ) -> Result<Option<Self>> {
         let (prefixes, rate) = match (address_of(key), param) {
             (_, Some(param)) if param.value == "off" => return Ok(None),
             (Err(why), Some(param)) => return Err(param.invalid(why)),
@@ -85,16 +85,7 @@ impl Rejections {
             Keep::ByDefault | Keep::File(_) if self.rate.period > MINUTE => Keep::ByDefault,
             _ => Keep::Off,
         };
-        let table = |size, kind, state| TableSpec {
-            size,
-            kind,
-            unit: Unit::Requests,
-            on_full: OnFull::Evict,
-            has_plans: false,
-            slides: false,
-            holds_marks: kind == Kind::Quota,
-            state,
-        };
+        let table = |size, kind, state| TableSpec::plain(size, kind, OnFull::Evict, state);
         Some([
             table(size, Kind::Quota, self.state.clone()),
             table(LEAST_RATES_SIZE.max(size / 8), Kind::Rate, rates_state),

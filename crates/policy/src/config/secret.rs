@@ -1,7 +1,7 @@
 //! `limit_id_secret`
 
 use super::params::{only, read_file};
-use super::{Error, Host};
+use super::{Host, Result};
 use limit_id_identity::{Hasher, Secret};
 use limit_id_limiter::state::SecretRecord;
 use std::rc::Rc;
@@ -32,7 +32,7 @@ impl Keying {
     }
 }
 
-pub fn read(host: &impl Host, words: &[&str]) -> Result<Secret, Error> {
+pub fn read(host: &impl Host, words: &[&str]) -> Result<Secret> {
     let path = only("limit_id_secret", "a file", words)?;
     let contents = read_file(host, path)?;
     // As PowerShell saves it. This node would count apart from the others, and nothing would say

@@ -1,6 +1,6 @@
 //! The directives that take one value, which inner blocks inherit.
 
-use super::Error;
+use super::Result;
 use super::params::{Params, duplicate, only};
 use limit_id_limiter::units::whole_number;
 
@@ -38,7 +38,7 @@ fn set<T>(
     (directive, expected): (&str, &str),
     words: &[&str],
     read: impl FnOnce(&str) -> Option<T>,
-) -> Result<(), Error> {
+) -> Result<()> {
     let word = only(directive, expected, words)?;
     let value = read(word).ok_or_else(|| {
         format!("invalid value \"{word}\" in \"{directive}\": expected {expected}")
@@ -48,7 +48,7 @@ fn set<T>(
         .map_or(Ok(()), |_| Err(duplicate(directive)))
 }
 
-fn set_flag(setting: &mut Option<bool>, directive: &str, words: &[&str]) -> Result<(), Error> {
+fn set_flag(setting: &mut Option<bool>, directive: &str, words: &[&str]) -> Result<()> {
     set(setting, (directive, "on or off"), words, |word| {
         one_of(word, [("on", true), ("off", false)])
     })
@@ -63,7 +63,7 @@ fn one_of<T, const N: usize>(word: &str, choices: [(&str, T); N]) -> Option<T> {
 }
 
 impl Settings {
-    pub fn read_status(&mut self, words: &[&str]) -> Result<(), Error> {
+    pub fn read_status(&mut self, words: &[&str]) -> Result<()> {
         set(
             &mut self.status,
             ("limit_id_status", "a status from 400 to 599"),
@@ -76,15 +76,15 @@ impl Settings {
         )
     }
 
-    pub fn read_dry_run(&mut self, words: &[&str]) -> Result<(), Error> {
+    pub fn read_dry_run(&mut self, words: &[&str]) -> Result<()> {
         set_flag(&mut self.dry_run, "limit_id_dry_run", words)
     }
 
-    pub fn read_stock_rules(&mut self, words: &[&str]) -> Result<(), Error> {
+    pub fn read_stock_rules(&mut self, words: &[&str]) -> Result<()> {
         set_flag(&mut self.stock_rules, "limit_id_stock_rules", words)
     }
 
-    pub fn read_log_level(&mut self, words: &[&str]) -> Result<(), Error> {
+    pub fn read_log_level(&mut self, words: &[&str]) -> Result<()> {
         set(
             &mut self.log_level,
             ("limit_id_log_level", "info, notice, warn or error"),
@@ -103,7 +103,7 @@ impl Settings {
         )
     }
 
-    pub fn read_headers(&mut self, words: &[&str]) -> Result<(), Error> {
+    pub fn read_headers(&mut self, words: &[&str]) -> Result<()> {
         let (when, rest) = words.split_at(words.len().min(1));
         let mut params = Params::new(rest);
         let legacy = params.flag("legacy")?.is_some();

@@ -1,9 +1,10 @@
 //! `limit_id_zone`.
 
 use super::allowance::{LIMITS, read_allowance};
-use super::params::{Param, Params, Value, invalid};
+use super::params::{Param, Params, Value, defined_twice, invalid};
 use super::{
-    Allowance, Directives, Error, Host, Keep, Keying, Keys, Place, UsualSource, ZoneKey, abuse,
+    Allowance, Directives, Error, Host, Keep, Keying, Keys, Place, Result, UsualSource, ZoneKey,
+    abuse,
 };
 use crate::answer::Scope;
 use limit_id_identity::Hasher;
@@ -32,6 +33,20 @@ pub struct TableSpec {
 }
 
 impl TableSpec {
+    /// Of requests, without plans or a sliding window. Such a quota table holds marks.
+    pub fn plain(size: usize, kind: Kind, on_full: OnFull, state: Keep) -> Self {
+        Self {
+            size,
+            kind,
+            unit: Unit::Requests,
+            on_full,
+            has_plans: false,
+            slides: false,
+            holds_marks: kind == Kind::Quota,
+            state,
+        }
+    }
+
     pub fn table<'m>(&self, words: &'m [Word]) -> Option<Table<'m>> {
         let table = Table::new(words, self.kind, self.on_full)?;
         Some(
@@ -87,11 +102,7 @@ impl Zone {
 
     /// Reservations are held as slots are, so a dead worker's stop counting as in flight.
     pub(super) fn for_reservations(&self, index: usize) -> Option<Self> {
-        let (size, kind, unit) = (
-            RESERVATIONS_SIZE.max(self.memory.size / 8),
-            Kind::Concurrency,
-            Unit::Requests,
-        );
+        let size = RESERVATIONS_SIZE.max(self.memory.size / 8);
         self.unit().is_metered().then(|| Self {
             index,
             name: format!("{}/reserved", self.name),
@@ -100,16 +111,7 @@ impl Zone {
             allowance: Allowance::Concurrency(Value::Fixed(0)),
             written_limit: String::new(),
             hasher: Rc::clone(&self.hasher),
-            memory: TableSpec {
-                size,
-                kind,
-                unit,
-                on_full: OnFull::Refuse,
-                has_plans: false,
-                slides: false,
-                holds_marks: false,
-                state: Keep::Off,
-            },
+            memory: TableSpec::plain(size, Kind::Concurrency, OnFull::Refuse, Keep::Off),
             // A round trip for each call would leave nothing for a lease to save.
             store: self.store.clone().filter(|_| !self.leases),
             leases: false,
@@ -140,14 +142,10 @@ pub(super) struct ZoneDirective {
 
 impl Directives {
     /// Gives the state files that the zone keeps.
-    pub fn read_zone(&mut self, host: &impl Host, words: &[&str]) -> Result<Vec<Keep>, Error> {
+    pub fn read_zone(&mut self, host: &impl Host, words: &[&str]) -> Result<Vec<Keep>> {
         let line = ZoneDirective::read(host, words)?;
         if let Some(first) = self.zones.iter().find(|other| other.name == line.name) {
-            return Err(format!(
-                "duplicate zone \"{}\", first defined at {},",
-                line.name, first.place
-            )
-            .into());
+            return Err(defined_twice("zone", &line.name, &first.place));
         }
         let beside = line
             .abuse
@@ -163,7 +161,7 @@ impl Directives {
 }
 
 impl ZoneDirective {
-    fn read(host: &impl Host, words: &[&str]) -> Result<Self, Error> {
+    fn read(host: &impl Host, words: &[&str]) -> Result<Self> {
         let usage =
             || format!("\"limit_id_zone\" needs a KEY, then zone=NAME:SIZE and one of {LIMITS}");
         let (&key, words) = words
@@ -177,17 +175,13 @@ impl ZoneDirective {
             params.take("quota")?,
             params.take("concurrent")?,
         ];
-        let (tz, on_full, state) = (
-            params.take("tz")?,
-            params.take("on_full")?,
-            params.take("state")?,
-        );
+        let tz = params.take("tz")?;
+        let on_full = params.take("on_full")?;
+        let state = params.take("state")?;
         let scope = params.read("scope", "source, destination or global", Scope::named)?;
-        let (after_auth, store, lease) = (
-            params.flag("after_auth")?,
-            params.take("store")?,
-            params.flag("lease")?,
-        );
+        let after_auth = params.flag("after_auth")?;
+        let store = params.take("store")?;
+        let lease = params.flag("lease")?;
         let unit = params
             .read(
                 "unit",
@@ -195,11 +189,9 @@ impl ZoneDirective {
                 Unit::named,
             )?
             .unwrap_or_default();
-        let (sliding, distinct, ban) = (
-            params.flag("sliding")?,
-            params.take("distinct")?,
-            params.take("ban")?,
-        );
+        let sliding = params.flag("sliding")?;
+        let distinct = params.take("distinct")?;
+        let ban = params.take("ban")?;
         let report_size = params.take("report_size")?;
         params.finish(&format!(
             "{LIMITS}, or sliding, distinct=, ban=, report_size=, unit=, scope=, tz=, on_full=, after_auth, state=, store= or lease"
@@ -281,7 +273,7 @@ impl ZoneDirective {
         index: usize,
         keys: &Keys,
         keying: &Keying,
-    ) -> Result<Zone, Error> {
+    ) -> Result<Zone> {
         let Self {
             place,
             key,
@@ -339,7 +331,7 @@ impl ZoneDirective {
     }
 }
 
-fn read_on_full(param: Param<'_>, is_concurrency: bool) -> Result<OnFull, Error> {
+fn read_on_full(param: Param<'_>, is_concurrency: bool) -> Result<OnFull> {
     match param.value {
         "refuse" => Ok(OnFull::Refuse),
         "evict" if is_concurrency => {

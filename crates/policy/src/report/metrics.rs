@@ -1,7 +1,7 @@
 //! The Prometheus text format. No series is about one key, so their number is fixed by the
 //! configuration.
 
-use super::{Counts, Report, TokenReport};
+use super::{Counts, Report, TokenReport, ZoneReport};
 use limit_id_limiter::queue::BOUNDS;
 use std::fmt::Display;
 
@@ -56,21 +56,16 @@ impl Report {
     }
 
     fn write_metered(&self, metrics: &mut Metrics) {
-        let metered: Vec<_> = self
-            .zones
-            .iter()
-            .filter_map(|zone| Some((&zone.name, zone.metered.as_ref()?)))
-            .collect();
-        let mut zones = metrics.about("zone", &metered, |(name, _)| name);
+        let mut zones = metrics.zones(self, |zone| zone.metered.as_ref());
         zones.by_result(
             "llm_calls_total",
             "Calls to models, by how they were charged.",
-            |(_, it)| it.calls.clone(),
+            |it| it.calls.clone(),
         );
         zones.series(
             "llm_charged_total",
             "What those calls were charged.",
-            |(_, it)| {
+            |it| {
                 vec![(
                     format!(",unit=\"{}\"", it.unit.name()),
                     super::amount(it.charged, it.unit),
@@ -80,21 +75,14 @@ impl Report {
     }
 
     fn write_queues(&self, metrics: &mut Metrics) {
-        let queues: Vec<_> = self
-            .zones
-            .iter()
-            .filter_map(|zone| Some((&zone.name, zone.queue.as_ref()?)))
-            .collect();
-        let mut zones = metrics.about("zone", &queues, |(name, _)| name);
-        zones.each(
-            "queue_depth",
-            "Requests that wait for a slot.",
-            |(_, it)| it.depth,
-        );
+        let mut zones = metrics.zones(self, |zone| zone.queue.as_ref());
+        zones.each("queue_depth", "Requests that wait for a slot.", |it| {
+            it.depth
+        });
         zones.by_result(
             "queue_waits_total",
             "Waits for a slot, by how they ended.",
-            |(_, it)| it.results.clone(),
+            |it| it.results.clone(),
         );
         zones.introduce(
             "queue_wait_seconds",
@@ -102,7 +90,7 @@ impl Report {
             "How long those waits took.",
         );
         let seconds = |milliseconds: u64| milliseconds as f64 / 1000.0;
-        zones.samples("queue_wait_seconds_bucket", |(_, it)| {
+        zones.samples("queue_wait_seconds_bucket", |it| {
             let bounds = BOUNDS
                 .iter()
                 .map(|&bound| seconds(bound).to_string())
@@ -115,65 +103,45 @@ impl Report {
             };
             bounds.enumerate().map(up_to).collect()
         });
-        zones.samples("queue_wait_seconds_sum", |(_, it)| {
+        zones.samples("queue_wait_seconds_sum", |it| {
             vec![(String::new(), seconds(it.waited))]
         });
-        zones.samples("queue_wait_seconds_count", |(_, it)| {
+        zones.samples("queue_wait_seconds_count", |it| {
             vec![(String::new(), it.buckets.iter().sum::<u64>())]
         });
     }
 
     fn write_abuse(&self, metrics: &mut Metrics) {
-        let bans: Vec<_> = self
-            .zones
-            .iter()
-            .filter_map(|zone| Some((&zone.name, zone.bans.as_ref()?)))
-            .collect();
-        metrics.about("zone", &bans, |(name, _)| name).by_result(
+        metrics.zones(self, |zone| zone.bans.as_ref()).by_result(
             "bans_total",
             "Bans that were due.",
-            |it| it.1.clone(),
+            |it| it.clone(),
         );
-        let values: Vec<_> = self
-            .zones
-            .iter()
-            .filter_map(|zone| Some((&zone.name, zone.values?)))
-            .collect();
-        let mut zones = metrics.about("zone", &values, |(name, _)| name);
+        let mut zones = metrics.zones(self, |zone| zone.values.as_ref());
         zones.each(
             "forgotten_values_total",
             "Values of distinct= that were forgotten to make room.",
-            |it| it.1.forgotten,
+            |it| it.forgotten,
         );
     }
 
     fn write_keyvals(&self, metrics: &mut Metrics) {
-        let overrides: Vec<_> = self
-            .zones
-            .iter()
-            .filter_map(|zone| Some((&zone.name, zone.overrides?)))
-            .collect();
-        let mut zones = metrics.about("zone", &overrides, |(name, _)| name);
+        let mut zones = metrics.zones(self, |zone| zone.overrides.as_ref());
         zones.each(
             "overrides",
             "Overrides and credits that the zone holds.",
-            |it| it.1.entries,
+            |it| it.entries,
         );
         zones.each(
             "overrides_no_room_total",
             "Overrides and credits that found no room.",
-            |it| it.1.misses,
+            |it| it.misses,
         );
-        let reports: Vec<_> = self
-            .zones
-            .iter()
-            .filter_map(|zone| Some((&zone.name, zone.report?)))
-            .collect();
-        let mut zones = metrics.about("zone", &reports, |(name, _)| name);
+        let mut zones = metrics.zones(self, |zone| zone.report.as_ref());
         zones.each(
             "report_no_room_total",
             "Times that a key did not fit the usage report.",
-            |it| it.1.misses,
+            |it| it.misses,
         );
     }
 
@@ -194,19 +162,18 @@ impl Report {
             "Credentials forgotten to make room.",
             |key| key.usage.forgotten,
         );
-        let bounded: Vec<_> = (self.confirmed.iter())
-            .filter_map(|key| Some((&*key.key, key.rejections.as_ref()?)))
-            .collect();
-        let mut keys = metrics.about("variable", &bounded, |(name, _)| name);
+        let keys = self.confirmed.iter();
+        let bounded = keys.filter_map(|key| Some((&*key.key, key.rejections.as_ref()?)));
+        let mut keys = metrics.named("variable", bounded);
         keys.each(
             "credential_rejections_total",
             "Requests whose credential got 401 or 403.",
-            |(_, rejections)| rejections.counted,
+            |it| it.counted,
         );
         keys.by_result(
             "unaccepted_requests_total",
             "Requests refused because their address had spent its rejections.",
-            |(_, rejections)| rejections.refusals.clone(),
+            |it| it.refusals.clone(),
         );
     }
 
@@ -311,19 +278,37 @@ impl Metrics {
         items: &'a [T],
         name: fn(&T) -> &str,
     ) -> About<'a, T> {
-        let escaped = |item| {
-            name(item)
+        self.named(label, items.iter().map(|item| (name(item), item)))
+    }
+
+    /// About a part that only some zones have.
+    fn zones<'a, T>(
+        &'a mut self,
+        report: &'a Report,
+        part: fn(&ZoneReport) -> Option<&T>,
+    ) -> About<'a, T> {
+        let zones = report.zones.iter();
+        self.named(
+            "zone",
+            zones.filter_map(|zone| Some((&*zone.name, part(zone)?))),
+        )
+    }
+
+    fn named<'a, T>(
+        &'a mut self,
+        label: &str,
+        items: impl Iterator<Item = (&'a str, &'a T)>,
+    ) -> About<'a, T> {
+        let labelled = |(name, item): (&str, _)| {
+            let name = name
                 .replace('\\', r"\\")
                 .replace('"', "\\\"")
-                .replace('\n', r"\n")
+                .replace('\n', r"\n");
+            (format!("{label}=\"{name}\""), item)
         };
-        let items = items
-            .iter()
-            .map(|item| (format!("{label}=\"{}\"", escaped(item)), item))
-            .collect();
         About {
             text: &mut self.0,
-            items,
+            items: items.map(labelled).collect(),
         }
     }
 }

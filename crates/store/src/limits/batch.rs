@@ -3,7 +3,7 @@
 
 use super::decision::Deciding;
 use super::{StoredClaim, StoredLimits, script};
-use crate::{CallError, Value, from_redis_value};
+use crate::{CallError, Result, Value, from_redis_value};
 use std::rc::Rc;
 
 /// A batch goes out once it has so many, so that the store works on it while the next one fills.
@@ -72,7 +72,7 @@ impl StoredLimits {
         let batch = Rc::new(batch);
         let limits = Rc::clone(self);
         let sent = Rc::clone(&batch);
-        let on_reply = move |reply: Result<Value, CallError>| {
+        let on_reply = move |reply: Result<Value>| {
             let numbers = reply.and_then(|reply| Ok(from_redis_value::<Vec<u64>>(reply)?));
             if numbers == Err(CallError::TimedOut) {
                 limits.undo_if_answered(&sent);
@@ -108,7 +108,7 @@ impl StoredLimits {
         });
     }
 
-    fn share_out(self: &Rc<Self>, batch: &Batch, reply: Result<Vec<u64>, CallError>) {
+    fn share_out(self: &Rc<Self>, batch: &Batch, reply: Result<Vec<u64>>) {
         let answers = reply
             .as_ref()
             .map_err(CallError::clone)

@@ -4,7 +4,7 @@ use super::claim::{StoredClaim, StoredKey, StoredRule};
 use super::decision::Deciding;
 use super::script::{self, Renewal};
 use super::{StoredLimits, TICK};
-use crate::CallError;
+use crate::Result;
 use limit_id_limiter::claim::{Outcome, Reading};
 use limit_id_limiter::clock::SECOND;
 use std::collections::HashMap;
@@ -246,7 +246,7 @@ impl StoredLimits {
     fn renewed(
         self: &Rc<Self>,
         key: LeaseKey,
-        reply: Result<(Reading, u64), CallError>,
+        reply: Result<(Reading, u64)>,
         asked: Renewal,
         at: u64,
     ) {

@@ -4,7 +4,7 @@ use super::ZoneSpec;
 use super::claim::{Shape, StoredAbuseCheck, StoredClaim, StoredKey};
 use super::turns::{Contender, Wish};
 use crate::outbox::Letter;
-use crate::{Call, CallError, Script, Value, from_redis_value};
+use crate::{Call, CallError, Result, Script, Value, from_redis_value};
 use limit_id_limiter::abuse::Ban;
 use limit_id_limiter::claim::{Outcome, Reading};
 use limit_id_limiter::rule::{Kind, Pace};
@@ -133,7 +133,7 @@ impl Requests {
     }
 
     /// The reply's numbers start with the store's time.
-    pub fn read<'n>(&self, numbers: &'n [u64]) -> Result<Vec<Answer<'n>>, CallError> {
+    pub fn read<'n>(&self, numbers: &'n [u64]) -> Result<Vec<Answer<'n>>> {
         let length = 3 * self.claims() + self.extra_numbers.iter().sum::<usize>();
         let Some((&now, answers)) = numbers
             .split_first()
@@ -324,7 +324,7 @@ pub(super) fn end_lease(
 }
 
 /// A reading that leaves this lease out, and the lease's new size.
-pub(super) fn read_lease(reply: Value) -> Result<(Reading, u64), CallError> {
+pub(super) fn read_lease(reply: Value) -> Result<(Reading, u64)> {
     let [now, spent, window_end, granted] = from_redis_value(reply)?;
     Ok((
         Reading {
@@ -368,7 +368,7 @@ pub(super) fn look_up(key: StoredKey, zones: &[ZoneSpec]) -> Call {
     })
 }
 
-pub(super) fn read_entry(reply: Value, kind: Kind) -> Result<Option<Entry>, CallError> {
+pub(super) fn read_entry(reply: Value, kind: Kind) -> Result<Option<Entry>> {
     let [spent, end, drain, unit]: [u64; 4] = from_redis_value(reply)?;
     Ok(match kind {
         _ if spent == 0 => None,

@@ -2,7 +2,7 @@
 
 use super::claim::StoredKey;
 use super::{StoredLimits, script};
-use crate::{CallError, from_redis_value};
+use crate::{Result, from_redis_value};
 
 /// A node that queues for a key's slots.
 #[derive(Clone, Copy, Debug)]
@@ -30,8 +30,8 @@ impl StoredLimits {
         zone: usize,
         id: u64,
         wish: Wish,
-        on_reply: impl FnOnce(Result<u64, CallError>) + 'static,
-    ) -> Result<(), CallError> {
+        on_reply: impl FnOnce(Result<u64>) + 'static,
+    ) -> Result<()> {
         let key = StoredKey { zone, id };
         self.run(key, script::wait(key, wish, &self.zones), move |reply| {
             on_reply(reply.and_then(|reply| Ok(from_redis_value(reply)?)))

@@ -7,7 +7,7 @@ use super::dialer::{CONNECT_TIMEOUT, Dialer};
 use super::server::{MIN_PROBE_INTERVAL, PROBE_INTERVAL, RECONNECT_INTERVAL, Server};
 use crate::call::probe_key;
 use crate::url::Host;
-use crate::{Call, CallError, Endpoint, Value, from_redis_value};
+use crate::{Call, CallError, Endpoint, Result, Value, from_redis_value};
 use futures_util::future::select_ok;
 use redis::cmd;
 use std::cell::RefCell;
@@ -61,7 +61,7 @@ impl Cluster {
         }
     }
 
-    pub async fn run(self: &Rc<Self>, call: &Call) -> Result<Value, CallError> {
+    pub async fn run(self: &Rc<Self>, call: &Call) -> Result<Value> {
         let _ = self.starting.acquire().await;
         let mut node = self
             .master_of(slot(call.first_key()))
@@ -194,7 +194,7 @@ impl Cluster {
         }
     }
 
-    async fn ask_any_node(&self) -> Result<Vec<SlotRange>, CallError> {
+    async fn ask_any_node(&self) -> Result<Vec<SlotRange>> {
         let mut nodes: Vec<Node> = self
             .endpoint
             .url
@@ -254,10 +254,7 @@ impl Cluster {
     }
 }
 
-async fn ask_for_ranges(
-    connection: &Connection,
-    asked: &Host,
-) -> Result<Vec<SlotRange>, CallError> {
+async fn ask_for_ranges(connection: &Connection, asked: &Host) -> Result<Vec<SlotRange>> {
     let node = |value: &Value| {
         let [host, port, rest @ ..] = value.as_sequence()? else {
             return None;

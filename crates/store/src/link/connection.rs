@@ -1,7 +1,7 @@
 //! One connection: running a script on it, and finding out what is at its other end.
 
 use crate::call::probe_key;
-use crate::{Call, CallError, Value};
+use crate::{Call, CallError, Result, Value};
 use futures_util::future::try_join_all;
 use redis::aio::MultiplexedConnection;
 use redis::{Cmd, ErrorKind, FromRedisValue, RedisError, RedisResult, ServerErrorKind, cmd, pipe};
@@ -46,7 +46,7 @@ impl Connection {
     }
 
     /// For what the URL calls one server, which may be a proxy or have Cluster turned on.
-    pub async fn is_sharded(&self) -> Result<bool, CallError> {
+    pub async fn is_sharded(&self) -> Result<bool> {
         let random = || getrandom::u64().unwrap_or_default();
         let explain = |error: RedisError| match error.redirect_node() {
             Some(_) => CallError::Error(
@@ -99,7 +99,7 @@ impl Connection {
 pub(super) async fn within<T, E: Into<CallError>>(
     limit: Duration,
     work: impl Future<Output = Result<T, E>>,
-) -> Result<T, CallError> {
+) -> Result<T> {
     timeout(limit, work)
         .await
         .map_or(Err(CallError::TimedOut), |result| result.map_err(E::into))

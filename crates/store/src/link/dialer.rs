@@ -2,7 +2,7 @@
 
 use super::connection::{Connection, within};
 use crate::url::{Host, Topology};
-use crate::{CallError, Endpoint};
+use crate::{CallError, Endpoint, Result};
 use futures_util::future::select_ok;
 use redis::aio::MultiplexedConnection;
 use redis::io::AsyncDNSResolver;
@@ -54,7 +54,7 @@ impl Dialer {
         self.node.is_some()
     }
 
-    pub async fn connect(&mut self) -> Result<Connection, CallError> {
+    pub async fn connect(&mut self) -> Result<Connection> {
         let (server, name) = match (self.node.clone(), &self.endpoint.url.topology) {
             (Some(node), _) => node,
             (None, Topology::Sentinel(name)) => (self.find_master(&name.clone()).await?, None),
@@ -105,7 +105,7 @@ impl Dialer {
     }
 
     /// Asks all sentinels at once, so that one that hangs costs no time.
-    async fn find_master(&mut self, name: &str) -> Result<Host, CallError> {
+    async fn find_master(&mut self, name: &str) -> Result<Host> {
         let hosts = self.endpoint.url.hosts.iter();
         let questions =
             hosts.map(|host| Box::pin(within(CONNECT_TIMEOUT, self.ask_sentinel(host, name))));
@@ -113,11 +113,7 @@ impl Dialer {
         Ok(self.informant.insert(informant).1.clone())
     }
 
-    async fn ask_sentinel(
-        &self,
-        host: &Host,
-        name: &str,
-    ) -> Result<(MultiplexedConnection, Host), CallError> {
+    async fn ask_sentinel(&self, host: &Host, name: &str) -> Result<(MultiplexedConnection, Host)> {
         let mut sentinel = self.open(host, anonymous()).await?;
         let mut master = ask_for_master(&mut sentinel, name).await;
         // A sentinel without a password refuses one, so it gets the master's only if it asks.

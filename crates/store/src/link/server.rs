@@ -4,7 +4,7 @@ use super::Health;
 use super::connection::{Connection, within};
 use super::dialer::{CONNECT_TIMEOUT, Dialer};
 use crate::call::probe_key;
-use crate::{Call, CallError, Value};
+use crate::{Call, CallError, Result, Value};
 use redis::RedisResult;
 use std::cell::RefCell;
 use std::pin::pin;
@@ -40,7 +40,7 @@ impl Server {
     }
 
     /// The inner result is the server's own.
-    pub async fn run(&self, call: &Call, is_asked: bool) -> Result<RedisResult<Value>, CallError> {
+    pub async fn run(&self, call: &Call, is_asked: bool) -> Result<RedisResult<Value>> {
         let mut work = pin!(async {
             let _ = self.starting.acquire().await;
             Ok::<_, CallError>(
@@ -84,7 +84,7 @@ impl Server {
         }
     }
 
-    async fn connect(&self, dialer: &mut Dialer) -> Result<(Connection, bool), CallError> {
+    async fn connect(&self, dialer: &mut Dialer) -> Result<(Connection, bool)> {
         // Finding the server and connecting to it may each meet one that hangs.
         let connection = within(3 * CONNECT_TIMEOUT, dialer.connect()).await?;
         self.probe(&connection).await?;
@@ -93,7 +93,7 @@ impl Server {
         Ok((connection, is_sharded))
     }
 
-    async fn probe(&self, connection: &Connection) -> Result<(), CallError> {
+    async fn probe(&self, connection: &Connection) -> Result<()> {
         let key = self.probe_key.borrow().clone();
         match timeout(self.timeout, connection.probe(&key))
             .await

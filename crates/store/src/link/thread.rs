@@ -6,7 +6,7 @@ use super::dialer::Dialer;
 use super::server::Server;
 use super::{Health, Inbox, Job, Message};
 use crate::url::Topology;
-use crate::{Call, CallError, Endpoint, Value};
+use crate::{Call, Endpoint, Result, Value};
 use std::cell::RefCell;
 use std::pin::pin;
 use std::rc::Rc;
@@ -116,7 +116,7 @@ impl Store {
         Self::Server(server)
     }
 
-    async fn run(&self, call: &Call) -> Result<Value, CallError> {
+    async fn run(&self, call: &Call) -> Result<Value> {
         match self {
             Self::Server(server) => Ok(server.run(call, false).await??),
             Self::Cluster(cluster) => {
