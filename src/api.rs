@@ -14,9 +14,11 @@ use crate::keyval::Keyvals;
 use crate::nginx::{
     Conf, Context, Cycle, Directive, Feature, OutOfMemory, ProcessEvent, Request, Stop,
 };
-use limit_id_policy::answer::{Text, problem};
-use limit_id_policy::config::params::{Params, duplicate};
-use limit_id_policy::config::{Error, Host, Place, Result};
+use limit_id_policy::{
+    answer::{Text, problem},
+    config::params::{Params, duplicate},
+    config::{Error, Host, Place, Result},
+};
 use serde_json::Value;
 
 /// The page loads nothing, talks only to its own origin, and cannot turn a string into markup.

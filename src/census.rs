@@ -8,8 +8,10 @@ use crate::nginx::{self, Conf, Cycle, Feature, Level, ProcessEvent, Shared};
 use crate::store::Store;
 use crate::{keyval, memory, task};
 use limit_id_limiter::lock::{self, Word};
-use limit_id_policy::config::{Host, Result};
-use limit_id_policy::report::{Report, StoredZoneReport};
+use limit_id_policy::{
+    config::{Host, Result},
+    report::{Report, StoredZoneReport},
+};
 use limit_id_store::{CallError, TICK, census, from_redis_value};
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};

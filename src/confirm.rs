@@ -10,12 +10,16 @@ use crate::nginx::{
 use crate::store::Stores;
 use crate::{keyval, log};
 use limit_id_identity::Hasher;
-use limit_id_limiter::clock::{DAY, MINUTE, SECOND};
-use limit_id_limiter::table::Entry;
-use limit_id_policy::admission::{Arrival, presented};
-use limit_id_policy::config::params::Params;
-use limit_id_policy::config::{Error, Host, Key, Place, Result, Variable, variable_name};
-use limit_id_policy::identify::{Caller, Ids, is_true, sent_ids};
+use limit_id_limiter::{
+    clock::{DAY, MINUTE, SECOND},
+    table::Entry,
+};
+use limit_id_policy::{
+    admission::{Arrival, presented},
+    config::params::Params,
+    config::{Error, Host, Key, Place, Result, Variable, variable_name},
+    identify::{Caller, Ids, is_true, sent_ids},
+};
 use std::cell::Cell;
 use std::rc::Rc;
 

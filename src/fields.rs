@@ -8,10 +8,12 @@ use crate::nginx::{
     Responder,
 };
 use crate::{limits, log};
-use limit_id_policy::View;
-use limit_id_policy::admission::Arrival;
-use limit_id_policy::config::{Field, Host, Result};
-use limit_id_policy::identify::{Failure, MODEL_VARIABLE, field_text, model_name};
+use limit_id_policy::{
+    View,
+    admission::Arrival,
+    config::{Field, Host, Result},
+    identify::{Failure, MODEL_VARIABLE, field_text, model_name},
+};
 use std::cell::Cell;
 
 pub struct Fields;

@@ -19,8 +19,7 @@ use crate::nginx::{
 };
 use crate::store::Store;
 use config::{Location, Main};
-use limit_id_policy::config::Result;
-use limit_id_policy::report::Report;
+use limit_id_policy::{config::Result, report::Report};
 use lookup::Progress;
 use std::cell::Cell;
 use std::rc::Rc;

@@ -8,10 +8,12 @@ use crate::memory::{self, Memory, SharedTable};
 use crate::nginx::{Conf, Context, Cycle, Directive, Feature, ProcessEvent};
 use crate::state;
 use limit_id_identity::Secret;
-use limit_id_policy::config::params::duplicate;
-use limit_id_policy::config::{self, Key, Keying, Keys, Result};
-use limit_id_policy::identify::{Notes, key_variable};
-use limit_id_policy::report::{ConfirmedReport, Report};
+use limit_id_policy::{
+    config::params::duplicate,
+    config::{self, Key, Keying, Keys, Result},
+    identify::{Notes, key_variable},
+    report::{ConfirmedReport, Report},
+};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 

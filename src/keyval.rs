@@ -11,15 +11,21 @@ use crate::state::{self, Contents};
 use crate::store::Store;
 use crate::task;
 use limit_id_identity::Class;
-use limit_id_limiter::clock::DAY;
-use limit_id_limiter::keyval::{Keyval, KeyvalEntry, Topic};
-use limit_id_limiter::rule::{Kind, Unit};
-use limit_id_limiter::state::Persistent;
-use limit_id_limiter::table::OnFull;
-use limit_id_policy::config::{Host, Keep, Key, Keying, Result, TableSpec, Zone};
-use limit_id_policy::steer::Overrides;
-use limit_id_store::keyval::{Keeping, Reply, StoredKeyval, Swap, Swapped};
-use limit_id_store::{Call, CallError, Value};
+use limit_id_limiter::{
+    clock::DAY,
+    keyval::{Keyval, KeyvalEntry, Topic},
+    rule::{Kind, Unit},
+    state::Persistent,
+    table::OnFull,
+};
+use limit_id_policy::{
+    config::{Host, Keep, Key, Keying, Result, TableSpec, Zone},
+    steer::Overrides,
+};
+use limit_id_store::{
+    Call, CallError, Value,
+    keyval::{Keeping, Reply, StoredKeyval, Swap, Swapped},
+};
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::rc::Rc;

@@ -30,10 +30,10 @@ use crate::nginx::{
 use crate::tokens::Tokens;
 use crate::{nginx, state};
 use limit_id_limiter::rule::Unit;
-use limit_id_policy::config::{
-    Block, Directives, Host, Linked, Result, Surroundings, needs_prices,
+use limit_id_policy::{
+    config::{Block, Directives, Host, Linked, Result, Surroundings, needs_prices},
+    report::Report,
 };
-use limit_id_policy::report::Report;
 use std::cell::Cell;
 use std::rc::Rc;
 

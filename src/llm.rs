@@ -10,10 +10,12 @@ use crate::nginx::{
     ResponseEvent,
 };
 use limit_id_llm::{Edit, Meter, Splice, Usage, is_signed, needs_identity};
-use limit_id_policy::View;
-use limit_id_policy::config::{self, Result};
-use limit_id_policy::identify::ModelCall;
-use limit_id_policy::settle::Bill;
+use limit_id_policy::{
+    View,
+    config::{self, Result},
+    identify::ModelCall,
+    settle::Bill,
+};
 use std::cell::{Cell, RefCell};
 
 const ACCEPT_ENCODING: &str = "Accept-Encoding";

@@ -2,11 +2,13 @@
 
 use crate::nginx::{self, Conf, Cycle, Layout, Previous, Shared};
 use crate::state::{self, Contents};
-use limit_id_limiter::lock::Word;
-use limit_id_limiter::rule::Kind;
-use limit_id_limiter::state::{Counts, Persistent};
-use limit_id_limiter::stats::{Cause, Counters, MostRefused, Status};
-use limit_id_limiter::table::Table;
+use limit_id_limiter::{
+    lock::Word,
+    rule::Kind,
+    state::{Counts, Persistent},
+    stats::{Cause, Counters, MostRefused, Status},
+    table::Table,
+};
 use limit_id_policy::config::{Keying, Result, TableSpec};
 
 const LAYOUT_VERSION: u32 = 1;

@@ -8,8 +8,10 @@ use crate::memory;
 use crate::nginx::{self, Conf, Cycle, Feature, Layout, Level, ProcessEvent, Shared, Waker, wake};
 use crate::resize::{Generation, Generations};
 use crate::store::{self, OnError, StoredZone};
-use limit_id_limiter::queue::QueueReport;
-use limit_id_limiter::queue::{self, EntryId, Locked};
+use limit_id_limiter::{
+    queue::QueueReport,
+    queue::{self, EntryId, Locked},
+};
 use limit_id_policy::config::{Keying, QueueTerms, Result};
 use limit_id_store::{Contender, Wish};
 use std::cell::{Cell, OnceCell, RefCell};

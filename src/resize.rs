@@ -4,8 +4,10 @@
 use crate::memory::{self, SharedTable};
 use crate::nginx::{self, Conf, Cycle, Feature, ProcessEvent};
 use limit_id_limiter::table::Table;
-use limit_id_policy::admission::Replaced;
-use limit_id_policy::config::{Error, Keying, TableSpec, Zone};
+use limit_id_policy::{
+    admission::Replaced,
+    config::{Error, Keying, TableSpec, Zone},
+};
 use std::cell::Cell;
 use std::rc::Rc;
 

@@ -9,12 +9,16 @@ use crate::nginx::{self, Conf, Context, Cycle, Directive, Feature, Level, Proces
 use directory::{Setting, StatePath, make_directory};
 use keeper::{Keeper, Kept};
 use limit_id_identity::Secret;
-use limit_id_limiter::clock::SECOND;
-use limit_id_limiter::lock::Word;
-use limit_id_limiter::state::{Ownership, Persistent, Request, StateFile};
-use limit_id_policy::config::params::invalid;
-use limit_id_policy::config::{Host, Keep, Keying, Place, Result};
-use limit_id_policy::report::{Report, StateReport};
+use limit_id_limiter::{
+    clock::SECOND,
+    lock::Word,
+    state::{Ownership, Persistent, Request, StateFile},
+};
+use limit_id_policy::{
+    config::params::invalid,
+    config::{Host, Keep, Keying, Place, Result},
+    report::{Report, StateReport},
+};
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::io;

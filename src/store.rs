@@ -14,8 +14,10 @@ use crate::nginx::{
     self, Conf, Context, Cycle, Directive, Feature, Level, ProcessEvent, with_cycle,
 };
 use health::Health;
-use limit_id_policy::config::{Place, Result};
-use limit_id_policy::report::Report;
+use limit_id_policy::{
+    config::{Place, Result},
+    report::Report,
+};
 use limit_id_store::{Call, CallError, Endpoint, Link, StoredLimits, TICK, Value};
 use memory::{Memory, ThisNode};
 use once_cell::unsync::OnceCell;

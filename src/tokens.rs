@@ -9,14 +9,20 @@ use crate::nginx::{
     self, Conf, Context, Cycle, Directive, Feature, Level, OutOfMemory, ProcessEvent, Request,
     Shared,
 };
-use limit_id_identity::jwt::{Issuer, Rejection, TokenError, Verifier};
-use limit_id_identity::{Class, Hasher};
-use limit_id_limiter::clock::{MINUTE, SECOND};
-use limit_id_limiter::lock::Word;
-use limit_id_policy::config::jwt::JwtDirective;
-use limit_id_policy::config::{Host, Result, Variable};
-use limit_id_policy::identify::Failure;
-use limit_id_policy::report::{Report, TokenReport};
+use limit_id_identity::{
+    Class, Hasher,
+    jwt::{Issuer, Rejection, TokenError, Verifier},
+};
+use limit_id_limiter::{
+    clock::{MINUTE, SECOND},
+    lock::Word,
+};
+use limit_id_policy::{
+    config::jwt::JwtDirective,
+    config::{Host, Result, Variable},
+    identify::Failure,
+    report::{Report, TokenReport},
+};
 use remote::Remote;
 use std::cell::Cell;
 use std::rc::Rc;

@@ -7,16 +7,18 @@ use crate::limits::Zone;
 use crate::nginx::{self, with_cycle};
 use crate::{identity, task};
 use limit_id_identity::Class;
-use limit_id_limiter::abuse::banned_until;
-use limit_id_limiter::clock::SECOND;
-use limit_id_limiter::keyval::{
-    BanNote, KeyUsage, KeyvalEntry, NEVER, Override, Replacement, Subject, Topic,
+use limit_id_limiter::{
+    abuse::banned_until,
+    clock::SECOND,
+    keyval::{BanNote, KeyUsage, KeyvalEntry, NEVER, Override, Replacement, Subject, Topic},
+    rule::{Quota, Unit},
+    table::Entry,
 };
-use limit_id_limiter::rule::{Quota, Unit};
-use limit_id_limiter::table::Entry;
-use limit_id_policy::config::{self, AbuseTable, ZoneKey};
-use limit_id_policy::report::{self, Spending, date, id_text};
-use limit_id_policy::steer::Given;
+use limit_id_policy::{
+    config::{self, AbuseTable, ZoneKey},
+    report::{self, Spending, date, id_text},
+    steer::Given,
+};
 use limit_id_store::CallError;
 use serde_json::{Value, json};
 use std::rc::Rc;

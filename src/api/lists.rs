@@ -7,8 +7,10 @@ use crate::keyval::KeyvalZone;
 use crate::limits::Zone;
 use crate::nginx;
 use limit_id_limiter::keyval::{BanNote, KeyUsage, KeyvalEntry, Override, WindowUsage};
-use limit_id_policy::report::{self, Spending};
-use limit_id_policy::steer::{BLOCKED, OFF};
+use limit_id_policy::{
+    report::{self, Spending},
+    steer::{BLOCKED, OFF},
+};
 use serde_json::{Value, json};
 use std::rc::Rc;
 

@@ -1,11 +1,11 @@
 //! From what an operator typed to the keys that it may stand for, read as the zone reads a request.
 
-use limit_id_identity::credential::Credential;
-use limit_id_identity::spelling::Spelling;
-use limit_id_identity::{Class, Network, id_of_label};
-use limit_id_policy::answer::Scope;
-use limit_id_policy::config::{Key, Source, Zone, ZoneKey};
-use limit_id_policy::report::id_text;
+use limit_id_identity::{Class, Network, credential::Credential, id_of_label, spelling::Spelling};
+use limit_id_policy::{
+    answer::Scope,
+    config::{Key, Source, Zone, ZoneKey},
+    report::id_text,
+};
 use std::net::IpAddr;
 
 pub struct Candidate {

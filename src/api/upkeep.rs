@@ -3,9 +3,7 @@
 use crate::identity::{self, Identity};
 use crate::limits::Limits;
 use crate::nginx::{self, Cycle};
-use limit_id_limiter::clock::MINUTE;
-use limit_id_limiter::rule::Kind;
-use limit_id_limiter::table::Table;
+use limit_id_limiter::{clock::MINUTE, rule::Kind, table::Table};
 use std::cell::Cell;
 
 /// A table is swept in so many turns, unless it is very large.

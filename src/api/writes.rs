@@ -10,12 +10,12 @@ use crate::nginx::{self, with_cycle};
 use crate::state;
 use crate::task;
 use limit_id_identity::Escaped;
-use limit_id_limiter::clock::SECOND;
-use limit_id_limiter::keyval::{
-    BanNote, Credit, KeyvalEntry, MAX_LABEL, NEVER, Override, Replacement, Subject,
+use limit_id_limiter::{
+    clock::SECOND,
+    keyval::{BanNote, Credit, KeyvalEntry, MAX_LABEL, NEVER, Override, Replacement, Subject},
+    rule::{Kind, MAX_COUNT, Quota, Window},
+    table,
 };
-use limit_id_limiter::rule::{Kind, MAX_COUNT, Quota, Window};
-use limit_id_limiter::table;
 use limit_id_policy::steer::{BLOCKED, NewCredit, NewOverride, OFF, credit_in};
 use std::rc::Rc;
 

@@ -7,11 +7,15 @@ use crate::nginx::Conf;
 use crate::state;
 use crate::store::Stores;
 use limit_id_identity::record::Keyring;
-use limit_id_limiter::clock::{DAY, MINUTE, SECOND};
-use limit_id_limiter::records::{MAX_BODY_BYTES, Retention};
-use limit_id_limiter::units;
-use limit_id_policy::config::params::{Params, defined_twice, duplicate};
-use limit_id_policy::config::{Error, Host, Keep, Place, Result, Source, ZoneKey};
+use limit_id_limiter::{
+    clock::{DAY, MINUTE, SECOND},
+    records::{MAX_BODY_BYTES, Retention},
+    units,
+};
+use limit_id_policy::{
+    config::params::{Params, defined_twice, duplicate},
+    config::{Error, Host, Keep, Place, Result, Source, ZoneKey},
+};
 use std::rc::Rc;
 
 const DEFAULT_MAX_RESPONSE: usize = 64 << 10;

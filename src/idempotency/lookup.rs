@@ -9,8 +9,10 @@ use crate::limits;
 use crate::nginx::{self, Interest, Level, Request, Responder, Stop, Until};
 use crate::store::{OnError, Store};
 use limit_id_identity::record::{Fingerprint, RecordKey, parse_key};
-use limit_id_limiter::clock::SECOND;
-use limit_id_limiter::records::{FullBy, Lookup};
+use limit_id_limiter::{
+    clock::SECOND,
+    records::{FullBy, Lookup},
+};
 use limit_id_policy::identify::{Caller, Failure};
 use limit_id_store::CallError;
 use std::cell::Cell;

@@ -3,9 +3,11 @@
 use crate::identity::Identity;
 use crate::nginx::Request;
 use limit_id_identity::{Class, Network, hash_label};
-use limit_id_policy::View;
-use limit_id_policy::config::{Key, Source, Template, ZoneKey};
-use limit_id_policy::identify::{self, Failure, each_sent, sent_ids};
+use limit_id_policy::{
+    View,
+    config::{Key, Source, Template, ZoneKey},
+    identify::{self, Failure, each_sent, sent_ids},
+};
 use std::rc::Rc;
 
 type Caller<'r> = identify::Caller<'r, Request<'r>>;

@@ -3,13 +3,16 @@
 use crate::nginx::{self, Conf, Cycle, Layout, Level, Shared};
 use crate::store::Store;
 use crate::{memory, state};
-use limit_id_identity::Hasher;
-use limit_id_identity::record::Keyring;
-use limit_id_limiter::lock::Word;
-use limit_id_limiter::records::{Finish, RecordFill, Records, Retention};
-use limit_id_limiter::state::Persistent;
-use limit_id_policy::config::{Keep, Keying, Result, ZoneKey};
-use limit_id_policy::report::IdempotencyReport;
+use limit_id_identity::{Hasher, record::Keyring};
+use limit_id_limiter::{
+    lock::Word,
+    records::{Finish, RecordFill, Records, Retention},
+    state::Persistent,
+};
+use limit_id_policy::{
+    config::{Keep, Keying, Result, ZoneKey},
+    report::IdempotencyReport,
+};
 use limit_id_store::StoredRecords;
 use std::cell::Cell;
 use std::rc::Rc;

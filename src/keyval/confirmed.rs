@@ -8,10 +8,12 @@ use super::KeyvalZone;
 use crate::memory::SharedTable;
 use crate::nginx::{self, Cycle};
 use crate::task;
-use limit_id_limiter::clock::HOUR;
-use limit_id_limiter::keyval::{Confirmation, KeyvalEntry, Subject};
-use limit_id_limiter::stats::Status;
-use limit_id_limiter::table::Entry;
+use limit_id_limiter::{
+    clock::HOUR,
+    keyval::{Confirmation, KeyvalEntry, Subject},
+    stats::Status,
+    table::Entry,
+};
 use std::cell::Cell;
 use std::rc::Rc;
 

@@ -11,8 +11,10 @@ use crate::task;
 use limit_id_limiter::keyval::{
     Confirmation, Credit, Keyval, KeyvalEntry, LockedKeyval, Override, Subject,
 };
-use limit_id_store::CallError;
-use limit_id_store::keyval::{StoredKeyval, Swap};
+use limit_id_store::{
+    CallError,
+    keyval::{StoredKeyval, Swap},
+};
 use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 

@@ -3,10 +3,7 @@
 use super::{bill, call_of};
 use crate::nginx::{Conf, Request};
 use limit_id_limiter::rule::Unit;
-use limit_id_policy::admission::KnownAfter;
-use limit_id_policy::config::Result;
-use limit_id_policy::identify::ModelCall;
-use limit_id_policy::settle::Bill;
+use limit_id_policy::{admission::KnownAfter, config::Result, identify::ModelCall, settle::Bill};
 
 type Figure = fn(&ModelCall<'_>, Bill) -> Option<u64>;
 

@@ -2,8 +2,7 @@
 
 use super::{Conf, Cycle, Filtered, OutOfMemory, Passing, Request, ResponseEvent};
 use limit_id_llm::Edit;
-use limit_id_policy::config::Result;
-use limit_id_policy::report::Report;
+use limit_id_policy::{config::Result, report::Report};
 use std::ffi::CStr;
 
 /// A part of the module with directives, configuration and request state of its own. It is called

@@ -2,8 +2,10 @@
 
 use crate::nginx::{Conf, Cycle, Level};
 use limit_id_limiter::state::{Directory, StateFile};
-use limit_id_policy::config::Result;
-use limit_id_policy::config::params::{duplicate, invalid, only};
+use limit_id_policy::{
+    config::Result,
+    config::params::{duplicate, invalid, only},
+};
 use rustix::fs::{Access, AtFlags, CWD, accessat, statfs};
 use std::cell::{Cell, OnceCell};
 use std::fs::{self, DirBuilder};

@@ -2,11 +2,14 @@
 
 use super::Contents;
 use crate::nginx::{self, Cycle, Level, Shared};
-use limit_id_limiter::clock::{Clock, MINUTE, SECOND};
-use limit_id_limiter::lock::Word;
-use limit_id_limiter::state::format::FormatError;
-use limit_id_limiter::state::{
-    Edition, LoadError, Ownership, Persistent, Request, Saved, SecretRecord, StateFile, Successor,
+use limit_id_limiter::{
+    clock::{Clock, MINUTE, SECOND},
+    lock::Word,
+    state::format::FormatError,
+    state::{
+        Edition, LoadError, Ownership, Persistent, Request, Saved, SecretRecord, StateFile,
+        Successor,
+    },
 };
 use limit_id_policy::report::StateReport;
 use std::cell::{Cell, RefCell};

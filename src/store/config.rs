@@ -3,11 +3,12 @@
 use super::{Health, Main, Memory, OnError, Store};
 use crate::identity::Identity;
 use crate::nginx::Conf;
-use limit_id_limiter::clock::MINUTE;
-use limit_id_limiter::units::duration;
-use limit_id_policy::answer::{MAX_NAME_LENGTH, is_valid_name};
-use limit_id_policy::config::params::{Params, defined_twice, read_file};
-use limit_id_policy::config::{Error, Host, Result};
+use limit_id_limiter::{clock::MINUTE, units::duration};
+use limit_id_policy::{
+    answer::{MAX_NAME_LENGTH, is_valid_name},
+    config::params::{Params, defined_twice, read_file},
+    config::{Error, Host, Result},
+};
 use limit_id_store::{BadAccess, Endpoint, Url, redacted};
 use std::rc::Rc;
 use std::time::Duration;

@@ -1,11 +1,11 @@
 //! What a node's workers know of a store: whether it answers, how its calls ended, and pardons.
 
 use crate::nginx::{self, Conf, Cycle, Level, Shared, with_cycle};
-use limit_id_limiter::clock::SECOND;
-use limit_id_limiter::lock::Word;
-use limit_id_limiter::stats::Counters;
-use limit_id_policy::config::{Host, Result};
-use limit_id_policy::report::StoreReport;
+use limit_id_limiter::{clock::SECOND, lock::Word, stats::Counters};
+use limit_id_policy::{
+    config::{Host, Result},
+    report::StoreReport,
+};
 use limit_id_store::{CallError, Event};
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;

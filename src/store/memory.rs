@@ -3,9 +3,11 @@
 use super::Stores;
 use crate::nginx::{self, Conf, Cycle, Layout, Shared, with_cycle};
 use crate::state::{self, Contents};
-use limit_id_limiter::lock::{Process, Word};
-use limit_id_limiter::rule::Kind;
-use limit_id_limiter::state::Persistent;
+use limit_id_limiter::{
+    lock::{Process, Word},
+    rule::Kind,
+    state::Persistent,
+};
 use limit_id_policy::config::{self, Keep, Keying, Result};
 use limit_id_store::{Node, NodeMemory, Outbox, Roster};
 use std::cell::Cell;

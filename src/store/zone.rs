@@ -5,9 +5,11 @@ use super::{Store, Stores, limits};
 use crate::memory::{self, SharedTable};
 use crate::nginx::{self, Conf, Cycle};
 use crate::state;
-use limit_id_limiter::lock::Word;
-use limit_id_limiter::rule::Kind;
-use limit_id_limiter::table::{Entry, OnFull, Table, Taken};
+use limit_id_limiter::{
+    lock::Word,
+    rule::Kind,
+    table::{Entry, OnFull, Table, Taken},
+};
 use limit_id_policy::config::{self, Keep, Keying, Result};
 use limit_id_store::{CallError, StoredLimits};
 use std::cell::Cell;

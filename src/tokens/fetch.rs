@@ -1,7 +1,9 @@
 //! Fetching a provider's keys. It blocks, so it runs on a thread of its own.
 
-use limit_id_identity::Escaped;
-use limit_id_identity::jwt::{KeyError, KeySet};
+use limit_id_identity::{
+    Escaped,
+    jwt::{KeyError, KeySet},
+};
 use limit_id_limiter::clock::{DAY, MINUTE, SECOND};
 use limit_id_policy::config::jwt::is_loopback;
 use std::sync::Arc;

@@ -5,14 +5,17 @@ use super::fetch::{self, Fetched, MAX_BYTES, Provider};
 use crate::memory;
 use crate::nginx::{self, Conf, Cycle, Level, Shared, wake};
 use crate::state::{self, Contents};
-use limit_id_identity::Class;
-use limit_id_identity::jwt::KeySet;
-use limit_id_limiter::clock::{Clock, MINUTE, SECOND};
-use limit_id_limiter::lock::{Process, Word, lock, take_turn};
-use limit_id_limiter::state::{Choice, Content, Output, Persistent};
-use limit_id_policy::config::jwt::{JwtDirective, shown};
-use limit_id_policy::config::{Host, Keep, Keying, Result};
-use limit_id_policy::report::KeySetReport;
+use limit_id_identity::{Class, jwt::KeySet};
+use limit_id_limiter::{
+    clock::{Clock, MINUTE, SECOND},
+    lock::{Process, Word, lock, take_turn},
+    state::{Choice, Content, Output, Persistent},
+};
+use limit_id_policy::{
+    config::jwt::{JwtDirective, shown},
+    config::{Host, Keep, Keying, Result},
+    report::KeySetReport,
+};
 use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;

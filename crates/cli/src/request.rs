@@ -8,10 +8,12 @@ use crate::words::harmless;
 use bumpalo::Bump;
 use limit_id_identity::id_of_label;
 use limit_id_limiter::rule::{Unit, parse_cost};
-use limit_id_policy::admission::{Admission, Watch};
-use limit_id_policy::config::{Key, Template, Variable, Zone};
-use limit_id_policy::identify::{Ids, Notes, field_text, key_variable};
-use limit_id_policy::{Body, OutOfMemory, View};
+use limit_id_policy::{
+    Body, OutOfMemory, View,
+    admission::{Admission, Watch},
+    config::{Key, Template, Variable, Zone},
+    identify::{Ids, Notes, field_text, key_variable},
+};
 use std::cell::Cell;
 use std::fmt::Arguments;
 use std::net::IpAddr;

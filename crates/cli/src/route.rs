@@ -7,8 +7,7 @@ use crate::site::Site;
 use crate::site::maps::ByName;
 use crate::site::scopes::{Action, Condition, Kind, Rewrite, Scope, Test};
 use crate::sources::{Known, Sources, VariableSource};
-use limit_id_policy::View;
-use limit_id_policy::identify::is_true;
+use limit_id_policy::{View, identify::is_true};
 
 /// As in nginx.
 const MAX_CHANGES: usize = 10;

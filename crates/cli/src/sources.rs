@@ -4,8 +4,7 @@ use crate::gaps::Gap;
 use crate::log::format::Format;
 use crate::site::Site;
 use crate::site::maps::Map;
-use limit_id_identity::Hasher;
-use limit_id_identity::fields::FieldName;
+use limit_id_identity::{Hasher, fields::FieldName};
 use limit_id_policy::config::{Field, Key, Source as KeySource, Variable};
 use std::rc::Rc;
 

@@ -4,8 +4,10 @@
 use crate::estimate::Estimate;
 use crate::object::Object;
 use crate::{Format, Tier};
-use limit_id_identity::body::json::{self, Token, tokens};
-use limit_id_identity::body::{Result, Unreadable, text_of};
+use limit_id_identity::{
+    body::json::{self, Token, tokens},
+    body::{Result, Unreadable, text_of},
+};
 use limit_id_limiter::rule::MAX_COUNT;
 use std::ops::Range;
 

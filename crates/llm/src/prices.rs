@@ -1,8 +1,7 @@
 //! What tokens cost, from a file in the format of LiteLLM's `model_prices_and_context_window.json`.
 
 use crate::{Format, Tier, Usage};
-use limit_id_identity::Escaped;
-use limit_id_identity::body::text_of;
+use limit_id_identity::{Escaped, body::text_of};
 use limit_id_limiter::rule::MAX_COUNT;
 use serde_json::{Map, Value};
 use std::collections::HashMap;

@@ -7,11 +7,13 @@ pub use spending::{Spending, amount, date};
 
 use crate::answer::Scope;
 use limit_id_identity::hash_label;
-use limit_id_limiter::keyval::Fill;
-use limit_id_limiter::queue::QueueReport;
-use limit_id_limiter::rule::{Kind, Unit};
-use limit_id_limiter::stats::{Refused, Status};
-use limit_id_limiter::table::{OnFull, TableFill};
+use limit_id_limiter::{
+    keyval::Fill,
+    queue::QueueReport,
+    rule::{Kind, Unit},
+    stats::{Refused, Status},
+    table::{OnFull, TableFill},
+};
 use serde_json::{Value, json};
 
 /// Named counts, such as the results of requests.

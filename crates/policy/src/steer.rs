@@ -1,13 +1,13 @@
 //! Overrides and credit: reading what an operator asks for, and finding what a key has been given.
 
 use crate::config::{Allowance, Value, Zone};
-use limit_id_limiter::clock::DAY;
-use limit_id_limiter::keyval::{
-    Credit, Keyval, KeyvalEntry, MAX_NOTE, Override, Replacement, Subject,
+use limit_id_limiter::{
+    clock::DAY,
+    keyval::{Credit, Keyval, KeyvalEntry, MAX_NOTE, Override, Replacement, Subject},
+    lock::Process,
+    rule::{Bucket, parse_at_once, parse_cost},
+    units::duration,
 };
-use limit_id_limiter::lock::Process;
-use limit_id_limiter::rule::{Bucket, parse_at_once, parse_cost};
-use limit_id_limiter::units::duration;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;

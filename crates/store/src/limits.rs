@@ -16,12 +16,14 @@ pub use turns::{Contender, Wish};
 
 use crate::{Call, Link, Outbox, Result, Roster, Value};
 use claim::{Shape, StoredKey};
-use limit_id_limiter::abuse::Ban;
-use limit_id_limiter::claim::Outcome;
-use limit_id_limiter::clock::Clock;
-use limit_id_limiter::lock::Process;
-use limit_id_limiter::rule::{Kind, Unit};
-use limit_id_limiter::table::Entry;
+use limit_id_limiter::{
+    abuse::Ban,
+    claim::Outcome,
+    clock::Clock,
+    lock::Process,
+    rule::{Kind, Unit},
+    table::Entry,
+};
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;

@@ -3,9 +3,11 @@
 //! Letters lie one after another in one half of the memory, and are packed into the other half to
 //! free room. Either step ends with the write of one word, so a death at any point loses nothing.
 
-use limit_id_limiter::clock::Clock;
-use limit_id_limiter::lock::{Process, Word, lock};
-use limit_id_limiter::state::{Choice, Content, Output, Persistent};
+use limit_id_limiter::{
+    clock::Clock,
+    lock::{Process, Word, lock},
+    state::{Choice, Content, Output, Persistent},
+};
 use std::collections::HashSet;
 use std::io;
 use std::sync::atomic::Ordering::{Relaxed, Release};

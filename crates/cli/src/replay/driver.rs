@@ -5,18 +5,22 @@ use super::worker::Timer;
 use crate::request::Request;
 use crate::sources::{Known, VariableSource};
 use crate::words::harmless;
-use limit_id_limiter::abuse;
-use limit_id_limiter::claim::Outcome;
-use limit_id_limiter::clock::Clock;
-use limit_id_limiter::lock::Process;
-use limit_id_limiter::queue::{Locked, Queue};
-use limit_id_limiter::stats::Status;
-use limit_id_limiter::table::Table;
-use limit_id_policy::admission::{Admission, Driver, Notice, Watch};
-use limit_id_policy::claim::{self, Claim, by_limit};
-use limit_id_policy::config::{AbuseTable, Key, QueueTerms, Template, Zone, ZoneKey};
-use limit_id_policy::identify::{Failure, label_of};
-use limit_id_policy::{OutOfMemory, View};
+use limit_id_limiter::{
+    abuse,
+    claim::Outcome,
+    clock::Clock,
+    lock::Process,
+    queue::{Locked, Queue},
+    stats::Status,
+    table::Table,
+};
+use limit_id_policy::{
+    OutOfMemory, View,
+    admission::{Admission, Driver, Notice, Watch},
+    claim::{self, Claim, by_limit},
+    config::{AbuseTable, Key, QueueTerms, Template, Zone, ZoneKey},
+    identify::{Failure, label_of},
+};
 
 const FULL: &str = "A zone is full, and forgets keys or turns them away. Give it more memory.";
 

@@ -9,9 +9,11 @@ use crate::site::scopes::Scope;
 use crate::sources::{Known, Sources};
 use bumpalo::Bump;
 use limit_id_limiter::clock::DAY;
-use limit_id_policy::View;
-use limit_id_policy::admission::{Action, Admission, Driver, Event, Phase};
-use limit_id_policy::identify::{Caller, Ids, is_true, sent_ids};
+use limit_id_policy::{
+    View,
+    admission::{Action, Admission, Driver, Event, Phase},
+    identify::{Caller, Ids, is_true, sent_ids},
+};
 
 const JUNK: &str = "The request is junk, which nginx answers before any limit.";
 const WAS_REFUSED: &str = "The request was refused when it was logged, and passes here. So the log \

@@ -2,10 +2,12 @@
 
 use crate::gaps::Gap;
 use crate::sources::{Known, Sources};
-use limit_id_limiter::lock::Word;
-use limit_id_limiter::queue::{EntryId, Queue};
-use limit_id_limiter::rule::{MAX_AT_ONCE, Unit};
-use limit_id_limiter::table::Table;
+use limit_id_limiter::{
+    lock::Word,
+    queue::{EntryId, Queue},
+    rule::{MAX_AT_ONCE, Unit},
+    table::Table,
+};
 use limit_id_policy::config::{self, AbuseTable, QueueTerms};
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;

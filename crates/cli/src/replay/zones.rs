@@ -2,8 +2,7 @@
 
 use super::tally::ZoneTally;
 use limit_id_limiter::rule::{Bucket, MAX_AT_ONCE, MAX_COUNT, Quota, Rule};
-use limit_id_policy::claim::Claim;
-use limit_id_policy::config;
+use limit_id_policy::{claim::Claim, config};
 use rustc_hash::FxHashMap;
 
 pub struct ReplayZone {

@@ -1,9 +1,11 @@
 //! Items of the `RateLimit-Policy` and `RateLimit` headers, as the IETF draft defines them.
 
 use super::Text;
-use limit_id_limiter::claim::{Claim, Outcome};
-use limit_id_limiter::clock::SECOND;
-use limit_id_limiter::rule::{Rule, Unit};
+use limit_id_limiter::{
+    claim::{Claim, Outcome},
+    clock::SECOND,
+    rule::{Rule, Unit},
+};
 
 /// The most that one item takes beside its name.
 pub const ITEM_SPACE: usize = 96;

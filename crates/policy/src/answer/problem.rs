@@ -1,9 +1,11 @@
 //! `application/problem+json` bodies (RFC 9457).
 
 use super::{Scope, Text};
-use limit_id_limiter::claim::{Claim, Outcome, Wait};
-use limit_id_limiter::clock::SECOND;
-use limit_id_limiter::rule::{Quota, Rate, Rule, Unit, Window};
+use limit_id_limiter::{
+    claim::{Claim, Outcome, Wait},
+    clock::SECOND,
+    rule::{Quota, Rate, Rule, Unit, Window},
+};
 
 /// The most that a body takes beside names and a caller's own detail.
 pub const SPACE: usize = 1536;

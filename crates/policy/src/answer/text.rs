@@ -1,7 +1,9 @@
 //! Writing text into memory that the caller provides.
 
-use limit_id_limiter::clock::{DAY, HOUR, MINUTE, SECOND};
-use limit_id_limiter::rule::Unit;
+use limit_id_limiter::{
+    clock::{DAY, HOUR, MINUTE, SECOND},
+    rule::Unit,
+};
 use std::fmt;
 
 const UNITS: [(u64, &str); 5] = [

@@ -2,11 +2,13 @@
 
 use super::params::{Param, Value};
 use super::{Allowance, Host, Keep, Result, TableSpec};
-use limit_id_limiter::abuse::Ban;
-use limit_id_limiter::clock::DAY;
-use limit_id_limiter::rule::{Kind, Unit, Window};
-use limit_id_limiter::table::OnFull;
-use limit_id_limiter::units::duration;
+use limit_id_limiter::{
+    abuse::Ban,
+    clock::DAY,
+    rule::{Kind, Unit, Window},
+    table::OnFull,
+    units::duration,
+};
 
 pub(super) struct AbuseParams {
     pub distinct: Option<String>,

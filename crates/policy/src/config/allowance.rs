@@ -2,8 +2,10 @@
 
 use super::params::{Param, Value};
 use super::{Host, Result, Variable};
-use limit_id_limiter::clock::MINUTE;
-use limit_id_limiter::rule::{Calendar, Kind, Malformed, Quota, Rate, Unit, Window, parse_at_once};
+use limit_id_limiter::{
+    clock::MINUTE,
+    rule::{Calendar, Kind, Malformed, Quota, Rate, Unit, Window, parse_at_once},
+};
 use std::cell::RefCell;
 
 pub(super) const LIMITS: &str = "rate=, quota= or concurrent=";

@@ -3,8 +3,7 @@
 use super::params::{Param, Params, duplicate, read_file};
 use super::{Host, Result, Variable};
 use limit_id_identity::jwt::{Issuer, KeySet, MIN_SECRET};
-use limit_id_limiter::clock::HOUR;
-use limit_id_limiter::units::duration;
+use limit_id_limiter::{clock::HOUR, units::duration};
 use std::rc::Rc;
 use url::{Host as UrlHost, Url};
 

@@ -4,14 +4,13 @@ use super::params::{self, Param, Params, invalid};
 use super::{
     Error, Field, Host, Keep, Place, Rejections, Result, TableSpec, Variable, variable_name,
 };
-use limit_id_identity::body::Fields;
 use limit_id_identity::{
     Prefixes,
+    body::Fields,
     fields::FieldName,
     spelling::{Region, Spelling},
 };
-use limit_id_limiter::rule::Kind;
-use limit_id_limiter::table::OnFull;
+use limit_id_limiter::{rule::Kind, table::OnFull};
 use std::cell::Cell;
 use std::rc::Rc;
 

@@ -9,10 +9,10 @@ use super::{
 };
 use crate::answer::Scope;
 use crate::identify::MODEL_VARIABLE;
-use limit_id_limiter::rule::{
-    Bucket, Kind, Malformed, Rate, Rule, Unit, parse_at_once, parse_cost,
+use limit_id_limiter::{
+    rule::{Bucket, Kind, Malformed, Rate, Rule, Unit, parse_at_once, parse_cost},
+    units::whole_number,
 };
-use limit_id_limiter::units::whole_number;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 

@@ -2,11 +2,13 @@
 
 use super::params::{Param, Value};
 use super::{Allowance, Host, Keys, Linked, Result, Variable, Zone, ZoneKey};
-use limit_id_limiter::clock::DAY;
-use limit_id_limiter::lock::Word;
-use limit_id_limiter::queue::Queue;
-use limit_id_limiter::queue::order::parse_weight;
-use limit_id_limiter::units::{duration, whole_number};
+use limit_id_limiter::{
+    clock::DAY,
+    lock::Word,
+    queue::Queue,
+    queue::order::parse_weight,
+    units::{duration, whole_number},
+};
 
 const MOST_WAITERS: u64 = 1_000_000;
 

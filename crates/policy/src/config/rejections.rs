@@ -2,11 +2,12 @@
 
 use super::params::Param;
 use super::{Host, Keep, Key, Result, Source, TableSpec, Variable, Zone, variable_name};
-use limit_id_identity::Prefixes;
-use limit_id_identity::spelling::Spelling;
-use limit_id_limiter::clock::MINUTE;
-use limit_id_limiter::rule::{Bucket, Kind, Rate, Rule};
-use limit_id_limiter::table::OnFull;
+use limit_id_identity::{Prefixes, spelling::Spelling};
+use limit_id_limiter::{
+    clock::MINUTE,
+    rule::{Bucket, Kind, Rate, Rule},
+    table::OnFull,
+};
 use std::rc::Rc;
 
 const DEFAULT_RATE: Rate = Rate {

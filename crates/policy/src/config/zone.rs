@@ -8,10 +8,12 @@ use super::{
 };
 use crate::answer::Scope;
 use limit_id_identity::Hasher;
-use limit_id_limiter::abuse::Ban;
-use limit_id_limiter::lock::Word;
-use limit_id_limiter::rule::{Kind, Unit};
-use limit_id_limiter::table::{OnFull, Table};
+use limit_id_limiter::{
+    abuse::Ban,
+    lock::Word,
+    rule::{Kind, Unit},
+    table::{OnFull, Table},
+};
 use std::rc::Rc;
 
 /// The least memory for a zone's reservations: room for some 30,000 keys with a call in flight.

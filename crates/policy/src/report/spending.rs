@@ -1,9 +1,11 @@
 //! What one key has spent.
 
 use crate::answer::Text;
-use limit_id_limiter::clock::{Clock, SECOND};
-use limit_id_limiter::rule::Unit;
-use limit_id_limiter::table::Entry;
+use limit_id_limiter::{
+    clock::{Clock, SECOND},
+    rule::Unit,
+    table::Entry,
+};
 use serde_json::{Value, json};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

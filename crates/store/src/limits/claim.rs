@@ -1,10 +1,12 @@
 //! A claim as plain numbers, which can outlive its request.
 
 use super::ZoneSpec;
-use limit_id_limiter::abuse::{Ban, Value};
-use limit_id_limiter::claim::{Claim, Outcome, Reading, StoreAnswer};
-use limit_id_limiter::clock::Clock;
-use limit_id_limiter::rule::{Kind, Rule, Window};
+use limit_id_limiter::{
+    abuse::{Ban, Value},
+    claim::{Claim, Outcome, Reading, StoreAnswer},
+    clock::Clock,
+    rule::{Kind, Rule, Window},
+};
 
 /// One identity in one zone. The zone is an index among those that [`super::Limits`] was given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

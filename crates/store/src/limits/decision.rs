@@ -6,8 +6,7 @@ use super::batch::Part;
 use super::claim::{StoredClaim, StoredKey};
 use super::script::Answer;
 use crate::CallError;
-use limit_id_limiter::claim::Outcome;
-use limit_id_limiter::decide::Verdict;
+use limit_id_limiter::{claim::Outcome, decide::Verdict};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 

@@ -5,8 +5,10 @@ use super::decision::Deciding;
 use super::script::{self, Renewal};
 use super::{StoredLimits, TICK};
 use crate::Result;
-use limit_id_limiter::claim::{Outcome, Reading};
-use limit_id_limiter::clock::SECOND;
+use limit_id_limiter::{
+    claim::{Outcome, Reading},
+    clock::SECOND,
+};
 use std::collections::HashMap;
 use std::rc::Rc;
 

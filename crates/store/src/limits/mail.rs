@@ -8,8 +8,7 @@ use super::claim::StoredKey;
 use super::{StoredLimits, TICK, script};
 use crate::outbox::Letter;
 use crate::{Call, CallError};
-use limit_id_limiter::clock::MINUTE;
-use limit_id_limiter::table::Taken;
+use limit_id_limiter::{clock::MINUTE, table::Taken};
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::rc::Rc;
 

@@ -2,8 +2,10 @@
 //! store.
 
 use super::claim::{Shape, StoredClaim, StoredKey, StoredRule};
-use limit_id_limiter::claim::{Outcome, Reading};
-use limit_id_limiter::clock::SECOND;
+use limit_id_limiter::{
+    claim::{Outcome, Reading},
+    clock::SECOND,
+};
 use std::collections::HashMap;
 
 const MAX_KEYS: usize = 20_000;

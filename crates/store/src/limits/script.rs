@@ -5,10 +5,12 @@ use super::claim::{Shape, StoredAbuseCheck, StoredClaim, StoredKey};
 use super::turns::{Contender, Wish};
 use crate::outbox::Letter;
 use crate::{Call, CallError, Result, Script, Value, from_redis_value};
-use limit_id_limiter::abuse::Ban;
-use limit_id_limiter::claim::{Outcome, Reading};
-use limit_id_limiter::rule::{Kind, Pace};
-use limit_id_limiter::table::{Entry, Taken};
+use limit_id_limiter::{
+    abuse::Ban,
+    claim::{Outcome, Reading},
+    rule::{Kind, Pace},
+    table::{Entry, Taken},
+};
 
 static SCRIPT: Script = Script::new(concat!(
     include_str!("lua/counter.lua"),
