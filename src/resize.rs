@@ -54,7 +54,9 @@ impl Feature for Resizes {
                     _ => {}
                 }
                 if event == ProcessEvent::WorkerTick {
-                    let is_in_use = has_own_workers(&old.table, &current.table);
+                    let newer = zone.replaced[..index].iter().chain([&zone.current]);
+                    let newer = newer.filter_map(|it| Some(&it.table.get(cycle)?.table));
+                    let is_in_use = has_own_workers(&old.table, &Vec::from_iter(newer));
                     replaced.is_in_use.set(is_in_use);
                 }
             }
@@ -63,9 +65,10 @@ impl Feature for Resizes {
 }
 
 /// A worker joins its own table before any that this has replaced.
-fn has_own_workers(old: &Table<'_>, newer: &Table<'_>) -> bool {
+fn has_own_workers(old: &Table<'_>, newer: &[&Table<'_>]) -> bool {
     old.workers().any(|worker| {
-        !nginx::process().has_outlived(worker) && newer.workers().all(|it| it != worker)
+        let mut of_newer = newer.iter().flat_map(|table| table.workers());
+        !nginx::process().has_outlived(worker) && of_newer.all(|it| it != worker)
     })
 }
 
@@ -88,12 +91,19 @@ pub fn share(conf: &mut Conf<'_>, keying: &Keying, zone: &Zone) -> Result<Rc<Gen
 
     let latest = sizes.first().copied();
     let table = |number| memory::table_in(conf.previous_memory(&memory_name(number))?, spec);
-    if let Some((latest, _)) = latest {
-        sizes.retain(|&(number, _)| {
-            let tables = table(number).zip(table(latest));
-            number == latest || tables.is_some_and(|(old, newer)| has_own_workers(&old, &newer))
-        });
-    }
+    let tables = Vec::from_iter(sizes.iter().map(|&(number, _)| table(number)));
+    let is_needed = |index: usize| {
+        let newer = Vec::from_iter(tables[..index].iter().flatten());
+        index == 0
+            || tables[index]
+                .as_ref()
+                .is_some_and(|old| has_own_workers(old, &newer))
+    };
+    sizes = Vec::from_iter(
+        (0..sizes.len())
+            .filter(|&it| is_needed(it))
+            .map(|it| sizes[it]),
+    );
     let is_new = latest.is_none_or(|(_, size)| size != spec.size);
     if is_new {
         sizes.insert(0, (latest.map_or(0, |(number, _)| number + 1), spec.size));

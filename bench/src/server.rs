@@ -100,6 +100,13 @@ impl<'a> Config<'a> {
                 "location / { limit_id_api write=on; } location = /pid { return 200 $pid; }";
             format!("server {{ listen {}; {locations} }}", port.address())
         });
+        // Without a master the worker would save state files itself, which the cache manager does.
+        let is_alone = self.load_module && self.workers == 1 && !self.has_api;
+        let state_path = if is_alone {
+            "limit_id_state_path off;"
+        } else {
+            ""
+        };
         let connections = self.connections;
         let servers = servers.chain(api).collect::<Vec<_>>().join("\n");
         format!(
@@ -111,6 +118,7 @@ impl<'a> Config<'a> {
              events {{ worker_connections {connections}; }}
              http {{
                  access_log off;
+                 {state_path}
                  keepalive_requests 100000000;
                  # One connection may wait for minutes while another fills a zone.
                  client_header_timeout 1h;

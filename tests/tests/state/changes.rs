@@ -162,3 +162,28 @@ fn a_zone_that_a_reload_removes_is_saved_for_its_return() {
     nginx.reload_with(http("64k quota=100/1h"));
     assert_eq!(spent(&nginx, "a"), 3);
 }
+
+#[test]
+fn a_refund_after_a_pardon_cancels_no_later_count() {
+    let mut redis = Redis::start();
+    redis.kill();
+    let nginx = node(&redis.url(), &http("64k quota=100/1h store=fleet")).start();
+    let key = "/limits/zones/z/keys/user:a";
+    let mut held = nginx.begin_held("/hold?k=a&cost=0");
+    redis.restart();
+    nginx.wait_for_status(key, 200);
+    assert_eq!(spent(&nginx, "a"), 10);
+    nginx.wait_for_status(Request::new("DELETE", key), 200);
+    nginx.upstream().release();
+    assert_eq!(held.response().status, 200);
+    assert_eq!(spent(&nginx, "a"), 0);
+    redis.freeze();
+    wait_until("the store to count as down", || {
+        nginx.status("/?k=probe");
+        nginx.send("/limits/zones").json()["stores"][0]["up"] == false
+    });
+    assert_eq!(nginx.statuses("/?k=a", 3), [200; 3]);
+    redis.thaw();
+    nginx.wait_for_status(key, 200);
+    assert_eq!(spent(&nginx, "a"), 3);
+}

@@ -13,7 +13,7 @@ use limit_id_policy::admission::{
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{AbuseTable, QueueTerms, Zone, ZoneKey};
 use limit_id_policy::report::Spending;
-use limit_id_policy::{OutOfMemory, View};
+use limit_id_policy::OutOfMemory;
 
 impl Driver<'static> for &'static Request {
     fn admission(self) -> Option<&'static Admission<'static>> {

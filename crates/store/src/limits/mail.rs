@@ -45,7 +45,8 @@ impl StoredLimits {
     /// Has the store run the call once, now or when it is back.
     pub(super) fn tell(self: &Rc<Self>, key: StoredKey, call: &Call) {
         let (store, letter) = (self.zones[key.zone].store, self.letter(key, call));
-        if !self.is_clear(store) {
+        self.send_letters_about(key);
+        if !self.is_clear(store, letter.subject) {
             self.post_the_direct(store);
             self.post(store, letter);
             return self.send_letters_about(key);
@@ -68,10 +69,15 @@ impl StoredLimits {
         }
     }
 
-    /// Whether no letter waits that a new one could overtake.
-    fn is_clear(&self, store: usize) -> bool {
-        let is_empty = self.with_memory(store, |memory, _| memory.outbox.is_empty());
-        is_empty != Some(false) && self.mail[store].borrow().unposted.is_empty()
+    /// Whether no letter waits that a new one could overtake. Those under way are ahead of it on
+    /// this worker's connection.
+    fn is_clear(&self, store: usize, subject: u64) -> bool {
+        let mail = self.mail[store].borrow();
+        let is_waiting = |it, token| it == subject && !mail.under_way.contains(&token);
+        let has_none = self.with_memory(store, |memory, process| {
+            memory.outbox.is_empty() || memory.outbox.letters(process, is_waiting).is_empty()
+        });
+        has_none != Some(false) && mail.unposted.is_empty()
     }
 
     fn try_to_post(&self, store: usize, letter: &Letter) -> bool {

@@ -197,10 +197,10 @@ elseif operation == 'add' or operation == 'subtract' then
     -- A draining worker's refund can overtake its charge, which has moved to the new workers' table.
     local early, field = KEYS[1] .. ':early', format('%d %d', period, unit)
     local refunded = tonumber(redis.call('HGET', early, field) or 0)
-    if operation == 'subtract' then
-      refunded = refunded + max(0, spent - floor(counter.spent * (unit / counter.unit)))
-    else
+    if operation == 'add' then
       spent, refunded = max(0, spent - refunded), max(0, refunded - spent)
+    elseif redis.call('HEXISTS', early, 'forgiven') == 0 then
+      refunded = refunded + max(0, spent - floor(counter.spent * (unit / counter.unit)))
     end
     if refunded > 0 then
       redis.call('HSET', early, field, format('%d', refunded))
@@ -251,7 +251,13 @@ elseif operation == 'look_up' then
 
 elseif operation == 'forgive' then
   if now <= tonumber(ARGV[2]) then
-    redis.call('DEL', KEYS[1], KEYS[2], KEYS[3], KEYS[1] .. ':early')
+    local early, left = KEYS[1] .. ':early', redis.call('PTTL', KEYS[1])
+    redis.call('DEL', KEYS[1], KEYS[2], KEYS[3], early)
+    -- The refund of a request that is still running is not ahead of its charge: that is forgiven.
+    if left > 0 then
+      redis.call('HSET', early, 'forgiven', 1)
+      redis.call('PEXPIRE', early, min(left, 600000))
+    end
   end
   return now
 end
