@@ -38,6 +38,8 @@ pub struct Location {
     /// Each with its key as it is written.
     lines: Vec<(String, Option<Variable>, Place)>,
     rules: Vec<ConfirmRule>,
+    /// An error page elsewhere must not accept what `auth_request` has denied here.
+    watches_denial: bool,
 }
 
 #[derive(Clone)]
@@ -111,6 +113,11 @@ impl Feature for Confirm {
                 hasher: identity.keying()?.hasher,
             });
         }
+        let learns = |key: &Rc<Key>| key.confirmed.is_some() || key.rejections.is_some();
+        inner.watches_denial = identity.keys.iter().any(learns) && conf.has_auth_request();
+        if inner.watches_denial {
+            conf.add_handler(Phase::Preaccess, enter);
+        }
         if !inner.rules.is_empty() {
             conf.add_handler(Phase::Preaccess, enter);
             if conf.may_return() {
@@ -122,7 +129,16 @@ impl Feature for Confirm {
 
     fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
         let outcome = match event {
-            ResponseEvent::Outcome(it) if request.source() != Responder::Refusal => Some(it),
+            ResponseEvent::Head => {
+                // A stream may stay open for hours before its status comes.
+                if request.awaits_grpc_status() {
+                    presented(request).for_each(|sent| sent.end_trial(request));
+                }
+                return;
+            }
+            ResponseEvent::Outcome(it) if request.source() != Responder::Refusal => {
+                Some(with_later_rejection(request, it))
+            }
             // The limits of an error page may refuse what the application has already answered.
             ResponseEvent::Outcome(_) if request.is_error_page() => {
                 request.outcome_before_error_page()
@@ -135,10 +151,11 @@ impl Feature for Confirm {
                 rejections::count(request.cycle(), sent.key, Counted::Rejection);
             }
             // A fallback page says 200 to anyone. An application that was handed the request does not.
-            let is_page = || {
-                request.is_error_page()
-                    && (request.arrival() != Arrival::HandedOn
-                        || !matches!(request.last_contact(), Contact::Answered(200..300)))
+            let is_page = || match request.arrival() {
+                // `recursive_error_pages` hides that it is a page.
+                Arrival::Direct => request.has_failed_upstream(),
+                Arrival::HandedOn => !matches!(request.last_contact(), Contact::Answered(200..300)),
+                Arrival::ErrorPage | Arrival::AfterResponse => true,
             };
             if let (Some(is_accepted), Ids::One(id)) = (is_accepted, sent.ids)
                 && !(is_accepted && is_page())
@@ -152,7 +169,7 @@ impl Feature for Confirm {
         };
         // Only where the answer was made.
         let location = match is_accepted {
-            true if request.is_error_page() => return,
+            true if request.is_error_page() || request.has_failed_upstream() => return,
             true => request.loc_conf::<Self>(),
             false => entered,
         };
@@ -163,6 +180,20 @@ impl Feature for Confirm {
             }
         }
     }
+}
+
+/// An upstream that has handed the request on with an error leaves the credential to the next.
+#[inline]
+fn with_later_rejection(request: Request<'_>, outcome: Outcome) -> Outcome {
+    if outcome.status >= 300
+        && outcome.status != 401
+        && request.source() == Responder::Application
+        && request.arrival() != Arrival::ErrorPage
+        && let status @ (401 | 403) = request.last_status()
+    {
+        return Outcome { status, ..outcome };
+    }
+    outcome
 }
 
 /// `None` if the answer tells nothing of the credential as it is now.
@@ -204,6 +235,9 @@ fn enter(request: Request<'_>) -> Flow {
     let location = request.loc_conf::<Confirm>();
     if !location.rules.is_empty() && !request.is_error_page() {
         request.ctx_or_new::<Confirm>()?.set(Some(location));
+        request.observe::<Confirm>(Interest::Outcome)?;
+    }
+    if location.watches_denial {
         request.observe::<Confirm>(Interest::Outcome)?;
     }
     Ok(())

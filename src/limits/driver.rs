@@ -159,6 +159,7 @@ impl<'r> Driver<'r> for Request<'r> {
     #[inline]
     fn watch_credentials(self, has_trial: bool) -> Result<(), OutOfMemory> {
         if has_trial {
+            self.observe::<Confirm>(Interest::Head)?;
             self.observe::<Confirm>(Interest::End)?;
         }
         self.observe::<Confirm>(Interest::Outcome)

@@ -5,7 +5,8 @@ use super::private::upstream::{
 };
 use super::{Request, c};
 use limit_id_policy::settle::{status_of_grpc, status_of_upstreams};
-use ngx::ffi::ngx_http_upstream_state_t;
+use ngx::ffi::{NGX_HTTP_MAX_URI_CHANGES, ngx_http_core_access_phase, ngx_http_upstream_state_t};
+use ngx::http::{HttpModuleMainConf, NgxHttpCoreModule};
 use std::num::NonZero;
 
 #[derive(Clone, Copy)]
@@ -112,12 +113,42 @@ impl Request<'_> {
         if let Some(status) = self.common_ctx().and_then(|ctx| ctx.denial.get()) {
             return Some(status.get());
         }
-        (!self.raw().headers_out.www_authenticate.is_null()).then_some(401)
+        // SAFETY: it is null or in the request's pool.
+        let challenge = unsafe { self.raw().headers_out.www_authenticate.as_ref() };
+        // `satisfy any` withdraws it by clearing the hash.
+        challenge.filter(|it| it.hash != 0).map(|_| 401)
     }
 
-    /// For a subrequest's head.
+    /// Under `recursive_error_pages`, a bare `=` leaves no mark on the request. But only an error
+    /// page can follow a denial.
+    fn is_page_after_denial(self) -> bool {
+        self.denial().is_some() && self.redirects_left() <= NGX_HTTP_MAX_URI_CHANGES
+    }
+
+    /// Whether an upstream has given no status, so that any answer comes from elsewhere.
+    pub fn has_failed_upstream(self) -> bool {
+        let has_failed = |tries: &[_]| tries.last().and_then(status_of_try).is_none();
+        // A name that does not resolve leaves no try.
+        self.has_had_upstream() && self.tries().is_empty() || self.upstreams().any(has_failed)
+    }
+
+    fn is_main_in_access_phase(self) -> bool {
+        let Some(core) = NgxHttpCoreModule::main_conf(self.raw()) else {
+            return false;
+        };
+        // SAFETY: the main request outlives its subrequests, and its index is within the engine.
+        let checker = unsafe {
+            let index = (*self.raw().main).phase_handler;
+            (*core.phase_engine.handlers.offset(index)).checker
+        };
+        checker.is_some_and(|it| it as *const () == ngx_http_core_access_phase as *const ())
+    }
+
+    /// For a subrequest's head. A mirror's answer denies nothing.
     pub(super) fn note_denial(self) {
-        if let (Some(ctx), status @ (401 | 403)) = (self.common_ctx(), self.status()) {
+        if let (Some(ctx), status @ (401 | 403)) = (self.common_ctx(), self.status())
+            && self.is_main_in_access_phase()
+        {
             ctx.denial.set(NonZero::new(status));
         }
     }
@@ -157,13 +188,14 @@ impl Request<'_> {
         };
         let is_cached = self.is_cached();
         let mut upstreams = self.upstreams();
-        if is_live && self.is_error_page() {
+        let is_page = self.is_error_page() || self.is_page_after_denial();
+        if is_live && is_page {
             // That one only serves the page.
             upstreams.next_back();
         }
         let denial = self
             .denial()
-            .filter(|_| self.is_error_page() && upstreams.clone().next().is_none());
+            .filter(|_| is_page && upstreams.clone().next().is_none());
         let statuses = upstreams.map(|tries| tries.last().and_then(status_of_try));
         let status =
             status_of_upstreams(statuses.filter(|&status| !is_cached || status != Some(304)));
@@ -183,7 +215,7 @@ impl Request<'_> {
     }
 
     /// Whether this is a gRPC call whose status is still to come.
-    pub(super) fn awaits_grpc_status(self) -> bool {
+    pub fn awaits_grpc_status(self) -> bool {
         // gRPC-Web has its trailers in the body.
         let has_trailers = self
             .content_type()

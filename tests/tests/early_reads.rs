@@ -76,6 +76,22 @@ fn a_map_that_was_read_before_authentication_is_read_again() {
 }
 
 #[test]
+fn a_map_that_has_read_nothing_early_keeps_its_first_value() {
+    let nginx = Nginx::start(
+        "map $uri $first { default $uri; }
+         map $user$first $plan { default 9/1h; }
+         limit_id_zone all zone=z:64k quota=$plan after_auth;
+         server {
+             %listen%;
+             location / { set $early $user$plan; try_files /none /last; }
+             location = /last { return 200 $first; }
+             location /guarded { auth_request /last; auth_request_set $user a; limit_id zone=z; }
+         }",
+    );
+    assert_eq!(nginx.send("/start").text(), "/start");
+}
+
+#[test]
 fn a_value_that_cannot_be_waited_for_gives_500_and_a_log_line() {
     let (body, later) = ("was read before the body", "only after this limit");
     let cases = [

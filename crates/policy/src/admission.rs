@@ -429,6 +429,12 @@ impl<'r> Admission<'r> {
             | Step::Precheck(stage)
             | Step::Check(stage) => match (self.begin(driver, block, stage), step) {
                 (Err(OutOfMemory), _) => Err(Action::OutOfMemory),
+                // A `return` has charged these limits, but could not wait for a trial.
+                (Ok(false), Step::CheckCredentials(_))
+                    if !self.is_refused() && rejections::lacks_trial(driver) =>
+                {
+                    self.check_credentials(driver, block, stage)
+                }
                 (Ok(false), _) => Ok(()),
                 (_, Step::ReadBody(_)) => self.read_body(driver, block, stage),
                 (_, Step::CheckCredentials(_)) => self.check_credentials(driver, block, stage),

@@ -13,6 +13,13 @@ struct AuthRequestConf {
 }
 
 impl Conf<'_> {
+    /// Of the block that is being merged.
+    pub fn has_auth_request(&self) -> bool {
+        let conf = self.location_of(c"ngx_http_auth_request_module");
+        // SAFETY: see `AuthRequestConf`. That module merges before this one.
+        conf.is_some_and(|conf| unsafe { (*conf.cast::<AuthRequestConf>()).uri.len != 0 })
+    }
+
     /// The variables that `auth_request_set` fills in the block that is being merged.
     pub fn auth_request_variables(&self) -> Vec<Variable> {
         let Some(conf) = self.location_of(c"ngx_http_auth_request_module") else {

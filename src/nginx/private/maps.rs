@@ -72,15 +72,24 @@ unsafe extern "C" fn get(
     wrapped: usize,
 ) -> ngx_int_t {
     // SAFETY: nginx passes a live request, a value to fill and what `refresh_early_maps` kept. The
-    // request has a slot for each indexed variable.
+    // request has a slot for each indexed variable, and one of zeros is unread.
     unsafe {
         let wrapped = &*(wrapped as *const Wrapped);
+        let empty_slots = || {
+            let slots = (*wrapped.filled_by_auth)
+                .iter()
+                .map(|it| (*r).variables.add(it.0));
+            slots.filter(|&slot| c::variable_is_not_found(slot))
+        };
+        // Made unread again, they show whether this map reads them. The count keeps the earlier
+        // read for a map that is reading this one.
+        for slot in empty_slots() {
+            slot.write_bytes(0, 1);
+            note_empty_read();
+        }
         let before = EMPTY_READS.get();
         let result = (wrapped.handler)(r, value, wrapped.data);
-        let was_read_early = |it: &Variable| c::variable_is_not_found((*r).variables.add(it.0));
-        if result == OK
-            && (EMPTY_READS.get() != before || (*wrapped.filled_by_auth).iter().any(was_read_early))
-        {
+        if result == OK && (EMPTY_READS.get() != before || empty_slots().next().is_some()) {
             c::variable_make_volatile(value);
         }
         result

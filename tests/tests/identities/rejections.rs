@@ -2,7 +2,7 @@
 
 use crate::fleet::wait_until_up;
 use limit_id_tests::redis::{Redis, node};
-use limit_id_tests::{Config, Nginx, Reply, Request, in_parallel, wait_until, wait_within};
+use limit_id_tests::{Config, Nginx, Port, Reply, Request, in_parallel, wait_until, wait_within};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -224,6 +224,131 @@ fn a_request_that_is_handed_on_is_accepted_and_bounded_there() {
     assert_eq!(nginx.status(&real), 200);
     assert_eq!(guesses(&nginx, "/handed", 3), [401, 401, 429]);
     assert_eq!(nginx.status(&real), 200);
+}
+
+/// `/` is limited, and `locations` stand beside it.
+fn site(key: &str, locations: &str) -> Nginx {
+    start(Config::new(format!(
+        "limit_id_key $c authorization ip {key};
+         limit_id_zone $c {ZONE};
+         server {{
+             %listen%;
+             limit_id zone=z;
+             location / {{ proxy_pass http://%upstream%; }}
+             location @app {{ proxy_pass http://%upstream%; }}
+             location = /auth {{ internal; proxy_pass http://%upstream%; }}
+             {locations}
+         }}"
+    )))
+}
+
+#[test]
+fn a_recursive_error_page_accepts_no_credential() {
+    let closed = Port::reserve();
+    for page in [
+        "empty_gif;",
+        "proxy_set_header X-Status 200; proxy_pass http://%upstream%;",
+    ] {
+        let locations = |confirm| {
+            format!(
+                "recursive_error_pages on;
+                 error_page 401 502 = @login;
+                 add_header Caller $c;
+                 location /guarded {{ auth_request /auth; empty_gif; }}
+                 location /down {{ {confirm} proxy_pass http://{}; }}
+                 location @login {{ {confirm} {page} }}",
+                closed.address()
+            )
+        };
+        let nginx = site("rejections=2r/h", &locations(""));
+        assert_eq!(nginx.status(Request::get("/down").bearer("x")), 200);
+        assert_eq!(guesses(&nginx, "/guarded", 3), [200, 200, 429], "{page}");
+        assert_eq!(guesses(&nginx, "/guarded", 1), [429], "{page}");
+        assert_eq!(nginx.status(with("x")), 429, "{page}");
+
+        let nginx = site("confirm=64k", &locations("limit_id_confirm $c;"));
+        for path in ["/guarded", "/down", "/down"] {
+            let response = nginx.send(Request::get(path).bearer("x"));
+            assert!(!response.header("Caller").unwrap().starts_with("hash:"));
+        }
+    }
+}
+
+#[test]
+fn a_rejection_by_the_second_upstream_counts_and_revokes() {
+    for recursive in ["off", "on"] {
+        let locations = format!(
+            "location /first {{
+                 recursive_error_pages {recursive};
+                 proxy_set_header X-Status 404;
+                 proxy_intercept_errors on;
+                 error_page 404 = @app;
+                 proxy_pass http://%upstream%;
+             }}"
+        );
+        let nginx = site("rejections=2r/h", &locations);
+        assert_eq!(nginx.status(with("real")), 200);
+        assert_eq!(guesses(&nginx, "/first", 3), [401, 401, 429]);
+        let revoking = Request::get("/first")
+            .bearer("real")
+            .header("X-Status", "401");
+        assert_eq!(nginx.statuses(revoking, 2), [401, 429]);
+    }
+}
+
+#[test]
+fn guesses_in_parallel_are_bounded_after_a_return() {
+    let nginx = site(
+        "rejections=3r/h",
+        "location /held { error_page 418 = @app; return 418; }",
+    );
+    let guess = |n| nginx.begin(Request::get("/held").bearer(&format!("made-up-{n}")));
+    let mut open: Vec<_> = (0..30).map(guess).collect();
+    wait_until("the trials", || nginx.upstream().held() >= 3);
+    // This one is answered only after nginx has read the others.
+    assert_eq!(nginx.status("/"), 401);
+    nginx.upstream().release();
+    let statuses: Vec<_> = open.iter_mut().map(|it| it.response().status).collect();
+    assert_eq!(statuses.iter().filter(|&&it| it == 429).count(), 27);
+}
+
+#[test]
+fn an_open_grpc_stream_is_no_trial_and_its_trailers_still_count() {
+    let port = Port::reserve();
+    let nginx = Nginx::start(format!(
+        "limit_id_key $c authorization ip rejections=1r/h;
+         limit_id_zone $c {ZONE};
+         server {{ %listen%; location / {{ limit_id zone=z; grpc_pass {0}; }} }}
+         server {{
+             listen {0} http2;
+             location / {{
+                 add_trailer grpc-status 16;
+                 proxy_buffering off;
+                 proxy_pass http://%upstream%;
+             }}
+         }}",
+        port.address()
+    ));
+    let stream = |_: &_| {
+        Reply::ok()
+            .body("first last")
+            .chunked(6)
+            .held_before("last")
+    };
+    nginx.upstream().reply_with(stream);
+    let client = nginx.connect_http2();
+    let call = |n| {
+        let call = Request::post("/", "\0\0\0\0\0").header("Content-Type", "application/grpc");
+        client.begin(call.bearer(&format!("made-up-{n}")))
+    };
+    // As trials, the last of them would wait for twelve seconds.
+    let open: Vec<_> = (0..40).map(call).collect();
+    wait_within(8, "the streams", || nginx.upstream().held() == 40);
+    nginx.upstream().release();
+    assert!(open.into_iter().all(|it| it.response().status == 200));
+    let refusal = nginx.send(with("new"));
+    assert_eq!(refusal.status, 429);
+    assert!(refusal.number("Retry-After") > 39 * 3600);
 }
 
 #[test]

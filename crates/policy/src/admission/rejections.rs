@@ -47,7 +47,11 @@ pub struct Presented<'r> {
 enum Checked {
     ByNone,
     InDryRun,
+    /// Where it could not wait for a trial, which is left to the next location.
+    WithoutTrial,
     InEarnest,
+    /// And its trial has ended before its status came.
+    AfterTrial,
 }
 
 /// The address's claim, and the credential's.
@@ -64,6 +68,11 @@ pub(super) enum Decision {
 pub fn presented<'r>(request: impl View<'r>) -> impl Iterator<Item = &'r Presented<'r>> {
     let first = request.notes().and_then(|notes| notes.presented.get());
     std::iter::successors(first, |it| it.next)
+}
+
+/// Whether an unknown credential has passed only because it could not wait.
+pub(super) fn lacks_trial<'r>(request: impl View<'r>) -> bool {
+    presented(request).any(|it| it.checked.get() == Checked::WithoutTrial)
 }
 
 #[inline]
@@ -122,7 +131,7 @@ pub(super) fn check<'r>(
             }
         }
     };
-    let strictness = if dry_run {
+    let mut strictness = if dry_run {
         Checked::InDryRun
     } else {
         Checked::InEarnest
@@ -139,6 +148,7 @@ pub(super) fn check<'r>(
         } else if may_wait && !dry_run {
             sent.start_trial(driver, terms, tables, rate.id)?
         } else {
+            strictness = strictness.min(Checked::WithoutTrial);
             Decision::Pass
         }
     };
@@ -228,6 +238,16 @@ impl<'r> Presented<'r> {
         Ok(decision)
     }
 
+    /// Makes room for other trials. A rejection that comes later still counts in full.
+    pub fn end_trial(&self, driver: impl Driver<'r>) {
+        for claim in self.trial.take().into_iter().flatten() {
+            if claim.cost > 0 {
+                self.checked.set(Checked::AfterTrial);
+            }
+            decide::amend(claim, 0, driver.clock(), driver.process());
+        }
+    }
+
     /// Ends the trial, and says whether the status counts as a rejection. It is `None` if the
     /// request ends without an answer, or with a refusal of ours.
     #[inline]
@@ -235,7 +255,9 @@ impl<'r> Presented<'r> {
         let trial = self.trial.take();
         let is_rejected = matches!(status, Some(401 | 403)) && self.checked.get() > Checked::ByNone;
         if is_rejected {
-            self.count_rejection(driver, trial.as_ref().is_some_and(|it| it[0].cost > 0));
+            let was_on_trial = self.checked.get() == Checked::AfterTrial
+                || trial.as_ref().is_some_and(|it| it[0].cost > 0);
+            self.count_rejection(driver, was_on_trial);
         }
         for claim in trial.into_iter().flatten() {
             decide::amend(claim, 0, driver.clock(), driver.process());
