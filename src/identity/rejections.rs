@@ -4,9 +4,11 @@ use super::Identity;
 use crate::memory::{self, SharedTable};
 use crate::nginx::{self, Conf, Cycle, ProcessEvent};
 use limit_id_limiter::stats::Status;
-use limit_id_policy::admission::RejectionTables;
-use limit_id_policy::config::{Error, Key, Keying, Zone};
-use limit_id_policy::report::RejectionsReport;
+use limit_id_policy::{
+    admission::RejectionTables,
+    config::{Error, Key, Keying, Zone},
+    report::RejectionsReport,
+};
 use std::rc::Rc;
 
 pub(super) struct Tables {

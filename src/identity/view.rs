@@ -3,9 +3,11 @@
 use super::{Identity, confirmed};
 use crate::log;
 use crate::nginx::{self, Request};
-use limit_id_policy::config::{Key, Template, Variable, Zone};
-use limit_id_policy::identify::Notes;
-use limit_id_policy::{Body, OutOfMemory, View};
+use limit_id_policy::{
+    Body, OutOfMemory, View,
+    config::{Key, Template, Variable, Zone},
+    identify::Notes,
+};
 use std::fmt::Arguments;
 use std::net::IpAddr;
 

@@ -16,10 +16,12 @@ use crate::tokens;
 use limit_id_identity::body::Unreadable;
 use limit_id_limiter::claim::Wait;
 use limit_id_limiter::clock::SECOND;
-use limit_id_policy::admission::{Admission, Reason, Refusal};
-use limit_id_policy::answer::problem::REJECTIONS;
-use limit_id_policy::claim::Claim;
-use limit_id_policy::config::Zone;
+use limit_id_policy::{
+    admission::{Admission, Reason, Refusal},
+    answer::problem::REJECTIONS,
+    claim::Claim,
+    config::Zone,
+};
 
 const PROBLEM: &[u8] = b"application/problem+json";
 /// Node's timers overflow above this many seconds, and fire at once.

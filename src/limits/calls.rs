@@ -3,15 +3,14 @@
 use super::{Limits, Zone};
 use crate::nginx::{self, Conf, Cycle, Request, Responder, Shared};
 use crate::{llm, log};
-use limit_id_limiter::claim::Outcome;
-use limit_id_limiter::lock::Word;
-use limit_id_limiter::rule::Unit;
-use limit_id_limiter::stats::Counters;
-use limit_id_policy::claim::{Claim, by_limit};
-use limit_id_policy::config::{self, Error, Host, Limit};
-use limit_id_policy::identify::ModelCall;
-use limit_id_policy::report::MeteredReport;
-use limit_id_policy::settle::Bill;
+use limit_id_limiter::{claim::Outcome, lock::Word, rule::Unit, stats::Counters};
+use limit_id_policy::{
+    claim::{Claim, by_limit},
+    config::{self, Error, Host, Limit},
+    identify::ModelCall,
+    report::MeteredReport,
+    settle::Bill,
+};
 use std::rc::Rc;
 
 /// The first three are the names of [`Bill`]s.

@@ -5,9 +5,7 @@ use crate::log::{self, fault};
 use crate::nginx::{Level, Request};
 use limit_id_limiter::claim::Outcome;
 use limit_id_limiter::rule::Rule;
-use limit_id_policy::claim::Claim;
-use limit_id_policy::config::Zone;
-use limit_id_policy::identify::label_of;
+use limit_id_policy::{claim::Claim, config::Zone, identify::label_of};
 use std::fmt::{self, Arguments};
 
 #[inline]

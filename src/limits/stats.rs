@@ -5,14 +5,18 @@ use crate::identity::rejections::{self, Counted};
 use crate::keyval::Unwritten;
 use crate::nginx::{self, Level, Request, Responder};
 use crate::{log, task};
-use limit_id_limiter::abuse::AbuseCheck;
-use limit_id_limiter::claim::{Outcome, Wait};
-use limit_id_limiter::keyval::{BanNote, KeyvalEntry};
-use limit_id_limiter::stats::{Cause, Status};
-use limit_id_policy::admission::Notice;
-use limit_id_policy::claim::{self, Claim, by_limit};
-use limit_id_policy::config::{self, AbuseTable};
-use limit_id_policy::identify::{Failure, kept_label, put_label};
+use limit_id_limiter::{
+    abuse::AbuseCheck,
+    claim::{Outcome, Wait},
+    keyval::{BanNote, KeyvalEntry},
+    stats::{Cause, Status},
+};
+use limit_id_policy::{
+    admission::Notice,
+    claim::{self, Claim, by_limit},
+    config::{self, AbuseTable},
+    identify::{Failure, kept_label, put_label},
+};
 
 #[inline]
 pub fn record<'r>(request: Request<'r>, notice: Notice<'_, 'r>) {

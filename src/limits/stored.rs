@@ -7,9 +7,11 @@ use crate::store::{self, StoredZone};
 use crate::task;
 use limit_id_limiter::claim::StoreAnswer;
 use limit_id_limiter::clock::SECOND;
-use limit_id_policy::admission::Admission;
-use limit_id_policy::claim::{ChargedTo, Claim};
-use limit_id_policy::identify::{Copied, Lookup};
+use limit_id_policy::{
+    admission::Admission,
+    claim::{ChargedTo, Claim},
+    identify::{Copied, Lookup},
+};
 use limit_id_store::{Decision, MAX_ROUND_TRIPS, StoredClaim, StoredLimits};
 use std::cell::Cell;
 use std::rc::Rc;

@@ -8,11 +8,13 @@ use crate::keyval::KeyvalZone;
 use crate::nginx::{self, Request};
 use crate::store::{self, StoredZone};
 use crate::task;
-use limit_id_limiter::claim::{self, Outcome, Reading};
-use limit_id_limiter::clock::SECOND;
-use limit_id_limiter::decide::{Verdict, decide};
-use limit_id_limiter::keyval::{KeyUsage, KeyvalEntry, Subject, WindowUsage};
-use limit_id_limiter::rule::{Calendar, Rule};
+use limit_id_limiter::{
+    claim::{self, Outcome, Reading},
+    clock::SECOND,
+    decide::{Verdict, decide},
+    keyval::{KeyUsage, KeyvalEntry, Subject, WindowUsage},
+    rule::{Calendar, Rule},
+};
 use limit_id_policy::claim::Claim;
 use limit_id_policy::identify::kept_label;
 use limit_id_store::keyval::{Swap, Swapped};

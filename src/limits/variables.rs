@@ -3,11 +3,13 @@
 use super::answer;
 use crate::nginx::{Conf, Request};
 use limit_id_limiter::rule::Unit;
-use limit_id_policy::admission::{KnownAfter, Reason, Summary};
-use limit_id_policy::answer::problem::REJECTIONS;
-use limit_id_policy::answer::{Scope, fields};
-use limit_id_policy::claim::Claim;
-use limit_id_policy::config::{Error, Zone};
+use limit_id_policy::{
+    admission::{KnownAfter, Reason, Summary},
+    answer::problem::REJECTIONS,
+    answer::{Scope, fields},
+    claim::Claim,
+    config::{Error, Zone},
+};
 
 /// With its unit.
 type Figure = fn(&Claim<'_>) -> (u64, Unit);

@@ -10,9 +10,11 @@ use crate::nginx::{self, Conf, Cycle, Request};
 use crate::queue::{self, Queue};
 use crate::resize::{self, Generations};
 use crate::store::{self, StoredZone};
-use limit_id_limiter::abuse;
-use limit_id_limiter::rule::Kind;
-use limit_id_limiter::stats::{Cause, Status};
+use limit_id_limiter::{
+    abuse,
+    rule::Kind,
+    stats::{Cause, Status},
+};
 use limit_id_policy::config::{self, AbuseTable, Error, Keep, Keying, QueueTerms, ZoneKey};
 use limit_id_policy::report::ZoneReport;
 use std::cell::Cell;

@@ -2,10 +2,12 @@
 
 use crate::config::Limit;
 use crate::report::Spending;
-use limit_id_limiter::claim::{Outcome, Wait};
-use limit_id_limiter::clock::Clock;
-use limit_id_limiter::queue::EntryId;
-use limit_id_limiter::stats::Status;
+use limit_id_limiter::{
+    claim::{Outcome, Wait},
+    clock::Clock,
+    queue::EntryId,
+    stats::Status,
+};
 use std::cmp::Reverse;
 
 /// One value of a key, held against one limit.

@@ -5,10 +5,12 @@ use crate::limits::Limits;
 use crate::nginx::{self, OutOfMemory, Request};
 use limit_id_limiter::claim::{Outcome, Wait};
 use limit_id_limiter::clock::SECOND;
-use limit_id_policy::admission::{Reason, Refusal};
-use limit_id_policy::answer::problem::{self, Budget, Document, Particulars};
-use limit_id_policy::answer::{MAX_NAME_LENGTH, Text};
-use limit_id_policy::claim::{Claim, in_config_order};
+use limit_id_policy::{
+    admission::{Reason, Refusal},
+    answer::problem::{self, Budget, Document, Particulars},
+    answer::{MAX_NAME_LENGTH, Text},
+    claim::{Claim, in_config_order},
+};
 use std::cell::RefCell;
 
 pub struct Wording<'r> {

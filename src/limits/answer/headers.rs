@@ -2,9 +2,11 @@
 //! ones.
 
 use crate::nginx::{self, OutOfMemory, Request};
-use limit_id_limiter::claim::Wait;
-use limit_id_limiter::clock::SECOND;
-use limit_id_limiter::rule::{Rule, Unit};
+use limit_id_limiter::{
+    claim::Wait,
+    clock::SECOND,
+    rule::{Rule, Unit},
+};
 use limit_id_policy::answer::{Scope, Text, fields};
 use limit_id_policy::claim::{Claim, in_config_order};
 use std::cmp::Reverse;

@@ -5,9 +5,7 @@ use super::{Driver, queue, replaced, store};
 use crate::claim::{ChargedTo, Claim};
 use crate::config::Limit;
 use crate::identify::{counted_cost, names_one_account};
-use limit_id_limiter::claim::Outcome;
-use limit_id_limiter::decide;
-use limit_id_limiter::rule::Kind;
+use limit_id_limiter::{claim::Outcome, decide, rule::Kind};
 use std::cell::RefCell;
 
 /// All but a rate of requests. That has paid for work that is already done.

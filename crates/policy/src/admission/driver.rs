@@ -6,11 +6,13 @@ use crate::config::{AbuseTable, Key, QueueTerms, Zone};
 use crate::identify::{Copied, Failure};
 use crate::steer::Overrides;
 use crate::{OutOfMemory, View};
-use limit_id_limiter::abuse::Ban;
-use limit_id_limiter::clock::Clock;
-use limit_id_limiter::lock::{Process, Word};
-use limit_id_limiter::queue::{Locked, Queue};
-use limit_id_limiter::table::{Table, Taken};
+use limit_id_limiter::{
+    abuse::Ban,
+    clock::Clock,
+    lock::{Process, Word},
+    queue::{Locked, Queue},
+    table::{Table, Taken},
+};
 
 /// A request, and the worker that has it. The methods with a body suit a driver that has no store,
 /// overrides, tokens or error pages.

@@ -8,9 +8,11 @@ use crate::claim::{Claim, Tag};
 use crate::config::{Block, Key, Limit, UsualSource, Zone};
 use crate::identify::usual_id;
 use limit_id_identity::Hasher;
-use limit_id_limiter::claim::{Outcome, Reading};
-use limit_id_limiter::decide::{Known, Prepared, Verdict, decide_known};
-use limit_id_limiter::stats::Status;
+use limit_id_limiter::{
+    claim::{Outcome, Reading},
+    decide::{Known, Prepared, Verdict, decide_known},
+    stats::Status,
+};
 use std::rc::Rc;
 
 /// A limit of cost 1, with what a request needs of it close at hand.

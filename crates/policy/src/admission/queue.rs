@@ -4,10 +4,12 @@
 use super::{Action, Driver, Watch, charge};
 use crate::claim::{ChargedTo, Claim};
 use crate::config::{Queueing, Zone, ZoneKey};
-use limit_id_limiter::claim::{Outcome, Reading, Wait};
-use limit_id_limiter::clock::Clock;
-use limit_id_limiter::queue::{Ending, Locked, Waiter, WaiterState};
-use limit_id_limiter::rule::Rule;
+use limit_id_limiter::{
+    claim::{Outcome, Reading, Wait},
+    clock::Clock,
+    queue::{Ending, Locked, Waiter, WaiterState},
+    rule::Rule,
+};
 use std::num::NonZero;
 
 /// A request that needs two busy zones could go back and forth between them for ever. After so many

@@ -3,9 +3,11 @@
 
 use super::{Driver, charge};
 use crate::claim::Claim;
-use limit_id_limiter::claim::{self, Outcome};
-use limit_id_limiter::decide::{self, Verdict};
-use limit_id_limiter::table::Table;
+use limit_id_limiter::{
+    claim::{self, Outcome},
+    decide::{self, Verdict},
+    table::Table,
+};
 
 /// A concurrency table of an earlier configuration.
 #[derive(Clone, Copy)]

@@ -7,10 +7,12 @@
 use super::{Driver, OnError};
 use crate::claim::{ChargedTo, Claim};
 use crate::config::Zone;
-use limit_id_limiter::abuse::{follow_ban, hand_over_ban};
-use limit_id_limiter::claim::{Outcome, Reading, StoreAnswer};
-use limit_id_limiter::decide::{self, Verdict};
-use limit_id_limiter::lock::Word;
+use limit_id_limiter::{
+    abuse::{follow_ban, hand_over_ban},
+    claim::{Outcome, Reading, StoreAnswer},
+    decide::{self, Verdict},
+    lock::Word,
+};
 use std::sync::atomic::Ordering::SeqCst;
 
 /// A stage's stored claims follow its local ones.

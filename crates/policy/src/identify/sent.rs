@@ -3,10 +3,13 @@
 use super::{BodyReader, Caller, Failure, Ids};
 use crate::config::Key;
 use crate::{Body, OutOfMemory, View};
-use limit_id_identity::body::{Fields, Found, Unreadable, check_headers};
-use limit_id_identity::credential::Credential;
-use limit_id_identity::fields::{form_decoded, same_header};
-use limit_id_identity::{Class, MAX_VALUES, auth_name, spelling};
+use limit_id_identity::{
+    Class, MAX_VALUES, auth_name,
+    body::{Fields, Found, Unreadable, check_headers},
+    credential::Credential,
+    fields::{form_decoded, same_header},
+    spelling,
+};
 
 /// Up to [`MAX_VALUES`] ids.
 pub(super) struct Distinct([u64; MAX_VALUES], usize);

@@ -7,13 +7,13 @@ use limit_id_limiter::decide::{amend, decide};
 use limit_id_limiter::lock::Process;
 use limit_id_limiter::queue::{Locked, Queue};
 use limit_id_limiter::table::Table;
+use limit_id_policy::OutOfMemory;
 use limit_id_policy::admission::{
     Action, Admission, Arrival, Driver, Event, Notice, OnError, Phase, Watch,
 };
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{AbuseTable, QueueTerms, Zone, ZoneKey};
 use limit_id_policy::report::Spending;
-use limit_id_policy::OutOfMemory;
 
 impl Driver<'static> for &'static Request {
     fn admission(self) -> Option<&'static Admission<'static>> {

@@ -95,7 +95,7 @@ fn walk(parser: &mut Jiter<'_>, steps: &[Step], found: &mut Vec<Range<usize>>) -
                 if step.is_named(name) {
                     walk(parser, further, found)?;
                 } else {
-                    parser.next_skip()?;
+                    skip(parser)?;
                 }
                 member = parser.next_key()?;
             }
@@ -108,7 +108,7 @@ fn walk(parser: &mut Jiter<'_>, steps: &[Step], found: &mut Vec<Range<usize>>) -
                 match step.index {
                     None => walk(parser, steps, found)?,
                     Some(index) if index == place => walk(parser, further, found)?,
-                    Some(_) => parser.next_skip()?,
+                    Some(_) => skip(parser)?,
                 }
                 element = parser.array_step()?;
                 place += 1;
@@ -117,4 +117,13 @@ fn walk(parser: &mut Jiter<'_>, steps: &[Step], found: &mut Vec<Range<usize>>) -
         _ => parser.known_skip(kind)?,
     }
     Ok(())
+}
+
+/// Most values are strings, which jiter's own skip reaches only by a detour.
+#[inline]
+fn skip(parser: &mut Jiter<'_>) -> JiterResult<()> {
+    match parser.peek()? {
+        Peek::String => parser.known_bytes().map(drop),
+        kind => parser.known_skip(kind),
+    }
 }
