@@ -116,7 +116,7 @@ pub fn is_same_name(name: &str, wanted: &str) -> bool {
 
 /// The text, if it is fit for a parser.
 pub fn checked(body: &[u8]) -> Result<&str> {
-    let text = str::from_utf8(body).map_err(|_| Unreadable::NotUtf8)?;
+    let text = simdutf8::basic::from_utf8(body).map_err(|_| Unreadable::NotUtf8)?;
     check_depth(text).map(|()| text)
 }
 
