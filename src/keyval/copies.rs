@@ -121,8 +121,9 @@ impl KeyvalZone {
         matches!(self.purpose, Purpose::Overrides | Purpose::Confirmed) && self.stored.is_some()
     }
 
+    /// Before a write too, whose number could otherwise hide that the store has gone back.
     pub(super) async fn catch_up(&self) -> Result<(), CallError> {
-        if self.purpose == Purpose::Overrides {
+        if self.is_copied() {
             catch_up(&[self]).await
         } else {
             Ok(())
