@@ -24,9 +24,8 @@ pub fn check(bytes: &[u8]) {
     let keyval = Keyval::new(&memory, 0).unwrap();
     keyval.load(bytes, NOW.wall, &|_| true, NOW, WORKER);
     let mut same = |block: &[u8]| {
-        Ok(assert!(
-            KeyvalEntry::decode(block, 0) == Some(entry.clone())
-        ))
+        assert!(KeyvalEntry::decode(block, 0) == Some(entry.clone()));
+        Ok(())
     };
     keyval
         .save(NOW, WORKER, &mut |_, _| true, &mut same)

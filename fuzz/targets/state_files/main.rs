@@ -66,7 +66,7 @@ fn check_loading(rule: Rule<'_>, block: &[u8], saved_at: u64) {
         Ok(())
     };
     Counts::of(&table)
- .save(NOW, WORKER, &mut |_, _| true, &mut load)
+        .save(NOW, WORKER, &mut |_, _| true, &mut load)
         .unwrap();
     for (id, entry) in entries {
         assert!(copy.get(id, NOW) == Some(entry) || copy.usage().forgotten > 0);
