@@ -473,12 +473,13 @@ impl<'r> Admission<'r> {
     ) -> Result<Check<'r>, Action<'r>> {
         let first = self.claims.borrow().len();
         let mut identifier = Identifier::default();
+        let is_direct = driver.arrival() == Arrival::Direct;
         for limit in &stage.limits {
             let has_met = first > 0 && block.excuses(&self.claims.borrow()[..first], limit);
             let is_skipped = |history: &History<'_>| history.skipped.contains(&limit.zone);
             if has_met
                 || block.is_dry_run(limit) && self.history.get().is_some_and(is_skipped)
-                || !self.reaches(driver, block, limit)
+                || !is_direct && !self.reaches(driver, block, limit)
             {
                 continue;
             }
@@ -794,12 +795,17 @@ impl<'r> Admission<'r> {
         }
         // A dry run has nothing to add on a key that is also enforced.
         let limits = |dry_run| {
-            let all = stage.limits.iter();
-            all.filter(move |it| block.is_dry_run(it) == dry_run && self.reaches(driver, block, it))
+            stage
+                .limits
+                .iter()
+                .filter(move |it| block.is_dry_run(it) == dry_run)
         };
         for limit in limits(false).chain(limits(true)) {
             let (dry_run, may_wait) = (block.is_dry_run(limit), stage.phase != Phase::Return);
             for key in limit.keys_with_rejections() {
+                if rejections::has_passed(driver, key) || !self.reaches(driver, block, limit) {
+                    continue;
+                }
                 let wait = match rejections::check(driver, (limit, key), dry_run, may_wait)? {
                     Decision::Pass => continue,
                     Decision::AwaitTrials(time) => {

@@ -107,6 +107,12 @@ pub(super) fn note_accepted<'r>(
     note(driver, counted, Ids::One(id), Checked::InEarnest).map(drop)
 }
 
+/// Whether an earlier limit has let the request's credentials for this key go on.
+#[inline]
+pub(super) fn has_passed<'r>(request: impl View<'r>, key: &Key) -> bool {
+    presented(request).any(|it| it.key.index == key.index && it.checked.get() >= Checked::InEarnest)
+}
+
 /// Whether the request's credentials for one of a limit's keys may go on. It charges nothing.
 pub(super) fn check<'r>(
     driver: impl Driver<'r>,

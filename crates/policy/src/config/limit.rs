@@ -400,7 +400,10 @@ impl Limit {
         let has_more = zone.store.is_some()
             || zone.report_size.is_some()
             || zone.checks_abuse()
-            || self.queue.is_some();
+            || self
+                .queue
+                .as_ref()
+                .is_some_and(|queue| queue.fair.is_some());
         match self.cost {
             _ if varies || is_charged_later || has_more => None,
             None => Some(1),
