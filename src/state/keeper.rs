@@ -19,6 +19,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// Leaves two seconds for the save itself, of the five that a crash may lose.
 const SAVE_INTERVAL: u64 = 3 * SECOND;
+/// In place of an address, and never equal to one.
+const WITH_ANOTHER_MASTER: u64 = 1;
 
 /// What all of a master's processes know of the file.
 struct Status<'c> {
@@ -29,7 +31,7 @@ struct Status<'c> {
     is_saving: &'c Word,
     up_to_date_at: &'c Word,
     failures: &'c Word,
-    /// [`Persistent::address`] under the configuration that has the file. 1 if another master has it.
+    /// [`Persistent::address`] under the configuration that has the file.
     address: &'c Word,
     /// [`Saved::summary`], and the edition that it is of.
     summary: &'c [Word; 2],
@@ -49,8 +51,7 @@ pub struct Kept {
     next_save: Cell<u64>,
     /// While a successor owns the file.
     next_pass: Cell<u64>,
-    /// Whether the last save has reached the disk.
-    has_written: Cell<bool>,
+
     /// The [`Persistent::revision`] that it was given last.
     passed_on: Cell<Option<u64>>,
     /// While saves fail, when to say so again.
@@ -75,7 +76,7 @@ impl Kept {
             saved: Cell::new(None),
             next_save: Cell::new(0),
             next_pass: Cell::new(0),
-            has_written: Cell::new(false),
+
             passed_on: Cell::new(None),
             next_complaint: Cell::new(None),
         }
@@ -163,7 +164,7 @@ impl<'c> Keeper<'c> {
 
     pub fn save_if_missing(&self) {
         if self.file.edition().is_none() && self.kept.tenure.get().is_some() {
-            self.attempt(|| self.write(&*self.contents));
+            self.attempt(|| self.write(&*self.contents).map(drop));
         }
     }
 
@@ -182,7 +183,7 @@ impl<'c> Keeper<'c> {
                     .store(nginx::clock().wall, Relaxed);
                 return Ok(());
             }
-            self.write(&*self.contents)
+            self.write(&*self.contents).map(drop)
         });
     }
 
@@ -190,16 +191,15 @@ impl<'c> Keeper<'c> {
     pub fn hand_over(&self) {
         let Some(handover) = self.contents.handover() else {
             self.save();
-            return self.status.address.store(1, SeqCst);
+            return self.status.address.store(WITH_ANOTHER_MASTER, SeqCst);
         };
         self.as_owner(|| {
-            let mut written = Ok(());
+            let mut written = Ok(false);
             handover.begin(now(), nginx::process(), |copy| {
                 written = self.write(copy);
-                // A save is given up once the file is another's.
-                written.is_ok() && self.kept.has_written.get()
+                matches!(written, Ok(true))
             });
-            written
+            written.map(drop)
         });
     }
 
@@ -236,7 +236,7 @@ impl<'c> Keeper<'c> {
         if self.ownership.borrow().tenure(&self.file.taken()).is_none() {
             return Ok(());
         }
-        self.status.address.store(1, SeqCst);
+        self.status.address.store(WITH_ANOTHER_MASTER, SeqCst);
         self.file
             .catch_up(&*self.contents, self.kept.secret, now(), nginx::process())
     }
@@ -385,17 +385,18 @@ impl<'c> Keeper<'c> {
         Ok(())
     }
 
-    fn write(&self, contents: &dyn Persistent) -> io::Result<()> {
+    /// False if the save was given up, because the file has become another's.
+    fn write(&self, contents: &dyn Persistent) -> io::Result<bool> {
         self.status.is_saving.store(1, SeqCst);
         let written = self.write_and_note(contents);
         self.status.is_saving.store(0, SeqCst);
         written
     }
 
-    fn write_and_note(&self, contents: &dyn Persistent) -> io::Result<()> {
+    fn write_and_note(&self, contents: &dyn Persistent) -> io::Result<bool> {
         let clock = now();
         let source = (contents, self.kept.secret);
-        self.kept.has_written.set(false);
+
         let [summary, its_edition] = self.status.summary;
         let by_another =
             || Saved::from_summary(Edition(its_edition.load(Relaxed)), summary.load(Relaxed));
@@ -406,7 +407,7 @@ impl<'c> Keeper<'c> {
                 self.tenure().is_some()
             })?
         else {
-            return Ok(());
+            return Ok(false);
         };
         self.status.edition.store(saved.edition.0, Relaxed);
         if let Some(digest) = saved.summary() {
@@ -414,12 +415,12 @@ impl<'c> Keeper<'c> {
             its_edition.store(saved.edition.0, Relaxed);
         }
         self.kept.saved.set(Some(saved));
-        self.kept.has_written.set(true);
+
         self.status.up_to_date_at.store(clock.wall, Relaxed);
         if self.kept.next_complaint.take().is_some() {
             self.log(Level::Notice, "saved", format_args!("the fault is over"));
         }
-        Ok(())
+        Ok(true)
     }
 
     fn attempt(&self, work: impl FnOnce() -> io::Result<()>) {

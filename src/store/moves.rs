@@ -2,9 +2,6 @@
 
 use crate::memory::SharedTable;
 use crate::nginx::{self, Cycle};
-use limit_id_limiter::state::Standing;
-
-pub(super) const STORED: u64 = Standing::Stored as u64;
 
 /// A zone that has a store, or has counts from one.
 pub(super) struct Move {

@@ -1,6 +1,6 @@
 //! A `limit_id_zone` with `store=`, and what the node keeps of it.
 
-use super::moves::{Move, STORED};
+use super::moves::Move;
 use super::{Store, Stores, limits};
 use crate::memory::{self, SharedTable};
 use crate::nginx::{self, Conf, Cycle};
@@ -8,13 +8,13 @@ use crate::state;
 use limit_id_limiter::{
     lock::Word,
     rule::Kind,
+    state::Standing,
     table::{Entry, OnFull, Table, Taken},
 };
 use limit_id_policy::config::{self, Keep, Keying, Result};
 use limit_id_store::{CallError, StoredLimits};
 use std::cell::Cell;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::Relaxed;
 
 /// Looking through so many takes well under a millisecond.
 const BUCKETS_A_TICK: usize = 16_384;
@@ -110,7 +110,7 @@ impl StoredZone {
         let memory = self
             .unsent
             .get(cycle)
-            .filter(|memory| memory.standing.load(Relaxed) == STORED)?;
+            .filter(|memory| Standing::of(memory.standing) == Standing::Stored)?;
         (!limits.link().is_down(self.store.index)).then_some(&memory.table)
     }
 

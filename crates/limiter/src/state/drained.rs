@@ -1,16 +1,18 @@
 //! `FILE.drained`: what draining workers have counted, until the file's owner takes it in.
 //!
 //! It is a series of updates, each laid out as a state file with two blocks of keys: refunds, and
-//! then charges. Records come as in their own file. Whoever reads it removes it first, so an update lands at most once.
+//! then charges. Records come as in their own file. Whoever reads it removes it first, so an
+//! update lands at most once.
 
 use super::counters::{decode, encode};
 use super::file::{DRAINED, OWNER, TAKEN, is_at, private};
 use super::format::{Header, Writer, read_update};
+use super::ownership::try_lock;
 use super::save::{ensure_own, take_draft};
 use super::{Change, Handover, LoadError, Output, Persistent, SecretRecord, StateFile, Successor};
 use crate::clock::Clock;
 use crate::lock::Process;
-use rustix::fs::{FlockOperation, flock};
+
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Seek, SeekFrom};
 use std::time::Duration;
@@ -111,7 +113,7 @@ impl StateFile {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             file => ensure_own(file?)?,
         };
-        if flock(&file, FlockOperation::NonBlockingLockExclusive).is_err() || !is_at(&file, &path) {
+        if !try_lock(&file).unwrap_or(false) || !is_at(&file, &path) {
             return Ok(());
         }
         self.consume(&file, contents, secret, clock, process)
