@@ -6,17 +6,18 @@
 mod variables;
 
 use crate::nginx::{
-    Conf, Contact, Context, Directive, Feature, Interest, OutOfMemory, Passing, Request, Responder,
-    ResponseEvent,
+    self, Conf, Contact, Context, Directive, Feature, Interest, OutOfMemory, Passing, Request,
+    Responder, ResponseEvent,
 };
-use limit_id_llm::{Edit, Meter, Splice, Usage, is_signed, needs_identity};
+use limit_id_llm::{Edit, Meter, Splice, is_signed, needs_identity};
 use limit_id_policy::{
     View,
     config::{self, Result},
     identify::ModelCall,
-    settle::Bill,
+    settle::{Bill, End},
 };
 use std::cell::{Cell, RefCell};
+use std::time::Duration;
 
 const ACCEPT_ENCODING: &str = "Accept-Encoding";
 
@@ -28,6 +29,7 @@ pub type OnBill = fn(Request<'_>, &ModelCall<'_>, Bill);
 
 pub struct Metering<'r> {
     on_bill: OnBill,
+    began: u64,
     is_prepared: Cell<bool>,
     hides_usage: Cell<bool>,
     meter: Cell<Option<&'r RefCell<Meter>>>,
@@ -67,7 +69,7 @@ impl Feature for Llm {
     fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
         match (event, Metering::of(request)) {
             (ResponseEvent::Head, Some(metering)) => metering.on_head(request),
-            (ResponseEvent::End, Some(metering)) => metering.conclude(request),
+            (ResponseEvent::End, Some(metering)) => metering.conclude(request, None),
             _ => {}
         }
     }
@@ -82,7 +84,12 @@ impl Feature for Llm {
         };
         if meter.revision() != revision || matches!(passing, Passing::End { .. }) {
             drop(meter);
-            metering.conclude(request);
+            let end = match passing {
+                Passing::End { is_whole: true } => Some(End::Whole),
+                Passing::End { .. } if !request.has_had_timeout() => Some(End::Dropped),
+                _ => None,
+            };
+            metering.conclude(request, end);
         }
         edit
     }
@@ -105,6 +112,7 @@ pub fn watch(request: Request<'_>, on_bill: OnBill) -> Result<(), OutOfMemory> {
         .ctx_or_new::<Llm>()?
         .set(Some(request.pool().put(Metering {
             on_bill,
+            began: nginx::clock().steady,
             is_prepared,
             hides_usage,
             meter,
@@ -160,7 +168,7 @@ impl<'r> Metering<'r> {
             || request.is_cached()
             || request.has_had_upstream() && !may_have_run(request)
         {
-            self.conclude(request);
+            self.conclude(request, None);
         }
         if request.status() < 400 {
             // Without a meter, the call counts as one without a usage.
@@ -184,7 +192,7 @@ impl<'r> Metering<'r> {
 
     /// Goes by what there is of the response.
     #[cold]
-    fn conclude(&self, request: Request<'r>) {
+    fn conclude(&self, request: Request<'r>, end: Option<End>) {
         let Some(call) = call_of(request).filter(|_| request.source() != Responder::Refusal) else {
             return;
         };
@@ -192,16 +200,19 @@ impl<'r> Metering<'r> {
             .has_fallen_back()
             .then(|| call.reprice(request, request.loc_conf::<Llm>()));
         let call = repriced.flatten().unwrap_or(call);
-        let (usage, seen) = self.meter.get().map_or((None, Usage::default()), |meter| {
-            let meter = meter.borrow();
-            (meter.usage(), meter.usage_so_far())
-        });
-        let bill = match (self.bill.get(), usage) {
-            (Some(Bill::Nothing | Bill::Estimate(_)), _) => return,
-            (_, Some(usage)) => Bill::stated(call, usage, seen),
-            _ if may_have_run(request) => Bill::estimate(call, seen),
-            _ => Bill::Nothing,
+        if self.bill.get().is_some_and(|bill| !bill.is_stated()) {
+            return;
+        }
+        let meter = self.meter.get().map(RefCell::borrow);
+        let has_usage = meter.as_ref().is_some_and(|meter| meter.usage().is_some());
+        let end = if has_usage || may_have_run(request) {
+            end.unwrap_or(End::Cancelled(Duration::from_millis(
+                nginx::clock().steady - self.began,
+            )))
+        } else {
+            End::Unserved
         };
+        let bill = Bill::of(call, meter.as_deref(), end, nginx::clock().wall / 1000);
         if self.bill.replace(Some(bill)) != Some(bill) {
             (self.on_bill)(request, call, bill);
         }

@@ -12,6 +12,7 @@ mod opening;
 mod prices;
 mod route;
 mod scanner;
+mod service;
 mod usage;
 
 pub use ask::{Ask, Splice};
@@ -19,6 +20,7 @@ pub use events::Edit;
 pub use meter::Meter;
 pub use prices::{Price, Prices};
 pub use route::{Format, Route, is_signed, needs_identity};
+pub use service::{CacheLife, Label, Label as Tier, SearchSize, Service};
 
 /// In tokens.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -33,16 +35,4 @@ pub struct Usage {
     pub output: u64,
     /// As the response names it.
     pub tier: Option<Tier>,
-}
-
-/// A provider's class of service, such as `priority`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tier([u8; 16]);
-
-impl Tier {
-    pub fn named(name: &[u8]) -> Self {
-        Self(std::array::from_fn(|index| {
-            name.get(index).map_or(0, u8::to_ascii_lowercase)
-        }))
-    }
 }

@@ -94,6 +94,27 @@ impl Meter {
         self.events.reported.revision
     }
 
+    /// Whether the model has said why it has stopped.
+    pub fn has_finished(&self) -> bool {
+        let reported = &self.events.reported;
+        reported.has_finished || reported.is_final
+    }
+
+    /// Whether the provider has run a tool of its own.
+    pub fn has_run_tools(&self) -> bool {
+        self.events.reported.has_run_tools
+    }
+
+    /// Whether the provider has failed or declined the call, under a status of success.
+    pub fn has_failed(&self) -> bool {
+        self.events.reported.has_failed
+    }
+
+    /// Bedrock states a call's usage in the head.
+    pub fn read_header(&mut self, name: &[u8], value: &[u8]) {
+        self.events.reported.note_header(name, value);
+    }
+
     /// `None` until the response has stated all that the call used.
     pub fn usage(&self) -> Option<Usage> {
         let reported = &self.events.reported;

@@ -1,6 +1,6 @@
 //! What tokens cost, from a file in the format of LiteLLM's `model_prices_and_context_window.json`.
 
-use crate::{Format, Tier, Usage};
+use crate::{CacheLife, Format, Service, Tier, Usage};
 use limit_id_identity::{Escaped, body::text_of};
 use limit_id_limiter::rule::MAX_COUNT;
 use serde_json::{Map, Value};
@@ -45,7 +45,12 @@ struct Tariff {
 
 /// One model's prices.
 #[derive(Default, PartialEq, Eq)]
-pub struct Price(Vec<Tariff>);
+pub struct Price {
+    tariffs: Vec<Tariff>,
+    /// The model's whole context.
+    pub max_input_tokens: Option<u64>,
+    pub max_output_tokens: Option<u64>,
+}
 
 #[derive(Default)]
 pub struct Prices {
@@ -112,8 +117,8 @@ impl Prices {
                     .filter_map(|name| named(name));
                 // Or naming a model that is free elsewhere would get this server's for nothing.
                 known.next().filter(|first| {
-                    first.0.iter().any(|tariff| tariff.parts > 0)
-                        && known.all(|other| other == *first)
+                    first.tariffs.iter().any(|tariff| tariff.parts > 0)
+                        && known.all(|other| other.tariffs == first.tariffs)
                 })
             }
         };
@@ -129,7 +134,12 @@ impl Prices {
 impl Price {
     fn parse(entry: &Value) -> Result<Self, String> {
         let entry = entry.as_object().ok_or("is not an object")?;
-        let mut price = Self::default();
+        let tokens = |name| Some(entry.get(name)?.as_f64()? as u64).filter(|&count| count > 0);
+        let mut price = Self {
+            tariffs: Vec::new(),
+            max_input_tokens: tokens("max_input_tokens"),
+            max_output_tokens: tokens("max_output_tokens"),
+        };
         price.add(entry, 0)?;
         let bad_steps = || {
             "needs a list in \"tiered_pricing\", each with a \"range\" of two numbers".to_owned()
@@ -164,7 +174,7 @@ impl Price {
                         Escaped(name.as_bytes())
                     )
                 })?;
-            self.0.push(Tariff {
+            self.tariffs.push(Tariff {
                 parts: (dollars * 1e6 * PARTS_OF_A_MILLIONTH as f64).round() as u64,
                 ..tariff
             });
@@ -183,7 +193,7 @@ impl Price {
                 && input >= tariff.from
                 && (tariff.tier.is_none() || tariff.tier == tier)
         };
-        self.0
+        self.tariffs
             .iter()
             .filter(holds)
             .max_by_key(|tariff| (tariff.from, tariff.tier.is_some()))
@@ -199,6 +209,23 @@ impl Price {
                 .max(self.in_tier(usage, Some(asked))),
             tier => self.in_tier(usage, tier),
         }
+    }
+
+    /// The most that so much input and output may cost. More output never costs less.
+    pub fn most(&self, input: u64, output: u64, service: &Service) -> u64 {
+        let written = |life| if service.cache >= life { input } else { 0 };
+        let plain = Usage {
+            input,
+            output,
+            ..Usage::default()
+        };
+        let cached = Usage {
+            cache_writes: written(CacheLife::Minutes),
+            long_cache_writes: written(CacheLife::Hour),
+            ..plain
+        };
+        self.of(&plain, service.tier)
+            .max(self.of(&cached, service.tier))
     }
 
     fn in_tier(&self, usage: &Usage, tier: Option<Tier>) -> u64 {

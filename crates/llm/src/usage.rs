@@ -29,6 +29,9 @@ pub enum Name {
     Finish,
     Error,
     Tier,
+    Type,
+    /// A block of an Anthropic stream, or an item of an OpenAI one.
+    Item,
     Text,
 }
 
@@ -89,7 +92,10 @@ impl Name {
             b"delta" => Self::Delta,
             b"x_groq" => Self::Groq,
             b"choices" | b"candidates" => Self::Choices,
-            b"finish_reason" | b"finishReason" => Self::Finish,
+            b"finish_reason" | b"finishReason" | b"stop_reason" | b"stopReason"
+            | b"done_reason" => Self::Finish,
+            b"type" => Self::Type,
+            b"item" | b"content_block" => Self::Item,
             b"error" => Self::Error,
             b"service_tier" | b"serviceTier" => Self::Tier,
             _ => Self::Other,
@@ -118,6 +124,9 @@ pub struct Reported {
     /// Then a running usage may be that of the one choice which has finished, as vLLM's is.
     pub has_several_choices: bool,
     pub output_seen: Estimate,
+    pub has_finished: bool,
+    pub has_failed: bool,
+    pub has_run_tools: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -157,7 +166,7 @@ impl Reported {
         match path {
             [Name::Choices] => self.document.has_choices = true,
             [Name::Choices, Name::Element] | [Name::GeminiUsage] => self.document.may_go_on = true,
-            [Name::Error] => self.document.has_error = true,
+            [Name::Error] | [Name::Response, Name::Error] => self.document.has_error = true,
             [.., Name::Iterations] if in_usage(path) == Some(&[Name::Iterations]) => {
                 self.steps = None
             }
@@ -167,8 +176,21 @@ impl Reported {
 
     pub fn note_word(&mut self, path: &[Name], word: &[u8]) {
         match in_usage(path).unwrap_or(path) {
-            [Name::Choices, Name::Element, Name::Finish] => {
-                self.document.has_finished |= !word.is_empty()
+            [Name::Choices, Name::Element, Name::Finish]
+            | [Name::Delta, Name::Finish]
+            | [Name::Finish] => self.document.has_finished |= !word.is_empty(),
+            [Name::Error] => self.document.has_error |= !word.is_empty(),
+            [Name::Item, Name::Type] => {
+                self.has_run_tools |= matches!(
+                    word,
+                    b"server_tool_use"
+                        | b"mcp_tool_use"
+                        | b"web_search_call"
+                        | b"file_search_call"
+                        | b"code_interpreter_call"
+                        | b"image_generation_call"
+                        | b"mcp_call"
+                )
             }
             // Bedrock has it in an object.
             [Name::Tier] | [Name::Response, Name::Tier] | [Name::Tier, Name::Other]
@@ -217,10 +239,21 @@ impl Reported {
         self.document.has_usage |= path[0] != Name::Message;
     }
 
+    pub fn note_header(&mut self, name: &[u8], value: &[u8]) {
+        let figure = match &name.to_ascii_lowercase()[..] {
+            b"x-amzn-bedrock-input-token-count" => Figure::Input,
+            b"x-amzn-bedrock-output-token-count" => Figure::Output,
+            _ => return,
+        };
+        self.note_number(&[Name::TopFigure(figure)], value);
+    }
+
     pub fn end_document(&mut self) {
         let it = std::mem::take(&mut self.document);
         self.was_usage_alone = it.has_usage && it.has_choices && !it.may_go_on && !it.has_error;
         self.has_usage |= it.has_usage;
+        self.has_finished |= it.has_finished && !self.has_several_choices;
+        self.has_failed |= it.has_error;
         if it.has_usage
             && (self.is_final || it.has_finished && !self.has_several_choices || !it.may_go_on)
         {

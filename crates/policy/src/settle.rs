@@ -4,74 +4,119 @@ use crate::View;
 use crate::config::Limit;
 use crate::identify::ModelCall;
 use limit_id_limiter::rule::{MAX_COUNT, Unit};
-use limit_id_llm::Usage;
+use limit_id_llm::{Ask, Meter, Usage};
+use std::time::Duration;
 
-/// What a call to a model has used.
+/// What a model is taken to write for each choice while nobody sees it.
+const TOKENS_A_SECOND: u128 = 100;
+
+/// How a call to a model has ended, as nginx saw it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Bill {
-    /// It never reached the upstream, or that answered with an error.
+pub enum End {
+    /// It got 400 or above from the upstream, never reached it, or came from nginx's cache.
+    Unserved,
+    /// The response is whole.
+    Whole,
+    /// The upstream broke off.
+    Dropped,
+    /// So long after it was sent its client left, or nginx timed it out or stopped.
+    Cancelled(Duration),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Basis {
     Nothing,
-    /// As the response states it.
-    Usage(Usage),
-    /// The response states none, or not all of it.
-    Estimate(Usage),
+    Stated,
+    /// What there was of a call that the provider failed.
+    Failed,
+    Estimated,
+}
+
+/// What a call to a model pays for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bill {
+    basis: Basis,
+    usage: Usage,
 }
 
 impl Bill {
-    /// `seen` is what there was of the response. llama.cpp states what one choice of one prompt has
-    /// used. So of several, a figure that is far too low does not stand.
-    pub fn stated(call: &ModelCall<'_>, mut usage: Usage, seen: Usage) -> Self {
-        let is_far_below = |stated: u64, estimate: u64| stated * 3 < estimate * 2;
-        if call.ask.choices > 1 && is_far_below(usage.output, seen.output) {
-            usage.output = seen.output;
-        }
-        if call.ask.choices > 1
-            && call.ask.has_several_prompts
-            && is_far_below(usage.input, call.ask.input)
-        {
-            usage.input = call.ask.input;
-        }
-        Self::Usage(usage)
-    }
-
-    pub fn estimate(call: &ModelCall<'_>, seen: Usage) -> Self {
-        Self::Estimate(Usage {
-            input: if seen.input > 0 {
-                seen.input
-            } else {
-                call.ask.input
-            },
-            ..seen
-        })
+    /// `meter` has read what there was of the response. `_date` is in seconds since 1970.
+    pub fn of(call: &ModelCall<'_>, meter: Option<&Meter>, end: End, _date: u64) -> Self {
+        let cap = call
+            .ask
+            .most_output(call.settings.max_output_of(call.price));
+        let (basis, usage) = paid_for(&call.ask, cap, meter, end);
+        Self { basis, usage }
     }
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Nothing => "none",
-            Self::Usage(_) => "reported",
-            Self::Estimate(_) => "estimated",
+        match self.basis {
+            Basis::Nothing => "none",
+            Basis::Stated => "reported",
+            Basis::Failed | Basis::Estimated => "estimated",
         }
+    }
+
+    pub fn is_stated(self) -> bool {
+        self.basis == Basis::Stated
     }
 
     pub fn usage(self) -> Usage {
-        if let Self::Usage(usage) | Self::Estimate(usage) = self {
-            usage
-        } else {
-            Usage::default()
-        }
+        self.usage
     }
 
-    /// The cost of a claim under `unit=` that has `reserved` so much.
-    pub fn cost(self, call: &ModelCall<'_>, unit: Unit, reserved: u64) -> u64 {
-        let least = if matches!(self, Self::Estimate(_)) && call.settings.keeps_reservation() {
-            reserved
-        } else {
-            0
-        };
-        call.amount(unit, &self.usage())
-            .unwrap_or(reserved)
-            .max(least)
+    /// The charge under `unit=`, for a call whose hold there was `hold`.
+    pub fn cost(self, call: &ModelCall<'_>, unit: Unit, hold: u64) -> u64 {
+        let used = call.amount(unit, &self.usage).unwrap_or(hold);
+        match self.basis {
+            Basis::Nothing => 0,
+            Basis::Estimated if call.settings.keeps_reservation() => used.max(hold),
+            _ => used,
+        }
     }
+}
+
+/// `cap` is for all choices together.
+fn paid_for(ask: &Ask<'_>, cap: u64, meter: Option<&Meter>, end: End) -> (Basis, Usage) {
+    let seen = meter.map(Meter::usage_so_far).unwrap_or_default();
+    let has_failed = end == End::Dropped || meter.is_some_and(Meter::has_failed);
+    let so_far = Usage {
+        input: if seen.input > 0 {
+            seen.input
+        } else {
+            ask.input
+        },
+        ..seen
+    };
+    match (end, meter.and_then(Meter::usage)) {
+        (End::Unserved, _) => (Basis::Nothing, Usage::default()),
+        (_, Some(stated)) => (Basis::Stated, for_all_choices(ask, stated, seen)),
+        _ if has_failed && seen.input + seen.output == 0 => (Basis::Nothing, Usage::default()),
+        _ if has_failed => (Basis::Failed, so_far),
+        (End::Cancelled(elapsed), None) => {
+            let unseen = elapsed.as_millis() * TOKENS_A_SECOND * u128::from(ask.choices) / 1000;
+            let output = seen.output.max(unseen.min(cap.into()) as u64);
+            (Basis::Estimated, Usage { output, ..so_far })
+        }
+        _ => (Basis::Estimated, so_far),
+    }
+}
+
+/// llama.cpp states what one choice of one prompt has used. So of several, a figure that is far too
+/// low does not stand.
+fn for_all_choices(ask: &Ask<'_>, mut stated: Usage, seen: Usage) -> Usage {
+    let is_far_below = |stated: u64, estimate: u64| stated * 3 < estimate * 2;
+    if ask.choices > 1 && is_far_below(stated.output, seen.output) {
+        stated.output = seen.output;
+    }
+    if ask.choices > 1
+        && ask.has_several_prompts
+        && stated.input > 0
+        && is_far_below(stated.input, ask.input)
+    {
+        stated.input = ask.input;
+    }
+    stated
 }
 
 /// The cost that `settle=` names. A fraction is rounded up, and a cost past the largest is the

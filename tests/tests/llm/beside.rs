@@ -141,7 +141,8 @@ fn a_second_provider_has_its_own_prices_and_its_error_does_not_excuse_a_timeout(
             .map_or(Reply::status(429), |_| Reply::ok().held())
     });
     assert_eq!(nginx.status(stream().header("Hold", "all")), 429);
-    assert_eq!(spent(&nginx), 0.021);
+    // Its input, and all its cap for that second.
+    assert_eq!(spent(&nginx), 0.117);
 }
 
 #[test]
@@ -192,8 +193,13 @@ fn a_usage_that_return_sends_is_charged() {
 #[test]
 #[ignore = "needs an nginx with HTTP/3"]
 fn over_http_3_a_stream_is_settled_and_one_that_is_cancelled_pays() {
-    let nginx =
-        start_with(Config::new(http("quota=1000/1h unit=tokens", "limit_id zone=z;")).http3());
+    let nginx = start_with(
+        Config::new(http(
+            "quota=1000/1h unit=tokens",
+            "limit_id zone=z; limit_id_llm no_usage=reserved;",
+        ))
+        .http3(),
+    );
     let client = nginx.connect_http3();
     assert_eq!(client.send(stream()).text(), nginx.send(stream()).text());
     let running = client.begin(stream().header("Hold", "all"));

@@ -8,7 +8,10 @@ use std::process::Command;
 /// Each script makes a plain call, streams text and a tool call, hangs up on a stream, and is
 /// refused.
 fn try_sdk(program: &str, arguments: &[&str]) {
-    let nginx = start("quota=1000/1h unit=output_tokens", "limit_id zone=z;");
+    let nginx = start(
+        "quota=1000/1h unit=output_tokens",
+        "limit_id zone=z; limit_id_llm no_usage=reserved;",
+    );
     let output = output_of(
         Command::new(program)
             .args(arguments)

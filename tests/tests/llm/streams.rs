@@ -136,7 +136,7 @@ fn with_ask_usage_off_or_a_signature_the_request_stays_as_it_is() {
         assert!(request.to_bytes().ends_with(&received.body));
         assert_eq!(
             (received.headers.get("Accept-Encoding"), spent(&nginx)),
-            (coding, json!(104))
+            (coding, json!(4 + 4))
         );
     }
 }
@@ -234,7 +234,7 @@ fn a_response_that_makes_no_sense_reaches_the_client_unharmed() {
         nginx.upstream().reply_with(move |_| reply.clone());
         assert!(nginx.send(stream()).body == body);
     }
-    assert_eq!(spent(&nginx), 6 * 104);
+    assert_eq!(spent(&nginx), 6 * 4);
 }
 
 #[test]
@@ -245,5 +245,5 @@ fn a_stream_that_is_cut_short_keeps_its_last_bytes() {
         .upstream()
         .reply_with(move |_| Reply::raw([head, DELTA, "data: {\"choi"].concat()));
     nginx.begin(stream()).read_through("data: {\"choi");
-    assert_eq!(logged(&nginx, 1), "200 small 4 0 2 0.000204 estimated");
+    assert_eq!(logged(&nginx, 1), "200 small 4 0 2 0.000008 estimated");
 }

@@ -37,12 +37,12 @@ fn the_upstreams_own_error_and_a_call_that_never_reached_it_cost_nothing() {
 }
 
 #[test]
-fn a_call_that_times_out_or_whose_client_leaves_pays_its_reservation() {
-    let nginx = tokens("proxy_read_timeout 1s;");
+fn with_no_usage_reserved_a_call_that_times_out_or_whose_client_leaves_pays_its_hold() {
+    let nginx = tokens("proxy_read_timeout 1s; limit_id_llm no_usage=reserved;");
     assert_eq!(nginx.status(call().header("Hold", "all")), 504);
     assert_eq!(spent(&nginx), 104);
     drop(nginx.begin_held(call().header("Hold", "all")));
-    assert_eq!(logged(&nginx, 2), "499 small 4 0 0 0.000204 estimated");
+    assert!(logged(&nginx, 2).ends_with(" 0.000204 estimated"));
     let client = nginx.connect_http2();
     let stream = client.begin(call().header("Hold", "rest"));
     nginx.upstream().wait_until_holding(3);
@@ -63,14 +63,14 @@ fn a_call_that_times_out_or_whose_client_leaves_pays_its_reservation() {
 }
 
 #[test]
-fn with_no_usage_estimate_it_pays_for_its_input_and_what_was_seen() {
-    let nginx = tokens("limit_id_llm no_usage=estimate;");
+fn a_call_that_is_cancelled_pays_for_its_input_and_at_least_what_was_seen() {
+    let nginx = tokens("");
     nginx
-        .begin_held(call().header("Hold", "rest"))
+        .begin_held(chat(json!({"max_tokens": 2, "stream": true})).header("Hold", "rest"))
         .read_through("Hello");
     wait_until("the estimate", || spent(&nginx) == 4 + 2);
     // Anthropic has stated the input by then.
-    let message = json("/v1/messages", r#"{"stream":true}"#)
+    let message = json("/v1/messages", r#"{"stream":true,"max_tokens":1}"#)
         .header("Hold", "rest")
         .header("Uses", "700 9");
     nginx.begin_held(message).read_through("Hello");

@@ -76,6 +76,13 @@ impl Llm {
         self.max_output.unwrap_or(4096)
     }
 
+    /// What stands in for a missing cap where a call is held to the most that it may write.
+    pub fn max_output_of(&self, price: Option<&Price>) -> u64 {
+        self.max_output
+            .or(price.and_then(|price| price.max_output_tokens))
+            .unwrap_or(self.max_output())
+    }
+
     pub fn max_body(&self) -> usize {
         self.max_body.unwrap_or(16 << 20)
     }
@@ -84,9 +91,9 @@ impl Llm {
         self.asks_usage != Some(false)
     }
 
-    /// Whether a call without a usage pays at least what it reserved.
+    /// Whether a call without a usage pays at least its hold.
     pub fn keeps_reservation(&self) -> bool {
-        self.keeps_reservation != Some(false)
+        self.keeps_reservation == Some(true)
     }
 
     pub fn refuses_other(&self) -> bool {
