@@ -3,13 +3,14 @@
 //! The limits find the call and reserve for it. This feature [`prepare`]s the request, and hands
 //! them each [`Bill`].
 
+mod edit;
 mod variables;
 
 use crate::nginx::{
     self, Conf, Contact, Context, Directive, Feature, Interest, OutOfMemory, Passing, Request,
     Responder, ResponseEvent,
 };
-use limit_id_llm::{Edit, Meter, Splice, is_signed, needs_identity};
+use limit_id_llm::{Edit, Meter, is_signed, needs_identity};
 use limit_id_policy::{
     View,
     config::{self, Result},
@@ -32,6 +33,8 @@ pub struct Metering<'r> {
     began: u64,
     is_prepared: Cell<bool>,
     hides_usage: Cell<bool>,
+    /// The cap that the body has been given.
+    fitted_cap: Cell<Option<u64>>,
     meter: Cell<Option<&'r RefCell<Meter>>>,
     bill: Cell<Option<Bill>>,
 }
@@ -107,7 +110,7 @@ pub fn watch(request: Request<'_>, on_bill: OnBill) -> Result<(), OutOfMemory> {
     }
     request.observe::<Llm>(Interest::Head)?;
     request.observe::<Llm>(Interest::End)?;
-    let (is_prepared, hides_usage, meter, bill) = Default::default();
+    let (is_prepared, hides_usage, fitted_cap, meter, bill) = Default::default();
     request
         .ctx_or_new::<Llm>()?
         .set(Some(request.pool().put(Metering {
@@ -115,31 +118,37 @@ pub fn watch(request: Request<'_>, on_bill: OnBill) -> Result<(), OutOfMemory> {
             began: nginx::clock().steady,
             is_prepared,
             hides_usage,
+            fitted_cap,
             meter,
             bill,
         })?));
     Ok(())
 }
 
-/// For a call that has passed its limits: asks for a response whose usage can be read.
+/// For a call that has passed a location's limits: asks for a response whose usage can be read, and
+/// that fits the budget.
 pub fn prepare(request: Request<'_>) -> Result<(), OutOfMemory> {
     let Some((metering, call)) = Metering::of(request).zip(call_of(request)) else {
         return Ok(());
     };
-    if metering.is_prepared.replace(true) {
-        return Ok(());
-    }
+    let is_first = !metering.is_prepared.replace(true);
     let is_signed = is_signed(request.query(), request.headers());
-    if !is_signed || request.headers_named(ACCEPT_ENCODING).any(needs_identity) {
+    if is_first && (!is_signed || request.headers_named(ACCEPT_ENCODING).any(needs_identity)) {
         request.replace_header(ACCEPT_ENCODING, c"identity")?;
     }
-    if let Some(Splice { start, end, text }) = call
-        .ask
-        .splice
-        .filter(|_| call.settings.asks_usage() && !is_signed)
+    if let Some(splice) = call.ask.splice
+        && is_first
+        && call.settings.asks_usage()
+        && !is_signed
     {
-        request.splice_body(start as u64..end as u64, text.as_bytes())?;
+        edit::apply(request, splice)?;
         metering.hides_usage.set(true);
+    }
+    if let Some(cap) = call.fitted_cap
+        && metering.fitted_cap.get().is_none_or(|given| cap < given)
+    {
+        edit::lower_cap(request, call, cap)?;
+        metering.fitted_cap.set(Some(cap));
     }
     Ok(())
 }
@@ -163,6 +172,12 @@ impl<'r> Metering<'r> {
     }
 
     fn on_head(&self, request: Request<'r>) {
+        if let Some(cap) = self.fitted_cap.get()
+            && request.source() != Responder::Refusal
+            && let Ok(cap) = request.pool().number(cap)
+        {
+            _ = request.add_header(b"X-RateLimit-Max-Output", cap);
+        }
         // The usage in a cached answer was paid for by an earlier call.
         if request.status() >= 400
             || request.is_cached()

@@ -1,10 +1,11 @@
 //! A response gives the same usage and passes on the same bytes however it is split. A call reads
-//! as a plain parser reads it, also once it has been made to ask for its usage.
+//! as a plain parser reads it, also once it has been made to ask for its usage, and a cap
+//! that is lowered reads as that.
 
 #![no_main]
 
 use limit_id_identity::body::Unreadable;
-use limit_id_llm::{Ask, Format, Meter, Prices, Route, Splice, Tier, Usage};
+use limit_id_llm::{Ask, Format, Meter, Prices, Route, Splice, Tier, Usage, lower_cap};
 use serde_json::Value;
 
 /// What goes on to the client, and the usage.
@@ -53,7 +54,7 @@ fn check_response(body: &[u8], part_size: usize) {
 
 fn check_call(format: Format, body: &[u8]) {
     let mut model = String::new();
-    let read = Ask::read::<Unreadable>(format, body, |name| {
+    let read = Ask::read::<Unreadable>(format, b"", body, "max_tokens", |name| {
         model = name.to_owned();
         Ok("")
     });
@@ -68,6 +69,16 @@ fn check_call(format: Format, body: &[u8]) {
             Some(call)
         );
     }
+    if ask.can_lower_cap {
+        let mut fitted = body.to_vec();
+        for splice in lower_cap(format, &model, body, "max_tokens", 300).unwrap() {
+            fitted.splice(splice.start..splice.end, splice.text.into_bytes());
+        }
+        match Ask::read(format, b"", &fitted, "max_tokens", |_| Ok("")) {
+            Ok(fitted) => assert!(fitted.cap.is_some_and(|cap| cap <= 300)),
+            Err(why) => assert!(matches!(why, Unreadable::Repeated(_))),
+        }
+    }
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -80,6 +91,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         Format::Gemini,
         Format::Ollama,
         Format::Bedrock,
+        Format::Responses,
+        Format::Messages,
+        Format::Invoke,
+        Format::Rerank,
     ] {
         check_call(format, body);
     }

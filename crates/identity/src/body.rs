@@ -4,7 +4,7 @@
 mod content_type;
 mod form;
 pub mod json;
-mod multipart;
+pub mod multipart;
 mod unreadable;
 
 use crate::fields::{FieldName, same_header};
@@ -113,7 +113,7 @@ impl Fields {
                 self.in_form(found, |found| form::read(&self.names, text, found))
             }
             Format::Multipart if reads_forms && !is_json => self.in_form(found, |found| {
-                multipart::read(&self.names, content_type, body, found)
+                multipart::read(&self.names, content_type, body, |_, value| found(value))
             }),
             _ if is_json => read_json(found),
             Format::Other if reads_json => read_json(found).map_err(|_| unknown),
@@ -172,6 +172,10 @@ pub fn check_headers<'h>(headers: impl Iterator<Item = (&'h [u8], &'h [u8])>) ->
         }
     }
     Ok(())
+}
+
+pub fn is_multipart(content_type: &[u8]) -> bool {
+    matches!(Format::of(content_type), Format::Multipart)
 }
 
 /// Without a byte-order mark.

@@ -1,18 +1,16 @@
 //! What the body of a call asks for: its model, how much input it has, and the most output that it
 //! allows.
 
+use crate::edit::{Splice, ask_for_usage};
 use crate::estimate::Estimate;
+use crate::input::Input;
 use crate::object::Object;
-use crate::{Format, Tier};
-use limit_id_identity::{
-    body::json::{self, Token, tokens},
-    body::{Result, Unreadable, text_of},
-};
+use crate::settings::{Kind, own_cap};
+use crate::{Endpoint, Format, Tier};
+use limit_id_identity::body::{Result, Unreadable, is_multipart, multipart};
+use limit_id_identity::fields::FieldName;
 use limit_id_limiter::rule::MAX_COUNT;
-use std::ops::Range;
 
-/// The tokens of an image or a file that the request holds.
-const INLINE_FILE: u64 = 1000;
 const MAX_MODEL_LENGTH: usize = 256;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,64 +18,72 @@ pub struct Ask<'a> {
     pub model: &'a str,
     /// An estimate.
     pub input: u64,
+    /// It refers to input that the provider keeps or fetches: a stored response, conversation or
+    /// prompt, a cached context, or a file by its id or URL.
+    pub has_unseen_input: bool,
+    /// It holds a file that is no image, whose tokens the estimate cannot tell.
+    pub has_inline_document: bool,
+    /// Tools that the provider runs, such as a web search.
+    pub has_provider_tools: bool,
     /// For each choice.
     pub cap: Option<u64>,
+    /// Whether its format has a cap.
+    pub can_lower_cap: bool,
+    /// The provider refuses a cap that does not exceed it. 0 if there is none.
+    pub thinking_budget: u64,
     pub choices: u64,
     pub has_several_prompts: bool,
     pub tier: Tier,
-    /// Its usage would come only with a later request.
-    pub is_background: bool,
+    pub is_stream: bool,
+    /// Its response will state no tokens. A background call's come only with a later request.
+    pub is_unmetered: bool,
     /// For a stream that has not asked for its usage: the change that does.
     pub splice: Option<Splice>,
-}
-
-/// Puts `text` in the place of some bytes of the body.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Splice {
-    pub start: usize,
-    pub end: usize,
-    pub text: &'static str,
 }
 
 impl<'a> Ask<'a> {
     /// `keep` copies the model's name to memory that outlives the body.
     pub fn read<E: From<Unreadable>>(
         format: Format,
+        content_type: &[u8],
         body: &[u8],
+        cap_field: &str,
         keep: impl FnOnce(&str) -> Result<&'a str, E>,
     ) -> Result<Self, E> {
-        let text = json::checked(text_of(body)?)?;
-        let mut input = Estimate::default();
-        let top = Object::read(text, SETTINGS, &mut |value| weigh(value, &mut input))?;
-        let (cap, choices) = output(format, &top)?;
-        let is_stream = top.get::<bool>("stream")? == Some(true);
-        let model = top.get::<String>("model")?.unwrap_or_default();
+        let takes_files = matches!(format, Format::Images | Format::Transcription);
+        let (model, ask) = if takes_files && is_multipart(content_type) {
+            read_form(format, content_type, body)?
+        } else {
+            read_json(format, body, cap_field)?
+        };
         if model.len() > MAX_MODEL_LENGTH || model.contains(char::is_control) {
             return Err(Unreadable::Mistyped("model").into());
         }
-        if let Some(prompt) = top.raw("prompt") {
-            weigh(prompt, &mut input);
-        }
-
         Ok(Self {
-            input: input.tokens().max(1),
-            cap,
-            choices,
-            has_several_prompts: prompts(&top) > 1,
-            tier: Tier::named(
-                top.get::<String>("service_tier")?
-                    .unwrap_or_default()
-                    .as_bytes(),
-            ),
-            is_background: format == Format::Responses
-                && top.get::<bool>("background")? == Some(true),
-            splice: if is_stream && format == Format::Completions {
-                ask_for_usage(body, text, &top)?
-            } else {
-                None
-            },
             model: keep(&model)?,
+            ..ask
         })
+    }
+
+    /// With what the path says, which wins over the body, and with what the model's name says.
+    pub fn at(self, endpoint: Endpoint<'a>) -> Self {
+        let model = endpoint.model.unwrap_or(self.model);
+        let is_any_of = |words: &[&str]| words.iter().any(|word| model.contains(word));
+        let states_no_tokens = match endpoint.format {
+            Format::Images => model.is_empty() || model.contains("dall-e"),
+            Format::Transcription => model.contains("whisper"),
+            _ => false,
+        };
+        Self {
+            model,
+            is_stream: endpoint.is_stream.unwrap_or(self.is_stream),
+            is_unmetered: self.is_unmetered || states_no_tokens,
+            // A prompt that Bedrock keeps stands in the model's place.
+            has_unseen_input: self.has_unseen_input || is_any_of(&[":prompt/", "@preset/"]),
+            has_provider_tools: self.has_provider_tools
+                || is_any_of(&["-search", "-research", "sonar", "compound", ":online"]),
+            ..self
+        }
     }
 
     /// `unless_capped` is for each choice too.
@@ -87,140 +93,138 @@ impl<'a> Ask<'a> {
             .saturating_mul(self.choices)
             .min(MAX_COUNT)
     }
-}
 
-/// The members of a body that are read. All others are input.
-const SETTINGS: &[&str] = &[
-    "model",
-    "stream",
-    "stream_options",
-    "service_tier",
-    "background",
-    "n",
-    "best_of",
-    "prompt",
-    "max_tokens",
-    "max_completion_tokens",
-    "max_output_tokens",
-    "n_predict",
-    "generationConfig",
-    "generation_config",
-    "inferenceConfig",
-    "options",
-];
-
-fn output(format: Format, top: &Object<'_>) -> Result<(Option<u64>, u64)> {
-    let (cap, choices) = match format {
-        Format::Embeddings => return Ok((Some(0), 1)),
-        Format::Completions => {
-            // Servers differ in which of these they obey.
-            let cap = top
-                .count("max_completion_tokens")?
-                .max(top.count("max_tokens")?)
-                .max(top.count("n_predict")?);
-            (
-                cap,
-                Some(
-                    top.count("n")?
-                        .max(top.count("best_of")?)
-                        .unwrap_or(1)
-                        .saturating_mul(prompts(top)),
-                ),
-            )
-        }
-        Format::Responses => (top.count("max_output_tokens")?, None),
-        Format::Messages => (top.count("max_tokens")?, None),
-        Format::Gemini => {
-            let names = &[
-                "maxOutputTokens",
-                "max_output_tokens",
-                "candidateCount",
-                "candidate_count",
-            ];
-            let config = top.object(top.either("generationConfig", "generation_config")?, names)?;
-            (
-                config.count(config.either(names[0], names[1])?)?,
-                config.count(config.either(names[2], names[3])?)?,
-            )
-        }
-        Format::Ollama => (
-            top.object("options", &["num_predict"])?
-                .count("num_predict")?,
-            None,
-        ),
-        Format::Bedrock => (
-            top.object("inferenceConfig", &["maxTokens"])?
-                .count("maxTokens")?,
-            None,
-        ),
-    };
-    Ok((cap, choices.unwrap_or(1).max(1)))
-}
-
-/// A list of numbers is one prompt, in tokens.
-fn prompts(top: &Object<'_>) -> u64 {
-    let is_list =
-        |prompt: &&str| matches!(tokens(prompt).nth(1), Some(Token::Open | Token::String(_)));
-    top.raw("prompt").filter(is_list).map_or(1, json::length) as u64
-}
-
-fn ask_for_usage(body: &[u8], text: &str, top: &Object<'_>) -> Result<Option<Splice>> {
-    let place = |part: &str| {
-        let start = part.as_ptr().addr() - body.as_ptr().addr();
-        start..start + part.len()
-    };
-    let inside = |object: &str| place(&object.trim_ascii_start()[1..1]);
-    let options = top.object("stream_options", &["include_usage"])?;
-    let (Range { start, end }, text) =
-        match (top.raw("stream_options"), options.raw("include_usage")) {
-            _ if options.get::<bool>("include_usage")? == Some(true) => return Ok(None),
-            (None, _) => (inside(text), r#""stream_options":{"include_usage":true},"#),
-            (_, Some(value)) => (place(value), "true"),
-            (Some(null @ "null"), _) => (place(null), r#"{"include_usage":true}"#),
-            (Some(options), None) if tokens(options).nth(2).is_none() => {
-                (inside(options), r#""include_usage":true"#)
-            }
-            (Some(options), None) => (inside(options), r#""include_usage":true,"#),
-        };
-    Ok(Some(Splice { start, end, text }))
-}
-
-/// A name or a number counts as a token, which is about what a chat's template adds.
-fn weigh(value: &str, input: &mut Estimate) {
-    let mut latest_name = "";
-    for token in tokens(value) {
-        match token {
-            Token::String(quoted) if is_inline_file(latest_name, quoted) => {
-                input.add_tokens(INLINE_FILE)
-            }
-            Token::String(quoted) => input.add_text(&quoted.as_bytes()[1..quoted.len() - 1]),
-            Token::Name(quoted) => {
-                latest_name = quoted.trim_matches('"');
-                input.add_tokens(1 + latest_name.len() as u64 / 12);
-            }
-            Token::Bare(_) if value.starts_with(['[', '{']) => input.add_tokens(1),
-            Token::Bare(_) | Token::Open | Token::Close => {}
+    fn with_input(input: Input) -> Self {
+        Self {
+            input: input.estimate.tokens().max(1),
+            has_unseen_input: input.is_partly_unseen,
+            has_inline_document: input.has_inline_document,
+            has_provider_tools: input.has_provider_tools,
+            choices: 1,
+            ..Self::default()
         }
     }
 }
 
-/// By its place as well as its looks, or a prompt could pose as one.
-fn is_inline_file(name: &str, quoted: &str) -> bool {
-    const SHORTEST: usize = 64;
-    let has_place = match name {
-        "url" | "image_url" => quoted.starts_with("\"data:"),
-        _ => matches!(name, "data" | "file_data" | "bytes" | "images"),
+/// With the model's name.
+fn read_json(format: Format, body: &[u8], cap_field: &str) -> Result<(String, Ask<'static>)> {
+    let top = Object::read(format, body, cap_field)?;
+    let is_stream = top.get("stream")?.unwrap_or(format == Format::Ollama);
+    let tier: String = top.get("service_tier")?.unwrap_or_default();
+    let mut ask = Ask {
+        cap: cap(&top)?,
+        can_lower_cap: own_cap(format, "", cap_field).is_some(),
+        thinking_budget: thinking_budget(&top),
+        tier: Tier::named(tier.as_bytes()),
+        is_stream,
+        ..Ask::with_input(top.input)
     };
-    // Some encoders escape the `+`, `/` and `=` of base64.
-    let is_base64 = |at: usize| {
-        matches!(
-            quoted.as_bytes()[at..],
-            [_, _, b'0', b'0', b'2' | b'3', b'a'..=b'f' | b'A'..=b'F', ..]
-        )
+    for choices in top.each(|kind| matches!(kind, Kind::Choices)) {
+        ask.choices = ask.choices.max(choices.count()?.unwrap_or(1));
+    }
+    match format {
+        Format::Completions => {
+            let prompts = prompts(&top);
+            ask.choices = ask.choices.saturating_mul(prompts);
+            ask.has_several_prompts = prompts > 1;
+            if is_stream {
+                ask.splice = ask_for_usage(body, &top)?;
+            }
+        }
+        Format::Responses => ask.is_unmetered = top.get("background")? == Some(true),
+        Format::Ollama if only_loads_model(&top) => {
+            (ask.input, ask.cap, ask.can_lower_cap) = (0, Some(0), false);
+        }
+        Format::Embeddings => ask.cap = Some(0),
+        Format::Rerank => {
+            ask.cap = Some(0);
+            ask.input = ask.input.saturating_add(repeated_query(&top));
+        }
+        Format::Transcription => {
+            let wanted: String = top.get("response_format")?.unwrap_or_default();
+            ask.is_unmetered = is_plain_transcript(&wanted);
+        }
+        _ => {}
+    }
+    Ok((top.get("model")?.unwrap_or_default(), ask))
+}
+
+/// The highest, since the server may obey any of them.
+fn cap(top: &Object<'_>) -> Result<Option<u64>> {
+    let caps: Vec<_> = top.caps().map(|it| it.count()).collect::<Result<_>>()?;
+    let is_lifted = caps.contains(&None);
+    Ok(caps.into_iter().flatten().max().filter(|_| !is_lifted))
+}
+
+fn thinking_budget(top: &Object<'_>) -> u64 {
+    let budgets = top.each(|kind| matches!(kind, Kind::ThinkingBudget));
+    budgets.filter_map(|it| it.count().ok()?).max().unwrap_or(0)
+}
+
+/// A list of numbers is one prompt, in tokens.
+fn prompts(top: &Object<'_>) -> u64 {
+    let is_list = |value: &str| {
+        let first = value.strip_prefix('[').map(str::trim_ascii_start);
+        first.is_some_and(|first| first.starts_with(['"', '[', '{']))
     };
-    has_place
-        && quoted.len() > SHORTEST
-        && quoted.is_ascii()
-        && memchr::memchr(b' ', quoted.as_bytes()).is_none()
-        && memchr::memmem::find_iter(quoted.as_bytes(), br"\u").all(is_base64)
+    let prompt = top.member(None, "prompt").filter(|it| is_list(it.value));
+    prompt.map_or(1, |prompt| prompt.length)
+}
+
+/// Ollama answers a request without a prompt or messages by loading the model, or unloading it.
+fn only_loads_model(top: &Object<'_>) -> bool {
+    top.each(|kind| matches!(kind, Kind::Input))
+        .all(|it| it.value == "\"\"" || it.value.starts_with('[') && it.length == 0)
+}
+
+/// The query is read again with each further document.
+fn repeated_query(top: &Object<'_>) -> u64 {
+    let mut query = Estimate::default();
+    let text = top.member(None, "query").map_or("", |it| it.value);
+    query.add_text(text.trim_matches('"').as_bytes());
+    let documents = top.member(None, "documents").map_or(0, |it| it.length);
+    let repeated = query.tokens().saturating_mul(documents.saturating_sub(1));
+    repeated.min(MAX_COUNT)
+}
+
+/// Text and subtitles have no place for a usage.
+fn is_plain_transcript(response_format: &str) -> bool {
+    !response_format.is_empty() && !response_format.ends_with("json")
+}
+
+/// An edit of images, or a transcription. With the model's name.
+fn read_form(format: Format, content_type: &[u8], body: &[u8]) -> Result<(String, Ask<'static>)> {
+    const SETTINGS: [&str; 4] = ["model", "n", "stream", "response_format"];
+    const INPUT: [&str; 4] = ["prompt", "image", "mask", "file"];
+    let names: Vec<_> = SETTINGS
+        .into_iter()
+        .chain(INPUT)
+        .map(FieldName::new)
+        .collect();
+    let mut settings: [Option<String>; 4] = Default::default();
+    let mut input = Input::default();
+    multipart::read(&names, content_type, body, |index, value| {
+        match SETTINGS.get(index) {
+            Some(name) if settings[index].is_some() => return Err(Unreadable::Repeated(name)),
+            Some(name) => {
+                let text = str::from_utf8(value).map_err(|_| Unreadable::Mistyped(name))?;
+                settings[index] = Some(text.trim_ascii().to_owned());
+            }
+            None if index == SETTINGS.len() => input.estimate.add_text(value),
+            None => input.add_file(b""),
+        }
+        Ok(())
+    })?;
+    let [model, choices, stream, response_format] = settings.map(Option::unwrap_or_default);
+    let choices: u64 = match choices.as_str() {
+        "" => 1,
+        digits => digits.parse().map_err(|_| Unreadable::Mistyped("n"))?,
+    };
+    let ask = Ask {
+        choices: choices.max(1),
+        is_stream: stream == "true",
+        is_unmetered: format == Format::Transcription && is_plain_transcript(&response_format),
+        ..Ask::with_input(input)
+    };
+    Ok((model, ask))
 }

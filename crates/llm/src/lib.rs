@@ -4,8 +4,10 @@
 //! [`Usage`] in the response as it passes, and [`Prices`] turn that into money.
 
 mod ask;
+mod edit;
 mod estimate;
 mod events;
+mod input;
 mod meter;
 mod object;
 mod opening;
@@ -13,14 +15,17 @@ mod prices;
 mod route;
 mod scanner;
 mod service;
+mod settings;
 mod usage;
 
-pub use ask::{Ask, Splice};
+pub use ask::Ask;
+pub use edit::{Splice, lower_cap};
 pub use events::Edit;
 pub use meter::Meter;
 pub use prices::{Price, Prices};
-pub use route::{Format, Route, is_signed, needs_identity};
+pub use route::{Endpoint, Format, Route, is_signed, needs_identity};
 pub use service::{CacheLife, Label, Label as Tier, SearchSize, Service};
+pub use settings::is_cap_field;
 
 /// In tokens.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

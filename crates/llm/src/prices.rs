@@ -184,7 +184,8 @@ impl Price {
 
     fn covers(&self, format: Format) -> bool {
         let has = |item| self.find(item, 0, None).is_some();
-        has(Item::Input) && (has(Item::Output) || format == Format::Embeddings)
+        has(Item::Input)
+            && (has(Item::Output) || matches!(format, Format::Embeddings | Format::Rerank))
     }
 
     fn find(&self, item: Item, input: u64, tier: Option<Tier>) -> Option<u64> {

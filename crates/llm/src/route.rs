@@ -7,18 +7,34 @@ pub enum Format {
     /// OpenAI's chat and completions.
     Completions,
     Responses,
+    /// `/responses/compact`
+    Compaction,
     Embeddings,
     /// Anthropic and Cohere.
     Messages,
     Gemini,
     Ollama,
+    /// Its Converse API.
     Bedrock,
+    /// Bedrock's `invoke` and Vertex's `rawPredict`, which take the body of the model's own API.
+    Invoke,
+    Images,
+    Transcription,
+    Rerank,
+}
+
+/// What the path of a call says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Endpoint<'p> {
+    pub format: Format,
+    pub model: Option<&'p str>,
+    /// `None` where the body says it.
+    pub is_stream: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route<'p> {
-    /// With the model, if the path names one.
-    Metered(Format, Option<&'p str>),
+    Metered(Endpoint<'p>),
     Free,
     /// It may cost money, and its response would not say how much.
     Other,
@@ -26,7 +42,7 @@ pub enum Route<'p> {
 
 const FREE_METHODS: [&[u8]; 4] = [b"GET", b"HEAD", b"OPTIONS", b"DELETE"];
 
-const FREE_ENDINGS: [&str; 10] = [
+const FREE_ENDINGS: [&str; 12] = [
     "/count_tokens",
     "/count-tokens",
     ":countTokens",
@@ -35,26 +51,41 @@ const FREE_ENDINGS: [&str; 10] = [
     "/tokenize",
     "/detokenize",
     "/api/show",
+    "/moderations",
+    "/count-tokens:rawPredict",
     "/cancel",
     ":cancel",
 ];
 
+const STREAM: Option<bool> = Some(true);
+const WHOLE: Option<bool> = Some(false);
+
 /// The first that matches counts.
-const METERED_ENDINGS: [(&str, Format); 14] = [
-    ("/completions", Format::Completions),
-    ("/responses", Format::Responses),
-    ("/responses/compact", Format::Responses),
-    ("/embeddings", Format::Embeddings),
-    ("/embed", Format::Embeddings),
-    (":embedContent", Format::Embeddings),
-    (":batchEmbedContents", Format::Embeddings),
-    ("/messages", Format::Messages),
-    (":generateContent", Format::Gemini),
-    (":streamGenerateContent", Format::Gemini),
-    ("/api/chat", Format::Ollama),
-    ("/api/generate", Format::Ollama),
-    ("/chat", Format::Messages),
-    ("/converse", Format::Bedrock),
+const METERED_ENDINGS: [(&str, Format, Option<bool>); 24] = [
+    ("/completions", Format::Completions, None),
+    ("/responses", Format::Responses, None),
+    ("/responses/compact", Format::Compaction, WHOLE),
+    ("/embeddings", Format::Embeddings, WHOLE),
+    ("/embed", Format::Embeddings, WHOLE),
+    (":embedContent", Format::Embeddings, WHOLE),
+    (":batchEmbedContents", Format::Embeddings, WHOLE),
+    ("/messages", Format::Messages, None),
+    (":generateContent", Format::Gemini, WHOLE),
+    (":streamGenerateContent", Format::Gemini, STREAM),
+    ("/api/chat", Format::Ollama, None),
+    ("/api/generate", Format::Ollama, None),
+    ("/chat", Format::Messages, None),
+    ("/converse", Format::Bedrock, WHOLE),
+    ("/converse-stream", Format::Bedrock, STREAM),
+    ("/invoke", Format::Invoke, WHOLE),
+    ("/invoke-with-response-stream", Format::Invoke, STREAM),
+    (":rawPredict", Format::Invoke, WHOLE),
+    (":streamRawPredict", Format::Invoke, None),
+    ("/images/generations", Format::Images, None),
+    ("/images/edits", Format::Images, None),
+    ("/audio/transcriptions", Format::Transcription, None),
+    ("/rerank", Format::Rerank, WHOLE),
+    ("/reranking", Format::Rerank, WHOLE),
 ];
 
 impl<'p> Route<'p> {
@@ -89,32 +120,52 @@ impl<'p> Route<'p> {
             let (before, end) = start.split_at_checked(start.len().checked_sub(ending.len())?)?;
             end.eq_ignore_ascii_case(ending).then_some(before)
         };
-        match METERED_ENDINGS
-            .into_iter()
-            .find_map(|(ending, format)| Some((ending, format, before(ending)?)))
-        {
-            Some((ending, format, before)) => {
-                Self::Metered(format, model_in(before, ending, format))
-            }
-            None if start == path
-                && FREE_ENDINGS
-                    .into_iter()
-                    .any(|ending| before(ending).is_some()) =>
-            {
-                Self::Free
-            }
-            None => Self::Other,
+        if start == path && FREE_ENDINGS.into_iter().any(|it| before(it).is_some()) {
+            return Self::Free;
         }
+        let endpoint = METERED_ENDINGS
+            .into_iter()
+            .find_map(|(ending, format, is_stream)| {
+                let model = model_in(before(ending)?, ending, format);
+                let format = match format {
+                    Format::Invoke => format_of_invoked(model?)?,
+                    format => format,
+                };
+                Some(Endpoint {
+                    format,
+                    model,
+                    is_stream,
+                })
+            });
+        endpoint.map_or(Self::Other, Self::Metered)
     }
 }
 
 fn model_in<'p>(before: &'p str, ending: &str, format: Format) -> Option<&'p str> {
     match format {
-        // An ARN has slashes in it.
-        Format::Bedrock => before.rsplit_once("/model/").map(|(_, model)| model),
         _ if ending.starts_with(':') => before.rsplit('/').next(),
+        // An ARN has slashes in it.
+        Format::Bedrock | Format::Invoke => before.rsplit_once("/model/").map(|(_, model)| model),
         // Azure.
         _ => before.rsplit_once("/deployments/")?.1.split('/').next(),
+    }
+}
+
+/// `None` for a model that is billed by the image, the page or the query.
+fn format_of_invoked(model: &str) -> Option<Format> {
+    const WITHOUT_TOKENS: [&str; 5] = [
+        "stability.",
+        "-canvas",
+        "-image-generator",
+        "-ocr",
+        "rerank",
+    ];
+    if WITHOUT_TOKENS.iter().any(|word| model.contains(word)) {
+        None
+    } else if model.contains("embed") {
+        Some(Format::Embeddings)
+    } else {
+        Some(Format::Invoke)
     }
 }
 

@@ -4,6 +4,7 @@ use crate::nginx::body::{buffers, in_memory, size_of_buffer};
 use crate::nginx::{OutOfMemory, Request, bytes, c, elements, string};
 use ngx::ffi::*;
 use std::ffi::CStr;
+use std::io;
 use std::ops::Range;
 use std::ptr::null_mut;
 
@@ -71,54 +72,49 @@ impl<'r> Request<'r> {
         });
     }
 
-    /// Puts `text` in the place of some bytes of a body that has been read. What was lent out of
-    /// the old body stays.
-    pub fn splice_body(self, mut place: Range<u64>, text: &[u8]) -> Result<(), OutOfMemory> {
+    /// Puts `text` in the place of some bytes of a body that has been read, and copies no others.
+    ///
+    /// For a further try, the upstream module sends a file from its start again, and without gaps.
+    /// So bytes in a file are overwritten, with spaces where `text` is too short.
+    pub fn splice_body(self, place: Range<u64>, mut text: &[u8]) -> io::Result<()> {
         let pool = self.pool();
+        let no_memory = |OutOfMemory| io::ErrorKind::OutOfMemory;
         let old_length = self.body_length();
-        let mut text = text.to_vec();
-        assert!(
-            self.is_body_read()
-                && place.start <= place.end
-                && place.end <= old_length
-                && !text.is_empty()
-        );
-        // For a further try, the upstream module sends a file from its start again, and without
-        // gaps.
-        if !place.is_empty() {
-            text.extend_from_slice(
-                &self
-                    .body_part(place.end, usize::MAX)
-                    .map_err(|_| OutOfMemory)?,
-            );
-            place.end = old_length;
-        }
-        let text = pool.copy(&text)?;
+        assert!(self.is_body_read() && place.start <= place.end && place.end <= old_length);
         // SAFETY: a body that is read has its structure, and buffers that last as long as the
         // request. Zeros are an empty buffer. A subrequest that has begun keeps the old structure.
         unsafe {
-            let body = pool.put(*(*self.0).request_body)?;
-            let Range { start, end } = text.as_mut_ptr_range();
-            let mut inserted = ngx_buf_t {
-                start,
-                pos: start,
-                last: end,
-                end,
-                ..std::mem::zeroed()
-            };
-            c::buffer_set_temporary(&mut inserted, true);
-            let before = cut(body.bufs, 0..place.start);
-            let after = cut(body.bufs, place.end..old_length);
-            let mut chain: *mut ngx_chain_t = null_mut();
-            for mut buffer in [before, vec![inserted], after].concat().into_iter().rev() {
-                c::buffer_set_last_buf(&mut buffer, chain.is_null());
-                chain = pool.put(ngx_chain_t {
-                    buf: pool.put(buffer)?,
-                    next: chain,
-                })?;
+            let body = pool.put(*(*self.0).request_body).map_err(no_memory)?;
+            let mut pieces = cut(body.bufs, 0..place.start);
+            for piece in cut(body.bufs, place.clone()) {
+                if in_memory(&piece).is_none() {
+                    text = overwrite(&piece, text)?;
+                    pieces.push(piece);
+                }
             }
-            let length = old_length - (place.end - place.start) + text.len() as u64;
-            let digits = string(pool.number(length)?);
+            if !text.is_empty() {
+                let Range { start, end } = pool.copy(text).map_err(no_memory)?.as_mut_ptr_range();
+                let mut inserted = ngx_buf_t {
+                    start,
+                    pos: start,
+                    last: end,
+                    end,
+                    ..std::mem::zeroed()
+                };
+                c::buffer_set_temporary(&mut inserted, true);
+                pieces.push(inserted);
+            }
+            pieces.extend(cut(body.bufs, place.end..old_length));
+            let length = pieces.iter().map(size_of_buffer).sum();
+            let mut chain: *mut ngx_chain_t = null_mut();
+            for mut buffer in pieces.into_iter().rev() {
+                c::buffer_set_last_buf(&mut buffer, chain.is_null());
+                let buf = pool.put(buffer).map_err(no_memory)?;
+                chain = pool
+                    .put(ngx_chain_t { buf, next: chain })
+                    .map_err(no_memory)?;
+            }
+            let digits = string(pool.number(length).map_err(no_memory)?);
             body.bufs = chain;
             (*self.0).request_body = body;
             (*self.0).headers_in.content_length_n = length as off_t;
@@ -133,6 +129,28 @@ impl<'r> Request<'r> {
             )
         });
         Ok(())
+    }
+}
+
+/// Fills a piece of nginx's temporary file with the start of `text`, and gives the rest.
+///
+/// # Safety
+/// The piece must have a file.
+unsafe fn overwrite<'t>(piece: &ngx_buf_t, text: &'t [u8]) -> io::Result<&'t [u8]> {
+    let size = size_of_buffer(piece) as usize;
+    let (start, rest) = text.split_at(size.min(text.len()));
+    let mut bytes = start.to_vec();
+    bytes.resize(size, b' ');
+    // SAFETY: nginx moves the file's offset as it writes, so it gets a copy. It fails on a closed
+    // file.
+    let written = unsafe {
+        let mut file = *piece.file;
+        ngx_write_file(&mut file, bytes.as_mut_ptr(), size, piece.file_pos)
+    };
+    if written == size as isize {
+        Ok(rest)
+    } else {
+        Err(io::ErrorKind::WriteZero.into())
     }
 }
 

@@ -44,6 +44,12 @@ fn a_mistake_fails_the_config_test_and_says_what_is_allowed() {
             "limit_id_llm other=allow;".to_owned(),
             ["other=allow", "refuse or pass"],
         ),
+        ("limit_id_llm fit=yes;".to_owned(), ["fit=yes", "on or off"]),
+        ("limit_id_llm wait=soon;".to_owned(), ["wait=soon", "30s"]),
+        (
+            "limit_id_llm cap_field=model;".to_owned(),
+            ["cap_field=model", "max_tokens"],
+        ),
         (
             "limit_id_llm max_output=0;".to_owned(),
             ["max_output=0", "tokens"],

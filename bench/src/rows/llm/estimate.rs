@@ -27,8 +27,14 @@ pub fn compare() -> Result<Figures> {
         ("Rust", code()?),
     ] {
         let body = json!({"messages": [{"role": "user", "content": text}]}).to_string();
-        let estimate =
-            Ask::read::<Unreadable>(Format::Completions, body.as_bytes(), |_| Ok(""))?.input;
+        let estimate = Ask::read::<Unreadable>(
+            Format::Completions,
+            b"",
+            body.as_bytes(),
+            "max_tokens",
+            |_| Ok(""),
+        )?
+        .input;
         for (tokenizer, count) in TOKENIZERS.into_iter().zip(tokens(&text)?) {
             let ratio = estimate as f64 / count;
             figures.ours = figures

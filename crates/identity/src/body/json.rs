@@ -1,13 +1,15 @@
 //! The values that a JSON pointer leads to. Nothing is built: the rest of the body is only checked.
 
+mod name;
 mod tokens;
 mod walk;
 
 use serde::de::IgnoredAny;
 
 use super::{Aspect, Found, Result, Unreadable};
-use crate::{fields::FieldName, spelling::fold_case};
-pub use tokens::{Token, tokens};
+use crate::fields::FieldName;
+pub use name::FoldedName;
+pub use tokens::{Token, Tokens, tokens};
 use walk::Step;
 
 pub const MAX_DEPTH: usize = 128;
@@ -78,7 +80,8 @@ pub fn read(
     body: &[u8],
     found: &mut Found<'_>,
 ) -> Result<()> {
-    let text = checked(body)?;
+    let text = utf8(body)?;
+    check_depth(text)?;
     for Pointer(steps) in pointers {
         for place in walk::find(text, steps)? {
             let value = &text[place];
@@ -101,23 +104,12 @@ impl From<serde_json::Error> for Unreadable {
 }
 
 /// The elements of a well-formed array. Any other value counts 1.
-pub fn length(value: &str) -> usize {
+fn length(value: &str) -> usize {
     serde_json::from_str::<Vec<IgnoredAny>>(value).map_or(1, |elements| elements.len())
 }
 
-/// As Go compares them. `wanted` is ASCII.
-pub fn is_same_name(name: &str, wanted: &str) -> bool {
-    if name.is_ascii() {
-        name.eq_ignore_ascii_case(wanted)
-    } else {
-        fold_case(name).eq(fold_case(wanted))
-    }
-}
-
-/// The text, if it is fit for a parser.
-pub fn checked(body: &[u8]) -> Result<&str> {
-    let text = simdutf8::basic::from_utf8(body).map_err(|_| Unreadable::NotUtf8)?;
-    check_depth(text).map(|()| text)
+pub fn utf8(body: &[u8]) -> Result<&str> {
+    simdutf8::basic::from_utf8(body).map_err(|_| Unreadable::NotUtf8)
 }
 
 /// The parsers have other limits, and serde_json has none for what it skips.
@@ -141,8 +133,8 @@ fn check_depth(text: &str) -> Result<()> {
     let mut depth = 0_usize;
     for token in tokens(text) {
         match token {
-            Token::Open if depth == MAX_DEPTH => return Err(Unreadable::TooDeep),
-            Token::Open => depth += 1,
+            Token::Open(_) if depth == MAX_DEPTH => return Err(Unreadable::TooDeep),
+            Token::Open(_) => depth += 1,
             Token::Close => depth = depth.saturating_sub(1),
             Token::Name(_) | Token::String(_) | Token::Bare(_) => {}
         }
@@ -153,7 +145,7 @@ fn check_depth(text: &str) -> Result<()> {
 /// Reports every scalar in a well-formed value: mail libraries take lists, and `{"address": …}`.
 fn scalars(value: &str, aspect: Aspect, found: &mut Found<'_>) -> Result<()> {
     tokens(value).try_for_each(|token| match token {
-        Token::Open | Token::Close | Token::Name(_) | Token::Bare("null") => Ok(()),
+        Token::Open(_) | Token::Close | Token::Name(_) | Token::Bare("null") => Ok(()),
         Token::String(quoted) if !quoted.contains('\\') => {
             found(quoted.trim_matches('"').as_bytes())
         }

@@ -8,7 +8,6 @@ use futures_util::{FutureExt, stream};
 use memchr::{memchr, memchr_iter, memmem};
 use multer::{Field, Multipart};
 
-use super::Found;
 use super::Result;
 use super::Unreadable::{self, MalformedMultipart};
 use super::content_type::{self, Charset, after_each, parameter_value};
@@ -22,11 +21,12 @@ const BROKEN: Unreadable =
 const STRAY_BOUNDARY: Unreadable =
     MalformedMultipart("its boundary or a part's header stands outside its place");
 
+/// Calls `found` with each part that has one of `names`, and with the index of that name.
 pub fn read(
     names: &[FieldName],
     content_type: &[u8],
     body: &[u8],
-    found: &mut Found<'_>,
+    mut found: impl FnMut(usize, &[u8]) -> Result<()>,
 ) -> Result<()> {
     let boundary = content_type::boundary(content_type).ok_or(MalformedMultipart(
         "Content-Type does not name exactly one valid boundary",
@@ -54,8 +54,8 @@ pub fn read(
             .next()
             .and_then(|raw| head_of(raw, &part))
             .ok_or(BROKEN)?;
-        if is_named(head, names)? {
-            found(charset_of(&part)?.check(&at_once(part.bytes())?)?)?;
+        if let Some(index) = which_name(head, names)? {
+            found(index, charset_of(&part)?.check(&at_once(part.bytes())?)?)?;
         }
     }
     if is_plain_text(raw_parts.next()) && raw_parts.next().is_none() {
@@ -79,8 +79,8 @@ fn head_of<'t>(raw: &'t [u8], part: &Field<'_>) -> Option<&'t [u8]> {
     .then_some(head)
 }
 
-/// Whether the part is one of `names`. Some parsers take a `name=` from anywhere in its headers.
-fn is_named(head: &[u8], names: &[FieldName]) -> Result<bool> {
+/// Which of `names` the part has. Some parsers take a `name=` from anywhere in its headers.
+fn which_name(head: &[u8], names: &[FieldName]) -> Result<Option<usize>> {
     const MAX_NAMES: usize = 8;
     let is_parameter = |rest: &&[u8]| {
         let before = &head[..head.len() - rest.len() - b"name".len()];
@@ -94,7 +94,7 @@ fn is_named(head: &[u8], names: &[FieldName]) -> Result<bool> {
     if !(1..=MAX_NAMES).contains(&candidates.len()) {
         return Err(MalformedMultipart("a part has no name, or many"));
     }
-    candidates.iter().try_fold(false, |is_named, rest| {
+    candidates.iter().try_fold(None, |index, rest| {
         let value = rest
             .trim_ascii_start()
             .strip_prefix(b"=")
@@ -103,7 +103,7 @@ fn is_named(head: &[u8], names: &[FieldName]) -> Result<bool> {
         let is_it = |wanted: &FieldName| {
             wanted.matches(name.iter().copied()) || wanted.matches(form_decoded(&name))
         };
-        Ok(is_named || names.iter().any(is_it))
+        Ok(index.or_else(|| names.iter().position(is_it)))
     })
 }
 

@@ -1,10 +1,16 @@
 use limit_id_identity::body::Unreadable::{self, *};
 use limit_id_llm::Format::{self, *};
-use limit_id_llm::{Ask, Splice};
+use limit_id_llm::{Ask, Splice, lower_cap};
 use serde_json::json;
 
 fn read(format: Format, body: &str) -> Result<Ask<'static>, Unreadable> {
-    Ask::read(format, body.as_bytes(), |model| Ok(model.to_owned().leak()))
+    Ask::read(
+        format,
+        b"",
+        body.as_bytes(),
+        "max_completion_tokens",
+        |model| Ok(model.to_owned().leak()),
+    )
 }
 
 fn input(content: serde_json::Value) -> u64 {
@@ -48,6 +54,13 @@ fn the_most_output_is_the_formats_own_cap_times_its_choices() {
             7,
         ),
         (Responses, r#"{"max_output_tokens":16,"max_tokens":1}"#, 16),
+        (Completions, r#"{"max_tokens":10,"n_cmpl":3}"#, 30),
+        (Completions, r#"{"max_tokens":10,"n_predict":-1}"#, 500),
+        (Invoke, r#"{"max_gen_len":7}"#, 7),
+        (Invoke, r#"{"textGenerationConfig":{"maxTokenCount":7}}"#, 7),
+        (Images, r#"{"n":3}"#, 1500),
+        (Rerank, r#"{"query":"a","documents":["b"]}"#, 0),
+        (Ollama, r#"{"model":"a","messages":[ ],"keep_alive":0}"#, 0),
         (Embeddings, r#"{"input":"a"}"#, 0),
         (Messages, r#"{"max_tokens":64}"#, 64),
         (
@@ -60,10 +73,10 @@ fn the_most_output_is_the_formats_own_cap_times_its_choices() {
             r#"{"generation_config":{"max_output_tokens":5,"candidate_count":3}}"#,
             15,
         ),
-        (Ollama, r#"{"options":{"num_predict":9}}"#, 9),
+        (Ollama, r#"{"prompt":"a","options":{"num_predict":9}}"#, 9),
         (
             Ollama,
-            r#"{"options":{"num_predict":-2},"max_tokens":1}"#,
+            r#"{"messages":[{}],"options":{"num_predict":-2},"max_tokens":1}"#,
             500,
         ),
         (Bedrock, r#"{"inferenceConfig":{"maxTokens":33}}"#, 33),
@@ -205,25 +218,239 @@ fn an_inline_file_counts_a_fixed_amount_and_a_prompt_cannot_pose_as_one() {
         json!({"data": base64}),
         json!({"file_data": url}),
         json!({"images": [base64]}),
+        json!({"document_url": url}),
+        json!({"video_url": {"url": url}}),
+        json!({"input_audio": base64}),
+        json!({"document": {"source": {"bytes": base64}}}),
     ] {
         assert!((1000..1010).contains(&input(file)));
     }
     for text in [
         json!(url),
         json!({"data": prose}),
+        json!({"type": "tool_use", "input": {"data": base64}}),
         json!({"data": "字".repeat(30_000)}),
     ] {
         assert!(input(text) > 20_000);
     }
     let escaped = |text: &str| {
         let body = format!(r#"{{"messages":[{{"data":"{}"}}]}}"#, text.repeat(30_000));
-        Ask::read::<Unreadable>(Format::Messages, body.as_bytes(), |_| Ok(""))
-            .unwrap()
-            .input
+        read(Messages, &body).unwrap().input
     };
     assert!(
         escaped(r"\u5b57") > 20_000
             && escaped(r"word\u0020") > 20_000
             && escaped(r"QU\u002BJ\/") < 1010
     );
+}
+
+#[test]
+fn input_that_the_provider_keeps_or_fetches_is_told_from_words_about_it() {
+    let part = |part: &str| format!(r#"{{"messages":[{{"content":[{part}]}}]}}"#);
+    for (format, body) in [
+        (Responses, r#"{"previous_response_id":"r"}"#),
+        (Responses, r#"{"conversation":{"id":"c"}}"#),
+        (Responses, r#"{"prompt":{"id":"p"}}"#),
+        (Responses, r#"{"input":[{"id":"msg_1"}]}"#),
+        (
+            Responses,
+            r#"{"input":[{"content":[{"file\u005fid":"f"}]}]}"#,
+        ),
+        (
+            Responses,
+            r#"{"input":[{"content":[{"file_url":"https:\/\/a"}]}]}"#,
+        ),
+        (Gemini, r#"{"cachedContent":"c"}"#),
+        (
+            Gemini,
+            r#"{"contents":[{"parts":[{"fileData":{"fileUri":"gs://a"}}]}]}"#,
+        ),
+        (
+            Completions,
+            r#"{"extra_body":{"google":{"cached_content":"c"}}}"#,
+        ),
+        (Completions, r#"{"messages":[{"audio":{"id":"a"}}]}"#),
+        (Completions, &part(r#"{"image_url":{"url":"https://a"}}"#)),
+        (Completions, &part(r#"{"document_url":"https://a"}"#)),
+        (
+            Messages,
+            &part(r#"{"source":{"type":"url","url":"https://a"}}"#),
+        ),
+        (Bedrock, &part(r#"{"video":{"source":{"s3Location":{}}}}"#)),
+    ] {
+        assert!(read(format, body).unwrap().has_unseen_input, "{body}");
+    }
+    for (format, body) in [
+        (
+            Responses,
+            r#"{"previous_response_id":null,"conversation":""}"#,
+        ),
+        (Responses, r#"{"input":[{"id":"msg_1","content":"a"}]}"#),
+        (
+            Completions,
+            r#"{"metadata":{"file_id":"f"},"prompt":"https://a"}"#,
+        ),
+        (
+            Completions,
+            &part(r#"{"image_url":{"url":"data:image/png;base64,QUJD"}}"#),
+        ),
+        (
+            Messages,
+            &part(r#"{"input":{"url":"https://a","file_id":"f"}}"#),
+        ),
+        (
+            Messages,
+            &part(r#"{"source":"https://a","content":[{"url":"https://a"}]}"#),
+        ),
+        (Messages, r#"{"tools":[{"input_schema":{"file_id":{}}}]}"#),
+    ] {
+        assert!(!read(format, body).unwrap().has_unseen_input, "{body}");
+    }
+}
+
+#[test]
+fn tools_that_the_provider_runs_are_told_from_the_clients_own() {
+    for (format, body, expected) in [
+        (Completions, r#"{"web_search_options":{}}"#, true),
+        (
+            Completions,
+            r#"{"plugins":[],"enable_search":false}"#,
+            false,
+        ),
+        (
+            Completions,
+            r#"{"tools":[{"type":"function","function":{"type":"a"}}]}"#,
+            false,
+        ),
+        (
+            Responses,
+            r#"{"tools":[{"type":"code_interpreter"}]}"#,
+            true,
+        ),
+        (
+            Responses,
+            r#"{"tools":[{"type":"shell","environment":{"type":"local"}}]}"#,
+            false,
+        ),
+        (
+            Responses,
+            r#"{"tools":[{"type":"shell","environment":{"type":"container_auto"}}]}"#,
+            true,
+        ),
+        (
+            Messages,
+            r#"{"tools":[{"type":"web_search_20250305"}]}"#,
+            true,
+        ),
+        (
+            Messages,
+            r#"{"tools":[{"type":"bash_20250124"},{"input_schema":{"type":"object"}}]}"#,
+            false,
+        ),
+        (Messages, r#"{"mcp_servers":[{}]}"#, true),
+        (Gemini, r#"{"tools":[{"googleSearch":{}}]}"#, true),
+        (
+            Gemini,
+            r#"{"tools":[{"functionDeclarations":[{}],"googleSearch":null}]}"#,
+            false,
+        ),
+        (
+            Bedrock,
+            r#"{"toolConfig":{"tools":[{"systemTool":{"name":"a"}}]}}"#,
+            true,
+        ),
+        (
+            Bedrock,
+            r#"{"toolConfig":{"tools":[{"toolSpec":{"name":"a"}}]}}"#,
+            false,
+        ),
+    ] {
+        assert_eq!(
+            read(format, body).unwrap().has_provider_tools,
+            expected,
+            "{body}"
+        );
+    }
+}
+
+#[test]
+fn a_thinking_budget_is_found_in_each_format() {
+    for (format, body) in [
+        (
+            Messages,
+            r#"{"thinking":{"type":"enabled","budget_tokens":2000}}"#,
+        ),
+        (Messages, r#"{"thinking":{"token_budget":2000}}"#),
+        (
+            Completions,
+            r#"{"thinking":true,"reasoning":{"max_tokens":2000}}"#,
+        ),
+        (
+            Gemini,
+            r#"{"generationConfig":{"thinkingConfig":{"thinking_budget":2000}}}"#,
+        ),
+        (
+            Bedrock,
+            r#"{"additionalModelRequestFields":{"thinking":{"budget_tokens":2000}}}"#,
+        ),
+    ] {
+        let ask = read(format, body).unwrap();
+        assert_eq!((ask.thinking_budget, ask.cap), (2000, None), "{body}");
+    }
+}
+
+#[test]
+fn each_higher_cap_is_lowered_and_a_call_without_one_gets_its_formats_own() {
+    for (format, body, expected) in [
+        (
+            Completions,
+            r#"{"max_tokens": 9e3,"n_predict":-1,"max_completion_tokens":7}"#,
+            r#"{"max_tokens": 300,"n_predict":300,"max_completion_tokens":7}"#,
+        ),
+        (
+            Completions,
+            r#" {"max_tokens":null}"#,
+            r#" {"most":300,"max_tokens":null}"#,
+        ),
+        (Completions, r#"{"most":null}"#, r#"{"most":300}"#),
+        (Completions, r#"{"most":900}"#, r#"{"most":300}"#),
+        (Responses, "{ }", r#"{"max_output_tokens":300 }"#),
+        (
+            Messages,
+            r#"{"max_tokens":900,"fallbacks":[{"max_tokens":800},"a"]}"#,
+            r#"{"max_tokens":300,"fallbacks":[{"max_tokens":300},"a"]}"#,
+        ),
+        (
+            Gemini,
+            r#"{"a":1}"#,
+            r#"{"generationConfig":{"maxOutputTokens":300},"a":1}"#,
+        ),
+        (
+            Gemini,
+            r#"{"generation_config":{"a":1}}"#,
+            r#"{"generation_config":{"maxOutputTokens":300,"a":1}}"#,
+        ),
+        (
+            Gemini,
+            r#"{"generationConfig":{"max_output_tokens":null}}"#,
+            r#"{"generationConfig":{"max_output_tokens":300}}"#,
+        ),
+        (
+            Ollama,
+            r#"{"options":null}"#,
+            r#"{"options":{"num_predict":300}}"#,
+        ),
+        (
+            Bedrock,
+            r#"{"inferenceConfig":{}}"#,
+            r#"{"inferenceConfig":{"maxTokens":300}}"#,
+        ),
+        (Invoke, "{}", r#"{"max_gen_len":300}"#),
+    ] {
+        let mut fitted = body.to_owned();
+        for splice in lower_cap(format, "meta.llama", body.as_bytes(), "most", 300).unwrap() {
+            fitted.replace_range(splice.start..splice.end, &splice.text);
+        }
+        assert_eq!(fitted, expected);
+    }
 }

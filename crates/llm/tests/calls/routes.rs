@@ -13,33 +13,62 @@ fn route<'p>(method: &str, path: &'p str, header: (&str, &str)) -> Route<'p> {
 #[test]
 fn the_ending_of_a_path_tells_the_format_and_some_paths_the_model() {
     for (path, expected) in [
-        ("/v1/chat/completions", Metered(Completions, None)),
-        ("/groq/v1/Chat/Completions/", Metered(Completions, None)),
-        ("/v1/chat/completions;/cancel", Metered(Completions, None)),
+        ("/v1/chat/completions", Some((Completions, None))),
+        ("/groq/v1/Chat/Completions/", Some((Completions, None))),
+        ("/v1/chat/completions;/cancel", Some((Completions, None))),
         (
             "/openai/deployments/mine/chat/completions",
-            Metered(Completions, Some("mine")),
+            Some((Completions, Some("mine"))),
         ),
-        ("/v1/responses", Metered(Responses, None)),
-        ("/v1/embeddings", Metered(Embeddings, None)),
-        ("/v1/messages", Metered(Messages, None)),
-        ("/v2/chat", Metered(Messages, None)),
-        ("/api/chat", Metered(Ollama, None)),
+        ("/v1/responses", Some((Responses, None))),
+        ("/v1/embeddings", Some((Embeddings, None))),
+        ("/v1/messages", Some((Messages, None))),
+        ("/v2/chat", Some((Messages, None))),
+        ("/api/chat", Some((Ollama, None))),
         (
             "/v1beta/models/flash:streamGenerateContent",
-            Metered(Gemini, Some("flash")),
+            Some((Gemini, Some("flash"))),
         ),
         (
             "/model/arn:aws:bedrock:::profile/us.nova-v1:0/converse",
-            Metered(Bedrock, Some("arn:aws:bedrock:::profile/us.nova-v1:0")),
+            Some((Bedrock, Some("arn:aws:bedrock:::profile/us.nova-v1:0"))),
         ),
+        ("/model/nova/converse-stream", Some((Bedrock, Some("nova")))),
+        ("/model/claude/invoke", Some((Invoke, Some("claude")))),
+        (
+            "/model/claude/invoke-with-response-stream",
+            Some((Invoke, Some("claude"))),
+        ),
+        (
+            "/model/titan-embed/invoke",
+            Some((Embeddings, Some("titan-embed"))),
+        ),
+        (
+            "/publishers/anthropic/models/claude@1:streamRawPredict",
+            Some((Invoke, Some("claude@1"))),
+        ),
+        ("/v1/images/edits", Some((Images, None))),
+        ("/v1/audio/transcriptions", Some((Transcription, None))),
+        ("/v2/rerank", Some((Rerank, None))),
+    ] {
+        let found = match route("POST", path, ("", "")) {
+            Metered(endpoint) => Some((endpoint.format, endpoint.model)),
+            _ => None,
+        };
+        assert_eq!(found, expected, "{path}");
+    }
+    for (path, expected) in [
+        ("/v1/moderations", Free),
+        ("/publishers/anthropic/models/count-tokens:rawPredict", Free),
         ("/v1/messages/count_tokens", Free),
         ("/v1beta/models/flash:countTokens", Free),
         ("/v1/responses/resp_1/cancel", Free),
-        ("/v1/images/generations", Other),
-        ("/v1/images/generations?/cancel", Other),
+        ("/v1/audio/speech", Other),
+        ("/v1/audio/speech?/cancel", Other),
         ("/v1/messages/batches", Other),
-        ("/model/nova/converse-stream", Other),
+        ("/guardrail-checks/invoke", Other),
+        ("/model/stability.sd3/invoke", Other),
+        ("/model/nova/invoke-with-bidirectional-stream", Other),
         ("/é", Other),
     ] {
         assert_eq!(route("POST", path, ("", "")), expected, "{path}");

@@ -2,8 +2,8 @@
 
 use super::params::{Params, duplicate, max_body, read_file};
 use super::{Host, Result};
-use limit_id_limiter::rule::parse_at_once;
-use limit_id_llm::{Format, Price, Prices};
+use limit_id_limiter::{rule::parse_at_once, units};
+use limit_id_llm::{Format, Price, Prices, is_cap_field};
 use std::rc::Rc;
 
 #[derive(Clone, Default)]
@@ -16,6 +16,9 @@ pub struct Llm {
     asks_usage: Option<bool>,
     keeps_reservation: Option<bool>,
     refuses_other: Option<bool>,
+    cap_field: Option<String>,
+    fits: Option<bool>,
+    wait: Option<u64>,
 }
 
 impl Llm {
@@ -32,6 +35,13 @@ impl Llm {
         self.asks_usage = is_first_of("ask_usage", ["on", "off"])?;
         self.keeps_reservation = is_first_of("no_usage", ["reserved", "estimate"])?;
         self.refuses_other = is_first_of("other", ["refuse", "pass"])?;
+        self.fits = is_first_of("fit", ["on", "off"])?;
+        self.wait = params.read("wait", "a time, such as 30s, or 0", units::duration)?;
+        self.cap_field = params.read(
+            "cap_field",
+            "the name of a member of the request, such as max_tokens",
+            |name| is_cap_field(name).then(|| name.to_owned()),
+        )?;
         let count = |text| parse_at_once(text).ok().filter(|&count| count > 0);
         self.max_output = params.read(
             "max_output",
@@ -45,7 +55,8 @@ impl Llm {
         self.provider = params.take("provider")?.map(|param| param.value.to_owned());
         let prices = params.take("prices")?;
         params.finish(
-            "prices=, provider=, max_output=, max_body=, ask_usage=, no_usage= or other=",
+            "prices=, provider=, max_output=, max_body=, ask_usage=, no_usage=, other=, fit=, \
+             cap_field= or wait=",
         )?;
         if let Some(file) = prices {
             self.prices = Some(Rc::new(
@@ -64,6 +75,9 @@ impl Llm {
         self.asks_usage = self.asks_usage.or(outer.asks_usage);
         self.keeps_reservation = self.keeps_reservation.or(outer.keeps_reservation);
         self.refuses_other = self.refuses_other.or(outer.refuses_other);
+        self.cap_field = self.cap_field.take().or_else(|| outer.cap_field.clone());
+        self.fits = self.fits.or(outer.fits);
+        self.wait = self.wait.or(outer.wait);
     }
 
     pub fn price(&self, model: &str, format: Format) -> Option<&Price> {
@@ -94,6 +108,21 @@ impl Llm {
     /// Whether a call without a usage pays at least its hold.
     pub fn keeps_reservation(&self) -> bool {
         self.keeps_reservation == Some(true)
+    }
+
+    /// The member in which a `…/completions` call without a cap gets one.
+    pub fn cap_field(&self) -> &str {
+        self.cap_field.as_deref().unwrap_or("max_completion_tokens")
+    }
+
+    /// Whether a call's cap is lowered to what its budget has left.
+    pub fn fits(&self) -> bool {
+        self.fits != Some(false)
+    }
+
+    /// The longest that a call waits for other calls' holds, in milliseconds.
+    pub fn wait(&self) -> u64 {
+        self.wait.unwrap_or(30_000)
     }
 
     pub fn refuses_other(&self) -> bool {

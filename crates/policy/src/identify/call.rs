@@ -6,7 +6,7 @@ use crate::View;
 use crate::config::{Limit, Llm};
 use limit_id_identity::body::Unreadable;
 use limit_id_limiter::rule::{MAX_COUNT, Rule, Unit};
-use limit_id_llm::{Ask, Format, Price, Route, Usage};
+use limit_id_llm::{Ask, Format, Price, Route, Usage, is_signed};
 
 /// Adds reservations up, and refuses none.
 const NO_LIMIT: Rule<'static> = Rule::Concurrency(MAX_COUNT);
@@ -20,7 +20,9 @@ pub struct ModelCall<'r> {
     pub ask: Ask<'r>,
     pub price: Option<&'r Price>,
     pub settings: &'r Llm,
-    format: Format,
+    pub format: Format,
+    /// For each choice: the cap that fits the budget, if that is lower than the call's own.
+    pub fitted_cap: Option<u64>,
 }
 
 pub(super) struct Known<'r>(Format, Result<Ask<'r>, Failure<'r>>);
@@ -37,6 +39,12 @@ impl<'r> ModelCall<'r> {
             .ok()?;
         request.notes()?.call.set(Some(call));
         Some(call)
+    }
+
+    /// Whether its cap can be lowered: its format has one, and no signature covers its body.
+    pub fn may_edit(&self, request: impl View<'r>) -> bool {
+        let mut queries = request.queries().chain([&b""[..]]);
+        self.ask.can_lower_cap && !queries.any(|query| is_signed(query, request.headers()))
     }
 
     /// `None` for dollars without a price.
@@ -119,24 +127,22 @@ pub(super) fn read<'r>(
     request: impl View<'r>,
     settings: &'r Llm,
 ) -> Result<Option<ModelCall<'r>>, Failure<'r>> {
-    let (format, model) = match Route::of(request.method(), request.path(), request.headers()) {
-        Route::Metered(format, model) => (format, model),
+    let endpoint = match Route::of(request.method(), request.path(), request.headers()) {
+        Route::Metered(endpoint) => endpoint,
         Route::Free => return Ok(None),
         Route::Other => return Err(Failure::Unmetered),
     };
-    let ask = remembered_ask(request, format, settings)?;
-    if ask.is_background {
+    let format = endpoint.format;
+    let ask = remembered_ask(request, format, settings)?.at(endpoint);
+    if ask.is_unmetered {
         return Err(Failure::Unmetered);
     }
-    let ask = Ask {
-        model: model.unwrap_or(ask.model),
-        ..ask
-    };
     Ok(Some(ModelCall {
         ask,
         price: settings.price(ask.model, format),
         settings,
         format,
+        fitted_cap: None,
     }))
 }
 
@@ -152,10 +158,10 @@ pub fn model_name<'r>(
         return Ok(Some(call.ask.model));
     }
     match Route::of(request.method(), request.path(), request.headers()) {
-        Route::Metered(_, Some(model)) => Ok(Some(model)),
-        Route::Metered(format, None) if may_parse || notes.is_probing.get() => {
-            Ok(Some(remembered_ask(request, format, settings)?.model))
-        }
+        Route::Metered(endpoint) if endpoint.model.is_some() => Ok(endpoint.model),
+        Route::Metered(endpoint) if may_parse || notes.is_probing.get() => Ok(Some(
+            remembered_ask(request, endpoint.format, settings)?.model,
+        )),
         _ => Ok(notes.ask.get().and_then(|it| Some(it.1.ok()?.model))),
     }
 }
@@ -180,7 +186,7 @@ fn remembered_ask<'r>(
     {
         return ask;
     }
-    let ask = read_ask(request, format, settings.max_body());
+    let ask = read_ask(request, format, settings);
     if !matches!(ask, Err(Failure::NeedsBody(_))) {
         known.set(Some(request.put(Known(format, ask))?));
     }
@@ -190,19 +196,20 @@ fn remembered_ask<'r>(
 fn read_ask<'r>(
     request: impl View<'r>,
     format: Format,
-    max_body: usize,
+    settings: &Llm,
 ) -> Result<Ask<'r>, Failure<'r>> {
     if !request.has_body() {
         return Err(Unreadable::NotAnObject.into());
     }
     let keep =
         |model: &str| Ok(str::from_utf8(request.copy(model.as_bytes())?).unwrap_or_default());
+    let content_type = request.content_type().unwrap_or_default();
     with_body(
         request,
         BodyReader {
             name: MODEL_VARIABLE,
-            max_body,
+            max_body: settings.max_body(),
         },
-        |body| Ask::read(format, body, keep),
+        |body| Ask::read(format, content_type, body, settings.cap_field(), keep),
     )
 }
