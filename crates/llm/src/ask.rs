@@ -6,7 +6,7 @@ use crate::estimate::Estimate;
 use crate::input::Input;
 use crate::object::Object;
 use crate::settings::{Kind, own_cap};
-use crate::{Endpoint, Format, Tier};
+use crate::{Endpoint, Format, Label, Service};
 use limit_id_identity::body::{Result, Unreadable, is_multipart, multipart};
 use limit_id_identity::fields::FieldName;
 use limit_id_limiter::rule::MAX_COUNT;
@@ -33,7 +33,7 @@ pub struct Ask<'a> {
     pub thinking_budget: u64,
     pub choices: u64,
     pub has_several_prompts: bool,
-    pub tier: Tier,
+    pub service: Service,
     pub is_stream: bool,
     /// Its response will state no tokens. A background call's come only with a later request.
     pub is_unmetered: bool,
@@ -76,6 +76,12 @@ impl<'a> Ask<'a> {
         };
         Self {
             model,
+            service: Service {
+                region: endpoint
+                    .region
+                    .map_or(self.service.region, |it| Label::named(it.as_bytes())),
+                ..self.service
+            },
             is_stream: endpoint.is_stream.unwrap_or(self.is_stream),
             is_unmetered: self.is_unmetered || states_no_tokens,
             // A prompt that Bedrock keeps stands in the model's place.
@@ -84,6 +90,16 @@ impl<'a> Ask<'a> {
                 || is_any_of(&["-search", "-research", "sonar", "compound", ":online"]),
             ..self
         }
+    }
+
+    /// Whether the output so far, and the time, would say little of what it has cost.
+    pub fn hides_cost_until_end(&self, format: Format) -> bool {
+        !self.is_stream
+            || self.choices > 1
+            || self.has_provider_tools
+            || self.has_unseen_input
+            || self.has_inline_document
+            || matches!(format, Format::Images | Format::Transcription)
     }
 
     /// `unless_capped` is for each choice too.
@@ -110,12 +126,11 @@ impl<'a> Ask<'a> {
 fn read_json(format: Format, body: &[u8], cap_field: &str) -> Result<(String, Ask<'static>)> {
     let top = Object::read(format, body, cap_field)?;
     let is_stream = top.get("stream")?.unwrap_or(format == Format::Ollama);
-    let tier: String = top.get("service_tier")?.unwrap_or_default();
     let mut ask = Ask {
         cap: cap(&top)?,
         can_lower_cap: own_cap(format, "", cap_field).is_some(),
         thinking_budget: thinking_budget(&top),
-        tier: Tier::named(tier.as_bytes()),
+        service: service(&top),
         is_stream,
         ..Ask::with_input(top.input)
     };
@@ -147,6 +162,17 @@ fn read_json(format: Format, body: &[u8], cap_field: &str) -> Result<(String, As
         _ => {}
     }
     Ok((top.get("model")?.unwrap_or_default(), ask))
+}
+
+fn service(top: &Object<'_>) -> Service {
+    let word = |outer, name| top.member(outer, name)?.get::<String>().ok()?;
+    let label = |word: Option<String>| Label::named(word.unwrap_or_default().as_bytes());
+    Service {
+        tier: label(word(None, "service_tier").or_else(|| word(Some("service_tier"), "type"))),
+        is_fast: word(None, "speed").is_some_and(|speed| speed == "fast"),
+        region: label(word(None, "inference_geo")),
+        ..top.input.service
+    }
 }
 
 /// The highest, since the server may obey any of them.

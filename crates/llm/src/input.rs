@@ -3,8 +3,8 @@
 //! A value is known by its place as well as its looks, or a prompt could pose as a file, and the
 //! arguments of a tool as a link to one.
 
-use crate::Format;
 use crate::estimate::Estimate;
+use crate::{CacheLife, Format, SearchSize, Service};
 use limit_id_identity::body::json::{FoldedName, MAX_DEPTH, Token, Tokens};
 use limit_id_identity::body::{Result, Unreadable};
 
@@ -17,6 +17,8 @@ pub struct Input {
     pub is_partly_unseen: bool,
     pub has_inline_document: bool,
     pub has_provider_tools: bool,
+    /// Its cache, its search and whether it speaks.
+    pub service: Service,
 }
 
 /// What a value is, by the names that lead to it. A list's elements stand in the list's place.
@@ -41,6 +43,13 @@ pub enum Place {
     /// Each of its members is a kind of tool.
     GeminiTool,
     ProviderTool,
+    WebSearch,
+    SearchSize,
+    /// A request to cache the input so far.
+    Cache,
+    CacheLife,
+    /// What the model is to answer with.
+    Modality,
 }
 
 impl Place {
@@ -67,17 +76,17 @@ impl Place {
                 | b"promptvariables"
                 | b"preset",
             ) => Self::Stored,
+            (_, b"modalities" | b"responsemodalities" | b"response_modalities") => Self::Modality,
             (
                 _,
                 b"web_search_options"
                 | b"search_parameters"
                 | b"search_settings"
-                | b"enable_search"
-                | b"mcp_servers"
-                | b"plugins"
-                | b"connectors"
-                | b"data_sources"
-                | b"compound_custom",
+                | b"enable_search",
+            ) => Self::WebSearch,
+            (
+                _,
+                b"mcp_servers" | b"plugins" | b"connectors" | b"data_sources" | b"compound_custom",
             ) => Self::ProviderTool,
             _ => Self::in_content(name),
         }
@@ -105,6 +114,10 @@ impl Place {
             b"file_id" | b"file_ids" | b"file_uri" | b"fileuri" | b"gcsuri" | b"s3location"
             | b"cached_content" | b"cachedcontent" => Self::Stored,
             b"tools" => Self::Tool,
+            b"cache_control"
+            | b"cachepoint"
+            | b"prompt_cache_options"
+            | b"prompt_cache_breakpoint" => Self::Cache,
             b"input" | b"args" | b"arguments" | b"response" | b"json" | b"parameters"
             | b"properties" | b"schema" | b"metadata" | b"annotations" | b"citations" => Self::Data,
             _ => Self::Content,
@@ -121,6 +134,9 @@ impl Place {
             (Self::Tool, b"type") => Self::ToolType,
             (Self::Tool, b"tools" | b"environment") => Self::Tool,
             (Self::Tool, b"systemtool") => Self::ProviderTool,
+            (Self::Tool, b"cache_control" | b"cachepoint") => Self::Cache,
+            (Self::Tool | Self::WebSearch, b"search_context_size") => Self::SearchSize,
+            (Self::Cache, b"ttl") => Self::CacheLife,
             (Self::Tool, _) => Self::Data,
             (
                 Self::GeminiTool,
@@ -129,6 +145,11 @@ impl Place {
                 | b"computeruse"
                 | b"computer_use",
             ) => Self::Data,
+            (Self::GeminiTool, _)
+                if name.starts_with(b"googlesearch") || name.starts_with(b"google_search") =>
+            {
+                Self::WebSearch
+            }
             (Self::GeminiTool, _) => Self::ProviderTool,
             _ => Self::in_content(name),
         }
@@ -197,6 +218,11 @@ impl Input {
         match place {
             Place::Stored => self.is_partly_unseen = true,
             Place::ProviderTool => self.has_provider_tools = true,
+            Place::WebSearch => {
+                self.has_provider_tools = true;
+                self.service.search.get_or_insert_default();
+            }
+            Place::Cache => self.service.cache = self.service.cache.max(CacheLife::Minutes),
             _ => {}
         }
     }
@@ -208,7 +234,11 @@ impl Input {
             _ if text.is_empty() => return,
             Place::File if is_link(text) => self.is_partly_unseen = true,
             Place::File | Place::Bytes if is_base64(text) => return self.add_file(text),
+            Place::ToolType if text.starts_with(b"web_search") => self.note(Place::WebSearch),
             Place::ToolType => self.has_provider_tools |= !is_run_by_client(text),
+            Place::SearchSize => self.service.search = Some(search_size(text)),
+            Place::CacheLife => self.service.cache = self.service.cache.max(cache_life(text)),
+            Place::Modality => self.service.speaks |= text.eq_ignore_ascii_case(b"audio"),
             _ => self.note(place),
         }
         self.estimate.add_text(text);
@@ -222,6 +252,22 @@ impl Input {
             || start.starts_with(b"UklGR") && start.get(12..16) == Some(b"RUJQ");
         self.has_inline_document |= !is_image;
         self.estimate.add_tokens(INLINE_FILE);
+    }
+}
+
+fn search_size(name: &[u8]) -> SearchSize {
+    match name {
+        b"low" => SearchSize::Low,
+        b"medium" => SearchSize::Medium,
+        _ => SearchSize::High,
+    }
+}
+
+fn cache_life(ttl: &[u8]) -> CacheLife {
+    match ttl {
+        [.., b'm'] => CacheLife::Minutes,
+        b"1h" => CacheLife::Hour,
+        _ => CacheLife::HalfDay,
     }
 }
 

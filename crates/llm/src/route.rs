@@ -28,6 +28,8 @@ pub enum Format {
 pub struct Endpoint<'p> {
     pub format: Format,
     pub model: Option<&'p str>,
+    /// Vertex's location.
+    pub region: Option<&'p str>,
     /// `None` where the body says it.
     pub is_stream: Option<bool>,
 }
@@ -134,6 +136,7 @@ impl<'p> Route<'p> {
                 Some(Endpoint {
                     format,
                     model,
+                    region: start.split('/').skip_while(|&it| it != "locations").nth(1),
                     is_stream,
                 })
             });

@@ -46,7 +46,12 @@ type Settings = &'static [Setting<'static>];
 const COMMON: Settings = &[
     one("model", Plain),
     one("stream", Plain),
-    one("service_tier", Plain),
+    // Bedrock has an object here.
+    either(
+        "service_tier",
+        "serviceTier",
+        Objects(&[one("type", Plain)]),
+    ),
 ];
 
 /// Anthropic's, and Cohere's.
@@ -88,6 +93,8 @@ const RESPONSES: Settings = &[
 ];
 
 const MESSAGES: Settings = &[
+    one("speed", Plain),
+    one("inference_geo", Plain),
     one("max_tokens", Cap),
     one("fallbacks", Objects(&[one("max_tokens", Cap), THINKING])),
     THINKING,
@@ -139,6 +146,7 @@ const BEDROCK: Settings = &[
 
 /// Those of Anthropic, Mistral, OpenAI, Meta, Cohere, AI21 and Amazon.
 const INVOKE: Settings = &[
+    one("speed", Plain),
     one("max_tokens", Cap),
     one("max_tokens_to_sample", Cap),
     one("max_completion_tokens", Cap),

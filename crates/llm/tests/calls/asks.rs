@@ -1,6 +1,6 @@
 use limit_id_identity::body::Unreadable::{self, *};
 use limit_id_llm::Format::{self, *};
-use limit_id_llm::{Ask, Splice, lower_cap};
+use limit_id_llm::{Ask, CacheLife, Label, SearchSize, Service, Splice, lower_cap};
 use serde_json::json;
 
 fn read(format: Format, body: &str) -> Result<Ask<'static>, Unreadable> {
@@ -452,5 +452,62 @@ fn each_higher_cap_is_lowered_and_a_call_without_one_gets_its_formats_own() {
             fitted.replace_range(splice.start..splice.end, &splice.text);
         }
         assert_eq!(fitted, expected);
+    }
+}
+
+#[test]
+fn what_changes_the_price_is_read() {
+    let plain = Service::default();
+    let tier = Service {
+        tier: Label::named(b"flex"),
+        ..plain
+    };
+    let searches = |size| Service {
+        search: Some(size),
+        ..plain
+    };
+    let caches = |cache| Service { cache, ..plain };
+    for (format, body, expected) in [
+        (Completions, r#"{"service_tier":"flex","speed":2}"#, tier),
+        (Bedrock, r#"{"serviceTier":{"type":"flex"}}"#, tier),
+        (
+            Messages,
+            r#"{"speed":"fast","inference_geo":"us"}"#,
+            Service {
+                is_fast: true,
+                region: Label::named(b"us"),
+                ..plain
+            },
+        ),
+        (
+            Messages,
+            r#"{"system":[{"cache_control":{}}]}"#,
+            caches(CacheLife::Minutes),
+        ),
+        (
+            Messages,
+            r#"{"tools":[{"cache_control":{"ttl":"1h"}}],"cache_control":{}}"#,
+            caches(CacheLife::Hour),
+        ),
+        (
+            Completions,
+            r#"{"web_search_options":{}}"#,
+            searches(SearchSize::Medium),
+        ),
+        (
+            Responses,
+            r#"{"tools":[{"search_context_size":"low","type":"web_search"}]}"#,
+            searches(SearchSize::Low),
+        ),
+        (
+            Gemini,
+            r#"{"generationConfig":{"responseModalities":["AUDIO"]}}"#,
+            Service {
+                speaks: true,
+                ..plain
+            },
+        ),
+    ] {
+        assert_eq!(read(format, body).unwrap().service, expected, "{body}");
     }
 }

@@ -54,7 +54,7 @@ impl<'r> ModelCall<'r> {
             Unit::Tokens => usage.input + usage.output,
             Unit::InputTokens => usage.input,
             Unit::OutputTokens => usage.output,
-            Unit::Usd => self.price?.of(usage, self.ask.tier),
+            Unit::Usd => self.price?.of(usage, self.ask.service.tier),
         };
         Some(amount.min(MAX_COUNT))
     }
