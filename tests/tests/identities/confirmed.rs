@@ -90,8 +90,11 @@ fn a_revocation_while_the_store_is_down_reaches_every_node() {
     wait_until("the revocation", || !is_confirmed(&there));
     assert!(!is_confirmed(&here));
 
-    assert_eq!(there.status(Request::get("/200").bearer("real")), 200);
-    wait_until("a later confirmation", || is_confirmed(&here));
+    // A worker that has not reconnected yet leaves it to the next success.
+    wait_until("a later confirmation", || {
+        assert_eq!(there.status(Request::get("/200").bearer("real")), 200);
+        is_confirmed(&here)
+    });
 }
 
 #[test]
