@@ -206,7 +206,7 @@ components:
     Note: {description: "Up to 1,000 bytes", type: [string, "null"]}
     Time: {type: [string, "null"], format: date-time}
     Counts: {type: object, additionalProperties: {type: integer}}
-    Unit: {enum: [requests, tokens, input_tokens, output_tokens, usd]}
+    Unit: {enum: [requests, tokens, input_tokens, output_tokens, uncached_tokens, usd]}
     Type: {enum: [rate, quota, concurrency]}
     Scope: {enum: [source, destination, global]}
     Page:
@@ -249,7 +249,7 @@ components:
         window_ends_at: {$ref: "#/components/schemas/Time"}
     Key:
       $ref: "#/components/schemas/Named"
-      required: [type, scope, read_as, limit, spent, unit, remaining, credit, clears_in, clears_at, override, ban, confirmed]
+      required: [type, scope, read_as, limit, spent, held, unit, remaining, credit, clears_in, clears_at, override, ban, confirmed]
       properties:
         type: {$ref: "#/components/schemas/Type"}
         scope: {$ref: "#/components/schemas/Scope"}
@@ -258,6 +258,7 @@ components:
         spent: {type: number}
         unit: {$ref: "#/components/schemas/Unit"}
         remaining: {description: Of a quota whose limit is known, type: [number, "null"]}
+        held: {description: What calls to models that are still running may use, type: number}
         credit: {type: number}
         clears_in: {description: Seconds, type: [integer, "null"]}
         clears_at: {$ref: "#/components/schemas/Time"}

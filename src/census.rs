@@ -35,7 +35,7 @@ impl Feature for Census {
     type Ctx<'r> = ();
 
     fn link(conf: &mut Conf<'_>, listings: &mut Self::Main) -> Result<()> {
-        let limits = conf.main_conf::<Limits>().defined_zones();
+        let limits = conf.main_conf::<Limits>().zones.iter();
         let limits = limits.filter_map(|it| Some((&it.stored.as_ref()?.store, &*it.config.name)));
         let mut by_store = BTreeMap::new();
         for (store, zone) in limits.chain(conf.main_conf::<Idempotency>().stored_zones()) {

@@ -104,8 +104,7 @@ impl Feature for Limits {
                 return Err(needs_prices(&zone.name).at(&zone.place));
             }
             let queue = main.linked.queue_terms(conf, zone);
-            let linked =
-                queue.and_then(|queue| Zone::link(conf, &keying, zone, queue, &main.zones));
+            let linked = queue.and_then(|queue| Zone::link(conf, &keying, zone, queue));
             main.zones
                 .push(Rc::new(linked.map_err(|error| error.at(&zone.place))?));
         }
@@ -147,10 +146,7 @@ impl Feature for Limits {
     }
 
     fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<()> {
-        variables::define_for_zones(
-            conf,
-            &main.defined_zones().map(Rc::as_ref).collect::<Vec<_>>(),
-        )
+        variables::define_for_zones(conf, &main.zones.iter().map(Rc::as_ref).collect::<Vec<_>>())
     }
 
     fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
@@ -186,21 +182,15 @@ impl Feature for Limits {
     fn report(cycle: Cycle<'_>, report: &mut Report) {
         report.zones = cycle
             .main_conf::<Self>()
-            .defined_zones()
+            .zones
+            .iter()
             .map(|zone| zone.report(cycle))
             .collect();
     }
 }
 
 impl Main {
-    /// Those that a line defines.
-    pub fn defined_zones(&self) -> impl Iterator<Item = &Rc<Zone>> {
-        self.zones
-            .iter()
-            .filter(|zone| zone.config.reserves_for.is_none())
-    }
-
     pub fn zone(&self, name: &str) -> Option<&Rc<Zone>> {
-        self.defined_zones().find(|zone| zone.config.name == name)
+        self.zones.iter().find(|zone| zone.config.name == name)
     }
 }

@@ -1,5 +1,5 @@
-//! The queue of each zone that has one: handing freed slots on, and waking the workers whose
-//! requests get them.
+//! The queue of each zone that has one: handing freed slots on, or telling of holds that have
+//! ended, and waking the workers whose requests have their turn.
 //!
 //! A sweep does both again, for what nobody could announce: a slot that another node, an older
 //! configuration or a killed worker has freed.
@@ -39,7 +39,9 @@ pub struct Queues;
 pub struct Queue {
     pub terms: QueueTerms,
     shared: Shared<QueueLayout>,
-    tables: Rc<Generations>,
+    /// `None` in a queue for holds, whose first waiter is called to try for itself.
+    tables: Option<Rc<Generations>>,
+    keys_a_sweep: usize,
     /// The one that a resize has replaced.
     earlier: Option<Rc<Queue>>,
     /// Whether the last configuration lacked it.
@@ -122,24 +124,14 @@ pub fn add_zone(
     LazyLock::force(&NODE);
     let name_of = |generation: &Generation| memory::name_for(&generation.name, "queue", keying);
     let add = |conf: &mut Conf<'_>, generation: &Generation, earlier| {
-        let shared =
-            conf.share::<QueueLayout>(&name_of(generation), generation.size, |memory| {
-                queue::Queue::new(memory.words)
-            })?;
-        let (wakers, asked, next_key) = Default::default();
-        let queue = Rc::new(Queue {
-            terms,
-            shared,
-            tables: Rc::clone(tables),
+        let memory = (&*name_of(generation), generation.size);
+        let queue = Queue {
+            tables: Some(Rc::clone(tables)),
             earlier,
-            is_new: conf.previous_memory(&name_of(generation)).is_none(),
             stored: stored.cloned(),
-            wakers,
-            asked,
-            next_key,
-        });
-        conf.main_conf_mut::<Queues>().push(Rc::clone(&queue));
-        Ok(queue)
+            ..Queue::new(conf, memory, terms, stored.is_some())?
+        };
+        Ok(queue.add_to(conf))
     };
     let mut earlier = None;
     for generation in tables.replaced.iter().rev() {
@@ -148,6 +140,19 @@ pub fn add_zone(
         }
     }
     add(conf, &tables.current, earlier)
+}
+
+/// `name` is that of the table of the holds.
+pub fn add_for_holds(
+    conf: &mut Conf<'_>,
+    keying: &Keying,
+    name: &str,
+    is_stored: bool,
+) -> Result<Rc<Queue>> {
+    let terms = QueueTerms::FOR_HOLDS;
+    let name = memory::name_for(name, "queue", keying);
+    let size = QueueTerms::size_for(conf, terms.max_queue);
+    Ok(Queue::new(conf, (&name, size), terms, is_stored)?.add_to(conf))
 }
 
 fn wake_all(workers: Vec<u32>) {
@@ -182,11 +187,7 @@ fn sweep(cycle: Cycle<'_>) {
             .is_some_and(|shared| shared.take_sweep(nginx::clock().steady, SWEEP_MILLISECONDS / 2))
     };
     for queue in cycle.main_conf::<Queues>().iter().filter(is_due) {
-        for _ in 0..if queue.stored.is_some() {
-            STORED_KEYS_A_SWEEP
-        } else {
-            KEYS_A_SWEEP
-        } {
+        for _ in 0..queue.keys_a_sweep {
             let key = queue
                 .with(cycle, |locked| locked.next_line(queue.next_key.get()))
                 .flatten();
@@ -206,6 +207,36 @@ fn call_the_roll(cycle: Cycle<'_>) {
 }
 
 impl Queue {
+    fn new(
+        conf: &Conf<'_>,
+        (name, size): (&str, usize),
+        terms: QueueTerms,
+        is_stored: bool,
+    ) -> Result<Self> {
+        Ok(Self {
+            terms,
+            shared: conf.share::<QueueLayout>(name, size, |it| queue::Queue::new(it.words))?,
+            tables: None,
+            keys_a_sweep: if is_stored {
+                STORED_KEYS_A_SWEEP
+            } else {
+                KEYS_A_SWEEP
+            },
+            earlier: None,
+            is_new: conf.previous_memory(name).is_none(),
+            stored: None,
+            wakers: RefCell::default(),
+            asked: RefCell::default(),
+            next_key: Cell::new(0),
+        })
+    }
+
+    fn add_to(self, conf: &mut Conf<'_>) -> Rc<Self> {
+        let queue = Rc::new(self);
+        conf.main_conf_mut::<Queues>().push(Rc::clone(&queue));
+        queue
+    }
+
     #[inline]
     pub fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<&'c queue::Queue<'c>> {
         self.shared.get(cycle)
@@ -251,7 +282,9 @@ impl Queue {
     }
 
     fn in_flight_here(&self, cycle: Cycle<'_>, key: u64) -> u64 {
-        self.tables.in_flight(cycle, key)
+        self.tables
+            .as_ref()
+            .map_or(0, |it| it.in_flight(cycle, key))
     }
 
     fn earlier(&self) -> impl Iterator<Item = &Self> {

@@ -26,6 +26,8 @@ use std::rc::Rc;
 pub struct Standing {
     pub candidate: Candidate,
     pub counter: Option<Entry>,
+    /// By calls that are still running.
+    held: u64,
     pub given: Given,
     pub ban: Option<KeyvalEntry>,
     usage: Option<KeyvalEntry>,
@@ -161,22 +163,29 @@ pub fn ban_json(entry: &KeyvalEntry) -> Option<Value> {
 impl Standing {
     async fn of(zone: &Zone, candidate: Candidate) -> Result<Self, CallError> {
         let id = candidate.id;
-        let counter = match &zone.stored {
+        let held_here = || {
+            let holds = zone.holds.as_ref()?;
+            holds.with(|memory| memory.table.in_flight(id, nginx::process()))
+        };
+        let (counter, held) = match &zone.stored {
             Some(stored) => {
                 task::reply(|done| {
                     with_cycle(|it| stored.look_up(it, id, done)).unwrap_or(Err(CallError::Down))
                 })
                 .await?
             }
-            None => match &zone.generations {
-                Some(tables) => with_cycle(|cycle| tables.in_flight(cycle, id))
-                    .filter(|&count| count > 0)
-                    .map(Entry::InFlight),
-                None => zone
-                    .memory
-                    .with(|memory| memory.table.get(id, nginx::clock()))
-                    .flatten(),
-            },
+            None => (
+                match &zone.generations {
+                    Some(tables) => with_cycle(|cycle| tables.in_flight(cycle, id))
+                        .filter(|&count| count > 0)
+                        .map(Entry::InFlight),
+                    None => zone
+                        .memory
+                        .with(|memory| memory.table.get(id, nginx::clock()))
+                        .flatten(),
+                },
+                held_here().unwrap_or(0),
+            ),
         };
         let unlisted_ban = || {
             let until = with_cycle(|it| {
@@ -207,6 +216,7 @@ impl Standing {
         Ok(Self {
             candidate,
             counter,
+            held,
             given: given(zone, id),
             ban,
             usage,
@@ -214,7 +224,7 @@ impl Standing {
     }
 
     fn is_counted(&self) -> bool {
-        self.counter.is_some() || self.ban.is_some() || self.usage.is_some()
+        self.counter.is_some() || self.held > 0 || self.ban.is_some() || self.usage.is_some()
     }
 
     fn is_known(&self) -> bool {
@@ -323,6 +333,7 @@ impl Standing {
             "read_as": self.candidate.reading(),
             "limit": self.limit(config).unwrap_or_else(|| config.written_limit.clone()),
             "remaining": remaining.map(|it| report::amount(it, unit)),
+            "held": report::amount(self.held, unit),
             "credit": report::amount(self.given.credit, unit),
             "override": replacement.and_then(|entry| override_json(entry, unit)),
             "ban": self.ban.as_ref().and_then(ban_json),

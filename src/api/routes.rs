@@ -45,13 +45,7 @@ pub(super) fn route(request: Request<'_>) -> Answer {
         .collect();
     let cycle = request.cycle();
     let reading = || allow(request, "GET, HEAD");
-    let zones = || {
-        request
-            .main_conf::<Limits>()
-            .defined_zones()
-            .cloned()
-            .collect()
-    };
+    let zones = || request.main_conf::<Limits>().zones.clone();
     let query = |own: &[&str]| reading().and_then(|()| Query::read(request.query(), own));
     let value = || allow(request, "POST").and_then(|()| read_value(request));
     match parts[..] {

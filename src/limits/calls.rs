@@ -1,4 +1,4 @@
-//! Zones with `unit=`: replacing a reservation with what a call has used, and counting the calls.
+//! Zones with `unit=`: charging what a call has used, and counting the calls.
 
 use super::{Limits, Zone};
 use crate::nginx::{self, Conf, Cycle, Request, Responder, Shared};
@@ -13,14 +13,10 @@ use limit_id_policy::{
 };
 use std::rc::Rc;
 
+const OTHER_PASSED: &str = "other_passed";
+const OTHER_REFUSED: &str = "other_refused";
 /// The first three are the names of [`Bill`]s.
-const RESULTS: [&str; 5] = [
-    "reported",
-    "estimated",
-    "none",
-    "other_passed",
-    "other_refused",
-];
+const RESULTS: [&str; 5] = ["reported", "estimated", "none", OTHER_PASSED, OTHER_REFUSED];
 /// The counter after those of the results.
 const CHARGED: usize = RESULTS.len();
 
@@ -67,35 +63,32 @@ fn count(request: Request<'_>, zone: &config::Zone, result: &str, charged: u64) 
 
 pub fn on_bill(request: Request<'_>, call: &ModelCall<'_>, bill: Bill) {
     if let Some(admission) = request.admission() {
-        let cost = |claim: &Claim<'_>| bill.cost(call, claim.tag.limit.zone.unit(), claim.cost);
-        admission.on_usage(request, cost);
+        admission.on_usage(request, |unit, hold| bill.cost(call, unit, hold));
     }
 }
 
 /// As the request is logged.
 #[inline]
 pub fn count_call(request: Request<'_>, claims: &[Claim<'_>], is_refused: bool) {
-    let Some(bill) = llm::bill(request).filter(|_| !is_refused) else {
-        return;
-    };
     for claim in by_limit(claims).map(|claims| &claims[0]) {
+        let limit = claim.tag.limit;
+        if is_refused || !limit.is_metered() {
+            continue;
+        }
+        let bill = claim.hold.and_then(|_| llm::bill(request));
         let is_charged = claim.outcome == Outcome::Charged;
         let charged = if is_charged { claim.cost } else { 0 };
-        count(request, &claim.tag.limit.zone, bill.name(), charged);
+        match bill {
+            Some(bill) => count(request, &limit.zone, bill.name(), charged),
+            None if claim.hold.is_none() => count(request, &limit.zone, OTHER_PASSED, charged),
+            None => None,
+        };
     }
 }
 
-pub fn count_other(request: Request<'_>, zone: &config::Zone, passes: bool) {
-    count(
-        request,
-        zone,
-        if passes {
-            "other_passed"
-        } else {
-            "other_refused"
-        },
-        0,
-    );
+pub fn count_other(request: Request<'_>, zone: &config::Zone, dry_run: bool) {
+    let result = if dry_run { OTHER_PASSED } else { OTHER_REFUSED };
+    count(request, zone, result, 0);
 }
 
 /// An error page meets no inherited limits, and may still pass the call on.

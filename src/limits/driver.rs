@@ -51,6 +51,16 @@ impl<'r> Driver<'r> for Request<'r> {
         Some(&Zone::of(self, zone).abuse_table(self.cycle(), which)?.table)
     }
 
+    fn holds_table(self, zone: &config::Zone) -> Option<&'r Table<'r>> {
+        Some(
+            &Zone::of(self, zone)
+                .holds
+                .as_ref()?
+                .get(self.cycle())?
+                .table,
+        )
+    }
+
     #[inline]
     fn queue(self, zone: &config::Zone) -> Option<(&'r Queue<'r>, QueueTerms)> {
         let queue = Zone::of(self, zone).queue.as_ref()?;
@@ -203,6 +213,14 @@ impl<'r> Driver<'r> for Request<'r> {
     fn subtract_in_store(self, claim: &Claim<'r>, taken: Taken) {
         if let Some((limits, zone)) = stored::link_of(self, claim) {
             limits.carry_back(zone, taken, claim.table.has_plans());
+        }
+    }
+
+    fn release_in_store(self, claim: &Claim<'r>, receipt: u64) {
+        if let Some((limits, zone)) = stored::link_of(self, claim) {
+            let mut stored = StoredClaim::new(zone, claim, nginx::clock());
+            stored.receipt = receipt;
+            limits.release_hold(&stored);
         }
     }
 

@@ -7,7 +7,7 @@ use crate::nginx::{self, Level, Request, Responder};
 use crate::{log, task};
 use limit_id_limiter::{
     abuse::AbuseCheck,
-    claim::{Outcome, Wait},
+    claim::Outcome,
     keyval::{BanNote, KeyvalEntry},
     stats::{Cause, Status},
 };
@@ -57,7 +57,7 @@ pub fn record<'r>(request: Request<'r>, notice: Notice<'_, 'r>) {
         Notice::AskedAfresh => _ = request.set_source(Responder::AfterRefusal),
         Notice::StoreDown(zone) => count_rejected(request, zone, Some(Cause::NoStore)),
         Notice::RejectionsSpent { key, dry_run } => count_unaccepted(request, key, dry_run),
-        Notice::UnmeteredCall { zone, passes } => calls::count_other(request, zone, passes),
+        Notice::UnmeteredCall { zone, dry_run } => calls::count_other(request, zone, dry_run),
     }
 }
 
@@ -136,8 +136,7 @@ fn note_ban<'r>(request: Request<'r>, claim: &Claim<'r>, abuse: &AbuseCheck<'r>)
     let config = &*claim.tag.limit.zone;
     let length = abuse.new_ban.take();
     if length == 0 {
-        let has_earned_one = claim.outcome == Outcome::Exceeded && claim.wait() != Wait::Forever;
-        if abuse.ban.is_some() && has_earned_one {
+        if abuse.ban.is_some() && claim.earns_ban() {
             let fault = "it has no room for another ban; give it more memory";
             log::fault(request, Some(config), format_args!("{fault}"));
         }

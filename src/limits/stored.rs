@@ -16,7 +16,7 @@ use limit_id_store::{Decision, MAX_ROUND_TRIPS, StoredClaim, StoredLimits};
 use std::cell::Cell;
 use std::rc::Rc;
 
-/// Dropping it before its answers are taken gives back the slots and reservations that it took.
+/// Dropping it before its answers are taken gives back the slots and holds that it took.
 pub struct StoreCall {
     decision: Decision,
     /// Only met if the store's thread does not even time its calls out.

@@ -118,7 +118,7 @@ impl Reporter {
         // Once the window has ended, what a request cost beyond its first charge goes to the next
         // one.
         let cost = if claim.reading.window_end <= nginx::clock().wall {
-            claim.cost.min(claim.needs)
+            claim.cost.min(claim.hold.map_or(claim.needs, |_| 0))
         } else {
             claim.cost
         };

@@ -14,11 +14,18 @@ use limit_id_limiter::{
     abuse,
     rule::Kind,
     stats::{Cause, Status},
+    table::OnFull,
 };
-use limit_id_policy::config::{self, AbuseTable, Error, Keep, Keying, QueueTerms, ZoneKey};
+use limit_id_policy::config::{
+    self, AbuseTable, Error, Keep, Keying, QueueTerms, TableSpec, ZoneKey,
+};
 use limit_id_policy::report::ZoneReport;
 use std::cell::Cell;
 use std::rc::Rc;
+
+/// Room for some 50,000 keys with a call running. It does not follow the zone's SIZE, so that a
+/// resize keeps the holds.
+const HOLDS_SIZE: usize = 2 << 20;
 
 pub struct Zone {
     pub config: Rc<config::Zone>,
@@ -28,12 +35,15 @@ pub struct Zone {
     pub stored: Option<Rc<StoredZone>>,
     /// By [`AbuseTable`].
     abuse_tables: [Option<SharedTable>; 2],
-    /// With credit. The zone of another's reservations has that one's.
+    /// With credit.
     pub overrides: Option<Rc<KeyvalZone>>,
     /// Only for the API to list. The table of [`AbuseTable::Bans`] decides.
     pub bans: Option<Rc<KeyvalZone>>,
     pub reporter: Option<Reporter>,
+    /// For its slots, or under `unit=` for holds to end.
     pub queue: Option<Rc<Queue>>,
+    /// Under `unit=`, what running calls may still use.
+    pub holds: Option<SharedTable>,
     pub(super) calls: Option<Calls>,
     /// Whether some location enforces it.
     is_enforced: Cell<bool>,
@@ -47,7 +57,6 @@ impl Zone {
         keying: &Keying,
         config: &Rc<config::Zone>,
         queue: Option<QueueTerms>,
-        earlier: &[Rc<Self>],
     ) -> Result<Self, Error> {
         conf.main_conf_mut::<Log>().add_zone(config);
         let mut table = config.memory.clone();
@@ -83,15 +92,19 @@ impl Zone {
                 .map(|_| share(AbuseTable::Values))
                 .transpose()?,
         ];
-        let queue = queue
+        let mut queue = queue
             .zip(generations.as_ref())
             .map(|(terms, tables)| queue::add_zone(conf, keying, terms, tables, stored.as_ref()))
             .transpose()?;
-        let calls = config
-            .unit()
-            .is_metered()
-            .then(|| Calls::share(conf, config))
-            .transpose()?;
+        let (mut calls, mut holds) = (None, None);
+        if config.unit().is_metered() {
+            // Dollars and tokens must not meet in one table over a reload.
+            let name = format!("{}/held-{}", config.name, config.unit().name());
+            let spec = TableSpec::plain(HOLDS_SIZE, Kind::Concurrency, OnFull::Refuse, Keep::Off);
+            calls = Some(Calls::share(conf, config)?);
+            holds = Some(memory::share(conf, keying, &name, &spec)?);
+            queue = Some(queue::add_for_holds(conf, keying, &name, stored.is_some())?);
+        }
         let mut keyval_zone = |purpose| {
             keyval::add_zone(
                 conf,
@@ -100,10 +113,7 @@ impl Zone {
                 stored.as_ref().map(|it| &it.store),
             )
         };
-        let overrides = config.reserves_for.map_or_else(
-            || keyval_zone(Purpose::Overrides),
-            |it| Ok(earlier[it].overrides.clone()),
-        )?;
+        let overrides = keyval_zone(Purpose::Overrides)?;
         let (bans, report) = (keyval_zone(Purpose::Bans)?, keyval_zone(Purpose::Report)?);
         Ok(Self {
             overrides,
@@ -117,6 +127,7 @@ impl Zone {
             stored,
             abuse_tables,
             queue,
+            holds,
             calls,
             is_enforced: Cell::new(false),
             is_dry_run: Cell::new(false),
@@ -151,6 +162,7 @@ impl Zone {
     ) -> impl Iterator<Item = &'c Memory<'c>> + Clone {
         self.abuse_tables
             .iter()
+            .chain([&self.holds])
             .flatten()
             .chain([&self.memory])
             .filter_map(move |memory| memory.get(cycle))

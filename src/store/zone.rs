@@ -160,12 +160,12 @@ impl StoredZone {
         }
     }
 
-    /// What a key has spent in the store. `on_reply` is called as for [`Store::run`].
+    /// What a key has spent in the store, and holds. `on_reply` is called as for [`Store::run`].
     pub fn look_up(
         &self,
         cycle: Cycle<'_>,
         id: u64,
-        on_reply: impl FnOnce(Result<Option<Entry>, CallError>) + 'static,
+        on_reply: impl FnOnce(Result<(Option<Entry>, u64), CallError>) + 'static,
     ) -> Result<(), CallError> {
         let limits = limits()?;
         self.carry(cycle, &limits, id);

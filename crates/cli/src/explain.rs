@@ -30,7 +30,6 @@ fn describe(site: &Site, scope: &Scope, returns: bool, indent: &str) -> String {
     let mut limits: Vec<_> = block
         .limits()
         .filter(|limit| !returns || block.applies_to_return(limit))
-        .filter(|limit| !limit.is_for_reservations())
         .collect();
     limits.sort_by_key(|limit| limit.position);
     let mut lines = vec![heading(scope)];

@@ -370,6 +370,9 @@ impl<'r> View<'r> for &'r Request<'r> {
             Unit::Usd => read(Known::Dollars),
             Unit::InputTokens => read(Known::Input),
             Unit::OutputTokens => read(Known::Output),
+            Unit::UncachedTokens => {
+                read(Known::Input).saturating_sub(read(Known::Cached)) + read(Known::Output)
+            }
             _ => read(Known::Input) + read(Known::Output),
         })
     }

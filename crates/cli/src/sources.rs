@@ -48,12 +48,14 @@ pub enum Known {
     UpstreamAddr,
     Wait,
     Input,
+    Cached,
     Output,
     Dollars,
 }
 
 const KNOWN: &str = "request request_uri request_method uri args remote_addr status host http_host server_name server_port \
-    http_authorization content_type request_body upstream_addr limit_id_wait limit_id_llm_input limit_id_llm_output limit_id_llm_usd";
+    http_authorization content_type request_body upstream_addr limit_id_wait limit_id_llm_input limit_id_llm_cached \
+    limit_id_llm_output limit_id_llm_usd";
 
 pub struct Sources {
     pub site: &'static Site,

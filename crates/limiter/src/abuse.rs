@@ -254,6 +254,13 @@ impl<T> Claim<'_, T> {
         }
     }
 
+    /// A cost above the whole limit is no sign of abuse. Nor is a hold, which may never be spent.
+    pub fn earns_ban(&self) -> bool {
+        self.outcome == Outcome::Exceeded
+            && self.wait() != Wait::Forever
+            && (self.hold.is_none() || self.unspent() == 0)
+    }
+
     /// After it is checked. Starts a ban if it was refused, and refuses it if one holds.
     pub(crate) fn meet_ban(&mut self, now: u64, process: Process) {
         let Some(abuse) = self.abuse else { return };
@@ -261,9 +268,7 @@ impl<T> Claim<'_, T> {
         if let Some(until) = banned_until(bans, self.id, now) {
             return self.note_ban(until, now);
         }
-        // A cost above the whole limit is no sign of abuse.
-        if self.outcome == Outcome::Exceeded
-            && self.wait() != Wait::Forever
+        if self.earns_ban()
             && let Some(length) = ban.start(bans, self.id, now, process)
         {
             abuse.new_ban.set(length);

@@ -2,6 +2,7 @@
 
 use crate::abuse::{AbuseCheck, Value};
 use crate::clock::SECOND;
+use crate::hold::Hold;
 use crate::lock::Word;
 use crate::rule::Rule;
 use crate::table::{Slot, Table};
@@ -23,7 +24,7 @@ pub enum Outcome {
     Uncharged,
     Charged,
     Exceeded,
-    /// It would fit but for what calls in flight have reserved.
+    /// What it needs is unspent, but its [`Hold`] does not fit beside those of other requests.
     Held,
     /// Its reading's window ends when it may pass again.
     Banned,
@@ -56,6 +57,8 @@ pub struct StoreAnswer {
     pub outcome: Outcome,
     /// Names the slot or the lease that the charge came from.
     pub receipt: u64,
+    /// For a claim with a [`Hold`], the sum of the others.
+    pub held: u64,
     /// 0 if the key is not banned.
     pub banned_until: u64,
     /// The milliseconds of a ban that this claim has started.
@@ -81,6 +84,8 @@ pub struct Claim<'a, T> {
     /// Charging it made the table forget a live key.
     pub evicts: bool,
     pub abuse: Option<&'a AbuseCheck<'a>>,
+    /// For a cost that is charged only when the request ends. A dry run always gets its hold.
+    pub hold: Option<&'a Hold<'a>>,
     pub(crate) lock: Option<&'a Word>,
     pub(crate) slot: Option<Slot<'a>>,
     /// The slot's state without and with the charge, while the lock is held.
@@ -104,6 +109,7 @@ impl<'a, T> Claim<'a, T> {
             dry_run: false,
             evicts: false,
             abuse: None,
+            hold: None,
             lock: None,
             slot: None,
             state: 0,
@@ -124,6 +130,9 @@ impl<'a, T> Claim<'a, T> {
     pub fn take_answer(&mut self, answer: &StoreAnswer) {
         self.reading = answer.reading;
         self.outcome = answer.outcome;
+        if let Some(hold) = self.hold {
+            hold.others.set(answer.held);
+        }
         let Some(abuse) = self.abuse else { return };
         let values = abuse.values.map_or(&[][..], |(values, _)| values);
         for (value, &is_new) in values.iter().zip(&answer.new_values) {
@@ -182,16 +191,6 @@ impl<'a, T> Claim<'a, T> {
         self.spent_with(self.needs) <= self.rule.capacity() || self.needs == 0
     }
 
-    /// For a claim that is exceeded, while others have `reserved` so much of what was spent.
-    pub fn note_reservations(&mut self, reserved: u64) {
-        let without = self
-            .spent_with(self.needs)
-            .saturating_sub(reserved.saturating_mul(self.rule.unit()));
-        if without <= self.rule.capacity() && self.wait() != Wait::Forever {
-            self.outcome = Outcome::Held;
-        }
-    }
-
     /// What the key has spent once the decision stands.
     #[inline]
     pub(crate) fn spent(&self) -> u64 {
@@ -202,6 +201,14 @@ impl<'a, T> Claim<'a, T> {
         })
     }
 
+    /// With all that is held.
+    #[inline]
+    fn taken(&self) -> u64 {
+        let held = self.hold.map_or(0, Hold::total);
+        self.spent()
+            .saturating_add(held.saturating_mul(self.rule.unit()))
+    }
+
     /// How many requests of cost 1 a key that has spent nothing may send at once.
     pub fn at_once(&self) -> u64 {
         self.rule.capacity() / self.rule.unit()
@@ -209,7 +216,7 @@ impl<'a, T> Claim<'a, T> {
 
     /// How many more requests of cost 1 would pass at once.
     pub fn remaining(&self) -> u64 {
-        self.rule.capacity().saturating_sub(self.spent()) / self.rule.unit()
+        self.rule.capacity().saturating_sub(self.taken()) / self.rule.unit()
     }
 
     /// How long until the same claim would fit, if nothing else is spent.
@@ -237,7 +244,7 @@ impl<'a, T> Claim<'a, T> {
     pub fn resets_in(&self) -> Option<u64> {
         match self.rule {
             Rule::Rate(bucket) => {
-                Some(bucket.pace.time_to_drain(self.spent())).filter(|&time| time > 0)
+                Some(bucket.pace.time_to_drain(self.taken())).filter(|&time| time > 0)
             }
             Rule::Quota(_) => Some(self.window_left()),
             Rule::Concurrency(_) => None,
@@ -269,7 +276,7 @@ impl<'a, T> Claim<'a, T> {
                     && self.outcome == Outcome::Charged
                     && self.needs > 0 =>
             {
-                self.spent().saturating_sub(bucket.undelayed) / bucket.pace.ticks_per_ms()
+                self.taken().saturating_sub(bucket.undelayed) / bucket.pace.ticks_per_ms()
             }
             _ => 0,
         }

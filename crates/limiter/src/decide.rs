@@ -64,7 +64,7 @@ pub fn decide<T>(claims: &mut [Claim<'_, T>], clock: Clock, process: Process) ->
     }
     for claim in locked.0.iter_mut() {
         if verdict.admits(claim.dry_run) {
-            charge(claim, process);
+            charge(claim, clock, process);
         }
     }
     verdict
@@ -198,6 +198,11 @@ fn check<T>(claim: &mut Claim<'_, T>, clock: Clock, process: Process) {
         if counter.is_upgrade {
             table.store_if_free(id, counter.state, now);
         }
+    } else if let Some(hold) = claim.hold {
+        hold.others.set(hold.held_here(id, process));
+        if !claim.hold_fits() && !claim.dry_run {
+            claim.outcome = Outcome::Held;
+        }
     }
     if claim.abuse.is_some() {
         claim.meet_ban(clock.wall, process);
@@ -310,7 +315,7 @@ fn find_room<'a, T>(
 }
 
 #[inline]
-fn charge<T>(claim: &mut Claim<'_, T>, process: Process) {
+fn charge<T>(claim: &mut Claim<'_, T>, clock: Clock, process: Process) {
     claim.outcome = Outcome::Charged;
     let Claim {
         table, id, reading, ..
@@ -319,6 +324,9 @@ fn charge<T>(claim: &mut Claim<'_, T>, process: Process) {
         abuse.mark_values(id, reading, claim.cost > 0, process);
     }
     let Some(slot) = claim.slot.filter(|_| claim.cost > 0) else {
+        if let Some(hold) = claim.hold {
+            hold.take(id, clock, process);
+        }
         return;
     };
     if let Some(share) = claim.share {
@@ -331,7 +339,7 @@ fn charge<T>(claim: &mut Claim<'_, T>, process: Process) {
     table.write(slot, id, claim.next_state);
 }
 
-/// Changes what a charged claim costs. A cost of 0 gives it back, and frees a concurrency slot. A
+/// Changes what a charged claim costs, and leaves its hold. A cost of 0 gives it back, and frees a concurrency slot. A
 /// higher one is charged whatever the limit, unless the table has no room for the key.
 pub fn amend<T>(claim: &mut Claim<'_, T>, cost: u64, clock: Clock, process: Process) {
     if claim.outcome != Outcome::Charged {

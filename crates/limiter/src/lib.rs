@@ -6,6 +6,7 @@ pub mod abuse;
 pub mod claim;
 pub mod clock;
 pub mod decide;
+pub mod hold;
 pub mod keyval;
 pub mod lock;
 pub mod queue;

@@ -159,6 +159,12 @@ impl<'m> Locked<'_, 'm> {
         self.next_line(key) == Some(key) || self.queue.called(key) > 0
     }
 
+    /// How many wait under the zone's limit without `fair=`, or are called.
+    pub fn line_length(&self, key: u64) -> u64 {
+        let flow = self.queue.find((key, 0, 0));
+        flow.map_or(0, |flow| flow.waiting().get() + flow.held().get())
+    }
+
     /// The lowest key from this one on that anybody waits for.
     pub fn next_line(&self, key: u64) -> Option<u64> {
         self.queue.first_in_order(key, 0).map(|flow| flow.name().0)

@@ -22,17 +22,18 @@
 //!
 //! Take a call to a model with a budget in Redis and a slot to queue for. The budget needs the
 //! body, so it is in the late stage: `identify` has the body read, and `decide` has the store
-//! asked, which reserves the most that the call may cost. Beside the budget's claim stands a second
-//! one, in a hidden zone that sums what running calls have reserved. Only then, in the queued
-//! stage, does the request wait for its slot. If it times out there, or its client leaves, all that
-//! it was charged is given back, except by rates of requests. If it is served, `on_usage` amends
-//! the reservation to what the call used, and `on_end` frees the slot for the next waiter.
+//! asked. That charges nothing, but gives the call a *hold* on the most that it may cost; see
+//! [`holds`] for one that does not fit. Only then, in the queued stage, does the request wait for
+//! its slot. If it times out there, or its client leaves, its hold and its charges are given back,
+//! except by rates of requests. If it is served, `on_usage` charges what the call used and lets
+//! the hold go, and `on_end` frees the slot for the next waiter.
 
 mod charge;
 mod claims;
 mod driver;
 mod early_exit;
 mod error_page;
+mod holds;
 mod queue;
 mod rejections;
 mod replaced;
@@ -49,7 +50,7 @@ pub use stage::{Stage, Watch};
 use crate::OutOfMemory;
 use crate::claim::{self, Claim};
 use crate::config::{Block, Key, Limit, Surroundings, Zone};
-use crate::identify::{self, Failure, Identifier, Lookup, Payer};
+use crate::identify::{self, Failure, Identifier, Lookup, ModelCall, Payer};
 use crate::settle::{cost_so_far, final_cost};
 use claims::Claims;
 use error_page::History;
@@ -58,7 +59,7 @@ use limit_id_limiter::clock::SECOND;
 use limit_id_limiter::decide::{self, Verdict};
 use limit_id_limiter::keyval::NEVER;
 use limit_id_limiter::queue::{Ending, EntryId};
-use limit_id_limiter::rule::Kind;
+use limit_id_limiter::rule::{Kind, Unit};
 use limit_id_limiter::stats::Status;
 use queue::Waiting;
 use rejections::Decision;
@@ -238,7 +239,7 @@ struct Check<'r> {
     /// Its claims are the request's from this index on.
     first: usize,
     verdict: Verdict,
-    /// Only in the stage of the limits with `queue=`.
+    /// In the stage of the limits with `queue=`, and once holds have kept a call out.
     waiting: Option<Waiting>,
 }
 
@@ -303,6 +304,10 @@ impl From<OutOfMemory> for Action<'_> {
     fn from(_: OutOfMemory) -> Self {
         Self::OutOfMemory
     }
+}
+
+fn call_of<'r>(driver: impl Driver<'r>) -> Option<&'r ModelCall<'r>> {
+    driver.notes()?.call()
 }
 
 /// Before the response.
@@ -588,7 +593,6 @@ impl<'r> Admission<'r> {
             }
             let budgets = stage.limits.iter().filter(|it| {
                 it.zone.unit().is_metered()
-                    && !it.is_for_reservations()
                     && (with_dry_runs || !block.is_dry_run(it))
                     && self.reaches(driver, block, it)
             });
@@ -610,9 +614,9 @@ impl<'r> Admission<'r> {
     /// Charges the stage's claims if all of them fit. A queued request comes here again each time
     /// that it is woken.
     fn decide(&self, driver: impl Driver<'r>, mut check: Check<'r>) -> Flow<'r> {
-        let mut all = self.claims.borrow_mut();
-        let claims = &mut all[check.first..];
         if let Some(waiting) = &mut check.waiting {
+            let mut all = self.claims.borrow_mut();
+            let claims = &mut all[check.first..];
             // It must not take a free slot ahead of those who already wait.
             if let Some(awaited) = waiting.first_without_turn(driver, claims) {
                 drop(all);
@@ -620,7 +624,16 @@ impl<'r> Admission<'r> {
             }
             // Each turn decides the claims afresh.
             queue::renew(driver, claims);
+            if let Some(call) = call_of(driver) {
+                holds::restore(call, claims);
+            }
         }
+        self.charge(driver, check)
+    }
+
+    fn charge(&self, driver: impl Driver<'r>, mut check: Check<'r>) -> Flow<'r> {
+        let mut all = self.claims.borrow_mut();
+        let claims = &mut all[check.first..];
         // The local claims go first, so that a local refusal costs no round trip.
         let (local, stored) = store::split(claims);
         check.verdict = decide::decide(local, driver.clock(), driver.process());
@@ -667,20 +680,36 @@ impl<'r> Admission<'r> {
         self.refuse_with_problem(driver, 503, &detail, Some(1))
     }
 
-    /// A stage with `queue=` that lacks a slot waits for one. Any other is concluded.
+    /// A stage with `queue=` that lacks a slot waits for one, and a call for holds that keep it out.
+    /// Any other is concluded.
     fn queue_or_conclude(&self, driver: impl Driver<'r>, mut check: Check<'r>) -> Flow<'r> {
-        if let Some(waiting) = &mut check.waiting {
-            if !check.verdict.refused {
-                self.leave_queue(driver, &check, Ending::Served);
-                return self.conclude(driver, check);
+        let mut awaited = None;
+        if check.verdict.refused && (check.stage.is_queued || check.stage.watch.usage) {
+            let mut all = self.claims.borrow_mut();
+            let claims = &mut all[check.first..];
+            if let (true, Some(waiting)) = (check.stage.is_queued, &mut check.waiting) {
+                awaited = waiting.join_for_slot(driver, claims);
+            } else if let Some(call) = call_of(driver).filter(|_| holds::is_only_held(claims)) {
+                if holds::fit(call, claims) {
+                    queue::renew(driver, claims);
+                    drop(all);
+                    return self.charge(driver, check);
+                }
+                if check.stage.phase != Phase::Return && call.settings.wait() > 0 {
+                    let waiting = check.waiting.get_or_insert(Waiting::since(driver.clock()));
+                    awaited = waiting.join_for_holds(driver, claims);
+                }
             }
-            let awaited =
-                waiting.join_for_slot(driver, &mut self.claims.borrow_mut()[check.first..]);
-            if let Some(awaited) = awaited {
-                return self.wait_for_turn(driver, check, awaited);
-            }
-            self.leave_queue(driver, &check, Ending::Left);
         }
+        if let Some(awaited) = awaited {
+            return self.wait_for_turn(driver, check, awaited);
+        }
+        let ending = if check.verdict.refused {
+            Ending::Left
+        } else {
+            Ending::Served
+        };
+        self.leave_queue(driver, &check, ending);
         self.conclude(driver, check)
     }
 
@@ -699,7 +728,9 @@ impl<'r> Admission<'r> {
         match turn {
             Ok(action) => {
                 // Two requests that each held one queue's slot could wait for each other's.
-                check.first = queue::give_up_earlier_slots(driver, &mut claims, check.first);
+                if check.stage.is_queued {
+                    check.first = queue::give_up_earlier_slots(driver, &mut claims, check.first);
+                }
                 self.wait(State::Queued(check), action)
             }
             Err(ending) => {
@@ -723,11 +754,16 @@ impl<'r> Admission<'r> {
     /// The stage is decided: reports that, and refuses, delays or passes the request.
     fn conclude(&self, driver: impl Driver<'r>, check: Check<'r>) -> Flow<'r> {
         let Check { stage, verdict, .. } = check;
-        if stage.watch.usage {
-            claim::note_reservations(&mut self.claims.borrow_mut(), driver.clock());
-            if !verdict.refused {
-                driver.prepare_call()?;
+        if stage.watch.usage
+            && !verdict.refused
+            && let Some(call) = call_of(driver)
+        {
+            let claims = &mut self.claims.borrow_mut()[check.first..];
+            holds::note_taken(driver, claims);
+            if let Some(cap) = holds::fitted_cap(call, claims) {
+                call.lower_cap(driver, cap)?;
             }
+            driver.prepare_call()?;
         }
         let all = self.claims.borrow();
         let claims = &all[check.first..];
@@ -892,8 +928,6 @@ impl<'r> Admission<'r> {
         let zone = &*limit.zone;
         let dry_run = block.is_dry_run(limit);
         let failure = match failure {
-            // A hidden zone's limit. The budget beside it meets the same failure, and reports it.
-            _ if limit.is_for_reservations() => return Ok(()),
             // It is in a later stage too, and is checked there.
             Failure::NeedsBody(_) if !stage.may_read_body() => return Ok(()),
             Failure::NeedsBody(reader) => {
@@ -906,16 +940,11 @@ impl<'r> Admission<'r> {
             },
             failure => failure,
         };
-        let is_allowed = matches!(failure, Failure::Unmetered) && !block.llm.refuses_other();
-        let passes = dry_run || is_allowed;
-        if passes && !self.history_or_new(driver)?.skipped.insert(driver, zone)? {
+        if dry_run && !self.history_or_new(driver)?.skipped.insert(driver, zone)? {
             return Ok(());
         }
         if let Failure::Unmetered = failure {
-            driver.notify(Notice::UnmeteredCall { zone, passes });
-        }
-        if is_allowed {
-            return Ok(());
+            driver.notify(Notice::UnmeteredCall { zone, dry_run });
         }
         if dry_run {
             driver.notify(Notice::FailedInDryRun(zone, failure));
@@ -1046,20 +1075,19 @@ impl<'r> Admission<'r> {
         }
     }
 
-    /// A model has said what the call used. `cost` gives that for a claim, in its zone's unit.
-    pub fn on_usage(&self, driver: impl Driver<'r>, cost: impl Fn(&Claim<'r>) -> u64) {
-        let claims = &mut *self.claims.borrow_mut();
-        for claim in claims.iter_mut() {
-            if claim.tag.limit.zone.unit().is_metered() {
-                let cost = cost(claim);
-                charge::amend(driver, claim, cost);
+    /// A call to a model has ended, or said what it used. `cost` gives that in a zone's unit, for
+    /// a call that held so much there. A later figure replaces an earlier one.
+    pub fn on_usage(&self, driver: impl Driver<'r>, cost: impl Fn(Unit, u64) -> u64) {
+        for claim in self.claims.borrow_mut().iter_mut() {
+            if let Some(hold) = claim.hold {
+                charge::amend(
+                    driver,
+                    claim,
+                    cost(claim.tag.limit.zone.unit(), hold.amount.get()),
+                );
+                holds::release(driver, claim);
             }
         }
-        // The hidden zone lets go last. In between, another request would take the whole
-        // reservation for spent, and be told to wait for the next window.
-        charge::give_back(driver, claims, |claim| {
-            claim.tag.limit.is_for_reservations()
-        });
     }
 
     /// The client has the whole response, while a `mirror` keeps the request alive.
@@ -1091,6 +1119,9 @@ impl<'r> Admission<'r> {
     #[inline]
     pub fn on_end(&self, driver: impl Driver<'r>) {
         if !self.is_refused() {
+            for claim in self.claims.borrow_mut().iter_mut() {
+                holds::release(driver, claim);
+            }
             charge::give_back(driver, &mut self.claims.borrow_mut(), Claim::holds_slot);
             charge::settle(driver, &self.claims, final_cost);
         }

@@ -1,10 +1,8 @@
 //! A request's claims, and what they say together once they are decided.
 
 use crate::config::Limit;
-use crate::report::Spending;
 use limit_id_limiter::{
     claim::{Outcome, Wait},
-    clock::Clock,
     queue::EntryId,
     stats::Status,
 };
@@ -81,35 +79,6 @@ pub fn has_met(earlier: &[Claim<'_>], limit: &Limit, dry_run: bool) -> bool {
     earlier
         .iter()
         .any(|claim| claim.tag.limit.zone.index == limit.zone.index && stands_for_it(claim))
-}
-
-/// Tells the refusals that only other calls' reservations have caused.
-#[cold]
-pub fn note_reservations(claims: &mut [Claim<'_>], clock: Clock) {
-    for index in 0..claims.len() {
-        let Claim {
-            tag, id, outcome, ..
-        } = claims[index];
-        let is_its_sum = |it: &&Claim<'_>| {
-            it.tag.limit.zone.reserves_for == Some(tag.limit.zone.index) && it.id == id
-        };
-        let Some(sum) = claims
-            .iter()
-            .find(is_its_sum)
-            .filter(|_| outcome == Outcome::Exceeded)
-        else {
-            continue;
-        };
-        // Under a lease they are added up on this node, before the store is asked. Others may have
-        // reserved since.
-        let latest = tag
-            .limit
-            .zone
-            .leases
-            .then(|| Spending::of(sum.table.get(id, clock), clock).spent);
-        let reserved = sum.reading.spent.max(latest.unwrap_or(0));
-        claims[index].note_reservations(reserved);
-    }
 }
 
 /// The claims of each limit: several if the request carried several values for its key.
@@ -197,11 +166,7 @@ pub fn in_config_order<'c, 'r>(
                 Reverse(claim.remaining()),
             )
         };
-        let is_shown = |claim: &Claim<'_>| {
-            !claim.dry_run
-                && claim.has_reading()
-                && (!claim.tag.limit.is_for_reservations() || claim.is_refused())
-        };
+        let is_shown = |claim: &Claim<'_>| !claim.dry_run && claim.has_reading();
         let left = claims
             .iter()
             .filter(|claim| position(claim) >= next_position && is_shown(claim));

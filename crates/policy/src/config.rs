@@ -53,7 +53,7 @@ pub struct Directives {
 /// Those lines with their names resolved.
 #[derive(Default)]
 pub struct Linked {
-    /// By [`Zone::index`]. Those for reservations come last.
+    /// By [`Zone::index`].
     pub zones: Vec<Rc<Zone>>,
     /// By [`Limit::position`]. A line that says `off` has no limit.
     limits: Vec<(LimitDirective, Option<Rc<Limit>>)>,
@@ -67,10 +67,7 @@ impl Directives {
                 .map(Rc::new)
                 .map_err(|error| error.at(&place))
         });
-        let mut zones: Vec<_> = zones.collect::<Result<_, _>>()?;
-        for index in 0..zones.len() {
-            zones.extend(zones[index].for_reservations(zones.len()).map(Rc::new));
-        }
+        let zones: Vec<_> = zones.collect::<Result<_, _>>()?;
         let limits = self.limits.into_iter().enumerate().map(|(position, line)| {
             let limit = line
                 .link(host, position, &zones, keys)

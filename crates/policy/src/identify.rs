@@ -3,6 +3,7 @@
 mod call;
 mod failure;
 mod field;
+mod hold;
 mod key;
 mod label;
 mod lookup;
@@ -30,6 +31,7 @@ use crate::{OutOfMemory, View};
 use limit_id_identity::credential::Credential;
 use limit_id_identity::{Class, Hasher};
 use limit_id_limiter::abuse::AbuseCheck;
+use limit_id_limiter::hold::Hold;
 use limit_id_limiter::rule::Rule;
 use std::cell::Cell;
 use std::rc::Rc;
@@ -198,9 +200,13 @@ impl Identifier {
                 }
                 _ => continue,
             };
-            let mut claim = Claim::new(Tag::of(limit), table, terms.rule, id, terms.cost);
+            let mut claim = Claim::new(Tag::of(limit), table, rule, id, terms.cost);
             claim.tag.steered = steered;
             claim.needs = if is_off { 0 } else { terms.needs };
+            if let Some(amount) = terms.hold {
+                let table = request.holds_table(zone).ok_or(Failure::Misconfigured)?;
+                claim.hold = Some(request.put(Hold::new(table, amount))?);
+            }
             claim.dry_run = is_off || block.is_dry_run(limit);
             if let Some(queue) = &limit.queue {
                 claim.tag.fair = self.fair(request, limit, queue)?;
@@ -400,10 +406,10 @@ pub fn is_true(value: &[u8]) -> bool {
 }
 
 /// What each value of a limit's key is held to.
-struct Terms<'r> {
-    rule: &'r Rule<'r>,
+struct Terms {
     cost: u64,
     needs: u64,
+    hold: Option<u64>,
 }
 
 #[inline]
@@ -412,23 +418,23 @@ fn terms<'r>(
     block: &'r Block,
     limit: &'r Limit,
     rule: &'r Rule<'r>,
-) -> Result<Option<Terms<'r>>, Failure<'r>> {
+) -> Result<Option<Terms>, Failure<'r>> {
     if limit.is_metered() {
-        return call::terms(request, &block.llm, limit, rule);
+        return hold::terms(request, &block.llm, limit, rule);
     }
     let cost = plan::cost(request, limit)?.unwrap_or(1);
     if limit.count.is_given() {
         return Ok(Some(Terms {
-            rule,
             cost: 0,
             needs: 1,
+            hold: None,
         }));
     }
     // A cost that is only known afterwards still needs some room now.
     Ok(Some(Terms {
-        rule,
         cost,
         needs: cost.max(limit.settle.is_some().into()),
+        hold: None,
     }))
 }
 

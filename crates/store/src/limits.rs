@@ -45,7 +45,7 @@ pub struct ZoneSpec {
 
 impl ZoneSpec {
     fn holds_slots(&self) -> bool {
-        self.kind == Kind::Concurrency
+        self.kind == Kind::Concurrency || self.unit.is_metered()
     }
 
     /// Stands for the zone in shared memory and in state files, where its index would not last.
@@ -171,12 +171,27 @@ impl StoredLimits {
         }
     }
 
-    /// What a key has spent, leases included. Unless this fails, `on_reply` runs later.
+    /// Undoes all that a decision has given the claim.
+    fn take_back(self: &Rc<Self>, claim: &StoredClaim) {
+        self.amend(claim, 0);
+        if claim.outcome == Outcome::Charged {
+            self.release_hold(claim);
+        }
+    }
+
+    /// After any charge that replaces it.
+    pub fn release_hold(self: &Rc<Self>, claim: &StoredClaim) {
+        if claim.hold.is_some() && claim.takes_slot() {
+            self.release_slot(claim);
+        }
+    }
+
+    /// What a key has spent, leases included, and what it holds. Unless this fails, `on_reply` runs later.
     pub fn look_up(
         self: &Rc<Self>,
         zone: usize,
         id: u64,
-        on_reply: impl FnOnce(Result<Option<Entry>>) + 'static,
+        on_reply: impl FnOnce(Result<(Option<Entry>, u64)>) + 'static,
     ) -> Result<()> {
         let key = StoredKey { zone, id };
         self.send_letters_about(key);

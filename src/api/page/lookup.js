@@ -19,7 +19,8 @@ const spending = (key) => {
   if (key.type === "concurrency") return ` has ${whole(key.spent)} in flight in ${key.zone} (${limit}).`;
   const left = key.remaining === null ? "" : `, and has ${inUnit(key.remaining, key.unit)} left`;
   const spent = ` has spent ${key.spent ? inUnit(key.spent, key.unit) : "nothing"} in ${key.zone} (${limit})${left}.`;
-  return key.clears_at ? `${spent} That counts ${until(key.clears_at)}.` : spent;
+  const held = key.held ? ` Running calls may use ${inUnit(key.held, key.unit)} more.` : "";
+  return (key.clears_at ? `${spent} That counts ${until(key.clears_at)}.` : spent) + held;
 };
 
 /** @type {(key: Key, all: Key[]) => [string, unknown][]} */

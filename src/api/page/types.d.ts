@@ -31,7 +31,7 @@ interface Usage { spent: number; unit: string; limit: string; share: number }
 
 interface Key extends Named {
   type: string; scope: string; read_as: string; limit: string; unit: string;
-  spent: number; remaining: number | null; credit: number; clears_at: string | null;
+  spent: number; held: number; remaining: number | null; credit: number; clears_at: string | null;
   override: Override | null; ban: Ban | null; confirmed: boolean | null; warning?: string | null;
 }
 

@@ -33,7 +33,7 @@ fn a_dry_run_counts_and_refuses_nothing() {
 }
 
 #[test]
-fn a_call_that_another_limit_refuses_reserves_nothing() {
+fn a_call_that_another_limit_refuses_holds_nothing() {
     let nginx = start(
         "rate=1000r/d unit=tokens; limit_id_zone all zone=once:64k quota=1/1h",
         "limit_id zone=z;

@@ -15,15 +15,13 @@ fn llm_conf_does_what_its_comment_says() {
         nginx.send("/limits/zones/spend/keys/user:alice").json()["spent"],
         0.006
     );
-    let too_large = chat(json!({"model": "large", "max_tokens": 2_000_000})).bearer("alice-key");
-    assert!(nginx.send(too_large).text().contains("has $19.994 left"));
-    assert_eq!(
-        nginx.send(chat(json!({})).bearer("bob-key")).json()["usage"]["completion_tokens"],
-        200
-    );
+    let too_large = chat(json!({"model": "large", "max_tokens": 2_000_000})).bearer("bob-key");
+    let fitted = nginx.send(too_large);
+    assert_eq!(fitted.number("X-RateLimit-Max-Output"), 1_333_332);
+    assert_eq!(fitted.json()["usage"]["completion_tokens"], 200);
     assert_eq!(nginx.status(chat(json!({})).bearer("invented")), 401);
     // Two workers write their lines in any order.
-    let lines = nginx.wait_for_lines("logs/access.log", 5);
+    let lines = nginx.wait_for_lines("logs/access.log", 4);
     assert!(
         lines
             .iter()

@@ -1,42 +1,25 @@
-//! A budget behaves alike in shared memory, in a state file, in a store and under a lease.
+//! A budget behaves alike in shared memory, in a store and with `lease`.
 
-use super::{PRICES, http, logged, spent, start, start_with};
+use super::{
+    PRICES, http, in_every_place, logged, spent, start, start_with, wait_until_it_stands_at,
+};
 use limit_id_tests::model::chat;
 use limit_id_tests::redis::{Redis, node};
-use limit_id_tests::{Config, Nginx, Request, wait_until};
+use limit_id_tests::{Config, Request, wait_until};
 use serde_json::json;
 
-fn in_every_place(limit: &str, visit: impl Fn(&Nginx)) {
-    for place in ["", "state=z.state", "store=fleet", "store=fleet lease"] {
-        println!("with {place:?}");
-        let redis = Redis::start();
-        let store = format!("{} timeout=30s on_error=deny", redis.url());
-        let nginx = start_with(
-            node(
-                &store,
-                &http(&format!("{limit} {place}"), "limit_id zone=z;"),
-            )
-            .workers(2),
-        );
-        wait_until("the store", || {
-            nginx.error_log().lines_with("\" is up").len() >= 2
-        });
-        visit(&nginx);
-    }
-}
-
-/// Reserves 100 tokens, or 196 millionths of a dollar.
+/// Holds 100 tokens, or 196 millionths of a dollar.
 fn call() -> Request {
     chat(json!({"max_tokens": 96, "stream": true}))
 }
 
 #[test]
-fn of_fifty_parallel_calls_ten_fit_and_the_others_are_told_to_come_right_back() {
+fn of_fifty_parallel_calls_ten_fit_and_without_a_wait_the_others_are_told_to_come_right_back() {
     for (limit, used) in [
         ("quota=1000/1h unit=tokens", json!(170)),
         ("quota=0.00196/1h unit=usd", json!(0.000_22)),
     ] {
-        in_every_place(limit, |nginx| {
+        in_every_place(limit, "limit_id_llm wait=0;", |nginx| {
             let mut calls: Vec<_> = (0..50)
                 .map(|_| nginx.begin(call().header("Hold", "all")))
                 .collect();
@@ -59,9 +42,7 @@ fn of_fifty_parallel_calls_ten_fit_and_the_others_are_told_to_come_right_back() 
                     (1, None)
                 );
                 assert!(
-                    refusal
-                        .text()
-                        .contains("is held by the reservations of calls"),
+                    refusal.text().contains("is held by calls"),
                     "{}",
                     refusal.text()
                 );
@@ -74,20 +55,23 @@ fn of_fifty_parallel_calls_ten_fit_and_the_others_are_told_to_come_right_back() 
 
 #[test]
 fn a_budget_that_is_spent_is_not_taken_for_held() {
-    in_every_place("quota=1000/1h unit=tokens", |nginx| {
+    in_every_place("quota=1000/1h unit=tokens", "", |nginx| {
         let _running = nginx.begin_held(call().header("Hold", "all"));
         assert_eq!(nginx.status(call().header("Uses", "950 0")), 200);
-        wait_until("the overdraft", || spent(nginx) == 1050);
+        wait_until_it_stands_at(nginx, 950, 100);
         assert!(nginx.send(call()).number("Retry-After") > 3000);
     });
 }
 
 #[test]
-fn one_node_knows_of_anothers_reservations() {
+fn one_node_knows_of_anothers_holds() {
     let redis = Redis::start();
     let config = node(
         &format!("{} timeout=30s", redis.url()),
-        &http("quota=150/1h unit=tokens store=fleet", "limit_id zone=z;"),
+        &http(
+            "quota=150/1h unit=tokens store=fleet",
+            "limit_id zone=z; limit_id_llm wait=0;",
+        ),
     );
     let nodes = [(); 2].map(|()| start_with(config.clone()));
     nodes
@@ -100,7 +84,7 @@ fn one_node_knows_of_anothers_reservations() {
     );
     nodes[0].upstream().release();
     assert_eq!(running.response().status, 200);
-    wait_until("the settlement", || spent(&nodes[1]) == 17);
+    wait_until_it_stands_at(&nodes[1], 17, 0);
     assert_eq!(nodes[1].status(call()), 200);
 }
 
@@ -120,7 +104,7 @@ fn a_client_that_leaves_while_the_store_decides_pays_nothing() {
     drop(client);
     logged(&nginx, 2);
     crate::fleet::resume(&redis);
-    wait_until("the reservation to come back", || {
+    wait_until("the hold to end", || {
         spent(&nginx) == 17 && redis.keys().len() == 1
     });
 }

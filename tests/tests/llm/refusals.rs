@@ -1,6 +1,6 @@
 //! What a refusal by a zone with `unit=` says.
 
-use super::{spent, start, tokens};
+use super::{start, tokens};
 use limit_id_tests::model::chat;
 use limit_id_tests::{Request, assert_counts_down_from};
 use serde_json::json;
@@ -69,14 +69,4 @@ fn a_rate_allows_a_periods_worth_at_once_and_then_tells_the_true_wait() {
         refusal.number("retry-after-ms") as u64 + 10,
     ));
     assert_eq!(nginx.status(capped(96)), 200);
-}
-
-#[test]
-fn what_a_killed_worker_had_reserved_counts_as_spent() {
-    let mut nginx = tokens("");
-    let _call = nginx.begin_held(capped(9000).header("Hold", "all"));
-    assert_eq!(nginx.send(capped(2000)).number("Retry-After"), 1);
-    nginx.kill_worker(nginx.worker_pids()[0]);
-    assert_counts_down_from(3600, nginx.send(capped(2000)).number("Retry-After"));
-    assert_eq!(spent(&nginx), 9004);
 }

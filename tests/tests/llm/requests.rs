@@ -1,20 +1,20 @@
-//! Which requests are metered, and what they reserve.
+//! Which requests are metered, and what they hold.
 
-use super::{spent, start, tokens};
+use super::{held, spent, start, tokens};
 use limit_id_tests::body::json;
 use limit_id_tests::model::{CHAT, chat};
 use limit_id_tests::{Reply, Request};
 use serde_json::{Value, json};
 
-/// What the zone shows as spent while the upstream holds the call.
-fn reserved(limit: &str, lines: &str, request: Request) -> Value {
+/// What the zone shows as held while the upstream holds the call.
+fn hold_of(limit: &str, lines: &str, request: Request) -> Value {
     let nginx = start(limit, lines);
     let _call = nginx.begin_held(request.header("Hold", "all"));
-    spent(&nginx)
+    held(&nginx)
 }
 
 #[test]
-fn a_call_reserves_its_input_and_its_most_output_but_never_more_than_the_limit() {
+fn a_call_holds_its_input_and_its_most_output_but_never_more_than_the_limit() {
     let (tokens, line) = ("quota=9000/1h unit=tokens", "limit_id zone=z;");
     let gemini = json(
         "/v1beta/models/large:generateContent",
@@ -66,7 +66,7 @@ fn a_call_reserves_its_input_and_its_most_output_but_never_more_than_the_limit()
             json!(0.25),
         ),
     ] {
-        assert_eq!(reserved(limit, lines, request), expected, "{limit} {lines}");
+        assert_eq!(hold_of(limit, lines, request), expected, "{limit} {lines}");
     }
 }
 

@@ -1,6 +1,6 @@
 //! The usage is read from the response as that passes, and the client gets what it would have got.
 
-use super::{http, logged, spent, start, start_with, tokens};
+use super::{held, http, logged, spent, start, start_with, tokens};
 use flate2::{Compression, write::GzEncoder};
 use limit_id_tests::body::json;
 use limit_id_tests::model::{self, chat};
@@ -109,7 +109,7 @@ fn an_event_goes_on_before_the_next_has_come_and_the_charge_is_final_before_the_
     });
     let mut client = nginx.begin_held(stream());
     client.read_through(DELTA);
-    assert_eq!(spent(&nginx), 104);
+    assert_eq!([spent(&nginx), held(&nginx)], [0, 104]);
     nginx.upstream().reply_with(|_| {
         Reply::ok()
             .body([USAGE, DONE].concat())
@@ -117,7 +117,7 @@ fn an_event_goes_on_before_the_next_has_come_and_the_charge_is_final_before_the_
             .held_before("\r\n0\r\n\r\n")
     });
     nginx.begin(stream()).read_through(DONE);
-    assert_eq!(spent(&nginx), 104 + 37);
+    assert_eq!([spent(&nginx), held(&nginx)], [37, 104]);
     assert_eq!(logged(&nginx, 1), "200 small 30 0 7 0.000044 reported");
 }
 

@@ -141,27 +141,25 @@ fn a_replay_does_not_wait_and_a_waiter_that_gives_up_leaves_its_key_free() {
 }
 
 #[test]
-fn a_call_to_a_model_keeps_its_reservation_while_it_waits_and_pays_nothing_if_it_leaves() {
+fn a_call_to_a_model_keeps_its_hold_while_it_waits_and_pays_nothing_if_it_leaves() {
     let nginx = start(
         "concurrent=1; limit_id_key $address ip; limit_id_zone $address zone=tokens:64k rate=1000r/d unit=tokens",
         "limit_id zone=z queue=1m; limit_id zone=tokens;",
     );
     nginx.upstream().reply_with(model::reply);
-    let spent = || {
-        nginx.send("/limits/zones/tokens/keys/ip:127.0.0.1").json()["spent"]
-            .as_f64()
-            .unwrap()
-            .ceil()
+    let spent_and_held = || {
+        let standing = nginx.send("/limits/zones/tokens/keys/ip:127.0.0.1").json();
+        [standing["spent"].clone(), standing["held"].clone()]
     };
     let call = || chat(json!({"stream": true, "max_tokens": 96}));
     let _held = nginx.begin_held(call().header("Hold", "all"));
     let (leaving, mut staying) = (enqueue(&nginx, call()), enqueue(&nginx, call()));
-    assert_eq!(spent(), 300.0);
+    assert_eq!(spent_and_held(), [0, 300]);
     drop(leaving);
     nginx.wait_for_lines("waits.log", 1);
     nginx.upstream().release();
     assert!(!staying.response().text().contains("prompt_tokens"));
-    assert_eq!(spent(), 34.0);
+    assert_eq!(spent_and_held(), [34, 0]);
 }
 
 #[test]

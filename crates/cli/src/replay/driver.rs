@@ -168,9 +168,7 @@ fn count(request: &Request<'_>, zone: &Zone, status: Status) {
 /// Unlike the module's metrics, a replay also counts a request that another limit has refused.
 fn count_decided<'r>(request: &'r Request<'r>, claims: &[Claim<'r>], may_delay: bool) {
     let limit = claims[0].tag.limit;
-    if limit.is_for_reservations() {
-        return;
-    }
+
     let status = |claim| claim::status(claim, may_delay);
     count(
         request,

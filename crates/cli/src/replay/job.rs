@@ -174,11 +174,6 @@ async fn respond<'r>(
         }
     }
     admission.on_status(request, request.status(), true);
-    admission.on_usage(request, |claim| {
-        request
-            .logged_use(claim.tag.limit.zone.unit())
-            .unwrap_or(claim.cost)
-    });
     admission.on_end(request);
 }
 

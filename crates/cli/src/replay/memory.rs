@@ -69,23 +69,33 @@ fn gaps(sources: &Sources, zone: &config::Zone) -> Vec<Gap> {
     let mut gaps = Vec::new();
     let unit = zone.unit();
     let lacks = |known| sources.column(known).is_none();
-    let counts_slots =
-        matches!(zone.allowance, config::Allowance::Concurrency(_)) && zone.reserves_for.is_none();
+    let counts_slots = matches!(zone.allowance, config::Allowance::Concurrency(_));
     if counts_slots && sources.format.column("request_time").is_none() {
         gaps.push(sources.lacking("request_time", "no two requests are in flight at once"));
     }
     if unit == Unit::Usd && lacks(Known::Dollars) {
         gaps.push(sources.lacking("limit_id_llm_usd", "calls cost nothing"));
     }
-    if matches!(unit, Unit::Tokens | Unit::InputTokens) && lacks(Known::Input) {
+    if matches!(
+        unit,
+        Unit::Tokens | Unit::InputTokens | Unit::UncachedTokens
+    ) && lacks(Known::Input)
+    {
         gaps.push(sources.lacking("limit_id_llm_input", "input costs nothing"));
     }
-    if matches!(unit, Unit::Tokens | Unit::OutputTokens) && lacks(Known::Output) {
+    if matches!(
+        unit,
+        Unit::Tokens | Unit::OutputTokens | Unit::UncachedTokens
+    ) && lacks(Known::Output)
+    {
         gaps.push(sources.lacking("limit_id_llm_output", "output costs nothing"));
+    }
+    if unit == Unit::UncachedTokens && lacks(Known::Cached) {
+        gaps.push(sources.lacking("limit_id_llm_cached", "cached input costs as any other"));
     }
     if unit.is_metered() {
         gaps.push(sources.site.gaps.add(format!(
-            "The log has no bodies, so a call reserves in \"{}\" what it used, and not its cap.",
+            "The log has no bodies, so a call pays \"{}\" what it used as it starts. None is fitted, or waits for holds.",
             zone.name
         )));
     }

@@ -23,7 +23,7 @@ pub enum Timer {
 pub struct Worker {
     /// By the zones' indexes.
     pub(super) memory: Vec<Memory>,
-    /// Likewise, without those for reservations.
+    /// Likewise.
     pub(super) zones: RefCell<Vec<ReplayZone>>,
     pub(super) is_lifted: bool,
     /// Until when each credential is confirmed, by its key's index and its id.
@@ -40,10 +40,9 @@ impl Worker {
         let memory = all
             .clone()
             .map(|zone| Memory::new(sources, zone, is_lifted));
-        let defined = all.filter(|zone| zone.reserves_for.is_none());
         Some(Self {
             memory: memory.collect::<Option<_>>()?,
-            zones: RefCell::new(defined.map(|zone| ReplayZone::new(zone)).collect()),
+            zones: RefCell::new(all.map(|zone| ReplayZone::new(zone)).collect()),
             is_lifted,
             ..Self::default()
         })

@@ -147,7 +147,7 @@ impl<'m> Queue<'m> {
         }
     }
 
-    fn find(&self, name: FlowName) -> Option<Flow<'m>> {
+    pub(super) fn find(&self, name: FlowName) -> Option<Flow<'m>> {
         self.flow(self.by_name().first_from(name)?)
             .filter(|flow| flow.name() == name)
     }

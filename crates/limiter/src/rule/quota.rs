@@ -41,7 +41,7 @@ impl<'c> Quota<'c> {
 
     pub fn sliding(self) -> Self {
         Self {
-            window: Window::Sliding(self.period() / 2),
+            window: Window::Sliding(self.length()),
             ..self
         }
     }
@@ -52,6 +52,11 @@ impl<'c> Quota<'c> {
             Window::Calendar(period, _) => 2 * period.usual_length() + 1,
             Window::FromFirstRequest(length) | Window::Sliding(length) => 2 * length,
         }
+    }
+
+    /// In milliseconds, and for a month the usual one.
+    pub fn length(&self) -> u64 {
+        self.period() / 2
     }
 
     pub fn of_period(limit: u64, period: u64, calendar: &'c Calendar) -> Self {

@@ -14,6 +14,8 @@ pub enum Unit {
     Tokens,
     InputTokens,
     OutputTokens,
+    /// Without those that are read from a cache.
+    UncachedTokens,
     Usd,
 }
 
@@ -24,6 +26,7 @@ impl Unit {
             Self::Tokens,
             Self::InputTokens,
             Self::OutputTokens,
+            Self::UncachedTokens,
             Self::Usd,
         ]
         .into_iter()
@@ -31,7 +34,14 @@ impl Unit {
     }
 
     pub fn name(self) -> &'static str {
-        ["requests", "tokens", "input_tokens", "output_tokens", "usd"][self as usize]
+        match self {
+            Self::Requests => "requests",
+            Self::Tokens => "tokens",
+            Self::InputTokens => "input_tokens",
+            Self::OutputTokens => "output_tokens",
+            Self::UncachedTokens => "uncached_tokens",
+            Self::Usd => "usd",
+        }
     }
 
     /// Whether the cost comes from a model's response.

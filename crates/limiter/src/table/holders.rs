@@ -9,7 +9,8 @@ use crate::lock::{Process, lock};
 use crate::rule::Kind;
 
 const SHARE: u64 = 1 << 63;
-const COUNT_BITS: u32 = 31;
+/// That leaves 23 for the worker, and no system has larger process ids.
+const COUNT_BITS: u32 = 40;
 /// Above any limit, so that only an overdraft is cut short.
 const MAX_SHARE: u64 = (1 << COUNT_BITS) - 1;
 
@@ -18,7 +19,7 @@ pub(super) fn is_share(state: u64) -> bool {
 }
 
 fn holder_of(share: u64) -> u32 {
-    (share >> COUNT_BITS) as u32
+    ((share & !SHARE) >> COUNT_BITS) as u32
 }
 
 fn count_of(share: u64) -> u64 {

@@ -1,7 +1,7 @@
 //! Changing what a claim costs after it was charged.
 
 use super::claims::Claims;
-use super::{Driver, queue, replaced, store};
+use super::{Driver, holds, queue, replaced, store};
 use crate::claim::{ChargedTo, Claim};
 use crate::config::Limit;
 use crate::identify::{counted_cost, names_one_account};
@@ -42,7 +42,12 @@ pub fn give_back<'r>(
             amend(driver, claim, 0);
             claim.cost = cost;
             claim.outcome = Outcome::Uncharged;
-            queue::hand_on(driver, claim);
+            // One that waits for holds keeps its place while it tries again.
+            if claim.hold.is_some() {
+                holds::release(driver, claim);
+            } else {
+                queue::hand_on(driver, claim);
+            }
         }
     }
 }
@@ -100,6 +105,7 @@ pub fn follow_status<'r>(
         if values == 1 && names_one_account(driver, &limit.zone) {
             let claim = &mut claims.borrow_mut()[index];
             driver.forgive(&limit.zone, claim.id);
+            holds::release(driver, claim);
             claim.outcome = Outcome::Uncharged;
         }
     }

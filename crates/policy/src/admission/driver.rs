@@ -44,6 +44,11 @@ pub trait Driver<'r>: View<'r> {
     /// For counters and the log.
     fn notify(self, notice: Notice<'_, 'r>);
 
+    /// Of a zone with `unit=`. Only a driver that reads calls from their bodies needs it.
+    fn holds_table(self, _: &Zone) -> Option<&'r Table<'r>> {
+        None
+    }
+
     /// Of a concurrency zone that a reload has resized.
     fn replaced_tables(self, _: &Zone) -> impl Iterator<Item = Replaced<'r>> {
         std::iter::empty()
@@ -149,7 +154,10 @@ pub trait Driver<'r>: View<'r> {
     /// Refunds a part of what this node has counted alone, and has sent already.
     fn subtract_in_store(self, _: &Claim<'r>, _: Taken) {}
 
-    /// For a slot that this node has given alone. Gives the receipt by which to release it.
+    /// For a hold that the store knows by this receipt.
+    fn release_in_store(self, _: &Claim<'r>, _receipt: u64) {}
+
+    /// For a slot or a hold that this node has given alone. Gives the receipt by which to release it.
     fn hold_in_store(self, _: &Claim<'r>) -> Option<u64> {
         None
     }
@@ -200,9 +208,9 @@ pub enum Notice<'n, 'r> {
     },
     /// An error page has led a refused request to further limits.
     AskedAfresh,
-    /// A request that may cost money which the zone cannot see.
+    /// A request that may cost money which the zone cannot see, under `other=refuse`.
     UnmeteredCall {
         zone: &'r Zone,
-        passes: bool,
+        dry_run: bool,
     },
 }

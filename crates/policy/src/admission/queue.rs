@@ -1,5 +1,6 @@
-//! A request's dealings with the queues of its stage. It waits in one at a time, and holds no slot
-//! of any other meanwhile. A dry run never waits, so these functions pass over its claims.
+//! A request's dealings with the queues of its stage, for slots or for other calls' holds to end.
+//! It waits in one at a time, and holds no slot of any other meanwhile.
+//! A dry run never waits, so these functions pass over its claims.
 
 use super::{Action, Driver, Watch, charge};
 use crate::claim::{ChargedTo, Claim};
@@ -15,6 +16,9 @@ use std::num::NonZero;
 /// A request that needs two busy zones could go back and forth between them for ever. After so many
 /// moves it keeps its turn in one while it waits in the other.
 const MAX_MOVES: u8 = 2;
+
+/// Of one key, on one node.
+const MAX_WAITING_FOR_HOLDS: u64 = 16;
 
 #[derive(Clone, Copy)]
 pub struct Waiting {
@@ -81,7 +85,9 @@ impl Waiting {
         }
         for (index, claim) in enforced(claims) {
             let zone = zone_of(claim);
-            if claim.tag.place.is_some() || claim.rule.capacity() == 0 {
+            // A call whose hold fits passes at once.
+            if claim.tag.place.is_some() || params_of(claim).is_none() || claim.rule.capacity() == 0
+            {
                 continue;
             }
             let has_line = !is_idle(driver, zone)
@@ -119,13 +125,30 @@ impl Waiting {
         Some(index)
     }
 
+    /// For a stage that only holds keep out: gets in line for the first of them, and gives that
+    /// claim's index. The end of a hold calls it, or else the next sweep.
+    pub fn join_for_holds<'r>(
+        &mut self,
+        driver: impl Driver<'r>,
+        claims: &mut [Claim<'r>],
+    ) -> Option<usize> {
+        let held = enforced(claims).filter(|(_, claim)| claim.is_refused());
+        let (index, claim) = held.min_by_key(|(_, claim)| claim.tag.place.is_none())?;
+        driver.watch(Watch::LEAVING).ok()?;
+        claim.tag.place = driver.with_queue(zone_of(claim), None, |queue| {
+            if let Some(place) = claim.tag.place {
+                queue.put_back(place);
+                return Some(place);
+            }
+            let waiter = self.waiter(claim, queue);
+            (queue.line_length(claim.id) < MAX_WAITING_FOR_HOLDS).then(|| queue.join(waiter))?
+        })?;
+        Some(index)
+    }
+
     /// A claim that gets no place counts as displaced.
     fn join<'r>(&mut self, driver: impl Driver<'r>, claim: &mut Claim<'r>) {
-        let watched = driver.watch(Watch {
-            leaving: true,
-            ..Watch::default()
-        });
-        let (Ok(()), Some(params)) = (watched, params_of(claim)) else {
+        let (Ok(()), Some(params)) = (driver.watch(Watch::LEAVING), params_of(claim)) else {
             return;
         };
         let zone = zone_of(claim);
@@ -147,7 +170,8 @@ impl Waiting {
         let (identity, weight) = claim.tag.fair.copied().unwrap_or((0, 1));
         Waiter {
             key: claim.id,
-            limit: NonZero::new(claim.rule.capacity()).filter(|_| !follows_zone(claim)),
+            limit: NonZero::new(claim.rule.capacity())
+                .filter(|_| claim.holds_slot() && !follows_zone(claim)),
             identity,
             weight,
             ticket: self.ticket,
@@ -165,8 +189,9 @@ impl Waiting {
         let clock = driver.clock();
         let claim = &mut claims[awaited];
         claim.tag.has_waited = true;
-        let deadline = self.since + params_of(claim).map_or(0, |it| it.time);
-        let time_left = deadline.saturating_sub(clock.steady);
+        let for_holds = || Some(driver.notes()?.call()?.settings.wait());
+        let time = params_of(claim).map(|it| it.time).or_else(for_holds);
+        let time_left = (self.since + time.unwrap_or(0)).saturating_sub(clock.steady);
         let ending = match claim.tag.place {
             Some(place) if state_of(driver, claim) != WaiterState::Displaced => {
                 if time_left > 0 {
@@ -176,6 +201,10 @@ impl Waiting {
             }
             _ => Ending::Displaced,
         };
+        if claim.hold.is_some() {
+            claim.outcome = Outcome::Held;
+            return Err(ending);
+        }
         claim.outcome = Outcome::Exceeded;
         claim.reading = Reading {
             spent: claim.rule.capacity(),
@@ -202,7 +231,8 @@ impl Waiting {
         let moves = self.moves;
         for (index, claim) in enforced(claims) {
             claim.outcome = Outcome::Uncharged;
-            let may_keep_turn = moves >= MAX_MOVES && rank(claim) <= awaited_rank;
+            let may_keep_turn =
+                moves >= MAX_MOVES && claim.holds_slot() && rank(claim) <= awaited_rank;
             if index != awaited && claim.tag.place.is_some() && !may_keep_turn {
                 self.moves = moves.saturating_add(1);
                 hand_on(driver, claim);
@@ -220,9 +250,9 @@ impl Waiting {
         let waited = driver.clock().steady.saturating_sub(self.since);
         let mut waited_for = None;
         for claim in claims {
-            let zone = zone_of(claim);
+            let (zone, has_queue) = (zone_of(claim), params_of(claim).is_some());
             if claim.dry_run {
-                claim.tag.has_waited = claim.reading.spent >= claim.rule.capacity();
+                claim.tag.has_waited = has_queue && claim.reading.spent >= claim.rule.capacity();
                 continue;
             }
             let Some((queue, terms)) = driver.queue(zone) else {
@@ -233,7 +263,7 @@ impl Waiting {
                 waited_for = Some((zone, waited));
             }
             // With `fair=`, the queue goes on counting who holds its slots.
-            let is_holder = terms.is_fair && claim.outcome == Outcome::Charged;
+            let is_holder = has_queue && terms.is_fair && claim.outcome == Outcome::Charged;
             let turn = claim.tag.place.take();
             if turn.is_none() && !is_holder {
                 continue;
@@ -260,23 +290,26 @@ impl Waiting {
     }
 }
 
-/// Makes the claims undecided again, under the limit that each zone has now.
+/// Makes the claims undecided again. A slot's is under the limit that its zone has now.
 pub fn renew<'r>(driver: impl Driver<'r>, claims: &mut [Claim<'r>]) {
     for claim in claims {
-        let mut rule = claim.rule;
+        let (old, zone) = (*claim, zone_of(claim));
+        let mut rule = old.rule;
         if follows_zone(claim)
-            && let Some((queue, _)) = driver.queue(zone_of(claim))
+            && let Some((queue, _)) = driver.queue(zone)
             && queue.limit() != rule.capacity()
             && let Ok(newer) = driver.put(Rule::Concurrency(queue.limit()))
         {
             rule = newer;
         }
-        let dry_run = claim.dry_run;
-        *claim = Claim::new(claim.tag, claim.table, rule, claim.id, 1);
+        *claim = Claim::new(old.tag, old.table, rule, old.id, old.cost);
         claim.tag.charged_to = ChargedTo::Zone;
-        claim.dry_run = dry_run;
-        // A dry run takes the slot that it would have waited for.
-        claim.needs = u64::from(!dry_run || rule.capacity() == 0);
+        (claim.dry_run, claim.abuse, claim.hold) = (old.dry_run, old.abuse, old.hold);
+        claim.needs = old.needs;
+        if params_of(claim).is_some() {
+            // A dry run takes the slot that it would have waited for.
+            (claim.cost, claim.needs) = (1, u64::from(!old.dry_run || rule.capacity() == 0));
+        }
     }
 }
 
@@ -300,13 +333,15 @@ pub fn give_up_earlier_slots<'r>(
 /// Takes the claim out of its zone's queue, and calls the next waiter to its slot.
 #[inline]
 pub fn hand_on<'r>(driver: impl Driver<'r>, claim: &mut Claim<'r>) {
-    let zone = zone_of(claim);
-    let place = claim.tag.place.take();
-    if place.is_some() || !is_idle(driver, zone) {
-        driver.with_queue(zone, Some(claim.id), |queue| {
-            if let Some(place) = place {
-                queue.leave(place);
-            }
-        });
+    match claim.tag.place.take() {
+        Some(place) => _ = driver.with_queue(zone_of(claim), Some(claim.id), |it| it.leave(place)),
+        None => call_next(driver, claim),
+    }
+}
+
+#[inline]
+pub fn call_next<'r>(driver: impl Driver<'r>, claim: &Claim<'r>) {
+    if !is_idle(driver, zone_of(claim)) {
+        driver.with_queue(zone_of(claim), Some(claim.id), |_| ());
     }
 }

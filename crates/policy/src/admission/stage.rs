@@ -32,6 +32,17 @@ pub struct Watch {
     pub end: bool,
 }
 
+impl Watch {
+    pub const LEAVING: Self = Self {
+        headers: false,
+        status: false,
+        emptiness: false,
+        usage: false,
+        leaving: true,
+        end: false,
+    };
+}
+
 impl Stage {
     pub(super) fn new(block: &Block, phase: Phase, includes: &dyn Fn(&Limit) -> bool) -> Self {
         let limits: Box<[_]> = block.limits().filter(|it| includes(it)).cloned().collect();

@@ -4,7 +4,7 @@
 //! counts in the table `seen`, and slots in the zone's own. What it counts alone also goes into
 //! `unsent`, from where the driver sends it ahead of any later call about that key.
 
-use super::{Driver, OnError};
+use super::{Driver, OnError, holds};
 use crate::claim::{ChargedTo, Claim};
 use crate::config::Zone;
 use limit_id_limiter::{
@@ -149,9 +149,20 @@ fn take_answer<'r>(driver: impl Driver<'r>, claim: &mut Claim<'r>, answer: &Stor
     } else if claim.holds_slot() && claim.outcome == Outcome::Charged {
         fits_here = claim.hold_here(clock, process);
     }
+    if let Some(hold) = claim.hold.filter(|_| claim.outcome == Outcome::Charged) {
+        // After an outage the store may not know of them yet.
+        hold.others
+            .update(|it| it.max(hold.held_here(claim.id, process)));
+        hold.take(claim.id, clock, process);
+        if !claim.hold_fits() && !claim.dry_run {
+            holds::release(driver, claim);
+            claim.outcome = Outcome::Held;
+        }
+    }
     // The store has not yet heard of all that this node has admitted.
     if let Err(spent) = fits_here {
         driver.amend_in_store(claim, 0);
+        holds::release(driver, claim);
         claim.reading.spent = spent;
         claim.outcome = Outcome::Exceeded;
     }
@@ -191,9 +202,9 @@ fn decide_on_this_node<'r>(
                 unsent.add(&claim, claim.cost, clock, process);
             }
             Stamp::of(driver, &claim).advance(false);
-        } else if claim.holds_slot()
-            && is_charged
-            && claim.cost > 0
+        }
+        if is_charged
+            && (claim.holds_slot() && claim.cost > 0 || claim.hold.is_some())
             && let Some(receipt) = driver.hold_in_store(&claim)
         {
             claim.tag.charged_to = ChargedTo::Store { receipt };

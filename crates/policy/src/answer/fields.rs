@@ -74,8 +74,9 @@ pub fn put_state<T>(text: &mut Text<'_>, name: &str, claim: &Claim<'_, T>) {
             text.put(window).number(seconds.min(MAX_INTEGER));
         }
     }
-    if claim.cost != 1 {
-        text.put(";c=").number(claim.cost);
+    let cost = claim.hold.map_or(claim.cost, |hold| hold.amount.get());
+    if cost != 1 {
+        text.put(";c=").number(cost);
     }
 }
 

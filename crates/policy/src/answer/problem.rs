@@ -163,9 +163,7 @@ impl Document<'_> {
             })
         );
         text.put(match (self.particulars.cause, self.rule) {
-            (Cause::Held, _) => {
-                ") is held by the reservations of calls that are still running. Try again in "
-            }
+            (Cause::Held, _) => ") is held by calls that are still running. Try again in ",
             (Cause::Full, _) => ") has no room to count another caller. Try again in ",
             (Cause::Banned, _) => ") was exceeded, and you are shut out for a while. Try again in ",
             (Cause::CostsMore, _) if slides => {

@@ -72,6 +72,7 @@ impl<'b> Text<'b> {
             Unit::Tokens => self.count_of(count, "token"),
             Unit::InputTokens => self.count_of(count, "input token"),
             Unit::OutputTokens => self.count_of(count, "output token"),
+            Unit::UncachedTokens => self.count_of(count, "uncached token"),
             Unit::Usd => self.put("$").amount(count, unit),
         }
     }

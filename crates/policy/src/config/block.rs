@@ -71,7 +71,6 @@ impl Block {
             if limit.zone.unit() == Unit::Usd && around.is_location && around.llm.prices.is_none() {
                 return Err(needs_prices(&limit.zone.name).at(&line.place));
             }
-            self.limits.extend(limit.reservations.clone());
             self.limits.push(Rc::clone(limit));
         }
         self.limits

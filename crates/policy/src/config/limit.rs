@@ -25,8 +25,10 @@ pub struct Limit {
     /// The plan's rule, if the plan has no variables.
     pub rule: Option<Rule<'static>>,
     pub plan: Plan,
-    /// Under `unit=`, what is reserved in the estimate's place.
+    /// Under `unit=`, what a call holds in the estimate's place.
     pub cost: Option<Value<u64>>,
+    /// Under `unit=` and `other=pass`, what a request pays whose response does not tell.
+    pub other_cost: u64,
     /// Its cost, if nothing but the key and an override can change how it is decided, and that
     /// happens in this node's table.
     pub fixed_cost: Option<u64>,
@@ -40,8 +42,6 @@ pub struct Limit {
     pub body_variables: Vec<Variable>,
     /// Whether it belongs to the stage after the access checks.
     pub is_late: bool,
-    /// Under `unit=`, the same line for the zone of the reservations.
-    pub reservations: Option<Rc<Limit>>,
     /// Its place among the configuration's `limit_id` lines, which headers keep to.
     pub position: usize,
     pub refund: Statuses,
@@ -145,6 +145,7 @@ impl LimitDirective {
             .any(|word| word.starts_with("concurrent="));
         let plan = Plan::read(host, zone, &mut params)?;
         let cost = params.take("cost")?;
+        let other_cost = params.take("other_cost")?;
         let settle = params.take("settle")?;
         let refund = params.take("refund")?;
         let (count, forgive) = (params.take("count")?, params.take("forgive")?);
@@ -160,8 +161,8 @@ impl LimitDirective {
             params.take("max_queue")?,
         ];
         params.finish(
-            "burst=, nodelay, delay=, concurrent=, queue=, fair=, weight=, max_queue=, cost=, settle=, refund=, \
-             count=, forgive=, if=, dry_run or off",
+            "burst=, nodelay, delay=, concurrent=, queue=, fair=, weight=, max_queue=, cost=, other_cost=, settle=, \
+             refund=, count=, forgive=, if=, dry_run or off",
         )?;
         only_for(zone, &[Kind::Concurrency], queue)?;
         let queue = Queueing::read(host, zone, keys, queue, has_own_limit)?;
@@ -197,6 +198,12 @@ impl LimitDirective {
             )));
         }
 
+        let read_other_cost = |param: Param<'_>| match zone.unit() {
+            Unit::Requests => Err(param.invalid(format!("\"{}\" has no unit=", zone.name))),
+            unit => unit
+                .read(param.value, parse_cost)
+                .map_err(|why| param.invalid(why)),
+        };
         let body_keys = || keys.iter().filter(|key| key.sent.body.is_some());
         let cost = cost
             .map(|cost| cost.value(host, |text| zone.unit().read(text, parse_cost)))
@@ -219,6 +226,7 @@ impl LimitDirective {
             plan,
             is_cost_sent: matches!(cost, Some(Value::Variable(Template::Single(it), _)) if keys.is_field(it)),
             cost,
+            other_cost: other_cost.map_or(Ok(0), read_other_cost)?,
             settle: settle.map(|settle| settle.variable(host)).transpose()?,
             refund: Statuses::read(refund)?,
             count: Statuses::read(count)?,
@@ -229,7 +237,6 @@ impl LimitDirective {
             body_variables: Vec::new(),
             is_late: zone.is_late || queue.is_some() || condition.is_some_and(is_from_body),
             queue,
-            reservations: None,
             position,
         };
         // A KEY finds out by itself that it has read a key from the body.
@@ -248,15 +255,6 @@ impl LimitDirective {
             may_need_body: may_need_body(variable),
         });
         limit.fixed_cost = limit.find_fixed_cost();
-        let reserving = zones
-            .iter()
-            .find(|other| other.reserves_for == Some(zone.index));
-        limit.reservations = reserving.map(|zone| {
-            Rc::new(Limit {
-                zone: Rc::clone(zone),
-                ..limit.clone()
-            })
-        });
         Ok(Some(limit))
     }
 }
@@ -431,15 +429,10 @@ impl Limit {
         self.plan.allowance.kind() == Kind::Concurrency
     }
 
-    /// Whether its zone has `unit=`, or holds the reservations of one that has.
+    /// Whether its zone has `unit=`.
     #[inline]
     pub fn is_metered(&self) -> bool {
         self.plan.unit.is_metered()
-    }
-
-    #[inline]
-    pub fn is_for_reservations(&self) -> bool {
-        self.zone.reserves_for.is_some()
     }
 
     /// Whether it may turn out to need the body, and then wait for the later stage.

@@ -33,6 +33,22 @@ pub struct QueueTerms {
     pub limit: Option<u64>,
 }
 
+impl QueueTerms {
+    /// For calls that wait for holds: the first in each key's line is called to try again.
+    pub const FOR_HOLDS: Self = Self {
+        max_queue: 10_000,
+        is_fair: false,
+        limit: Some(1),
+    };
+
+    /// The shared memory for so many waiters and holders.
+    pub fn size_for(host: &impl Host, entries: u64) -> usize {
+        let bytes = Queue::words_for(entries as usize) * size_of::<Word>();
+        // nginx keeps a few pages for itself, and a few bytes for each of the others.
+        bytes + bytes / 128 + host.min_zone_size() / 2
+    }
+}
+
 impl Queueing {
     pub(super) fn read(
         host: &impl Host,
@@ -107,9 +123,7 @@ impl Linked {
             None
         };
         let holders = limit.filter(|_| is_fair).unwrap_or(0);
-        let bytes = Queue::words_for((max_queue + holders) as usize) * size_of::<Word>();
-        // nginx keeps a few pages for itself, and a few bytes for each of the others.
-        let needed = (bytes + bytes / 128 + host.min_zone_size() / 2).div_ceil(1024);
+        let needed = QueueTerms::size_for(host, max_queue + holders).div_ceil(1024);
         if zone.memory.size < needed * 1024 {
             let fault = format!(
                 "the zone \"{}\" is too small for max_queue={max_queue}",

@@ -77,7 +77,7 @@ impl Rejections {
     ) -> Option<[TableSpec; 3]> {
         let counts_key = |zone: &&Rc<Zone>| {
             let keys = zone.counted.keys();
-            zone.reserves_for.is_none() && keys.iter().any(|it| it.index == key.index)
+            keys.iter().any(|it| it.index == key.index)
         };
         let sizes = zones.iter().filter(counts_key).map(|zone| zone.memory.size);
         let has_file = matches!(self.state, Keep::File(_));

@@ -1,7 +1,7 @@
 //! `limit_id_zone`.
 
 use super::allowance::{LIMITS, read_allowance};
-use super::params::{Param, Params, Value, defined_twice, invalid};
+use super::params::{Param, Params, defined_twice, invalid};
 use super::{
     Allowance, Directives, Error, Host, Keep, Keying, Keys, Place, Result, UsualSource, ZoneKey,
     abuse,
@@ -15,9 +15,6 @@ use limit_id_limiter::{
     table::{OnFull, Table},
 };
 use std::rc::Rc;
-
-/// The least memory for a zone's reservations: room for some 30,000 keys with a call in flight.
-const RESERVATIONS_SIZE: usize = 1 << 20;
 
 /// A table in shared memory.
 #[derive(Clone)]
@@ -81,9 +78,6 @@ pub struct Zone {
     pub ban: Option<Ban>,
     pub report_size: Option<usize>,
     pub place: Place,
-    /// For a zone that no line defines: the index of the one whose reservations it adds up. It
-    /// limits nothing.
-    pub reserves_for: Option<usize>,
 }
 
 impl Zone {
@@ -100,30 +94,6 @@ impl Zone {
     /// Local zones by name, then stored ones.
     pub fn lock_order(&self) -> (bool, &str) {
         (self.store.is_some(), &self.name)
-    }
-
-    /// Reservations are held as slots are, so a dead worker's stop counting as in flight.
-    pub(super) fn for_reservations(&self, index: usize) -> Option<Self> {
-        let size = RESERVATIONS_SIZE.max(self.memory.size / 8);
-        self.unit().is_metered().then(|| Self {
-            index,
-            name: format!("{}/reserved", self.name),
-            counted: self.counted.clone(),
-            usual_source: UsualSource::Other,
-            allowance: Allowance::Concurrency(Value::Fixed(0)),
-            written_limit: String::new(),
-            hasher: Rc::clone(&self.hasher),
-            memory: TableSpec::plain(size, Kind::Concurrency, OnFull::Refuse, Keep::Off),
-            // A round trip for each call would leave nothing for a lease to save.
-            store: self.store.clone().filter(|_| !self.leases),
-            leases: false,
-            distinct: None,
-            ban: None,
-            report_size: None,
-            place: self.place.clone(),
-            reserves_for: Some(self.index),
-            ..*self
-        })
     }
 }
 
@@ -187,7 +157,7 @@ impl ZoneDirective {
         let unit = params
             .read(
                 "unit",
-                "tokens, input_tokens, output_tokens or usd",
+                "tokens, input_tokens, output_tokens, uncached_tokens or usd",
                 Unit::named,
             )?
             .unwrap_or_default();
@@ -328,7 +298,6 @@ impl ZoneDirective {
             ban: abuse.ban,
             report_size: abuse.report_size,
             place,
-            reserves_for: None,
         })
     }
 }

@@ -1,15 +1,12 @@
-//! A call to a model, and what it reserves under `unit=`.
+//! A call to a model, as its request shows it.
 
 use super::sent::with_body;
-use super::{BodyReader, Failure, Terms, plan};
-use crate::View;
-use crate::config::{Limit, Llm};
+use super::{BodyReader, Failure};
+use crate::config::Llm;
+use crate::{OutOfMemory, View};
 use limit_id_identity::body::Unreadable;
-use limit_id_limiter::rule::{MAX_COUNT, Rule, Unit};
+use limit_id_limiter::rule::{MAX_COUNT, Unit};
 use limit_id_llm::{Ask, Format, Price, Route, Usage, is_signed};
-
-/// Adds reservations up, and refuses none.
-const NO_LIMIT: Rule<'static> = Rule::Concurrency(MAX_COUNT);
 
 /// Without the `$`.
 pub const MODEL_VARIABLE: &str = "limit_id_llm_model";
@@ -23,6 +20,7 @@ pub struct ModelCall<'r> {
     pub format: Format,
     /// For each choice: the cap that fits the budget, if that is lower than the call's own.
     pub fitted_cap: Option<u64>,
+    pub(super) may_be_fitted: bool,
 }
 
 pub(super) struct Known<'r>(Format, Result<Ask<'r>, Failure<'r>>);
@@ -41,10 +39,27 @@ impl<'r> ModelCall<'r> {
         Some(call)
     }
 
-    /// Whether its cap can be lowered: its format has one, and no signature covers its body.
-    pub fn may_edit(&self, request: impl View<'r>) -> bool {
-        let mut queries = request.queries().chain([&b""[..]]);
-        self.ask.can_lower_cap && !queries.any(|query| is_signed(query, request.headers()))
+    /// Makes it the request's call. What an earlier location has found out or edited stays.
+    pub(super) fn note(mut self, request: impl View<'r>) -> Result<&'r Self, OutOfMemory> {
+        let latest = &request.notes_or_new()?.call;
+        if let Some(earlier) = latest.get() {
+            self.price = self.price.or(earlier.price);
+            self.fitted_cap = self.fitted_cap.or(earlier.fitted_cap);
+        }
+        self.ask.cap = self.fitted_cap.or(self.ask.cap);
+        let call = &*request.put(self)?;
+        latest.set(Some(call));
+        Ok(call)
+    }
+
+    pub(crate) fn lower_cap(&self, request: impl View<'r>, cap: u64) -> Result<(), OutOfMemory> {
+        let fitted_cap = Some(cap);
+        Self {
+            fitted_cap,
+            ..*self
+        }
+        .note(request)
+        .map(drop)
     }
 
     /// `None` for dollars without a price.
@@ -55,72 +70,40 @@ impl<'r> ModelCall<'r> {
             Unit::InputTokens => usage.input,
             Unit::OutputTokens => usage.output,
             Unit::Usd => self.price?.of(usage, self.ask.service.tier),
+            Unit::UncachedTokens => usage.input.saturating_sub(usage.cache_reads) + usage.output,
         };
         Some(amount.min(MAX_COUNT))
     }
 
-    /// The most that it may use.
+    /// The most that so many tokens may come to.
+    pub(super) fn most_for(&self, unit: Unit, input: u64, output: u64) -> Option<u64> {
+        let (input, output) = (input.min(MAX_COUNT), output.min(MAX_COUNT));
+        match unit {
+            Unit::Usd => Some(
+                self.price?
+                    .most(input, output, &self.ask.service)
+                    .min(MAX_COUNT),
+            ),
+            _ => self.amount(
+                unit,
+                &Usage {
+                    input,
+                    output,
+                    ..Usage::default()
+                },
+            ),
+        }
+    }
+
+    /// The most that its visible input and its cap may come to.
     pub fn most(&self, unit: Unit) -> Option<u64> {
         let output = self.ask.most_output(self.settings.max_output());
-        self.amount(
-            unit,
-            &Usage {
-                input: self.ask.input,
-                output,
-                ..Usage::default()
-            },
-        )
+        self.most_for(unit, self.ask.input, output)
     }
 }
 
-/// `None` for a request that is free.
-#[cold]
-pub(super) fn terms<'r>(
-    request: impl View<'r>,
-    settings: &'r Llm,
-    limit: &'r Limit,
-    rule: &'r Rule<'r>,
-) -> Result<Option<Terms<'r>>, Failure<'r>> {
-    if let Some(used) = request.logged_use(limit.plan.unit) {
-        let is_free = matches!(
-            Route::of(request.method(), request.path(), request.headers()),
-            Route::Free
-        );
-        let wanted = plan::cost(request, limit)?.unwrap_or(used);
-        return Ok((!is_free).then(|| reservation(limit, rule, wanted, 1)));
-    }
-    let Some(mut call) = read(request, settings)? else {
-        return Ok(None);
-    };
-    let most = call
-        .most(limit.plan.unit)
-        .ok_or(Failure::Unpriced(call.ask.model))?;
-    let wanted = plan::cost(request, limit)?.unwrap_or(most);
-
-    let latest = &request.notes_or_new()?.call;
-    // An earlier location's limit may be in dollars.
-    call.price = call
-        .price
-        .or(latest.get().and_then(|earlier| earlier.price));
-    latest.set(Some(request.put(call)?));
-    Ok(Some(reservation(limit, rule, wanted, (most > 0).into())))
-}
-
-/// It takes at most the whole limit, and needs room for at least `least`.
-fn reservation<'r>(limit: &Limit, rule: &'r Rule<'r>, wanted: u64, least: u64) -> Terms<'r> {
-    let cost = wanted.min(rule.capacity() / rule.unit());
-    if limit.is_for_reservations() {
-        return Terms {
-            rule: &NO_LIMIT,
-            cost,
-            needs: 0,
-        };
-    }
-    Terms {
-        rule,
-        cost,
-        needs: cost.max(least),
-    }
+pub(super) fn is_free<'r>(request: impl View<'r>) -> bool {
+    Route::of(request.method(), request.path(), request.headers()) == Route::Free
 }
 
 pub(super) fn read<'r>(
@@ -137,12 +120,17 @@ pub(super) fn read<'r>(
     if ask.is_unmetered {
         return Err(Failure::Unmetered);
     }
+    let is_signed = || {
+        let mut queries = request.queries().chain([&b""[..]]);
+        queries.any(|query| is_signed(query, request.headers()))
+    };
     Ok(Some(ModelCall {
         ask,
         price: settings.price(ask.model, format),
         settings,
         format,
         fitted_cap: None,
+        may_be_fitted: settings.fits() && ask.can_lower_cap && !is_signed(),
     }))
 }
 

@@ -68,7 +68,7 @@ fn new_lookup<'r>(
     limit: &'r Limit,
     of: Copied<'r>,
 ) -> Result<Option<&'r Lookup<'r>>, Failure<'r>> {
-    if limit.is_for_reservations() || !applies(request, limit)? {
+    if !applies(request, limit)? {
         return Ok(None);
     }
     for &variable in &limit.body_variables {

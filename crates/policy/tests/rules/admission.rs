@@ -104,19 +104,19 @@ fn one_running_and_one_waiting() -> (&'static Node, &'static Request, &'static R
         [waiting.arrive(), waiting.hear_store()],
         ["ask the store", "wait 5000 for backend"]
     );
-    assert_eq!(node.spent(), "pace=2 budget=200 backend=1");
+    assert_eq!(node.spent(), "pace=2 budget=0+200 backend=1");
     (node, running, waiting)
 }
 
 #[test]
-fn a_call_has_its_body_read_before_its_budget_is_reserved() {
+fn a_call_has_its_body_read_before_its_budget_is_held() {
     let node = gateway();
     let request = call(node).set("body", "unread");
     assert_eq!(request.arrive(), "read the body");
     assert_eq!(node.spent(), "pace=1 budget=0 backend=0");
     assert_eq!(request.set("body", CALL).wake(), "ask the store");
     assert_eq!(request.hear_store(), "pass");
-    assert_eq!(node.spent(), "pace=1 budget=100 backend=1");
+    assert_eq!(node.spent(), "pace=1 budget=0+100 backend=1");
 }
 
 #[test]
@@ -124,11 +124,11 @@ fn a_waiter_gets_the_slot_that_a_finished_call_frees() {
     let (node, running, waiting) = one_running_and_one_waiting();
     node.wait(2000);
     assert_eq!(waiting.wake(), "wait 3000 for backend");
-    running.admitted().on_usage(running, |_| 15);
+    running.admitted().on_usage(running, |_, _| 15);
     running.admitted().on_end(running);
-    assert_eq!(node.spent(), "pace=2 budget=115 backend=0");
+    assert_eq!(node.spent(), "pace=2 budget=15+100 backend=0");
     assert_eq!(waiting.wake(), "pass");
-    assert_eq!(node.spent(), "pace=2 budget=115 backend=1");
+    assert_eq!(node.spent(), "pace=2 budget=15+100 backend=1");
     assert_eq!(waiting.admitted().waited(), 2000);
     assert_eq!(
         waiting.admitted().summary().unwrap().status,
@@ -149,18 +149,18 @@ fn a_newcomer_does_not_take_a_slot_that_is_kept_for_a_waiter() {
 }
 
 #[test]
-fn a_waiter_that_times_out_gets_its_reservation_back_and_keeps_its_rate_charged() {
+fn a_waiter_that_times_out_lets_its_hold_go_and_keeps_its_rate_charged() {
     let (node, _, waiting) = one_running_and_one_waiting();
     node.wait(5000);
     assert_eq!(waiting.wake(), "429 by backend");
-    assert_eq!(node.spent(), "pace=2 budget=100 backend=1");
+    assert_eq!(node.spent(), "pace=2 budget=0+100 backend=1");
 }
 
 #[test]
 fn a_waiter_whose_client_leaves_pays_as_if_refused_and_loses_its_place() {
     let (node, running, waiting) = one_running_and_one_waiting();
     waiting.admitted().on_client_left(waiting);
-    assert_eq!(node.spent(), "pace=2 budget=100 backend=1");
+    assert_eq!(node.spent(), "pace=2 budget=0+100 backend=1");
     running.admitted().on_end(running);
     let next = call(node);
     assert_eq!(
@@ -176,7 +176,7 @@ fn a_post_action_ends_the_wait_of_a_request_that_has_lost_its_client() {
         waiting.set("post_action", "").enter("/", Phase::Precontent),
         "pass"
     );
-    assert_eq!(node.spent(), "pace=2 budget=100 backend=1");
+    assert_eq!(node.spent(), "pace=2 budget=0+100 backend=1");
 }
 
 #[test]
@@ -189,7 +189,7 @@ fn a_stored_budget_beside_an_idempotency_key_resumes_in_its_own_stage() {
         [request.wake(), request.hear_store()],
         ["ask the store", "pass"]
     );
-    assert_eq!(node.spent(), "pace=1 budget=100 backend=1");
+    assert_eq!(node.spent(), "pace=1 budget=0+100 backend=1");
 }
 
 fn local_and_stored() -> &'static Node {

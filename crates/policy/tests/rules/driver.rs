@@ -4,6 +4,7 @@ use crate::request::{Node, Request};
 use limit_id_limiter::claim::{Claim as AnyClaim, StoreAnswer};
 use limit_id_limiter::clock::Clock;
 use limit_id_limiter::decide::{amend, decide};
+use limit_id_limiter::hold::Hold;
 use limit_id_limiter::lock::Process;
 use limit_id_limiter::queue::{Locked, Queue};
 use limit_id_limiter::table::Table;
@@ -42,6 +43,15 @@ impl Driver<'static> for &'static Request {
         None
     }
 
+    fn holds_table(self, zone: &Zone) -> Option<&'static Table<'static>> {
+        Some(&self.node.holds[zone.index][0])
+    }
+
+    fn release_in_store(self, claim: &Claim<'static>, _: u64) {
+        let [_, stored] = &self.node.holds[claim.tag.limit.zone.index];
+        stored.release(claim.id, claim.hold.unwrap().amount.get(), self.process());
+    }
+
     fn queue(self, zone: &Zone) -> Option<(&'static Queue<'static>, QueueTerms)> {
         let (queue, terms) = self.node.queues[zone.index].as_ref()?;
         Some((queue, *terms))
@@ -56,7 +66,8 @@ impl Driver<'static> for &'static Request {
         let (result, _) = self.queue(zone)?.0.with(self.process(), |queue| {
             let result = work(queue);
             if let Some(key) = key {
-                queue.call(key, self.node.counts(zone).in_flight(key, self.process()));
+                let slots = self.node.counts(zone).in_flight(key, self.process());
+                queue.call(key, if zone.unit().is_metered() { 0 } else { slots });
             }
             result
         });
@@ -117,7 +128,7 @@ impl Node {
         &tables[zone.index]
     }
 
-    /// What all keys have spent in each zone that a line defines, such as `daily=1 slots=0`.
+    /// What all keys have spent in each zone, and hold, such as `daily=1 budget=15+100`.
     pub fn spent(&'static self) -> String {
         let clock = self.clock.get();
         let of_zone = |zone: &Zone| {
@@ -129,15 +140,19 @@ impl Node {
             let spent = entries
                 .into_iter()
                 .map(|it| Spending::of(Some(it), clock).spent);
-            format!("{}={}", zone.name, spent.sum::<u64>())
+            let holds = &self.holds[zone.index][usize::from(zone.store.is_some())];
+            let held = match zone.counted {
+                ZoneKey::Constant(id) => Spending::of(holds.get(id, clock), clock).spent,
+                _ => 0,
+            };
+            let text = format!("{}={}", zone.name, spent.sum::<u64>());
+            if held > 0 {
+                format!("{text}+{held}")
+            } else {
+                text
+            }
         };
-        let defined = self
-            .config
-            .linked
-            .zones
-            .iter()
-            .filter(|it| it.reserves_for.is_none());
-        Vec::from_iter(defined.map(|zone| of_zone(zone))).join(" ")
+        Vec::from_iter(self.config.linked.zones.iter().map(|zone| of_zone(zone))).join(" ")
     }
 
     pub fn wait(&self, milliseconds: u64) {
@@ -177,7 +192,11 @@ impl Request {
     pub fn hear_store(&'static self) -> String {
         let mut claims = self.admitted().stored_claims().unwrap().0.to_vec();
         for claim in &mut claims {
-            claim.table = self.node.counts(&claim.tag.limit.zone);
+            let zone = &claim.tag.limit.zone;
+            claim.table = self.node.counts(zone);
+            let in_store =
+                |hold: &Hold<'_>| Hold::new(&self.node.holds[zone.index][1], hold.amount.get());
+            claim.hold = claim.hold.map(|hold| &*Box::leak(Box::new(in_store(hold))));
         }
         decide(&mut claims, self.clock(), self.process());
         let answers: Vec<_> = claims.iter().map(answer_to).map(Some).collect();
@@ -213,6 +232,7 @@ pub fn answer_to(claim: &Claim<'_>) -> StoreAnswer {
         reading: claim.reading,
         outcome: claim.outcome,
         receipt: 0,
+        held: claim.hold.map_or(0, |hold| hold.others.get()),
         banned_until: 0,
         new_ban: 0,
         new_values: Vec::new(),

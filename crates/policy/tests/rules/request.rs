@@ -5,7 +5,8 @@ use limit_id_limiter::clock::Clock;
 use limit_id_limiter::decide::decide;
 use limit_id_limiter::lock::Word;
 use limit_id_limiter::queue::Queue;
-use limit_id_limiter::table::Table;
+use limit_id_limiter::rule::Kind;
+use limit_id_limiter::table::{OnFull, Table};
 use limit_id_policy::admission::{Admission, Driver};
 use limit_id_policy::claim::Claim;
 use limit_id_policy::config::{Key, QueueTerms, Template, Variable, Zone};
@@ -27,6 +28,8 @@ pub struct Node {
     pub tables: Vec<Table<'static>>,
     /// What a store would hold for each zone.
     pub stored: Vec<Table<'static>>,
+    /// By zone: the node's holds, and the store's.
+    pub holds: Vec<[Table<'static>; 2]>,
     pub queues: Vec<Option<(Queue<'static>, QueueTerms)>>,
 }
 
@@ -43,6 +46,10 @@ fn words(count: usize) -> &'static [Word] {
     Vec::from_iter(std::iter::repeat_with(Word::default).take(count)).leak()
 }
 
+pub fn holds_table() -> Table<'static> {
+    Table::new(words(4096), Kind::Concurrency, OnFull::Refuse).unwrap()
+}
+
 impl Node {
     pub fn new(text: &str) -> &'static Self {
         let config = Box::leak(Box::new(Config::new(text)));
@@ -53,7 +60,12 @@ impl Node {
                 .collect()
         };
         let queue = |zone: &Zone| {
-            let terms = config.linked.queue_terms(&config.names, zone).unwrap()?;
+            let for_holds = zone.unit().is_metered().then_some(QueueTerms::FOR_HOLDS);
+            let terms = config
+                .linked
+                .queue_terms(&config.names, zone)
+                .unwrap()
+                .or(for_holds)?;
             let queue = Queue::new(words(Queue::words_for(100)))?;
             queue.set_limit(terms.limit?);
             Some((queue, terms))
@@ -62,6 +74,7 @@ impl Node {
             clock: Cell::new(START),
             tables: tables(),
             stored: tables(),
+            holds: zones().map(|_| [holds_table(), holds_table()]).collect(),
             queues: zones().map(|zone| queue(zone)).collect(),
             config,
         }))

@@ -100,10 +100,9 @@ impl StoredLimits {
         self.link.await_late_reply(move |reply| {
             let numbers = from_redis_value::<Vec<u64>>(reply).unwrap_or_default();
             let answers = batch.requests.read(&numbers).unwrap_or_default();
-            for (mut claim, (reading, outcome, abuse)) in claims.into_iter().zip(answers) {
-                (claim.reading, claim.outcome) = (reading, outcome);
-                claim.read_abuse(abuse);
-                limits.amend(&claim, 0);
+            for (mut claim, answer) in claims.into_iter().zip(answers) {
+                claim.read_answer(answer);
+                limits.take_back(&claim);
             }
         });
     }

@@ -1,6 +1,7 @@
 //! A claim as plain numbers, which can outlive its request.
 
 use super::ZoneSpec;
+use super::script::Answer;
 use limit_id_limiter::{
     abuse::{Ban, Value},
     claim::{Claim, Outcome, Reading, StoreAnswer},
@@ -22,6 +23,14 @@ impl StoredKey {
             name, kind, unit, ..
         } = &zones[self.zone];
         crate::key(self.id, name, kind.name_in(*unit))
+    }
+
+    /// Where its slots are. A rate or quota keeps its holds as slots.
+    pub fn slots_name(self, zones: &[ZoneSpec]) -> String {
+        match zones[self.zone].kind {
+            Kind::Concurrency => self.name(zones),
+            Kind::Rate | Kind::Quota => self.name(zones) + ":held",
+        }
     }
 }
 
@@ -120,7 +129,7 @@ pub struct StoredClaim {
     pub outcome: Outcome,
     /// The store gave no answer.
     pub failed: bool,
-    /// Names the slot or the lease that a charge came from.
+    /// Names its slot or hold, or the lease that a charge came from.
     pub receipt: u64,
     /// Its charge is given back if the decision is dropped before it is taken. A slot's always is.
     pub is_provisional: bool,
@@ -129,6 +138,7 @@ pub struct StoredClaim {
     /// With `queue=`, it leaves the slots that other nodes' waiters are due.
     pub contender: Option<super::Contender>,
     pub abuse: Option<Box<StoredAbuseCheck>>,
+    pub(super) hold: Option<StoredHold>,
     pub(super) key: StoredKey,
     pub(super) terms: StoredRule,
     /// Of a calendar quota: the bounds of this window and the next, by this node's clock.
@@ -136,9 +146,15 @@ pub struct StoredClaim {
     pub(super) cost: u64,
     pub(super) needs: u64,
     pub(super) dry_run: bool,
-    /// A delay depends on the request's place in the whole fleet's queue, which a lease cannot
-    /// tell.
+    /// A lease knows nothing of the fleet's holds, nor of the queue that sets a delay.
     pub(super) may_lease: bool,
+}
+
+/// As the limiter's `Hold`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct StoredHold {
+    amount: u64,
+    others: u64,
 }
 
 /// Of a zone with `ban=` or `distinct=`.
@@ -161,6 +177,7 @@ impl StoredClaim {
             reading: self.reading,
             outcome: self.outcome,
             receipt: self.receipt,
+            held: self.hold.map_or(0, |hold| hold.others),
             banned_until: self.banned_until(),
             new_ban: abuse.map_or(0, |abuse| abuse.new_ban),
             new_values: values.map(|&(_, is_new)| is_new).collect(),
@@ -171,7 +188,15 @@ impl StoredClaim {
         self.abuse.as_ref().map_or(0, |abuse| abuse.banned_until)
     }
 
-    /// Takes its part of a reply's numbers for the claims with abuse.
+    /// Takes its part of a reply.
+    pub(super) fn read_answer(&mut self, (reading, outcome, mut numbers): Answer<'_>) {
+        (self.reading, self.outcome) = (reading, outcome);
+        if let Some(hold) = &mut self.hold {
+            hold.others = numbers.split_off_first().copied().unwrap_or(0);
+        }
+        self.read_abuse(numbers);
+    }
+
     pub(super) fn read_abuse(&mut self, numbers: &[u64]) {
         let (Some(abuse), &[banned_until, new_ban, ref flags @ ..]) = (&mut self.abuse, numbers)
         else {
@@ -224,13 +249,20 @@ impl StoredClaim {
                     ..StoredAbuseCheck::default()
                 })
             }),
+            hold: claim.hold.map(|hold| StoredHold {
+                amount: hold.amount.get(),
+                others: 0,
+            }),
             key: StoredKey { zone, id: claim.id },
             terms: StoredRule::of(claim.rule, claim.table.has_plans()),
             bounds,
             cost: claim.cost,
             needs: claim.needs,
             dry_run: claim.dry_run,
-            may_lease: !may_delay && claim.needs > 0 && claim.rule.kind() != Kind::Concurrency,
+            may_lease: !may_delay
+                && claim.needs > 0
+                && claim.hold.is_none()
+                && claim.rule.kind() != Kind::Concurrency,
         }
     }
 
@@ -256,12 +288,16 @@ impl StoredClaim {
         }
     }
 
-    /// Whether it adds up reservations, and others have some.
-    pub(super) fn finds_reservations(&self) -> bool {
-        self.terms.shape == Shape::Concurrency && self.needs == 0 && self.reading.spent > 0
+    /// The size of the slot or the hold that it takes.
+    pub(super) fn slot_size(&self) -> u64 {
+        match (self.hold, self.terms.shape) {
+            (Some(hold), _) => hold.amount,
+            (None, Shape::Concurrency) => self.cost,
+            (None, _) => 0,
+        }
     }
 
     pub(super) fn takes_slot(&self) -> bool {
-        self.terms.shape == Shape::Concurrency && self.cost > 0
+        self.slot_size() > 0
     }
 }

@@ -31,7 +31,7 @@ impl Deciding {
     fn verdict(&self) -> Verdict {
         let mut verdict = self.others;
         for claim in self.claims.borrow().iter() {
-            if claim.outcome == Outcome::Exceeded {
+            if matches!(claim.outcome, Outcome::Exceeded | Outcome::Held) {
                 verdict.note_refusal(claim.dry_run);
             }
         }
@@ -206,8 +206,7 @@ impl StoredLimits {
         for (position, &index) in indices.iter().enumerate() {
             let claim = &mut deciding.claims.borrow_mut()[index];
             if let Ok(answers) = answers {
-                (claim.reading, claim.outcome, _) = answers[position];
-                claim.read_abuse(answers[position].2);
+                claim.read_answer(answers[position]);
                 self.refusals
                     .borrow_mut()
                     .note(claim, was_refused, *asked_at);
@@ -221,18 +220,6 @@ impl StoredLimits {
                 _ => self.forget_slot(claim),
             }
         }
-        // Reservations may come free at any moment, which a remembered refusal would miss.
-        let claims = deciding.claims.borrow();
-        if was_refused
-            && indices
-                .iter()
-                .any(|&index| claims[index].finds_reservations())
-        {
-            for &index in indices {
-                self.refusals.borrow_mut().forget(claims[index].key);
-            }
-        }
-        drop(claims);
         deciding.calls.update(|calls| calls - 1);
         if deciding.calls.get() == 0 {
             self.finish(deciding);
@@ -244,7 +231,7 @@ impl StoredLimits {
         let verdict = deciding.verdict();
         for claim in deciding.claims.borrow_mut().iter_mut() {
             if claim.outcome == Outcome::Charged && !verdict.admits(claim.dry_run) {
-                self.amend(claim, 0);
+                self.take_back(claim);
                 claim.outcome = Outcome::Uncharged;
             }
         }
@@ -259,7 +246,7 @@ impl StoredLimits {
     fn give_back_provisional(self: &Rc<Self>, deciding: &Deciding) {
         for claim in deciding.claims.take() {
             if claim.is_provisional {
-                self.amend(&claim, 0);
+                self.take_back(&claim);
             }
         }
     }

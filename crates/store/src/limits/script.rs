@@ -38,7 +38,7 @@ pub(super) fn slot_name(token: u64, cost: u64) -> String {
     format!("{token:x}:{cost}")
 }
 
-/// As the script's `CLAIM`. Its text is a slot's name, or the ban and values to check.
+/// As the script's `CLAIM`. Its text is a slot's name, or a hold's and the ban and values to check.
 fn pack_claim(packed: &mut Vec<u8>, claim: &StoredClaim) {
     let (kind, [a, b, c]) = match claim.terms.shape {
         Shape::Rate { drain, unit } => ("rate\0", [drain, unit, 0]),
@@ -63,9 +63,12 @@ fn pack_claim(packed: &mut Vec<u8>, claim: &StoredClaim) {
         packed.extend((number as f64).to_le_bytes());
     }
     packed.push(claim.dry_run.into());
-    if claim.takes_slot() {
+    if claim.hold.is_some() {
+        packed.extend(format!("({})", slot_name(claim.receipt, claim.slot_size())).as_bytes());
+    } else if claim.takes_slot() {
         packed.extend(slot_name(claim.receipt, claim.cost).as_bytes());
-    } else if let Some(abuse) = &claim.abuse {
+    }
+    if let Some(abuse) = &claim.abuse {
         let Ban { time, max } = abuse.ban.unwrap_or(Ban { time: 0, max: 0 });
         packed.extend(format!("{time} {max} {}", u8::from(abuse.values.is_some())).as_bytes());
         for (id, _) in abuse.values.iter().flatten() {
@@ -105,13 +108,16 @@ impl Requests {
             if claim.contender.is_some() {
                 self.other_keys.push(line_key(claim.key, zones));
             }
+            if claim.hold.is_some() {
+                self.other_keys.push(claim.key.slots_name(zones));
+            }
             pack_claim(&mut self.packed, claim);
             let values = claim
                 .abuse
                 .as_ref()
                 .map(|abuse| abuse.values.as_ref().map_or(0, Vec::len));
             self.extra_numbers
-                .push(values.map_or(0, |values| 2 + values));
+                .push(usize::from(claim.hold.is_some()) + values.map_or(0, |values| 2 + values));
             self.other_keys
                 .extend(values.iter().flat_map(|_| abuse_keys(claim.key, zones)));
         }
@@ -152,6 +158,7 @@ impl Requests {
             let outcome = match outcome {
                 0 => Outcome::Uncharged,
                 1 => Outcome::Charged,
+                3 => Outcome::Held,
                 _ => Outcome::Exceeded,
             };
             (
@@ -174,7 +181,7 @@ impl Requests {
     }
 }
 
-/// The numbers are the result of the claim's abuse check.
+/// The numbers are what others hold, and the result of the abuse check, for a claim that has those.
 pub(super) type Answer<'n> = (Reading, Outcome, &'n [u64]);
 
 /// A script must name each key that it touches.
@@ -207,6 +214,7 @@ pub(super) fn overdraw(claim: &StoredClaim, cost: u64, zones: &[ZoneSpec]) -> Ca
             cost,
             needs: 0,
             dry_run: false,
+            hold: None,
             abuse,
             ..*claim
         }),
@@ -340,7 +348,8 @@ pub(super) fn read_lease(reply: Value) -> Result<(Reading, u64)> {
 
 /// After the `deadline` it might follow a slot's release, so it only answers with the time.
 pub(super) fn hold(key: StoredKey, slots: &[String], deadline: u64, zones: &[ZoneSpec]) -> Call {
-    call("hold", key, zones).arg(deadline).arg(slots)
+    let call = Call::new(&SCRIPT, &[key.slots_name(zones)]);
+    call.arg("hold").arg(deadline).arg(slots)
 }
 
 pub(super) fn ban(key: StoredKey, ban: Ban, until: u64, zones: &[ZoneSpec]) -> Call {
@@ -352,7 +361,8 @@ pub(super) fn ban(key: StoredKey, ban: Ban, until: u64, zones: &[ZoneSpec]) -> C
 }
 
 pub(super) fn release(key: StoredKey, slot: &str, zones: &[ZoneSpec]) -> Call {
-    call("release", key, zones).arg(slot)
+    let call = Call::new(&SCRIPT, &[key.slots_name(zones)]);
+    call.arg("release").arg(slot)
 }
 
 pub(super) fn forgive(key: StoredKey, deadline: u64, zones: &[ZoneSpec]) -> Call {
@@ -363,21 +373,26 @@ pub(super) fn forgive(key: StoredKey, deadline: u64, zones: &[ZoneSpec]) -> Call
 }
 
 pub(super) fn look_up(key: StoredKey, zones: &[ZoneSpec]) -> Call {
-    call("look_up", key, zones).arg(if zones[key.zone].slides {
-        "sliding"
-    } else {
-        zones[key.zone].kind.name()
-    })
+    let keys = [key.name(zones), key.slots_name(zones)];
+    Call::new(&SCRIPT, &keys)
+        .arg("look_up")
+        .arg(if zones[key.zone].slides {
+            "sliding"
+        } else {
+            zones[key.zone].kind.name()
+        })
 }
 
-pub(super) fn read_entry(reply: Value, kind: Kind) -> Result<Option<Entry>> {
-    let [spent, end, drain, unit]: [u64; 4] = from_redis_value(reply)?;
-    Ok(match kind {
+/// With what is held.
+pub(super) fn read_entry(reply: Value, kind: Kind) -> Result<(Option<Entry>, u64)> {
+    let [spent, end, drain, unit, held]: [u64; 5] = from_redis_value(reply)?;
+    let entry = match kind {
         _ if spent == 0 => None,
         Kind::Rate => {
             Pace::from_bits(drain << 48 | unit).map(|pace| Entry::Rate { pace, debt: spent })
         }
         Kind::Quota => Some(Entry::Quota { count: spent, end }),
         Kind::Concurrency => Some(Entry::InFlight(spent)),
-    })
+    };
+    Ok((entry, held))
 }

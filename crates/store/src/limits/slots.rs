@@ -1,5 +1,4 @@
-//! The concurrency slots that this worker holds. In the store they lapse unless they are held
-//! again.
+//! This worker's concurrency slots and holds. In the store they lapse unless they are held again.
 
 use super::claim::{StoredClaim, StoredKey};
 use super::{StoredLimits, script};
@@ -63,7 +62,7 @@ impl StoredLimits {
     }
 
     fn add_slot(&self, claim: &StoredClaim, token: u64, due: u64, is_told: bool) {
-        let &StoredClaim { key, cost, .. } = claim;
+        let (key, cost) = (claim.key, claim.slot_size());
         let entry = [token, cost, key.id, self.zone_numbers[key.zone]];
         let place = self.with_memory(self.zones[key.zone].store, |memory, process| {
             memory.roster.enter(entry, process)
@@ -90,7 +89,7 @@ impl StoredLimits {
         let held = self.slots.borrow_mut().held.remove(&claim.receipt);
         let slot = Slot {
             key: claim.key,
-            cost: claim.cost,
+            cost: claim.slot_size(),
             due: self.now() + RELEASE_PATIENCE,
             is_told: held.is_none_or(|slot| slot.is_told),
             place: held.and_then(|slot| slot.place),

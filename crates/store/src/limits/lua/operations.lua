@@ -16,7 +16,7 @@ local REQUEST, CLAIM = '<dB', '<sdddddddBs'
 
 -- The limiter's decide, for one request after another: check each of its claims, and only then charge them.
 if operation == 'decide' then
-  local UNCHARGED, CHARGED, EXCEEDED = 0, 1, 2
+  local UNCHARGED, CHARGED, EXCEEDED, HELD = 0, 1, 2, 3
   local keys, requests, unpack = KEYS, ARGV[2], struct.unpack
   local reply, counters, first, at = { now }, {}, 1, 1
   -- Its node has stopped waiting, and has counted these requests itself.
@@ -31,7 +31,7 @@ if operation == 'decide' then
     for index = first, first + count - 1 do
       local kind, capacity, a, b, c, period, _, needs, dry_run, text, after = unpack(CLAIM, requests, at)
       local spent, ends, unit, outcome = 0, 0, 1, UNCHARGED
-      local ban_time, longest_ban, has_values, values, ban_at
+      local ban_time, longest_ban, has_values, values, ban_at, hold, held_at
       if kind == 'concurrency' then
         spent = in_flight(keys[index])
         -- With `queue=`, these are its node and what that holds.
@@ -41,6 +41,11 @@ if operation == 'decide' then
       else
         local counter = load_under(keys[index], kind, capacity, a, b, c, period)
         counters[index], spent, ends, unit = counter, taken(counter) + (counter.besides or 0), counter.ends, counter.unit
+        if text ~= '' and string.sub(text, 1, 1) == '(' then
+          counter.hold, hold, text = string.match(text, '%((%x+:(%d+))%)(.*)')
+          held_at = #extra_numbers + 1
+          extra_numbers[held_at] = 0
+        end
         if text ~= '' then
           ban_time, longest_ban, has_values, values = string.match(text, '(%d+) (%d+) (%d)(.*)')
           ban_at = #extra_numbers + 1
@@ -55,13 +60,18 @@ if operation == 'decide' then
         local counter = counters[index] or {}
         ends, counter.changed = counter.refused_until or counter.carried_until or ends, counter.changed or counter.is_upgrade
         outcome, ends = EXCEEDED, counter.counted and freed_at(counter, spent + needs - capacity) or ends
+      elseif hold then
+        extra_numbers[held_at] = in_flight(keys[index] .. ':held')
+        if needs > 0 and dry_run == 0 and spent + (extra_numbers[held_at] + hold) * unit > capacity then
+          outcome = HELD
+        end
       end
       if ban_time and ban_time ~= '0' then
-        local may_start = outcome == EXCEEDED and needs * unit <= capacity
+        local may_start = outcome == EXCEEDED and needs * unit <= capacity and (not hold or spent + unit > capacity)
         extra_numbers[ban_at], extra_numbers[ban_at + 1] = meet_ban(keys[index], tonumber(ban_time), tonumber(longest_ban), may_start)
         outcome = extra_numbers[ban_at] > 0 and EXCEEDED or outcome
       end
-      if outcome == EXCEEDED then
+      if outcome >= EXCEEDED then
         refused, refused_in_dry_run = refused or dry_run == 0, refused_in_dry_run or dry_run == 1
       end
       reply[3 * index - 1], reply[3 * index], reply[3 * index + 1], at = spent, ends, outcome, after
@@ -73,6 +83,9 @@ if operation == 'decide' then
         cost = 0
       else
         reply[3 * index + 1] = CHARGED
+        if counter and counter.hold and cost_of(counter.hold) ~= '0' then
+          hold_slot(keys[index] .. ':held', counter.hold)
+        end
         if counter and counter.used_once then
           for value, ends in pairs(counter.used_once) do
             redis.call('ZADD', keys[index] .. ':values', format('%d.5', ends), value)
@@ -239,7 +252,7 @@ elseif operation == 'wait' then
 
 elseif operation == 'look_up' then
   if ARGV[2] == 'concurrency' then
-    return { in_flight(KEYS[1]), 0, 0, 1 }
+    return { in_flight(KEYS[1]), 0, 0, 1, 0 }
   end
   local counter = load_best(KEYS[1], function(it)
     return select(2, written(it))
@@ -247,7 +260,7 @@ elseif operation == 'look_up' then
   for _, part in ipairs(ARGV[2] == 'sliding' and counter.others or {}) do
     counter.spent = counter.spent + taken(part)
   end
-  return { taken(counter), counter.ends, counter.drain, counter.unit }
+  return { taken(counter), counter.ends, counter.drain, counter.unit, in_flight(KEYS[2]) }
 
 elseif operation == 'forgive' then
   if now <= tonumber(ARGV[2]) then

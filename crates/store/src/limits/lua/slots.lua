@@ -1,4 +1,4 @@
--- Requests in flight: a sorted set of "TOKEN:COST", scored by the time at which the slot lapses unless
+-- Requests in flight, or holds: a sorted set of "TOKEN:COST", scored by the time at which the slot lapses unless
 -- its worker holds it again. The member "total" has the sum of the costs as a negative score.
 
 local SLOT_TTL = 12000
