@@ -13,9 +13,9 @@ use crate::task;
 use limit_id_identity::Class;
 use limit_id_limiter::{
     clock::DAY,
-    keyval::{Keyval, KeyvalEntry, Topic},
+    keyval::{Keyval, KeyvalEntry, KeyvalHandover, Topic},
     rule::{Kind, Unit},
-    state::Persistent,
+    state::{Handover, Persistent},
     table::OnFull,
 };
 use limit_id_policy::{
@@ -90,9 +90,22 @@ impl Layout for KeyvalLayout {
     }
 }
 
-impl Contents for Shared<KeyvalLayout> {
+struct KeptKeyval {
+    own: Shared<KeyvalLayout>,
+    /// What a successor has been given. A copy of a store's keyval has nothing to pass on.
+    given: Option<Shared<KeyvalLayout>>,
+}
+
+impl Contents for KeptKeyval {
     fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<Box<dyn Persistent + 'c>> {
-        Some(Box::new(*self.get(cycle)?))
+        Some(Box::new(*self.own.get(cycle)?))
+    }
+
+    fn handover<'c>(&'c self, cycle: Cycle<'c>) -> Option<Box<dyn Handover + 'c>> {
+        Some(Box::new(KeyvalHandover {
+            keyval: *self.own.get(cycle)?,
+            given: *self.given.as_ref()?.get(cycle)?,
+        }))
     }
 }
 
@@ -225,7 +238,22 @@ pub fn add_zone(
         Some(keyval)
     })?;
     state::declare(conf, &file)?;
-    state::keep(conf, &file, keying, (&name, &memory_name), local.clone())?;
+    let given = (!is_copied || store.is_none())
+        .then(|| {
+            conf.share::<KeyvalLayout>(&memory::given_name(&memory_name), size, move |new| {
+                Keyval::new(new.words, flavor)
+            })
+        })
+        .transpose()?;
+    let own = local.clone();
+    state::keep(
+        conf,
+        &file,
+        keying,
+        (&name, &memory_name),
+        KeptKeyval { own, given },
+    )?;
+    tell_of_successor(conf, memory_name, flavor, local.clone());
     let capacity = (size / STORED_ENTRY_BYTES) as u64;
     let in_store = StoredKeyval::new(
         fleet_id(keying),
@@ -252,6 +280,21 @@ pub fn add_zone(
         .zones
         .push(Rc::clone(&keyval_zone));
     Ok(Some(keyval_zone))
+}
+
+/// If `new` replaces a keyval of another size.
+fn tell_of_successor(conf: &mut Conf<'_>, name: String, flavor: u8, new: Shared<KeyvalLayout>) {
+    conf.on_commit(move |cycle, previous| {
+        let find = |name: &str| Keyval::new(previous.memory(name)?, flavor);
+        if let (Some(keyval), Some(&new)) = (find(&name), new.get(cycle))
+            && !keyval.is(new)
+            && let Some(given) = find(&memory::given_name(&name))
+        {
+            let old = KeyvalHandover { keyval, given };
+            old.note_replaced(new, nginx::clock().wall, nginx::process());
+            state::expect_updates();
+        }
+    });
 }
 
 pub fn add_confirmed(

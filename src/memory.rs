@@ -5,7 +5,7 @@ use crate::state::{self, Contents};
 use limit_id_limiter::{
     lock::Word,
     rule::Kind,
-    state::{Counts, Persistent},
+    state::{Counts, Handover, Persistent, TableHandover},
     stats::{Cause, Counters, MostRefused, Status},
     table::Table,
 };
@@ -22,6 +22,8 @@ pub struct Memory<'m> {
     /// Its [`Standing`](limit_id_limiter::state::Standing) with a store under the newest configuration.
     /// Workers of an older one share the table.
     pub standing: &'m Word,
+    /// Its [`Successor`](limit_id_limiter::state::Successor).
+    successor: &'m Word,
     pub most_refused: MostRefused<'m>,
 }
 
@@ -36,19 +38,30 @@ impl Layout for TableLayout {
     }
 }
 
-/// A table that a file keeps, and the one for what a successor has been given. That takes no memory
-/// until there is a successor.
+/// A table of counts, and the one for what a successor has been given. That takes no memory until
+/// there is a successor.
 struct KeptTable {
     own: SharedTable,
-    given: Option<SharedTable>,
+    given: SharedTable,
     holds_marks: bool,
+}
+
+impl KeptTable {
+    fn counts<'c>(&'c self, cycle: Cycle<'c>) -> Option<Counts<'c>> {
+        Some(self.own.get(cycle)?.counts().with_marks(self.holds_marks))
+    }
 }
 
 impl Contents for KeptTable {
     fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<Box<dyn Persistent + 'c>> {
-        let given = self.given.as_ref().and_then(|given| given.get(cycle));
-        let counts = self.own.get(cycle)?.counts(given);
-        Some(Box::new(counts.with_marks(self.holds_marks)))
+        Some(Box::new(self.counts(cycle)?))
+    }
+
+    fn handover<'c>(&'c self, cycle: Cycle<'c>) -> Option<Box<dyn Handover + 'c>> {
+        Some(Box::new(TableHandover {
+            counts: self.counts(cycle)?,
+            ..self.own.get(cycle)?.handover(self.given.get(cycle)?)
+        }))
     }
 }
 
@@ -84,8 +97,8 @@ fn predecessors(name: &str, spec: &TableSpec, keying: &Keying) -> [(String, Tabl
     })
 }
 
-fn given_name(table_name: &str) -> String {
-    format!("{table_name}:given")
+pub fn given_name(memory_name: &str) -> String {
+    format!("{memory_name}:given")
 }
 
 pub fn share(
@@ -105,12 +118,13 @@ pub fn share(
     };
     let memory_name = table_name(name, spec, keying);
     let own = share(&memory_name)?;
-    let has_given = state::file_of(conf, &spec.state, name).is_some();
+    // Slots end with their workers, and get over a resize in another way: see `resize`.
+    if spec.kind == Kind::Concurrency {
+        return Ok(own);
+    }
     let kept = KeptTable {
         own: own.clone(),
-        given: has_given
-            .then(|| share(&given_name(&memory_name)))
-            .transpose()?,
+        given: share(&given_name(&memory_name))?,
         holds_marks: spec.holds_marks,
     };
     let contents_name = name_for(name, spec.kind.name_in(spec.unit), keying);
@@ -138,40 +152,42 @@ pub fn table_in<'m>(words: &'m [Word], terms: &TableSpec) -> Option<Table<'m>> {
 
 impl<'m> Memory<'m> {
     fn over(words: &'m [Word], terms: &TableSpec) -> Option<Self> {
-        let ([standing, ..], words) = words.split_first_chunk::<8>()?;
+        let ([standing, successor, ..], words) = words.split_first_chunk::<8>()?;
         let (counters, words) = Counters::split_from(words)?;
         let (most_refused, words) = MostRefused::split_from(words)?;
         Some(Self {
             table: terms.table(words)?,
             counters,
             standing,
+            successor,
             most_refused,
         })
     }
 
-    /// In `given`, the word of the standing names the successor.
-    pub fn counts<'a>(&'a self, given: Option<&'a Memory<'a>>) -> Counts<'a> {
-        let given = given.map(|given| (&given.table, given.standing));
-        Counts::of(&self.table)
-            .with_standing(self.standing)
-            .with_given(given)
+    pub fn counts(&self) -> Counts<'_> {
+        Counts::of(&self.table).with_standing(self.standing)
+    }
+
+    fn handover<'a>(&'a self, given: &'a Memory<'a>) -> TableHandover<'a> {
+        TableHandover {
+            counts: self.counts(),
+            given: &given.table,
+            successor: self.successor,
+        }
     }
 
     /// Copies the table that this one replaces, if there is one.
     fn succeed(&self, previous: Previous<'_>, predecessors: &[(String, TableSpec)]) {
         for (name, spec) in predecessors {
             let find = |name: &str| Memory::over(previous.memory(name)?, spec);
-            let Some(old) = find(name).filter(|old| !std::ptr::eq(old.standing, self.standing))
-            else {
-                continue;
-            };
-            let given = find(&given_name(name));
-            self.counts(None).succeed(
-                &old.counts(given.as_ref()),
-                nginx::clock(),
-                nginx::process(),
-            );
-            self.copy_metrics_from(&old);
+            if let Some(old) = find(name).filter(|old| !std::ptr::eq(old.standing, self.standing))
+                && let Some(given) = find(&given_name(name))
+            {
+                self.counts()
+                    .succeed(&old.handover(&given), nginx::clock(), nginx::process());
+                self.copy_metrics_from(&old);
+                state::expect_updates();
+            }
         }
     }
 

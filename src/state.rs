@@ -4,6 +4,9 @@
 
 mod directory;
 mod keeper;
+mod relay;
+
+pub use relay::expect_updates;
 
 use crate::nginx::{self, Conf, Context, Cycle, Directive, Feature, Level, ProcessEvent, Shared};
 use directory::{Setting, StatePath, make_directory};
@@ -12,7 +15,7 @@ use limit_id_identity::Secret;
 use limit_id_limiter::{
     clock::SECOND,
     lock::Word,
-    state::{Ownership, Persistent, Request, StateFile},
+    state::{Handover, Ownership, Persistent, Request, StateFile, Successor},
 };
 use limit_id_policy::{
     config::params::invalid,
@@ -23,6 +26,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::io;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -43,10 +47,12 @@ pub struct Main {
     setting: Setting,
     path: Option<StatePath>,
     files: Vec<DeclaredFile>,
+    /// With a file or without.
+    memories: Vec<Memory>,
     ownership: RefCell<Ownership>,
     /// When the next file that has lost its zone can go, in milliseconds since 1970.
     next_orphan: Cell<u64>,
-    /// Its first word counts the reloads. Only with some file.
+    /// Its first word counts the reloads. Only with some memory.
     reloads: Option<Shared<[Word]>>,
     reloads_at_start: Cell<u64>,
 }
@@ -61,9 +67,21 @@ struct DeclaredFile {
     kept: Option<Kept>,
 }
 
+struct Memory {
+    tag: u64,
+    contents: Rc<dyn Contents>,
+    /// An index among the files.
+    file: Option<usize>,
+}
+
 /// Shared memory that a file can keep.
 pub trait Contents: 'static {
     fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<Box<dyn Persistent + 'c>>;
+
+    /// `None` if a successor needs nothing from draining workers.
+    fn handover<'c>(&'c self, _: Cycle<'c>) -> Option<Box<dyn Handover + 'c>> {
+        None
+    }
 }
 
 impl Feature for State {
@@ -88,7 +106,7 @@ impl Feature for State {
     }
 
     fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<()> {
-        if !main.files.is_empty() {
+        if !main.memories.is_empty() {
             let size = conf.min_zone_size();
             main.reloads = Some(conf.share_words(RELOADS, size)?);
         }
@@ -100,19 +118,22 @@ impl Feature for State {
         match event {
             ProcessEvent::MasterStart => {
                 main.reloads_at_start.set(main.reloads(cycle));
+                if !main.memories.is_empty() {
+                    relay::open();
+                }
                 load(cycle);
                 remove_orphans(cycle);
             }
+            ProcessEvent::WorkerStart if relay::expects_updates() => cycle.start_ticking(),
+            ProcessEvent::WorkerTick => main.take_in_relayed(cycle),
             ProcessEvent::Upkeep => {
+                main.take_in_relayed(cycle);
                 save_what_is_due(cycle);
                 remove_orphans(cycle);
             }
-            ProcessEvent::WorkerStop => {
-                let is_reloaded = main.reloads(cycle) != main.reloads_at_start.get();
-                let drained = Vec::from_iter(keepers(cycle).filter(|it| it.leave(is_reloaded)));
-                wait_while(TAKING_IN, || drained.iter().any(Keeper::awaits_taking_in));
-            }
+            ProcessEvent::WorkerStop => main.leave(cycle),
             ProcessEvent::MasterStop => {
+                main.take_in_relayed(cycle);
                 for keeper in keepers(cycle) {
                     keeper.save();
                 }
@@ -138,6 +159,52 @@ impl Main {
         words
             .and_then(|it| it.first())
             .map_or(0, |it| it.load(Relaxed))
+    }
+
+    fn is_reloaded(&self, cycle: Cycle<'_>) -> bool {
+        self.reloads(cycle) != self.reloads_at_start.get()
+    }
+
+    /// In a worker that exits. A file reaches a successor under any master, but only if the newest
+    /// configuration still has it.
+    fn leave(&self, cycle: Cycle<'_>) {
+        let mut drained = Vec::new();
+        let mut has_relayed = false;
+        for memory in &self.memories {
+            let file = memory.file.map(|index| &self.files[index]);
+            let file = file.filter(|file| self.is_usable(file));
+            let keeper = file.and_then(|file| self.keeper(cycle, file));
+            if let Some(handover) = memory.contents.handover(cycle)
+                && handover.successor() == Successor::NewMemory
+                && !keeper
+                    .as_ref()
+                    .is_some_and(|it| it.is_in(self.reloads(cycle)))
+            {
+                has_relayed = true;
+                nginx::refresh_clock();
+                relay::attempt(cycle, |relay| {
+                    relay.pass_on(&*handover, memory.tag, nginx::clock(), nginx::process())
+                });
+            } else {
+                drained.extend(keeper.filter(|it| it.leave(self.is_reloaded(cycle))));
+            }
+        }
+        wait_while(TAKING_IN, || {
+            drained.iter().any(Keeper::awaits_taking_in) || has_relayed && relay::has_updates()
+        });
+    }
+
+    fn take_in_relayed(&self, cycle: Cycle<'_>) {
+        if !relay::expects_updates() || self.is_reloaded(cycle) || !relay::has_updates() {
+            return;
+        }
+        let contents = |tag| {
+            let memory = self.memories.iter().find(|it| it.tag == tag)?;
+            memory.contents.get(cycle)
+        };
+        relay::attempt(cycle, |relay| {
+            relay.take_in(contents, nginx::clock(), nginx::process())
+        });
     }
 
     fn fault_of(&self, file: &DeclaredFile) -> Option<&directory::Fault> {
@@ -232,8 +299,9 @@ pub fn file_of(conf: &Conf<'_>, state: &Keep, name: &str) -> Option<StateFile> {
     }
 }
 
-/// Has a file keep `contents`. One that `state=` names must have been declared. The names are the
-/// zone's, for metrics, and that of its shared memory.
+/// Has `contents` passed on to a successor, and kept in a file if `state` gives one. A file that
+/// `state=` names must have been declared. The names are the zone's, for metrics, and that of its
+/// shared memory.
 pub fn keep(
     conf: &mut Conf<'_>,
     state: &Keep,
@@ -241,7 +309,14 @@ pub fn keep(
     (name, memory_name): (&str, &str),
     contents: impl Contents,
 ) -> Result<()> {
+    let contents: Rc<dyn Contents> = Rc::new(contents);
+    let memory = |file| Memory {
+        tag: relay::tag(memory_name),
+        contents: Rc::clone(&contents),
+        file,
+    };
     let Some(disk) = file_of(conf, state, name) else {
+        conf.main_conf_mut::<State>().memories.push(memory(None));
         return Ok(());
     };
     // So named, the status starts afresh whenever the contents or the file do.
@@ -276,11 +351,13 @@ pub fn keep(
     let kept = Kept::new(
         name,
         keying.for_state_file(),
-        Box::new(contents),
+        Rc::clone(&contents),
         status,
         is_named,
     );
-    conf.main_conf_mut::<State>().files[index].kept = Some(kept);
+    let main = conf.main_conf_mut::<State>();
+    main.files[index].kept = Some(kept);
+    main.memories.push(memory(Some(index)));
     Ok(())
 }
 
@@ -359,7 +436,10 @@ fn load(cycle: Cycle<'_>) {
         keepers(cycle).any(|keeper| keeper.awaits_handover())
     });
     for keeper in keepers(cycle) {
-        keeper.seize();
+        keeper.seize(cycle.main_conf::<State>().reloads(cycle));
+    }
+    for keeper in keepers(cycle) {
+        keeper.take_in_at_start();
     }
     // An upgrade can only find a random secret in a file. The others are made off the master's
     // time.
@@ -391,11 +471,9 @@ fn remove_orphans(cycle: Cycle<'_>) {
     let in_use = HashSet::<_>::from_iter(main.files.iter().map(|file| file.disk.path()));
     // A failure only leaves a file behind.
     let _ = cycle.as_worker(|| {
-        for file in path
-            .own_files()
-            .iter()
-            .filter(|file| !in_use.contains(file.path()))
-        {
+        let is_orphan =
+            |file: &&StateFile| !in_use.contains(file.path()) && path.files.has_kept(file);
+        for file in path.files.files().iter().filter(is_orphan) {
             // The last configuration's workers may still save it.
             let expiry = if Ownership::is_owned(file) {
                 clock.wall + 3 * SECOND

@@ -222,7 +222,7 @@ impl ZoneLine {
                 .as_deref()
                 .map(|store| conf.main_conf::<Stores>().find(store))
                 .transpose()?,
-            memory: zone::share(conf, &keying, name, self.size, &self.state)?,
+            memory: zone::share(conf, &keying, name, self.size, self.policy.ttl, &self.state)?,
             hasher: keying.hasher,
             moving: Default::default(),
         })

@@ -6,8 +6,8 @@ use crate::{memory, state};
 use limit_id_identity::{Hasher, record::Keyring};
 use limit_id_limiter::{
     lock::Word,
-    records::{Finish, RecordFill, Records, Retention},
-    state::Persistent,
+    records::{Finish, RecordFill, Records, RecordsHandover, Retention},
+    state::{Handover, Persistent, Successor},
 };
 use limit_id_policy::{
     config::{Keep, Keying, Result, ZoneKey},
@@ -75,6 +75,8 @@ pub struct RecordMemory<'m> {
     outcomes: &'m [Word; NAMES.len()],
     /// The records and bytes that the store told of last.
     in_store: &'m [Word; 2],
+    successor: &'m Word,
+    copied_at: &'m Word,
 }
 
 pub struct RecordsLayout;
@@ -87,9 +89,18 @@ impl Layout for RecordsLayout {
     }
 }
 
-impl state::Contents for Shared<RecordsLayout> {
+struct KeptRecords {
+    memory: Shared<RecordsLayout>,
+    ttl: u64,
+}
+
+impl state::Contents for KeptRecords {
     fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<Box<dyn Persistent + 'c>> {
-        Some(Box::new(self.get(cycle)?.records))
+        Some(Box::new(self.memory.get(cycle)?.records))
+    }
+
+    fn handover<'c>(&'c self, cycle: Cycle<'c>) -> Option<Box<dyn Handover + 'c>> {
+        Some(Box::new(self.memory.get(cycle)?.handover(self.ttl)))
     }
 }
 
@@ -164,6 +175,7 @@ pub fn share(
     keying: &Keying,
     name: &str,
     size: usize,
+    ttl: u64,
     file: &Keep,
 ) -> Result<Shared<RecordsLayout>> {
     let memory_name = memory::name_for(name, "records", keying);
@@ -190,7 +202,24 @@ pub fn share(
         }
         Some(memory)
     })?;
-    state::keep(conf, file, keying, (name, &memory_name), shared.clone())?;
+    let memory = shared.clone();
+    state::keep(
+        conf,
+        file,
+        keying,
+        (name, &memory_name),
+        KeptRecords { memory, ttl },
+    )?;
+    let new = shared.clone();
+    conf.on_commit(move |cycle, previous| {
+        if let Some(old) = previous.memory(&memory_name).and_then(RecordMemory::over)
+            && let Some(new) = new.get(cycle)
+            && !std::ptr::eq(old.successor, new.successor)
+        {
+            old.handover(ttl).set_successor(Successor::NewMemory);
+            state::expect_updates();
+        }
+    });
     Ok(shared)
 }
 
@@ -198,11 +227,23 @@ impl<'m> RecordMemory<'m> {
     fn over(words: &'m [Word]) -> Option<Self> {
         let (outcomes, words) = words.split_first_chunk()?;
         let (in_store, words) = words.split_first_chunk()?;
+        let ([successor, copied_at], words) = words.split_first_chunk()?;
         Some(Self {
             records: Records::new(words)?,
             outcomes,
             in_store,
+            successor,
+            copied_at,
         })
+    }
+
+    fn handover(&self, ttl: u64) -> RecordsHandover<'m> {
+        RecordsHandover {
+            records: self.records,
+            successor: self.successor,
+            copied_at: self.copied_at,
+            ttl,
+        }
     }
 
     /// Gives the number of records that found no room.
@@ -214,6 +255,10 @@ impl<'m> RecordMemory<'m> {
             .chain(self.in_store.iter().zip(old.in_store));
         for (new, old) in pairs {
             new.store(old.load(Relaxed), Relaxed);
+        }
+        // The reload may yet fail, and a new master may have had its copy earlier.
+        if old.handover(0).successor() == Successor::None {
+            old.copied_at.store(nginx::clock().wall, Relaxed);
         }
         self.records
             .copy_from(old.records, nginx::clock().wall, nginx::process())

@@ -14,17 +14,6 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown};
 use std::path::{Path, PathBuf};
 
 const DIRECTIVE: &str = "limit_id_state_path";
-/// All that a zone, a key or a store can have beside it.
-const TABLES: [&str; 8] = [
-    "overrides",
-    "ban-list",
-    "report",
-    "bans",
-    "values",
-    "seen",
-    "outbox",
-    "revoked",
-];
 /// tmpfs and ramfs.
 const IN_MEMORY: [u32; 2] = [0x0102_1994, 0x8584_58f6];
 
@@ -100,14 +89,10 @@ impl StatePath {
             self.assumed_user.set(Some(likely));
         }
         if self.is_named || check_private(path, |user| trusts_any || user == likely).is_ok() {
-            self.own_files()
+            self.files.files()
         } else {
             Vec::new()
         }
-    }
-
-    pub fn own_files(&self) -> Vec<StateFile> {
-        self.files.files(&TABLES)
     }
 
     pub fn is_trusted(&self, cycle: Cycle<'_>) -> bool {

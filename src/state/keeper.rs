@@ -7,20 +7,19 @@ use limit_id_limiter::{
     lock::Word,
     state::format::FormatError,
     state::{
-        Edition, LoadError, Ownership, Persistent, Request, Saved, SecretRecord, StateFile,
-        Successor,
+        Edition, Handover, LoadError, Ownership, Persistent, Request, Saved, SecretRecord,
+        StateFile, Successor,
     },
 };
 use limit_id_policy::report::StateReport;
 use std::cell::{Cell, RefCell};
 use std::fmt::Arguments;
 use std::io;
+use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// Leaves two seconds for the save itself, of the five that a crash may lose.
 const SAVE_INTERVAL: u64 = 3 * SECOND;
-/// In place of an address, and never equal to one.
-const WITH_ANOTHER_MASTER: u64 = 1;
 
 /// What all of a master's processes know of the file.
 struct Status<'c> {
@@ -31,8 +30,8 @@ struct Status<'c> {
     is_saving: &'c Word,
     up_to_date_at: &'c Word,
     failures: &'c Word,
-    /// [`Persistent::address`] under the configuration that has the file.
-    address: &'c Word,
+    /// The number of the latest configuration that has the file.
+    configuration: &'c Word,
     /// [`Saved::summary`], and the edition that it is of.
     summary: &'c [Word; 2],
 }
@@ -41,7 +40,7 @@ struct Status<'c> {
 pub struct Kept {
     name: String,
     secret: SecretRecord,
-    contents: Box<dyn Contents>,
+    contents: Rc<dyn Contents>,
     status: Shared<[Word]>,
     /// By `state=`. Any other file is not made until there is something to keep.
     is_named: bool,
@@ -51,7 +50,6 @@ pub struct Kept {
     next_save: Cell<u64>,
     /// While a successor owns the file.
     next_pass: Cell<u64>,
-
     /// The [`Persistent::revision`] that it was given last.
     passed_on: Cell<Option<u64>>,
     /// While saves fail, when to say so again.
@@ -62,7 +60,7 @@ impl Kept {
     pub fn new(
         name: &str,
         secret: SecretRecord,
-        contents: Box<dyn Contents>,
+        contents: Rc<dyn Contents>,
         status: Shared<[Word]>,
         is_named: bool,
     ) -> Self {
@@ -76,7 +74,6 @@ impl Kept {
             saved: Cell::new(None),
             next_save: Cell::new(0),
             next_pass: Cell::new(0),
-
             passed_on: Cell::new(None),
             next_complaint: Cell::new(None),
         }
@@ -93,6 +90,7 @@ pub struct Keeper<'c> {
     kept: &'c Kept,
     ownership: &'c RefCell<Ownership>,
     contents: Box<dyn Persistent + 'c>,
+    handover: Option<Box<dyn Handover + 'c>>,
     status: Status<'c>,
 }
 
@@ -108,7 +106,7 @@ impl<'c> Keeper<'c> {
             is_saving,
             up_to_date_at,
             failures,
-            address,
+            configuration,
             summary @ ..,
         ] = kept.status.get(cycle)?.first_chunk::<7>()?;
         let contents = kept.contents.get(cycle)?;
@@ -117,7 +115,7 @@ impl<'c> Keeper<'c> {
             is_saving,
             up_to_date_at,
             failures,
-            address,
+            configuration,
             summary,
         };
         Some(Self {
@@ -126,6 +124,7 @@ impl<'c> Keeper<'c> {
             kept,
             ownership,
             contents,
+            handover: kept.contents.handover(cycle),
             status,
         })
     }
@@ -147,7 +146,8 @@ impl<'c> Keeper<'c> {
     }
 
     /// Takes the file from any older configuration, and loads it.
-    pub fn seize(&self) {
+    pub fn seize(&self, configuration: u64) {
+        self.status.configuration.store(configuration, SeqCst);
         self.attempt(|| {
             let seized = if self.status.edition.load(Relaxed) == 0 {
                 self.ownership.borrow_mut().seize_first(self.file)
@@ -157,9 +157,19 @@ impl<'c> Keeper<'c> {
             self.kept.tenure.set(self.tenure());
             let loaded = self.take_back().and_then(|()| self.load_if_unknown());
             self.status.edition.fetch_max(1, Relaxed);
-            self.note_address();
-            loaded.and(seized).and_then(|()| self.take_in())
+            loaded.and(seized)
         });
+    }
+
+    /// Once every file is loaded, because an update may change more than one table.
+    pub fn take_in_at_start(&self) {
+        if self.kept.tenure.get().is_some() {
+            self.attempt(|| self.take_in());
+        }
+    }
+
+    pub fn is_in(&self, configuration: u64) -> bool {
+        self.status.configuration.load(SeqCst) == configuration
     }
 
     pub fn save_if_missing(&self) {
@@ -189,13 +199,12 @@ impl<'c> Keeper<'c> {
 
     /// Saves for a new master, and notes what that is given.
     pub fn hand_over(&self) {
-        let Some(handover) = self.contents.handover() else {
-            self.save();
-            return self.status.address.store(WITH_ANOTHER_MASTER, SeqCst);
+        let Some(handover) = &self.handover else {
+            return self.save();
         };
         self.as_owner(|| {
             let mut written = Ok(false);
-            handover.begin(now(), nginx::process(), |copy| {
+            handover.hand_over(now(), nginx::process(), &mut |copy| {
                 written = self.write(copy);
                 matches!(written, Ok(true))
             });
@@ -209,11 +218,10 @@ impl<'c> Keeper<'c> {
         let mut is_owner = true;
         self.attempt(|| {
             self.catch_up()?;
-            is_owner = self.successor() != Successor::NewTable && self.own()?;
+            is_owner = self.successor() != Successor::NewMemory && self.own()?;
             if !is_owner {
                 return Ok(());
             }
-            self.note_address();
             self.take_back().and_then(|()| self.take_in()).and(save())
         });
         if !is_owner {
@@ -226,8 +234,8 @@ impl<'c> Keeper<'c> {
     }
 
     fn successor(&self) -> Successor {
-        self.contents
-            .handover()
+        self.handover
+            .as_ref()
             .map_or(Successor::None, |it| it.successor())
     }
 
@@ -236,9 +244,12 @@ impl<'c> Keeper<'c> {
         if self.ownership.borrow().tenure(&self.file.taken()).is_none() {
             return Ok(());
         }
-        self.status.address.store(WITH_ANOTHER_MASTER, SeqCst);
-        self.file
-            .catch_up(&*self.contents, self.kept.secret, now(), nginx::process())
+        self.file.catch_up(
+            self.handover.as_deref(),
+            self.kept.secret,
+            now(),
+            nginx::process(),
+        )
     }
 
     /// In a worker that exits. Says whether a successor has anything to take in.
@@ -252,31 +263,24 @@ impl<'c> Keeper<'c> {
         self.pass_on()
     }
 
-    fn note_address(&self) {
-        self.status
-            .address
-            .store(self.contents.address().unwrap_or(0), SeqCst);
-    }
-
-    /// Gives a successor what has been counted here since it took over. Says whether there was any.
+    /// Gives a successor what has changed here since it took over. Says whether there was any.
     fn pass_on(&self) -> bool {
-        let is_replaced = |address| ![0, address].contains(&self.status.address.load(SeqCst));
         let revision = self.contents.revision();
-        let has_news = self.successor() != Successor::None
-            || self.contents.address().is_some_and(is_replaced)
-                && self.kept.passed_on.replace(revision) != revision;
-        if !has_news {
+        let Some(handover) = self.handover.as_deref() else {
+            return false;
+        };
+        if handover.successor() == Successor::None
+            || revision.is_some() && revision == self.kept.passed_on.get()
+        {
             return false;
         }
         self.kept.next_pass.set(now().steady + SAVE_INTERVAL);
-        let mut has_any = false;
+        let (mut has_any, clock) = (false, nginx::clock());
         self.attempt(|| {
-            has_any = self.file.pass_on(
-                &*self.contents,
-                self.kept.secret,
-                nginx::clock(),
-                nginx::process(),
-            )?;
+            has_any = self
+                .file
+                .pass_on(handover, self.kept.secret, clock, nginx::process())?;
+            self.kept.passed_on.set(revision);
             Ok(())
         });
         has_any
@@ -301,8 +305,8 @@ impl<'c> Keeper<'c> {
     /// The file is ours again, or the new master never took it.
     fn take_back(&self) -> io::Result<()> {
         let Some(handover) = self
-            .contents
-            .handover()
+            .handover
+            .as_deref()
             .filter(|it| it.successor() == Successor::NewMaster)
         else {
             return Ok(());

@@ -14,7 +14,7 @@ impl Move {
     /// Not before the configuration is accepted, because the running one shares the tables.
     pub fn make(&self, cycle: Cycle<'_>) {
         if let (Some(own), Some(seen)) = (self.own.get(cycle), self.seen.get(cycle)) {
-            own.counts(None).set_store(
+            own.counts().set_store(
                 &seen.table,
                 self.has_store,
                 nginx::clock(),

@@ -2,6 +2,7 @@
 
 mod by_default;
 mod changes;
+mod draining;
 mod faults;
 mod restarts;
 mod upgrade;

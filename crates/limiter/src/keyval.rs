@@ -3,6 +3,7 @@
 //! An entry is a chain of blocks, and none is forgotten to make room.
 
 mod entry;
+mod handover;
 #[cfg(all(test, feature = "loom"))]
 mod races;
 mod usage;
@@ -11,6 +12,7 @@ pub use entry::{
     BanNote, Confirmation, Credit, KeyvalEntry, MAX_LABEL, MAX_NOTE, NEVER, Override, Replacement,
     Subject, Topic,
 };
+pub use handover::KeyvalHandover;
 pub use usage::{KeyUsage, WindowUsage};
 
 use crate::clock::Clock;
@@ -39,6 +41,7 @@ pub struct Keyval<'m> {
     misses: &'m Word,
     incomplete_until: &'m Word,
     has_store: &'m Word,
+    successor: &'m Word,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,8 +61,19 @@ pub struct LockedKeyval<'m> {
 
 impl<'m> Keyval<'m> {
     pub fn new(memory: &'m [Word], flavor: u8) -> Option<Self> {
-        let (header @ [_, _, next_poll, misses, incomplete_until, has_store, ..], rest) =
-            memory.split_first_chunk::<8>()?;
+        let (
+            header @ [
+                _,
+                _,
+                next_poll,
+                misses,
+                incomplete_until,
+                has_store,
+                successor,
+                _,
+            ],
+            rest,
+        ) = memory.split_first_chunk::<8>()?;
         Some(Self {
             layout: Layout::new(rest)?,
             flavor,
@@ -68,7 +82,13 @@ impl<'m> Keyval<'m> {
             misses,
             incomplete_until,
             has_store,
+            successor,
         })
+    }
+
+    /// Whether they are over the same memory.
+    pub fn is(self, other: Keyval<'_>) -> bool {
+        std::ptr::eq(self.successor, other.successor)
     }
 
     pub fn open(self, process: Process) -> LockedKeyval<'m> {
@@ -368,6 +388,18 @@ impl Persistent for Keyval<'_> {
             && keyval.find(entry.id, entry.topic).is_none()
         {
             keyval.restore(&entry, clock.wall);
+        }
+    }
+
+    /// Its blocks are pairs: an entry as the successor was given it, and as it is now.
+    fn take_in(&self, blocks: &[Vec<u8>], _: u64, clock: Clock, process: Process) {
+        for pair in blocks.as_chunks::<2>().0 {
+            if let [Some(old), Some(new)] = pair
+                .each_ref()
+                .map(|it| KeyvalEntry::decode(it, self.flavor))
+            {
+                self.merge(&old, &new, clock.wall, process);
+            }
         }
     }
 

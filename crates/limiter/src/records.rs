@@ -11,8 +11,8 @@ mod queue;
 mod tests;
 mod transfer;
 
-pub use transfer::ImportError;
 pub(crate) use transfer::id_and_expiry;
+pub use transfer::{ImportError, RecordsHandover};
 
 use crate::lock::{self, Process, Word};
 use ledger::Head;

@@ -11,15 +11,16 @@ mod drained;
 mod file;
 pub mod format;
 mod handover;
-
 mod ownership;
+mod relay;
 mod save;
 
-pub use counters::{Counts, Standing};
+pub use counters::{Change, Counts, Standing, TableHandover};
 pub use directory::Directory;
 pub use file::{Edition, LoadError, StateFile};
-pub use handover::{Change, Handover, Successor};
+pub use handover::{Courier, Handover, Successor, Transfer, Update};
 pub use ownership::{Ownership, Request};
+pub use relay::Relay;
 pub use save::Saved;
 
 use crate::clock::Clock;
@@ -74,18 +75,11 @@ pub trait Persistent {
         None
     }
 
-    /// Of its memory, if its items are final once whole. A successor can then be given all of them
-    /// again, and needs no [`Handover`].
-    fn address(&self) -> Option<u64> {
-        None
-    }
-
-    fn counts(&self) -> Option<&Counts<'_>> {
-        None
-    }
-
-    fn handover(&self) -> Option<Handover<'_>> {
-        Handover::of(self.counts()?)
+    /// Adds what [`Handover::pass_on`] has sent at the wall time `saved_at`.
+    fn take_in(&self, blocks: &[Vec<u8>], saved_at: u64, clock: Clock, process: Process) {
+        for block in blocks {
+            self.load(block, saved_at, &|_| true, clock, process);
+        }
     }
 
     fn has_items(&self, clock: Clock, process: Process) -> bool {

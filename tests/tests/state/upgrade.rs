@@ -1,6 +1,7 @@
 //! `state=` over a binary upgrade. nginx ignores USR2 unless it is a daemon, so these tests start
 //! their own.
 
+use super::draining::{Writes, with_lists};
 use limit_id_tests::redis::{Redis, node};
 use limit_id_tests::{Installation, Nginx, Signal, wait_for, wait_until};
 use rustix::process::{Pid, kill_process, kill_process_group};
@@ -26,6 +27,12 @@ impl Daemon {
         );
         site.stop();
         fs::remove_file(site.dir().join("z.state")).unwrap();
+        Self::start_in(site)
+    }
+
+    fn start_with(config: impl Into<limit_id_tests::Config>) -> (Self, Pid) {
+        let mut site = Nginx::start(config);
+        site.stop();
         Self::start_in(site)
     }
 
@@ -173,7 +180,7 @@ fn after_a_rollback_the_old_master_takes_over_the_counts_and_the_file() {
 }
 
 fn counting_daemon() -> (Daemon, Pid) {
-    let mut site = Nginx::start(
+    Daemon::start_with(
         "limit_id_zone $arg_k zone=z:64k quota=100/1h;
          server {
              listen %address%;
@@ -181,9 +188,7 @@ fn counting_daemon() -> (Daemon, Pid) {
              location / { limit_id zone=z cost=$arg_cost; empty_gif; }
              location /hold { limit_id zone=z cost=10 settle=$arg_cost; proxy_pass http://%upstream%; }
          }",
-    );
-    site.stop();
-    Daemon::start_in(site)
+    )
 }
 
 /// Gives what is left afterwards.
@@ -253,6 +258,29 @@ fn a_rollback_adds_up_what_both_masters_have_counted() {
     held.response();
     daemon.site.wait_for_log("took over the state file");
     assert_eq!(spend(&daemon, "a", 1), 69);
+}
+
+#[test]
+fn overrides_bans_and_rows_of_the_old_workers_reach_the_new_ones() {
+    let (daemon, old) = Daemon::start_with(with_lists("64k", ""));
+    let writes = Writes::begin(&daemon.site);
+    daemon.upgrade(old);
+    daemon.drain(old, Signal::QUIT);
+    writes.finish(&daemon.site);
+    wait_for_exit(old);
+    Writes::wait_until_all_show(&daemon.site);
+}
+
+#[test]
+fn a_rollback_keeps_the_overrides_bans_and_rows_of_both_masters() {
+    let (daemon, old) = Daemon::start_with(with_lists("64k", ""));
+    let writes = Writes::begin(&daemon.site);
+    let new = daemon.upgrade(old);
+    daemon.drain(old, Signal::WINCH);
+    writes.finish(&daemon.site);
+    daemon.drain(new, Signal::QUIT);
+    wait_for_exit(new);
+    Writes::wait_until_all_show(&daemon.site);
 }
 
 /// By rename, because a running nginx has the file mapped.

@@ -81,6 +81,22 @@ impl<'e> KeyUsage<'e> {
         }
     }
 
+    /// Of two copies that were kept apart, the larger count in each window.
+    pub(super) fn or_larger(self, other: Self, now: u64) -> Self {
+        // Each copy may have opened the current window at a time of its own.
+        let window = |it: WindowUsage| it.end.min(now + 1);
+        let rank = |it: &WindowUsage| (window(*it), it.count);
+        let mut rows = [self, other];
+        rows.sort_by_key(|it| rank(&it.latest));
+        let [lesser, larger] = rows;
+        let ended = Some(lesser.latest).filter(|&it| window(it) < window(larger.latest));
+        let before = [lesser.before, larger.before].into_iter().chain(ended);
+        Self {
+            before: before.max_by_key(rank).unwrap_or_default(),
+            ..larger
+        }
+    }
+
     /// It has room for both windows from the start, so that it need not grow in a full keyval.
     pub fn to_entry(&self, id: u64, calendar: &Calendar) -> KeyvalEntry {
         const ROOM_FOR_COUNTS: usize = 64;

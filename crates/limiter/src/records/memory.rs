@@ -88,10 +88,6 @@ impl<'m> Layout<'m> {
         self.words[CHANGES].load(Relaxed)
     }
 
-    pub fn address(self) -> u64 {
-        self.words.as_ptr().addr() as u64
-    }
-
     pub fn bucket_count(self) -> u32 {
         self.blocks / BUCKET_BLOCKS
     }

@@ -2,11 +2,12 @@
 
 use super::ledger::Head;
 use super::{Attempt, Records};
-use crate::clock::Clock;
-use crate::lock::Process;
-use crate::state::{Choice, Content, Output, Persistent, mix};
+use crate::clock::{Clock, MINUTE};
+use crate::lock::{Process, Word};
+use crate::state::{Choice, Content, Courier, Handover, Output, Persistent, Transfer, mix};
 use std::convert::Infallible;
 use std::io;
+use std::sync::atomic::Ordering::Relaxed;
 
 const VERSION: u8 = 1;
 /// An export lets go of the lock after so many buckets, or once it has so many bytes.
@@ -30,14 +31,14 @@ impl Records<'_> {
         process: Process,
         each: impl FnMut(&[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        self.export_some(now, process, &mut |_, _| true, each)
+        self.export_some(now, process, |_| true, each)
     }
 
     fn export_some<E>(
         self,
         now: u64,
         process: Process,
-        choose: Choice<'_>,
+        mut choose: impl FnMut(&Head) -> bool,
         mut each: impl FnMut(&[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut buckets = 0..self.0.bucket_count();
@@ -50,17 +51,9 @@ impl Records<'_> {
                     .records_in(memory.bucket(bucket))
                     .filter(|&record| memory.expiry(record) > now)
                 {
-                    let entry @ Head {
-                        attempt,
-                        expiry,
-                        length,
-                    } = memory.entry(record);
-                    let id = attempt.name as u64;
-                    if choose(
-                        id,
-                        mix([id, attempt.token, expiry, length.is_some().into()]),
-                    ) {
-                        bytes += length.unwrap_or(0);
+                    let entry = memory.entry(record);
+                    if choose(&entry) {
+                        bytes += entry.length.unwrap_or(0);
                         found.push((entry, memory.response(record)));
                     }
                 }
@@ -120,6 +113,13 @@ impl Persistent for Records<'_> {
         choose: Choice<'_>,
         output: Output<'_>,
     ) -> io::Result<()> {
+        let choose = |it: &Head| {
+            let (id, is_finished) = (it.attempt.name as u64, it.length.is_some());
+            choose(
+                id,
+                mix([id, it.attempt.token, it.expiry, is_finished.into()]),
+            )
+        };
         self.export_some(clock.wall, process, choose, output)
     }
 
@@ -140,9 +140,47 @@ impl Persistent for Records<'_> {
     fn revision(&self) -> Option<u64> {
         Some(self.0.changes())
     }
+}
 
-    fn address(&self) -> Option<u64> {
-        Some(self.0.address())
+/// A finished record never changes, so it does no harm to pass one on twice.
+pub struct RecordsHandover<'m> {
+    pub records: Records<'m>,
+    pub successor: &'m Word,
+    /// When the successor got all records, or 0 if that is not known.
+    pub copied_at: &'m Word,
+    pub ttl: u64,
+}
+
+impl Handover for RecordsHandover<'_> {
+    fn contents(&self) -> &dyn Persistent {
+        &self.records
+    }
+
+    fn successor_word(&self) -> &Word {
+        self.successor
+    }
+
+    fn save_for_successor(&self, clock: Clock, _: Process, save: Transfer<'_>) -> bool {
+        self.copied_at.store(clock.wall, Relaxed);
+        save(&self.records)
+    }
+
+    fn note_given(&self, _: Clock, _: Process, _: Transfer<'_>) -> bool {
+        self.copied_at.store(0, Relaxed);
+        true
+    }
+
+    fn pass_on(&self, clock: Clock, process: Process, send: Courier<'_>) -> io::Result<()> {
+        // A worker's clock may lag.
+        let since = self.copied_at.load(Relaxed).saturating_sub(MINUTE);
+        let is_new = |it: &Head| it.length.is_none() || it.expiry.saturating_sub(self.ttl) >= since;
+        if self.records.usage().records == 0 {
+            return Ok(());
+        }
+        send(&|output| {
+            self.records
+                .export_some(clock.wall, process, is_new, output)
+        })
     }
 }
 

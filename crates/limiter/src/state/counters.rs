@@ -1,6 +1,10 @@
 //! A table's keys in a state file: three words each, in a form that needs neither the table's size
 //! nor the time since boot. A block may end with a byte of flags.
 
+mod handover;
+
+pub use handover::{Change, TableHandover};
+
 use super::{Choice, Content, Output, Persistent, mix};
 use crate::clock::Clock;
 use crate::lock::{Process, Word};
@@ -18,7 +22,7 @@ const HAS_LEFT_STORE: u8 = 1;
 /// A key's entries are the parts of a sliding window, which add up.
 const ARE_PARTS: u8 = 2;
 
-pub(super) type Key = [[u8; 8]; 3];
+type Key = [[u8; 8]; 3];
 
 /// What a zone's own table holds, given what the zone has had to do with a store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,11 +47,9 @@ impl Standing {
 
 /// A table, with what its file and its successor must know of it.
 pub struct Counts<'a> {
-    pub(super) table: &'a Table<'a>,
-    pub(super) standing: Option<&'a Word>,
-    /// See [`super::Handover`].
-    pub(super) given: Option<(&'a Table<'a>, &'a Word)>,
-    pub(super) holds_marks: bool,
+    table: &'a Table<'a>,
+    standing: Option<&'a Word>,
+    holds_marks: bool,
     /// Of the parts that have been put into a table that does not slide.
     sums: RefCell<HashMap<u64, Entry>>,
 }
@@ -57,7 +59,6 @@ impl<'a> Counts<'a> {
         Self {
             table,
             standing: None,
-            given: None,
             holds_marks: false,
             sums: RefCell::default(),
         }
@@ -71,11 +72,6 @@ impl<'a> Counts<'a> {
         }
     }
 
-    /// An empty table like this one, and a word of 0.
-    pub fn with_given(self, given: Option<(&'a Table<'a>, &'a Word)>) -> Self {
-        Self { given, ..self }
-    }
-
     /// For bans and the like, whose numbers do not add up.
     pub fn with_marks(self, holds_marks: bool) -> Self {
         Self {
@@ -84,18 +80,11 @@ impl<'a> Counts<'a> {
         }
     }
 
-    pub(super) fn standing(&self) -> Standing {
+    fn standing(&self) -> Standing {
         self.standing.map_or(Standing::Unsent, Standing::of)
     }
 
-    pub(super) fn put(
-        &self,
-        id: u64,
-        mut entry: Entry,
-        is_part: bool,
-        clock: Clock,
-        process: Process,
-    ) {
+    fn put(&self, id: u64, mut entry: Entry, is_part: bool, clock: Clock, process: Process) {
         if is_part && !self.table.slides() && entry.clears_in(clock) != Some(0) {
             let mut sums = self.sums.borrow_mut();
             entry = *sums
@@ -134,7 +123,7 @@ impl<'a> Counts<'a> {
     }
 }
 
-pub(super) fn encode(id: u64, entry: Entry) -> Option<Key> {
+fn encode(id: u64, entry: Entry) -> Option<Key> {
     let words = match entry {
         Entry::Rate { pace, debt } => [id, pace.to_bits(), debt],
         Entry::Quota { count, end } => [id, count, end],
@@ -232,7 +221,11 @@ impl Persistent for Counts<'_> {
         }
     }
 
-    fn counts(&self) -> Option<&Counts<'_>> {
-        Some(self)
+    fn take_in(&self, blocks: &[Vec<u8>], saved_at: u64, clock: Clock, process: Process) {
+        let age = clock.wall.saturating_sub(saved_at);
+        for (block, change) in blocks.iter().zip([Change::Refund, Change::Charge]) {
+            let changes = decode(block, self.content(), age).map(|(id, entry)| change(id, entry));
+            self.apply(&Vec::from_iter(changes), clock, process);
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! The directory of the files that no `state=` names.
 
 use super::counters::decode;
+use super::file::OWNER;
 use super::{Choice, Content, LoadError, Output, Persistent, StateFile};
 use crate::clock::{Clock, DAY};
 use crate::keyval::KeyvalEntry;
@@ -40,19 +41,16 @@ impl Directory {
         }))
     }
 
-    /// Those of this nginx, also where only the files beside one exist. `tables` are all that a zone
-    /// or key can have.
-    pub fn files(&self, tables: &[&str]) -> Vec<StateFile> {
+    /// Those that bear this nginx's name, also where only the files beside one exist.
+    pub fn files(&self) -> Vec<StateFile> {
         let name_of = |entry: io::Result<fs::DirEntry>| {
             let name = entry.ok()?.file_name().into_string().ok()?;
-            let mut endings = StateFile::RESERVED_ENDINGS.iter();
-            let name = endings
-                .find_map(|it| name.strip_suffix(it))
-                .unwrap_or(&name);
-            let table = name[name.rfind('@')?..].strip_prefix(&self.instance)?;
-            // Neither a damaged file that was set aside, nor an operator's copy.
-            let is_table = |it: &str| tables.contains(&it);
-            (table.is_empty() || is_table(table.strip_prefix('.')?)).then(|| name.to_owned())
+            let (mut name, endings) = (name.as_str(), StateFile::RESERVED_ENDINGS);
+            while let Some(stem) = endings.iter().find_map(|it| name.strip_suffix(it)) {
+                name = stem;
+            }
+            let ending = name[name.rfind('@')?..].strip_prefix(&self.instance)?;
+            (ending.is_empty() || ending.starts_with('.')).then(|| name.to_owned())
         };
         let entries = fs::read_dir(&self.path).into_iter().flatten();
         let names = BTreeSet::from_iter(entries.filter_map(name_of));
@@ -61,6 +59,13 @@ impl Directory {
                 .iter()
                 .map(|name| StateFile::new(self.path.join(name))),
         )
+    }
+
+    /// False for a damaged file that was set aside, and for an operator's copy, which never had an
+    /// owner.
+    pub fn has_kept(&self, file: &StateFile) -> bool {
+        let path = file.path().as_os_str().as_bytes();
+        path.ends_with(self.instance.as_bytes()) || file.sibling(OWNER).exists()
     }
 }
 

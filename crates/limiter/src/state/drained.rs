@@ -1,24 +1,21 @@
 //! `FILE.drained`: what draining workers have counted, until the file's owner takes it in.
 //!
-//! It is a series of updates, each laid out as a state file with two blocks of keys: refunds, and
-//! then charges. Records come as in their own file. Whoever reads it removes it first, so an
-//! update lands at most once.
+//! It is a series of updates, each laid out as a state file. Whoever reads it removes it first, so
+//! an update lands at most once.
 
-use super::counters::{decode, encode};
 use super::file::{DRAINED, OWNER, TAKEN, is_at, private};
-use super::format::{Header, Writer, read_update};
+use super::format::{Header, read_update, write_update};
 use super::ownership::try_lock;
 use super::save::{ensure_own, take_draft};
-use super::{Change, Handover, LoadError, Output, Persistent, SecretRecord, StateFile, Successor};
+use super::{Handover, LoadError, Persistent, SecretRecord, StateFile, Successor};
 use crate::clock::Clock;
 use crate::lock::Process;
-
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::time::Duration;
 
 /// For another process that is writing, which may be frozen.
-const PATIENCE: Duration = Duration::from_secs(3);
+pub(super) const PATIENCE: Duration = Duration::from_secs(3);
 
 impl StateFile {
     /// The file as a new master found it, if its owner did not answer.
@@ -29,7 +26,7 @@ impl StateFile {
     /// For that owner. Gives it the successor that it did not get to know of.
     pub fn catch_up(
         &self,
-        contents: &dyn Persistent,
+        handover: Option<&dyn Handover>,
         secret: SecretRecord,
         clock: Clock,
         process: Process,
@@ -37,17 +34,16 @@ impl StateFile {
         let path = self.sibling(DRAINED);
         let lock = take_draft(&path, Some(PATIENCE))?;
         let taken = self.taken();
-        if let Some(handover) = contents
-            .handover()
-            .filter(|it| it.successor() == Successor::None)
+        let mut load = |given: &dyn Persistent| {
+            let loaded = taken.load(given, secret, clock, process);
+            matches!(loaded, Ok(()) | Err(LoadError::Missing))
+        };
+        if let Some(handover) = handover
+            && handover.successor() == Successor::None
             && taken.sibling(OWNER).exists()
+            && handover.note_given(clock, process, &mut load)
         {
-            handover.begin_from(clock, process, |given| {
-                matches!(
-                    taken.load(given, secret, clock, process),
-                    Ok(()) | Err(LoadError::Missing)
-                )
-            });
+            handover.set_successor(Successor::NewMaster);
         }
         taken.remove();
         if lock.metadata()?.len() == 0 {
@@ -59,7 +55,7 @@ impl StateFile {
     /// Passes on what contents with a successor have gained since. Says whether there was anything.
     pub fn pass_on(
         &self,
-        contents: &dyn Persistent,
+        handover: &dyn Handover,
         secret: SecretRecord,
         clock: Clock,
         process: Process,
@@ -68,23 +64,16 @@ impl StateFile {
         let mut file = take_draft(&path, Some(PATIENCE))?;
         let length = file.seek(SeekFrom::End(0))?;
         let header = Header {
-            content: contents.content(),
+            content: handover.contents().content(),
             saved_at: clock.wall,
             secret,
         };
         let mut has_written = false;
-        let mut append = |blocks: &dyn Fn(Output<'_>) -> io::Result<()>| {
-            let mut writer = Writer::new(BufWriter::new(&file), &header)?;
-            blocks(&mut |block| writer.block(block))?;
-            writer.finish().map(|()| has_written = true)
-        };
-        let result = match contents.handover() {
-            None => append(&|output| contents.save(clock, process, &mut |_, _| true, output)),
+        let result = match handover.successor() {
             // A rollback has ended the handover while this process waited for the lock.
-            Some(handover) if handover.successor() == Successor::None => Ok(()),
-            Some(handover) => handover.pass_on(clock, process, |changes| match changes {
-                [] => Ok(()),
-                _ => append(&|output| write_changes(changes, output)),
+            Successor::None => Ok(()),
+            _ => handover.pass_on(clock, process, &mut |update| {
+                write_update(&file, &header, update).map(|()| has_written = true)
             }),
         };
         if !has_written && length == 0 {
@@ -122,7 +111,7 @@ impl StateFile {
     /// For a master whose upgrade was rolled back: takes in all that its successor has left.
     pub fn take_back(
         &self,
-        handover: Handover<'_>,
+        handover: &dyn Handover,
         secret: SecretRecord,
         clock: Clock,
         process: Process,
@@ -132,8 +121,10 @@ impl StateFile {
         if handover.successor() != Successor::NewMaster {
             return Ok(());
         }
+        // First, because the lock goes with the file, and a worker may then pass on again.
+        handover.set_successor(Successor::None);
         let mut consumed = Ok(());
-        handover.take_back(clock, process, |theirs| {
+        handover.take_back(clock, process, &mut |theirs| {
             let is_loaded = self.load(theirs, secret, clock, process).is_ok();
             consumed = self.consume(&file, theirs, secret, clock, process);
             is_loaded && consumed.is_ok()
@@ -154,40 +145,12 @@ impl StateFile {
         fs::remove_file(self.sibling(DRAINED))?;
         let mut updates = &bytes[..];
         while let Some((header, blocks)) = read_update(&mut updates) {
-            if header.content != contents.content()
-                || header.secret.fingerprint != secret.fingerprint
+            if header.content == contents.content()
+                && header.secret.fingerprint == secret.fingerprint
             {
-                continue;
-            }
-            let age = clock.wall.saturating_sub(header.saved_at);
-            for (index, block) in blocks.iter().enumerate() {
-                let Some(counts) = contents.counts() else {
-                    contents.load(block, header.saved_at, &|_| true, clock, process);
-                    continue;
-                };
-                let change = if index == 0 {
-                    Change::Refund
-                } else {
-                    Change::Charge
-                };
-                let changes =
-                    decode(block, header.content, age).map(|(id, entry)| change(id, entry));
-                counts.apply(&Vec::from_iter(changes), clock, process);
+                contents.take_in(&blocks, header.saved_at, clock, process);
             }
         }
         Ok(())
     }
-}
-
-fn write_changes(changes: &[Change], output: Output<'_>) -> io::Result<()> {
-    let mut blocks = [Vec::new(), Vec::new()];
-    for &change in changes {
-        match change {
-            Change::Refund(id, entry) => blocks[0].extend(encode(id, entry)),
-            Change::Charge(id, entry) => blocks[1].extend(encode(id, entry)),
-        }
-    }
-    blocks
-        .iter()
-        .try_for_each(|keys| output(keys.as_flattened().as_flattened()))
 }

@@ -3,7 +3,7 @@
 //! The preamble, the header and the blocks each end with a CRC-32 of their own, so that damage is
 //! never mistaken for a newer version, and the secret can be read without the rest.
 
-use super::{Content, SecretRecord};
+use super::{Content, SecretRecord, Update};
 use std::io::{self, Read, Write};
 
 const MAGIC: [u8; 8] = *b"limit_id";
@@ -192,6 +192,17 @@ impl<R: Read> Reader<R> {
             Err(FormatError::Corrupt)
         }
     }
+}
+
+/// Adds one to a series of files.
+pub(super) fn write_update(
+    output: impl Write,
+    header: &Header,
+    update: Update<'_>,
+) -> io::Result<()> {
+    let mut writer = Writer::new(io::BufWriter::new(output), header)?;
+    update(&mut |block| writer.block(block))?;
+    writer.finish()
 }
 
 /// The next of a series of files. `None` at the end, and for one that a crash has cut short.

@@ -1,14 +1,9 @@
-//! Counts on their way to a successor: the table of a resized zone, or that of a new master.
-//!
-//! Draining workers go on counting in the old table. Beside it stands another, with all that the
-//! successor has been given. What they differ by is passed on, and so lands once however often
-//! that is done.
+//! What draining workers change in shared memory after a successor has started from it.
 
-use super::{Counts, Persistent, Standing};
+use super::{Output, Persistent};
 use crate::clock::Clock;
 use crate::lock::{Process, Word};
-use crate::table::{Entry, Table};
-use std::cell::RefCell;
+use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,218 +11,57 @@ pub enum Successor {
     None = 0,
     /// A binary upgrade, which may be rolled back.
     NewMaster = 1,
-    /// A reload. The old table is never used again.
-    NewTable = 2,
+    /// A reload. The old memory is never used again.
+    NewMemory = 2,
 }
 
-/// What has happened to one counter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Change {
-    Refund(u64, Entry),
-    Charge(u64, Entry),
-}
+/// Writes the blocks that the successor's [`Persistent::take_in`] gets.
+pub type Update<'u> = &'u dyn Fn(Output<'_>) -> io::Result<()>;
+pub type Courier<'c> = &'c mut dyn FnMut(Update<'_>) -> io::Result<()>;
+/// Saves or loads these contents, and says whether it could.
+pub type Transfer<'t> = &'t mut dyn FnMut(&dyn Persistent) -> bool;
 
-#[derive(Clone, Copy)]
-pub struct Handover<'a> {
-    counts: &'a Counts<'a>,
-    given: &'a Table<'a>,
-    successor: &'a Word,
-}
+/// Shared memory that knows what its successor lacks.
+pub trait Handover {
+    fn contents(&self) -> &dyn Persistent;
 
-impl Counts<'_> {
-    /// Fills this table, which is new, from the one that it replaces.
-    pub fn succeed(&self, old: &Counts<'_>, clock: Clock, process: Process) {
-        let handover = Handover::of(old);
-        if let Some(handover) = handover {
-            clear(handover.given, clock, process);
-        }
-        let is_moved = old.standing() == Standing::Stored;
-        for (id, entry) in old.copy_or_take(clock, process) {
-            self.put(id, entry, old.table.slides(), clock, process);
-            if let Some(handover) = handover.filter(|_| !is_moved) {
-                handover.given.put(id, entry, clock, process);
-            }
-        }
-        if let Some(standing) = self.standing {
-            standing.store(old.standing() as u64, SeqCst);
-        }
-        if let Some(handover) = handover {
-            handover.successor.store(Successor::NewTable as u64, SeqCst);
-        }
+    /// Holds a [`Successor`].
+    fn successor_word(&self) -> &Word;
+
+    /// Has `save` write what a new master is to start from.
+    fn save_for_successor(&self, _: Clock, _: Process, save: Transfer<'_>) -> bool {
+        save(self.contents())
     }
 
-    /// What workers are taking out for a store must not be in two tables, or both would send it.
-    fn copy_or_take(
-        &self,
-        clock: Clock,
-        process: Process,
-    ) -> Box<dyn Iterator<Item = (u64, Entry)> + '_> {
-        if self.standing() == Standing::Stored {
-            Box::new(take_all(self.table, clock, process))
-        } else {
-            Box::new(self.table.entries(clock))
-        }
+    /// For a new master that has started from an earlier save, which `load` gets.
+    fn note_given(&self, _: Clock, _: Process, _load: Transfer<'_>) -> bool {
+        true
     }
 
-    /// What another table has counted in the place of this one.
-    pub fn apply(&self, changes: &[Change], clock: Clock, process: Process) {
-        for &change in changes {
-            let (id, entry, combine): (_, _, fn(u64, u64) -> u64) = match change {
-                Change::Refund(id, entry) => (id, entry, u64::saturating_sub),
-                Change::Charge(id, entry) if self.holds_marks => (id, entry, u64::max),
-                Change::Charge(id, entry) => (id, entry, u64::saturating_add),
-            };
-            self.table.merge(id, entry, combine, clock, process);
-        }
+    /// Gives `send` what the successor lacks. If that fails, it comes again. Only one process at a
+    /// time may do this.
+    fn pass_on(&self, clock: Clock, process: Process, send: Courier<'_>) -> io::Result<()>;
+
+    /// After a rollback. `load` gets what the new master has left.
+    fn take_back(&self, _: Clock, _: Process, load: Transfer<'_>) {
+        load(self.contents());
     }
 
-    /// What turns `earlier` into this table. Refunds come first, so that they make room.
-    fn changes_since(&self, earlier: &Table<'_>, clock: Clock) -> Vec<Change> {
-        let amount_in = |table: &Table<'_>, id, entry: Entry| {
-            let same = table
-                .entries_of(id, clock)
-                .filter(|it| it.is_of_plan(entry));
-            same.map(Entry::amount).max().unwrap_or(0)
-        };
-        let refunds = earlier.entries(clock).filter_map(|(id, entry)| {
-            let less = entry
-                .amount()
-                .saturating_sub(amount_in(self.table, id, entry));
-            // A mark that is renewed is only put in its own place.
-            let is_renewed = self.holds_marks && self.table.get(id, clock).is_some();
-            (less > 0 && !is_renewed).then(|| Change::Refund(id, entry.with_amount(less)))
-        });
-        let charges = self.table.entries(clock).filter_map(|(id, entry)| {
-            let more = entry.amount().saturating_sub(amount_in(earlier, id, entry));
-            let amount = if self.holds_marks {
-                entry.amount()
-            } else {
-                more
-            };
-            (more > 0).then(|| Change::Charge(id, entry.with_amount(amount)))
-        });
-        refunds.chain(charges).collect()
-    }
-}
-
-impl<'a> Handover<'a> {
-    pub(super) fn of(counts: &'a Counts<'a>) -> Option<Self> {
-        let (given, successor) = counts.given?;
-        Some(Self {
-            counts,
-            given,
-            successor,
-        })
-    }
-
-    pub fn successor(self) -> Successor {
-        match self.successor.load(SeqCst) {
+    fn successor(&self) -> Successor {
+        match self.successor_word().load(SeqCst) {
             1 => Successor::NewMaster,
-            2 => Successor::NewTable,
+            2 => Successor::NewMemory,
             _ => Successor::None,
         }
     }
 
-    fn is_moved(self) -> bool {
-        self.counts.standing() == Standing::Stored
+    fn set_successor(&self, successor: Successor) {
+        self.successor_word().store(successor as u64, SeqCst);
     }
 
-    /// Has `save` write what a new master is to start from. It says whether it did.
-    pub fn begin(self, clock: Clock, process: Process, save: impl FnOnce(&dyn Persistent) -> bool) {
-        for (id, entry) in self.counts.copy_or_take(clock, process) {
-            self.given.put(id, entry, clock, process);
-        }
-        let mut copy = Counts::of(self.given);
-        copy.standing = self.counts.standing;
-        let is_saved = save(&copy);
-        if self.is_moved() || !is_saved {
-            for (id, entry) in take_all(self.given, clock, process) {
-                if self.is_moved() && !is_saved {
-                    self.counts
-                        .apply(&[Change::Charge(id, entry)], clock, process);
-                }
-            }
-        }
-        if is_saved {
-            self.successor.store(Successor::NewMaster as u64, SeqCst);
+    fn hand_over(&self, clock: Clock, process: Process, save: Transfer<'_>) {
+        if self.save_for_successor(clock, process, save) {
+            self.set_successor(Successor::NewMaster);
         }
     }
-
-    /// As [`Self::begin`], for a new master that has started from an earlier save, which `load` gets.
-    pub fn begin_from(
-        self,
-        clock: Clock,
-        process: Process,
-        load: impl FnOnce(&Counts<'_>) -> bool,
-    ) {
-        if !load(&Counts::of(self.given)) {
-            return;
-        }
-        if self.is_moved() {
-            for (id, entry) in take_all(self.given, clock, process) {
-                self.counts
-                    .apply(&[Change::Refund(id, entry)], clock, process);
-            }
-        }
-        self.successor.store(Successor::NewMaster as u64, SeqCst);
-    }
-
-    /// Gives `send` what the successor has not been given yet. If that fails, it comes again. Only
-    /// one process at a time may do this.
-    pub fn pass_on<E>(
-        self,
-        clock: Clock,
-        process: Process,
-        send: impl FnOnce(&[Change]) -> Result<(), E>,
-    ) -> Result<(), E> {
-        if self.is_moved() {
-            let taken = take_all(self.counts.table, clock, process);
-            let changes = Vec::from_iter(taken.map(|(id, entry)| Change::Charge(id, entry)));
-            return send(&changes).inspect_err(|_| self.counts.apply(&changes, clock, process));
-        }
-        let changes = self.counts.changes_since(self.given, clock);
-        send(&changes)?;
-        Counts::of(self.given)
-            .with_marks(self.counts.holds_marks)
-            .apply(&changes, clock, process);
-        Ok(())
-    }
-
-    /// After a rollback. `load` fills a table with what the new master has left, and says whether it
-    /// could. What that has counted is added to what was counted here meanwhile.
-    pub fn take_back(self, clock: Clock, process: Process, load: impl FnOnce(&Counts<'_>) -> bool) {
-        self.given.with_scratch(|table| {
-            let theirs = Counts::of(table).with_marks(self.counts.holds_marks);
-            if load(&theirs) {
-                self.counts
-                    .apply(&theirs.changes_since(self.given, clock), clock, process);
-            }
-        });
-        clear(self.given, clock, process);
-        self.successor.store(Successor::None as u64, SeqCst);
-    }
-}
-
-fn take_all<'t>(
-    table: &'t Table<'t>,
-    clock: Clock,
-    process: Process,
-) -> impl Iterator<Item = (u64, Entry)> {
-    let buckets = if table.usage().live == 0 {
-        0
-    } else {
-        table.bucket_count()
-    };
-    (0..buckets).flat_map(move |bucket| {
-        let taken = RefCell::new(Vec::new());
-        table.take_from(bucket..bucket + 1, clock, process, |it| {
-            taken.borrow_mut().push((it.id, it.entry));
-            true
-        });
-        taken.into_inner()
-    })
-}
-
-fn clear(table: &Table<'_>, clock: Clock, process: Process) {
-    take_all(table, clock, process).for_each(drop);
 }

@@ -4,7 +4,9 @@ use super::{MASTER, World, count_in, words};
 use limit_id_limiter::clock::Clock;
 use limit_id_limiter::lock::{Peers, Process, Word};
 use limit_id_limiter::rule::Kind;
-use limit_id_limiter::state::{Change, Counts, Persistent, SecretRecord, Standing, StateFile};
+use limit_id_limiter::state::{
+    Change, Counts, Handover, Persistent, SecretRecord, Standing, StateFile, TableHandover,
+};
 use limit_id_limiter::table::{OnFull, Table};
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
@@ -29,11 +31,12 @@ pub struct Kept {
 }
 
 impl Kept {
-    fn counts(&'static self) -> Counts<'static> {
-        let given = Some((&self.given, &self.successor));
-        Counts::of(&self.table)
-            .with_standing(&self.standing)
-            .with_given(given)
+    fn handover(&'static self) -> TableHandover<'static> {
+        TableHandover {
+            counts: Counts::of(&self.table).with_standing(&self.standing),
+            given: &self.given,
+            successor: &self.successor,
+        }
     }
 }
 
@@ -64,8 +67,8 @@ impl Memory {
         Standing::of(&self.own.standing)
     }
 
-    fn counts(&'static self) -> [Counts<'static>; 2] {
-        [self.own.counts(), self.seen.counts()]
+    fn tables(&'static self) -> [TableHandover<'static>; 2] {
+        [self.own.handover(), self.seen.handover()]
     }
 }
 
@@ -175,7 +178,8 @@ impl Node {
 
     pub fn reload(&mut self) {
         let Memory { own, seen, .. } = self.memory;
-        own.counts()
+        own.handover()
+            .counts
             .set_store(&seen.table, self.has_store, self.clock(), MASTER);
         self.draining.append(&mut self.accepting);
         self.spawn();
@@ -184,15 +188,18 @@ impl Node {
 
     pub fn resize(&mut self, size: usize) {
         let old = std::mem::replace(&mut self.memory, Memory::new(size));
-        for (new, old) in self.memory.counts().iter().zip(old.counts()) {
-            new.succeed(&old, self.clock(), MASTER);
+        for (new, old) in self.memory.tables().iter().zip(old.tables()) {
+            new.counts.succeed(&old, self.clock(), MASTER);
         }
         self.upgraded_from = None;
         self.reload();
     }
 
-    fn kept(&self, memory: &'static Memory) -> impl Iterator<Item = (&StateFile, Counts<'static>)> {
-        self.files.iter().zip(memory.counts())
+    fn kept(
+        &self,
+        memory: &'static Memory,
+    ) -> impl Iterator<Item = (&StateFile, TableHandover<'static>)> {
+        self.files.iter().zip(memory.tables())
     }
 
     fn save(&self, file: &StateFile, contents: &dyn Persistent) -> bool {
@@ -204,27 +211,29 @@ impl Node {
         self.take_in();
         assert!(
             self.kept(self.memory)
-                .all(|(file, counts)| self.save(file, &counts))
+                .all(|(file, kept)| self.save(file, &kept.counts))
         );
     }
 
     fn take_in(&self) {
-        for (file, counts) in self.kept(self.memory) {
-            file.take_in(&counts, SECRET, self.clock(), MASTER).unwrap();
+        for (file, kept) in self.kept(self.memory) {
+            file.take_in(&kept.counts, SECRET, self.clock(), MASTER)
+                .unwrap();
         }
     }
 
     fn pass_on(&self, memory: &'static Memory) {
-        for (file, counts) in self.kept(memory) {
-            file.pass_on(&counts, SECRET, self.clock(), MASTER).unwrap();
+        for (file, kept) in self.kept(memory) {
+            file.pass_on(&kept, SECRET, self.clock(), MASTER).unwrap();
         }
     }
 
     /// As a new master does.
     fn load(&mut self) {
         self.memory = Memory::new(2000);
-        for (file, counts) in self.kept(self.memory) {
-            file.load(&counts, SECRET, self.clock(), MASTER).unwrap();
+        for (file, kept) in self.kept(self.memory) {
+            file.load(&kept.counts, SECRET, self.clock(), MASTER)
+                .unwrap();
         }
         self.take_in();
         self.reload();
@@ -232,11 +241,8 @@ impl Node {
 
     pub fn upgrade(&mut self) {
         self.take_in();
-        for (file, counts) in self.kept(self.memory) {
-            counts
-                .handover()
-                .unwrap()
-                .begin(self.clock(), MASTER, |copy| self.save(file, copy));
+        for (file, kept) in self.kept(self.memory) {
+            kept.hand_over(self.clock(), MASTER, &mut |copy| self.save(file, copy));
         }
         self.upgraded_from = Some(self.memory);
         self.load();
@@ -251,9 +257,8 @@ impl Node {
         self.draining.retain(|worker| !worker.is_of(self.memory));
         self.save_all();
         self.memory = old;
-        for (file, counts) in self.kept(old) {
-            file.take_back(counts.handover().unwrap(), SECRET, self.clock(), MASTER)
-                .unwrap();
+        for (file, kept) in self.kept(old) {
+            file.take_back(&kept, SECRET, self.clock(), MASTER).unwrap();
         }
         self.reload();
     }
