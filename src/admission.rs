@@ -4,7 +4,7 @@
 use crate::idempotency::{self, Route};
 use crate::limits::{self, Awaited, Limits, LookupCall, StoreCall, Zone};
 use crate::nginx::{self, Conf, Feature, Flow, OutOfMemory, Request, Stop};
-use crate::{log, tokens};
+use crate::{llm, log, tokens};
 use limit_id_policy::admission::{Action, Admission, Arrival, Event, Phase};
 use limit_id_policy::config::{Block, Error, Host, Variable};
 
@@ -122,6 +122,7 @@ fn precontent(request: Request<'_>) -> Flow {
     if !has_steps && request.admission().is_none() {
         return Ok(());
     }
+    llm::enter_location(request);
     if request.is_error_page() {
         if request.arrival() == Arrival::ErrorPage {
             limits::warn_of_unmetered_error_page(request);

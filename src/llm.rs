@@ -1,11 +1,12 @@
 //! `limit_id_llm`: reading what a call to a model has used, from its response as that passes.
 //!
-//! The limits find the call and reserve for it. This feature [`prepare`]s the request, and hands
-//! them each [`Bill`].
+//! The limits find the call and hold its amount. This feature [`prepare`]s the request, says whether
+//! it outlives its client, and hands the limits its [`Bill`].
 
 mod edit;
 mod variables;
 
+use crate::nginx::exchange::OnLeaving;
 use crate::nginx::{
     self, Conf, Contact, Context, Directive, Feature, Interest, OutOfMemory, Passing, Request,
     Responder, ResponseEvent,
@@ -18,7 +19,6 @@ use limit_id_policy::{
     settle::{Bill, End},
 };
 use std::cell::{Cell, RefCell};
-use std::time::Duration;
 
 const ACCEPT_ENCODING: &str = "Accept-Encoding";
 
@@ -30,7 +30,6 @@ pub type OnBill = fn(Request<'_>, &ModelCall<'_>, Bill);
 
 pub struct Metering<'r> {
     on_bill: OnBill,
-    began: u64,
     is_prepared: Cell<bool>,
     hides_usage: Cell<bool>,
     /// The cap that the body has been given.
@@ -72,7 +71,9 @@ impl Feature for Llm {
     fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
         match (event, Metering::of(request)) {
             (ResponseEvent::Head, Some(metering)) => metering.on_head(request),
-            (ResponseEvent::End, Some(metering)) => metering.conclude(request, None),
+            (ResponseEvent::End, Some(metering)) if metering.bill.get().is_none() => {
+                metering.conclude(request, end_unless_whole(request))
+            }
             _ => {}
         }
     }
@@ -80,21 +81,36 @@ impl Feature for Llm {
     fn filter_body(request: Request<'_>, passing: Passing<'_>) -> Option<Box<Edit>> {
         let metering = Metering::of(request)?;
         let mut meter = metering.meter.get()?.borrow_mut();
-        let revision = meter.revision();
-        let edit = match passing {
-            Passing::Part(part) => meter.read(part),
-            Passing::End { is_whole } => meter.end(is_whole),
+        let progress = |meter: &Meter| {
+            (
+                meter.revision(),
+                meter.has_finished(),
+                meter.has_run_tools(),
+            )
         };
-        if meter.revision() != revision || matches!(passing, Passing::End { .. }) {
-            drop(meter);
-            let end = match passing {
-                Passing::End { is_whole: true } => Some(End::Whole),
-                Passing::End { .. } if !request.has_had_timeout() => Some(End::Dropped),
-                _ => None,
-            };
-            metering.conclude(request, end);
+        let before = progress(&meter);
+        match passing {
+            Passing::Part(part) => {
+                let edit = meter.read(part);
+                if progress(&meter) != before {
+                    drop(meter);
+                    metering.on_progress(request);
+                }
+                edit
+            }
+            Passing::End { is_whole } => {
+                let edit = meter.end(is_whole);
+                drop(meter);
+                let end = if is_whole {
+                    End::Whole
+                } else {
+                    end_unless_whole(request)
+                };
+                metering.conclude(request, end);
+                set_on_leaving(request, OnLeaving::Cancel);
+                edit
+            }
         }
-        edit
     }
 }
 
@@ -115,7 +131,6 @@ pub fn watch(request: Request<'_>, on_bill: OnBill) -> Result<(), OutOfMemory> {
         .ctx_or_new::<Llm>()?
         .set(Some(request.pool().put(Metering {
             on_bill,
-            began: nginx::clock().steady,
             is_prepared,
             hides_usage,
             fitted_cap,
@@ -150,7 +165,37 @@ pub fn prepare(request: Request<'_>) -> Result<(), OutOfMemory> {
         edit::lower_cap(request, call, cap)?;
         metering.fitted_cap.set(Some(cap));
     }
+    request.open_exchange()?.enter_location(request);
+    set_on_leaving(request, on_leaving(call, None));
     Ok(())
+}
+
+/// For each location on the way to the upstream, also one that has no limits.
+#[inline]
+pub fn enter_location(request: Request<'_>) {
+    if Metering::of(request).is_some()
+        && let Some(exchange) = request.exchange()
+    {
+        exchange.enter_location(request);
+    }
+}
+
+/// A stream is cancelled, unless that would hide its cost.
+fn on_leaving(call: &ModelCall<'_>, meter: Option<&Meter>) -> OnLeaving {
+    let awaits_usage =
+        |meter: &Meter| (meter.has_finished() || meter.has_run_tools()) && meter.usage().is_none();
+    let hides_cost = call.ask.hides_cost_until_end(call.format) || meter.is_some_and(awaits_usage);
+    if hides_cost && !call.settings.keeps_reservation() {
+        OnLeaving::RunOn
+    } else {
+        OnLeaving::Cancel
+    }
+}
+
+fn set_on_leaving(request: Request<'_>, on_leaving: OnLeaving) {
+    if let Some(exchange) = request.exchange() {
+        exchange.set_on_leaving(request, on_leaving);
+    }
 }
 
 /// The latest, if the request is a call that no limit has refused.
@@ -158,11 +203,25 @@ pub fn bill(request: Request<'_>) -> Option<Bill> {
     Metering::of(request)?.bill.get()
 }
 
-fn may_have_run(request: Request<'_>) -> bool {
-    matches!(
-        request.last_contact(),
-        Contact::Unanswered | Contact::Answered(..400)
-    ) || request.has_had_timeout()
+/// Whether the response is a model's own answer, and so may state a usage that is still to be paid.
+/// A content handler without an upstream, such as a script, is the model itself.
+fn is_from_model(request: Request<'_>) -> bool {
+    let has_answered = matches!(request.last_contact(), Contact::Answered(..400));
+    request.status() < 400 && !request.is_cached() && (has_answered || !request.has_had_upstream())
+}
+
+/// What has become of a call of which there is no whole answer.
+fn end_unless_whole(request: Request<'_>) -> End {
+    let has_broken_off = request.exchange().is_some_and(|it| it.has_broken_off());
+    let cancelled = End::Cancelled(request.time_at_upstream());
+    match request.last_contact() {
+        _ if has_broken_off => End::Dropped,
+        _ if request.has_had_timeout() => cancelled,
+        Contact::Answered(..400) if !request.is_cached() => cancelled,
+        Contact::Unanswered if request.has_lost_upstream() => End::Dropped,
+        Contact::Unanswered => cancelled,
+        Contact::Answered(_) | Contact::Unreached => End::Unserved,
+    }
 }
 
 impl<'r> Metering<'r> {
@@ -178,16 +237,28 @@ impl<'r> Metering<'r> {
         {
             _ = request.add_header(b"X-RateLimit-Max-Output", cap);
         }
-        // The usage in a cached answer was paid for by an earlier call.
-        if request.status() >= 400
-            || request.is_cached()
-            || request.has_had_upstream() && !may_have_run(request)
-        {
-            self.conclude(request, None);
+        if !is_from_model(request) {
+            self.conclude(request, end_unless_whole(request));
+            set_on_leaving(request, OnLeaving::Cancel);
         }
         if request.status() < 400 {
-            // Without a meter, the call counts as one without a usage.
+            // Without a meter, the call counts as one without a usage. A cached answer needs one to
+            // lose its extra event.
             let _ = self.start_meter(request);
+        }
+    }
+
+    /// The model has stopped, has run a tool, or has stated its usage.
+    #[cold]
+    fn on_progress(&self, request: Request<'r>) {
+        let Some((call, meter)) = call_of(request).zip(self.meter.get()) else {
+            return;
+        };
+        if meter.borrow().usage().is_some() {
+            self.conclude(request, End::Whole);
+        }
+        if is_from_model(request) {
+            set_on_leaving(request, on_leaving(call, Some(&meter.borrow())));
         }
     }
 
@@ -199,7 +270,10 @@ impl<'r> Metering<'r> {
             coding.map(|(_, coding)| coding).unwrap_or_default(),
             self.hides_usage.get(),
         );
-        let meter = meter.for_choices(call_of(request).map_or(1, |call| call.ask.choices));
+        let mut meter = meter.for_choices(call_of(request).map_or(1, |call| call.ask.choices));
+        for (name, value) in request.response_headers() {
+            meter.read_header(name, value);
+        }
         self.meter
             .set(Some(request.pool().keep(RefCell::new(meter))?));
         request.filter_body::<Llm>(self.hides_usage.get())
@@ -207,7 +281,7 @@ impl<'r> Metering<'r> {
 
     /// Goes by what there is of the response.
     #[cold]
-    fn conclude(&self, request: Request<'r>, end: Option<End>) {
+    fn conclude(&self, request: Request<'r>, end: End) {
         let Some(call) = call_of(request).filter(|_| request.source() != Responder::Refusal) else {
             return;
         };
@@ -219,15 +293,9 @@ impl<'r> Metering<'r> {
             return;
         }
         let meter = self.meter.get().map(RefCell::borrow);
-        let has_usage = meter.as_ref().is_some_and(|meter| meter.usage().is_some());
-        let end = if has_usage || may_have_run(request) {
-            end.unwrap_or(End::Cancelled(Duration::from_millis(
-                nginx::clock().steady - self.began,
-            )))
-        } else {
-            End::Unserved
-        };
-        let bill = Bill::of(call, meter.as_deref(), end, nginx::clock().wall / 1000);
+        let mut sent = *call;
+        sent.ask.cap = self.fitted_cap.get().or(call.ask.cap);
+        let bill = Bill::of(&sent, meter.as_deref(), end, nginx::clock().wall / 1000);
         if self.bill.replace(Some(bill)) != Some(bill) {
             (self.on_bill)(request, call, bill);
         }

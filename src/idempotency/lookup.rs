@@ -324,6 +324,7 @@ impl Search<'_> {
                 if exchange.has_started()
                     || !self.request.loc_conf::<Idempotency>().is_turned_off =>
             {
+                exchange.record();
                 exchange.enter_location(self.request);
                 self.ctx.progress.set(Progress::Running(lock));
             }

@@ -64,6 +64,7 @@ SET(ngx_event_t, event, bool, timedout)
 GET(ngx_connection_t, connection, unsigned, buffered)
 GET(ngx_connection_t, connection, bool, close)
 GET(ngx_connection_t, connection, bool, error)
+GET(ngx_connection_t, connection, bool, timedout)
 SET(ngx_connection_t, connection, unsigned, buffered)
 SET(ngx_connection_t, connection, bool, close)
 SET(ngx_connection_t, connection, bool, error)
@@ -92,6 +93,18 @@ limit_id_request_is_cached(const ngx_http_request_t *r)
 {
 #if (NGX_HTTP_CACHE)
     return r->cached;
+#else
+    return false;
+#endif
+}
+
+/* Whether an HTTP/2 stream is known to have no frame in its connection's queue.
+ */
+bool
+limit_id_request_has_sent_frames(const ngx_http_request_t *r)
+{
+#if (NGX_HTTP_V2)
+    return r->stream && r->stream->queued == 0;
 #else
     return false;
 #endif

@@ -5,9 +5,12 @@ use super::private::upstream::{
 };
 use super::{Request, c};
 use limit_id_policy::settle::{status_of_grpc, status_of_upstreams};
-use ngx::ffi::{NGX_HTTP_MAX_URI_CHANGES, ngx_http_core_access_phase, ngx_http_upstream_state_t};
+use ngx::ffi::{
+    NGX_HTTP_MAX_URI_CHANGES, ngx_http_core_access_phase, ngx_http_upstream_state_t, ngx_msec_t,
+};
 use ngx::http::{HttpModuleMainConf, NgxHttpCoreModule};
 use std::num::NonZero;
+use std::time::Duration;
 
 #[derive(Clone, Copy)]
 pub struct Outcome {
@@ -94,6 +97,24 @@ impl Request<'_> {
         self.own_upstreams()
             .flatten()
             .any(|state| state.status == 504 && Contact::of(state) == Contact::Unanswered)
+    }
+
+    /// Whether the last upstream that took the request has hung up without an answer.
+    pub fn has_lost_upstream(self) -> bool {
+        let tries = self.own_upstreams().flatten();
+        let last = tries
+            .filter(|it| Contact::of(it) != Contact::Unreached)
+            .last();
+        last.is_some_and(|it| it.status == 502 && Contact::of(it) == Contact::Unanswered)
+    }
+
+    /// The longest that a try which is over has had the request.
+    pub fn time_at_upstream(self) -> Duration {
+        let tries = self.own_upstreams().flatten();
+        let reached = tries.filter(|state| Contact::of(state) != Contact::Unreached);
+        let times = reached.map(|state| state.response_time);
+        let longest = times.filter(|&time| time != ngx_msec_t::MAX).max();
+        Duration::from_millis(longest.unwrap_or(0) as u64)
     }
 
     /// The last try that took the request to an upstream.

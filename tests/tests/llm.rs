@@ -5,6 +5,7 @@ mod config_errors;
 mod example;
 mod fitting;
 mod holds;
+mod leaving;
 mod payers;
 mod places;
 mod refusals;

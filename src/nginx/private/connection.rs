@@ -15,6 +15,19 @@ pub unsafe fn is_cancelled_stream(r: *mut ngx_http_request_t) -> bool {
     unsafe { (*r).http_version == HTTP_3 && c::event_error((*(*r).connection).write) }
 }
 
+/// Whether nginx knows that the client is gone, or has not read for `send_timeout`.
+///
+/// # Safety
+/// The request must be live.
+pub unsafe fn has_failed_client(r: *mut ngx_http_request_t) -> bool {
+    // SAFETY: a live request has a connection.
+    unsafe {
+        c::connection_error((*r).connection)
+            || c::connection_timedout((*r).connection)
+            || is_cancelled_stream(r)
+    }
+}
+
 /// Whether the event tells of a client that is gone, or that has not read for `send_timeout`.
 ///
 /// # Safety
@@ -73,8 +86,24 @@ pub unsafe fn feign_ready_client(r: *mut ngx_http_request_t) {
 /// Whether HTTP/2 frames that are still queued point into the response's buffers.
 ///
 /// # Safety
-/// The connection must be live.
-pub unsafe fn has_queued_frames(connection: *mut ngx_connection_t) -> bool {
-    // SAFETY: it only reads a field of the live connection.
-    unsafe { c::connection_buffered(connection) & NGX_HTTP_V2_BUFFERED != 0 }
+/// The request must be live.
+pub unsafe fn has_queued_frames(r: *mut ngx_http_request_t) -> bool {
+    // SAFETY: it only reads fields of the live request and its connection. The bit is from the last
+    // write, and stays when the frames have gone.
+    unsafe {
+        c::connection_buffered((*r).connection) & NGX_HTTP_V2_BUFFERED != 0
+            && !c::request_has_sent_frames(r)
+    }
+}
+
+/// Has nginx wait for queued frames as it does for any slow client, for at most `send_timeout`.
+///
+/// # Safety
+/// The request must be live, with queued frames.
+pub unsafe fn wait_for_frames(r: *mut ngx_http_request_t) {
+    // SAFETY: a stream's events are only flags, and these are the ones that HTTP/2 sets.
+    unsafe {
+        c::event_set_ready((*(*r).connection).write, false);
+        c::event_set_active((*(*r).connection).write, true);
+    }
 }

@@ -1,4 +1,5 @@
-//! A call to the upstream that outlives its client, so that the response can be recorded.
+//! A call to the upstream that may outlive its client, so that the response can be recorded or
+//! metered.
 
 mod client;
 mod interim;
@@ -15,15 +16,28 @@ use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 use std::rc::Rc;
 
-/// What the upstream gets in place of the client's values: a retry may accept other encodings, and
-/// has its own deadline.
+/// What the upstream gets in place of the client's values, if the response is recorded: a retry may
+/// accept other encodings, and has its own deadline.
 const HIDDEN: [(&str, &CStr); 2] = [("Accept-Encoding", c"identity"), ("grpc-timeout", c"24H")];
+
+/// What becomes of a metered call if its client leaves now. One that is recorded runs on anyway.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnLeaving {
+    /// At once, also where nginx would go on to fill its cache, or would wait for the next write.
+    Cancel,
+    /// The body filter still sees the response.
+    RunOn,
+}
 
 pub struct Exchange {
     /// Null once the request has ended.
     request: Cell<*mut ngx_http_request_t>,
     content_handler: Cell<ngx_http_handler_pt>,
     has_started: Cell<bool>,
+    is_recorded: Cell<bool>,
+    /// `None` unless it is metered.
+    on_leaving: Cell<Option<OnLeaving>>,
+    has_broken_off: Cell<bool>,
     /// How many tries there were when the request became a GET for some page.
     tries_as_sent: Cell<Option<usize>>,
     relay: Relay,
@@ -52,6 +66,9 @@ impl<'r> Request<'r> {
                     request: Cell::new(self.0),
                     content_handler: Cell::default(),
                     has_started: Cell::default(),
+                    is_recorded: Cell::default(),
+                    on_leaving: Cell::default(),
+                    has_broken_off: Cell::default(),
                     tries_as_sent: Cell::default(),
                     relay: Relay::default(),
                     client: Default::default(),
@@ -109,6 +126,27 @@ unsafe extern "C" fn close(exchange: *mut c_void) {
 }
 
 impl Exchange {
+    /// Has it outlive its client, until the body's observers have seen the end.
+    pub fn record(&self) {
+        self.is_recorded.set(true);
+    }
+
+    pub fn set_on_leaving(&self, request: Request<'_>, on_leaving: OnLeaving) {
+        if self.on_leaving.replace(Some(on_leaving)) != Some(on_leaving) {
+            // SAFETY: the request is live.
+            unsafe { self.guard(request.0) }
+        }
+    }
+
+    fn is_meter_waiting(&self) -> bool {
+        self.on_leaving.get() == Some(OnLeaving::RunOn)
+    }
+
+    /// Whether the upstream has failed in the middle of its response. A timeout is not that.
+    pub fn has_broken_off(&self) -> bool {
+        self.has_broken_off.get()
+    }
+
     /// For each location that the request passes on its way to a content handler.
     pub fn enter_location(&self, request: Request<'_>) {
         // SAFETY: the request is live.
@@ -174,7 +212,9 @@ unsafe extern "C" fn handle_content(r: *mut ngx_http_request_t) -> ngx_int_t {
             return ERROR;
         };
         for (name, value) in HIDDEN {
-            if Request::from_raw(r).replace_header(name, value).is_err() {
+            if exchange.is_recorded.get()
+                && Request::from_raw(r).replace_header(name, value).is_err()
+            {
                 return ERROR;
             }
         }

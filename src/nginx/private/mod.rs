@@ -5,21 +5,22 @@
 //! - [`add_header`]: the layout of the headers filter's configuration, and the statuses that get a
 //!   header without `always`.
 //! - [`amend`]: an upstream builds its request from `headers_in` and `request_body`. A further try
-//!   sends each buffer from its `start`, and a file from its beginning.
+//!   sends each buffer from its `start`, and a file from its beginning. That file can be written.
 //! - [`auth_request`]: the layout of that module's configuration, and that it merges before ours.
 //! - [`cache_manager`]: nginx starts that process if any path has a manager, and has made the
 //!   paths' directories before `init_module`.
 //! - [`channel`]: `ngx_add_channel_event` takes any descriptor, is level-triggered, and does not
 //!   hold up a worker's exit.
 //! - [`connection`]: the flags by which HTTP/1, 2 and 3 tell of a client that has left, and that
-//!   clearing them makes it look ready.
+//!   clearing them makes it look ready. Only a stream's `queued` frames point into its buffers.
 //! - [`ctx`]: a variable's slot starts as zeros, survives internal redirects, is shared with
 //!   subrequests, and has its flags in the top bits of its first 32.
 //! - [`exchange`]: `content_handler` can be replaced before its phase, and has started its upstream
 //!   when it returns. A request's cleanups run last to first, while it still has its connection.
 //!   - `client`: a broken connection shows only through its events' handlers and `send_chain`.
 //!     nginx puts its own back only for an error page or with the head. The connection's `data` is
-//!     a request.
+//!     a request. `finalize_request` still has the connection to the upstream. A buffer whose
+//!     `shadow` ends where it does stands for that one. `close` has the handlers end the request.
 //!   - `interim`: before 1.29 a 103 is taken for the answer. `reinit_request` and an empty
 //!     `headers_in` make an upstream ready for another head.
 //!   - `relay`: the upstream's `write_event_handler` can be wrapped, and the pipe's `busy` and

@@ -1,12 +1,16 @@
-//! Keeps from nginx that the client has left, for as long as the response is awaited.
+//! Keeps from nginx that the client has left, for as long as the response is awaited. A metered call
+//! that is not awaited ends with its client.
 //!
 //! Any part of nginx that sees a broken connection ends the whole request: a mirror as it finishes,
 //! an error page, an include. So the connection's events and its writes pass through here first.
 //!
 //! Every unsafe function here needs the live request that the exchange belongs to.
 
-use super::{Exchange, displace, exchange_of, put_back};
-use crate::nginx::private::connection::{feign_ready_client, has_client_left, has_queued_frames};
+use super::{Exchange, OnLeaving, displace, exchange_of, put_back};
+use crate::nginx::body::mark_sent;
+use crate::nginx::private::connection::{
+    feign_ready_client, has_client_left, has_failed_client, has_queued_frames,
+};
 use crate::nginx::private::upstream::live_upstream;
 use crate::nginx::{OK, Request, at_end_of_turn, c, guarded};
 use ngx::ffi::*;
@@ -77,13 +81,17 @@ impl Exchange {
         // SAFETY: the request is live, so its connection's events have nginx's handler for
         // requests, or this one.
         unsafe {
-            if !self.is_awaited(r) {
+            let is_awaited = self.is_awaited(r);
+            if !is_awaited && !self.ends_with_client(r) {
                 return;
             }
             let connection = (*r).connection;
             let client = &self.client;
             for (event, theirs) in events(connection).into_iter().zip(&client.event_handlers) {
                 displace(&mut (*event).handler, on_event, theirs);
+            }
+            if !is_awaited {
+                return;
             }
             displace(
                 &mut (*connection).send_chain,
@@ -95,6 +103,16 @@ impl Exchange {
             }
         }
     }
+
+    /// Whether an upstream is at work on a call that is to be cancelled.
+    unsafe fn ends_with_client(&self, r: *mut ngx_http_request_t) -> bool {
+        // SAFETY: the request is live, and a live upstream has its configuration.
+        self.on_leaving.get() == Some(OnLeaving::Cancel)
+            && unsafe {
+                !self.is_awaited(r)
+                    && live_upstream(r).is_some_and(|it| (*it.conf).ignore_client_abort == 0)
+            }
+    }
 }
 
 unsafe extern "C" fn finalize_upstream(r: *mut ngx_http_request_t, status: ngx_int_t) {
@@ -103,6 +121,14 @@ unsafe extern "C" fn finalize_upstream(r: *mut ngx_http_request_t, status: ngx_i
         let Some(exchange) = Request::from_raw(r).exchange() else {
             return;
         };
+        // A buffered response that times out is a 502 too.
+        let upstream = (*r).upstream;
+        let peer = (*upstream).peer.connection.as_ref();
+        exchange.has_broken_off.set(
+            status == NGX_HTTP_BAD_GATEWAY as ngx_int_t
+                && c::upstream_header_sent(upstream)
+                && !peer.is_some_and(|peer| c::event_timedout(peer.read)),
+        );
         if let Some(theirs) = exchange.client.finalize_upstream.get() {
             theirs(r, status);
         }
@@ -126,7 +152,8 @@ unsafe extern "C" fn on_event(event: *mut ngx_event_t) {
     unsafe {
         let connection = (*event).data.cast::<ngx_connection_t>();
         let r = main_request(connection);
-        let Some(exchange) = Request::from_raw(r).exchange() else {
+        // The request's pool may go before this returns.
+        let Some(exchange) = Request::from_raw(r).exchange().cloned() else {
             return;
         };
         let write = (*connection).write;
@@ -147,7 +174,17 @@ unsafe extern "C" fn on_event(event: *mut ngx_event_t) {
                 }
             }
         }
-        if let Some(theirs) = exchange.client.event_handlers[usize::from(event == write)].get() {
+        let Some(theirs) = exchange.client.event_handlers[usize::from(event == write)].get() else {
+            return;
+        };
+        theirs(event);
+        if exchange.request.get() == r && exchange.ends_with_client(r) && has_failed_client(r) {
+            if (*r).headers_out.status == 0 {
+                (*r).headers_out.status = NGX_HTTP_CLIENT_CLOSED_REQUEST as ngx_uint_t;
+            }
+            // This has nginx end the request at once, as `worker_shutdown_timeout` does.
+            c::connection_set_error(connection, true);
+            c::connection_set_close(connection, true);
             theirs(event);
         }
     }
@@ -179,13 +216,23 @@ unsafe extern "C" fn send_chain(
             exchange.client.has_left.set(true);
         }
         feign_ready_client(r);
-        if has_queued_frames(connection) {
+        if has_queued_frames(r) {
             return chain;
         }
         c::connection_set_buffered(
             connection,
             c::connection_buffered(connection) & !NGX_LOWLEVEL_BUFFERED,
         );
+        // HTTP/2 puts a shadow in the place of a buffer whose start it has sent.
+        if let Some(first) = chain.as_ref().map(|link| link.buf)
+            && !(*r).stream.is_null()
+            && (*first)
+                .shadow
+                .as_ref()
+                .is_some_and(|it| it.last == (*first).last)
+        {
+            mark_sent((*first).shadow);
+        }
         ngx_chain_update_sent(chain, off_t::MAX);
     }
     null_mut()

@@ -2,7 +2,8 @@
 //! there.
 //!
 //! Until the end, later filters get only copies. So when the client leaves, nothing refers to the
-//! upstream's buffers, and they can be handed back at once.
+//! upstream's buffers, and they can be handed back at once. A response that is only metered passes
+//! without copies, and what later filters have of it then is written to nowhere.
 //!
 //! Every unsafe function here needs the live request that the relay belongs to.
 
@@ -11,7 +12,7 @@ use super::{Exchange, displace, exchange_of};
 use crate::nginx::body::in_memory;
 use crate::nginx::filters::{next_body, next_header, push};
 use crate::nginx::observer::Body;
-use crate::nginx::private::connection::feign_ready_client;
+use crate::nginx::private::connection::{feign_ready_client, has_queued_frames, wait_for_frames};
 use crate::nginx::private::output::{SPARE_BUFFERED_BIT as BUFFERED, prepare_for_any_filter};
 use crate::nginx::private::upstream::live_upstream;
 use crate::nginx::{AGAIN, ERROR, OK, OutOfMemory, Request, c, guarded};
@@ -73,7 +74,8 @@ impl Exchange {
     /// Whether the application has been called, and its response is not yet over for the observers.
     pub(super) unsafe fn is_awaited(&self, r: *mut ngx_http_request_t) -> bool {
         // SAFETY: the request is live.
-        self.has_started() && (!self.relay.has_head.get() || unsafe { awaited(r) }.is_some())
+        let is_unfinished = || !self.relay.has_head.get() || unsafe { awaited(r) }.is_some();
+        self.has_started() && (self.is_meter_waiting() || self.is_recorded.get() && is_unfinished())
     }
 
     pub(super) unsafe fn pass_header(&self, r: *mut ngx_http_request_t) -> ngx_int_t {
@@ -81,6 +83,8 @@ impl Exchange {
         relay.has_head.set(true);
         // SAFETY: the request is live, and it is the next filter's turn.
         unsafe {
+            // An upstream that has waited for the cache's lock has started late.
+            self.client.watch_upstream(r);
             self.guard(r);
             if self.client.has_left.get() {
                 c::request_set_header_sent(r, true);
@@ -104,7 +108,9 @@ impl Exchange {
 
     pub(super) unsafe fn is_relaying(&self, r: *mut ngx_http_request_t) -> bool {
         // SAFETY: the request is live.
-        self.relay.was_held.get() || unsafe { Request::from_raw(r) }.observed_body().is_some()
+        self.relay.was_held.get()
+            || self.client.has_left.get()
+            || unsafe { Request::from_raw(r) }.observed_body().is_some()
     }
 
     pub(super) unsafe fn pass_body(
@@ -137,7 +143,7 @@ impl Exchange {
         // SAFETY: the request is live.
         unsafe {
             let result = if self.client.has_left.get() || c::connection_error((*r).connection) {
-                self.lose_client(r)
+                self.forward_to_nobody(r)
             } else if self.relay.is_held.get() {
                 AGAIN
             } else if let Some(body) = awaited(r) {
@@ -150,6 +156,22 @@ impl Exchange {
             } else {
                 result
             }
+        }
+    }
+
+    unsafe fn forward_to_nobody(&self, r: *mut ngx_http_request_t) -> ngx_int_t {
+        // SAFETY: the request is live, and it is the next filters' turn. While the response is
+        // awaited, `guard` has taken over the connection's writes.
+        unsafe {
+            let result = self.lose_client(r);
+            if result == OK && self.is_meter_waiting() && awaited(r).is_none() {
+                // The upstream reads on only once it has its buffers back.
+                push(r);
+                if has_queued_frames(r) {
+                    wait_for_frames(r);
+                }
+            }
+            result
         }
     }
 
@@ -207,7 +229,8 @@ impl Exchange {
                 c::connection_set_error((*r).connection, true);
                 return ERROR;
             }
-            if awaited(r).is_some_and(|body| !body.is_within_limit.get()) {
+            let is_over_limit = awaited(r).is_some_and(|body| !body.is_within_limit.get());
+            if is_over_limit && !self.is_meter_waiting() {
                 skip_temporary_file(r);
             }
             feign_ready_client(r);
