@@ -3,17 +3,38 @@
 use crate::nginx::{self, Conf, Cycle, Layout, Previous, Shared};
 use crate::state::{self, Contents};
 use limit_id_limiter::{
-    lock::Word,
-    rule::Kind,
-    state::{Counts, Handover, Persistent, TableHandover},
+    claim::Claim,
+    clock::Clock,
+    decide::decide,
+    lock::{Process, Word},
+    rule::{Kind, Rule},
+    state::{Counts, Handover, Persistent, TableHandover, mix},
     stats::{Cause, Counters, MostRefused, Status},
-    table::Table,
+    table::{OnFull, Table},
 };
-use limit_id_policy::config::{Keying, Result, TableSpec};
+use limit_id_policy::config::{Keep, Keying, Result, TableSpec};
+use std::sync::{LazyLock, atomic::Ordering::Relaxed};
 
 const LAYOUT_VERSION: u32 = 1;
 /// The counters after those of the statuses.
 const CAUSES: usize = Status::ALL.len();
+
+/// A digest of what some slots leave in a table. Two builds share a table of
+/// slots only if they agree on it, so a change of the layout needs nobody to think of that.
+static LAYOUT_OF_SLOTS: LazyLock<u64> = LazyLock::new(|| {
+    let words = Vec::from_iter(std::iter::repeat_with(Word::default).take(40_000));
+    let spec = TableSpec::plain(0, Kind::Concurrency, OnFull::Refuse, Keep::Off);
+    let (clock, process) = (Clock { steady: 1, wall: 1 }, Process::among_the_living(7));
+    if let Some(memory) = Memory::over(&words, &spec) {
+        memory.table.join(process);
+        for id in [0x0123_4567_89ab_cdef, 0xfedc_ba98_7654_3210] {
+            let claim = Claim::new((), &memory.table, &Rule::Concurrency(5), id, 3);
+            decide(&mut [claim], clock, process);
+        }
+        memory.counters.add(CAUSES, 1, process.id);
+    }
+    mix(words.iter().map(|word| word.load(Relaxed) ^ 1))
+});
 
 pub struct Memory<'m> {
     pub table: Table<'m>,
@@ -110,18 +131,21 @@ pub fn share(
     if spec.kind != Kind::Rate {
         conf.need_tick();
     }
+    let memory_name = table_name(name, spec, keying);
+    let terms = spec.clone();
+    // Slots end with their workers, so no file keeps them. For a resize, see `resize`.
+    if spec.kind == Kind::Concurrency {
+        return conf.share_with_new_master(&memory_name, spec.size, *LAYOUT_OF_SLOTS, move |new| {
+            Memory::over(new.words, &terms)
+        });
+    }
     let share = |memory_name: &str| {
-        let spec = spec.clone();
+        let terms = terms.clone();
         conf.share::<TableLayout>(memory_name, spec.size, move |new| {
-            Memory::over(new.words, &spec)
+            Memory::over(new.words, &terms)
         })
     };
-    let memory_name = table_name(name, spec, keying);
     let own = share(&memory_name)?;
-    // Slots end with their workers, and get over a resize in another way: see `resize`.
-    if spec.kind == Kind::Concurrency {
-        return Ok(own);
-    }
     let kept = KeptTable {
         own: own.clone(),
         given: share(&given_name(&memory_name))?,

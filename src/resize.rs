@@ -94,10 +94,11 @@ pub fn share(conf: &mut Conf<'_>, keying: &Keying, zone: &Zone) -> Result<Rc<Gen
     let tables = Vec::from_iter(sizes.iter().map(|&(number, _)| table(number)));
     let is_needed = |index: usize| {
         let newer = Vec::from_iter(tables[..index].iter().flatten());
+        // An old master's tables are not mapped yet, and are all kept.
         index == 0
             || tables[index]
                 .as_ref()
-                .is_some_and(|old| has_own_workers(old, &newer))
+                .is_none_or(|old| has_own_workers(old, &newer))
     };
     sizes = Vec::from_iter(
         (0..sizes.len())

@@ -9,18 +9,18 @@ use std::sync::atomic::Ordering::Relaxed;
 
 const MEMORY_NAME: &str = "limit_id:secret:v1";
 
-/// It lasts as long as the counters do: over a reload in shared memory, and over a restart in the
-/// state files.
+/// It lasts as long as the counters do: over a reload or a binary upgrade in shared memory, and over
+/// a restart in the state files.
 pub fn of_this_node(conf: &Conf<'_>) -> Result<Secret, Error> {
-    let running = conf.previous_memory(MEMORY_NAME).map(|words| {
-        Secret(std::array::from_fn(|index| {
-            words.get(index).map_or(0, |word| word.load(Relaxed) as u8)
-        }))
-    });
+    let running = conf
+        .previous_memory(MEMORY_NAME)
+        .map(|words| words.iter().map(|word| word.load(Relaxed)).collect())
+        .or_else(|| conf.inherited_words(MEMORY_NAME))
+        .and_then(|words| Some(Secret(words.first_chunk()?.map(|word| word as u8))));
     let secret = running
         .or_else(|| state::saved_secret(conf))
         .map_or_else(random, Ok)?;
-    conf.share::<[Word]>(MEMORY_NAME, conf.min_zone_size(), move |memory| {
+    conf.share_with_new_master::<[Word]>(MEMORY_NAME, conf.min_zone_size(), 0, move |memory| {
         memory
             .words
             .iter()

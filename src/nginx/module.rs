@@ -123,6 +123,7 @@ unsafe extern "C" fn create_main<A: Features>(cf: *mut ngx_conf_t) -> *mut c_voi
             super::note_thread();
             INDEX = A::ctx_index();
         }
+        super::private::segment::read_environment();
         // SAFETY: only the cycle and its pool are used, which are there from the start.
         let (conf, cycle) = unsafe { (Conf::from_raw(cf), (*cf).cycle) };
         let http = HttpConf {

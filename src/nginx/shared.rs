@@ -1,12 +1,13 @@
 //! Shared memory zones, as slices of atomic words.
 
 use super::cycle::Common;
+use super::private::segment::{self, Label, Segment};
 use super::private::slab::{take_all_pages, words};
-use super::{Conf, Cycle, ERROR, OK, bytes, elements, guarded, module};
+use super::{Conf, Cycle, ERROR, Level, OK, bytes, elements, guarded, module};
 use limit_id_limiter::lock::Word;
 use limit_id_policy::config::{Error, Host, Result};
 use ngx::ffi::*;
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::ffi::c_void;
 use std::rc::Rc;
 
@@ -76,6 +77,9 @@ struct ShmZone {
     http: *const Common,
     previous: *mut ngx_slab_pool_t,
     on_ready: OnReady,
+    /// Of a zone that a new master is to share.
+    label: Option<Label>,
+    segment: Cell<Option<Segment>>,
 }
 
 impl Conf<'_> {
@@ -86,6 +90,39 @@ impl Conf<'_> {
         &self,
         name: &str,
         size: usize,
+        lay_out: impl for<'m> Fn(NewMemory<'m, '_>) -> Option<L::Over<'m>> + 'static,
+    ) -> Result<Shared<L>> {
+        self.add_zone(name, size, None, lay_out)
+    }
+
+    /// As [`Self::share`], but a binary upgrade keeps the memory too, if `layout` is also the same.
+    /// The workers of both masters then use it.
+    pub fn share_with_new_master<L: Layout + ?Sized>(
+        &self,
+        name: &str,
+        size: usize,
+        layout: u64,
+        lay_out: impl for<'m> Fn(NewMemory<'m, '_>) -> Option<L::Over<'m>> + 'static,
+    ) -> Result<Shared<L>> {
+        let label = Label {
+            name: name.to_owned(),
+            size,
+            layout,
+        };
+        self.add_zone(name, size, Some(label), lay_out)
+    }
+
+    /// In a binary upgrade, a copy of what the old master shares under this name.
+    pub fn inherited_words(&self, name: &str) -> Option<Vec<u64>> {
+        let inherited = segment::inherited(self.cycle());
+        inherited.iter().find(|it| it.0.name == name)?.1.read()
+    }
+
+    fn add_zone<L: Layout + ?Sized>(
+        &self,
+        name: &str,
+        size: usize,
+        label: Option<Label>,
         lay_out: impl for<'m> Fn(NewMemory<'m, '_>) -> Option<L::Over<'m>> + 'static,
     ) -> Result<Shared<L>> {
         let shared = Shared(Rc::new(UnsafeCell::new(None)));
@@ -103,6 +140,8 @@ impl Conf<'_> {
             http: self.raw_main_conf(),
             previous: self.previous().pool(name),
             on_ready,
+            label,
+            segment: Cell::new(None),
         })?;
         let mut name = self.string(name)?;
         // SAFETY: the name is in the configuration's pool, and the entry is ours to fill.
@@ -129,22 +168,23 @@ impl Conf<'_> {
         self.previous().memory(name)
     }
 
-    /// On a reload, the names and sizes of the running configuration's zones that have this text in
-    /// their names.
+    /// The names and sizes of the zones that have this text in their names: on a reload the running
+    /// configuration's, and in a binary upgrade those that the old master shares.
     pub fn previous_zones(&self, text: &str) -> Vec<(String, usize)> {
-        let Previous(Some(old)) = self.previous() else {
-            return Vec::new();
-        };
-        // SAFETY: the list holds zones, whose names last as long as it. At start it is zeros.
-        unsafe {
-            elements::<ngx_shm_zone_t>(&old.shared_memory)
-                .filter_map(|zone| {
+        let inherited = segment::inherited(self.cycle()).iter();
+        let inherited = inherited.filter(|(it, _)| it.name.contains(text));
+        let mut zones = Vec::from_iter(inherited.map(|(it, _)| (it.name.clone(), it.size)));
+        if let Previous(Some(old)) = self.previous() {
+            // SAFETY: the list holds zones, whose names last as long as it. At start it is zeros.
+            zones.extend(unsafe {
+                elements::<ngx_shm_zone_t>(&old.shared_memory).filter_map(|zone| {
                     let name = str::from_utf8(bytes((*zone).shm.name)).ok()?;
                     name.contains(text)
                         .then(|| (name.to_owned(), (*zone).shm.size))
                 })
-                .collect()
+            });
         }
+        zones
     }
 
     fn previous(&self) -> Previous<'_> {
@@ -194,9 +234,33 @@ pub(super) unsafe fn commit(cycle: Cycle<'_>) {
     }
 }
 
-unsafe extern "C" fn init(entry: *mut ngx_shm_zone_t, _: *mut c_void) -> ngx_int_t {
-    // SAFETY: nginx passes an entry that `share` filled, with a slab pool at its address. It has
-    // read the whole configuration by now.
+/// Puts the old master's segment in the place of `words`, or else a new one.
+///
+/// # Safety
+/// As for [`Segment::map_over`].
+unsafe fn map_segment(cycle: Cycle<'_>, label: &Label, words: &[Word]) -> Option<Segment> {
+    // SAFETY: the cycle is live, and the caller vouches for `words`.
+    let mapped = unsafe {
+        let inherited = segment::inherited(&*cycle.common().cycle);
+        match inherited.iter().find(|it| it.0 == *label) {
+            Some(&(_, segment)) if segment.map_over(words).is_ok() => Ok(segment),
+            _ => Segment::create(words),
+        }
+    };
+    let warn = |error: &std::io::Error| {
+        let name = &label.name;
+        cycle.log(
+            Level::Warn,
+            format_args!("limit_id: a binary upgrade will not share \"{name}\", which has got no System V memory: {error}"),
+        );
+    };
+    mapped.inspect_err(warn).ok()
+}
+
+unsafe extern "C" fn init(entry: *mut ngx_shm_zone_t, kept: *mut c_void) -> ngx_int_t {
+    // SAFETY: nginx passes an entry that `share` filled, with a slab pool at its address, and the
+    // last configuration's data if it keeps that one's memory. It has read the whole configuration
+    // by now. A new zone's words are whole pages.
     guarded(ERROR, || unsafe {
         let zone = &*(*entry).data.cast::<ShmZone>();
         let pool = (*entry).shm.addr.cast::<ngx_slab_pool_t>();
@@ -208,8 +272,23 @@ unsafe extern "C" fn init(entry: *mut ngx_shm_zone_t, _: *mut c_void) -> ngx_int
         let Some(words) = words(pool) else {
             return ERROR;
         };
+        let cycle = Cycle::from_raw(zone.http);
+        if let Some(label) = zone.label.as_ref().filter(|_| !cycle.is_only_tested()) {
+            zone.segment.set(if is_new {
+                map_segment(cycle, label, words)
+            } else {
+                kept.cast::<ShmZone>()
+                    .as_ref()
+                    .and_then(|it| it.segment.get())
+            });
+            if let Some(segment) = zone.segment.get()
+                && segment.announce(label, &*cycle.common().cycle).is_err()
+            {
+                return ERROR;
+            }
+        }
         let memory = NewMemory {
-            cycle: Cycle::from_raw(zone.http),
+            cycle,
             words,
             replaced,
         };

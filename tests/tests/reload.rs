@@ -252,24 +252,33 @@ fn a_reload_can_add_the_module_after_one_that_failed() {
     assert_eq!(nginx.statuses("/", 2), [200, 429]);
 }
 
+/// Whether the master maps a zone of about 64m.
+fn has_large_zone(nginx: &Nginx) -> bool {
+    let maps = std::fs::read_to_string(format!("/proc/{}/smaps", nginx.master_pid())).unwrap();
+    let sizes = maps.lines().filter_map(|line| line.strip_prefix("Size:"));
+    sizes
+        .filter_map(|size| size.trim().strip_suffix(" kB")?.parse().ok())
+        .any(|size| (65_000..=65_536).contains(&size))
+}
+
 #[test]
-fn a_replaced_table_gives_up_a_killed_workers_slot_and_then_its_memory() {
-    let mut nginx = site("$caller zone=z:64m concurrent=1").start();
-    let maps = format!("/proc/{}/smaps", nginx.master_pid());
-    let is_mapped = || {
-        std::fs::read_to_string(&maps)
-            .unwrap()
-            .contains(" 65536 kB")
-    };
-    let (_held, old) = (nginx.begin_held("/hold"), nginx.worker_pids()[0]);
-    nginx.reload_with(site("$caller zone=z:64k concurrent=1"));
-    nginx.reload();
-    assert_eq!((nginx.status("/"), is_mapped()), (429, true));
-    nginx.allow_fault("exited on signal 9");
-    nginx.signal_process(old, limit_id_tests::Signal::KILL);
-    nginx.wait_for_status("/", 200);
-    limit_id_tests::wait_until("the memory to go", || {
+fn a_replaced_table_gives_up_its_slot_and_then_its_memory_however_its_worker_ends() {
+    for is_killed in [false, true] {
+        let mut nginx = site("$caller zone=z:64m concurrent=1").start();
+        let (held, old) = (nginx.begin_held("/hold"), nginx.worker_pids()[0]);
+        nginx.reload_with(site("$caller zone=z:64k concurrent=1"));
         nginx.reload();
-        !is_mapped()
-    });
+        assert_eq!((nginx.status("/"), has_large_zone(&nginx)), (429, true));
+        if is_killed {
+            nginx.allow_fault("exited on signal 9");
+            nginx.signal_process(old, limit_id_tests::Signal::KILL);
+        } else {
+            drop(held);
+        }
+        nginx.wait_for_status("/", 200);
+        limit_id_tests::wait_until("the memory to go", || {
+            nginx.reload();
+            !has_large_zone(&nginx)
+        });
+    }
 }

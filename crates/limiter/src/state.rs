@@ -94,8 +94,8 @@ pub trait Persistent {
     }
 }
 
-/// For an item's digest.
-pub(crate) fn mix(words: impl IntoIterator<Item = u64>) -> u64 {
+/// A digest that is the same in every build.
+pub fn mix(words: impl IntoIterator<Item = u64>) -> u64 {
     words.into_iter().fold(0, |digest, word| {
         let product = u128::from(digest ^ word) * 0x9e37_79b9_7f4a_7c15;
         product as u64 ^ (product >> 64) as u64

@@ -37,6 +37,8 @@
 //! - [`rewrite`]: that module is the first to join its phase, and never finalizes a request. Its
 //!   configuration starts with its script, whose instructions start with their function. The copy
 //!   filter starts anew without its context.
+//! - [`segment`]: an entry can be added to the core module's `env` while zones are set up, and
+//!   reaches a new master. nginx never reads a block that a zone has given out.
 //! - [`slab`]: a new zone's free pages can be taken as one block, which a debug build fills with
 //!   junk. `data` is ours, and `pages` to `last` gives the size.
 //! - [`upstream`]: `cleanup` is set while an upstream is at work. What `upstream_states` and the
@@ -57,6 +59,7 @@ pub mod maps;
 pub mod output;
 pub mod park;
 pub mod rewrite;
+pub mod segment;
 pub mod slab;
 pub mod upstream;
 mod variables;

@@ -1,7 +1,7 @@
 //! `state=` over a binary upgrade. nginx ignores USR2 unless it is a daemon, so these tests start
 //! their own.
 
-use super::draining::{Writes, with_lists};
+use super::draining::{Unfinished, Writes, with_lists};
 use limit_id_tests::redis::{Redis, node};
 use limit_id_tests::{Installation, Nginx, Signal, wait_for, wait_until};
 use rustix::process::{Pid, kill_process, kill_process_group};
@@ -281,6 +281,74 @@ fn a_rollback_keeps_the_overrides_bans_and_rows_of_both_masters() {
     daemon.drain(new, Signal::QUIT);
     wait_for_exit(new);
     Writes::wait_until_all_show(&daemon.site);
+}
+
+fn slots(size: &str, queue: &str) -> String {
+    format!(
+        "limit_id_state_path off;
+         limit_id_zone $arg_k zone=z:{size} concurrent=2;
+         server {{
+             listen %address%;
+             limit_id zone=z;
+             location / {{ empty_gif; }}
+             location /hold {{ proxy_pass http://%upstream%; }}
+             {queue}
+         }}"
+    )
+}
+
+/// As [`Daemon::upgrade`], for a config that has no cache manager. Only the new workers then accept.
+fn replace_workers(daemon: &Daemon, old: Pid) -> Pid {
+    let has_worker = |master| daemon.logged(master, "start worker process ");
+    wait_until("the old worker", || has_worker(old));
+    kill_process(old, Signal::USR2).unwrap();
+    let new = master_other_than(&daemon.site, Some(old));
+    wait_until("the new worker", || has_worker(new));
+    daemon.drain(old, Signal::WINCH);
+    new
+}
+
+#[test]
+fn the_workers_of_both_masters_share_their_slots() {
+    for size in ["64k", "128k"] {
+        let (daemon, old) = Daemon::start_with(slots("64k", ""));
+        let site = &daemon.site;
+        let (first, late) = (
+            site.begin_held("/hold?k=a"),
+            Unfinished::begin(site, "/?k=a"),
+        );
+        let config = site
+            .read_file("nginx.conf")
+            .replace("z:64k", &format!("z:{size}"));
+        fs::write(site.dir().join("nginx.conf"), config).unwrap();
+        replace_workers(&daemon, old);
+        let _second = site.begin_held("/hold?k=a");
+        assert_eq!((site.status("/?k=a"), late.finish()), (429, 429), "{size}");
+        drop(first);
+        site.wait_for_status("/?k=a", 200);
+    }
+}
+
+#[test]
+fn a_waiter_gets_the_slot_of_an_old_worker_that_is_killed() {
+    let queue = "location /wait { limit_id zone=z queue=60s; empty_gif; }";
+    let (mut daemon, old) = Daemon::start_with(slots("1m", queue));
+    daemon.site.allow_fault("exited on signal 9");
+    let site = &daemon.site;
+    let _held = [(); 2].map(|()| site.begin_held("/hold?k=a"));
+    let log = site.error_log();
+    let worker = log
+        .lines_with("start worker process ")
+        .pop()
+        .unwrap()
+        .rsplit(' ')
+        .next();
+    let worker = Pid::from_raw(worker.unwrap().parse().unwrap()).unwrap();
+    replace_workers(&daemon, old);
+    let mut waiter = site.begin("/wait?k=a");
+    assert_eq!(site.status("/?k=a"), 429);
+    kill_process(worker, Signal::KILL).unwrap();
+    assert_eq!(waiter.response().status, 200);
 }
 
 /// By rename, because a running nginx has the file mapped.
