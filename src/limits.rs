@@ -104,7 +104,10 @@ impl Feature for Limits {
                 return Err(needs_prices(&zone.name).at(&zone.place));
             }
             let queue = main.linked.queue_terms(conf, zone);
-            let linked = queue.and_then(|queue| Zone::link(conf, &keying, zone, queue));
+            let linked = queue.and_then(|queue| {
+                let has_forgive = main.linked.has_forgive(zone);
+                Zone::link(conf, &keying, zone, queue, has_forgive)
+            });
             main.zones
                 .push(Rc::new(linked.map_err(|error| error.at(&zone.place))?));
         }

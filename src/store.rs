@@ -93,6 +93,9 @@ impl Feature for Stores {
                 for zone in &main.moves {
                     zone.make(cycle);
                 }
+                for zone in &main.zones {
+                    zone.mark_tables_as_stored(cycle);
+                }
             }
             _ => {}
         }

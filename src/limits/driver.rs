@@ -7,7 +7,6 @@ use crate::nginx::{
     self, Ending, Interest, OutOfMemory, Outcome, Request, Responder, ResponseEvent,
 };
 use crate::{keyval, llm, tokens};
-use limit_id_limiter::abuse::Ban;
 use limit_id_limiter::clock::Clock;
 use limit_id_limiter::lock::{Process, Word};
 use limit_id_limiter::queue::{Locked, Queue};
@@ -212,7 +211,7 @@ impl<'r> Driver<'r> for Request<'r> {
 
     fn subtract_in_store(self, claim: &Claim<'r>, taken: Taken) {
         if let Some((limits, zone)) = stored::link_of(self, claim) {
-            limits.carry_back(zone, taken, claim.table.has_plans());
+            limits.carry_back(zone, taken);
         }
     }
 
@@ -224,14 +223,22 @@ impl<'r> Driver<'r> for Request<'r> {
         }
     }
 
+    fn charge_values_in_store(self, claim: &Claim<'r>) -> bool {
+        let Some((limits, zone)) = stored::link_of(self, claim) else {
+            return false;
+        };
+        limits.charge(&StoredClaim::new(zone, claim, nginx::clock()), claim.cost);
+        true
+    }
+
     fn hold_in_store(self, claim: &Claim<'r>) -> Option<u64> {
         let (limits, zone) = stored::link_of(self, claim)?;
         Some(limits.hold(&StoredClaim::new(zone, claim, nginx::clock())))
     }
 
-    fn ban_in_store(self, claim: &Claim<'r>, ban: Ban, until: u64) {
+    fn ban_in_store(self, claim: &Claim<'r>, until: u64) {
         if let Some((limits, zone)) = stored::link_of(self, claim) {
-            limits.ban(zone, claim.id, ban, until);
+            limits.ban(zone, claim.id, until);
         }
     }
 }

@@ -57,6 +57,7 @@ impl Zone {
         keying: &Keying,
         config: &Rc<config::Zone>,
         queue: Option<QueueTerms>,
+        has_forgive: bool,
     ) -> Result<Self, Error> {
         conf.main_conf_mut::<Log>().add_zone(config);
         let mut table = config.memory.clone();
@@ -74,7 +75,7 @@ impl Zone {
             Some(generations) => generations.current.table.clone(),
             None => memory::share(conf, keying, &config.name, &table)?,
         };
-        let stored = store::add_zone(conf, keying, config, &memory)?;
+        let stored = store::add_zone(conf, keying, config, &memory, has_forgive)?;
         let mut share = |which: AbuseTable| {
             memory::share(
                 conf,
@@ -185,6 +186,9 @@ impl Zone {
         let abuse_tables = [AbuseTable::Bans, AbuseTable::Values]
             .map(|which| Some(&self.abuse_table(cycle, which)?.table));
         abuse::forgive(tables, abuse_tables, id, clock, process);
+        for (_, owed) in self.stored.iter().flat_map(|stored| stored.owed(cycle)) {
+            owed.remove(id, process);
+        }
     }
 
     /// It reads only totals, so it takes the same time for any size of zone.

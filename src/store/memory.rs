@@ -7,9 +7,10 @@ use limit_id_limiter::{
     lock::{Process, Word},
     rule::Kind,
     state::Persistent,
+    table::Entry,
 };
 use limit_id_policy::config::{self, Keep, Keying, Result};
-use limit_id_store::{Node, NodeMemory, Outbox, Roster};
+use limit_id_store::{Node, NodeMemory, Outbox, Owed, Roster};
 use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -111,5 +112,10 @@ impl Node for ThisNode {
                 work(memory, nginx::process());
             }
         });
+    }
+
+    fn keep(&self, zone: usize, owed: Owed, id: u64, entry: Entry) -> bool {
+        with_cycle(|cycle| cycle.main_conf::<Stores>().zones[zone].keep(cycle, owed, id, entry))
+            == Some(true)
     }
 }

@@ -9,12 +9,13 @@ use limit_id_limiter::{
     lock::Word,
     rule::Kind,
     state::Standing,
-    table::{Entry, OnFull, Table, Taken},
+    table::{Entry, OnFull, Table},
 };
-use limit_id_policy::config::{self, Keep, Keying, Result};
-use limit_id_store::{CallError, StoredLimits};
+use limit_id_policy::config::{self, Keep, Keying, Result, TableSpec};
+use limit_id_store::{CallError, Owed, StoredLimits};
 use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Looking through so many takes well under a millisecond.
 const BUCKETS_A_TICK: usize = 16_384;
@@ -25,11 +26,14 @@ pub struct StoredZone {
     /// Among the stored zones.
     pub index: usize,
     pub(super) config: limit_id_store::ZoneSpec,
-    /// The zone's own table. It holds what the store has not been told.
+    /// The zone's own table. It holds the counts that the store has not been told.
     unsent: SharedTable,
+    /// That one, after those for other changes.
+    owed: Vec<(Owed, SharedTable)>,
     /// What the store said last, and what was counted here since. Slots are in the own table instead.
     seen: Option<SharedTable>,
-    next_bucket: Cell<usize>,
+    /// Of each table in `owed`.
+    next_buckets: [Cell<usize>; 4],
 }
 
 /// `None` for a zone without `store=`.
@@ -38,14 +42,12 @@ pub fn add_zone(
     keying: &Keying,
     zone: &config::Zone,
     own: &SharedTable,
+    has_forgive: bool,
 ) -> Result<Option<Rc<StoredZone>>> {
     let name = format!("{}/seen", zone.name);
-    let wanted = config::TableSpec {
+    let wanted = TableSpec {
         on_full: OnFull::Evict,
-        state: match &zone.memory.state {
-            Keep::Brief => Keep::Brief,
-            state => state.beside("seen"),
-        },
+        state: state_beside(zone, "seen"),
         ..zone.memory
     };
     let store = zone
@@ -79,20 +81,82 @@ pub fn add_zone(
         unit: wanted.unit,
         leases: zone.leases,
         slides: wanted.slides,
+        has_plans: wanted.has_plans,
+        ban: zone.ban,
+        has_forgive,
     };
+    let mut owed = share_owed(conf, keying, zone, has_forgive)?;
+    owed.push((Owed::Counts, own.clone()));
     let zones = &mut conf.main_conf_mut::<Stores>().zones;
     zones.push(Rc::new(StoredZone {
         store,
         index: zones.len(),
         config,
         unsent: own.clone(),
+        owed,
         seen,
-        next_bucket: Cell::new(0),
+        next_buckets: Default::default(),
     }));
     Ok(zones.last().cloned())
 }
 
+/// For a table whose entries end with the zone's counts.
+fn state_beside(zone: &config::Zone, table: &str) -> Keep {
+    match &zone.memory.state {
+        Keep::Brief => Keep::Brief,
+        state => state.beside(table),
+    }
+}
+
+/// The tables for changes other than counts. They take no memory until the store fails.
+fn share_owed(
+    conf: &mut Conf<'_>,
+    keying: &Keying,
+    zone: &config::Zone,
+    has_forgive: bool,
+) -> Result<Vec<(Owed, SharedTable)>> {
+    let marks = |state| TableSpec::plain(zone.memory.size, Kind::Quota, OnFull::Evict, state);
+    let mut wanted = Vec::new();
+    if has_forgive {
+        wanted.push((
+            Owed::Pardons,
+            "pardons",
+            marks(state_beside(zone, "pardons")),
+        ));
+    }
+    if zone.ban.is_some() {
+        wanted.push((
+            Owed::Bans,
+            "new-bans",
+            marks(zone.memory.state.beside("new-bans")),
+        ));
+    }
+    if zone.memory.kind != Kind::Concurrency {
+        let refunds = TableSpec {
+            on_full: OnFull::Evict,
+            state: state_beside(zone, "refunds"),
+            ..zone.memory
+        };
+        wanted.push((Owed::Refunds, "refunds", refunds));
+    }
+    let mut tables = Vec::new();
+    for (owed, name, spec) in wanted {
+        state::declare(conf, &spec.state)?;
+        let table = memory::share(conf, keying, &format!("{}/{name}", zone.name), &spec)?;
+        tables.push((owed, table));
+    }
+    Ok(tables)
+}
+
 impl StoredZone {
+    /// So that a successor takes their entries over, and does not copy them.
+    pub(super) fn mark_tables_as_stored(&self, cycle: Cycle<'_>) {
+        let others = self.owed.iter().filter(|(owed, _)| *owed != Owed::Counts);
+        for memory in others.filter_map(|(_, table)| table.get(cycle)) {
+            memory.standing.store(Standing::Stored as u64, Relaxed);
+        }
+    }
+
     /// The tables of what was seen, and of what is unsent.
     pub fn tables<'c>(&'c self, cycle: Cycle<'c>) -> Option<(&'c Table<'c>, &'c Table<'c>)> {
         Some((
@@ -105,51 +169,68 @@ impl StoredZone {
         self.store.memory.stamp(cycle, id)
     }
 
-    /// What is unsent, while the store is up and no reload has taken it away.
-    fn to_carry<'c>(&'c self, cycle: Cycle<'c>, limits: &StoredLimits) -> Option<&'c Table<'c>> {
-        let memory = self
-            .unsent
-            .get(cycle)
-            .filter(|memory| Standing::of(memory.standing) == Standing::Stored)?;
-        (!limits.link().is_down(self.store.index)).then_some(&memory.table)
+    /// The tables of what the store is owed, but for one that a reload has taken from the store.
+    pub fn owed<'c>(
+        &'c self,
+        cycle: Cycle<'c>,
+    ) -> impl Iterator<Item = (Owed, &'c Table<'c>)> + Clone {
+        self.owed.iter().filter_map(move |(owed, table)| {
+            let memory = table.get(cycle)?;
+            (Standing::of(memory.standing) == Standing::Stored).then_some((*owed, &memory.table))
+        })
     }
 
-    /// Before a call about the key, so that the store knows all that the key has spent.
+    pub(super) fn keep(&self, cycle: Cycle<'_>, owed: Owed, id: u64, entry: Entry) -> bool {
+        let Some((_, table)) = self.owed(cycle).find(|it| it.0 == owed) else {
+            return false;
+        };
+        table.merge(
+            id,
+            entry,
+            u64::saturating_add,
+            nginx::clock(),
+            nginx::process(),
+        );
+        true
+    }
+
+    /// Before a call about the key, so that the store knows all that has happened to it.
     pub fn carry(&self, cycle: Cycle<'_>, limits: &StoredLimits, id: u64) {
-        if let Some(unsent) = self.to_carry(cycle, limits) {
-            let post = |taken| self.post(cycle, limits, taken);
-            unsent.take(id, nginx::clock(), nginx::process(), post);
+        let Some((seen, _)) = self.tables(cycle) else {
+            return;
+        };
+        if limits.link().is_down(self.store.index) {
+            return;
+        }
+        let (clock, process) = (nginx::clock(), nginx::process());
+        for (owed, table) in self.owed(cycle) {
+            table.take(id, clock, process, |taken| {
+                if owed == Owed::Counts {
+                    seen.put(id, taken.entry, clock, process);
+                }
+                limits.carry(self.index, owed, taken)
+            });
         }
     }
 
     /// For the keys that do not come again by themselves.
     pub(super) fn carry_some(&self, cycle: Cycle<'_>, limits: &StoredLimits) {
-        let Some(unsent) = self
-            .to_carry(cycle, limits)
-            .filter(|unsent| unsent.usage().live > 0)
-        else {
+        if self.seen.is_none() || limits.link().is_down(self.store.index) {
             return;
-        };
-        let steps = BUCKETS_A_TICK
-            .min(unsent.bucket_count())
-            .div_ceil(BUCKETS_A_STEP);
-        for _ in (0..steps).take_while(|_| limits.has_room_to_carry(self.index)) {
-            let start = self.next_bucket.get();
-            let end = start + BUCKETS_A_STEP;
-            self.next_bucket
-                .set(if end < unsent.bucket_count() { end } else { 0 });
-            let post = |taken| self.post(cycle, limits, taken);
-            unsent.take_from(start..end, nginx::clock(), nginx::process(), post);
         }
-    }
-
-    /// Whether the outbox has taken the counter.
-    fn post(&self, cycle: Cycle<'_>, limits: &StoredLimits, taken: Taken) -> bool {
-        let Some((seen, _)) = self.tables(cycle) else {
-            return false;
-        };
-        seen.put(taken.id, taken.entry, nginx::clock(), nginx::process());
-        limits.carry(self.index, taken, seen.has_plans())
+        for (owed, table) in self.owed(cycle).filter(|it| it.1.usage().live > 0) {
+            let next_bucket = &self.next_buckets[owed as usize];
+            let buckets = table.bucket_count();
+            let steps = BUCKETS_A_TICK.min(buckets).div_ceil(BUCKETS_A_STEP);
+            for _ in (0..steps).take_while(|_| limits.has_room_to_sweep(self.index)) {
+                let start = next_bucket.get();
+                let end = start + BUCKETS_A_STEP;
+                next_bucket.set(if end < buckets { end } else { 0 });
+                for id in table.ids_in(start..end) {
+                    self.carry(cycle, limits, id);
+                }
+            }
+        }
     }
 
     /// `forgive=`. If the store is down, it learns of this when it is back.

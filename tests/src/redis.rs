@@ -4,10 +4,12 @@
 
 mod groups;
 mod proxy;
+mod relay;
 mod tls;
 
 pub use groups::{Cluster, Sentinel};
 pub use proxy::Proxy;
+pub use relay::{Network, Relay};
 pub use tls::Authority;
 
 use std::fs::{self, File};
@@ -164,10 +166,16 @@ impl Redis {
 
     /// The keys of limits and records.
     pub fn keys(&self) -> Vec<String> {
-        self.cli(&["KEYS", "*{*"])
-            .lines()
-            .map(String::from)
-            .collect()
+        let keys = self.cli(&["KEYS", "*{*"]);
+        let keys = keys.lines().filter(|key| !is_mark(key));
+        keys.map(String::from).collect()
+    }
+
+    /// The keys by which a call lands once.
+    pub fn marks(&self) -> Vec<String> {
+        let keys = self.cli(&["KEYS", "*"]);
+        let marks = keys.lines().filter(|key| is_mark(key));
+        marks.map(String::from).collect()
     }
 
     /// How many script calls it has had, leaving out the second try of one that met `NOSCRIPT`.
@@ -180,6 +188,10 @@ impl Redis {
         });
         calls.map_or(0, |calls| calls.parse().unwrap())
     }
+}
+
+fn is_mark(key: &str) -> bool {
+    key.contains(":landed:") || key.contains(":decided:")
 }
 
 impl Drop for Redis {

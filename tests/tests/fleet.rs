@@ -9,6 +9,7 @@ mod example;
 mod failures;
 mod leases;
 mod outages;
+mod partitions;
 mod proxies;
 mod races;
 mod round_trips;

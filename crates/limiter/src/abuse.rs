@@ -11,6 +11,7 @@ mod races;
 use crate::claim::{Claim, Outcome, Reading, Wait};
 use crate::clock::Clock;
 use crate::lock::Process;
+use crate::rule::Rule;
 use crate::state::mix;
 use crate::table::Table;
 use std::cell::Cell;
@@ -200,6 +201,13 @@ impl AbuseCheck<'_> {
         }
     }
 
+    /// The key's own mark must outlast those that it makes count, which last `until` then.
+    fn outlast(&self, marks: &Table<'_>, id: u64, until: u64, now: u64, process: Process) {
+        if self.forgiven.get().is_some_and(|(_, end)| end < until) {
+            marks.set_rare_mark(id, (self.generation(), until), now, process);
+        }
+    }
+
     /// As the key passes. It `pays` for its new values unless its cost comes later.
     pub(crate) fn mark_values(
         &self,
@@ -213,10 +221,7 @@ impl AbuseCheck<'_> {
         let Some((values, marks)) = self.values else {
             return;
         };
-        // The key's own mark must outlast those that it makes count.
-        if self.forgiven.get().is_some_and(|(_, end)| end < window_end) {
-            marks.set_rare_mark(id, (self.generation(), window_end), now, process);
-        }
+        self.outlast(marks, id, window_end, now, process);
         for value in values.iter().map(Value) {
             if value.0.get() & IS_USED_ONCE != 0 {
                 marks.raise_mark(value_id(id, value), process);
@@ -233,7 +238,7 @@ impl AbuseCheck<'_> {
 
     /// Makes its new values unused again, and counts them. One that another request has had for
     /// free stays.
-    pub(crate) fn unmark_values(&self, id: u64, now: u64, process: Process) -> Option<u64> {
+    fn unmark_values(&self, id: u64, now: u64, process: Process) -> Option<u64> {
         let (values, marks) = self.values?;
         let new = values
             .iter()
@@ -259,6 +264,54 @@ impl<T> Claim<'_, T> {
         self.outcome == Outcome::Exceeded
             && self.wait() != Wait::Forever
             && (self.hold.is_none() || self.unspent() == 0)
+    }
+
+    pub fn has_values(&self) -> bool {
+        self.abuse.is_some_and(|abuse| abuse.values.is_some())
+    }
+
+    /// Whether its charge has paid for a value, or has used one a second time and left none unpaid.
+    pub fn has_marked_values(&self) -> bool {
+        let Some((values, _)) = self.abuse.and_then(|abuse| abuse.values) else {
+            return false;
+        };
+        let found = values.iter().fold(0, |found, value| found | value.get());
+        self.cost > 0 || found & (IS_NEW | IS_USED_ONCE) == IS_USED_ONCE
+    }
+
+    /// For a refund of so many `units`. Gives those that are due: with `distinct=`, the values that
+    /// are unused again.
+    #[inline]
+    pub fn give_back_values(&self, units: u64, now: u64, process: Process) -> u64 {
+        let abuse = self.abuse.filter(|_| units > 0);
+        let unused = abuse.and_then(|it| it.unmark_values(self.id, now, process));
+        unused.unwrap_or(units)
+    }
+
+    /// Makes the node's marks of its values what a store has answered, to go on from in an outage.
+    pub fn follow_values(&self, now: u64, process: Process) {
+        let (Some(abuse), Rule::Quota(quota)) = (self.abuse, self.rule) else {
+            return;
+        };
+        let Some((values, marks)) = abuse.values.filter(|_| self.outcome == Outcome::Charged)
+        else {
+            return;
+        };
+        let end = quota.end_of_window(self.reading.window_end, now);
+        abuse.forgiven.set(marks.rare_mark(self.id, now));
+        abuse.outlast(marks, self.id, end, now, process);
+        for value in values.iter().map(Value) {
+            let id = value_id(self.id, value);
+            let unused = 2 * abuse.generation();
+            let mark = match marks.mark(id, now) {
+                _ if value.is_new() => (if self.cost > 0 { unused } else { 0 }, end),
+                Some((count, known)) if count / 2 == abuse.generation() => {
+                    (unused + 1, known.min(end))
+                }
+                _ => (unused + 1, end),
+            };
+            marks.set_mark(id, mark, now, process);
+        }
     }
 
     /// After it is checked. Starts a ban if it was refused, and refuses it if one holds.

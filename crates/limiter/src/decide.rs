@@ -396,11 +396,7 @@ fn give_back<T>(claim: &Claim<'_, T>, cost: u64, clock: Clock, process: Process)
     } else {
         table.counter(id, rule, now).slot
     };
-    let units = claim
-        .abuse
-        .filter(|_| units > 0)
-        .and_then(|it| it.unmark_values(id, now, process))
-        .unwrap_or(units);
+    let units = claim.give_back_values(units, now, process);
     if let Some(slot) = slot.filter(|_| units > 0) {
         table.write(
             slot,

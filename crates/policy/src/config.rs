@@ -86,4 +86,14 @@ impl Linked {
     pub fn positions(&self) -> usize {
         self.limits.len()
     }
+
+    fn limits_on(&self, zone: &Zone) -> impl Iterator<Item = &Rc<Limit>> + Clone {
+        let all = self.limits.iter().filter_map(|(_, limit)| limit.as_ref());
+        all.filter(|it| it.zone.index == zone.index)
+    }
+
+    /// Whether some line has `forgive=` for the zone.
+    pub fn has_forgive(&self, zone: &Zone) -> bool {
+        self.limits_on(zone).any(|it| it.forgive.is_given())
+    }
 }

@@ -2,7 +2,6 @@
 
 use redis::{Arg, Cmd, ToRedisArgs};
 use std::sync::OnceLock;
-use std::time::Duration;
 
 /// Starts every key. The number is the version of the keys' names and values.
 pub(crate) const PREFIX: &str = "limit_id:1";
@@ -39,8 +38,6 @@ pub struct Call {
     /// `None` for a poll or another plain command, which no metric counts.
     script: Option<&'static Script>,
     pub(crate) by_digest: Cmd,
-    /// How long its reply is still listened for after the timeout.
-    pub(crate) grace: Duration,
 }
 
 impl Call {
@@ -54,7 +51,6 @@ impl Call {
         Self {
             script: Some(script),
             by_digest,
-            grace: Duration::ZERO,
         }
     }
 
@@ -68,7 +64,11 @@ impl Call {
         Self::plain("GET", key)
     }
 
-    /// 0 deletes the key.
+    /// Among shards, the keys must share their hash tag.
+    pub(crate) fn delete(first: &str, others: &[String]) -> Self {
+        Self::plain("DEL", first).arg(others)
+    }
+
     pub(crate) fn expire(key: &str, milliseconds: u64) -> Self {
         Self::plain("PEXPIRE", key).arg(milliseconds)
     }
@@ -77,7 +77,6 @@ impl Call {
         Self {
             script: None,
             by_digest: redis::cmd(command),
-            grace: Duration::ZERO,
         }
         .arg(first)
     }

@@ -17,8 +17,8 @@ mod url;
 pub use call::{Call, CallError, Result, Script, key};
 pub use endpoint::{BadAccess, Endpoint};
 pub use limits::{
-    Contender, Decision, MAX_ROUND_TRIPS, Node, NodeMemory, StoredClaim, StoredLimits, TICK, Wish,
-    ZoneSpec,
+    Contender, Decision, MAX_ROUND_TRIPS, Node, NodeMemory, Owed, StoredClaim, StoredLimits, TICK,
+    Wish, ZoneSpec,
 };
 pub use link::{Event, Link};
 pub use outbox::Outbox;

@@ -5,6 +5,7 @@ mod claim;
 mod decision;
 mod lease;
 mod mail;
+mod owed;
 mod refusals;
 mod script;
 mod slots;
@@ -12,6 +13,7 @@ mod turns;
 
 pub use claim::StoredClaim;
 pub use decision::{Decision, MAX_ROUND_TRIPS};
+pub use owed::Owed;
 pub use turns::{Contender, Wish};
 
 use crate::{Call, Link, Outbox, Result, Roster, Value};
@@ -41,6 +43,10 @@ pub struct ZoneSpec {
     pub unit: Unit,
     pub leases: bool,
     pub slides: bool,
+    pub has_plans: bool,
+    pub ban: Option<Ban>,
+    /// Whether some line has `forgive=`.
+    pub has_forgive: bool,
 }
 
 impl ZoneSpec {
@@ -71,6 +77,9 @@ pub struct NodeMemory<'m> {
 /// A worker's way to the memory of its node.
 pub trait Node {
     fn lend(&self, store: usize, work: &mut dyn FnMut(NodeMemory<'_>, Process));
+
+    /// Adds to what a zone owes its store. False if it has no such table.
+    fn keep(&self, zone: usize, owed: Owed, id: u64, entry: Entry) -> bool;
 }
 
 pub struct StoredLimits {
@@ -159,15 +168,9 @@ impl StoredLimits {
                 self.release_slot(claim);
             }
         } else if cost > claim.cost {
-            self.tell(
-                claim.key,
-                &script::overdraw(claim, cost - claim.cost, &self.zones),
-            );
+            self.charge(claim, cost - claim.cost);
         } else if !self.give_back_to_lease(claim, claim.cost - cost) {
-            self.tell(
-                claim.key,
-                &script::give_back(claim, claim.cost - cost, &self.zones),
-            );
+            self.give_back(claim, claim.cost - cost);
         }
     }
 
@@ -216,21 +219,9 @@ impl StoredLimits {
         let read = |reply| Ok(crate::from_redis_value(reply)?);
         self.run(
             key,
-            script::forgive(key, deadline, &self.zones),
+            script::forgive(key, u64::MAX, deadline, &self.zones),
             move |reply| on_reply(reply.and_then(read)),
         )
-    }
-
-    /// Forgets what a key has spent, now or when the store is back.
-    pub fn forgive_in_time(self: &Rc<Self>, zone: usize, id: u64) {
-        let key = StoredKey { zone, id };
-        self.tell(key, &script::forgive(key, u64::MAX, &self.zones));
-    }
-
-    /// Hands the store a ban that this node has started alone.
-    pub fn ban(self: &Rc<Self>, zone: usize, id: u64, ban: Ban, until: u64) {
-        let key = StoredKey { zone, id };
-        self.tell(key, &script::ban(key, ban, until, &self.zones));
     }
 
     /// Has the store asked again about every key.
@@ -254,6 +245,8 @@ impl StoredLimits {
         self.release_all_slots();
         self.tend_mail();
         self.link.drain(patience);
+        (0..self.mail.len()).for_each(|store| self.delete_spent_marks(store));
+        self.link.drain(patience / 5);
         self.end_all_leases();
         self.leave_mail();
     }
@@ -269,7 +262,7 @@ impl StoredLimits {
     }
 
     fn is_down(&self, key: StoredKey) -> bool {
-        self.link.is_down(self.zones[key.zone].store)
+        self.link.is_down_for(self.zones[key.zone].store, key.id)
     }
 
     fn run(

@@ -12,6 +12,7 @@ mod thread;
 use crate::{Call, CallError, Endpoint, Result, Value};
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use tokio::sync::mpsc;
@@ -19,8 +20,6 @@ use tokio::sync::mpsc;
 /// The bounds of a store's queue: calls without a reply, and the bytes of their arguments.
 const MAX_CALLS: usize = 16_384;
 const MAX_BYTES: usize = 64 << 20;
-/// Longer than the kernel keeps trying on a connection whose other end has gone.
-const GRACE: Duration = Duration::from_secs(30 * 60);
 
 /// What happened at a store, for logs and metrics.
 #[derive(Clone, Copy, Debug)]
@@ -34,18 +33,8 @@ pub enum Event<'a> {
 }
 
 enum Message {
-    Reply {
-        number: u64,
-        reply: Result<Value>,
-    },
-    /// The call has timed out. Its `Reply` still follows.
-    Overdue {
-        number: u64,
-    },
-    Health {
-        store: usize,
-        health: Health,
-    },
+    Reply { number: u64, reply: Result<Value> },
+    Health { store: usize, health: Health },
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -54,8 +43,8 @@ enum Health {
     Up {
         is_sharded: bool,
     },
-    /// Some of a cluster's shards answer.
-    Partial(CallError),
+    /// Only the shards with these slots of a cluster answer.
+    Partial(CallError, Vec<RangeInclusive<u16>>),
     Down(CallError),
 }
 
@@ -95,14 +84,14 @@ struct PendingCall {
     on_reply: Box<dyn FnOnce(Result<Value>)>,
 }
 
-type OnLateReply = Box<dyn FnOnce(Value)>;
-
 #[derive(Default)]
 struct StoreState {
     timeout: Duration,
     /// False until that is known.
     is_one_server: Cell<bool>,
     is_down: Cell<bool>,
+    /// While a part of a cluster is down, the slots of the rest.
+    slots_up: RefCell<Option<Vec<RangeInclusive<u16>>>>,
     calls: Cell<usize>,
     bytes: Cell<usize>,
 }
@@ -116,10 +105,6 @@ pub struct Link {
     inbox: Arc<Inbox>,
     queues: Vec<StoreState>,
     pending: RefCell<HashMap<u64, PendingCall>>,
-    /// For calls that have timed out, and whose replies are still wanted.
-    overdue: RefCell<HashMap<u64, OnLateReply>>,
-    /// The call whose `on_reply` is being told that it is overdue.
-    turning_overdue: Cell<Option<u64>>,
     last_number: Cell<u64>,
     observe: Observer,
 }
@@ -151,8 +136,6 @@ impl Link {
             inbox,
             queues,
             pending: RefCell::default(),
-            overdue: RefCell::default(),
-            turning_overdue: Cell::new(None),
             last_number: Cell::new(0),
             observe,
         })
@@ -205,25 +188,6 @@ impl Link {
         Ok(())
     }
 
-    /// As [`Link::run`], but `on_reply` may call [`Link::await_late_reply`] after a timeout.
-    pub(crate) fn run_with_grace(
-        &self,
-        store: usize,
-        mut call: Call,
-        on_reply: impl FnOnce(Result<Value>) + 'static,
-    ) -> Result<()> {
-        call.grace = GRACE;
-        self.run(store, call, on_reply)
-    }
-
-    /// Has `on_late_reply` called if the call that has just timed out is answered after all.
-    pub(crate) fn await_late_reply(&self, on_late_reply: impl FnOnce(Value) + 'static) {
-        if let Some(number) = self.turning_overdue.take() {
-            let overdue = &mut self.overdue.borrow_mut();
-            overdue.insert(number, Box::new(on_late_reply));
-        }
-    }
-
     pub(crate) fn report_loss(&self, store: usize) {
         (self.observe)(store, Event::Lost);
     }
@@ -234,6 +198,16 @@ impl Link {
 
     pub fn is_down(&self, store: usize) -> bool {
         self.queues[store].is_down.get()
+    }
+
+    /// Whether the store is down, or the shard that has this id's keys.
+    pub(crate) fn is_down_for(&self, store: usize, id: u64) -> bool {
+        let lacks_slot = |up: &Vec<RangeInclusive<u16>>| {
+            let slot = cluster::slot(crate::key(id, "", "").as_bytes());
+            !up.iter().any(|slots| slots.contains(&slot))
+        };
+        let slots_up = self.queues[store].slots_up.borrow();
+        self.is_down(store) || slots_up.as_ref().is_some_and(lacks_slot)
     }
 
     pub(crate) fn is_sharded(&self, store: usize) -> bool {
@@ -250,20 +224,19 @@ impl Link {
         for message in messages {
             match message {
                 Message::Reply { number, reply } => self.deliver_reply(number, reply),
-                Message::Overdue { number } => {
-                    self.turning_overdue.set(Some(number));
-                    self.deliver_reply(number, Err(CallError::TimedOut));
-                    self.turning_overdue.set(None);
-                }
                 Message::Health { store, health } => {
                     let queue = &self.queues[store];
                     queue.is_down.set(matches!(health, Health::Down(_)));
                     queue
                         .is_one_server
                         .set(health == Health::Up { is_sharded: false });
+                    queue.slots_up.replace(match &health {
+                        Health::Partial(_, slots) => Some(slots.clone()),
+                        _ => None,
+                    });
                     match &health {
                         Health::Up { .. } => (self.observe)(store, Event::Up),
-                        Health::Partial(why) | Health::Down(why) => {
+                        Health::Partial(why, _) | Health::Down(why) => {
                             (self.observe)(store, Event::Down(why))
                         }
                     }
@@ -279,10 +252,6 @@ impl Link {
             on_reply,
         }) = self.pending.borrow_mut().remove(&number)
         else {
-            let overdue = self.overdue.borrow_mut().remove(&number);
-            if let (Some(on_late_reply), Ok(reply)) = (overdue, reply) {
-                on_late_reply(reply);
-            }
             return;
         };
         if let Some(bytes) = bytes {
@@ -302,7 +271,7 @@ impl Link {
     /// exiting.
     pub fn drain(&self, patience: Duration) {
         let deadline = Instant::now() + patience;
-        while !(self.pending.borrow().is_empty() && self.overdue.borrow().is_empty())
+        while !self.pending.borrow().is_empty()
             && let Some(left) = deadline.checked_duration_since(Instant::now())
         {
             drop(

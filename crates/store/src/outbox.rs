@@ -88,9 +88,9 @@ impl<'m> Outbox<'m> {
         self.half_and_length().1 == 0
     }
 
-    /// Whether what can wait elsewhere should. That leaves room for what cannot.
-    pub fn is_busy(&self) -> bool {
-        self.half_and_length().1 > self.halves[0].len() / 8
+    /// How many whole eighths of its room are in use.
+    pub fn eighths(&self) -> usize {
+        8 * self.half_and_length().1 / self.halves[0].len()
     }
 
     /// False if there is no room.

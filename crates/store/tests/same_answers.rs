@@ -47,6 +47,9 @@ fn connect(redis: &Redis) -> Rc<StoredLimits> {
         unit: Default::default(),
         leases: false,
         slides: zone == SLIDING,
+        has_plans: false,
+        ban: None,
+        has_forgive: zone % 2 == 1,
     });
     StoredLimits::new(link, zones.into(), racing_clock, || ()).unwrap()
 }

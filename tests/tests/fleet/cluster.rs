@@ -1,6 +1,6 @@
 //! Redis Cluster with three shards.
 
-use limit_id_tests::redis::{Cluster, node};
+use limit_id_tests::redis::{Cluster, Redis, node};
 use limit_id_tests::wait_until;
 
 use super::{
@@ -93,6 +93,9 @@ fn a_key_is_followed_while_its_slot_moves() {
     let cluster = Cluster::start();
     let nginx = one_node(&cluster.url(), PER_USER);
     assert_eq!(nginx.status("/?user=a"), 200);
+    wait_until("the call's record to go", || {
+        cluster.servers.iter().all(|it| it.marks().is_empty())
+    });
     let from = cluster
         .servers
         .iter()
@@ -170,5 +173,30 @@ fn a_call_whose_connection_breaks_is_not_sent_again() {
     wait_for_held_call(shard);
     shard.cli(&["CLIENT", "KILL", "TYPE", "normal"]);
     resume(shard);
-    assert_eq!((waiting.response().status, shard.script_calls()), (503, 1));
+    assert_eq!(waiting.response().status, 503);
+    nginx.wait_for_status("/?user=a", 200);
+    assert_eq!(nginx.status("/?user=a"), 429);
+}
+
+#[test]
+fn what_a_dead_shard_is_owed_waits_by_key() {
+    let cluster = Cluster::with(UNWATCHFUL);
+    let nginx = start(node(
+        &format!("{} timeout=30s", cluster.url()),
+        &PER_USER
+            .replace("=2/1h", "=900/1h")
+            .replace("burst=9", "burst=900"),
+    ));
+    assert_eq!(nginx.status("/?user=a"), 200);
+    let has_keys = |shard: &&Redis| !shard.keys().is_empty();
+    let shard = cluster.servers.iter().find(has_keys).unwrap();
+    shard.cli(&["CONFIG", "SET", "maxmemory", "1"]);
+    nginx.wait_for_log(DOWN);
+    assert_eq!(nginx.connect().count_status(200, ["/?user=a"; 300]), 300);
+    shard.cli(&["CONFIG", "SET", "maxmemory", "0"]);
+    wait_until("the counts", || {
+        let has_all = |key: &String| shard.cli(&["GET", key]).starts_with("301 ");
+        shard.keys().iter().any(has_all)
+    });
+    assert!(shard.marks().len() < 10, "{:?}", shard.marks());
 }

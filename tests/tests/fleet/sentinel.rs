@@ -27,6 +27,8 @@ fn counts_go_on_after_the_master_is_killed() {
     let mut group = Sentinel::start();
     let nginx = node_with_one_replicated_request(&group);
     group.servers[0].kill();
+    // A call that failed would be undone, with one more call.
+    nginx.wait_for_log(DOWN);
     assert_eq!(nginx.status("/"), 503);
     group.fail_over();
     assert_goes_on_with_the_new_master(&nginx, &group);

@@ -188,7 +188,14 @@ impl<'m> Table<'m> {
         }
     }
 
-    /// Likewise the counters of some buckets.
+    /// The keys that have a counter in some buckets, expired ones too. Takes no lock.
+    pub fn ids_in(&self, buckets: Range<usize>) -> impl Iterator<Item = u64> {
+        let buckets = self.buckets.iter().take(buckets.end).skip(buckets.start);
+        let slots = buckets.flatten().map(Slot).filter_map(Slot::snapshot);
+        slots.map(|(id, _)| id)
+    }
+
+    /// As [`Self::take`], for the counters of some buckets.
     pub fn take_from(
         &self,
         buckets: Range<usize>,

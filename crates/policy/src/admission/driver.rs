@@ -7,7 +7,6 @@ use crate::identify::{Copied, Failure};
 use crate::steer::Overrides;
 use crate::{OutOfMemory, View};
 use limit_id_limiter::{
-    abuse::Ban,
     clock::Clock,
     lock::{Process, Word},
     queue::{Locked, Queue},
@@ -154,6 +153,12 @@ pub trait Driver<'r>: View<'r> {
     /// Refunds a part of what this node has counted alone, and has sent already.
     fn subtract_in_store(self, _: &Claim<'r>, _: Taken) {}
 
+    /// For values of `distinct=` that this node has counted alone. The store counts those that are
+    /// new to it too. False if it cannot be told.
+    fn charge_values_in_store(self, _: &Claim<'r>) -> bool {
+        false
+    }
+
     /// For a hold that the store knows by this receipt.
     fn release_in_store(self, _: &Claim<'r>, _receipt: u64) {}
 
@@ -163,7 +168,7 @@ pub trait Driver<'r>: View<'r> {
     }
 
     /// For a ban that this node has started alone.
-    fn ban_in_store(self, _: &Claim<'r>, _: Ban, _until: u64) {}
+    fn ban_in_store(self, _: &Claim<'r>, _until: u64) {}
 }
 
 /// What becomes of a claim that its store does not answer.

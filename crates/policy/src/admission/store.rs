@@ -12,6 +12,7 @@ use limit_id_limiter::{
     claim::{Outcome, Reading, StoreAnswer},
     decide::{self, Verdict},
     lock::Word,
+    table::Table,
 };
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -80,10 +81,10 @@ pub fn prepare<'r>(driver: impl Driver<'r>, stored: &mut [Claim<'r>]) {
 }
 
 fn hand_over_own_ban<'r>(driver: impl Driver<'r>, claim: &Claim<'r>) {
-    if let Some((ban, bans)) = claim.abuse.and_then(|abuse| abuse.ban)
+    if let Some((_, bans)) = claim.abuse.and_then(|abuse| abuse.ban)
         && let Some(until) = hand_over_ban(bans, claim.id, driver.clock().wall, driver.process())
     {
-        driver.ban_in_store(claim, ban, until);
+        driver.ban_in_store(claim, until);
     }
 }
 
@@ -166,6 +167,7 @@ fn take_answer<'r>(driver: impl Driver<'r>, claim: &mut Claim<'r>, answer: &Stor
         claim.reading.spent = spent;
         claim.outcome = Outcome::Exceeded;
     }
+    claim.follow_values(clock.wall, process);
     if let Some((_, bans)) = claim.abuse.and_then(|abuse| abuse.ban) {
         follow_ban(bans, claim.id, answer.banned_until, clock.wall, process);
     }
@@ -199,7 +201,7 @@ fn decide_on_this_node<'r>(
         let is_charged = claim.outcome == Outcome::Charged;
         if let Some((_, unsent)) = driver.seen_and_unsent(&claim.tag.limit.zone) {
             if is_charged {
-                unsent.add(&claim, claim.cost, clock, process);
+                send_later(driver, &mut claim, unsent);
             }
             Stamp::of(driver, &claim).advance(false);
         }
@@ -217,28 +219,47 @@ fn decide_on_this_node<'r>(
     }
 }
 
+/// For a claim that this node has just charged alone.
+fn send_later<'r>(driver: impl Driver<'r>, claim: &mut Claim<'r>, unsent: &Table<'_>) {
+    if claim.has_marked_values() && driver.charge_values_in_store(claim) {
+        claim.tag.charged_to = ChargedTo::Store { receipt: 0 };
+    } else {
+        unsent.add(claim, claim.cost, driver.clock(), driver.process());
+    }
+}
+
 /// Changes the cost of a charged claim in the store and in the node's copies.
 pub fn amend<'r>(driver: impl Driver<'r>, claim: &mut Claim<'r>, cost: u64) {
     let (clock, process) = (driver.clock(), driver.process());
     let tables = driver.seen_and_unsent(&claim.tag.limit.zone);
     let old = *claim;
     if claim.tag.charged_to != ChargedTo::Fallback {
+        driver.amend_in_store(claim, cost);
         match tables {
+            Some((seen, _)) if cost > old.cost && claim.has_values() => {
+                // Only those that are still new count.
+                let mut here = old;
+                here.table = seen;
+                decide::amend(&mut here, cost, clock, process);
+            }
             Some((seen, _)) if cost > old.cost => seen.add(claim, cost - old.cost, clock, process),
             Some((seen, _)) => {
                 // Its reading is by the store's clock.
                 let units = old.refundable(old.cost - cost, clock.wall);
+                let units = old.give_back_values(units, clock.wall, process);
                 seen.subtract(claim, units, clock, process);
             }
             None if cost == 0 => claim.release_here(clock, process),
             None => {}
         }
-        driver.amend_in_store(claim, cost);
         claim.cost = cost;
         return;
     }
     decide::amend(claim, cost, clock, process);
     let Some((seen, unsent)) = tables else { return };
+    if old.cost == 0 {
+        return send_later(driver, claim, unsent);
+    }
     if claim.cost > old.cost {
         unsent.add(claim, claim.cost - old.cost, clock, process);
         return;

@@ -107,12 +107,9 @@ impl Queueing {
 impl Linked {
     /// `None` if no line queues for the zone.
     pub fn queue_terms(&self, host: &impl Host, zone: &Zone) -> Result<Option<QueueTerms>> {
-        let own = self
-            .limits
-            .iter()
-            .filter_map(|(_, limit)| limit.as_ref())
-            .filter(|it| it.zone.index == zone.index);
-        let lines = own.filter_map(|limit| limit.queue.as_ref());
+        let lines = self
+            .limits_on(zone)
+            .filter_map(|limit| limit.queue.as_ref());
         let Some(max_queue) = lines.clone().map(|line| line.max_queue).max() else {
             return Ok(None);
         };

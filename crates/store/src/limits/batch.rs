@@ -1,8 +1,11 @@
 //! The requests of one turn of the event loop share a call: starting the script costs Redis about
 //! as much as deciding one.
+//!
+//! The store keeps each reply until this worker has it. If it never comes, the requests go on without
+//! the store, and letters have that give back what it has charged them.
 
 use super::decision::Deciding;
-use super::{StoredClaim, StoredLimits, script};
+use super::{StoredLimits, script};
 use crate::{CallError, Result, Value, from_redis_value};
 use std::rc::Rc;
 
@@ -58,53 +61,62 @@ impl StoredLimits {
         self.started.elapsed().as_millis() as u64
     }
 
+    /// The store's time, or a little less. `None` until it has answered.
+    fn known_time(&self, store: usize) -> Option<u64> {
+        Some(self.elapsed() + self.clock_leads.borrow().get(&store)?)
+    }
+
+    /// The store's time, as well as this worker knows it.
+    pub(super) fn time_in(&self, store: usize) -> u64 {
+        let known = self.known_time(store);
+        known.unwrap_or_else(|| (self.clock)().wall)
+    }
+
     /// A time on the store's clock at which a call that is sent now has not yet timed out here.
     pub(super) fn deadline(&self, store: usize) -> u64 {
-        let lead = self.clock_leads.borrow().get(&store).copied();
-        lead.map_or(u64::MAX, |lead| {
-            self.elapsed() + lead + self.link.timeout(store).as_millis() as u64
-        })
+        let timeout = self.link.timeout(store).as_millis() as u64;
+        self.known_time(store).map_or(u64::MAX, |now| now + timeout)
     }
 
     fn send(self: &Rc<Self>, store: usize, batch: Batch) {
-        let deadline = self.deadline(store);
-        let call = batch.requests.call(deadline);
+        let record = batch
+            .requests
+            .record(self.token(), self.link.is_sharded(store));
+        let call = batch.requests.call(self.deadline(store), record.as_deref());
         let batch = Rc::new(batch);
         let limits = Rc::clone(self);
         let sent = Rc::clone(&batch);
         let on_reply = move |reply: Result<Value>| {
             let numbers = reply.and_then(|reply| Ok(from_redis_value::<Vec<u64>>(reply)?));
-            if numbers == Err(CallError::TimedOut) {
-                limits.undo_if_answered(&sent);
-            }
             if let Ok([time, ..]) = numbers.as_deref() {
                 let mut leads = limits.clock_leads.borrow_mut();
                 let most = leads.entry(store).or_default();
                 *most = time.saturating_sub(limits.elapsed()).max(*most);
             }
+            match (record, &numbers) {
+                (Some(record), Ok(numbers)) if sent.requests.has_charges(numbers) => {
+                    limits.drop_mark(store, record)
+                }
+                (Some(record), Err(why)) if why.may_have_run() => limits.undo(&sent, &record),
+                _ => {}
+            }
             limits.share_out(&sent, numbers);
         };
-        if let Err(failure) = self.link.run_with_grace(store, call, on_reply) {
+        if let Err(failure) = self.link.run(store, call, on_reply) {
             self.share_out(&batch, Err(failure));
         }
     }
 
-    /// The requests go on without the store now, so what it may yet charge them must be given back.
-    fn undo_if_answered(self: &Rc<Self>, batch: &Rc<Batch>) {
-        let mut claims: Vec<StoredClaim> = Vec::new();
-        for part in &batch.parts {
-            let all = part.deciding.claims.borrow();
-            claims.extend(part.indices.iter().map(|&index| all[index].clone()));
-        }
-        let (limits, batch) = (Rc::clone(self), Rc::clone(batch));
-        self.link.await_late_reply(move |reply| {
-            let numbers = from_redis_value::<Vec<u64>>(reply).unwrap_or_default();
-            let answers = batch.requests.read(&numbers).unwrap_or_default();
-            for (mut claim, answer) in claims.into_iter().zip(answers) {
-                claim.read_answer(answer);
-                limits.take_back(&claim);
+    fn undo(&self, batch: &Batch, record: &str) {
+        let parts = batch.parts.iter();
+        let all = parts.flat_map(|part| part.indices.iter().map(move |&index| (part, index)));
+        for (place, (part, index)) in all.enumerate() {
+            let claim = &part.deciding.claims.borrow()[index];
+            if claim.adds_to_count() {
+                let call = batch.requests.undo(place, claim, record, &self.zones);
+                self.tell_later(claim.key, &call);
             }
-        });
+        }
     }
 
     fn share_out(self: &Rc<Self>, batch: &Batch, reply: Result<Vec<u64>>) {

@@ -6,7 +6,8 @@ use limit_id_limiter::{
     abuse::{Ban, Value},
     claim::{Claim, Outcome, Reading, StoreAnswer},
     clock::Clock,
-    rule::{Kind, Rule, Window},
+    rule::{Kind, Pace, Rule, Window},
+    table::Entry,
 };
 
 /// One identity in one zone. The zone is an index among those that [`super::Limits`] was given.
@@ -294,6 +295,49 @@ impl StoredClaim {
             (Some(hold), _) => hold.amount,
             (None, Shape::Concurrency) => self.cost,
             (None, _) => 0,
+        }
+    }
+
+    pub(super) fn adds_to_count(&self) -> bool {
+        self.terms.shape != Shape::Concurrency && self.cost > 0
+    }
+
+    /// Those of `distinct=`, each with whether it is new.
+    pub(super) fn values(&self) -> Option<&[(u64, bool)]> {
+        self.abuse.as_ref()?.values.as_deref()
+    }
+
+    /// When the window ends that a charge at this time belongs to. 0 unless it is a quota.
+    pub(super) fn window_end_at(&self, time: u64) -> u64 {
+        let known = self.reading_after();
+        match self.terms.shape {
+            // As the script's `calendar_end`.
+            Shape::Calendar { .. } => match self.bounds {
+                [_, end, next] if time >= end => {
+                    end + (time + 1 - end).next_multiple_of(next - end)
+                }
+                [start, end, _] => end - (end - 1 - time) / (end - start) * (end - start),
+            },
+            Shape::FromFirstRequest { .. } if known.spent > 0 && known.window_end > time => {
+                known.window_end
+            }
+            Shape::FromFirstRequest { length } => time + length,
+            Shape::Sliding { length } => (time + 1).next_multiple_of((length / 8).max(1)) + length,
+            Shape::Rate { .. } | Shape::Concurrency => 0,
+        }
+    }
+
+    /// So many units, as a table keeps them. `None` for slots.
+    pub(super) fn entry(&self, units: u64, window_end: u64) -> Option<Entry> {
+        match self.terms.shape {
+            Shape::Rate { drain, unit } => {
+                Pace::from_bits(drain << 48 | unit).map(|pace| Entry::Rate { pace, debt: units })
+            }
+            Shape::Concurrency => None,
+            _ => Some(Entry::Quota {
+                count: units,
+                end: window_end,
+            }),
         }
     }
 

@@ -262,7 +262,7 @@ impl StoredLimits {
                 lease.accept(*grant, asked.needed, at);
                 drop(leases);
                 let mark = script::renewal_mark(key.0, asked.token, &self.zones);
-                self.expire(self.zones[key.0.zone].store, &mark, 0);
+                self.drop_mark(self.zones[key.0.zone].store, mark);
             }
             Err(failure) => {
                 let ended = leases.remove(&key);

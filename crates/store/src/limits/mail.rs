@@ -8,13 +8,15 @@ use super::claim::StoredKey;
 use super::{StoredLimits, TICK, script};
 use crate::outbox::Letter;
 use crate::{Call, CallError};
-use limit_id_limiter::{clock::MINUTE, table::Taken};
+use limit_id_limiter::clock::MINUTE;
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::rc::Rc;
 
 /// Leaves most of the queue to requests.
 const MAX_LETTERS_PER_TICK: usize = 2000;
+/// Only what was under way when the store failed can overflow the outbox: see `owed.rs`.
 const MAX_UNPOSTED: usize = 65_536;
+const MARKS_A_CALL: usize = 256;
 /// How long a mark outlasts the answer to a posted letter: a copy may be on its way, or on disk.
 const REMEMBERED: u64 = 10 * MINUTE;
 
@@ -27,6 +29,8 @@ pub(super) struct Mail {
     under_way: HashSet<u64>,
     /// The outbox had no room for them.
     unposted: VecDeque<Letter>,
+    /// Keys in the store that have done their work. One command deletes many.
+    spent_marks: Vec<String>,
 }
 
 impl StoredLimits {
@@ -47,26 +51,39 @@ impl StoredLimits {
         let (store, letter) = (self.zones[key.zone].store, self.letter(key, call));
         self.send_letters_about(key);
         if !self.is_clear(store, letter.subject) {
-            self.post_the_direct(store);
-            self.post(store, letter);
+            self.post_in_order(store, letter);
             return self.send_letters_about(key);
         }
         let (limits, token) = (Rc::clone(self), letter.token);
         let sent = self.send_letter(store, &letter, move |mark| {
             let letter = limits.mail[store].borrow_mut().direct.remove(&token);
             match (mark, letter) {
-                (Some(mark), Some(_)) => limits.expire(store, &mark, 0),
+                (Some(mark), Some(_)) => limits.drop_mark(store, mark),
                 (None, Some(letter)) => limits.post(store, letter),
                 (_, None) => {}
             }
         });
         match sent {
             Ok(()) => drop(self.mail[store].borrow_mut().direct.insert(token, letter)),
-            Err(_) => {
-                self.post_the_direct(store);
-                self.post(store, letter);
-            }
+            Err(_) => self.post_in_order(store, letter),
         }
+    }
+
+    /// As [`Self::tell`], for a store that has just failed.
+    pub(super) fn tell_later(&self, key: StoredKey, call: &Call) {
+        self.post_in_order(self.zones[key.zone].store, self.letter(key, call));
+    }
+
+    /// As [`Self::tell_later`]. False if the outbox has no room.
+    pub(super) fn try_to_tell_later(&self, key: StoredKey, call: &Call) -> bool {
+        let store = self.zones[key.zone].store;
+        self.mail[store].borrow().unposted.is_empty()
+            && self.try_to_post(store, &self.letter(key, call))
+    }
+
+    fn post_in_order(&self, store: usize, letter: Letter) {
+        self.post_the_direct(store);
+        self.post(store, letter);
     }
 
     /// Whether no letter waits that a new one could overtake. Those under way are ahead of it on
@@ -115,29 +132,6 @@ impl StoredLimits {
         }
     }
 
-    /// Whether the zone's store is up, and its outbox has room to spare for [`Self::carry`].
-    pub fn has_room_to_carry(&self, zone: usize) -> bool {
-        let store = self.zones[zone].store;
-        !self.link.is_down(store)
-            && self.with_memory(store, |memory, _| memory.outbox.is_busy()) == Some(false)
-    }
-
-    /// Posts a counter that is to be added to the store's. False if there is no room.
-    pub fn carry(&self, zone: usize, taken: Taken, has_plans: bool) -> bool {
-        let key = StoredKey { zone, id: taken.id };
-        let store = self.zones[zone].store;
-        let call = script::carry("add", key, taken, has_plans, &self.zones);
-        self.mail[store].borrow().unposted.is_empty()
-            && self.try_to_post(store, &self.letter(key, &call))
-    }
-
-    /// Takes a part of what was carried off the store's counter again.
-    pub fn carry_back(self: &Rc<Self>, zone: usize, taken: Taken, has_plans: bool) {
-        let key = StoredKey { zone, id: taken.id };
-        let call = script::carry("subtract", key, taken, has_plans, &self.zones);
-        self.tell(key, &call);
-    }
-
     /// Before a call about the key, so that the store knows all that this node does.
     pub(super) fn send_letters_about(self: &Rc<Self>, key: StoredKey) {
         let subject = self.subject(key);
@@ -160,7 +154,10 @@ impl StoredLimits {
                 limits.mail[store].borrow_mut().under_way.remove(&token);
                 if let Some(mark) = mark {
                     limits.note_landed(store, token);
-                    limits.expire(store, &mark, REMEMBERED);
+                    // A mark that this misses expires by itself.
+                    let _ = limits
+                        .link
+                        .run(store, Call::expire(&mark, REMEMBERED), drop);
                 }
             });
             match sent {
@@ -190,9 +187,39 @@ impl StoredLimits {
             .run(store, call, |reply| on_reply(reply.ok().map(|_| mark)))
     }
 
-    /// A mark that this misses expires by itself.
-    pub(super) fn expire(&self, store: usize, mark: &str, milliseconds: u64) {
-        let _ = self.link.run(store, Call::expire(mark, milliseconds), drop);
+    /// For a mark or a record whose call is answered, and will never be sent again.
+    pub(super) fn drop_mark(self: &Rc<Self>, store: usize, mark: String) {
+        let mut mail = self.mail[store].borrow_mut();
+        mail.spent_marks.push(mark);
+        let is_full = mail.spent_marks.len() >= MARKS_A_CALL;
+        drop(mail);
+        if is_full {
+            self.delete_spent_marks(store);
+        }
+    }
+
+    pub(super) fn delete_spent_marks(self: &Rc<Self>, store: usize) {
+        if self.link.is_down(store) {
+            return;
+        }
+        let mut marks = std::mem::take(&mut self.mail[store].borrow_mut().spent_marks);
+        let is_sharded = self.link.is_sharded(store);
+        if is_sharded {
+            marks.sort_unstable();
+        }
+        let share_a_call =
+            |a: &String, b: &String| !is_sharded || a.split('}').next() == b.split('}').next();
+        for marks in marks.chunk_by(share_a_call) {
+            let (limits, again) = (Rc::clone(self), marks.to_vec());
+            let call = Call::delete(&marks[0], &marks[1..]);
+            let _ = self.link.run(store, call, move |reply| {
+                // Those of a shard that stays down expire by themselves.
+                let spent = &mut limits.mail[store].borrow_mut().spent_marks;
+                if reply.is_err() && spent.len() < MARKS_A_CALL {
+                    spent.extend(again);
+                }
+            });
+        }
     }
 
     /// For the keys that do not come again by themselves.
@@ -200,6 +227,7 @@ impl StoredLimits {
         let now = self.now();
         for store in 0..self.mail.len() {
             self.post_the_unposted(store);
+            self.delete_spent_marks(store);
             if !self.link.is_down(store)
                 && let Some(due) = self.with_memory(store, |memory, process| {
                     let outbox = memory.outbox;

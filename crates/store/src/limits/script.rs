@@ -1,8 +1,9 @@
 //! The calls that the Lua files answer, and their replies.
 
 use super::ZoneSpec;
-use super::claim::{Shape, StoredAbuseCheck, StoredClaim, StoredKey};
+use super::claim::{Shape, StoredClaim, StoredKey};
 use super::turns::{Contender, Wish};
+use crate::call::PREFIX;
 use crate::outbox::Letter;
 use crate::{Call, CallError, Result, Script, Value, from_redis_value};
 use limit_id_limiter::{
@@ -17,6 +18,7 @@ static SCRIPT: Script = Script::new(concat!(
     include_str!("lua/slots.lua"),
     include_str!("lua/turns.lua"),
     include_str!("lua/abuse.lua"),
+    include_str!("lua/pardons.lua"),
     include_str!("lua/operations.lua")
 ));
 
@@ -39,7 +41,7 @@ pub(super) fn slot_name(token: u64, cost: u64) -> String {
 }
 
 /// As the script's `CLAIM`. Its text is a slot's name, or a hold's and the ban and values to check.
-fn pack_claim(packed: &mut Vec<u8>, claim: &StoredClaim) {
+fn pack_claim(packed: &mut Vec<u8>, claim: &StoredClaim, zones: &[ZoneSpec]) {
     let (kind, [a, b, c]) = match claim.terms.shape {
         Shape::Rate { drain, unit } => ("rate\0", [drain, unit, 0]),
         Shape::Calendar { .. } => ("calendar\0", claim.bounds),
@@ -63,6 +65,7 @@ fn pack_claim(packed: &mut Vec<u8>, claim: &StoredClaim) {
         packed.extend((number as f64).to_le_bytes());
     }
     packed.push(claim.dry_run.into());
+    packed.push(zones[claim.key.zone].has_forgive.into());
     if claim.hold.is_some() {
         packed.extend(format!("({})", slot_name(claim.receipt, claim.slot_size())).as_bytes());
     } else if claim.takes_slot() {
@@ -78,9 +81,9 @@ fn pack_claim(packed: &mut Vec<u8>, claim: &StoredClaim) {
     packed.push(0);
 }
 
-fn packed(claim: &StoredClaim) -> Vec<u8> {
+fn packed(claim: &StoredClaim, zones: &[ZoneSpec]) -> Vec<u8> {
     let mut packed = Vec::new();
-    pack_claim(&mut packed, claim);
+    pack_claim(&mut packed, claim, zones);
     packed
 }
 
@@ -92,6 +95,8 @@ pub(super) struct Requests {
     packed: Vec<u8>,
     /// For each claim, how many further numbers the reply has at its end.
     extra_numbers: Vec<usize>,
+    /// How many of the claims may add to a rate or a quota.
+    counts: usize,
 }
 
 impl Requests {
@@ -111,7 +116,8 @@ impl Requests {
             if claim.hold.is_some() {
                 self.other_keys.push(claim.key.slots_name(zones));
             }
-            pack_claim(&mut self.packed, claim);
+            pack_claim(&mut self.packed, claim, zones);
+            self.counts += usize::from(claim.adds_to_count());
             let values = claim
                 .abuse
                 .as_ref()
@@ -127,8 +133,15 @@ impl Requests {
         self.keys.len()
     }
 
+    /// The key in which the store keeps its reply, for [`Self::undo`].
+    pub fn record(&self, token: u64, is_sharded: bool) -> Option<String> {
+        let first = self.keys.first().filter(|_| self.counts > 0)?;
+        let place = if is_sharded { first } else { PREFIX };
+        Some(format!("{place}:decided:{token:x}"))
+    }
+
     /// After the `deadline` on its own clock, the store answers with nothing but the time.
-    pub fn call(&self, deadline: u64) -> Call {
+    pub fn call(&self, deadline: u64, record: Option<&str>) -> Call {
         let keys = if self.other_keys.is_empty() {
             &self.keys
         } else {
@@ -138,6 +151,34 @@ impl Requests {
             .arg("decide")
             .arg(&self.packed)
             .arg(deadline)
+            .arg(record)
+    }
+
+    /// Gives back whatever the call has charged the claim at this place, if it ever runs. The record
+    /// goes with the last of these, so each claim that adds to a count needs one.
+    pub fn undo(
+        &self,
+        place: usize,
+        claim: &StoredClaim,
+        record: &str,
+        zones: &[ZoneSpec],
+    ) -> Call {
+        // Lua's indexes of the claim's answer, and of what stands before the flags of its values.
+        let answer = 2 + 3 * place;
+        let flags = 3 + 3 * self.claims() + self.extra_numbers[..place].iter().sum::<usize>();
+        let values = values_of(claim, |_| true);
+        Call::new(&SCRIPT, &keys_with_values(claim.key, &values, zones))
+            .arg("undo")
+            .arg(packed(claim, zones))
+            .arg(record)
+            .arg(&[answer, flags, self.counts])
+            .arg(values)
+    }
+
+    /// Whether the store may have kept this reply.
+    pub fn has_charges(&self, numbers: &[u64]) -> bool {
+        let outcomes = numbers.iter().skip(3).step_by(3);
+        outcomes.take(self.claims()).any(|&outcome| outcome == 1)
     }
 
     /// The reply's numbers start with the store's time.
@@ -200,28 +241,31 @@ pub(super) fn wait(key: StoredKey, wish: Wish, zones: &[ZoneSpec]) -> Call {
         .arg(&[node, held, wish.limit, wish.lifetime])
 }
 
-/// Charges the claim's cost, whether or not it fits.
-pub(super) fn overdraw(claim: &StoredClaim, cost: u64, zones: &[ZoneSpec]) -> Call {
-    let mut requests = Requests::default();
-    let abuse = claim.abuse.clone().map(|abuse| {
-        Box::new(StoredAbuseCheck {
-            ban: None,
-            ..*abuse
-        })
-    });
-    requests.push(
-        std::iter::once(&StoredClaim {
-            cost,
-            needs: 0,
-            dry_run: false,
-            hold: None,
-            abuse,
-            ..*claim
-        }),
-        false,
-        zones,
-    );
-    requests.call(u64::MAX)
+/// The `chosen` values of `distinct=`. It gets whether each is new.
+fn values_of(claim: &StoredClaim, chosen: fn(bool) -> bool) -> Vec<String> {
+    let values = claim.values().unwrap_or_default().iter();
+    let values = values.filter(|(_, is_new)| chosen(*is_new));
+    values.map(|(id, _)| format!("{id:x}")).collect()
+}
+
+fn keys_with_values(key: StoredKey, values: &[String], zones: &[ZoneSpec]) -> Vec<String> {
+    let mut keys = vec![key.name(zones)];
+    if !values.is_empty() {
+        let [_, of_values] = abuse_keys(key, zones);
+        keys.push(of_values);
+    }
+    keys
+}
+
+/// Adds a cost that was `made` at this time, whether or not it fits. With `distinct=`, the cost is
+/// the values that the store finds new.
+pub(super) fn charge(claim: &StoredClaim, cost: u64, made: u64, zones: &[ZoneSpec]) -> Call {
+    let values = values_of(claim, |_| true);
+    Call::new(&SCRIPT, &keys_with_values(claim.key, &values, zones))
+        .arg("charge")
+        .arg(&[cost, made, claim.window_end_at(made)])
+        .arg(packed(claim, zones))
+        .arg(values)
 }
 
 pub(super) fn give_back(claim: &StoredClaim, cost: u64, zones: &[ZoneSpec]) -> Call {
@@ -230,28 +274,20 @@ pub(super) fn give_back(claim: &StoredClaim, cost: u64, zones: &[ZoneSpec]) -> C
         window_end,
         now,
     } = claim.reading_after();
-    let values = claim
-        .abuse
-        .iter()
-        .flat_map(|abuse| abuse.values.iter().flatten());
-    let new: Vec<_> = values
-        .filter(|(_, is_new)| *is_new)
-        .map(|(id, _)| format!("{id:x}"))
-        .collect();
-    let [_, of_values] = abuse_keys(claim.key, zones);
-    let keys = [claim.key.name(zones), of_values];
-    let call = Call::new(&SCRIPT, &keys[..1 + new.len().min(1)]).arg("give_back");
-    call.arg(&[cost, spent, now, window_end])
-        .arg(packed(claim))
+    let new = values_of(claim, |is_new| is_new);
+    Call::new(&SCRIPT, &keys_with_values(claim.key, &new, zones))
+        .arg("give_back")
+        .arg(packed(claim, zones))
+        .arg(&[cost, spent, now, window_end])
         .arg(new)
 }
 
-/// The operation is `add` or `subtract`.
+/// The operation is `add`, `subtract` or `refund`.
 pub(super) fn carry(
     operation: &str,
     key: StoredKey,
     taken: Taken,
-    has_plans: bool,
+    now: u64,
     zones: &[ZoneSpec],
 ) -> Call {
     let counter = match taken.entry {
@@ -259,9 +295,10 @@ pub(super) fn carry(
         Entry::Quota { count, end } => [count, end, 0, 1],
         Entry::InFlight(_) => [0, 0, 0, 1],
     };
-    let layout = if zones[key.zone].slides {
+    let zone = &zones[key.zone];
+    let layout = if zone.slides {
         "parts"
-    } else if has_plans {
+    } else if zone.has_plans {
         "plans"
     } else {
         "one"
@@ -270,6 +307,7 @@ pub(super) fn carry(
         .arg(&counter)
         .arg(taken.period)
         .arg(layout)
+        .arg(zone.has_forgive.then_some(now))
 }
 
 /// What a lease's holder reports and asks for, in requests.
@@ -308,7 +346,7 @@ pub(super) fn lease(
         .arg("lease")
         .arg(format!("{holder:x}"))
         .arg(&[used, kept, needed, wanted])
-        .arg(packed(claim))
+        .arg(packed(claim, zones))
         .arg(&[held, window_end])
 }
 
@@ -330,7 +368,7 @@ pub(super) fn end_lease(
         .arg("end_lease")
         .arg(format!("{holder:x}"))
         .arg(&[unused, renewal.window_end])
-        .arg(packed(claim))
+        .arg(packed(claim, zones))
 }
 
 /// A reading that leaves this lease out, and the lease's new size.
@@ -352,12 +390,12 @@ pub(super) fn hold(key: StoredKey, slots: &[String], deadline: u64, zones: &[Zon
     call.arg("hold").arg(deadline).arg(slots)
 }
 
-pub(super) fn ban(key: StoredKey, ban: Ban, until: u64, zones: &[ZoneSpec]) -> Call {
+pub(super) fn ban(key: StoredKey, until: u64, zones: &[ZoneSpec]) -> Call {
     let [name, _] = abuse_keys(key, zones);
     Call::new(&SCRIPT, &[name])
         .arg("ban")
         .arg(until)
-        .arg(ban.max)
+        .arg(zones[key.zone].ban.map_or(0, |ban| ban.max))
 }
 
 pub(super) fn release(key: StoredKey, slot: &str, zones: &[ZoneSpec]) -> Call {
@@ -365,11 +403,12 @@ pub(super) fn release(key: StoredKey, slot: &str, zones: &[ZoneSpec]) -> Call {
     call.arg("release").arg(slot)
 }
 
-pub(super) fn forgive(key: StoredKey, deadline: u64, zones: &[ZoneSpec]) -> Call {
+/// Clears what was charged `until` then, unless the store gets it after the `deadline`.
+pub(super) fn forgive(key: StoredKey, until: u64, deadline: u64, zones: &[ZoneSpec]) -> Call {
     let [ban, values] = abuse_keys(key, zones);
     Call::new(&SCRIPT, &[key.name(zones), ban, values])
         .arg("forgive")
-        .arg(deadline)
+        .arg(&[deadline, until])
 }
 
 pub(super) fn look_up(key: StoredKey, zones: &[ZoneSpec]) -> Call {

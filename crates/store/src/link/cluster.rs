@@ -155,7 +155,11 @@ impl Cluster {
             {
                 Health::Down(fault)
             }
-            Some(fault) => Health::Partial(fault),
+            Some(fault) => {
+                let all = ranges.iter().zip(&healths);
+                let up = all.filter(|(_, health)| !matches!(health, Health::Down(_)));
+                Health::Partial(fault, up.map(|(range, _)| range.slots.clone()).collect())
+            }
         });
     }
 
@@ -308,7 +312,7 @@ fn announced(host: &str, (reached, _): &Host) -> String {
 }
 
 /// For this module's keys, whose first braces are a hash tag.
-fn slot(key: &[u8]) -> u16 {
+pub(super) fn slot(key: &[u8]) -> u16 {
     let hashed = key.split(|byte| b"{}".contains(byte)).nth(1).unwrap_or(key);
     crc16::State::<crc16::XMODEM>::calculate(hashed) % SLOTS
 }

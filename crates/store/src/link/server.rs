@@ -7,7 +7,6 @@ use crate::call::probe_key;
 use crate::{Call, CallError, Result, Value};
 use redis::RedisResult;
 use std::cell::RefCell;
-use std::pin::pin;
 use std::time::Duration;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{sleep, timeout};
@@ -41,7 +40,7 @@ impl Server {
 
     /// The inner result is the server's own.
     pub async fn run(&self, call: &Call, is_asked: bool) -> Result<RedisResult<Value>> {
-        let mut work = pin!(async {
+        let work = async {
             let _ = self.starting.acquire().await;
             Ok::<_, CallError>(
                 self.connection()
@@ -49,12 +48,8 @@ impl Server {
                     .run(call, is_asked)
                     .await,
             )
-        });
-        let reply = within(self.timeout, &mut work).await;
-        if matches!(reply, Err(CallError::TimedOut)) && !call.grace.is_zero() {
-            self.trouble.notify_one();
-            return within(call.grace, work).await;
-        }
+        };
+        let reply = within(self.timeout, work).await;
         if !matches!(reply, Ok(Ok(_)) | Err(CallError::Down)) {
             self.trouble.notify_one();
         }

@@ -8,12 +8,10 @@ use super::{Health, Inbox, Job, Message};
 use crate::url::Topology;
 use crate::{Call, Endpoint, Result, Value};
 use std::cell::RefCell;
-use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use tokio::sync::mpsc;
 use tokio::task::{LocalSet, spawn_local};
-use tokio::time::timeout;
 
 pub(super) fn start(
     endpoints: Vec<Endpoint>,
@@ -43,7 +41,6 @@ async fn serve(
         messages: RefCell::default(),
         inbox,
     });
-    let timeouts: Vec<_> = endpoints.iter().map(|it| it.timeout).collect();
     let start = |(store, endpoint)| {
         let outbox = Rc::clone(&outbox);
         let reported = RefCell::new(None);
@@ -60,17 +57,10 @@ async fn serve(
         call,
     }) = jobs.recv().await
     {
-        let (store, limit) = (stores[store].clone(), timeouts[store]);
+        let store = stores[store].clone();
         let outbox = Rc::clone(&outbox);
         spawn_local(async move {
-            let mut work = pin!(store.run(&call));
-            if !call.grace.is_zero() {
-                if let Ok(reply) = timeout(limit, &mut work).await {
-                    return outbox.send(Message::Reply { number, reply });
-                }
-                outbox.send(Message::Overdue { number });
-            }
-            let reply = work.await;
+            let reply = store.run(&call).await;
             outbox.send(Message::Reply { number, reply });
         });
     }
@@ -119,9 +109,7 @@ impl Store {
     async fn run(&self, call: &Call) -> Result<Value> {
         match self {
             Self::Server(server) => Ok(server.run(call, false).await??),
-            Self::Cluster(cluster) => {
-                within(cluster.endpoint.timeout + call.grace, cluster.run(call)).await
-            }
+            Self::Cluster(cluster) => within(cluster.endpoint.timeout, cluster.run(call)).await,
         }
     }
 }

@@ -28,6 +28,12 @@ local function mark_values(key, values, window_end)
   end
 end
 
+local function mark_used_again(key, used_once)
+  for value, ends in pairs(used_once) do
+    redis.call('ZADD', key .. ':values', format('%d.5', ends), value)
+  end
+end
+
 -- When the key's ban ends, or 0. Then its length, if it has only now started.
 local function meet_ban(key, time, most, may_start)
   local ends, strikes = string.match(redis.call('GET', key .. ':ban') or '0 0', '(%d+) (%d+)')

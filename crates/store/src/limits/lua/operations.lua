@@ -2,7 +2,8 @@
 -- while it waits for its script to load. See script.rs for the arguments and replies.
 
 local operation = ARGV[1]
-local WEEK = 604800000
+local WEEK, REMEMBERED = 604800000, 600000
+local UNCHARGED, CHARGED, EXCEEDED, HELD = 0, 1, 2, 3
 -- A letter of mail.rs: its mark is the last key, and its operation the last argument. State files
 -- keep letters, so the arguments of their operations are a stored format.
 if operation == 'once' then
@@ -12,24 +13,24 @@ if operation == 'once' then
   operation = table.remove(ARGV)
 end
 -- Packed, because parsing numbers from text would be much of this script's time.
-local REQUEST, CLAIM = '<dB', '<sdddddddBs'
+local REQUEST, CLAIM = '<dB', '<sdddddddBBs'
 
 -- The limiter's decide, for one request after another: check each of its claims, and only then charge them.
 if operation == 'decide' then
-  local UNCHARGED, CHARGED, EXCEEDED, HELD = 0, 1, 2, 3
-  local keys, requests, unpack = KEYS, ARGV[2], struct.unpack
+  local keys, requests, record, unpack = KEYS, ARGV[2], ARGV[4], struct.unpack
   local reply, counters, first, at = { now }, {}, 1, 1
   -- Its node has stopped waiting, and has counted these requests itself.
-  if now > tonumber(ARGV[3]) then
+  -- The record is no declared key, and may fail: Cluster runs no script with a missing key while its slot moves.
+  if now > tonumber(ARGV[3]) or record and redis.pcall('EXISTS', record) == 1 then
     return reply
   end
-  local extra_numbers = {}
+  local extra_numbers, has_charged = {}, false
   while at <= #requests do
     local count, was_refused_in_dry_run, claims = unpack(REQUEST, requests, at)
     local refused, refused_in_dry_run = false, was_refused_in_dry_run == 1
     at = claims
     for index = first, first + count - 1 do
-      local kind, capacity, a, b, c, period, _, needs, dry_run, text, after = unpack(CLAIM, requests, at)
+      local kind, capacity, a, b, c, period, _, needs, dry_run, _, text, after = unpack(CLAIM, requests, at)
       local spent, ends, unit, outcome = 0, 0, 1, UNCHARGED
       local ban_time, longest_ban, has_values, values, ban_at, hold, held_at
       if kind == 'concurrency' then
@@ -77,7 +78,7 @@ if operation == 'decide' then
       reply[3 * index - 1], reply[3 * index], reply[3 * index + 1], at = spent, ends, outcome, after
     end
     for index = first, first + count - 1 do
-      local _, _, node, _, _, _, cost, _, dry_run, slot, after = unpack(CLAIM, requests, claims)
+      local _, _, node, _, _, _, cost, _, dry_run, may_be_forgiven, slot, after = unpack(CLAIM, requests, claims)
       local counter = counters[index]
       if refused or refused_in_dry_run and dry_run == 1 then
         cost = 0
@@ -87,9 +88,7 @@ if operation == 'decide' then
           hold_slot(keys[index] .. ':held', counter.hold)
         end
         if counter and counter.used_once then
-          for value, ends in pairs(counter.used_once) do
-            redis.call('ZADD', keys[index] .. ':values', format('%d.5', ends), value)
-          end
+          mark_used_again(keys[index], counter.used_once)
         end
       end
       if cost > 0 and counter and counter.new_values then
@@ -97,8 +96,11 @@ if operation == 'decide' then
         mark_values(keys[index], counter.new_values, counter.ends)
       end
       if counter and (cost > 0 or counter.changed) then
-        counter.spent = counter.spent + cost * counter.unit
+        counter.spent, has_charged = counter.spent + cost * counter.unit, has_charged or cost > 0
         save(counter)
+        if may_be_forgiven == 1 then
+          note_charge(counter, cost * counter.unit, now)
+        end
       elseif cost > 0 then
         hold_slot(keys[index], slot)
         if node > 0 then
@@ -112,18 +114,74 @@ if operation == 'decide' then
   for _, number in ipairs(extra_numbers) do
     reply[#reply + 1] = number
   end
+  -- For 'undo'. Its node deletes this once it has the reply.
+  if has_charged then
+    redis.pcall('SET', record, cmsgpack.pack(reply), 'PX', '604800000')
+  end
   return reply
 
+-- A cost that needs no room. It was made at a time, in a window that `ends`, and counts only there.
+elseif operation == 'charge' then
+  local cost, made, ends = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
+  local kind, capacity, a, b, c, period, _, _, _, may_be_forgiven = struct.unpack(CLAIM, ARGV[5])
+  if kind ~= 'rate' and ends <= now then
+    return
+  end
+  local counter = load_under(KEYS[1], kind, capacity, a, b, c, period)
+  if kind == 'sliding' and ends < counter.ends then
+    counter = load_best(KEYS[1], ending_at(ends))
+    counter.ends, counter.period = ends, period > 0 and period or nil
+  elseif kind == 'window' and taken(counter) == 0 then
+    counter.ends = min(counter.ends, ends)
+  end
+  if ARGV[6] then
+    local new, used_once = sort_values(KEYS[1], table.concat(ARGV, ' ', 6), counter.ends, {})
+    cost, counter.new_values = #new, new
+    mark_used_again(KEYS[1], used_once)
+    mark_values(KEYS[1], new, counter.ends)
+  end
+  -- A second is allowed for the way here, and for the node's guess at this clock.
+  local units = max(0, cost * counter.unit - max(0, now - made - 1000) * counter.drain)
+  counter.spent = counter.spent + units
+  save(counter)
+  if may_be_forgiven == 1 then
+    note_charge(counter, units, made)
+  end
+
 -- The limiter's Claim::refundable: what has drained, or belongs to a past window, stays.
-elseif operation == 'give_back' then
-  local cost, spent, charged_at, ends = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
-  local kind, capacity, drain, unit, c, period = struct.unpack(CLAIM, ARGV[6])
+elseif operation == 'give_back' or operation == 'undo' then
+  local kind, capacity, drain, unit, c, period, cost = struct.unpack(CLAIM, ARGV[2])
+  local values, spent, charged_at, ends = { unpack(ARGV, 7) }
+  if operation == 'give_back' then
+    cost, spent, charged_at, ends = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
+  else
+    -- One claim of a decision whose reply its node never had. A record that is empty keeps the decision from running.
+    local record, answer, flags, letters = ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
+    local reply, undone = cmsgpack.unpack(redis.call('GET', record) or '')
+    undone = (undone or 0) + 1
+    if reply and undone < letters then
+      redis.call('SET', record, cmsgpack.pack(reply, undone), 'PX', WEEK)
+    else
+      redis.call('SET', record, '', 'PX', REMEMBERED)
+    end
+    if not reply or reply[answer + 2] ~= CHARGED then
+      return
+    end
+    if values[1] then
+      local new = {}
+      for index, value in ipairs(values) do
+        new[#new + 1] = reply[flags + index] == 1 and value or nil
+      end
+      values, cost = new, #new
+    end
+    spent, charged_at, ends = reply[answer] + cost * unit, reply[1], reply[answer + 1]
+  end
   local counter = kind == 'sliding' and load_best(KEYS[1], ending_at(ends))
     or load(KEYS[1], kind, capacity, drain, unit, c, period)
   local units = 0
-  for index = 7, ends > now and #ARGV or 0 do
-    if end_of_value(KEYS[1], ARGV[index]) % 1 == 0 then
-      redis.call('ZREM', KEYS[2], ARGV[index])
+  for _, value in ipairs(ends > now and values or {}) do
+    if end_of_value(KEYS[1], value) % 1 == 0 then
+      redis.call('ZREM', KEYS[2], value)
     else
       cost = cost - 1
     end
@@ -149,7 +207,7 @@ elseif operation == 'lease' then
   end
   local holder, used, kept = ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
   local needed, wanted = tonumber(ARGV[5]), tonumber(ARGV[6])
-  local kind, capacity, a, b, c, period = struct.unpack(CLAIM, ARGV[7])
+  local kind, capacity, a, b, c, period, _, _, _, may_be_forgiven = struct.unpack(CLAIM, ARGV[7])
   -- A lease that is only handed back must not bring its old limit with it.
   local counter = (wanted > 0 and load_under or load)(KEYS[1], kind, capacity, a, b, c, period)
   counter.leases = counter.leases or {}
@@ -173,6 +231,9 @@ elseif operation == 'lease' then
   end
   redis.call('SET', KEYS[2], format('%d', used + granted - held), 'PX', WEEK)
   save(counter)
+  if may_be_forgiven == 1 then
+    note_charge(counter, used * counter.unit, now)
+  end
   return { now, spent, counter.ends, granted }
 
 -- The second key holds what the last renewal added to the holder's blocks, if that has run.
@@ -181,7 +242,7 @@ elseif operation == 'end_lease' then
   local kind, capacity, a, b, c, period = struct.unpack(CLAIM, ARGV[5])
   local counter = load(KEYS[1], kind, capacity, a, b, c, period)
   local held = counter.leases and counter.leases[holder] and counter.leases[holder].count or 0
-  redis.call('SET', KEYS[2], 0, 'PX', 600000)
+  redis.call('SET', KEYS[2], 0, 'PX', REMEMBERED)
   -- A block that has lapsed counts as spent, and a rate has been draining it since.
   if held > 0 or kind ~= 'rate' and (counter.ends == ends or ends == 0) then
     if held > 0 then
@@ -191,10 +252,11 @@ elseif operation == 'end_lease' then
     save(counter)
   end
 
--- What a node has counted alone, or has refunded of that.
-elseif operation == 'add' or operation == 'subtract' then
+-- A sum that has waited on a node: what it has counted alone, what it has refunded of that, or of charges that were made here.
+elseif operation == 'add' or operation == 'subtract' or operation == 'refund' then
   local spent, ends, drain, unit = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
-  local period, layout = tonumber(ARGV[6]), ARGV[7]
+  -- The time is only given in a zone with `forgive=`.
+  local period, layout, made = tonumber(ARGV[6]), ARGV[7], tonumber(ARGV[8])
   if drain > 0 or ends > now then
     -- Where a period is not known, the window that ends nearest, among those that could be as long.
     local function in_window(it)
@@ -204,7 +266,9 @@ elseif operation == 'add' or operation == 'subtract' then
     end
     local rank = layout == 'parts' and ending_at(ends) or drain > 0 and at_pace(drain, unit) or in_window
     local counter = layout == 'one' and parse(KEYS[1], redis.call('GET', KEYS[1])) or load_best(KEYS[1], rank)
-    if taken(counter) == 0 then
+    if operation == 'refund' and (taken(counter) == 0 or counter.ends > ends) then
+      return
+    elseif taken(counter) == 0 then
       counter.ends, counter.drain, counter.unit, counter.period = ends, drain, unit, period > 0 and period or nil
     end
     -- A draining worker's refund can overtake its charge, which has moved to the new workers' table.
@@ -212,7 +276,7 @@ elseif operation == 'add' or operation == 'subtract' then
     local refunded = tonumber(redis.call('HGET', early, field) or 0)
     if operation == 'add' then
       spent, refunded = max(0, spent - refunded), max(0, refunded - spent)
-    elseif redis.call('HEXISTS', early, 'forgiven') == 0 then
+    elseif operation == 'subtract' and redis.call('HEXISTS', early, 'forgiven') == 0 then
       refunded = refunded + max(0, spent - floor(counter.spent * (unit / counter.unit)))
     end
     if refunded > 0 then
@@ -224,6 +288,9 @@ elseif operation == 'add' or operation == 'subtract' then
     local units = ceil(spent * (counter.unit / unit))
     counter.spent = max(0, counter.spent + (operation == 'add' and units or -units))
     save(counter)
+    if made and operation == 'add' then
+      note_charge(counter, units, made)
+    end
   end
 
 -- One that a node has started alone.
@@ -263,13 +330,13 @@ elseif operation == 'look_up' then
   return { taken(counter), counter.ends, counter.drain, counter.unit, in_flight(KEYS[2]) }
 
 elseif operation == 'forgive' then
-  if now <= tonumber(ARGV[2]) then
+  if now <= tonumber(ARGV[2]) and not keep_later_charges(KEYS[1], tonumber(ARGV[3])) then
     local early, left = KEYS[1] .. ':early', redis.call('PTTL', KEYS[1])
-    redis.call('DEL', KEYS[1], KEYS[2], KEYS[3], early)
+    redis.call('DEL', KEYS[1], KEYS[2], KEYS[3], KEYS[1] .. ':charges', early)
     -- The refund of a request that is still running is not ahead of its charge: that is forgiven.
     if left > 0 then
       redis.call('HSET', early, 'forgiven', 1)
-      redis.call('PEXPIRE', early, min(left, 600000))
+      redis.call('PEXPIRE', early, min(left, REMEMBERED))
     end
   end
   return now
