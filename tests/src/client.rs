@@ -101,11 +101,16 @@ impl Connection {
 
     /// Raw bytes, up to and with this text.
     pub fn read_through(&mut self, text: &str) -> String {
-        let mut bytes = Vec::new();
+        self.try_read_through(text).unwrap()
+    }
+
+    pub fn try_read_through(&mut self, text: &str) -> io::Result<String> {
+        let (mut bytes, mut byte) = (Vec::new(), [0]);
         while !bytes.ends_with(text.as_bytes()) {
-            bytes.extend(self.read(1));
+            self.stream.read_exact(&mut byte)?;
+            bytes.extend(byte);
         }
-        String::from_utf8(bytes).unwrap()
+        Ok(String::from_utf8(bytes).unwrap())
     }
 
     pub fn read(&mut self, length: usize) -> Vec<u8> {

@@ -1,7 +1,9 @@
 //! The trial of equality: what two nodes' clients were served must be what every zone has counted.
 //!
-//! Each request is read to its end, so that the client knows its price. A worker is killed only
+//! A request is read to its end, so that the client knows its price; but see [`calls`]. A worker is killed only
 //! when its last request is older than the 5 seconds that a crash may lose.
+
+mod calls;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -23,7 +25,7 @@ const KEYS_PER_ROUND: u64 = 3;
 const LOST_IN_A_CRASH: Duration = Duration::from_secs(5);
 
 /// A name and a limit. Each has a location of that name.
-const ZONES: [(&str, &str); 10] = [
+const ZONES: [(&str, &str); 13] = [
     ("local", "quota=1000000/1d"),
     ("local_resized", "quota=1000000/1d"),
     ("resized", "quota=1000000/1d store=lenient"),
@@ -34,6 +36,12 @@ const ZONES: [(&str, &str); 10] = [
     ("sliding", "quota=1000000/1d sliding store=lenient"),
     ("leased", "quota=100000000/1d store=lenient lease"),
     ("beside", "quota=1000000/1d store=lenient"),
+    ("local_calls_resized", "quota=100000000/1d unit=tokens"),
+    (
+        "calls_resized",
+        "quota=100000000/1d unit=tokens store=lenient",
+    ),
+    ("calls_tight", "quota=3000/1d unit=tokens store=lenient"),
 ];
 
 /// What was spent, by zone, key and node.
@@ -51,9 +59,14 @@ fn config(redis: &Redis, size: u64) -> Config {
         };
         let size = if name.ends_with("resized") { size } else { 1 };
         zones += &format!("limit_id_zone $who zone={name}:{size}m {limit};\n");
+        let terms = if limit.contains("unit=") {
+            "; limit_id_llm wait=100ms; proxy_buffering off"
+        } else {
+            "cost=$arg_cost settle=$arg_used refund=5xx"
+        };
         locations += &format!(
             "location /{name} {{
-                 limit_id zone={name} cost=$arg_cost settle=$arg_used refund=5xx;
+                 limit_id zone={name} {terms};
                  {others}
                  proxy_pass http://%upstream%;
              }}\n"
@@ -75,21 +88,37 @@ fn config(redis: &Redis, size: u64) -> Config {
         .file("secret", "the secret of one soak\n")
 }
 
-fn start(redis: &Redis) -> Nginx {
+fn start(redis: &Redis, node: usize, ledger: &Arc<Mutex<Ledger>>) -> Nginx {
     let mut nginx = config(redis, 1).start();
     nginx.allow_fault("sendmsg() failed (32: Broken pipe)");
-    nginx.upstream().reply_with(|request| {
+    let ledger = Arc::clone(ledger);
+    nginx.upstream().reply_with(move |request| {
         let number = |name| request.headers.get(name).unwrap().parse::<u16>().unwrap();
         thread::sleep(Duration::from_millis(number("X-Work").into()));
-        Reply::status(number("X-Status"))
+        let Some((zone, key)) = request
+            .headers
+            .get("X-Account")
+            .and_then(|it| it.split_once(' '))
+        else {
+            return Reply::status(number("X-Status"));
+        };
+        let (zone, _) = ZONES.into_iter().find(|&(name, _)| name == zone).unwrap();
+        let (reply, price) = calls::answer(request);
+        ledger
+            .lock()
+            .unwrap()
+            .entry((zone, key.parse().unwrap()))
+            .or_default()[node] += price;
+        reply
     });
     nginx
 }
 
 pub fn run(options: &Options, report: &mut Report) {
     let (redis, mut rng) = (Redis::start(), Rng::with_seed(options.seed));
-    let mut nodes = [(); 2].map(|()| start(&redis));
-    let (ledger, began) = (Mutex::new(Ledger::new()), Instant::now());
+    let ledger = Arc::new(Mutex::new(Ledger::new()));
+    let mut nodes = [0, 1].map(|node| start(&redis, node, &ledger));
+    let began = Instant::now();
     let mut rounds = 0;
     while rounds == 0 || began.elapsed() < options.duration {
         let servers = nodes.each_ref().map(Nginx::address);
@@ -109,6 +138,10 @@ pub fn run(options: &Options, report: &mut Report) {
                         } else {
                             (zone, key)
                         };
+                        if zone.contains("calls") {
+                            calls::send(servers[node], zone, key, &mut rng);
+                            continue;
+                        }
                         let price = send(servers[node], zone, key, &mut rng);
                         ledger.lock().unwrap().entry((zone, key)).or_default()[node] += price;
                     }
@@ -122,6 +155,7 @@ pub fn run(options: &Options, report: &mut Report) {
         });
         thread::sleep(LOST_IN_A_CRASH);
         for nginx in &mut nodes {
+            nginx.upstream().release();
             nginx.kill_worker(rng.choice(nginx.worker_pids()).unwrap());
         }
         nodes[0].restart();
@@ -129,7 +163,7 @@ pub fn run(options: &Options, report: &mut Report) {
         rounds += 1;
     }
 
-    let ledger = ledger.into_inner().unwrap();
+    let ledger = ledger.lock().unwrap().clone();
     let total: u64 = ledger.values().flatten().sum();
     report.note(format!(
         "{total} spent on {} counts, in {rounds} rounds",
@@ -213,10 +247,10 @@ fn differences(nodes: &[Nginx; 2], ledger: &Ledger) -> Vec<String> {
                 spent.iter().sum()
             };
             let answer = connection.send(format!("/api/zones/{zone}/keys/user:{key}"));
-            let counted = &answer.json()["spent"];
-            if *counted != served {
+            let (counted, held) = (&answer.json()["spent"], &answer.json()["held"]);
+            if *counted != served || *held != 0 {
                 wrong.push(format!(
-                    "{zone} key {key} on node {node}: {counted}, and {served} was served"
+                    "{zone} key {key} on node {node}: {counted} with {held} held, and {served} was served"
                 ));
             }
             if answer.headers.get("Connection") == Some("close") {
