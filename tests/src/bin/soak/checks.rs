@@ -162,7 +162,7 @@ fn tallies(ledger: &Ledger) -> impl Iterator<Item = (&'static Feature, Tally)> {
             .entry(ledger.tickets[arrival.ticket].feature.name)
             .or_default();
         tally.passed += 1;
-        tally.excused += usize::from(!promises::is_carried_over(ledger, arrival, arrival.arrived));
+        tally.excused += usize::from(promises::is_excused(ledger, arrival));
     }
     FEATURES
         .iter()

@@ -8,15 +8,22 @@ use crate::ledger::{Arrival, Ledger, MILLISECOND, Outcome, SECOND, Steering, Tim
 /// Limits go by nginx's monotonic clock, which may be so far from the wall clock.
 const CLOCK_TICK: Time = 10 * MILLISECOND;
 
-/// Allowance: what a draining worker still counts or holds after a resize is not carried over.
-pub fn is_carried_over(ledger: &Ledger, arrival: &Arrival, done_at: Time) -> bool {
+/// Allowance: what a draining worker counts after a resize reaches the new workers only later, and
+/// until then each side may admit what was left.
+fn is_carried_over(ledger: &Ledger, arrival: &Arrival, done_at: Time) -> bool {
     ledger
         .replaced_at(arrival)
         .is_none_or(|replaced_at| done_at < replaced_at)
 }
 
+/// Slots have no such allowance, because both sides share them.
+pub fn is_excused(ledger: &Ledger, arrival: &Arrival) -> bool {
+    let promise = ledger.tickets[arrival.ticket].feature.promise;
+    !matches!(promise, Promise::AtOnce(_)) && !is_carried_over(ledger, arrival, arrival.arrived)
+}
+
 pub fn breach(ledger: &Ledger, promise: Promise, mut arrivals: Vec<Arrival>) -> Option<String> {
-    arrivals.retain(|arrival| is_carried_over(ledger, arrival, arrival.arrived));
+    arrivals.retain(|arrival| !is_excused(ledger, arrival));
     arrivals.sort_by_key(|arrival| arrival.arrived);
     match promise {
         Promise::Rate { per_second, burst } => over_a_span(&arrivals, |from, to| {
@@ -91,10 +98,7 @@ fn unsteered(ledger: &Ledger, arrivals: &[Arrival], limit: u64) -> Option<String
 /// Allowance: when its client leaves or its worker dies, a request's slot is free though the
 /// upstream works on.
 fn too_many_at_once(ledger: &Ledger, mut arrivals: Vec<Arrival>, limit: usize) -> Option<String> {
-    arrivals.retain(|it| {
-        ledger.tickets[it.ticket].answered_at().is_some()
-            && is_carried_over(ledger, it, it.worked_until)
-    });
+    arrivals.retain(|it| ledger.tickets[it.ticket].answered_at().is_some());
     let in_flight = |at| {
         arrivals
             .iter()
