@@ -96,7 +96,7 @@ async fn catch_up(zones: &[&KeyvalZone]) -> Result<(), CallError> {
     // Before the poll, so that no other worker's progress looks like the store's loss.
     let copies: Vec<_> = zones.iter().map(|zone| zone.copy_state()).collect();
     let head @ [epoch, number] = zones[0].poll().await?;
-    // The store has gone back and will use its numbers again, which the other nodes must learn too.
+    // The store has gone back, which the other nodes must learn too.
     if copies
         .iter()
         .any(|(seen, _)| seen[0] == epoch && seen[1] > number)
@@ -121,7 +121,7 @@ impl KeyvalZone {
         matches!(self.purpose, Purpose::Overrides | Purpose::Confirmed) && self.stored.is_some()
     }
 
-    /// Before a write too, whose number could otherwise hide that the store has gone back.
+    /// Before a write too, which must start from any entry that the store has lost.
     pub(super) async fn catch_up(&self) -> Result<(), CallError> {
         if self.is_copied() {
             catch_up(&[self]).await
@@ -216,7 +216,7 @@ impl KeyvalZone {
         };
         let mut since = if from_the_start { [0; 2] } else { seen };
         loop {
-            let reply = stored.read_reply(run(store, stored.changes_since(since[1])).await?)?;
+            let reply = stored.read_reply(run(store, stored.changes_since(since)).await?)?;
             let [epoch, number, has_more] = reply.numbers;
             if since[1] != 0 && since[0] != epoch {
                 return Ok(false);

@@ -6,7 +6,7 @@ use limit_id_limiter::keyval::{KeyvalEntry, Topic};
 static SCRIPT: Script = Script::new(include_str!("keyval/keyval.lua"));
 
 pub struct StoredKeyval {
-    keys: [String; 5],
+    keys: [String; 6],
     flavor: u8,
     keeping: Keeping,
 }
@@ -56,8 +56,9 @@ impl StoredKeyval {
     pub fn new(fleet: u64, zone: &str, name: &str, flavor: u8, keeping: Keeping) -> Self {
         let [entries, expiries, changes, missed] = ["", ":expiries", ":changes", ":missed"]
             .map(|ending| key(fleet, zone, &format!("{name}{ending}")));
+        let [revision, jumps] = ["r", "r:jumps"].map(|name| key(fleet, "", name));
         Self {
-            keys: [entries, expiries, changes, key(fleet, "", "r"), missed],
+            keys: [entries, expiries, changes, revision, missed, jumps],
             flavor,
             keeping,
         }
@@ -119,9 +120,10 @@ impl StoredKeyval {
         self.call("scan").arg(cursor)
     }
 
-    /// Its reply's numbers are the revision that its entries lead to, and 1 if there are more.
-    pub fn changes_since(&self, number: u64) -> Call {
-        self.call("changes").arg(number)
+    /// Its reply's numbers are the revision that its entries lead to, and 1 if there are more. A
+    /// revision that the store has lost ends its epoch.
+    pub fn changes_since(&self, [epoch, number]: [u64; 2]) -> Call {
+        self.call("changes").arg(number).arg(epoch)
     }
 
     pub fn read_reply<const N: usize>(&self, reply: Value) -> Result<Reply<N>> {

@@ -1,6 +1,6 @@
 use super::{http, passed, rows, set, stored, succeed, user, write};
 use crate::fleet::wait_until_up;
-use limit_id_tests::redis::{Cluster, Redis, node};
+use limit_id_tests::redis::{Cluster, Network, Redis, Relay, node};
 use limit_id_tests::{Nginx, wait_until, wait_within};
 use serde_json::json;
 
@@ -141,6 +141,26 @@ fn nodes_agree_again_after_the_store_has_gone_back_to_an_older_save() {
     let late = stored(&redis.url(), ZONE, LINES).start();
     for nginx in [&here, &there, &late] {
         wait_until("all three", || rows(nginx, "overrides", &[]).len() == 3);
+    }
+}
+
+#[test]
+fn a_fresh_node_that_writes_first_hides_no_loss_of_the_stores() {
+    let mut redis = Redis::start();
+    let relay = Relay::to(&redis);
+    let here = stored(&relay.url(), ZONE, LINES).start();
+    set(&here, "saved", json!({"limit": "blocked"}));
+    assert_eq!(redis.cli(&["SAVE"]), "OK");
+    set(&here, "lost", json!({"limit": "blocked"}));
+    here.wait_for_status(user("lost"), 403);
+    relay.set(Network::IsCut);
+    redis.restart();
+    let fresh = stored(&redis.url(), ZONE, LINES).start();
+    set(&fresh, "first", json!({"limit": "blocked"}));
+    set(&fresh, "second", json!({"limit": "blocked"}));
+    relay.set(Network::Works);
+    for nginx in [&here, &fresh] {
+        wait_until("all four", || rows(nginx, "overrides", &[]).len() == 4);
     }
 }
 

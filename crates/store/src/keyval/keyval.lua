@@ -2,10 +2,13 @@
 --
 -- A keyval that nodes copy also has a sorted set of when each entry last changed. It counts by the revision, "EPOCH NUMBER",
 -- which all such keyvals of a fleet share. A removed entry stays for a while, so that every node learns of that.
+--
+-- NUMBER jumps to the time of each change, and a sorted set keeps the latest jumps. A node whose number lies within one has
+-- seen changes that this server has lost, as when it has gone back to an older save.
 
-local entries, expiries, changes, revision, missed = unpack(KEYS)
+local entries, expiries, changes, revision, missed, jumps = unpack(KEYS)
 local operation, format = ARGV[1], string.format
-local STEP = 200
+local STEP, MAX_JUMPS = 200, 4096
 
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -23,8 +26,11 @@ end
 
 local function note_change(field)
   local epoch, number = read_revision()
-  redis.call('SET', revision, format('%s %d', epoch == '0' and new_epoch or epoch, number + 1))
-  redis.call('ZADD', changes, format('%d', number + 1), field)
+  local later = format('%d', math.max(number + 1, tonumber(new_epoch)))
+  redis.call('SET', revision, format('%s %s', epoch == '0' and new_epoch or epoch, later))
+  redis.call('ZADD', changes, later, field)
+  redis.call('ZADD', jumps, later, format('%d', number))
+  redis.call('ZREMRANGEBYRANK', jumps, 0, -MAX_JUMPS - 1)
 end
 
 local function drop_expired()
@@ -97,9 +103,14 @@ elseif operation == 'scan' then
 
 elseif operation == 'changes' then
   local epoch, number = read_revision()
+  local jumped_from = redis.call('ZRANGEBYSCORE', jumps, '(' .. ARGV[2], '+inf', 'LIMIT', 0, 1)[1]
+  if epoch == ARGV[3] and jumped_from and tonumber(jumped_from) < tonumber(ARGV[2]) then
+    epoch = new_epoch
+    redis.call('SET', revision, format('%s %d', epoch, number))
+  end
   local found = redis.call('ZRANGEBYSCORE', changes, '(' .. ARGV[2], '+inf', 'WITHSCORES', 'LIMIT', 0, STEP)
   add(epoch)
-  add(#found == 2 * STEP and found[#found] or format('%d', number))
+  add(format('%d', #found == 2 * STEP and tonumber(found[#found]) or number))
   add(#found == 2 * STEP and '1' or '0')
   for index = 1, #found, 2 do
     add(redis.call('HGET', entries, found[index]))
