@@ -8,11 +8,14 @@ use limit_id_limiter::{
     decide::decide,
     lock::{Process, Word},
     rule::{Kind, Rule},
-    state::{Counts, Handover, Persistent, TableHandover, mix},
+    state::{Counts, Handover, Partner, Persistent, TableHandover, mix},
     stats::{Cause, Counters, MostRefused, Status},
-    table::{OnFull, Table},
+    table::{OnFull, Table, Taken},
 };
 use limit_id_policy::config::{Keep, Keying, Result, TableSpec};
+use std::cell::OnceCell;
+use std::ops::Deref;
+use std::rc::Rc;
 use std::sync::{LazyLock, atomic::Ordering::Relaxed};
 
 const LAYOUT_VERSION: u32 = 1;
@@ -40,8 +43,7 @@ pub struct Memory<'m> {
     pub table: Table<'m>,
     /// Requests by [`Status`], besides those that the table has counted.
     counters: Counters<'m>,
-    /// Its [`Standing`](limit_id_limiter::state::Standing) with a store under the newest configuration.
-    /// Workers of an older one share the table.
+    /// Its [`Standing`](limit_id_limiter::state::Standing) with a store.
     pub standing: &'m Word,
     /// Its [`Successor`](limit_id_limiter::state::Successor).
     successor: &'m Word,
@@ -49,7 +51,6 @@ pub struct Memory<'m> {
 }
 
 pub struct TableLayout;
-pub type SharedTable = Shared<TableLayout>;
 
 impl Layout for TableLayout {
     type Over<'m> = Memory<'m>;
@@ -59,30 +60,76 @@ impl Layout for TableLayout {
     }
 }
 
-/// A table of counts, and the one for what a successor has been given. That takes no memory until
-/// there is a successor.
-struct KeptTable {
-    own: SharedTable,
-    given: SharedTable,
+#[derive(Clone)]
+pub struct SharedTable {
+    memory: Shared<TableLayout>,
+    /// What a successor has been given, which takes no memory until there is one. Not for slots.
+    given: Option<Shared<TableLayout>>,
     holds_marks: bool,
+    pair: Rc<OnceCell<Pair>>,
 }
 
-impl KeptTable {
-    fn counts<'c>(&'c self, cycle: Cycle<'c>) -> Option<Counts<'c>> {
-        Some(self.own.get(cycle)?.counts().with_marks(self.holds_marks))
+/// See [`Partner`].
+enum Pair {
+    Own(SharedTable),
+    Seen(SharedTable, Box<RefundInStore>),
+}
+
+type RefundInStore = dyn Fn(Cycle<'_>, Taken);
+
+impl Deref for SharedTable {
+    type Target = Shared<TableLayout>;
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        &self.memory
     }
 }
+
+impl SharedTable {
+    /// For a zone's own table, and that of what it has seen of a store.
+    pub fn pair_with(&self, seen: &Self, refund_in_store: Box<RefundInStore>) {
+        // Two that referred to each other would never be freed.
+        let alone = |table: &Self| Self {
+            pair: Rc::default(),
+            ..table.clone()
+        };
+        self.pair
+            .get_or_init(|| Pair::Seen(alone(seen), refund_in_store));
+        seen.pair.get_or_init(|| Pair::Own(alone(self)));
+    }
+
+    fn counts<'c>(&'c self, cycle: Cycle<'c>) -> Option<Counts<'c>> {
+        let partner = match self.pair.get() {
+            None => None,
+            Some(Pair::Own(own)) => Some(Partner::Own(own.counts(cycle)?)),
+            Some(Pair::Seen(seen, refund)) => Some(Partner::Seen {
+                seen: seen.table_handover(cycle)?,
+                refund_in_store: Box::new(move |taken| refund(cycle, taken)),
+            }),
+        };
+        let counts = self.memory.get(cycle)?.counts();
+        Some(counts.with_marks(self.holds_marks).with_partner(partner))
+    }
+
+    fn table_handover<'c>(&'c self, cycle: Cycle<'c>) -> Option<TableHandover<'c>> {
+        let given = self.given.as_ref()?.get(cycle)?;
+        Some(TableHandover {
+            counts: self.counts(cycle)?,
+            ..self.memory.get(cycle)?.handover(given)
+        })
+    }
+}
+
+struct KeptTable(SharedTable);
 
 impl Contents for KeptTable {
     fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<Box<dyn Persistent + 'c>> {
-        Some(Box::new(self.counts(cycle)?))
+        Some(Box::new(self.0.counts(cycle)?))
     }
 
     fn handover<'c>(&'c self, cycle: Cycle<'c>) -> Option<Box<dyn Handover + 'c>> {
-        Some(Box::new(TableHandover {
-            counts: self.counts(cycle)?,
-            ..self.own.get(cycle)?.handover(self.given.get(cycle)?)
-        }))
+        Some(Box::new(self.0.table_handover(cycle)?))
     }
 }
 
@@ -95,23 +142,27 @@ pub fn name_for(name: &str, content: &str, keying: &Keying) -> String {
 }
 
 /// With plans and sliding windows a key has several counters, which a table without them would not
-/// find. So a reload that adds or removes either makes a new table, as a resize does.
+/// find. With a store, workers take counts out of it. So a reload that adds or removes any of them
+/// makes a new table, as a resize does.
 fn table_name(name: &str, spec: &TableSpec, keying: &Keying) -> String {
     let plans = if spec.has_plans { "+plans" } else { "" };
     let sliding = if spec.slides { "+sliding" } else { "" };
-    name_for(
-        name,
-        &format!("{}{plans}{sliding}", spec.kind.name_in(spec.unit)),
-        keying,
-    )
+    let store = if spec.has_store && spec.kind != Kind::Concurrency {
+        "+store"
+    } else {
+        ""
+    };
+    let kind = spec.kind.name_in(spec.unit);
+    name_for(name, &format!("{kind}{plans}{sliding}{store}"), keying)
 }
 
 /// Those whose counts this table can go on from, each with its memory's name.
-fn predecessors(name: &str, spec: &TableSpec, keying: &Keying) -> [(String, TableSpec); 4] {
-    [(false, false), (false, true), (true, false), (true, true)].map(|(has_plans, slides)| {
+fn predecessors(name: &str, spec: &TableSpec, keying: &Keying) -> [(String, TableSpec); 8] {
+    std::array::from_fn(|bits| {
         let spec = TableSpec {
-            has_plans,
-            slides,
+            has_plans: bits & 1 != 0,
+            slides: bits & 2 != 0,
+            has_store: bits & 4 != 0,
             ..spec.clone()
         };
         (table_name(name, &spec, keying), spec)
@@ -133,11 +184,19 @@ pub fn share(
     }
     let memory_name = table_name(name, spec, keying);
     let terms = spec.clone();
+    let table = |memory, given| SharedTable {
+        memory,
+        given,
+        holds_marks: spec.holds_marks,
+        pair: Rc::default(),
+    };
     // Slots end with their workers, so no file keeps them. For a resize, see `resize`.
     if spec.kind == Kind::Concurrency {
-        return conf.share_with_new_master(&memory_name, spec.size, *LAYOUT_OF_SLOTS, move |new| {
-            Memory::over(new.words, &terms)
-        });
+        let memory =
+            conf.share_with_new_master(&memory_name, spec.size, *LAYOUT_OF_SLOTS, move |new| {
+                Memory::over(new.words, &terms)
+            })?;
+        return Ok(table(memory, None));
     }
     let share = |memory_name: &str| {
         let terms = terms.clone();
@@ -145,12 +204,11 @@ pub fn share(
             Memory::over(new.words, &terms)
         })
     };
-    let own = share(&memory_name)?;
-    let kept = KeptTable {
-        own: own.clone(),
-        given: share(&given_name(&memory_name))?,
-        holds_marks: spec.holds_marks,
-    };
+    let own = table(
+        share(&memory_name)?,
+        Some(share(&given_name(&memory_name))?),
+    );
+    let kept = KeptTable(own.clone());
     let contents_name = name_for(name, spec.kind.name_in(spec.unit), keying);
     state::keep(conf, &spec.state, keying, (name, &contents_name), kept)?;
     let (new, predecessors) = (own.clone(), predecessors(name, spec, keying));

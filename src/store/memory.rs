@@ -4,14 +4,16 @@ use super::Stores;
 use crate::nginx::{self, Conf, Cycle, Layout, Shared, with_cycle};
 use crate::state::{self, Contents};
 use limit_id_limiter::{
+    clock::Clock,
     lock::{Process, Word},
     rule::Kind,
-    state::Persistent,
+    state::{Courier, Handover, Persistent},
     table::Entry,
 };
-use limit_id_policy::config::{self, Keep, Keying, Result};
+use limit_id_policy::config::{self, Host, Keep, Keying, Result};
 use limit_id_store::{Node, NodeMemory, Outbox, Owed, Roster};
 use std::cell::Cell;
+use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 
 const LAYOUT_VERSION: u32 = 1;
@@ -28,9 +30,49 @@ impl Layout for OutboxLayout {
     }
 }
 
-impl Contents for Shared<OutboxLayout> {
+struct KeptOutbox {
+    outbox: Shared<OutboxLayout>,
+    successor: Shared<[Word]>,
+}
+
+impl Contents for KeptOutbox {
     fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<Box<dyn Persistent + 'c>> {
-        Some(Box::new(*self.get(cycle)?))
+        Some(Box::new(*self.outbox.get(cycle)?))
+    }
+
+    fn handover<'c>(&'c self, cycle: Cycle<'c>) -> Option<Box<dyn Handover + 'c>> {
+        Some(Box::new(OutboxHandover {
+            outbox: *self.outbox.get(cycle)?,
+            successor: self.successor.get(cycle)?.first()?,
+        }))
+    }
+}
+
+/// Letters that are passed on leave the outbox. A copy that stayed might be sent long after the
+/// store has forgotten that it has landed.
+struct OutboxHandover<'m> {
+    outbox: Outbox<'m>,
+    successor: &'m Word,
+}
+
+impl Handover for OutboxHandover<'_> {
+    fn contents(&self) -> &dyn Persistent {
+        &self.outbox
+    }
+
+    fn successor_word(&self) -> &Word {
+        self.successor
+    }
+
+    fn pass_on(&self, clock: Clock, process: Process, send: Courier<'_>) -> io::Result<()> {
+        let letters = self.outbox.letters(process, |_, _| true);
+        if !letters.is_empty() {
+            send(&|output| self.outbox.save(clock, process, &mut |_, _| true, output))?;
+        }
+        for letter in letters {
+            self.outbox.note_landed(letter.token, process);
+        }
+        Ok(())
     }
 }
 
@@ -76,7 +118,11 @@ impl Memory {
         }
         state::declare(conf, &state)?;
         let names = (&*title, &*name(store, "outbox"));
-        state::keep(conf, &state, keying, names, self.outbox.clone())
+        let kept = KeptOutbox {
+            outbox: self.outbox.clone(),
+            successor: conf.share_words(&name(store, "successor"), conf.min_zone_size())?,
+        };
+        state::keep(conf, &state, keying, names, kept)
     }
 
     pub fn stamp<'c>(&'c self, cycle: Cycle<'c>, id: u64) -> Option<&'c Word> {
@@ -95,7 +141,7 @@ impl Memory {
         }
     }
 
-    fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<NodeMemory<'c>> {
+    pub fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<NodeMemory<'c>> {
         Some(NodeMemory {
             outbox: *self.outbox.get(cycle)?,
             roster: Roster::new(self.words.get(cycle)?.get(STAMPS..)?),

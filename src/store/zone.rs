@@ -8,11 +8,11 @@ use crate::state;
 use limit_id_limiter::{
     lock::Word,
     rule::Kind,
-    state::Standing,
-    table::{Entry, OnFull, Table},
+    state::{Ownership, Standing},
+    table::{Entry, OnFull, Table, Taken},
 };
 use limit_id_policy::config::{self, Keep, Keying, Result, TableSpec};
-use limit_id_store::{CallError, Owed, StoredLimits};
+use limit_id_store::{CallError, NodeMemory, Owed, StoredLimits};
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -57,7 +57,10 @@ pub fn add_zone(
         .transpose()?;
     let is_saved = || {
         let (file, clock) = (state::file_of(conf, &wanted.state, &name), nginx::clock());
-        file.is_some_and(|file| file.expiry(clock, nginx::process()) > clock.wall)
+        // An old master may have yet to save it, and its workers to pass more on.
+        file.is_some_and(|file| {
+            Ownership::is_owned(&file) || file.expiry(clock, nginx::process()) > clock.wall
+        })
     };
     let has_seen = wanted.kind != Kind::Concurrency
         && (store.is_some() || memory::is_in_use(conf, keying, &name, &wanted) || is_saved());
@@ -65,6 +68,15 @@ pub fn add_zone(
     if has_seen {
         state::declare(conf, &wanted.state)?;
         let table = memory::share(conf, keying, &name, &wanted)?;
+        let index = store
+            .is_some()
+            .then_some(conf.main_conf::<Stores>().zones.len());
+        let refund = move |cycle: Cycle<'_>, taken| {
+            if let Some(index) = index {
+                cycle.main_conf::<Stores>().zones[index].carry_back(cycle, taken);
+            }
+        };
+        own.pair_with(&table, Box::new(refund));
         seen = Some(table.clone());
         conf.main_conf_mut::<Stores>().moves.push(Move {
             own: own.clone(),
@@ -169,15 +181,25 @@ impl StoredZone {
         self.store.memory.stamp(cycle, id)
     }
 
-    /// The tables of what the store is owed, but for one that a reload has taken from the store.
+    /// The tables of what the store is owed.
     pub fn owed<'c>(
         &'c self,
         cycle: Cycle<'c>,
     ) -> impl Iterator<Item = (Owed, &'c Table<'c>)> + Clone {
-        self.owed.iter().filter_map(move |(owed, table)| {
-            let memory = table.get(cycle)?;
-            (Standing::of(memory.standing) == Standing::Stored).then_some((*owed, &memory.table))
-        })
+        let owed = self.owed.iter();
+        owed.filter_map(move |(owed, table)| Some((*owed, &table.get(cycle)?.table)))
+    }
+
+    /// As [`StoredLimits::carry_back`], for any process: it needs no link.
+    fn carry_back(&self, cycle: Cycle<'_>, taken: Taken) {
+        let (clock, process) = (nginx::clock(), nginx::process());
+        let post = |it: NodeMemory<'_>| {
+            self.config
+                .post_subtraction(it.outbox, taken, clock, process)
+        };
+        if !self.store.memory.get(cycle).is_some_and(post) {
+            self.keep(cycle, Owed::Refunds, taken.id, taken.entry);
+        }
     }
 
     pub(super) fn keep(&self, cycle: Cycle<'_>, owed: Owed, id: u64, entry: Entry) -> bool {

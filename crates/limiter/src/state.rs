@@ -15,7 +15,7 @@ mod ownership;
 mod relay;
 mod save;
 
-pub use counters::{Change, Counts, Standing, TableHandover};
+pub use counters::{Change, Counts, Partner, Standing, TableHandover};
 pub use directory::Directory;
 pub use file::{Edition, LoadError, StateFile};
 pub use handover::{Courier, Handover, Successor, Transfer, Update};

@@ -184,7 +184,9 @@ fn only_a_key_with_nothing_left_is_banned() {
 fn a_call_is_charged_once_whatever_a_reload_makes_of_its_zone() {
     let changes = [
         ("", "zone=z:128k"),
+        ("state=off", "zone=z:128k state=off"),
         ("", "zone=z:64k store=fleet"),
+        ("store=fleet", "zone=z:64k"),
         ("store=fleet", "zone=z:128k store=fleet"),
     ];
     for (before, after) in changes {

@@ -1,5 +1,7 @@
 //! What workers do while they drain reaches their successors once, with a state file or without.
 
+use crate::fleet::wait_until_up;
+use limit_id_tests::redis::{Redis, node};
 use limit_id_tests::{Config, Connection, Nginx, Request, wait_until};
 
 pub fn http(zone: &str) -> String {
@@ -49,6 +51,9 @@ impl Unfinished {
 fn settle_after(configs: &[Config], meanwhile: impl Fn(&Nginx)) -> Nginx {
     let mut nginx = configs[0].clone().workers(2).start();
     let old = nginx.worker_pids();
+    if nginx.read_file("nginx.conf").contains("store=") {
+        wait_until_up(&nginx);
+    }
     let held = ["a&cost=25", "b&cost=1"].map(|it| nginx.begin_held(format!("/hold?k={it}")));
     for config in &configs[1..] {
         nginx.reload_with(config.clone());
@@ -96,6 +101,63 @@ fn settlements_need_no_state_file_to_reach_a_new_table() {
             spent(&nginx, ["a", "b"]) == [27, 1].map(Some)
         });
     }
+}
+
+#[test]
+fn settlements_land_once_though_a_reload_has_added_or_removed_the_store() {
+    for zone in [
+        "64k quota=100/1h",
+        "64k quota=$plan state=off",
+        "64k rate=1r/h",
+    ] {
+        for stores in [["", "store=fleet"], ["store=fleet", ""]] {
+            let redis = Redis::start();
+            let site = |store: &str| {
+                let burst = if zone.contains("rate") {
+                    "burst=99 nodelay cost="
+                } else {
+                    "cost="
+                };
+                let http = http(&format!("{zone} {store}")).replace("cost=", burst);
+                node(&format!("{} timeout=30s", redis.url()), &http)
+            };
+            let wait_for_counts = |nginx: &Nginx, counts: [u64; 2]| {
+                wait_until(&format!("{counts:?} in {zone} after {stores:?}"), || {
+                    spent(nginx, ["a", "b"]) == counts.map(Some)
+                });
+            };
+            // A look-up has the store told of the charges.
+            let mut nginx =
+                settle_after(&stores.map(site), |nginx| wait_for_counts(nginx, [10, 10]));
+            wait_for_counts(&nginx, [25, 1]);
+            assert_eq!(nginx.status("/?k=a&cost=2"), 200);
+            nginx.reload_with(site(stores[0]));
+            wait_for_counts(&nginx, [27, 1]);
+        }
+    }
+}
+
+#[test]
+fn what_draining_workers_owe_a_failed_store_counts_once_after_it_is_removed() {
+    let mut redis = Redis::start();
+    let url = redis.url();
+    let site = |store: &str| node(&url, &http(&format!("64k quota=100/1h {store}")));
+    let mut nginx = site("store=fleet").start();
+    wait_until_up(&nginx);
+    redis.kill();
+    let old = nginx.worker_pids();
+    let mut held = nginx.begin_held("/hold?k=a&cost=25");
+    let late = Unfinished::begin(&nginx, "/?k=b&cost=7");
+    nginx.reload_with(site(""));
+    nginx.upstream().release();
+    assert_eq!((held.response().status, late.finish()), (200, 200));
+    drop(held);
+    wait_for_exit(&nginx, &old);
+    let is_whole = |nginx: &Nginx| spent(nginx, ["a", "b"]) == [25, 7].map(Some);
+    wait_until("the node's counts", || is_whole(&nginx));
+    redis.restart();
+    nginx.reload_with(site("store=fleet"));
+    wait_until("the store's counts", || is_whole(&nginx));
 }
 
 #[test]

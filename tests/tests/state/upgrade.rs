@@ -1,9 +1,9 @@
 //! `state=` over a binary upgrade. nginx ignores USR2 unless it is a daemon, so these tests start
 //! their own.
 
-use super::draining::{Unfinished, Writes, with_lists};
+use super::draining::{Unfinished, Writes, http, spent, with_lists};
 use limit_id_tests::redis::{Redis, node};
-use limit_id_tests::{Installation, Nginx, Signal, wait_for, wait_until};
+use limit_id_tests::{Installation, Nginx, Signal, model, wait_for, wait_until};
 use rustix::process::{Pid, kill_process, kill_process_group};
 use std::fs;
 use std::process::{Command, Stdio};
@@ -349,6 +349,81 @@ fn a_waiter_gets_the_slot_of_an_old_worker_that_is_killed() {
     assert_eq!(site.status("/?k=a"), 429);
     kill_process(worker, Signal::KILL).unwrap();
     assert_eq!(waiter.response().status, 200);
+}
+
+#[test]
+fn a_refund_that_waits_for_the_store_is_passed_on_and_lands_once() {
+    // The store keeps its data.
+    let mut redis = Redis::with("appendonly yes\nappendfsync always");
+    let http = http("64k rate=1r/h store=fleet").replace("cost=", "burst=99 nodelay cost=");
+    let (daemon, old) = Daemon::start_with(node(&format!("{} timeout=30s", redis.url()), &http));
+    let site = &daemon.site;
+    site.wait_for_status("/limits/zones/z/keys/user:a", 200);
+    let held = ["a&cost=25", "b&cost=1"].map(|it| site.begin_held(format!("/hold?k={it}")));
+    redis.kill();
+    daemon.upgrade(old);
+    daemon.drain(old, Signal::QUIT);
+    site.upstream().release();
+    held.into_iter().for_each(|mut it| _ = it.response());
+    wait_for_exit(old);
+    redis.restart();
+    wait_until("the counts", || {
+        spent(site, ["a", "b"]) == [25, 1].map(Some)
+    });
+}
+
+#[test]
+fn an_upgrade_that_adds_or_removes_the_store_loses_no_settlement() {
+    for [before, after] in [["1h;", "1h store=fleet;"], ["1h store=fleet;", "1h;"]] {
+        let redis = Redis::start();
+        let [before, after] = [before, after].map(|it| format!("quota=100/{it}"));
+        let http = http(&format!("64k {}", before.trim_end_matches(';')));
+        let (daemon, old) =
+            Daemon::start_with(node(&format!("{} timeout=30s", redis.url()), &http));
+        let site = &daemon.site;
+        site.wait_for_status("/limits/zones/z/keys/user:a", 200);
+        let held = ["a&cost=25", "b&cost=1"].map(|it| site.begin_held(format!("/hold?k={it}")));
+        let config = site.read_file("nginx.conf").replace(&before, &after);
+        fs::write(site.dir().join("nginx.conf"), config).unwrap();
+        daemon.upgrade(old);
+        daemon.drain(old, Signal::QUIT);
+        wait_until("the charges", || {
+            spent(site, ["a", "b"]) == [10, 10].map(Some)
+        });
+        site.upstream().release();
+        held.into_iter().for_each(|mut it| _ = it.response());
+        wait_for_exit(old);
+        wait_until(&after, || spent(site, ["a", "b"]) == [25, 1].map(Some));
+    }
+}
+
+#[test]
+fn a_call_to_a_model_holds_and_is_charged_once_across_an_upgrade() {
+    let (daemon, old) = Daemon::start_with(
+        "limit_id_key $caller ip;
+         limit_id_zone $caller zone=z:64k quota=1000/day unit=tokens;
+         server {
+             listen %address%;
+             location / { limit_id zone=z; proxy_pass http://%upstream%; }
+             location /limits/ { limit_id_api; }
+         }",
+    );
+    let site = &daemon.site;
+    let spent_and_held = || {
+        let standing = site.send("/limits/zones/z/keys/ip:127.0.0.1").json();
+        ["spent", "held"].map(|it| standing[it].clone())
+    };
+    site.upstream().reply_with(model::reply);
+    let request = model::chat(serde_json::json!({"max_tokens": 596, "stream": true}));
+    let mut call = site.begin_held(request.header("Hold", "all"));
+    daemon.upgrade(old);
+    daemon.drain(old, Signal::QUIT);
+    assert_eq!(spent_and_held(), [0, 600]);
+    site.upstream().release();
+    assert_eq!(call.response().status, 200);
+    drop(call);
+    wait_for_exit(old);
+    wait_until("the charge", || spent_and_held() == [17, 0]);
 }
 
 /// By rename, because a running nginx has the file mapped.

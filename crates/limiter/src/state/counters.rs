@@ -2,8 +2,10 @@
 //! nor the time since boot. A block may end with a byte of flags.
 
 mod handover;
+mod store;
 
 pub use handover::{Change, TableHandover};
+pub use store::{Partner, Standing};
 
 use super::{Choice, Content, Output, Persistent, mix};
 use crate::clock::Clock;
@@ -24,32 +26,12 @@ const ARE_PARTS: u8 = 2;
 
 type Key = [[u8; 8]; 3];
 
-/// What a zone's own table holds, given what the zone has had to do with a store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
-    /// Only what no store has been told.
-    Unsent = 0,
-    /// The same, and workers are taking it out for the store.
-    Stored = 1,
-    /// All counts. The table of what was seen holds the part of them that a store has.
-    Left = 2,
-}
-
-impl Standing {
-    pub fn of(word: &Word) -> Self {
-        match word.load(Relaxed) {
-            1 => Self::Stored,
-            2 => Self::Left,
-            _ => Self::Unsent,
-        }
-    }
-}
-
 /// A table, with what its file and its successor must know of it.
 pub struct Counts<'a> {
     table: &'a Table<'a>,
     standing: Option<&'a Word>,
     holds_marks: bool,
+    partner: Option<Box<Partner<'a>>>,
     /// Of the parts that have been put into a table that does not slide.
     sums: RefCell<HashMap<u64, Entry>>,
 }
@@ -60,6 +42,7 @@ impl<'a> Counts<'a> {
             table,
             standing: None,
             holds_marks: false,
+            partner: None,
             sums: RefCell::default(),
         }
     }
@@ -80,6 +63,13 @@ impl<'a> Counts<'a> {
         }
     }
 
+    pub fn with_partner(self, partner: Option<Partner<'a>>) -> Self {
+        Self {
+            partner: partner.map(Box::new),
+            ..self
+        }
+    }
+
     fn standing(&self) -> Standing {
         self.standing.map_or(Standing::Unsent, Standing::of)
     }
@@ -93,33 +83,6 @@ impl<'a> Counts<'a> {
                 .or_insert(entry);
         }
         self.table.put(id, entry, clock, process);
-    }
-
-    /// A zone's own table, once a configuration has given it a store or taken that away. No count is
-    /// lost, and none goes to the store twice. `seen` is what the node knows of the store's counts.
-    pub fn set_store(&self, seen: &Table<'_>, has_store: bool, clock: Clock, process: Process) {
-        let merge = |from: &Table<'_>, into: &Table<'_>, combine| {
-            for (id, entry) in from.entries(clock) {
-                into.merge(id, entry, combine, clock, process);
-            }
-        };
-        let had_left = self.standing() == Standing::Left;
-        if had_left && has_store {
-            merge(seen, self.table, u64::saturating_sub);
-            merge(self.table, seen, u64::saturating_add);
-        }
-        if let Some(standing) = self.standing {
-            let now = if has_store {
-                Standing::Stored
-            } else {
-                Standing::Left
-            };
-            standing.store(now as u64, Relaxed);
-        }
-        if !had_left && !has_store {
-            merge(self.table, seen, u64::saturating_sub);
-            merge(seen, self.table, u64::saturating_add);
-        }
     }
 }
 
@@ -225,7 +188,7 @@ impl Persistent for Counts<'_> {
         let age = clock.wall.saturating_sub(saved_at);
         for (block, change) in blocks.iter().zip([Change::Refund, Change::Charge]) {
             let changes = decode(block, self.content(), age).map(|(id, entry)| change(id, entry));
-            self.apply(&Vec::from_iter(changes), clock, process);
+            self.apply_with_partner(&Vec::from_iter(changes), clock, process);
         }
     }
 }

@@ -178,7 +178,7 @@ impl<'m> Table<'m> {
         &self,
         id: u64,
         entry: Entry,
-        combine: fn(u64, u64) -> u64,
+        combine: impl Fn(u64, u64) -> u64,
         clock: Clock,
         process: Process,
     ) {

@@ -26,6 +26,7 @@ pub struct TableSpec {
     /// Whether its rate or quota is a variable.
     pub has_plans: bool,
     pub slides: bool,
+    pub has_store: bool,
     /// Whether its numbers are marks, such as bans, and not counts that add up.
     pub holds_marks: bool,
     pub state: Keep,
@@ -41,6 +42,7 @@ impl TableSpec {
             on_full,
             has_plans: false,
             slides: false,
+            has_store: false,
             holds_marks: kind == Kind::Quota,
             state,
         }
@@ -223,6 +225,7 @@ impl ZoneDirective {
                 on_full,
                 has_plans,
                 slides: sliding.is_some(),
+                has_store: store.is_some(),
                 holds_marks: false,
                 state: match Keep::read(state) {
                     Keep::ByDefault if !allowance.may_outlast_a_minute() => Keep::Brief,

@@ -51,6 +51,14 @@ struct Running {
     cost: u64,
 }
 
+impl Running {
+    fn is_charged_in_store(&self) -> bool {
+        let claims = self.call.admitted().claims().unwrap();
+        let mut places = claims.iter().map(|it| it.tag.charged_to);
+        places.any(|it| matches!(it, ChargedTo::Store { .. }))
+    }
+}
+
 struct Run {
     random: Rng,
     world: &'static World,
@@ -110,7 +118,20 @@ impl Run {
             .update(|clock| clock.after(self.random.u64(..500)));
         let what = match self.random.usize(..100) {
             0..38 => return self.arrive(node, user),
-            38..68 => return self.finish_one(),
+            38..65 => return self.finish_one(),
+            65..68 => {
+                // A node without its store cannot put right there the refund of a charge that the
+                // store did not make itself. The manual has that case.
+                if self.nodes[node].has_store() {
+                    let newest = self.nodes[node].newest_generation();
+                    let may_run_on =
+                        |it: &Running| it.is_charged_in_store() && it.call.worker.is_of(newest);
+                    self.finish_where(|it| it.node == node && !may_run_on(it));
+                    self.tend(node);
+                }
+                self.nodes[node].add_or_remove_store();
+                "reload that adds or removes the store"
+            }
             68..71 => {
                 self.nodes[node].reload();
                 "reload"

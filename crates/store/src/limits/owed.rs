@@ -2,9 +2,11 @@
 //! outage, so they are summed by key in tables of their zone, and become letters when the store is back.
 
 use super::claim::{Shape, StoredClaim, StoredKey};
-use super::{StoredLimits, script};
+use super::{StoredLimits, ZoneSpec, script};
+use crate::outbox::{Letter, Outbox};
 use limit_id_limiter::{
-    clock::DAY,
+    clock::{Clock, DAY},
+    lock::Process,
     table::{Entry, Taken},
 };
 use std::rc::Rc;
@@ -30,6 +32,32 @@ pub enum Owed {
 
 fn mark(end: u64) -> Option<Entry> {
     Some(Entry::Quota { count: 1, end })
+}
+
+impl ZoneSpec {
+    /// The letter of [`StoredLimits::carry_back`], for any worker to send. False if there is no room.
+    pub fn post_subtraction(
+        &self,
+        outbox: Outbox<'_>,
+        taken: Taken,
+        clock: Clock,
+        process: Process,
+    ) -> bool {
+        let key = StoredKey {
+            zone: 0,
+            id: taken.id,
+        };
+        let call = script::carry("subtract", key, taken, 0, std::slice::from_ref(self));
+        let post = |token| {
+            let letter = Letter {
+                subject: taken.id ^ self.number(),
+                token,
+                call: call.pack(),
+            };
+            outbox.post(&letter, clock, process)
+        };
+        outbox.eighths() < ROOM_WHILE_DOWN && getrandom::u64().is_ok_and(post)
+    }
 }
 
 impl StoredLimits {

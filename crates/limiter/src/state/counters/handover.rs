@@ -150,7 +150,9 @@ impl Handover for TableHandover<'_> {
         if self.is_moved() {
             let taken = take_all(self.counts.table, clock, process);
             let changes = Vec::from_iter(taken.map(|(id, entry)| Change::Charge(id, entry)));
-            return send(&changes).inspect_err(|_| self.counts.apply(&changes, clock, process));
+            send(&changes).inspect_err(|_| self.counts.apply(&changes, clock, process))?;
+            self.counts.note_passed_on(&changes, clock, process);
+            return Ok(());
         }
         let changes = self.counts.changes_since(self.given, clock);
         send(&changes)?;

@@ -5,9 +5,9 @@ use limit_id_limiter::clock::Clock;
 use limit_id_limiter::lock::{Peers, Process, Word};
 use limit_id_limiter::rule::Kind;
 use limit_id_limiter::state::{
-    Change, Counts, Handover, Persistent, SecretRecord, Standing, StateFile, TableHandover,
+    Change, Counts, Handover, Partner, Persistent, SecretRecord, Standing, StateFile, TableHandover,
 };
-use limit_id_limiter::table::{OnFull, Table};
+use limit_id_limiter::table::{OnFull, Table, Taken};
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use tempfile::TempDir;
@@ -31,9 +31,11 @@ pub struct Kept {
 }
 
 impl Kept {
-    fn handover(&'static self) -> TableHandover<'static> {
+    fn handover(&'static self, partner: Option<Partner<'static>>) -> TableHandover<'static> {
         TableHandover {
-            counts: Counts::of(&self.table).with_standing(&self.standing),
+            counts: Counts::of(&self.table)
+                .with_standing(&self.standing)
+                .with_partner(partner),
             given: &self.given,
             successor: &self.successor,
         }
@@ -67,8 +69,24 @@ impl Memory {
         Standing::of(&self.own.standing)
     }
 
-    fn tables(&'static self) -> [TableHandover<'static>; 2] {
-        [self.own.handover(), self.seen.handover()]
+    /// Refunds go to `store`, if the configuration has one.
+    fn tables(&'static self, store: Option<&'static World>) -> [TableHandover<'static>; 2] {
+        let refund_in_store = Box::new(move |taken: Taken| {
+            if let Some(world) = store {
+                world
+                    .store
+                    .send(Change::Refund(taken.id, taken.entry), world.clock.get());
+            }
+        });
+        let seen = self.seen.handover(None);
+        [
+            self.own.handover(Some(Partner::Seen {
+                seen,
+                refund_in_store,
+            })),
+            self.seen
+                .handover(Some(Partner::Own(self.own.handover(None).counts))),
+        ]
     }
 }
 
@@ -178,7 +196,7 @@ impl Node {
 
     pub fn reload(&mut self) {
         let Memory { own, seen, .. } = self.memory;
-        own.handover()
+        own.handover(None)
             .counts
             .set_store(&seen.table, self.has_store, self.clock(), MASTER);
         self.draining.append(&mut self.accepting);
@@ -188,18 +206,26 @@ impl Node {
 
     pub fn resize(&mut self, size: usize) {
         let old = std::mem::replace(&mut self.memory, Memory::new(size));
-        for (new, old) in self.memory.tables().iter().zip(old.tables()) {
+        for (new, old) in self.memory.tables(None).iter().zip(old.tables(None)) {
             new.counts.succeed(&old, self.clock(), MASTER);
         }
         self.upgraded_from = None;
         self.reload();
     }
 
+    /// By a reload, which makes new tables.
+    pub fn add_or_remove_store(&mut self) {
+        self.has_store = !self.has_store;
+        self.resize(2000);
+    }
+
     fn kept(
         &self,
         memory: &'static Memory,
     ) -> impl Iterator<Item = (&StateFile, TableHandover<'static>)> {
-        self.files.iter().zip(memory.tables())
+        self.files
+            .iter()
+            .zip(memory.tables(self.has_store.then_some(self.world)))
     }
 
     fn save(&self, file: &StateFile, contents: &dyn Persistent) -> bool {
