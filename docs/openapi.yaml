@@ -299,7 +299,7 @@ components:
         bans: {oneOf: [$ref: "#/components/schemas/Counts", type: "null"]}
         llm:
           type: [object, "null"]
-          properties: {charged: {type: number}, calls: {$ref: "#/components/schemas/Counts"}}
+          properties: {charged: {type: number}, unpriced: {type: integer}, calls: {$ref: "#/components/schemas/Counts"}}
         queue:
           type: [object, "null"]
           properties: {depth: {type: integer}, waits: {$ref: "#/components/schemas/Counts"}}

@@ -100,7 +100,7 @@ impl Feature for Limits {
         let keying = identity.keying()?;
         main.linked = lines.link(conf, &identity.keys, &keying)?;
         for zone in &main.linked.zones {
-            if zone.unit() == Unit::Usd && !conf.main_conf::<Llm>() {
+            if zone.unit() == Unit::Usd && conf.main_conf::<Llm>().is_empty() {
                 return Err(needs_prices(&zone.name).at(&zone.place));
             }
             let queue = main.linked.queue_terms(conf, zone);

@@ -39,19 +39,14 @@ pub struct Metering<'r> {
 }
 
 impl Feature for Llm {
-    /// Whether any block has prices.
-    type Main = bool;
+    type Main = config::PriceLists;
     type Location = config::Llm;
     type Ctx<'r> = Cell<Option<&'r Metering<'r>>>;
 
     const DIRECTIVES: &'static [Directive<Self>] = &[Directive::<Self>(
         c"limit_id_llm",
         Context::Anywhere,
-        |conf, has_prices, settings, words| {
-            settings
-                .read(conf, words)
-                .map(|()| *has_prices |= settings.prices.is_some())
-        },
+        |conf, lists, settings, words| settings.read(conf, lists, words),
     )];
 
     fn preconfigure(conf: &mut Conf<'_>) -> Result<()> {
@@ -60,7 +55,7 @@ impl Feature for Llm {
 
     fn merge(
         _: &mut Conf<'_>,
-        _: &mut bool,
+        _: &mut config::PriceLists,
         outer: &config::Llm,
         inner: &mut config::Llm,
     ) -> Result<()> {
@@ -71,7 +66,7 @@ impl Feature for Llm {
     fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
         match (event, Metering::of(request)) {
             (ResponseEvent::Head, Some(metering)) => metering.on_head(request),
-            (ResponseEvent::End, Some(metering)) if metering.bill.get().is_none() => {
+            (ResponseEvent::End, Some(metering)) if !metering.is_settled() => {
                 metering.conclude(request, end_unless_whole(request))
             }
             _ => {}
@@ -81,18 +76,11 @@ impl Feature for Llm {
     fn filter_body(request: Request<'_>, passing: Passing<'_>) -> Option<Box<Edit>> {
         let metering = Metering::of(request)?;
         let mut meter = metering.meter.get()?.borrow_mut();
-        let progress = |meter: &Meter| {
-            (
-                meter.revision(),
-                meter.has_finished(),
-                meter.has_run_tools(),
-            )
-        };
-        let before = progress(&meter);
+        let before = meter.progress();
         match passing {
             Passing::Part(part) => {
                 let edit = meter.read(part);
-                if progress(&meter) != before {
+                if meter.progress() != before {
                     drop(meter);
                     metering.on_progress(request);
                 }
@@ -228,6 +216,18 @@ impl<'r> Metering<'r> {
     #[inline]
     fn of(request: Request<'r>) -> Option<&'r Self> {
         request.ctx::<Llm>()?.get()
+    }
+
+    /// Output that follows a usage makes its bill stale.
+    fn is_settled(&self) -> bool {
+        let is_stale = || {
+            self.meter
+                .get()
+                .is_some_and(|it| it.borrow().usage().is_none())
+        };
+        self.bill
+            .get()
+            .is_some_and(|bill| !bill.is_stated() || !is_stale())
     }
 
     fn on_head(&self, request: Request<'r>) {

@@ -4,9 +4,17 @@
 
 #![no_main]
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use limit_id_identity::body::Unreadable;
-use limit_id_llm::{Ask, Format, Meter, Prices, Route, Splice, Tier, Usage, lower_cap};
+use limit_id_llm::{Ask, Format, Meter, Prices, Route, Service, Splice, Usage, lower_cap};
 use serde_json::Value;
+
+const EVENT: &[u8] = b"\x0d:message-type\x07\x00\x05event";
+const CHUNK: &[u8] = b"\x0b:event-type\x07\x00\x05chunk";
+const LIST: &str = r#"{
+    "a": {"input_cost_per_token": 1000, "output_cost_per_token": 1000, "provider_specific_entry": {"fast": 1000, "us": 1000}},
+    "b": {"input_cost_per_token": 1, "output_cost_per_token": 1, "search_context_cost_per_query": 1000}
+}"#;
 
 /// What goes on to the client, and the usage.
 fn meter(
@@ -49,7 +57,43 @@ fn check_response(body: &[u8], part_size: usize) {
     assert!(whole.0 == event.as_bytes() || whole.0.is_empty() && whole.1.is_some());
     let plain = meter(b"", false, document.to_string().as_bytes(), part_size).1;
     let figures = |usage: Usage| [usage.input, usage.cache_reads, usage.output];
-    assert!(plain.map(figures) == whole.1.map(figures) || event.contains("eval_count"));
+    // In a stream, a running usage of zeros is none.
+    let [plain, whole] = [plain, whole.1].map(|usage| figures(usage.unwrap_or_default()));
+    assert!(plain == whole || event.contains("eval_count"));
+}
+
+/// The body as the payload of an AWS event stream's frame, plain and in base64.
+fn check_frames(body: &[u8], part_size: usize) {
+    let frame = |headers: &[u8], payload: &[u8]| {
+        let lengths = [16 + headers.len() + payload.len(), headers.len(), 0];
+        let prelude = lengths.map(|length| (length as u32).to_be_bytes()).concat();
+        [&prelude, headers, payload, &[0; 4]].concat()
+    };
+    let plain = frame(EVENT, body);
+    let chunk = format!(r#"{{"bytes":"{}"}}"#, STANDARD.encode(body));
+    let chunk = frame(&[EVENT, CHUNK].concat(), chunk.as_bytes());
+    let usage = meter(b"", true, &plain, plain.len()).1;
+    for stream in [plain, chunk] {
+        assert_eq!(meter(b"", true, &stream, part_size), (stream, usage));
+    }
+}
+
+/// The body as a response, and as a list of prices.
+fn check_prices(body: &[u8]) {
+    let mut meter = Meter::new(b"", false);
+    meter.read(body);
+    let service = Service::default();
+    for prices in [LIST.as_bytes(), body]
+        .map(Prices::parse)
+        .into_iter()
+        .flatten()
+    {
+        if let Some(price) = prices.find("a", Format::Completions, None) {
+            price.of(&meter.receipt(), &service, u64::MAX / 2);
+            let most = |output| price.most(u64::MAX / 4, output, &service);
+            assert!(most(1000) <= most(u64::MAX / 4));
+        }
+    }
 }
 
 fn check_call(format: Format, body: &[u8]) {
@@ -86,6 +130,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         return;
     };
     check_response(body, usize::from(part_size) + 1);
+    check_frames(body, usize::from(part_size) + 1);
+    check_prices(body);
     for format in [
         Format::Completions,
         Format::Gemini,
@@ -99,15 +145,4 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         check_call(format, body);
     }
     Route::of(b"POST", body, std::iter::empty());
-    let most = Usage {
-        input: u64::MAX / 4,
-        output: u64::MAX / 4,
-        ..Usage::default()
-    };
-    Prices::parse(body)
-        .map(|it| {
-            it.find("a", Format::Completions, None)
-                .map(|it| it.of(&most, Tier::default()))
-        })
-        .ok();
 });

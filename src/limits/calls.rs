@@ -3,24 +3,29 @@
 use super::{Limits, Zone};
 use crate::nginx::{self, Conf, Cycle, Request, Responder, Shared};
 use crate::{llm, log};
+use limit_id_identity::Escaped;
 use limit_id_limiter::{claim::Outcome, lock::Word, rule::Unit, stats::Counters};
 use limit_id_policy::{
+    View,
     claim::{Claim, by_limit},
     config::{self, Error, Host, Limit},
     identify::ModelCall,
     report::MeteredReport,
     settle::Bill,
 };
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 
 const OTHER_PASSED: &str = "other_passed";
 const OTHER_REFUSED: &str = "other_refused";
 /// The first three are the names of [`Bill`]s.
 const RESULTS: [&str; 5] = ["reported", "estimated", "none", OTHER_PASSED, OTHER_REFUSED];
-/// The counter after those of the results.
+/// The counters after those of the results.
 const CHARGED: usize = RESULTS.len();
+const UNPRICED: usize = CHARGED + 1;
 
-/// A zone's counts of calls.
+/// A zone's counts of calls, and after them a bit for each missing price that has been logged.
 pub struct Calls(Shared<[Word]>);
 
 impl Calls {
@@ -42,6 +47,7 @@ impl Calls {
         MeteredReport {
             unit,
             charged: total(CHARGED),
+            unpriced: total(UNPRICED),
             calls: RESULTS.into_iter().zip((0..).map(total)).collect(),
         }
     }
@@ -61,6 +67,29 @@ fn count(request: Request<'_>, zone: &config::Zone, result: &str, charged: u64) 
     Some(())
 }
 
+#[cold]
+fn count_unpriced(request: Request<'_>, zone: &config::Zone, what: &str) -> Option<()> {
+    let calls = Zone::of(request, zone).calls.as_ref()?;
+    let (counters, logged) = Counters::split_from(calls.0.get(request.cycle())?)?;
+    counters.add(UNPRICED, 1, nginx::process().id);
+    let model = request.notes()?.call()?.price?.name();
+    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one((model, what));
+    let (word, bit) = (
+        logged.get((hash / 64) as usize % logged.len().max(1))?,
+        1 << (hash % 64),
+    );
+    if word.fetch_or(bit, Relaxed) & bit == 0 {
+        let model = Escaped(model.as_bytes());
+        let lack = format!("a call to \"{model}\" may be charged too little");
+        log::fault(
+            request,
+            Some(zone),
+            format_args!("{lack}: the list has no price for {what}"),
+        );
+    }
+    Some(())
+}
+
 pub fn on_bill(request: Request<'_>, call: &ModelCall<'_>, bill: Bill) {
     if let Some(admission) = request.admission() {
         admission.on_usage(request, |unit, hold| bill.cost(call, unit, hold));
@@ -76,6 +105,11 @@ pub fn count_call(request: Request<'_>, claims: &[Claim<'_>], is_refused: bool) 
             continue;
         }
         let bill = claim.hold.and_then(|_| llm::bill(request));
+        if let Some(what) = bill.and_then(Bill::unpriced)
+            && limit.zone.unit() == Unit::Usd
+        {
+            count_unpriced(request, &limit.zone, what);
+        }
         let is_charged = claim.outcome == Outcome::Charged;
         let charged = if is_charged { claim.cost } else { 0 };
         match bill {

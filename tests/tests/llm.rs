@@ -1,5 +1,6 @@
 //! Zones with `unit=`, in front of a stand-in for a model.
 
+mod bedrock;
 mod beside;
 mod config_errors;
 mod example;
@@ -8,6 +9,7 @@ mod holds;
 mod leaving;
 mod payers;
 mod places;
+mod prices;
 mod refusals;
 mod requests;
 mod sdks;

@@ -1,6 +1,7 @@
-//! Tells JSON from server-sent events, hands the JSON in either to the scanner, and can take out
-//! the event that holds nothing but the usage.
+//! Tells JSON from server-sent events and AWS event streams, hands the JSON in each to the scanner,
+//! and can take out the event that holds nothing but the usage.
 
+use crate::frames::Frames;
 use crate::opening::Opening;
 use crate::scanner::Scanner;
 use crate::usage::Reported;
@@ -23,7 +24,9 @@ enum Framing {
     #[default]
     Unknown,
     Json,
+    /// Or other text, until a line shows that it has events.
     Events,
+    Frames,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,6 +49,8 @@ pub struct Events {
     pub scanner: Scanner,
     pub reported: Reported,
     framing: Framing,
+    has_events: bool,
+    frames: Option<Box<Frames>>,
     opening: Opening,
     line: LineState,
     is_after_carriage_return: bool,
@@ -61,6 +66,8 @@ impl Events {
             scanner: Scanner::default(),
             reported: Reported::default(),
             framing: Framing::Unknown,
+            has_events: false,
+            frames: None,
             opening: Opening::default(),
             line: LineState::Start(0),
             is_after_carriage_return: false,
@@ -87,6 +94,11 @@ impl Events {
         } else {
             start
         };
+        if self.framing == Framing::Frames {
+            let frames = self.frames.get_or_insert_default();
+            frames.read(&part[start..], &mut self.scanner, &mut self.reported);
+            return None;
+        }
         if self.framing != Framing::Events {
             self.scanner.scan(&part[start..], &mut self.reported);
             return None;
@@ -101,13 +113,16 @@ impl Events {
         let mut event = self.is_between_lines().then_some(start);
         while at < part.len() {
             let skimmed = self.skim(&part[at..]);
-            let (length, text_start) = if skimmed > 0 {
+            let (length, output) = if skimmed > 0 {
                 (skimmed, None)
             } else {
                 self.read_line(&part[at..])
             };
-            if let Some((event, text_start)) = event.zip(text_start) {
-                self.opening.learn(&part[event..at + text_start]);
+            if let Some((event, output)) = event.zip(output) {
+                self.opening.learn(
+                    &part[event..at + output.start],
+                    &part[at + output.end..at + length],
+                );
             }
             at += length;
             if skimmed > 0 || part[..at].ends_with(b"\n\n") || part[..at].ends_with(b"\n\r\n") {
@@ -125,6 +140,17 @@ impl Events {
         }
         self.held.extend_from_slice(&part[undecided..]);
         (edit.kept.len() < part.len() || !edit.before.is_empty()).then(|| Box::new(edit))
+    }
+
+    /// For a response that nginx has seen the end of: whether it stops short of its own.
+    pub fn is_cut_short(&self) -> bool {
+        let has_ended = self.reported.is_done || self.reported.finished > 0;
+        match self.framing {
+            Framing::Unknown => true,
+            Framing::Json => !self.scanner.is_idle(),
+            Framing::Events => self.has_events && !has_ended,
+            Framing::Frames => !has_ended,
+        }
     }
 
     #[inline]
@@ -153,43 +179,43 @@ impl Events {
     fn find_framing(&mut self, part: &[u8]) -> usize {
         let Some(start) = part
             .iter()
-            .position(|byte| !matches!(byte, 0..=b' ' | 0xEF | 0xBB | 0xBF))
+            .position(|byte| !matches!(byte, 2..=b' ' | 0xEF | 0xBB | 0xBF))
         else {
             return part.len();
         };
-        self.reported.is_in_events = !matches!(part[start], b'{' | b'[');
-        self.framing = if self.reported.is_in_events {
-            Framing::Events
-        } else {
-            Framing::Json
+        self.framing = match part[start] {
+            b'{' | b'[' => Framing::Json,
+            byte if Frames::may_start_with(byte) => Framing::Frames,
+            _ => Framing::Events,
         };
+        self.reported.is_in_events = self.framing == Framing::Events;
+        self.has_events = part[start] == b':';
         start
     }
 
     /// Reads to the end of a line or of `text`, which is not empty. Gives how far that is, and
-    /// where in it the first output starts.
-    fn read_line(&mut self, text: &[u8]) -> (usize, Option<usize>) {
+    /// where the first output is in a line that ends.
+    fn read_line(&mut self, text: &[u8]) -> (usize, Option<Range<usize>>) {
         let end = memchr::memchr2(b'\n', b'\r', text);
         let line = &text[..end.unwrap_or(text.len())];
         let is_after_carriage_return = self.is_after_carriage_return;
         self.is_after_carriage_return = end.is_some_and(|end| text[end] == b'\r');
-        let mut output_start = None;
+        let mut output = None;
         match (end, self.line) {
             (Some(0), _) if is_after_carriage_return && text[0] == b'\n' => {}
             (Some(0), LineState::Start(0)) => self.end_event(),
             _ => {
-                output_start = self
-                    .read_in_line(line)
-                    .map(|from_end| line.len() - from_end);
+                let left = self.read_in_line(line);
                 if end.is_some() {
+                    output = left.map(|[before, after]| line.len() - before..line.len() - after);
                     self.end_line();
                 }
             }
         }
-        (end.map_or(text.len(), |end| end + 1), output_start)
+        (end.map_or(text.len(), |end| end + 1), output)
     }
 
-    fn read_in_line(&mut self, mut text: &[u8]) -> Option<usize> {
+    fn read_in_line(&mut self, mut text: &[u8]) -> Option<[usize; 2]> {
         if self.line == LineState::Start(0) && self.fate != Fate::Held {
             // `data`, `event`, `id` or `retry`. A comment goes on at once.
             let may_start_event =
@@ -211,6 +237,7 @@ impl Events {
         if self.line != LineState::Data {
             return None;
         }
+        self.has_events = true;
         self.scanner.scan(text, &mut self.reported)
     }
 
@@ -230,8 +257,7 @@ impl Events {
 
     fn end_event(&mut self) {
         if !self.scanner.is_idle() {
-            self.scanner.reset();
-            self.reported.give_up_document();
+            self.scanner.give_up(&mut self.reported);
         }
         if self.fate == Fate::Held {
             self.fate = Fate::Kept;

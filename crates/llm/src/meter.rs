@@ -1,7 +1,7 @@
 //! Finds the usage in a response as it passes.
 
-use crate::Usage;
 use crate::events::{Edit, Events};
+use crate::{Receipt, Usage};
 use flate2::write::{MultiGzDecoder, ZlibDecoder};
 use std::io::Write;
 
@@ -38,7 +38,7 @@ impl Meter {
     }
 
     pub fn for_choices(mut self, choices: u64) -> Self {
-        self.events.reported.has_several_choices = choices > 1;
+        self.events.reported.choices = choices;
         self
     }
 
@@ -78,6 +78,10 @@ impl Meter {
         let events = &mut self.events;
         if is_whole {
             events.reported.end_response();
+            let is_readable = !matches!(self.coding, Coding::Unreadable);
+            if is_readable && !events.reported.is_final() && events.is_cut_short() {
+                events.reported.has_failed = true;
+            }
         }
         if events.held.is_empty() {
             return None;
@@ -88,24 +92,24 @@ impl Meter {
         }))
     }
 
-    /// Changes each time that the response states its final usage.
+    /// Changes whenever the model stops, first runs a tool, or states its final usage.
     #[inline]
-    pub fn revision(&self) -> u32 {
-        self.events.reported.revision
+    pub fn progress(&self) -> impl Eq + use<> {
+        self.events.reported.progress()
     }
 
-    /// Whether the model has said why it has stopped.
+    /// Whether the model has stopped, in every choice.
     pub fn has_finished(&self) -> bool {
         let reported = &self.events.reported;
-        reported.has_finished || reported.is_final
+        reported.finished >= reported.choices.max(1) || reported.is_done || reported.is_final()
     }
 
     /// Whether the provider has run a tool of its own.
     pub fn has_run_tools(&self) -> bool {
-        self.events.reported.has_run_tools
+        self.events.reported.has_run_tools()
     }
 
-    /// Whether the provider has failed or declined the call, under a status of success.
+    /// Whether the provider has failed, declined or dropped the call, under a status of success.
     pub fn has_failed(&self) -> bool {
         self.events.reported.has_failed
     }
@@ -118,7 +122,12 @@ impl Meter {
     /// `None` until the response has stated all that the call used.
     pub fn usage(&self) -> Option<Usage> {
         let reported = &self.events.reported;
-        reported.is_final.then(|| reported.usage())
+        reported.is_final().then(|| reported.usage())
+    }
+
+    /// All that the response has stated so far about its bill.
+    pub fn receipt(&self) -> Receipt {
+        self.events.reported.receipt()
     }
 
     /// What the response has stated so far, with at least an estimate of the output in it.

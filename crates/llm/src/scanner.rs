@@ -2,12 +2,14 @@
 //! on whatever it holds.
 
 use crate::estimate::Estimate;
-use crate::usage::{Name, Reported};
+use crate::names::Name;
+use crate::usage::Reported;
 
 /// No usage and no output lies deeper.
 const MAX_PATH: usize = 8;
-/// Of the names and numbers that matter.
-const MAX_WORD: usize = 32;
+/// A word is cut to this. The longest that matter are the names of models.
+const MAX_WORD: usize = 160;
+const SHORT_STRING: usize = 32;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Within {
@@ -29,8 +31,8 @@ pub struct Scanner {
     within: Within,
     is_after_name: bool,
     is_after_backslash: bool,
-    word: [u8; MAX_WORD],
-    word_length: usize,
+    /// What earlier pieces had of a word.
+    word: Vec<u8>,
     output: Estimate,
 }
 
@@ -41,19 +43,21 @@ impl Scanner {
         self.depth == 0 && self.within == Within::Nothing
     }
 
-    /// Gives how far from the end of `text` the first output starts that is not empty, if any does.
-    pub fn scan(&mut self, mut text: &[u8], reported: &mut Reported) -> Option<usize> {
+    /// Gives how much of `text` is left before and after its first output that is not empty.
+    pub fn scan(&mut self, mut text: &[u8], reported: &mut Reported) -> Option<[usize; 2]> {
         let mut first_output = None;
         while let Some((&sign, rest)) = text.split_first() {
             text = match (self.within, sign) {
                 (Within::Nothing, b',' | b':' | ..=b' ') => rest,
                 (Within::Nothing, b'"') => {
                     self.within = self.kind_of_string(reported);
-                    self.word_length = 0;
-                    if self.within == Within::Output && !rest.starts_with(b"\"") {
-                        first_output = first_output.or(Some(rest.len()));
+                    self.word.clear();
+                    let is_output = self.within == Within::Output && !rest.starts_with(b"\"");
+                    let after = self.read_string(rest, reported);
+                    if is_output && first_output.is_none() {
+                        first_output = Some([rest.len(), after.len()]);
                     }
-                    self.read_string(rest, reported)
+                    after
                 }
                 (Within::Nothing, b'{' | b'[') => {
                     self.open(
@@ -72,7 +76,7 @@ impl Scanner {
                 }
                 (Within::Nothing, _) => {
                     self.within = Within::Bare;
-                    self.word_length = 0;
+                    self.word.clear();
                     self.read_bare(text, reported)
                 }
                 (Within::Bare, _) => self.read_bare(text, reported),
@@ -83,7 +87,8 @@ impl Scanner {
     }
 
     /// Gives up a document that was left open.
-    pub fn reset(&mut self) {
+    pub fn give_up(&mut self, reported: &mut Reported) {
+        reported.give_up_document();
         self.depth = 0;
         self.within = Within::Nothing;
         self.is_after_name = false;
@@ -143,7 +148,7 @@ impl Scanner {
         self.is_after_backslash = at > text.len();
         let inside = &text[..end.unwrap_or(text.len())];
         // Only a word that comes in pieces is copied.
-        let is_whole = end.is_some() && self.word_length == 0;
+        let is_whole = end.is_some() && self.word.is_empty();
         match self.within {
             Within::Output => self.output.add_text(inside),
             _ if is_whole => {}
@@ -151,14 +156,17 @@ impl Scanner {
         }
         let Some(end) = end else { return &[] };
         let within = self.within;
-        let word = if is_whole { inside } else { self.word() };
+        let word = if is_whole {
+            &inside[..inside.len().min(MAX_WORD)]
+        } else {
+            &self.word
+        };
         match within {
             Within::Name => self.path[self.depth - 1] = Name::of(word),
             Within::Output => reported
                 .output_seen
                 .add_piece(std::mem::take(&mut self.output)),
-            _ if word.len() <= MAX_WORD => reported.note_word(self.path(), word),
-            _ => {}
+            _ => reported.note_word(self.path(), word),
         }
         self.within = Within::Nothing;
         self.is_after_name = within == Within::Name;
@@ -170,28 +178,30 @@ impl Scanner {
         let end = text
             .iter()
             .position(|byte| matches!(byte, 0..=b' ' | b',' | b'}' | b']' | b'{' | b'[' | b'"'));
-        self.add_to_word(&text[..end.unwrap_or(text.len())]);
+        let inside = &text[..end.unwrap_or(text.len())];
+        let is_whole = end.is_some() && self.word.is_empty();
+        if !is_whole {
+            self.add_to_word(inside);
+        }
         let Some(end) = end else { return &[] };
         self.within = Within::Nothing;
         self.is_after_name = false;
-        match self.depth {
-            1 if self.word() == b"DONE" && self.path().is_empty() => reported.end_response(),
-            _ => reported.note_number(self.path(), self.word()),
+        let word = if is_whole {
+            &inside[..end.min(MAX_WORD)]
+        } else {
+            &self.word
+        };
+        if self.depth == 1 && word == b"DONE" && self.path().is_empty() {
+            reported.note_done();
+        } else {
+            reported.note_bare(self.path(), word);
         }
         &text[end..]
     }
 
     fn add_to_word(&mut self, piece: &[u8]) {
-        let start = self.word_length;
-        self.word_length = start.saturating_add(piece.len());
-        if let Some(place) = self.word.get_mut(start..self.word_length) {
-            place.copy_from_slice(piece);
-        }
-    }
-
-    /// Empty if it is too long to matter.
-    fn word(&self) -> &[u8] {
-        self.word.get(..self.word_length).unwrap_or_default()
+        let room = MAX_WORD - self.word.len();
+        self.word.extend_from_slice(&piece[..piece.len().min(room)]);
     }
 }
 
@@ -200,7 +210,7 @@ impl Scanner {
 fn find_quote_or_backslash(text: &[u8]) -> Option<usize> {
     const ONES: u64 = u64::MAX / 255;
     let mut at = 0;
-    while let Some(&bytes) = text[at..].first_chunk().filter(|_| at < MAX_WORD) {
+    while let Some(&bytes) = text[at..].first_chunk().filter(|_| at < SHORT_STRING) {
         let zero_at = |byte: u8| u64::from_le_bytes(bytes) ^ (ONES * u64::from(byte));
         let first_zero = |word: u64| word.wrapping_sub(ONES) & !word & ONES << 7;
         match first_zero(zero_at(b'"')) | first_zero(zero_at(b'\\')) {

@@ -10,6 +10,12 @@ impl Label {
             name.get(index).map_or(0, u8::to_ascii_lowercase)
         }))
     }
+
+    /// Without what Google puts before the name.
+    pub(crate) fn of_tier(name: &[u8]) -> Self {
+        let name = name.strip_prefix(b"ON_DEMAND_").unwrap_or(name);
+        Self::named(name.strip_prefix(b"SERVICE_TIER_").unwrap_or(name))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

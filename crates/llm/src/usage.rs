@@ -1,137 +1,58 @@
-//! Where each provider states its usage. Only a whole path counts, so nothing that a model writes
-//! can pose as one.
+//! What a response has said so far: its usage, and how it has ended. Only a whole path counts, so
+//! nothing that a model writes can pose as either.
 
 use crate::estimate::Estimate;
-use crate::{Tier, Usage};
-use limit_id_limiter::rule::MAX_COUNT;
+use crate::figures::{Figures, count_in};
+use crate::names::{Figure, Name, Spare};
+use crate::receipt::{Item, Receipt, Served, Step};
+use crate::tools::Tools;
+use crate::{Label, SearchSize, Usage};
 
-/// The names of members, as far as they matter.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Name {
-    #[default]
-    Other,
-    /// In the place of a name, for an array.
-    Element,
-    Usage,
-    GeminiUsage,
-    /// An object in a usage that holds more of its figures.
-    Details,
-    Billed,
-    Iterations,
-    Figure(Figure),
-    /// Ollama's stand at the top.
-    TopFigure(Figure),
-    Message,
-    Response,
-    Delta,
-    Groq,
-    Choices,
-    Finish,
-    Error,
-    Tier,
-    Type,
-    /// A block of an Anthropic stream, or an item of an OpenAI one.
-    Item,
-    Text,
-}
+/// Further steps are added to the last but one.
+const MAX_STEPS: usize = 128;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Figure {
-    /// With what was cached.
-    Prompt,
-    ToolPrompt,
-    /// Without `CacheReads` and `CacheWrites`, where a usage has those.
-    Input,
-    BilledInput,
-    CacheReads,
-    CacheWrites,
-    /// Parts of `Prompt` or `Input`.
-    CachedPart,
-    WrittenPart,
-    LongCacheWrites,
-    Completion,
-    Output,
-    Thoughts,
-    Total,
-}
-
-type Figures = [Option<u64>; Figure::Total as usize + 1];
-
-impl Name {
-    pub fn of(name: &[u8]) -> Self {
-        use Figure::*;
-        match name {
-            b"content" | b"text" | b"arguments" | b"partial_json" | b"thinking"
-            | b"reasoning_content" => Self::Text,
-            b"reasoning" | b"refusal" | b"tool_plan" => Self::Text,
-            b"usage" | b"meta" => Self::Usage,
-            b"usageMetadata" => Self::GeminiUsage,
-            b"prompt_tokens_details" | b"input_tokens_details" | b"cache_creation" | b"tokens" => {
-                Self::Details
-            }
-            b"billed_units" => Self::Billed,
-            b"iterations" => Self::Iterations,
-            b"prompt_tokens" | b"promptTokenCount" => Self::Figure(Prompt),
-            b"toolUsePromptTokenCount" => Self::Figure(ToolPrompt),
-            b"input_tokens" | b"inputTokens" => Self::Figure(Input),
-            b"cache_read_input_tokens" | b"cacheReadInputTokens" => Self::Figure(CacheReads),
-            b"cache_creation_input_tokens" | b"cacheWriteInputTokens" => Self::Figure(CacheWrites),
-            b"cached_tokens" | b"cachedContentTokenCount" | b"prompt_cache_hit_tokens" => {
-                Self::Figure(CachedPart)
-            }
-            b"cache_write_tokens" => Self::Figure(WrittenPart),
-            b"ephemeral_1h_input_tokens" => Self::Figure(LongCacheWrites),
-            b"completion_tokens" | b"candidatesTokenCount" => Self::Figure(Completion),
-            b"output_tokens" | b"outputTokens" => Self::Figure(Output),
-            b"thoughtsTokenCount" => Self::Figure(Thoughts),
-            b"total_tokens" => Self::Figure(Total),
-            b"prompt_eval_count" => Self::TopFigure(Prompt),
-            b"eval_count" => Self::TopFigure(Completion),
-            b"message" => Self::Message,
-            b"response" => Self::Response,
-            b"delta" => Self::Delta,
-            b"x_groq" => Self::Groq,
-            b"choices" | b"candidates" => Self::Choices,
-            b"finish_reason" | b"finishReason" | b"stop_reason" | b"stopReason"
-            | b"done_reason" => Self::Finish,
-            b"type" => Self::Type,
-            b"item" | b"content_block" => Self::Item,
-            b"error" => Self::Error,
-            b"service_tier" | b"serviceTier" => Self::Tier,
-            _ => Self::Other,
-        }
-    }
-}
-
-/// What a response has said so far.
 #[derive(Default)]
 pub struct Reported {
-    /// The latest value of each.
     figures: Figures,
-    /// Anthropic's steps, which add up to more than its other figures.
-    steps: Option<Box<Figures>>,
-    tier: Option<Tier>,
+    spare: [Option<u64>; Spare::Output as usize + 1],
+    steps: Vec<StatedStep>,
+    tools: Tools,
+    model: Vec<u8>,
+    served: Served,
     document: Document,
-    /// Whether more has come than the figures that open an Anthropic stream.
-    has_usage: bool,
-    pub is_final: bool,
-    /// Counts the times that a final usage was stated.
-    pub revision: u32,
+    /// How much output had been seen at the latest usage. More of it makes that usage stale.
+    usage_at: Option<u64>,
+    /// Whether that usage was meant to be the last.
+    is_last: bool,
+    is_stated_in_head: bool,
+    /// Counts the times that a choice has finished, a final usage was stated, or the end was marked.
+    milestones: u32,
     /// Whether the latest document was the one that `include_usage` adds.
     pub was_usage_alone: bool,
     /// A stream's last events may repeat its text, outside their deltas.
     pub is_in_events: bool,
-    /// Then a running usage may be that of the one choice which has finished, as vLLM's is.
-    pub has_several_choices: bool,
-    pub output_seen: Estimate,
-    pub has_finished: bool,
+    /// With several, a running usage may be that of the one which has finished, as vLLM's is.
+    pub choices: u64,
+    /// How many of them have said why they stopped.
+    pub finished: u64,
+    /// Whether the response has marked its end in another way.
+    pub is_done: bool,
     pub has_failed: bool,
-    pub has_run_tools: bool,
+    pub output_seen: Estimate,
+}
+
+#[derive(Default)]
+struct StatedStep {
+    figures: Figures,
+    model: String,
+    /// An advisor's or a compaction's, which the usage around it leaves out.
+    is_extra: bool,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Document {
     has_usage: bool,
+    has_spare: bool,
     has_choices: bool,
     /// Its usage is that of a running answer, unless it also says why that has finished.
     may_go_on: bool,
@@ -139,17 +60,53 @@ struct Document {
     has_error: bool,
 }
 
-/// What follows the name of a usage in the path, if that is where it leads.
-fn in_usage(path: &[Name]) -> Option<&[Name]> {
+/// Where a path leads, with what follows.
+enum Place<'p> {
+    Usage(&'p [Name]),
+    Step(&'p [Name]),
+    /// Without the `response` that a stream may wrap it in.
+    Elsewhere(&'p [Name]),
+}
+
+#[inline]
+fn place_of(path: &[Name]) -> Place<'_> {
+    use Name::*;
     match path {
-        [Name::Usage | Name::GeminiUsage, rest @ ..]
-        | [
-            Name::Message | Name::Response | Name::Delta | Name::Groq,
-            Name::Usage,
-            rest @ ..,
-        ] => Some(rest),
-        _ => None,
+        [Usage, Steps, Element, rest @ ..] | [Message, Usage, Steps, Element, rest @ ..] => {
+            Place::Step(rest)
+        }
+        [Breakdown, Steps, Element, rest @ ..] | [Groq, Breakdown, Steps, Element, rest @ ..] => {
+            Place::Step(
+                rest.strip_prefix(&[Usage])
+                    .filter(|it| !it.is_empty())
+                    .unwrap_or(rest),
+            )
+        }
+        [Usage | GeminiUsage, rest @ ..]
+        | [Message | Response | Delta | Groq, Usage, rest @ ..]
+        | [Choices, Element, Usage, rest @ ..] => Place::Usage(rest),
+        [Response, rest @ ..] | rest => Place::Elsewhere(rest),
     }
+}
+
+/// Whether a finish reason says that the provider has failed or declined the call.
+fn is_failure(reason: &[u8]) -> bool {
+    matches!(
+        reason,
+        b"error"
+            | b"ERROR"
+            | b"refusal"
+            | b"content_filter"
+            | b"content_filtered"
+            | b"CONTENT_FILTERED"
+            | b"guardrail_intervened"
+            | b"insufficient_system_resource"
+            | b"SAFETY"
+            | b"PROHIBITED_CONTENT"
+            | b"BLOCKLIST"
+            | b"SPII"
+            | b"RECITATION"
+    )
 }
 
 impl Reported {
@@ -163,101 +120,172 @@ impl Reported {
 
     /// For an object or an array.
     pub fn note_start_of(&mut self, path: &[Name]) {
+        use Name::*;
         match path {
-            [Name::Choices] => self.document.has_choices = true,
-            [Name::Choices, Name::Element] | [Name::GeminiUsage] => self.document.may_go_on = true,
-            [Name::Error] | [Name::Response, Name::Error] => self.document.has_error = true,
-            [.., Name::Iterations] if in_usage(path) == Some(&[Name::Iterations]) => {
-                self.steps = None
+            [] | [.., Other | Delta | Text] => {}
+            [Choices] => self.document.has_choices = true,
+            [Choices, Element] | [GeminiUsage] => self.document.may_go_on = true,
+            [Error] | [Response, Error] | [Choices, Element, Error] => {
+                self.document.has_error = true
             }
-            _ => {}
+            [Usage | Breakdown, Steps] | [Message | Groq, Usage | Breakdown, Steps] => {
+                self.steps.clear()
+            }
+            _ => match place_of(path) {
+                Place::Usage(rest) => self.figures.note_start_of(rest),
+                Place::Step([]) => self.add_step(),
+                Place::Step(_) => {}
+                Place::Elsewhere(path) => self.tools.note_start_of(path),
+            },
         }
     }
 
+    fn add_step(&mut self) {
+        if self.steps.len() == MAX_STEPS
+            && let Some(last) = self.steps.pop()
+        {
+            self.steps[MAX_STEPS - 2].figures.add(&last.figures);
+        }
+        self.steps.push(StatedStep::default());
+    }
+
+    /// For a string that is no output.
     pub fn note_word(&mut self, path: &[Name], word: &[u8]) {
-        match in_usage(path).unwrap_or(path) {
-            [Name::Choices, Name::Element, Name::Finish]
-            | [Name::Delta, Name::Finish]
-            | [Name::Finish] => self.document.has_finished |= !word.is_empty(),
-            [Name::Error] => self.document.has_error |= !word.is_empty(),
-            [Name::Item, Name::Type] => {
-                self.has_run_tools |= matches!(
-                    word,
-                    b"server_tool_use"
-                        | b"mcp_tool_use"
-                        | b"web_search_call"
-                        | b"file_search_call"
-                        | b"code_interpreter_call"
-                        | b"image_generation_call"
-                        | b"mcp_call"
-                )
+        use Name::*;
+        if matches!(path, [.., Other]) {
+            return;
+        }
+        match (place_of(path), self.steps.last_mut()) {
+            (Place::Step([Model]), Some(step)) => step.model = name_in(word),
+            (Place::Step([Type]), Some(step)) => {
+                step.is_extra = matches!(word, b"advisor_message" | b"compaction")
             }
-            // Bedrock has it in an object.
-            [Name::Tier] | [Name::Response, Name::Tier] | [Name::Tier, Name::Other]
-                if word != b"auto" =>
-            {
-                self.tier = Some(Tier::named(word));
+            (Place::Step(_), _) => {}
+            // Bedrock has the tier and the speed in objects.
+            (Place::Usage([Tier]) | Place::Elsewhere([Tier] | [Tier, Type]), _) => {
+                self.note_tier(word)
             }
-            _ => {}
+            (Place::Usage([Speed]) | Place::Elsewhere([Performance, Speed]), _) => {
+                self.served.is_fast = Some(matches!(word, b"fast" | b"optimized"))
+            }
+            (Place::Usage([Region]), _) => self.served.region = Some(Label::named(word)),
+            (Place::Usage([SearchSize]), _) => {
+                self.served.search_size = Some(match word {
+                    b"low" => self::SearchSize::Low,
+                    b"high" => self::SearchSize::High,
+                    _ => self::SearchSize::Medium,
+                })
+            }
+            (Place::Usage(rest), _) => self.figures.note_word(rest, word),
+            (Place::Elsewhere(path), _) => self.note_word_elsewhere(path, word),
         }
     }
 
-    pub fn note_number(&mut self, path: &[Name], text: &[u8]) {
-        let (figure, is_step) = match (path, in_usage(path).unwrap_or_default()) {
-            (&[Name::TopFigure(figure)], _)
-            | (_, &[Name::Figure(figure)] | &[Name::Details, Name::Figure(figure)]) => {
-                (figure, false)
-            }
-            (_, [Name::Billed, Name::Figure(Figure::Input)]) => (Figure::BilledInput, false),
-            (_, &[Name::Iterations, Name::Element, Name::Figure(figure)])
-            | (
-                _,
-                &[
-                    Name::Iterations,
-                    Name::Element,
-                    Name::Details,
-                    Name::Figure(figure),
-                ],
-            ) => (figure, true),
-            _ => return,
-        };
-        let number = str::from_utf8(text)
-            .ok()
-            .and_then(|text| text.parse::<f64>().ok());
-        let Some(count) = number
-            .filter(|&it| it >= 0.0)
-            .map(|it| (it.ceil() as u64).min(MAX_COUNT))
-        else {
-            return;
-        };
-        if is_step {
-            let sum = &mut self.steps.get_or_insert_default()[figure as usize];
-            *sum = Some((sum.unwrap_or(0) + count).min(MAX_COUNT));
-        } else {
-            self.figures[figure as usize] = Some(count);
+    fn note_tier(&mut self, word: &[u8]) {
+        if !matches!(word, b"" | b"auto") && !word.ends_with(b"UNSPECIFIED") {
+            self.served.tier = Some(Label::of_tier(word));
         }
-        self.document.has_usage |= path[0] != Name::Message;
+    }
+
+    fn note_word_elsewhere(&mut self, path: &[Name], word: &[u8]) {
+        use Name::*;
+        match (path, word) {
+            (_, b"") => {}
+            ([Model] | [Message, Model] | [Trace, _, Model], _) => word.clone_into(&mut self.model),
+            // Ollama's answer to a request that only loads a model.
+            ([Finish], b"load" | b"unload") => {
+                self.document.has_usage = true;
+                self.document.has_finished = true;
+            }
+            ([Finish] | [Delta, Finish] | [Choices, Element, Finish], _) => {
+                self.document.has_finished = true;
+                self.has_failed |= self.choices <= 1 && is_failure(word);
+            }
+            ([Type], b"response.completed" | b"response.incomplete" | b"message_stop") => {
+                self.is_done = true
+            }
+            ([Error] | [Groq, Error] | [Feedback, Blocked], _)
+            | ([Type], b"error" | b"response.failed") => self.document.has_error = true,
+            _ => self.tools.note_word(path, word),
+        }
+    }
+
+    /// For a number, `true`, `false` or `null`.
+    pub fn note_bare(&mut self, path: &[Name], text: &[u8]) {
+        use Name::*;
+        if matches!(path, [.., Other]) {
+            return;
+        }
+        let is_figure = match place_of(path) {
+            Place::Usage(rest) => self.figures.note_bare(rest, text),
+            Place::Step(rest) => self
+                .steps
+                .last_mut()
+                .is_some_and(|step| step.figures.note_bare(rest, text)),
+            Place::Elsewhere(&[TopFigure(figure)]) => self.figures.read(figure, text).is_some(),
+            Place::Elsewhere(&[Metrics, Spare(spare)]) => return self.note_spare(spare, text),
+            Place::Elsewhere(&[Spare(spare)]) => {
+                self.document.may_go_on = true;
+                return self.note_spare(spare, text);
+            }
+            Place::Elsewhere([ToolUsage, rest @ ..]) => return self.tools.note_bare(rest, text),
+            Place::Elsewhere(_) => false,
+        };
+        // An Anthropic stream opens with its input.
+        self.document.has_usage |= is_figure && path[0] != Message;
+    }
+
+    fn note_spare(&mut self, spare: Spare, text: &[u8]) {
+        if let Some(count) = count_in(text) {
+            self.spare[spare as usize] = Some(count);
+            self.document.has_spare = true;
+        }
     }
 
     pub fn note_header(&mut self, name: &[u8], value: &[u8]) {
-        let figure = match &name.to_ascii_lowercase()[..] {
-            b"x-amzn-bedrock-input-token-count" => Figure::Input,
-            b"x-amzn-bedrock-output-token-count" => Figure::Output,
+        const START: &[u8] = b"x-amzn-bedrock-";
+        let Some((_, name)) = name
+            .split_at_checked(START.len())
+            .filter(|(start, _)| start.eq_ignore_ascii_case(START))
+        else {
+            return;
+        };
+        let spare = match &name.to_ascii_lowercase()[..] {
+            b"input-token-count" => Spare::Input,
+            b"cache-read-input-token-count" => Spare::CacheReads,
+            b"cache-write-input-token-count" => Spare::CacheWrites,
+            b"output-token-count" => Spare::Output,
+            b"service-tier" => return self.note_tier(value),
+            b"performanceconfig-latency" => {
+                return self.note_word(&[Name::Performance, Name::Speed], value);
+            }
             _ => return,
         };
-        self.note_number(&[Name::TopFigure(figure)], value);
+        self.spare[spare as usize] = count_in(value);
+        self.is_stated_in_head = self.spare[Spare::Input as usize].is_some();
     }
 
     pub fn end_document(&mut self) {
         let it = std::mem::take(&mut self.document);
+        self.tools.end_document();
         self.was_usage_alone = it.has_usage && it.has_choices && !it.may_go_on && !it.has_error;
-        self.has_usage |= it.has_usage;
-        self.has_finished |= it.has_finished && !self.has_several_choices;
+        self.finished += u64::from(it.has_finished);
+        self.milestones = self
+            .milestones
+            .wrapping_add((it.has_finished || self.is_done).into());
         self.has_failed |= it.has_error;
-        if it.has_usage
-            && (self.is_final || it.has_finished && !self.has_several_choices || !it.may_go_on)
-        {
-            self.end_response();
+        if !it.has_usage && !it.has_spare {
+            return;
+        }
+        let has_stopped = it.has_finished && self.choices <= 1 || it.has_error || self.is_done;
+        // Some servers put a usage of zeros in a stream's first event, or in all but its last.
+        let is_zero = self.usage() == Usage::default();
+        if is_zero && self.is_in_events && it.may_go_on && !has_stopped && !it.has_finished {
+            return;
+        }
+        self.usage_at = Some(self.output_seen.tokens());
+        if has_stopped || self.is_last || !it.may_go_on && (!is_zero || self.finished > 0) {
+            self.make_final();
         }
     }
 
@@ -265,37 +293,97 @@ impl Reported {
         self.document = Document::default();
     }
 
+    /// For `[DONE]`.
+    pub fn note_done(&mut self) {
+        self.is_done = true;
+        self.end_response();
+    }
+
+    #[inline]
+    pub fn progress(&self) -> (u32, bool) {
+        (self.milestones, self.tools.has_run)
+    }
+
+    /// Its latest usage stands, unless the provider has failed since.
     pub fn end_response(&mut self) {
-        // Some servers open a stream with a usage of zeros.
-        self.is_final = self.has_usage && self.usage().input + self.usage().output > 0;
-        self.revision = self.revision.wrapping_add(self.is_final.into());
+        if self.usage_at.is_some() && !self.has_failed {
+            self.make_final();
+        }
+    }
+
+    fn make_final(&mut self) {
+        self.is_last = true;
+        self.milestones = self.milestones.wrapping_add(1);
+    }
+
+    pub fn is_final(&self) -> bool {
+        self.is_stated_in_head || self.is_last && self.usage_at == Some(self.output_seen.tokens())
+    }
+
+    pub fn has_run_tools(&self) -> bool {
+        self.tools.has_run
+    }
+
+    /// The usage around the steps, unless they add up to it or more.
+    fn own_figures(&self) -> Figures {
+        if self.steps.iter().any(|step| !step.is_extra) {
+            return Figures::default();
+        }
+        let mut own = self.figures.clone();
+        let [input, reads, writes, output] = self.spare;
+        if own.usage() == Usage::default() {
+            own.set(Figure::Input, input.unwrap_or(0));
+            own.set(Figure::CacheReads, reads.unwrap_or(0));
+            own.set(Figure::CacheWrites, writes.unwrap_or(0));
+        }
+        // Bedrock's figures close a stream whose own usage may have stopped short.
+        if let Some(output) = output.filter(|&count| count > own.usage().output) {
+            own.set(Figure::Output, output);
+        }
+        own
     }
 
     pub fn usage(&self) -> Usage {
-        use Figure::*;
-        let figures = self.steps.as_deref().unwrap_or(&self.figures);
-        let stated = |it: Figure| figures[it as usize];
-        let count = |it: Figure| stated(it).unwrap_or(0);
-        let input = match stated(Input).or(stated(BilledInput)) {
-            Some(input) if count(Prompt) == 0 => input + count(CacheReads) + count(CacheWrites),
-            _ => {
-                stated(Prompt).unwrap_or(count(Total).saturating_sub(count(Completion)))
-                    + count(ToolPrompt)
-            }
-        };
-        let output = count(Completion).max(count(Output)) + count(Thoughts);
-        let cache_reads = count(CacheReads).max(count(CachedPart)).min(input);
-        let cache_writes = count(CacheWrites)
-            .max(count(WrittenPart))
-            .min(input - cache_reads);
-        Usage {
-            input,
-            cache_reads,
-            cache_writes,
-            long_cache_writes: count(LongCacheWrites).min(cache_writes),
-            // Some servers leave thinking out of all but the total.
-            output: output.max(count(Total).saturating_sub(input)),
-            tier: self.tier,
-        }
+        let steps = self.steps.iter().map(|step| step.figures.usage());
+        steps.fold(self.own_figures().usage(), |sum, step| Usage {
+            input: sum.input + step.input,
+            cache_reads: sum.cache_reads + step.cache_reads,
+            cache_writes: sum.cache_writes + step.cache_writes,
+            output: sum.output + step.output,
+        })
     }
+
+    pub fn receipt(&self) -> Receipt {
+        let step_of = |model, figures: &Figures| Step {
+            model,
+            input: figures.usage().input,
+            amounts: figures.tokens(),
+        };
+        let steps = self.steps.iter();
+        let mut receipt = Receipt {
+            usage: self.usage(),
+            own: step_of(name_in(&self.model), &self.own_figures()),
+            steps: steps
+                .map(|it| step_of(it.model.clone(), &it.figures))
+                .collect(),
+            served: self.served,
+            ticks: self.figures.ticks(),
+            ..Receipt::default()
+        };
+        for (item, figure) in [
+            (Item::Citation, Figure::Citations),
+            (Item::AudioSecond, Figure::Seconds),
+            (Item::InputImage, Figure::Images),
+            (Item::Query, Figure::Queries),
+        ] {
+            receipt.own.amounts[item] = self.figures.count(figure);
+        }
+        self.tools.add_to(&mut receipt, &self.figures);
+        receipt
+    }
+}
+
+/// Some encoders escape a slash.
+fn name_in(word: &[u8]) -> String {
+    String::from_utf8_lossy(word).replace('\\', "")
 }

@@ -31,7 +31,7 @@ pub use host::{Error, Host, Place, Result, Template, Variable, variable_name};
 pub use keep::Keep;
 pub use key::{Key, Keys, Source};
 pub use limit::{Condition, Limit, Plan};
-pub use llm::Llm;
+pub use llm::{Llm, PriceLists};
 pub use params::Value;
 pub use queue::{QueueTerms, Queueing};
 pub use rejections::Rejections;

@@ -11,6 +11,7 @@ mod plan;
 mod sent;
 mod text;
 
+pub(crate) use call::amount;
 pub use call::{MODEL_VARIABLE, ModelCall, is_call, model_name};
 pub use failure::{BodyReader, Failure};
 pub use field::field_text;

@@ -84,6 +84,8 @@ pub struct MeteredReport {
     /// What all calls that have ended were charged, as a count.
     pub charged: u64,
     pub calls: Counts,
+    /// Those that were billed for something without a price.
+    pub unpriced: u64,
 }
 
 /// The credentials that a key with `confirm=` or `rejections=` knows.
@@ -200,7 +202,7 @@ impl ZoneReport {
             "scope": self.scope.name(),
             "limit": self.limit,
             "unit": self.metered.as_ref().map_or(Unit::Requests, |it| it.unit).name(),
-            "llm": self.metered.as_ref().map(|it| json!({"charged": amount(it.charged, it.unit), "calls": object(&it.calls)})),
+            "llm": self.metered.as_ref().map(|it| json!({"charged": amount(it.charged, it.unit), "calls": object(&it.calls), "unpriced": it.unpriced})),
             "queue": self.queue.as_ref().map(|it| json!({"depth": it.depth, "waits": object(&it.results)})),
             "bans": self.bans.as_ref().map(object),
             "values": self.values.map(usage_json),

@@ -2,9 +2,9 @@
 
 use crate::View;
 use crate::config::Limit;
-use crate::identify::ModelCall;
+use crate::identify::{ModelCall, amount};
 use limit_id_limiter::rule::{MAX_COUNT, Unit};
-use limit_id_llm::{Ask, Meter, Usage};
+use limit_id_llm::{Ask, Cost, Meter, Usage};
 use std::time::Duration;
 
 /// What a model is taken to write for each choice while nobody sees it.
@@ -37,16 +37,26 @@ enum Basis {
 pub struct Bill {
     basis: Basis,
     usage: Usage,
+    /// `None` without a price.
+    dollars: Option<Cost>,
 }
 
 impl Bill {
-    /// `meter` has read what there was of the response. `_date` is in seconds since 1970.
-    pub fn of(call: &ModelCall<'_>, meter: Option<&Meter>, end: End, _date: u64) -> Self {
+    /// `meter` has read what there was of the response. `date` is in seconds since 1970.
+    pub fn of(call: &ModelCall<'_>, meter: Option<&Meter>, end: End, date: u64) -> Self {
         let cap = call
             .ask
             .most_output(call.settings.max_output_of(call.price));
         let (basis, usage) = paid_for(&call.ask, cap, meter, end);
-        Self { basis, usage }
+        let dollars = call.price.filter(|_| basis != Basis::Nothing).map(|price| {
+            let receipt = meter.map(Meter::receipt).unwrap_or_default();
+            price.of(&receipt.raised_to(usage), &call.ask.service, date)
+        });
+        Self {
+            basis,
+            usage,
+            dollars,
+        }
     }
 
     pub fn name(self) -> &'static str {
@@ -65,9 +75,15 @@ impl Bill {
         self.usage
     }
 
+    /// What the provider bills for it and the list has no price for.
+    pub fn unpriced(self) -> Option<&'static str> {
+        self.dollars?.unpriced
+    }
+
     /// The charge under `unit=`, for a call whose hold there was `hold`.
     pub fn cost(self, call: &ModelCall<'_>, unit: Unit, hold: u64) -> u64 {
-        let used = call.amount(unit, &self.usage).unwrap_or(hold);
+        let dollars = self.dollars.map(|cost| cost.millionths);
+        let used = amount(unit, &self.usage).or(dollars).unwrap_or(hold);
         match self.basis {
             Basis::Nothing => 0,
             Basis::Estimated if call.settings.keeps_reservation() => used.max(hold),
@@ -78,7 +94,11 @@ impl Bill {
 
 /// `cap` is for all choices together.
 fn paid_for(ask: &Ask<'_>, cap: u64, meter: Option<&Meter>, end: End) -> (Basis, Usage) {
-    let seen = meter.map(Meter::usage_so_far).unwrap_or_default();
+    let mut seen = meter.map(Meter::usage_so_far).unwrap_or_default();
+    // What a reranker answers with is its input.
+    if cap == 0 {
+        seen.output = 0;
+    }
     let has_failed = end == End::Dropped || meter.is_some_and(Meter::has_failed);
     let so_far = Usage {
         input: if seen.input > 0 {
@@ -159,4 +179,100 @@ pub fn status_of_grpc(code: &[u8]) -> u16 {
         .and_then(|code| code.trim().parse::<usize>().ok());
     code.and_then(|code| STATUSES.get(code))
         .map_or(500, |&status| status)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const START: &str =
+        r#"{"type":"message_start","message":{"usage":{"input_tokens":700,"output_tokens":1}}}"#;
+    const WORD: &str = r#"{"choices":[{"delta":{"content":"a"},"finish_reason":null}]}"#;
+    const FINISH: &str = r#"{"choices":[{"delta":{},"finish_reason":"stop"}]}"#;
+    const DECLINED: &str = r#"{"choices":[{"delta":{},"finish_reason":"content_filter"}]}"#;
+    const USAGE: &str = r#"{"choices":[],"usage":{"prompt_tokens":30,"completion_tokens":7}}"#;
+    const ZEROS: &str = r#"{"choices":[],"usage":{"prompt_tokens":0,"completion_tokens":0}}"#;
+    const ERROR: &str = r#"{"type":"error","error":{"type":"overloaded_error"}}"#;
+
+    fn after(milliseconds: u64) -> End {
+        End::Cancelled(Duration::from_millis(milliseconds))
+    }
+
+    /// For a call with an estimated input of 4 and a cap of 1,000 on each choice.
+    fn paid(choices: u64, events: &[&str], end: End) -> (Basis, u64, u64) {
+        let ask = Ask {
+            input: 4,
+            choices,
+            ..Ask::default()
+        };
+        let mut meter = Meter::new(b"", false).for_choices(choices);
+        for event in events {
+            meter.read(format!("data: {event}\n\n").as_bytes());
+        }
+        meter.end(end == End::Whole);
+        let (basis, usage) = paid_for(&ask, 1000 * choices, Some(&meter), end);
+        (basis, usage.input, usage.output)
+    }
+
+    #[test]
+    fn a_final_usage_stands_however_the_call_ends() {
+        for end in [End::Whole, End::Dropped, after(9000)] {
+            assert_eq!(paid(1, &[WORD, USAGE], end), (Basis::Stated, 30, 7));
+            assert_eq!(paid(1, &[WORD, FINISH, ZEROS], end), (Basis::Stated, 0, 0));
+        }
+    }
+
+    #[test]
+    fn a_call_that_was_not_served_pays_nothing() {
+        assert_eq!(paid(1, &[USAGE], End::Unserved), (Basis::Nothing, 0, 0));
+    }
+
+    #[test]
+    fn a_call_that_the_provider_fails_pays_only_if_something_came() {
+        for (events, end) in [
+            (&[ERROR][..], End::Whole),
+            (&[ERROR], after(9000)),
+            (&[ZEROS, ERROR], End::Whole),
+            (&[DECLINED, "[DONE]"], End::Whole),
+            (&[r#"{"type":"ping"}"#], End::Whole),
+            (&[], End::Whole),
+            (&[], End::Dropped),
+        ] {
+            assert_eq!(paid(1, events, end), (Basis::Nothing, 0, 0), "{events:?}");
+        }
+        assert_eq!(
+            paid(1, &[START, ERROR], End::Whole),
+            (Basis::Failed, 700, 1)
+        );
+        assert_eq!(
+            paid(1, &[START, WORD, WORD], End::Dropped),
+            (Basis::Failed, 700, 2)
+        );
+        assert_eq!(paid(1, &[WORD, WORD], End::Whole), (Basis::Failed, 4, 2));
+    }
+
+    #[test]
+    fn a_call_that_ends_well_without_a_usage_pays_for_its_input_and_what_was_seen() {
+        assert_eq!(
+            paid(1, &[WORD, WORD, FINISH], End::Whole),
+            (Basis::Estimated, 4, 2)
+        );
+        assert_eq!(
+            paid(1, &[ZEROS, WORD, "[DONE]"], End::Whole),
+            (Basis::Estimated, 4, 1)
+        );
+        assert_eq!(paid(1, &[FINISH], End::Whole), (Basis::Estimated, 4, 0));
+    }
+
+    #[test]
+    fn a_cancelled_call_pays_by_the_second_and_the_choice_up_to_its_cap() {
+        assert_eq!(paid(1, &[], after(2500)), (Basis::Estimated, 4, 250));
+        assert_eq!(paid(1, &[ZEROS], after(2500)), (Basis::Estimated, 4, 250));
+        assert_eq!(paid(3, &[WORD], after(2500)), (Basis::Estimated, 4, 750));
+        assert_eq!(
+            paid(3, &[START], after(60_000)),
+            (Basis::Estimated, 700, 3000)
+        );
+        assert_eq!(paid(1, &[WORD; 9], after(10)), (Basis::Estimated, 4, 9));
+    }
 }

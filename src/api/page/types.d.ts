@@ -9,7 +9,7 @@ interface Zone {
   name: string; type: string; scope: string; limit: string; unit: string; store: string | null;
   enforced: boolean; dry_run: boolean; sliding: boolean; on_full: string; shared_id: string | null;
   requests: Counts; rejected_for: Counts; keys: Fill; most_refused: Caller[];
-  llm: { charged: number; calls: Counts } | null;
+  llm: { charged: number; unpriced: number; calls: Counts } | null;
   queue: { depth: number; waits: Counts } | null;
   bans: Counts | null; overrides: BookFill | null; report: BookFill | null;
 }

@@ -49,7 +49,8 @@ function drawZones(figures) {
     put(".about", about.filter(Boolean).join(" · "));
     put(".causes", causesOf(zone));
     put(".queue", queue && `Queue: ${whole(queue.depth)} waiting. Waits: ${counts(queue.waits)}`);
-    put(".metered", llm && `${inUnit(llm.charged, zone.unit)} charged. Calls: ${counts(llm.calls)}`);
+    const unpriced = llm?.unpriced ? `. ${llm.unpriced} lacked a price` : "";
+    put(".metered", llm && `${inUnit(llm.charged, zone.unit)} charged. Calls: ${counts(llm.calls)}${unpriced}`);
     put(".live", `${whole(keys.live)} of ${whole(keys.capacity)} keys${zone.store ? " on this node" : ""}` +
       (keys.forgotten ? ` · ${whole(keys.forgotten)} forgotten` : ""));
     drawFill(within(card.node, "progress"), keys.live, keys.capacity);

@@ -234,7 +234,8 @@ fn a_response_that_makes_no_sense_reaches_the_client_unharmed() {
         nginx.upstream().reply_with(move |_| reply.clone());
         assert!(nginx.send(stream()).body == body);
     }
-    assert_eq!(spent(&nginx), 6 * 4);
+    // The input, but for the four that were dropped before anything came.
+    assert_eq!(spent(&nginx), 2 * 4);
 }
 
 #[test]

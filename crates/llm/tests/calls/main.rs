@@ -1,6 +1,7 @@
 //! Reading calls to models and their responses.
 
 mod asks;
+mod frames;
 mod hiding;
 mod prices;
 mod responses;

@@ -1,7 +1,7 @@
 use crate::{events, every_split, pass};
 use flate2::Compression;
 use flate2::write::{GzEncoder, ZlibEncoder};
-use limit_id_llm::{Meter, Tier, Usage};
+use limit_id_llm::Meter;
 use std::io::Write;
 
 const DELTA: &str =
@@ -73,6 +73,27 @@ fn each_providers_document_gives_its_figures() {
         (
             r#"{"usage":{"tokens":{"input_tokens":60,"output_tokens":9},"billed_units":{"input_tokens":5,"output_tokens":8}}}"#,
             [60, 0, 9],
+        ),
+        (
+            r#"{"choices":[{"usage":{"prompt_tokens":8,"completion_tokens":2}}]}"#,
+            [8, 0, 2],
+        ),
+        (
+            r#"{"content":"a","timings":{"cache_n":40,"prompt_n":2,"predicted_n":9}}"#,
+            [42, 40, 9],
+        ),
+        (r#"{"embedding":[1],"inputTextTokenCount":7}"#, [7, 0, 0]),
+        (
+            r#"{"usage":{"prompt_tokens":3,"completion_tokens":10,"total_tokens":13,"citation_tokens":50,"reasoning_tokens":900}}"#,
+            [3, 0, 910],
+        ),
+        (
+            r#"{"response":"","done":true,"done_reason":"load"}"#,
+            [0, 0, 0],
+        ),
+        (
+            r#"{"choices":[{"text":"a"}],"usage":{"prompt_tokens":0,"completion_tokens":0}}"#,
+            [0, 0, 0],
         ),
         (r#"{"meta":{"billed_units":{"input_tokens":5}}}"#, [5, 0, 0]),
         (
@@ -206,22 +227,6 @@ fn a_running_count_is_no_final_usage() {
 }
 
 #[test]
-fn cache_writes_and_the_tier_are_told_apart() {
-    let body = r#"{"usage":{"input_tokens":1,"cache_creation_input_tokens":30,"output_tokens":2,
-        "cache_creation":{"ephemeral_1h_input_tokens":10},"service_tier":"priority"}}"#;
-    let tier = Some(Tier::named(b"priority"));
-    let expected = Usage {
-        input: 31,
-        cache_reads: 0,
-        cache_writes: 30,
-        long_cache_writes: 10,
-        output: 2,
-        tier,
-    };
-    assert_eq!(read(body).usage(), Some(expected));
-}
-
-#[test]
 fn the_output_that_was_seen_is_estimated_once_in_each_format() {
     let text = "The quick brown fox jumps over the lazy dog.";
     let repeat = format!(r#"{{"type":"response.output_text.done","text":"{text}"}}"#);
@@ -311,9 +316,14 @@ fn an_event_that_starts_as_the_one_before_it_may_still_hold_the_usage() {
 }
 
 #[test]
-fn a_usage_of_zeros_is_none() {
+fn a_usage_that_output_follows_is_not_final() {
     let zeros = r#"{"choices":[],"usage":{"prompt_tokens":0,"completion_tokens":0}}"#;
-    assert_eq!(figures(&events(&[zeros, DELTA, "[DONE]"])), None);
+    let running = DELTA.replace("\"usage\":null", r#""usage":{"prompt_tokens":0}"#);
+    for first in [zeros, USAGE] {
+        assert_eq!(figures(&events(&[first, DELTA, "[DONE]"])), None);
+    }
+    assert_eq!(figures(&events(&[&running, "[DONE]"])), None);
+    assert_eq!(figures(&events(&[DELTA, zeros, "[DONE]"])), Some([0, 0, 0]));
 }
 
 #[test]
@@ -324,4 +334,75 @@ fn one_of_several_choices_that_finishes_does_not_settle_the_call() {
     assert_eq!(meter.usage(), None);
     meter.read(events(&[USAGE]).as_bytes());
     assert_eq!(meter.usage().map(|usage| usage.output), Some(7));
+}
+
+#[test]
+fn a_finish_reason_is_seen_also_in_an_event_that_starts_as_the_one_before_it() {
+    let without = DELTA.replace(",\"finish_reason\":null", "");
+    let last = DELTA.replace("null}", "\"stop\"}");
+    for running in [DELTA, &without] {
+        let mut meter = read(&events(&[running, running, running]));
+        assert!(!meter.has_finished());
+        meter.read(events(&[&last]).as_bytes());
+        assert!(meter.has_finished() && !meter.has_failed(), "{running}");
+    }
+}
+
+#[test]
+fn each_providers_failure_is_seen_and_no_model_can_write_one() {
+    for event in [
+        r#"{"type":"error","error":{"type":"overloaded_error"}}"#,
+        r#"{"type":"error","code":"server_error"}"#,
+        r#"{"type":"response.failed","response":{"error":{"code":"server_error"}}}"#,
+        r#"{"error":"the model has crashed"}"#,
+        r#"{"object":"error","message":"no memory"}"#,
+        r#"{"choices":[{"finish_reason":"error"}]}"#,
+        r#"{"choices":[],"x_groq":{"error":"over capacity"}}"#,
+        r#"{"delta":{"finish_reason":"ERROR"}}"#,
+        r#"{"delta":{"stop_reason":"refusal"}}"#,
+        r#"{"promptFeedback":{"blockReason":"SAFETY"}}"#,
+    ] {
+        assert!(read(&events(&[event])).has_failed(), "{event}");
+    }
+    for event in [
+        r#"{"type":"response.created","response":{"error":null,"metadata":{"error":"a","type":"error"}}}"#,
+        r#"{"content":[{"type":"tool_use","input":{"error":{},"stop_reason":"refusal"}}]}"#,
+        r#"{"choices":[{"delta":{"content":"error"}}],"error":""}"#,
+    ] {
+        assert!(!read(&events(&[event])).has_failed(), "{event}");
+    }
+}
+
+#[test]
+fn a_tool_that_the_provider_runs_is_told_from_one_that_the_client_does() {
+    for (event, is_the_providers) in [
+        (r#"{"content_block":{"type":"server_tool_use"}}"#, true),
+        (r#"{"content_block":{"type":"tool_use"}}"#, false),
+        (r#"{"item":{"type":"web_search_call"}}"#, true),
+        (r#"{"item":{"type":"function_call"}}"#, false),
+        (r#"{"start":{"toolUse":{"type":"server_tool_use"}}}"#, true),
+        (
+            r#"{"candidates":[{"content":{"parts":[{"executableCode":{}}]}}]}"#,
+            true,
+        ),
+        (
+            r#"{"choices":[{"delta":{"executed_tools":[{"type":"search"}]}}]}"#,
+            true,
+        ),
+    ] {
+        assert_eq!(
+            read(&events(&[event])).has_run_tools(),
+            is_the_providers,
+            "{event}"
+        );
+    }
+}
+
+#[test]
+fn any_number_of_steps_adds_up() {
+    let steps = vec![r#"{"input_tokens":2,"output_tokens":1}"#; 5000].join(",");
+    let usage = read(&format!(r#"{{"usage":{{"iterations":[{steps}]}}}}"#))
+        .usage()
+        .unwrap();
+    assert_eq!((usage.input, usage.output), (10_000, 5000));
 }

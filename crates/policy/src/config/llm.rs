@@ -3,14 +3,20 @@
 use super::params::{Params, duplicate, max_body, read_file};
 use super::{Host, Result};
 use limit_id_limiter::{rule::parse_at_once, units};
-use limit_id_llm::{Format, Price, Prices, is_cap_field};
+use limit_id_llm::{Format, Label, Price, Prices, is_cap_field};
+use std::collections::HashMap;
+use std::path::PathBuf;
 use std::rc::Rc;
+
+/// By their files, each of which is read once however many lines name it.
+pub type PriceLists = HashMap<PathBuf, Rc<Prices>>;
 
 #[derive(Clone, Default)]
 pub struct Llm {
     is_written: bool,
     pub prices: Option<Rc<Prices>>,
     provider: Option<String>,
+    region: Option<Label>,
     max_output: Option<u64>,
     max_body: Option<usize>,
     asks_usage: Option<bool>,
@@ -22,7 +28,7 @@ pub struct Llm {
 }
 
 impl Llm {
-    pub fn read(&mut self, host: &impl Host, words: &[&str]) -> Result<()> {
+    pub fn read(&mut self, host: &impl Host, lists: &mut PriceLists, words: &[&str]) -> Result<()> {
         if self.is_written {
             return Err(duplicate("limit_id_llm"));
         }
@@ -53,15 +59,24 @@ impl Llm {
             .map(|param| max_body(Some(param), 0))
             .transpose()?;
         self.provider = params.take("provider")?.map(|param| param.value.to_owned());
+        self.region = params
+            .take("region")?
+            .map(|param| Label::named(param.value.as_bytes()));
         let prices = params.take("prices")?;
         params.finish(
-            "prices=, provider=, max_output=, max_body=, ask_usage=, no_usage=, other=, fit=, \
-             cap_field= or wait=",
+            "prices=, provider=, region=, max_output=, max_body=, ask_usage=, no_usage=, other=, \
+             fit=, cap_field= or wait=",
         )?;
         if let Some(file) = prices {
-            self.prices = Some(Rc::new(
-                Prices::parse(&read_file(host, file.value)?).map_err(|why| file.invalid(why))?,
-            ));
+            let path = host.config_path(file.value);
+            if !lists.contains_key(&path) {
+                let list = Prices::parse(&read_file(host, file.value)?);
+                lists.insert(
+                    path.clone(),
+                    Rc::new(list.map_err(|why| file.invalid(why))?),
+                );
+            }
+            self.prices = lists.get(&path).cloned();
         }
         self.is_written = true;
         Ok(())
@@ -70,6 +85,7 @@ impl Llm {
     pub fn inherit(&mut self, outer: &Self) {
         self.prices = self.prices.take().or_else(|| outer.prices.clone());
         self.provider = self.provider.take().or_else(|| outer.provider.clone());
+        self.region = self.region.or(outer.region);
         self.max_output = self.max_output.or(outer.max_output);
         self.max_body = self.max_body.or(outer.max_body);
         self.asks_usage = self.asks_usage.or(outer.asks_usage);
@@ -80,10 +96,19 @@ impl Llm {
         self.wait = self.wait.or(outer.wait);
     }
 
-    pub fn price(&self, model: &str, format: Format) -> Option<&Price> {
-        self.prices
+    pub fn price(&self, model: &str, format: Format) -> Option<Price<'_>> {
+        let price = self
+            .prices
             .as_ref()?
-            .find(model, format, self.provider.as_deref())
+            .find(model, format, self.provider.as_deref())?;
+        Some(price.in_region(self.region.unwrap_or_default()))
+    }
+
+    pub fn is_billed_without_tokens(&self, model: &str, format: Format) -> bool {
+        let provider = self.provider.as_deref();
+        self.prices
+            .as_ref()
+            .is_some_and(|it| it.is_billed_without_tokens(model, format, provider))
     }
 
     pub fn max_output(&self) -> u64 {
@@ -91,7 +116,7 @@ impl Llm {
     }
 
     /// What stands in for a missing cap where a call is held to the most that it may write.
-    pub fn max_output_of(&self, price: Option<&Price>) -> u64 {
+    pub fn max_output_of(&self, price: Option<Price<'_>>) -> u64 {
         self.max_output
             .or(price.and_then(|price| price.max_output_tokens))
             .unwrap_or(self.max_output())

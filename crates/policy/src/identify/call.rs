@@ -15,7 +15,7 @@ pub const MODEL_VARIABLE: &str = "limit_id_llm_model";
 pub struct ModelCall<'r> {
     /// With the path's model, if that names one.
     pub ask: Ask<'r>,
-    pub price: Option<&'r Price>,
+    pub price: Option<Price<'r>>,
     pub settings: &'r Llm,
     pub format: Format,
     /// For each choice: the cap that fits the budget, if that is lower than the call's own.
@@ -62,19 +62,6 @@ impl<'r> ModelCall<'r> {
         .map(drop)
     }
 
-    /// `None` for dollars without a price.
-    pub fn amount(&self, unit: Unit, usage: &Usage) -> Option<u64> {
-        let amount = match unit {
-            Unit::Requests => 1,
-            Unit::Tokens => usage.input + usage.output,
-            Unit::InputTokens => usage.input,
-            Unit::OutputTokens => usage.output,
-            Unit::Usd => self.price?.of(usage, self.ask.service.tier),
-            Unit::UncachedTokens => usage.input.saturating_sub(usage.cache_reads) + usage.output,
-        };
-        Some(amount.min(MAX_COUNT))
-    }
-
     /// The most that so many tokens may come to.
     pub(super) fn most_for(&self, unit: Unit, input: u64, output: u64) -> Option<u64> {
         let (input, output) = (input.min(MAX_COUNT), output.min(MAX_COUNT));
@@ -84,7 +71,7 @@ impl<'r> ModelCall<'r> {
                     .most(input, output, &self.ask.service)
                     .min(MAX_COUNT),
             ),
-            _ => self.amount(
+            _ => amount(
                 unit,
                 &Usage {
                     input,
@@ -102,6 +89,19 @@ impl<'r> ModelCall<'r> {
     }
 }
 
+/// `None` for dollars, which take more than a usage.
+pub(crate) fn amount(unit: Unit, usage: &Usage) -> Option<u64> {
+    let amount = match unit {
+        Unit::Requests => 1,
+        Unit::Tokens => usage.input + usage.output,
+        Unit::InputTokens => usage.input,
+        Unit::OutputTokens => usage.output,
+        Unit::UncachedTokens => usage.input.saturating_sub(usage.cache_reads) + usage.output,
+        Unit::Usd => return None,
+    };
+    Some(amount.min(MAX_COUNT))
+}
+
 pub(super) fn is_free<'r>(request: impl View<'r>) -> bool {
     Route::of(request.method(), request.path(), request.headers()) == Route::Free
 }
@@ -117,7 +117,7 @@ pub(super) fn read<'r>(
     };
     let format = endpoint.format;
     let ask = remembered_ask(request, format, settings)?.at(endpoint);
-    if ask.is_unmetered {
+    if ask.is_unmetered || settings.is_billed_without_tokens(ask.model, format) {
         return Err(Failure::Unmetered);
     }
     let is_signed = || {

@@ -72,6 +72,11 @@ impl Report {
                 )]
             },
         );
+        zones.each(
+            "llm_unpriced_total",
+            "Calls that were billed for something that has no price.",
+            |it| it.unpriced,
+        );
     }
 
     fn write_queues(&self, metrics: &mut Metrics) {
