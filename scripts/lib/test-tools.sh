@@ -12,15 +12,17 @@ require_test_tools() {
     require_command unshare util-linux
     require_command node nodejs
     require_command npm npm
-    require_python_clients
+    require_python target/python tests/clients/requirements.txt
+    # Apart, since it needs other versions of the SDKs.
+    require_python target/python-litellm tests/clients/litellm.txt
     require_node_packages
 }
 
-require_python_clients() {
-    local wanted=tests/clients/requirements.txt installed=target/python/requirements.txt
+require_python() {
+    local environment=$1 wanted=$2 installed=$1/requirements.txt
     cmp -s "$wanted" "$installed" && return
-    python3 -m venv --clear target/python
-    target/python/bin/pip install --quiet --requirement "$wanted"
+    python3 -m venv --clear "$environment"
+    "$environment/bin/pip" install --quiet --requirement "$wanted"
     cp "$wanted" "$installed"
 }
 

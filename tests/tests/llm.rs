@@ -7,6 +7,7 @@ mod example;
 mod fitting;
 mod holds;
 mod leaving;
+mod litellm;
 mod payers;
 mod places;
 mod prices;
