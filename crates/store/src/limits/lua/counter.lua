@@ -30,6 +30,7 @@ local function parse(key, value)
     counter.spent = max(0, spent - max(0, now - at) * counter.drain)
   elseif tonumber(at) > now then
     counter.spent, counter.ends = tonumber(spent), tonumber(at)
+    counter.stored_end = counter.ends
   else
     return counter
   end
@@ -68,6 +69,13 @@ local function written(counter)
 end
 
 local function save(counter)
+  -- A window that was open already has its key's expiry, which is dear to set again. Redis 5 lacks KEEPTTL.
+  if counter.ends == counter.stored_end and counter.spent > 0 and not (counter.leases or counter.others) then
+    local value = format('%d %d 0 1', min(counter.spent, MAX_SPENT), counter.ends)
+    if redis.pcall('SET', counter.key, value, 'KEEPTTL').ok then
+      return
+    end
+  end
   local value, lifetime = nil, 0
   if taken(counter) > 0 or counter.drain > 0 and counter.others and counter.others[1] then
     value, lifetime = written(counter)
