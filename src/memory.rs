@@ -8,7 +8,7 @@ use limit_id_limiter::{
     decide::decide,
     lock::{Process, Word},
     rule::{Kind, Rule},
-    state::{Counts, Handover, Partner, Persistent, TableHandover, mix},
+    state::{Counts, Handover, Partner, Persistent, Successor, TableHandover, mix},
     stats::{Cause, Counters, MostRefused, Status},
     table::{OnFull, Table, Taken},
 };
@@ -67,6 +67,8 @@ pub struct SharedTable {
     given: Option<Shared<TableLayout>>,
     holds_marks: bool,
     pair: Rc<OnceCell<Pair>>,
+    /// See [`Counts::with_doubts`].
+    doubts: Rc<OnceCell<Shared<TableLayout>>>,
 }
 
 /// See [`Partner`].
@@ -88,7 +90,8 @@ impl Deref for SharedTable {
 
 impl SharedTable {
     /// For a zone's own table, and that of what it has seen of a store.
-    pub fn pair_with(&self, seen: &Self, refund_in_store: Box<RefundInStore>) {
+    pub fn pair_with(&self, seen: &Self, doubts: &Self, refund_in_store: Box<RefundInStore>) {
+        seen.doubts.get_or_init(|| doubts.memory.clone());
         // Two that referred to each other would never be freed.
         let alone = |table: &Self| Self {
             pair: Rc::default(),
@@ -108,7 +111,8 @@ impl SharedTable {
                 refund_in_store: Box::new(move |taken| refund(cycle, taken)),
             }),
         };
-        let counts = self.memory.get(cycle)?.counts();
+        let doubts = self.doubts.get().and_then(|it| Some(&it.get(cycle)?.table));
+        let counts = self.memory.get(cycle)?.counts().with_doubts(doubts);
         Some(counts.with_marks(self.holds_marks).with_partner(partner))
     }
 
@@ -189,6 +193,7 @@ pub fn share(
         given,
         holds_marks: spec.holds_marks,
         pair: Rc::default(),
+        doubts: Rc::default(),
     };
     // Slots end with their workers, so no file keeps them. For a resize, see `resize`.
     if spec.kind == Kind::Concurrency {
@@ -271,6 +276,11 @@ impl<'m> Memory<'m> {
                 state::expect_updates();
             }
         }
+    }
+
+    /// Whether its workers are draining beside those of a resized zone or a new master.
+    pub fn has_successor(&self) -> bool {
+        self.successor.load(Relaxed) != Successor::None as u64
     }
 
     pub fn copy_metrics_from(&self, old: &Memory<'_>) {

@@ -1,6 +1,7 @@
 //! `limit_id_store`: a worker's link to Redis, and the ways to use it.
 
 mod config;
+mod doubts;
 mod health;
 mod memory;
 mod moves;
@@ -124,6 +125,7 @@ pub fn limits() -> Result<Rc<StoredLimits>, CallError> {
 fn tick(cycle: Cycle<'_>, limits: &Rc<StoredLimits>) {
     for zone in &cycle.main_conf::<Stores>().zones {
         zone.carry_some(cycle, limits);
+        zone.clear_some_doubts(cycle, limits);
     }
     limits.tick();
 }

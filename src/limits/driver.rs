@@ -212,6 +212,7 @@ impl<'r> Driver<'r> for Request<'r> {
     fn subtract_in_store(self, claim: &Claim<'r>, taken: Taken) {
         if let Some((limits, zone)) = stored::link_of(self, claim) {
             limits.carry_back(zone, taken);
+            stored::note_refund(self, claim);
         }
     }
 

@@ -88,6 +88,15 @@ pub fn amend(request: Request<'_>, claim: &Claim<'_>, cost: u64) {
         let mut stored = StoredClaim::new(zone, claim, nginx::clock());
         stored.receipt = receipt;
         limits.amend(&stored, cost);
+        if cost < claim.cost {
+            note_refund(request, claim);
+        }
+    }
+}
+
+pub fn note_refund(request: Request<'_>, claim: &Claim<'_>) {
+    if let Some(zone) = zone_of(request, claim) {
+        zone.note_refund(request.cycle(), claim.id);
     }
 }
 

@@ -1,5 +1,6 @@
 //! A `limit_id_zone` with `store=`, and what the node keeps of it.
 
+use super::doubts::Doubts;
 use super::moves::Move;
 use super::{Store, Stores, limits};
 use crate::memory::{self, SharedTable};
@@ -32,6 +33,7 @@ pub struct StoredZone {
     owed: Vec<(Owed, SharedTable)>,
     /// What the store said last, and what was counted here since. Slots are in the own table instead.
     seen: Option<SharedTable>,
+    pub(super) doubts: Option<Doubts>,
     /// Of each table in `owed`.
     next_buckets: [Cell<usize>; 4],
 }
@@ -64,10 +66,9 @@ pub fn add_zone(
     };
     let has_seen = wanted.kind != Kind::Concurrency
         && (store.is_some() || memory::is_in_use(conf, keying, &name, &wanted) || is_saved());
-    let mut seen = None;
+    let (mut seen, mut doubts) = (None, None);
     if has_seen {
-        state::declare(conf, &wanted.state)?;
-        let table = memory::share(conf, keying, &name, &wanted)?;
+        let table = share_beside(conf, keying, zone, "seen", &wanted)?;
         let index = store
             .is_some()
             .then_some(conf.main_conf::<Stores>().zones.len());
@@ -76,11 +77,18 @@ pub fn add_zone(
                 cycle.main_conf::<Stores>().zones[index].carry_back(cycle, taken);
             }
         };
-        own.pair_with(&table, Box::new(refund));
+        let spec = marks(zone, state_beside(zone, "doubts"));
+        let doubted = share_beside(conf, keying, zone, "doubts", &spec)?;
+        own.pair_with(&table, &doubted, Box::new(refund));
+        doubts = Some(Doubts {
+            table: doubted.clone(),
+            next_bucket: Cell::new(0),
+        });
         seen = Some(table.clone());
         conf.main_conf_mut::<Stores>().moves.push(Move {
             own: own.clone(),
             seen: table,
+            doubts: doubted,
             has_store: store.is_some(),
         });
     }
@@ -107,6 +115,7 @@ pub fn add_zone(
         unsent: own.clone(),
         owed,
         seen,
+        doubts,
         next_buckets: Default::default(),
     }));
     Ok(zones.last().cloned())
@@ -120,6 +129,21 @@ fn state_beside(zone: &config::Zone, table: &str) -> Keep {
     }
 }
 
+fn marks(zone: &config::Zone, state: Keep) -> TableSpec {
+    TableSpec::plain(zone.memory.size, Kind::Quota, OnFull::Evict, state)
+}
+
+fn share_beside(
+    conf: &mut Conf<'_>,
+    keying: &Keying,
+    zone: &config::Zone,
+    name: &str,
+    spec: &TableSpec,
+) -> Result<SharedTable> {
+    state::declare(conf, &spec.state)?;
+    memory::share(conf, keying, &format!("{}/{name}", zone.name), spec)
+}
+
 /// The tables for changes other than counts. They take no memory until the store fails.
 fn share_owed(
     conf: &mut Conf<'_>,
@@ -127,20 +151,19 @@ fn share_owed(
     zone: &config::Zone,
     has_forgive: bool,
 ) -> Result<Vec<(Owed, SharedTable)>> {
-    let marks = |state| TableSpec::plain(zone.memory.size, Kind::Quota, OnFull::Evict, state);
     let mut wanted = Vec::new();
     if has_forgive {
         wanted.push((
             Owed::Pardons,
             "pardons",
-            marks(state_beside(zone, "pardons")),
+            marks(zone, state_beside(zone, "pardons")),
         ));
     }
     if zone.ban.is_some() {
         wanted.push((
             Owed::Bans,
             "new-bans",
-            marks(zone.memory.state.beside("new-bans")),
+            marks(zone, zone.memory.state.beside("new-bans")),
         ));
     }
     if zone.memory.kind != Kind::Concurrency {
@@ -153,9 +176,7 @@ fn share_owed(
     }
     let mut tables = Vec::new();
     for (owed, name, spec) in wanted {
-        state::declare(conf, &spec.state)?;
-        let table = memory::share(conf, keying, &format!("{}/{name}", zone.name), &spec)?;
-        tables.push((owed, table));
+        tables.push((owed, share_beside(conf, keying, zone, name, &spec)?));
     }
     Ok(tables)
 }
@@ -237,20 +258,33 @@ impl StoredZone {
 
     /// For the keys that do not come again by themselves.
     pub(super) fn carry_some(&self, cycle: Cycle<'_>, limits: &StoredLimits) {
-        if self.seen.is_none() || limits.link().is_down(self.store.index) {
+        for (owed, table) in self.owed(cycle).filter(|_| self.seen.is_some()) {
+            self.sweep(table, &self.next_buckets[owed as usize], limits, |id| {
+                self.carry(cycle, limits, id);
+                true
+            });
+        }
+    }
+
+    /// Has `visit` see the keys of a tick's worth of buckets, or fewer once it gives false.
+    pub(super) fn sweep(
+        &self,
+        table: &Table<'_>,
+        next_bucket: &Cell<usize>,
+        limits: &StoredLimits,
+        mut visit: impl FnMut(u64) -> bool,
+    ) {
+        if limits.link().is_down(self.store.index) || table.usage().live == 0 {
             return;
         }
-        for (owed, table) in self.owed(cycle).filter(|it| it.1.usage().live > 0) {
-            let next_bucket = &self.next_buckets[owed as usize];
-            let buckets = table.bucket_count();
-            let steps = BUCKETS_A_TICK.min(buckets).div_ceil(BUCKETS_A_STEP);
-            for _ in (0..steps).take_while(|_| limits.has_room_to_sweep(self.index)) {
-                let start = next_bucket.get();
-                let end = start + BUCKETS_A_STEP;
-                next_bucket.set(if end < buckets { end } else { 0 });
-                for id in table.ids_in(start..end) {
-                    self.carry(cycle, limits, id);
-                }
+        let buckets = table.bucket_count();
+        let steps = BUCKETS_A_TICK.min(buckets).div_ceil(BUCKETS_A_STEP);
+        for _ in (0..steps).take_while(|_| limits.has_room_to_sweep(self.index)) {
+            let start = next_bucket.get();
+            let end = start + BUCKETS_A_STEP;
+            next_bucket.set(if end < buckets { end } else { 0 });
+            if !table.ids_in(start..end).all(&mut visit) {
+                return;
             }
         }
     }

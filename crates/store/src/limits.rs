@@ -205,6 +205,20 @@ impl StoredLimits {
         })
     }
 
+    /// As [`Self::look_up`], with each of the key's counters.
+    pub fn read_counters(
+        self: &Rc<Self>,
+        zone: usize,
+        id: u64,
+        on_reply: impl FnOnce(Result<Vec<Entry>>) + 'static,
+    ) -> Result<()> {
+        let (key, kind) = (StoredKey { zone, id }, self.zones[zone].kind);
+        self.send_letters_about(key);
+        self.run(key, script::counters(key, &self.zones), move |reply| {
+            on_reply(reply.and_then(|reply| script::read_counters(reply, kind)))
+        })
+    }
+
     /// Forgets what a key has spent, unless the `deadline` has passed on the store's clock. Answers
     /// with that clock's time. Follow it with [`Limits::forget_refusals`].
     pub fn forgive(

@@ -138,6 +138,40 @@ fn settlements_land_once_though_a_reload_has_added_or_removed_the_store() {
 }
 
 #[test]
+fn a_nodes_copy_counts_a_draining_workers_settlement_once() {
+    for zone in ["quota=100/1h", "quota=$plan", "quota=100/1h sliding"] {
+        let redis = Redis::start();
+        let site = |size: &str, store: &str| {
+            let http = http(&format!("{size} {zone} {store}"));
+            node(&format!("{} timeout=30s", redis.url()), &http)
+        };
+        let mut nginx = site("64k", "store=fleet").start();
+        let old = nginx.worker_pids();
+        let mut held = nginx.begin_held("/hold?k=a&cost=25");
+        // It keeps the old worker, so that a new one hears of the settlement from the store first.
+        let late = Unfinished::begin(&nginx, "/limits/zones");
+        nginx.reload_with(site("128k", "store=fleet"));
+        redis.cli(&["CONFIG", "SET", "slowlog-log-slower-than", "0"]);
+        redis.cli(&["CONFIG", "SET", "slowlog-max-len", "9999"]);
+        nginx.upstream().release();
+        assert_eq!(held.response().status, 200);
+        wait_until("the store's count", || {
+            spent(&nginx, ["a", "b"])[0] == Some(25)
+        });
+        assert_eq!((nginx.status("/?k=a&cost=10"), late.finish()), (200, 200));
+        drop(held);
+        wait_for_exit(&nginx, &old);
+        wait_until("the store to be asked again", || {
+            redis
+                .cli(&["SLOWLOG", "GET", "9999"])
+                .contains("\ncounters\n")
+        });
+        nginx.restart_with(site("128k", ""));
+        assert_eq!(spent(&nginx, ["a", "b"])[0], Some(35), "{zone}");
+    }
+}
+
+#[test]
 fn what_draining_workers_owe_a_failed_store_counts_once_after_it_is_removed() {
     let mut redis = Redis::start();
     let url = redis.url();

@@ -32,6 +32,7 @@ pub struct Counts<'a> {
     standing: Option<&'a Word>,
     holds_marks: bool,
     partner: Option<Box<Partner<'a>>>,
+    doubts: Option<&'a Table<'a>>,
     /// Of the parts that have been put into a table that does not slide.
     sums: RefCell<HashMap<u64, Entry>>,
 }
@@ -43,6 +44,7 @@ impl<'a> Counts<'a> {
             standing: None,
             holds_marks: false,
             partner: None,
+            doubts: None,
             sums: RefCell::default(),
         }
     }
@@ -68,6 +70,12 @@ impl<'a> Counts<'a> {
             partner: partner.map(Box::new),
             ..self
         }
+    }
+
+    /// For the table of what was seen of a store. That may have told of a change before draining
+    /// workers pass it on, so each such key is marked in `doubts`, to be read from the store again.
+    pub fn with_doubts(self, doubts: Option<&'a Table<'a>>) -> Self {
+        Self { doubts, ..self }
     }
 
     fn standing(&self) -> Standing {

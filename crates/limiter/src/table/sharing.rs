@@ -4,12 +4,15 @@
 use super::counter::QuotaState;
 use super::{Counter, Entry, Group, Slot, Table};
 use crate::claim::{Claim, Outcome};
-use crate::clock::Clock;
+use crate::clock::{Clock, DAY};
 use crate::decide::{amend, decide};
 use crate::lock::{Process, lock};
 use crate::rule::{Kind, Rule};
+use crate::state::mix;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Acquire;
+
+const DOUBT_LIFE: u64 = 31 * DAY;
 
 /// A counter that has left its table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -174,6 +177,37 @@ impl<'m> Table<'m> {
         if own.is_some() || state != 0 {
             self.store(own, *id, state, now);
         }
+    }
+
+    /// For a table of marks: the node's copy of this key's count may be off.
+    pub fn doubt(&self, id: u64, clock: Clock, process: Process) {
+        let end = clock.wall + DOUBT_LIFE;
+        self.put(id, Entry::Quota { count: 1, end }, clock, process);
+    }
+
+    /// Changes with any of the key's counters. Takes no lock.
+    pub fn digest(&self, id: u64) -> u64 {
+        mix(self.slots_of(id).map(Slot::state))
+    }
+
+    /// Makes the key's counters those of a store, which was asked when they had this `digest`. False
+    /// if they have changed since, in a way that the store's may lack.
+    pub fn correct(
+        &self,
+        id: u64,
+        digest: u64,
+        entries: &[Entry],
+        clock: Clock,
+        process: Process,
+    ) -> bool {
+        let is_unchanged = self.digest(id) == digest;
+        if is_unchanged {
+            self.remove(id, process);
+            for &entry in entries {
+                self.put(id, entry, clock, process);
+            }
+        }
+        is_unchanged
     }
 
     /// Offers a key's counters to `accept`, and takes out those that it accepts. It runs under the

@@ -1,10 +1,12 @@
 //! Seeded traffic through several nodes and workers, among reloads, resizes, upgrades, restarts,
-//! outages, kills, pardons and overrides. Once all is quiet, every count must equal a ledger that
+//! outages, kills, crashes, pardons and overrides, with a queue, and in some runs with `lease`.
+//! Once all is quiet, every count must equal a ledger that
 //! knows only what each request was told and what it cost.
 //!
 //! `SEED=7 cargo test -p limit-id-policy --test rules simulation -- --nocapture` replays one run.
 
 mod call;
+mod lease;
 mod node;
 mod store;
 
@@ -13,10 +15,12 @@ use fastrand::Rng;
 use limit_id_limiter::clock::Clock;
 use limit_id_limiter::keyval::{Keyval, KeyvalEntry, NEVER, Override, Replacement};
 use limit_id_limiter::lock::{Process, Word};
+use limit_id_limiter::queue::{EntryId, WaiterState};
 use limit_id_limiter::table::{Entry, Table};
-use limit_id_policy::admission::{Action, Event};
+use limit_id_policy::admission::{Action, Driver, Event, Phase};
 use limit_id_policy::claim::ChargedTo;
-use node::Node;
+use limit_id_policy::config::Zone;
+use node::{Node, Worker};
 use std::cell::Cell;
 use store::Store;
 
@@ -24,6 +28,10 @@ const SEEDS: u64 = 200;
 const STEPS: usize = 300;
 const USERS: [&str; 4] = ["ann", "bo", "cy", "di"];
 const COSTS: [&str; 5] = ["0", "1", "2", "5", "9"];
+const SLOTS: u64 = 2;
+/// In milliseconds.
+const LONGEST_STEP: u64 = 500;
+const SAVE_INTERVAL: u64 = 5000;
 const MASTER: Process = Process::among_the_living(1);
 
 fn words(count: usize) -> &'static [Word] {
@@ -49,6 +57,15 @@ struct Running {
     node: usize,
     user: usize,
     cost: u64,
+    /// While it is in the queue: its place, and when its time is up.
+    wait: Option<(&'static Zone, EntryId, u64)>,
+}
+
+/// What a node has changed of one count since it last saved, without its store.
+#[derive(Clone, Copy, Default)]
+struct Unsaved {
+    charged: u64,
+    refunded: u64,
 }
 
 impl Running {
@@ -67,16 +84,17 @@ struct Run {
     ids: [u64; USERS.len()],
     ledger: [u64; USERS.len()],
     is_blocked: [bool; USERS.len()],
-    /// A node's copy of a stored count is only what it saw last. That can be off until the store's next
-    /// answer, once the key has been both in an old table and in the store or its outbox.
-    is_copy_exact: [bool; USERS.len()],
+    /// By node.
+    unsaved: Vec<[Unsaved; USERS.len()]>,
+    has_leases: bool,
     is_verbose: bool,
     passed: usize,
     refused: usize,
+    waited: usize,
 }
 
 impl Run {
-    /// Every third has one node that starts without a store.
+    /// Every third has one node that starts without a store, and every fourth has leases.
     fn new(seed: u64, is_verbose: bool) -> Self {
         let world = Box::leak(Box::new(World {
             clock: Cell::new(Clock {
@@ -95,10 +113,12 @@ impl Run {
             ids: USERS.map(call::id_of),
             ledger: Default::default(),
             is_blocked: Default::default(),
-            is_copy_exact: [true; USERS.len()],
+            unsaved: vec![Default::default(); count as usize],
+            has_leases: seed % 4 == 3,
             is_verbose,
             passed: 0,
             refused: 0,
+            waited: 0,
         }
     }
 
@@ -115,8 +135,10 @@ impl Run {
         );
         self.world
             .clock
-            .update(|clock| clock.after(self.random.u64(..500)));
-        let what = match self.random.usize(..100) {
+            .update(|clock| clock.after(self.random.u64(..LONGEST_STEP)));
+        self.save_what_is_due();
+        self.wake_waiters();
+        let what = match self.random.usize(..101) {
             0..38 => return self.arrive(node, user),
             38..65 => return self.finish_one(),
             65..68 => {
@@ -162,10 +184,8 @@ impl Run {
                 }
             }
             83..85 => {
-                // Its requests keep what they were charged.
                 let worker = self.nodes[node].kill_worker(self.random.usize(..));
-                self.running
-                    .retain(|it| !std::ptr::eq(it.call.worker, worker));
+                self.bury(worker);
                 "kill"
             }
             85..89 => {
@@ -175,12 +195,12 @@ impl Run {
             89..91 => return self.set_override(user),
             91 => {
                 self.check();
-                self.world.store.forgive(self.ids[user]);
-                self.nodes
-                    .iter()
-                    .for_each(|node| node.forgive(self.ids[user]));
-                self.ledger[user] = 0;
+                self.forgive(user);
                 "pardon"
+            }
+            92 => {
+                self.crash(node);
+                "crash"
             }
             _ => {
                 self.tend(node);
@@ -194,13 +214,14 @@ impl Run {
         let cost = self.random.usize(1..COSTS.len());
         let worker = self.nodes[node].accepting_worker(self.random.usize(..));
         let call = Call::new(worker, &[("$user", USERS[user]), ("$cost", COSTS[cost])]);
-        let mut action = call.enter();
+        let mut action = call.enter(Phase::Preaccess);
         if let Action::AskStore = action {
             worker.carry();
-            let answers = self.world.store.decide(call);
-            if !answers.is_empty() {
-                self.is_copy_exact[user] = !self.nodes[node].has_old_tables();
-            }
+            let answers = if self.has_leases {
+                worker.leases.decide(call)
+            } else {
+                self.world.store.decide(call)
+            };
             action = call.admitted().resume(call, Event::StoreAnswered(&answers));
         }
         let has_passed = matches!(action, Action::Pass);
@@ -213,15 +234,120 @@ impl Run {
             return call.admitted().on_end(call);
         }
         assert!(!self.is_blocked[user], "a blocked key has passed");
-        let cost = COSTS[cost].parse().unwrap();
-        self.passed += 1;
-        self.ledger[user] += cost;
-        self.running.push(Running {
+        let running = Running {
             call,
             node,
             user,
-            cost,
-        });
+            cost: COSTS[cost].parse().unwrap(),
+            wait: None,
+        };
+        self.book(&running, 0, running.cost);
+        self.go_on(running, call.enter(Phase::Precontent));
+    }
+
+    /// With what the queue's stage has decided.
+    fn go_on(&mut self, mut running: Running, action: Action<'static>) {
+        let Running { call, user, .. } = running;
+        running.wait = match action {
+            Action::Pass => {
+                let has_slot = |it: &&Running| {
+                    it.user == user && it.wait.is_none() && it.call.worker.is_of(call.worker.memory)
+                };
+                assert!((self.running.iter().filter(has_slot).count() as u64) < SLOTS);
+                self.passed += 1;
+                self.waited += usize::from(running.wait.is_some());
+                None
+            }
+            Action::WaitForTurn(zone, place, time) => {
+                Some((zone, place, call.clock().steady + time))
+            }
+            _ => {
+                self.say(format_args!("{} gets no slot", USERS[user]));
+                self.refused += 1;
+                call.admitted().on_end(call);
+                return self.book(&running, running.cost, 0);
+            }
+        };
+        self.running.push(running);
+    }
+
+    fn wake_waiters(&mut self) {
+        let is_due = |it: &mut Running| {
+            it.wait.is_some_and(|(zone, place, until)| {
+                let state = it.call.with_queue(zone, None, |queue| queue.state(place));
+                state != Some(WaiterState::Waiting) || it.call.clock().steady >= until
+            })
+        };
+        for running in Vec::from_iter(self.running.extract_if(.., is_due)) {
+            let action = running.call.admitted().resume(running.call, Event::Woken);
+            self.go_on(running, action);
+        }
+    }
+
+    /// A request that was `paid` for so far now costs what is `due`.
+    fn book(&mut self, running: &Running, paid: u64, due: u64) {
+        let &Running { node, user, .. } = running;
+        self.ledger[user] = self.ledger[user] + due - paid;
+        if self.world.store.is_down() || !running.is_charged_in_store() {
+            let unsaved = &mut self.unsaved[node][user];
+            unsaved.charged += due.saturating_sub(paid);
+            unsaved.refunded += paid.saturating_sub(due);
+        }
+    }
+
+    /// Its requests keep what they were charged, and the store takes its blocks for used.
+    fn bury(&mut self, worker: &Worker) {
+        self.running
+            .retain(|it| !std::ptr::eq(it.call.worker, worker));
+        for (count, id) in self.ledger.iter_mut().zip(self.ids) {
+            *count += worker.leases.unused(id);
+        }
+    }
+
+    fn save_what_is_due(&mut self) {
+        let next_step = self.world.clock.get().steady + LONGEST_STEP;
+        for node in 0..self.nodes.len() {
+            if next_step > self.nodes[node].saved_at + SAVE_INTERVAL {
+                self.save(node);
+            }
+        }
+    }
+
+    fn save(&mut self, node: usize) {
+        self.nodes[node].save_in_time();
+        self.unsaved[node] = Default::default();
+    }
+
+    /// The node loses what it has done since it last saved, and nothing else. That includes its note
+    /// of having sent the store what it had counted alone. All counts then start afresh.
+    fn crash(&mut self, node: usize) {
+        for worker in Vec::from_iter(self.nodes[node].workers()) {
+            self.bury(worker);
+        }
+        let sent = self.nodes[node].crash();
+        let unsaved = self.unsaved[node];
+        let counts = self.quiet_counts();
+        for (user, Unsaved { charged, refunded }) in unsaved.into_iter().enumerate() {
+            let sent_again = sent.get(&self.ids[user]).unwrap_or(&0);
+            let least = self.ledger[user].saturating_sub(charged);
+            let most = self.ledger[user] + refunded + sent_again;
+            let (name, count) = (USERS[user], counts[user]);
+            assert!(
+                (least..=most).contains(&count),
+                "{name} has {count}, not {least} to {most}"
+            );
+            self.forgive(user);
+        }
+    }
+
+    /// Once all is quiet.
+    fn forgive(&mut self, user: usize) {
+        self.world.store.forgive(self.ids[user]);
+        for node in 0..self.nodes.len() {
+            self.nodes[node].forgive(self.ids[user]);
+            self.save(node);
+        }
+        self.ledger[user] = 0;
     }
 
     fn finish_one(&mut self) {
@@ -239,28 +365,16 @@ impl Run {
         }
     }
 
-    fn finish(
-        &mut self,
-        Running {
-            call,
-            node,
-            user,
-            cost,
-        }: Running,
-    ) {
+    fn finish(&mut self, running: Running) {
+        let Running {
+            call, user, cost, ..
+        } = running;
         let admission = call.admitted();
-        let is_old = !call.worker.is_of(self.nodes[node].newest_generation());
-        if is_old
-            && call.worker.has_store
-            && admission
-                .claims()
-                .unwrap()
-                .iter()
-                .any(|it| it.tag.charged_to == ChargedTo::Fallback)
-        {
-            self.is_copy_exact[user] = false;
-        }
         let due = match self.random.usize(..5) {
+            _ if running.wait.is_some() => {
+                admission.on_client_left(call);
+                0
+            }
             0 => {
                 admission.on_client_left(call);
                 cost
@@ -278,7 +392,7 @@ impl Run {
         };
         admission.on_end(call);
         self.say(format_args!("{} pays {due} for {cost}", USERS[user]));
-        self.ledger[user] = self.ledger[user] + due - cost;
+        self.book(&running, cost, due);
     }
 
     fn set_override(&mut self, user: usize) {
@@ -310,32 +424,31 @@ impl Run {
         self.nodes[node].tend(is_busy);
     }
 
-    /// Lets all go quiet.
-    fn check(&mut self) {
+    fn quiet_counts(&mut self) -> [u64; USERS.len()] {
         self.finish_where(|_| true);
         self.world.store.recover(self.world.clock.get());
         (0..self.nodes.len()).for_each(|node| self.tend(node));
         let clock = self.world.clock.get();
-        let counts = self.ids.map(|id| {
+        self.ids.map(|id| {
             let on_nodes = self.nodes.iter().map(|node| node.unsent(id));
-            self.world.store.count(id, clock) + on_nodes.sum::<u64>()
-                - self.world.store.refunded_early(id)
-        });
+            (self.world.store.count(id, clock) + on_nodes.sum::<u64>())
+                .saturating_sub(self.world.store.refunded_early(id))
+        })
+    }
+
+    fn check(&mut self) {
+        let counts = self.quiet_counts();
         assert_eq!(counts, self.ledger, "the counts differ from the ledger");
         for node in &self.nodes {
             assert_eq!(self.ids.map(|id| node.in_flight(id)), [0; USERS.len()]);
+            assert!(node.newest_generation().queue.is_idle());
         }
-        // A node that is alone must also decide by the whole count.
-        if let [node] = &self.nodes[..]
-            && !node.has_store()
-        {
-            for user in (0..USERS.len()).filter(|&user| self.is_copy_exact[user]) {
-                assert_eq!(
-                    node.own_count(self.ids[user]),
-                    self.ledger[user],
-                    "{}",
-                    USERS[user]
-                );
+        // A node that is alone must also decide by the whole count. Blocks count as spent in an answer.
+        if let ([node], false) = (&self.nodes[..], self.has_leases) {
+            for (user, id) in self.ids.into_iter().enumerate() {
+                if let Some(count) = node.known_count(id) {
+                    assert_eq!(count, self.ledger[user], "{}", USERS[user]);
+                }
             }
         }
     }
@@ -356,16 +469,17 @@ impl Run {
 #[test]
 fn every_count_equals_the_ledger() {
     let chosen = std::env::var("SEED").ok().map(|seed| seed.parse().unwrap());
-    let (mut passed, mut refused) = (0, 0);
+    let (mut passed, mut refused, mut waited) = (0, 0, 0);
     for seed in chosen.map_or(0..=SEEDS, |seed| seed..=seed) {
         let mut run = Run::new(seed, chosen.is_some());
         let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run.complete()));
         assert!(result.is_ok(), "SEED={seed} replays this");
         passed += run.passed;
         refused += run.refused;
+        waited += run.waited;
     }
     assert!(
-        chosen.is_some() || passed > refused && refused > passed / 10,
-        "{passed} passed, {refused} did not"
+        chosen.is_some() || passed > refused && refused > passed / 10 && waited > passed / 100,
+        "{passed} passed, {waited} of them after a wait, and {refused} did not"
     );
 }

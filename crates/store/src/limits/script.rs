@@ -424,14 +424,29 @@ pub(super) fn look_up(key: StoredKey, zones: &[ZoneSpec]) -> Call {
 
 /// With what is held.
 pub(super) fn read_entry(reply: Value, kind: Kind) -> Result<(Option<Entry>, u64)> {
-    let [spent, end, drain, unit, held]: [u64; 5] = from_redis_value(reply)?;
-    let entry = match kind {
+    let [counter @ .., held]: [u64; 5] = from_redis_value(reply)?;
+    Ok((entry(counter, kind), held))
+}
+
+/// Asks for the counter of each plan, or each part of a sliding window.
+pub(super) fn counters(key: StoredKey, zones: &[ZoneSpec]) -> Call {
+    call("counters", key, zones)
+}
+
+pub(super) fn read_counters(reply: Value, kind: Kind) -> Result<Vec<Entry>> {
+    let counters: Vec<[u64; 4]> = from_redis_value(reply)?;
+    Ok(Vec::from_iter(
+        counters.into_iter().filter_map(|it| entry(it, kind)),
+    ))
+}
+
+fn entry([spent, end, drain, unit]: [u64; 4], kind: Kind) -> Option<Entry> {
+    match kind {
         _ if spent == 0 => None,
         Kind::Rate => {
             Pace::from_bits(drain << 48 | unit).map(|pace| Entry::Rate { pace, debt: spent })
         }
         Kind::Quota => Some(Entry::Quota { count: spent, end }),
         Kind::Concurrency => Some(Entry::InFlight(spent)),
-    };
-    Ok((entry, held))
+    }
 }

@@ -66,6 +66,9 @@ impl Counts<'_> {
                 Change::Charge(id, entry) => (id, entry, u64::saturating_add),
             };
             self.table.merge(id, entry, combine, clock, process);
+            if let Some(doubts) = self.doubts {
+                doubts.doubt(id, clock, process);
+            }
         }
     }
 

@@ -1,5 +1,6 @@
 //! A request in one of the simulation's workers.
 
+use super::SLOTS;
 use super::node::Worker;
 use crate::request::{Node, Request};
 use limit_id_limiter::clock::Clock;
@@ -22,10 +23,10 @@ thread_local! {
     /// Without a store, and with one.
     static CONFIGS: [&'static Node; 2] = ["", "store=fleet"].map(|store| Node::new(&format!(
         "limit_id_zone $user zone=budget:1m quota=120/month {store};
-         limit_id_zone $user zone=slots:1m concurrent=3;
+         limit_id_zone $user zone=slots:1m concurrent={SLOTS};
          / {{
              limit_id zone=budget cost=$cost settle=$used refund=5xx;
-             limit_id zone=slots;
+             limit_id zone=slots queue=3s max_queue=2;
          }}"
     )));
 }
@@ -47,13 +48,8 @@ impl Call {
         Self { request, worker }
     }
 
-    pub fn enter(self) -> Action<'static> {
-        Admission::enter(
-            self,
-            self.request.node.config.block("/"),
-            Phase::Preaccess,
-            false,
-        )
+    pub fn enter(self, phase: Phase) -> Action<'static> {
+        Admission::enter(self, self.request.node.config.block("/"), phase, false)
     }
 
     pub fn admitted(self) -> &'static Admission<'static> {
@@ -61,6 +57,9 @@ impl Call {
     }
 
     fn send(self, change: Change) {
+        if let Change::Refund(id, _) = change {
+            self.worker.memory.note_refund(id, self.clock());
+        }
         self.worker.world.store.send(change, self.clock());
     }
 }
@@ -95,17 +94,25 @@ impl Driver<'static> for Call {
         None
     }
 
-    fn queue(self, _: &Zone) -> Option<(&'static Queue<'static>, QueueTerms)> {
-        None
+    fn queue(self, zone: &Zone) -> Option<(&'static Queue<'static>, QueueTerms)> {
+        let (_, terms) = self.request.queue(zone)?;
+        Some((&self.worker.memory.queue, terms))
     }
 
     fn with_queue<R>(
         self,
-        _: &Zone,
-        _: Option<u64>,
-        _: impl FnOnce(&mut Locked<'_, '_>) -> R,
+        zone: &Zone,
+        key: Option<u64>,
+        work: impl FnOnce(&mut Locked<'_, '_>) -> R,
     ) -> Option<R> {
-        None
+        let (result, _) = self.queue(zone)?.0.with(self.process(), |queue| {
+            let result = work(queue);
+            if let Some(key) = key {
+                queue.call(key, self.worker.memory.slots.in_flight(key, self.process()));
+            }
+            result
+        });
+        Some(result)
     }
 
     fn forgive(self, _: &Zone, _: u64) {

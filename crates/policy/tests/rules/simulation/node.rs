@@ -1,15 +1,19 @@
 //! One nginx: its workers, its shared memory and its state files, which are real ones.
 
-use super::{MASTER, World, count_in, words};
+use super::lease::Leases;
+use super::{MASTER, SLOTS, World, count_in, words};
 use limit_id_limiter::clock::Clock;
 use limit_id_limiter::lock::{Peers, Process, Word};
+use limit_id_limiter::queue::Queue;
 use limit_id_limiter::rule::Kind;
 use limit_id_limiter::state::{
-    Change, Counts, Handover, Partner, Persistent, SecretRecord, Standing, StateFile, TableHandover,
+    Change, Counts, Handover, Partner, Persistent, SecretRecord, Standing, StateFile, Successor,
+    TableHandover,
 };
-use limit_id_limiter::table::{OnFull, Table, Taken};
+use limit_id_limiter::table::{Entry, OnFull, Table, Taken};
 use std::cell::{Cell, RefCell};
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::Ordering::Relaxed;
 use tempfile::TempDir;
 
 const SECRET: SecretRecord = SecretRecord {
@@ -46,21 +50,28 @@ impl Kept {
 pub struct Memory {
     pub own: Kept,
     pub seen: Kept,
+    doubts: Kept,
     pub slots: Table<'static>,
+    pub queue: Queue<'static>,
 }
 
 impl Memory {
     fn new(size: usize) -> &'static Self {
         let table = |kind| Table::new(words(size), kind, OnFull::Refuse).unwrap();
-        let [own, seen] = [(); 2].map(|()| Kept {
+        let [own, seen, doubts] = [(); 3].map(|()| Kept {
             table: table(Kind::Quota),
             given: table(Kind::Quota),
             standing: Word::default(),
             successor: Word::default(),
         });
+        doubts.standing.store(Standing::Stored as u64, Relaxed);
+        let queue = Queue::new(words(Queue::words_for(20))).unwrap();
+        queue.set_limit(SLOTS);
         Box::leak(Box::new(Self {
             own,
             seen,
+            doubts,
+            queue,
             slots: table(Kind::Concurrency),
         }))
     }
@@ -70,7 +81,7 @@ impl Memory {
     }
 
     /// Refunds go to `store`, if the configuration has one.
-    fn tables(&'static self, store: Option<&'static World>) -> [TableHandover<'static>; 2] {
+    fn tables(&'static self, store: Option<&'static World>) -> [TableHandover<'static>; 3] {
         let refund_in_store = Box::new(move |taken: Taken| {
             if let Some(world) = store {
                 world
@@ -78,15 +89,25 @@ impl Memory {
                     .send(Change::Refund(taken.id, taken.entry), world.clock.get());
             }
         });
-        let seen = self.seen.handover(None);
+        let seen = |partner| {
+            let seen = self.seen.handover(partner);
+            let counts = seen.counts.with_doubts(Some(&self.doubts.table));
+            TableHandover { counts, ..seen }
+        };
         [
             self.own.handover(Some(Partner::Seen {
-                seen,
+                seen: seen(None),
                 refund_in_store,
             })),
-            self.seen
-                .handover(Some(Partner::Own(self.own.handover(None).counts))),
+            seen(Some(Partner::Own(self.own.handover(None).counts))),
+            self.doubts.handover(None),
         ]
+    }
+
+    pub fn note_refund(&self, id: u64, clock: Clock) {
+        if self.doubts.successor.load(Relaxed) != Successor::None as u64 {
+            self.doubts.table.doubt(id, clock, MASTER);
+        }
     }
 }
 
@@ -95,6 +116,9 @@ pub struct Worker {
     pub memory: &'static Memory,
     pub process: Process,
     pub has_store: bool,
+    pub leases: Leases,
+    /// The node's.
+    sent_since_save: &'static RefCell<HashMap<u64, u64>>,
 }
 
 impl Worker {
@@ -117,8 +141,31 @@ impl Worker {
                 self.world
                     .store
                     .send(Change::Charge(taken.id, taken.entry), clock);
+                if let Entry::Quota { count, .. } = taken.entry {
+                    *self
+                        .sent_since_save
+                        .borrow_mut()
+                        .entry(taken.id)
+                        .or_default() += count;
+                }
                 true
             });
+        }
+    }
+
+    /// After [`Self::carry`].
+    fn clear_doubts(&self) {
+        let (Memory { seen, doubts, .. }, World { store, clock, .. }) = (self.memory, self.world);
+        if !self.has_store || store.is_down() {
+            return;
+        }
+        for id in doubts.table.ids_in(0..doubts.table.bucket_count()) {
+            doubts.table.remove(id, self.process);
+            let (digest, counters) = (seen.table.digest(id), store.counters(id, clock.get()));
+            assert!(
+                seen.table
+                    .correct(id, digest, &counters, clock.get(), self.process)
+            );
         }
     }
 }
@@ -131,7 +178,9 @@ pub struct Node {
     draining: Vec<&'static Worker>,
     /// Of the old master, while an upgrade can be rolled back.
     upgraded_from: Option<&'static Memory>,
-    files: [StateFile; 2],
+    files: [StateFile; 3],
+    pub saved_at: u64,
+    sent_since_save: &'static RefCell<HashMap<u64, u64>>,
     _directory: TempDir,
 }
 
@@ -148,10 +197,14 @@ impl Node {
             accepting: Vec::new(),
             draining: Vec::new(),
             upgraded_from: None,
-            files: ["z", "z.seen"].map(|name| StateFile::new(directory.path().join(name))),
+            files: ["z", "z.seen", "z.doubts"]
+                .map(|name| StateFile::new(directory.path().join(name))),
+            saved_at: world.clock.get().steady,
+            sent_since_save: Box::leak(Box::default()),
             _directory: directory,
         };
         node.reload();
+        node.save_all();
         node
     }
 
@@ -161,12 +214,6 @@ impl Node {
 
     pub fn has_store(&self) -> bool {
         self.has_store
-    }
-
-    pub fn has_old_tables(&self) -> bool {
-        self.draining
-            .iter()
-            .any(|worker| !worker.is_of(self.memory))
     }
 
     pub fn newest_generation(&self) -> &'static Memory {
@@ -191,6 +238,8 @@ impl Node {
             memory,
             process,
             has_store,
+            leases: Leases::default(),
+            sent_since_save: self.sent_since_save,
         })));
     }
 
@@ -279,6 +328,7 @@ impl Node {
         let Some(old) = self.upgraded_from.take() else {
             return;
         };
+        self.return_leases();
         self.accepting.clear();
         self.draining.retain(|worker| !worker.is_of(self.memory));
         self.save_all();
@@ -291,6 +341,7 @@ impl Node {
 
     /// All its workers must be idle.
     pub fn restart(&mut self, has_store: bool) {
+        self.return_leases();
         self.draining.append(&mut self.accepting);
         for worker in std::mem::take(&mut self.draining) {
             self.pass_on(worker.memory);
@@ -298,6 +349,35 @@ impl Node {
         self.save_all();
         (self.has_store, self.upgraded_from) = (has_store, None);
         self.load();
+    }
+
+    /// As the timers of draining workers and of the cache manager do.
+    pub fn save_in_time(&mut self) {
+        for worker in &self.draining {
+            self.pass_on(worker.memory);
+        }
+        self.save_all();
+        self.saved_at = self.clock().steady;
+        self.sent_since_save.take();
+    }
+
+    pub fn workers(&self) -> impl Iterator<Item = &'static Worker> {
+        self.accepting.iter().chain(&self.draining).copied()
+    }
+
+    fn return_leases(&self) {
+        for worker in self.workers() {
+            worker.leases.hand_back(self.world);
+        }
+    }
+
+    /// It starts again from its files. Gives, by id, what it has sent the store since it saved them.
+    pub fn crash(&mut self) -> HashMap<u64, u64> {
+        self.accepting.clear();
+        self.draining.clear();
+        self.upgraded_from = None;
+        self.load();
+        self.sent_since_save.take()
     }
 
     pub fn kill_worker(&mut self, pick: usize) -> &'static Worker {
@@ -309,12 +389,17 @@ impl Node {
 
     /// Lets idle draining workers exit, and does what timers do.
     pub fn tend(&mut self, is_busy: impl Fn(*const Worker) -> bool) {
+        self.return_leases();
         for worker in Vec::from_iter(self.draining.extract_if(.., |it| !is_busy(*it))) {
             self.pass_on(worker.memory);
         }
         self.take_in();
         self.accepting[0].carry();
-        self.memory.slots.reclaim(self.accepting[0].process);
+        self.accepting[0].clear_doubts();
+        for worker in self.workers() {
+            worker.memory.slots.reclaim(worker.process);
+            worker.memory.queue.drop_the_dead(worker.process, false);
+        }
     }
 
     pub fn forgive(&self, id: u64) {
@@ -322,8 +407,17 @@ impl Node {
         self.memory.seen.table.remove(id, MASTER);
     }
 
-    pub fn own_count(&self, id: u64) -> u64 {
+    fn own_count(&self, id: u64) -> u64 {
         count_in(&self.memory.own.table, id, self.clock())
+    }
+
+    /// What it would decide by, without a store. `None` if it knows that it must ask one first.
+    pub fn known_count(&self, id: u64) -> Option<u64> {
+        let Memory { seen, doubts, .. } = self.memory;
+        if self.has_store {
+            return Some(count_in(&seen.table, id, self.clock()));
+        }
+        (count_in(&doubts.table, id, self.clock()) == 0).then(|| self.own_count(id))
     }
 
     /// What the store would get from this node.

@@ -97,6 +97,10 @@ impl Store {
         self.early.borrow().get(&id).copied().unwrap_or(0)
     }
 
+    pub fn counters(&self, id: u64, clock: Clock) -> Vec<Entry> {
+        self.table.entries_of(id, clock).collect()
+    }
+
     pub fn count(&self, id: u64, clock: Clock) -> u64 {
         count_in(&self.table, id, clock)
     }

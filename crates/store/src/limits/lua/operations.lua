@@ -329,6 +329,14 @@ elseif operation == 'look_up' then
   end
   return { taken(counter), counter.ends, counter.drain, counter.unit, in_flight(KEYS[2]) }
 
+elseif operation == 'counters' then
+  local counters = {}
+  for value in string.gmatch(redis.call('GET', KEYS[1]) or '', '[^|]+') do
+    local counter = parse(KEYS[1], value)
+    counters[#counters + 1] = { taken(counter), counter.ends, counter.drain, counter.unit }
+  end
+  return counters
+
 elseif operation == 'forgive' then
   if now <= tonumber(ARGV[2]) and not keep_later_charges(KEYS[1], tonumber(ARGV[3])) then
     local early, left = KEYS[1] .. ':early', redis.call('PTTL', KEYS[1])
