@@ -4,35 +4,21 @@
 use crate::idempotency::{self, Route};
 use crate::limits::{self, Awaited, Limits, LookupCall, StoreCall, Zone};
 use crate::nginx::{self, Conf, Feature, Flow, OutOfMemory, Request, Stop};
-use crate::{llm, log, tokens};
+use crate::{llm, tokens};
 use limit_id_policy::admission::{Action, Admission, Arrival, Event, Phase};
-use limit_id_policy::config::{Block, Error, Host, Variable};
+use limit_id_policy::config::{Block, Error};
+use limit_id_policy::identify::EarlyReads;
 
 pub struct Admissions;
 
-#[derive(Default)]
-pub struct Main {
-    /// Whether some limit reads a `map` or the like.
-    reads_maps: bool,
-    /// By `auth_request_set`, in any block.
-    filled_by_auth: Vec<Variable>,
-}
-
 impl Feature for Admissions {
-    type Main = Main;
+    type Main = ();
     type Location = ();
     type Ctx<'r> = ();
 
     /// Only the phases that some location needs get a handler.
-    fn merge(conf: &mut Conf<'_>, main: &mut Main, (): &(), (): &mut ()) -> Result<(), Error> {
-        for variable in conf.auth_request_variables() {
-            if !main.filled_by_auth.contains(&variable) {
-                main.filled_by_auth.push(variable);
-            }
-        }
+    fn merge(conf: &mut Conf<'_>, (): &mut (), (): &(), (): &mut ()) -> Result<(), Error> {
         let block = &conf.loc_conf::<Limits>().block;
-        let mut variables = block.limits().flat_map(|limit| limit.variables());
-        main.reads_maps = main.reads_maps || variables.any(|it| conf.is_derived(it));
         let has_steps = |phase| !block.steps(phase, false).is_empty();
         let [rewrite, on_return, before_access, before_content] = [
             Phase::Rewrite,
@@ -65,13 +51,6 @@ impl Feature for Admissions {
         }
         Ok(())
     }
-
-    fn postconfigure(conf: &mut Conf<'_>, main: &mut Main) -> Result<(), Error> {
-        if main.reads_maps {
-            conf.refresh_early_maps(&main.filled_by_auth)?;
-        }
-        Ok(())
-    }
 }
 
 #[inline(always)]
@@ -90,24 +69,17 @@ fn preaccess(request: Request<'_>) -> Flow {
     }
 }
 
-/// Also warns of a limit that reads what `auth_request_set` has not filled yet. nginx does not tell
-/// what a `map` reads, so that mistake shows only while a request is checked.
+/// Also has a limit wait for the later stage, if its `map` reads what `auth_request_set` fills.
 #[cold]
-fn preaccess_in_full(request: Request<'_>, block: &Block) -> Flow {
-    let variables = block.auth_variables.iter();
-    let touched = || {
-        variables
-            .clone()
-            .filter(|it| request.has_touched(**it))
-            .count()
-    };
-    let touched_before = touched();
-    let flow = handle(request, Phase::Preaccess, idempotency::applies(request));
-    if touched() > touched_before {
-        let fault = "a limit read a variable before \"auth_request_set\" filled it";
-        let advice = "add after_auth to the \"limit_id_zone\" that depends on it";
-        log::fault(request, None, format_args!("{fault}: {advice}"));
+fn preaccess_in_full<'r>(request: Request<'r>, block: &'r Block) -> Flow {
+    let check = || handle(request, Phase::Preaccess, idempotency::applies(request));
+    if block.auth_variables.is_empty() {
+        return check();
     }
+    let awaited = &EarlyReads::of(request)?.awaited;
+    awaited.set(&block.auth_variables);
+    let flow = check();
+    awaited.take();
     flow
 }
 

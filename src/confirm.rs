@@ -24,6 +24,8 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 const CONFIRMED_FOR: u64 = DAY;
+/// A full list forgets the credential that was seen least, up to so many times.
+const MOST_SIGHTINGS: u64 = 100;
 
 pub struct Confirm;
 
@@ -256,6 +258,7 @@ fn learn(
     let end = clock.wall + CONFIRMED_FOR;
     // A store that has missed one write should soon get the next.
     let renewed_after = if key.store.is_some() { SECOND } else { MINUTE };
+    let is_recent = |known| known + renewed_after > end;
     let stored = || keyval::confirmed(request.cycle(), key);
     match table.get(id, clock) {
         known if !is_accepted => {
@@ -268,13 +271,24 @@ fn learn(
             }
         }
         // A busy credential does not take a lock for each request.
-        Some(Entry::Quota { end: known, .. }) if known + renewed_after > end => {}
+        Some(Entry::Quota {
+            count: 2..,
+            end: known,
+        }) if is_recent(known) => {}
         _ if condition.is_some_and(|variable| !is_true(request.variable(variable))) => {}
-        known => {
+        Some(Entry::Quota { count, end: known }) => {
+            // On a route that answers anyone, invented tokens must not push real ones out.
+            let count = MOST_SIGHTINGS.min(count + 1);
+            let end = if is_recent(known) { known } else { end };
+            table.put(id, Entry::Quota { count, end }, clock, process);
+            if let Some(stored) = stored().filter(|_| !is_recent(known)) {
+                stored.confirm(id, end);
+            }
+        }
+        _ => {
             // Under `rejections=`, a forgotten one is only tried again.
-            let is_at_risk = known.is_none() && key.confirmed.is_some();
-            let forgotten = is_at_risk.then(|| table.usage().forgotten);
-            table.put(id, Entry::Quota { count: 1, end }, clock, process);
+            let forgotten = key.confirmed.is_some().then(|| table.usage().forgotten);
+            table.set_mark(id, (1, end), clock.wall, process);
             if let Some(stored) = stored() {
                 stored.confirm(id, end);
             }

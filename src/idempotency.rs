@@ -13,13 +13,14 @@ mod zone;
 
 pub use lookup::{Route, look_up};
 
-use crate::log;
 use crate::nginx::{
-    self, Conf, Context, Cycle, Directive, Feature, Level, ProcessEvent, Request, ResponseEvent,
+    self, Conf, Context, Cycle, Directive, Feature, Interest, Level, Phase, ProcessEvent, Request,
+    ResponseEvent,
 };
 use crate::store::Store;
+use crate::{identity, log};
 use config::{Location, Main};
-use limit_id_policy::{config::Result, report::Report};
+use limit_id_policy::{admission::KnownAfter, config::Result, report::Report};
 use lookup::Progress;
 use std::cell::Cell;
 use std::rc::Rc;
@@ -61,6 +62,9 @@ impl Feature for Idempotency {
 
     fn preconfigure(conf: &mut Conf<'_>) -> Result<()> {
         conf.define_variable("limit_id_idempotency", |request| {
+            if lookup::is_ahead(request) {
+                identity::note_empty(request, KnownAfter::Response);
+            }
             Ok(Ctx::of(request)
                 .and_then(|ctx| ctx.outcome.get())
                 .map(|outcome| outcome.in_variable().as_bytes()))
@@ -78,6 +82,14 @@ impl Feature for Idempotency {
         inner: &mut Location,
     ) -> Result<()> {
         inner.merge(conf, main, outer);
+        if inner.watches_denial {
+            conf.add_handler(Phase::Preaccess, |request| {
+                if request.loc_conf::<Self>().watches_denial && request.is_post_or_patch() {
+                    request.observe::<Self>(Interest::Outcome)?;
+                }
+                Ok(())
+            });
+        }
         Ok(())
     }
 

@@ -5,13 +5,14 @@ mod secret;
 mod view;
 
 use crate::memory::{self, Memory, SharedTable};
-use crate::nginx::{Conf, Context, Cycle, Directive, Feature, ProcessEvent};
+use crate::nginx::{self, Conf, Context, Cycle, Directive, Feature, ProcessEvent, Request};
 use crate::state;
 use limit_id_identity::Secret;
 use limit_id_policy::{
+    admission::KnownAfter,
     config::params::duplicate,
     config::{self, Key, Keying, Keys, Result},
-    identify::{Notes, key_variable},
+    identify::{Lack, Notes, key_variable},
     report::{ConfirmedReport, Report},
 };
 use std::collections::BTreeMap;
@@ -130,4 +131,17 @@ impl Main {
 #[inline]
 pub fn confirmed<'c>(cycle: Cycle<'c>, key: &Key) -> Option<&'c Memory<'c>> {
     cycle.main_conf::<Identity>().confirmed(key)?.0.get(cycle)
+}
+
+/// One of the module's variables may lack its value. Tells the limit or the `set` that is reading it.
+pub fn note_empty(request: Request<'_>, known_after: KnownAfter) {
+    let admission = request.admission();
+    if let Some(admission) = admission {
+        admission.note_empty_variable(known_after);
+    }
+    if matches!(known_after, KnownAfter::Response)
+        || admission.is_none_or(|it| it.summary().is_none())
+    {
+        nginx::note_lack(Lack::Later);
+    }
 }

@@ -4,6 +4,7 @@ mod admission;
 mod api;
 mod census;
 mod confirm;
+mod early_reads;
 mod fields;
 mod idempotency;
 mod identity;
@@ -34,6 +35,7 @@ features![
     resize::Resizes,
     idempotency::Idempotency,
     census::Census,
+    early_reads::EarlyReads,
     admission::Admissions,
     fields::Fields,
     confirm::Confirm,

@@ -111,7 +111,7 @@ impl Feature for Limits {
             main.zones
                 .push(Rc::new(linked.map_err(|error| error.at(&zone.place))?));
         }
-        rejections::link(conf, &keying, &main.linked.zones)?;
+        rejections::link(conf, &keying, &main.linked)?;
         main.latest_refusals
             .resize_with(main.linked.positions(), Default::default);
         Ok(())

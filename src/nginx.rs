@@ -47,6 +47,7 @@ pub use observer::{Ending, Interest, Responder, ResponseEvent};
 pub use outcome::{Contact, Outcome};
 pub use phases::{Flow, Phase, Stop};
 pub use pool::Pool;
+pub use private::copies::{Script, Watcher, note_lack};
 pub use private::exchange;
 pub use private::park::{Until, Waker};
 pub use process::process;

@@ -51,6 +51,8 @@ pub struct Location {
     pub(super) is_turned_off: bool,
     /// Whether this very block names the zone.
     pub(super) is_written_here: bool,
+    /// The error page for what `auth_request` denies here must take no key.
+    pub(super) watches_denial: bool,
     zone_name: Option<String>,
 }
 
@@ -62,6 +64,7 @@ impl Location {
             self.zone_name = outer.zone_name.clone();
             self.is_required = outer.is_required;
         }
+        self.watches_denial = !main.zones.is_empty() && conf.has_auth_request();
         self.zone = main
             .zones
             .iter()

@@ -13,6 +13,7 @@ use limit_id_limiter::{
     clock::SECOND,
     records::{FullBy, Lookup},
 };
+use limit_id_policy::admission::Arrival;
 use limit_id_policy::identify::{Caller, Failure};
 use limit_id_store::CallError;
 use std::cell::Cell;
@@ -51,29 +52,52 @@ pub struct Hashing {
     offset: u64,
 }
 
+/// Whether the request's key is still to be looked up.
+pub(super) fn is_ahead(request: Request<'_>) -> bool {
+    Ctx::of(request).is_none() && super::applies(request) && may_begin(request)
+}
+
+/// Whether this location may take a key for a request that has none yet.
+fn may_begin(request: Request<'_>) -> bool {
+    let is_written_here = request.loc_conf::<Idempotency>().is_written_here;
+    match (request.source(), request.arrival()) {
+        (Responder::Replay, _) | (_, Arrival::AfterResponse) => false,
+        (Responder::Application, Arrival::Direct) => true,
+        (Responder::Application, _) if is_written_here => true,
+        (_, Arrival::ErrorPage) => false,
+        // It is handed the request to run, unless it is the page that asks for a login.
+        (_, Arrival::Direct | Arrival::HandedOn) => {
+            request.has_content_handler() && !request.is_page_after_denial()
+        }
+    }
+}
+
 /// After the rate limits and before all others. It is called again after every wait and internal
 /// redirect.
 pub fn look_up(request: Request<'_>) -> Result<Route, Stop> {
     let slot = request.ctx_or_new::<Idempotency>()?;
     let location = request.loc_conf::<Idempotency>();
     let error_page = request.is_error_page().then(|| request.redirects_left());
-    // A page that only inherits the line, such as one that asks for a login, is not the answer.
-    let may_begin = error_page.is_none() || location.is_written_here && !request.is_answered();
     let ctx = match (slot.get(), &location.zone) {
         (Some(ctx), _) => ctx,
-        (None, Some(zone)) if may_begin && request.source() == Responder::Application => {
-            request.pool().keep(Ctx {
-                zone: Rc::clone(zone),
-                outcome: Cell::new(None),
-                progress: Cell::new(Progress::Arrived),
-                error_page,
-            })?
-        }
+        (None, Some(zone)) if may_begin(request) => request.pool().keep(Ctx {
+            zone: Rc::clone(zone),
+            outcome: Cell::new(None),
+            progress: Cell::new(Progress::Arrived),
+            error_page,
+        })?,
         (None, _) => return Ok(Route::ToUpstream),
     };
     slot.set(Some(ctx));
     let search = Search { request, ctx };
     let mut progress = ctx.progress.take();
+    // What this location answers is then recorded or replayed, and is no longer the refusal.
+    if request.source() == Responder::Refusal
+        && matches!(progress, Progress::Arrived | Progress::Running(_))
+        && may_begin(request)
+    {
+        request.set_source(Responder::AfterRefusal)?;
+    }
     loop {
         progress = match progress {
             Progress::Arrived | Progress::Hashing(_) if error_page != ctx.error_page => {

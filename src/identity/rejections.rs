@@ -6,10 +6,9 @@ use crate::nginx::{self, Conf, Cycle, ProcessEvent};
 use limit_id_limiter::stats::Status;
 use limit_id_policy::{
     admission::RejectionTables,
-    config::{Error, Key, Keying, Zone},
+    config::{Error, Key, Keying, Linked},
     report::RejectionsReport,
 };
-use std::rc::Rc;
 
 pub(super) struct Tables {
     /// Its counters are the key's, by [`Counted`].
@@ -36,11 +35,11 @@ impl Counted {
 }
 
 /// Once the zones are linked, because their sizes decide those of the tables.
-pub fn link(conf: &mut Conf<'_>, keying: &Keying, zones: &[Rc<Zone>]) -> Result<(), Error> {
+pub fn link(conf: &mut Conf<'_>, keying: &Keying, linked: &Linked) -> Result<(), Error> {
     let keys: Vec<_> = conf.main_conf::<Identity>().keys.iter().cloned().collect();
     for key in keys {
         let terms = key.rejections.as_ref();
-        let Some([accepted, rates, trials]) = terms.and_then(|it| it.tables(conf, &key, zones))
+        let Some([accepted, rates, trials]) = terms.and_then(|it| it.tables(conf, &key, linked))
         else {
             continue;
         };

@@ -6,7 +6,7 @@ use crate::nginx::{self, Request};
 use limit_id_policy::{
     Body, OutOfMemory, View,
     config::{Key, Template, Variable, Zone},
-    identify::Notes,
+    identify::{Lack, Notes},
 };
 use std::fmt::Arguments;
 use std::net::IpAddr;
@@ -81,6 +81,10 @@ impl<'r> View<'r> for Request<'r> {
     fn is_confirmed(self, key: &Key, id: u64) -> bool {
         confirmed(self.cycle(), key)
             .is_some_and(|memory| memory.table.get(id, nginx::clock()).is_some())
+    }
+
+    fn note_lack(self, lack: Lack) {
+        nginx::note_lack(lack);
     }
 
     fn notes(self) -> Option<&'r Notes<'r>> {

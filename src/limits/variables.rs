@@ -1,6 +1,7 @@
 //! The variables that tell what the limits did.
 
 use super::answer;
+use crate::identity::note_empty;
 use crate::nginx::{Conf, Request};
 use limit_id_limiter::rule::Unit;
 use limit_id_policy::{
@@ -27,11 +28,11 @@ const FIGURES: [(&str, Figure); 3] = [
 ];
 
 fn summary(request: Request<'_>) -> Option<Summary<'_>> {
-    let admission = request.admission()?;
-    if admission.summary().is_none() {
-        admission.note_empty_variable(KnownAfter::FirstStage);
+    let summary = request.admission().and_then(|it| it.summary());
+    if summary.is_none() {
+        note_empty(request, KnownAfter::FirstStage);
     }
-    admission.summary()
+    summary
 }
 
 /// The word, if a key's `rejections=` has refused the request. That has no zone.
@@ -73,8 +74,8 @@ fn define_text(
 }
 
 fn type_name(request: Request<'_>) -> Option<&str> {
-    let admission = request.admission()?;
     let zone = summary(request)?.zone?;
+    let admission = request.admission()?;
     let claims = admission.claims();
     let (refusal, claims) = match admission.earlier_refusal() {
         Some(earlier) if !admission.is_refused() => (Some(earlier.refusal), earlier.claims),
@@ -132,10 +133,10 @@ pub fn define_for_zones(conf: &Conf<'_>, zones: &[&super::Zone]) -> Result<(), E
                     && !claim.tag.steered.is_some_and(|steered| steered.is_off)
                     && (zone.scope != Scope::Destination || claim.is_refused())
             };
+            note_empty(request, KnownAfter::Zone(index));
             let Some(admission) = request.admission() else {
                 return Ok(None);
             };
-            admission.note_empty_variable(KnownAfter::Zone(index));
             let Some(claims) = admission.claims() else {
                 return Ok(None);
             };

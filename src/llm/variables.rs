@@ -1,6 +1,7 @@
 //! The variables that tell what a call has used.
 
 use super::{bill, call_of};
+use crate::identity::note_empty;
 use crate::nginx::{Conf, Request};
 use limit_id_limiter::rule::Unit;
 use limit_id_policy::{admission::KnownAfter, config::Result, identify::ModelCall, settle::Bill};
@@ -24,8 +25,8 @@ const FIGURES: [(&str, Unit, Figure); 4] = [
 
 fn final_bill(request: Request<'_>) -> Option<Bill> {
     let bill = bill(request);
-    if let (None, Some(admission)) = (bill, request.admission()) {
-        admission.note_empty_variable(KnownAfter::Response);
+    if bill.is_none() {
+        note_empty(request, KnownAfter::Response);
     }
     bill
 }

@@ -155,18 +155,6 @@ limit_id_request_variable(ngx_http_request_t *r, ngx_uint_t index)
     return limit_id_variable_text(value);
 }
 
-bool
-limit_id_variable_is_set(const ngx_http_variable_value_t *value)
-{
-    return value->valid || value->not_found;
-}
-
-bool
-limit_id_variable_is_not_found(const ngx_http_variable_value_t *value)
-{
-    return value->not_found;
-}
-
 void
 limit_id_variable_make_volatile(ngx_http_variable_value_t *value)
 {

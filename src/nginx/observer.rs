@@ -58,7 +58,8 @@ pub enum Responder {
     #[default]
     Application,
     Refusal,
-    /// The location of a refusal's error page, whose limits were asked afresh.
+    /// The location of a refusal's error page, whose limits were asked afresh, or that runs a
+    /// request with an `Idempotency-Key`.
     AfterRefusal,
     Replay,
 }

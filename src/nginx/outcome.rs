@@ -142,7 +142,7 @@ impl Request<'_> {
 
     /// Under `recursive_error_pages`, a bare `=` leaves no mark on the request. But only an error
     /// page can follow a denial.
-    fn is_page_after_denial(self) -> bool {
+    pub fn is_page_after_denial(self) -> bool {
         self.denial().is_some() && self.redirects_left() <= NGX_HTTP_MAX_URI_CHANGES
     }
 

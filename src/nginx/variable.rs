@@ -78,7 +78,7 @@ impl Conf<'_> {
     }
 
     /// Until the end of the `http` block, each variable that is defined.
-    fn definition(&self, name: &[u8]) -> Option<&ngx_http_variable_t> {
+    pub(super) fn definition(&self, name: &[u8]) -> Option<*mut ngx_http_variable_t> {
         // SAFETY: the array holds a key for each, whose value is the variable.
         unsafe {
             let keys = (*(*self.core_main()).variables_keys)
@@ -86,7 +86,7 @@ impl Conf<'_> {
                 .as_slice::<ngx_hash_key_t>();
             keys.iter()
                 .find(|key| bytes(key.key).eq_ignore_ascii_case(name))
-                .map(|key| &*key.value.cast())
+                .map(|key| key.value.cast())
         }
     }
 
@@ -100,8 +100,8 @@ impl Conf<'_> {
             .used_variables()
             .get(variable.0)
             .and_then(|name| self.definition(name.as_bytes()));
-        definition
-            .is_some_and(|definition| definition.flags & NGX_HTTP_VAR_CHANGEABLE as usize != 0)
+        // SAFETY: it is in the configuration's pool.
+        definition.is_some_and(|it| unsafe { (*it).flags } & NGX_HTTP_VAR_CHANGEABLE as usize != 0)
     }
 
     /// Defines a variable whose value is worked out each time it is read. nginx may read it once

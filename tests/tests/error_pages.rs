@@ -1,7 +1,7 @@
 //! The limits in the location of an error page.
 
 use limit_id_tests::redis::{Redis, node};
-use limit_id_tests::{Nginx, Port, Reply, Request};
+use limit_id_tests::{Nginx, Port, Reply, Request, model};
 
 /// The zones `front` and `back` allow one request an hour, and `wide` allows nine.
 fn site(server: &str) -> Nginx {
@@ -137,6 +137,67 @@ fn each_limit_follows_the_status_of_its_own_location() {
 }
 
 #[test]
+fn a_refunded_zone_is_charged_again_where_the_request_is_served() {
+    for recursion in ["off", "on"] {
+        let nginx = site(&format!(
+            "proxy_intercept_errors on;
+             recursive_error_pages {recursion};
+             limit_id zone=wide refund=401,5xx;
+             location / {{ error_page 401 503 = @spare; proxy_pass http://%upstream%; }}
+             location @spare {{ proxy_set_header Status $arg_spare; proxy_pass http://%upstream%; }}"
+        ));
+        let send = |first, path| nginx.status(Request::get(path).header("Status", first));
+        assert_eq!(send("503", "/?spare=200"), 200);
+        assert_eq!(nginx.send("/").remaining("wide"), 7, "{recursion}");
+        assert_eq!(send("503", "/?spare=500"), 500);
+        assert_eq!(send("401", "/?spare=200"), 200);
+        assert_eq!(nginx.send("/").remaining("wide"), 6, "{recursion}");
+    }
+}
+
+#[test]
+fn a_refunded_call_to_a_model_pays_for_what_its_fallback_used() {
+    let nginx = Nginx::start(
+        "limit_id_zone all zone=z:64k quota=20/1h unit=tokens;
+         server {
+             %listen%;
+             limit_id zone=z refund=5xx;
+             proxy_intercept_errors on;
+             location / { error_page 503 = @spare; proxy_pass http://%upstream%; }
+             location @spare { proxy_set_header Spare 1; proxy_pass http://%upstream%; }
+         }",
+    );
+    nginx
+        .upstream()
+        .reply_with(|request| match request.headers.get("Spare") {
+            Some(_) => model::reply(request),
+            None => Reply::status(503),
+        });
+    let call = model::chat(serde_json::json!({"max_tokens": 10}));
+    assert_eq!(nginx.statuses(call, 2), [200, 429]);
+}
+
+#[test]
+fn a_stored_zone_is_charged_again_down_to_its_last_request() {
+    let redis = Redis::start();
+    let nginx = node(
+        &format!("{} timeout=30s", redis.url()),
+        "limit_id_zone all zone=z:64k quota=2/1h store=fleet;
+         server {
+             %listen%;
+             limit_id zone=z refund=5xx;
+             proxy_intercept_errors on;
+             location / { error_page 503 = @spare; proxy_pass http://%upstream%; }
+             location @spare { empty_gif; }
+         }",
+    )
+    .start();
+    crate::fleet::wait_until_up(&nginx);
+    nginx.upstream().reply_with(|_| Reply::status(503));
+    assert_eq!(nginx.statuses("/", 3), [200, 200, 429]);
+}
+
+#[test]
 fn a_failure_counts_though_its_error_page_is_refused() {
     let nginx = site(
         "proxy_intercept_errors on;
@@ -216,6 +277,38 @@ fn a_refusal_frees_its_idempotency_key_also_behind_a_limited_page() {
         for retry in [0; 2].map(|_| nginx.send(order("second"))) {
             assert_eq!(retry.refused_by(), Some("front"), "{page}");
             assert_eq!(retry.header("Idempotent-Replayed"), None);
+        }
+    }
+}
+
+#[test]
+fn a_refused_request_that_is_handed_on_runs_once_for_its_idempotency_key() {
+    // A rate refuses before the key is looked up, and a quota after.
+    for limit in ["pace", "front"] {
+        for further in ["", "limit_id zone=wide;"] {
+            let nginx = Nginx::start(format!(
+                "limit_id_idempotency_zone all zone=orders:1m;
+                 limit_id_zone all zone=pace:64k rate=1r/h;
+                 limit_id_zone all zone=front:64k quota=1/1h;
+                 limit_id_zone all zone=wide:64k quota=9/1h;
+                 server {{
+                     %listen%;
+                     limit_id_idempotency zone=orders;
+                     error_page 429 = @cheaper;
+                     location / {{ limit_id zone={limit}; proxy_pass http://%upstream%; }}
+                     location @cheaper {{ {further} proxy_pass http://%upstream%; }}
+                 }}"
+            ));
+            let order = |key| nginx.send(Request::post("/", "{}").header("Idempotency-Key", key));
+            let [_, refused, retry] = ["first", "second", "second"].map(order);
+            assert_eq!(
+                [refused.status, retry.status],
+                [200; 2],
+                "{limit} {further}"
+            );
+            assert_eq!(retry.header("Idempotent-Replayed"), Some("true"));
+            order("first");
+            assert_eq!(nginx.upstream().count(), 2, "{limit} {further}");
         }
     }
 }

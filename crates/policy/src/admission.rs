@@ -109,11 +109,10 @@ pub(crate) fn steps(
     let queued = |limit: &Limit| limit.queue.is_some();
     let for_replay = |limit: &Limit| limit.applies_to_replays();
     let for_return = |limit: &Limit| block.applies_to_return(limit);
-    let has_rejections = |limit: &Limit| limit.keys_with_rejections().next().is_some();
+    let has_rejections = |limit: &Limit| !limit.keys_with_rejections.is_empty();
     // A late limit has a queue, needs the body, or reads a variable that the access checks set.
     let early = |limit: &Limit| !limit.is_late;
-    // One that reads a `map` shows only at run time whether it needs the body, so it is both.
-
+    // One that reads a `map` shows only at run time whether it needs those, so it is both.
     let late = |limit: &Limit| limit.is_late || limit.may_be_late();
     // Stock takes a connection's slot only after the delay of its rates.
     let after_delay =
@@ -477,7 +476,7 @@ impl<'r> Admission<'r> {
         stage: &'r Stage,
     ) -> Result<Check<'r>, Action<'r>> {
         let first = self.claims.borrow().len();
-        let mut identifier = Identifier::default();
+        let mut identifier = Identifier::knowing(presented(driver).next().filter(|_| first == 0));
         let is_direct = driver.arrival() == Arrival::Direct;
         for limit in &stage.limits {
             let has_met = first > 0 && block.excuses(&self.claims.borrow()[..first], limit);
@@ -533,7 +532,8 @@ impl<'r> Admission<'r> {
         self.state.set(State::Identifying(block, stage));
         let mut result = identifier.claims(driver, block, limit, add);
         if let State::ReadTooEarly = self.state.replace(State::Running) {
-            let fault = "it reads a $limit_id_ variable that has its value only after this limit";
+            let fault = "it reads a variable that has its value only after this limit, \
+                         or a copy that \"set\" made of one too early";
             driver.fault(Some(&limit.zone), format_args!("{fault}"));
             self.claims.borrow_mut().truncate(first);
             result = Err(Failure::Misconfigured);
@@ -838,7 +838,7 @@ impl<'r> Admission<'r> {
         };
         for limit in limits(false).chain(limits(true)) {
             let (dry_run, may_wait) = (block.is_dry_run(limit), stage.phase != Phase::Return);
-            for key in limit.keys_with_rejections() {
+            for key in &limit.keys_with_rejections {
                 if rejections::has_passed(driver, key) || !self.reaches(driver, block, limit) {
                     continue;
                 }
@@ -847,7 +847,8 @@ impl<'r> Admission<'r> {
                     Decision::AwaitTrials(time) => {
                         return self.wait(State::AwaitingTrials, Action::Sleep(time));
                     }
-                    Decision::Spent(wait) => wait,
+                    Decision::Spent(wait) if dry_run => wait,
+                    Decision::Spent(wait) => wait.max(rejections::wait_for_zones(driver, block)),
                 };
                 driver.notify(Notice::RejectionsSpent { key, dry_run });
                 if dry_run {
@@ -930,6 +931,7 @@ impl<'r> Admission<'r> {
         let failure = match failure {
             // It is in a later stage too, and is checked there.
             Failure::NeedsBody(_) if !stage.may_read_body() => return Ok(()),
+            Failure::NeedsAuth => return Ok(()),
             Failure::NeedsBody(reader) => {
                 let max_body = Some(reader.max_body).filter(|_| !dry_run);
                 return self.wait(State::ReadingBody, Action::ReadBody(max_body));

@@ -1,6 +1,7 @@
 //! From a request and its limits to claims: who is counted, under which plan, at what cost.
 
 mod call;
+mod early;
 mod failure;
 mod field;
 mod hold;
@@ -13,6 +14,7 @@ mod text;
 
 pub(crate) use call::amount;
 pub use call::{MODEL_VARIABLE, ModelCall, is_call, model_name};
+pub use early::{EarlyReads, Lack, note_missing};
 pub use failure::{BodyReader, Failure};
 pub use field::field_text;
 pub(crate) use key::network;
@@ -25,15 +27,17 @@ pub use text::key_variable;
 use crate::admission::{Driver, Presented};
 use crate::claim::{Claim, Tag};
 use crate::config::{
-    AbuseTable, Block, Condition, Key, Limit, Queueing, UsualSource, Variable, Zone, ZoneKey,
+    AbuseTable, Block, Condition, Key, Limit, Queueing, UsualSource, Zone, ZoneKey,
 };
 use crate::steer::Overrides;
 use crate::{OutOfMemory, View};
+use early::probe;
 use limit_id_identity::credential::Credential;
-use limit_id_identity::{Class, Hasher};
+use limit_id_identity::{Class, Hasher, hash_label};
 use limit_id_limiter::abuse::AbuseCheck;
 use limit_id_limiter::hold::Hold;
 use limit_id_limiter::rule::Rule;
+use memchr::memmem;
 use std::cell::Cell;
 use std::rc::Rc;
 
@@ -84,23 +88,13 @@ pub struct Notes<'r> {
     ask: Cell<Option<&'r call::Known<'r>>>,
     call: Cell<Option<&'r ModelCall<'r>>>,
     lookups: Cell<Option<&'r Lookup<'r>>>,
-    /// While a limit finds out whether a variable needs the body.
-    is_probing: Cell<bool>,
+    early_reads: Cell<Option<&'r EarlyReads<'r>>>,
 }
 
 impl<'r> Notes<'r> {
     /// The call that a limit with `unit=` has made a claim for.
     pub fn call(&self) -> Option<&'r ModelCall<'r>> {
         self.call.get()
-    }
-
-    /// Tells a limit that is reading a field's variable why that has no value. `false` if no limit
-    /// is.
-    pub fn tell_probe(&self, failure: &'r Failure<'r>) -> bool {
-        if self.is_probing.get() {
-            self.failure.set(Some(failure));
-        }
-        self.is_probing.get()
     }
 }
 
@@ -109,6 +103,8 @@ impl<'r> Notes<'r> {
 pub struct Identifier {
     /// A key's index and id. Zones often share a key.
     latest: Option<(usize, u64)>,
+    /// The same for a credential that `rejections=` has just read.
+    presented: Option<(usize, u64)>,
 }
 
 /// What a limit with `unit=` makes of a caller.
@@ -122,6 +118,20 @@ pub enum Payer {
 }
 
 impl Identifier {
+    /// For a request's first stage, which need not read its credential again.
+    #[inline]
+    pub(crate) fn knowing(sent: Option<&Presented<'_>>) -> Self {
+        let presented = sent.and_then(|it| match it.ids {
+            // A rewrite may have changed the query since.
+            Ids::One(id) if it.key.sent.args.is_empty() => Some((it.key.index, id)),
+            _ => None,
+        });
+        Self {
+            latest: None,
+            presented,
+        }
+    }
+
     /// What [`Self::claims`] gives for a fixed limit in a zone without overrides, if the key has
     /// its usual value.
     #[inline(always)]
@@ -154,10 +164,13 @@ impl Identifier {
             return usual_id(request, &zone.usual_source, &zone.hasher);
         };
         if self.latest.is_none_or(|(latest, _)| latest != key.index) {
-            self.latest = Some((
-                key.index,
-                usual_id(request, &zone.usual_source, &zone.hasher)?,
-            ));
+            self.latest = Some(match self.presented {
+                Some(known) if known.0 == key.index && zone.usual_source.is_credential() => known,
+                _ => (
+                    key.index,
+                    usual_id(request, &zone.usual_source, &zone.hasher)?,
+                ),
+            });
         }
         self.latest.map(|(_, id)| id)
     }
@@ -175,7 +188,7 @@ impl Identifier {
         if !applies(request, limit)? {
             return Ok(());
         }
-        for &variable in &limit.body_variables {
+        for &variable in &limit.probed {
             probe(request, limit, variable)?;
         }
         let ids = match self.usual_id(request, zone) {
@@ -348,6 +361,9 @@ pub fn find_block<'r>(request: impl Driver<'r>, limit: &'r Limit) -> Option<Fail
         if !applies(request, limit)? {
             return Ok(());
         }
+        for &variable in &limit.probed {
+            probe(request, limit, variable)?;
+        }
         let ids = Identifier::default().ids(request, &zone.counted, zone)?;
         check_unconfirmed(request, zone, overrides).and(refuse_blocked(ids, overrides))
     };
@@ -396,9 +412,28 @@ pub(crate) fn is_exempt<'r>(request: impl View<'r>, limit: &'r Limit) -> bool {
         Ok(None) => true,
         Err(_) => false,
     };
+    let is_ready = |&variable| probe(request, limit, variable).is_ok();
     !limit.is_late
-        && !limit.may_be_late()
-        && (matches!(applies(request, limit), Ok(false)) || is_off())
+        && (matches!(applies(request, limit), Ok(false))
+            || limit.probed.iter().all(is_ready) && is_off())
+}
+
+/// Whether a `map` or the like passes the label of one of these credentials on to the limit, or
+/// may do so once it has the body or the access checks.
+pub(crate) fn maps_credential<'r>(request: impl View<'r>, limit: &Limit, ids: Ids<'_>) -> bool {
+    let is_in = |text: &[u8]| {
+        // A regular expression may have cut the label's class off.
+        let has = |&id| memmem::find(text, &hash_label(id)[b"hash:".len()..]).is_some();
+        ids.as_slice().iter().any(has)
+    };
+    let mut values = limit
+        .counted_maps
+        .iter()
+        .map(|&it| early::peek(request, it));
+    values.any(|found| match found {
+        Ok((_, Some(Failure::NeedsBody(_) | Failure::NeedsAuth))) | Err(_) => true,
+        Ok((text, _)) => is_in(text),
+    })
 }
 
 /// What an `if=` makes of its variable's value.
@@ -444,43 +479,16 @@ fn terms<'r>(
 fn applies<'r>(request: impl View<'r>, limit: &Limit) -> Result<bool, Failure<'r>> {
     let Some(Condition {
         variable,
-        may_need_body,
+        is_probed,
     }) = limit.condition
     else {
         return Ok(true);
     };
-    Ok(is_true(if may_need_body {
+    Ok(is_true(if is_probed {
         probe(request, limit, variable)?
     } else {
         request.variable(variable)
     }))
-}
-
-/// Reads a variable that may come from the body, so that no `map` keeps what it makes of a missing
-/// value. A body that cannot be read is refused, or sending one would be a way round the limit.
-fn probe<'r>(
-    request: impl View<'r>,
-    limit: &Limit,
-    variable: Variable,
-) -> Result<&'r [u8], Failure<'r>> {
-    let Notes {
-        failure,
-        is_probing,
-        ..
-    } = request.notes_or_new()?;
-    let earlier = failure.take();
-    is_probing.set(true);
-    let value = request.peek(variable);
-    is_probing.set(false);
-    match (failure.replace(earlier), earlier) {
-        // `set` may have copied a key that had no value yet.
-        (None, Some(Failure::NeedsBody(reader))) if value.is_empty() => {
-            text::log_early_read(request, reader.name, &limit.zone);
-            Err(Failure::Misconfigured)
-        }
-        (None | Some(Failure::Missing(_)), _) => Ok(value),
-        (Some(&failure), _) => Err(failure),
-    }
 }
 
 /// Whether it is a CORS preflight that carries nothing which these claims' keys, or an application,
@@ -545,11 +553,11 @@ pub fn read_body_for<'r>(
     };
     let condition = limit
         .condition
-        .filter(|condition| condition.may_need_body)
+        .filter(|condition| condition.is_probed)
         .map(|condition| condition.variable);
     condition
         .iter()
-        .chain(&limit.body_variables)
+        .chain(&limit.probed)
         .try_for_each(|&variable| probe(request, limit, variable).map(drop))?;
     limit
         .body_keys()

@@ -1,7 +1,7 @@
 //! A request, as much of it as limits need.
 
 use crate::config::{Key, Template, Variable, Zone};
-use crate::identify::{Ids, Notes};
+use crate::identify::{Ids, Lack, Notes};
 use limit_id_limiter::rule::Unit;
 use std::borrow::Cow;
 use std::fmt::Arguments;
@@ -52,6 +52,9 @@ pub trait View<'r>: Copy {
     fn logged_use(self, _: Unit) -> Option<u64> {
         None
     }
+
+    /// The variable that is being read has no value, and `set` may be copying it.
+    fn note_lack(self, _: Lack) {}
 
     /// `None` until [`Self::notes_or_new`] is called.
     fn notes(self) -> Option<&'r Notes<'r>>;

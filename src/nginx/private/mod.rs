@@ -13,6 +13,9 @@
 //!   hold up a worker's exit.
 //! - [`connection`]: the flags by which HTTP/1, 2 and 3 tell of a client that has left, and that
 //!   clearing them makes it look ready. Only a stream's `queued` frames point into its buffers.
+//! - [`copies`]: `set` compiles to its text and then one instruction that stores it, and an `if` ends
+//!   in its own. Its variables are weak. A flush leaves a value's text and `no_cacheable` in place,
+//!   and so does `auth_request_set` the latter.
 //! - [`ctx`]: a variable's slot starts as zeros, survives internal redirects, is shared with
 //!   subrequests, and has its flags in the top bits of its first 32.
 //! - [`exchange`]: `content_handler` can be replaced before its phase, and has started its upstream
@@ -53,6 +56,7 @@ mod auth_request;
 pub mod cache_manager;
 pub mod channel;
 mod connection;
+pub mod copies;
 pub mod ctx;
 pub mod exchange;
 pub mod maps;

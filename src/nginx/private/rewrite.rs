@@ -153,7 +153,7 @@ unsafe fn reset_copy_filter(r: *mut ngx_http_request_t) {
 
 impl Conf<'_> {
     /// What the rewrite module's directives compile to in the block that is being merged.
-    fn rewrite_script(&self) -> Option<&ngx_array_t> {
+    pub(super) fn rewrite_script(&self) -> Option<&ngx_array_t> {
         let conf = self.location_of(c"ngx_http_rewrite_module")?;
         // SAFETY: that module's configuration starts with its script, which is null or an array of
         // bytes.
@@ -178,15 +178,21 @@ impl Conf<'_> {
         let Some(script) = self.rewrite_script() else {
             return false;
         };
-        // SAFETY: each instruction is aligned, and starts with its function. Instructions have
-        // padding, which is why libc does the comparing.
-        let is_at = |offset| unsafe {
-            libc::memcmp(
-                script.elts.byte_add(offset),
-                (&raw const function).cast(),
-                size_of::<usize>(),
-            ) == 0
-        };
-        (0..script.nelts / size_of::<usize>()).any(|word| is_at(word * size_of::<usize>()))
+        // SAFETY: each instruction is aligned, and starts with its function.
+        let is_at = |word| unsafe { holds(script.elts.cast::<*const ()>().add(word), function) };
+        (0..script.nelts / size_of::<usize>()).any(is_at)
+    }
+}
+
+/// # Safety
+/// `word` must be within a script.
+pub(super) unsafe fn holds(word: *const *const (), function: *const ()) -> bool {
+    // SAFETY: both can be read. Instructions have padding, which is why libc does the comparing.
+    unsafe {
+        libc::memcmp(
+            word.cast(),
+            (&raw const function).cast(),
+            size_of::<usize>(),
+        ) == 0
     }
 }

@@ -40,3 +40,18 @@ limit_id_variable_peek(ngx_http_request_t *r, ngx_uint_t index)
     r->variables = variables;
     return value;
 }
+
+/*
+ * For a handler: makes the text that nginx has just flushed the value again,
+ * and a cacheable one. False if there is none.
+ */
+bool
+limit_id_variable_restore(ngx_http_variable_value_t *value)
+{
+    if (!value->no_cacheable || value->data == NULL) {
+        return false;
+    }
+    value->valid = 1;
+    value->no_cacheable = 0;
+    return true;
+}

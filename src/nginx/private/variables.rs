@@ -29,11 +29,4 @@ impl<'r> Request<'r> {
             }
         }
     }
-
-    /// Whether anything has read or set the variable yet.
-    pub fn has_touched(self, variable: Variable) -> bool {
-        // SAFETY: it has a slot.
-        self.has_slot_for(variable)
-            && unsafe { c::variable_is_set(self.raw().variables.add(variable.0)) }
-    }
 }

@@ -252,11 +252,8 @@ fn a_body_key_that_only_a_map_reads_is_never_skipped_in_silence() {
          limit_id_zone $posted_to zone=inbox:64k quota=1/1h;
          server { %listen%; location / { limit_id zone=inbox; proxy_pass http://%upstream%; } }",
     );
-    assert_eq!(
-        [nginx.status("/"), nginx.status(json_email("/", "a@x"))],
-        [200, 500]
-    );
-    nginx.wait_for_log("not in a map");
+    assert_eq!(nginx.statuses("/", 2), [200, 200]);
+    assert_eq!(nginx.statuses(json_email("/", "a@x"), 2), [200, 429]);
 }
 
 #[test]

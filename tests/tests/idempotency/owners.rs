@@ -203,3 +203,24 @@ fn a_line_that_is_written_where_an_error_page_leads_takes_the_key() {
     let shut_out = order_at("/direct", "/direct").from_address("127.0.0.2");
     assert_eq!((nginx.status(shut_out), nginx.upstream().count()), (422, 2));
 }
+
+#[test]
+fn an_inherited_line_takes_the_key_of_a_request_that_is_handed_on_but_not_of_a_login_page() {
+    let nginx = shop(
+        "limit_id_key $caller authorization;
+         limit_id_idempotency_zone $caller zone=orders:1m;
+         server {
+             %listen%;
+             limit_id_idempotency zone=orders;
+             location /jump    { error_page 418 = @app; return 418; }
+             location /guarded { error_page 403 = @app; auth_request /auth; proxy_pass http://%upstream%; }
+             location = /auth  { internal; return 403; }
+             location @app     { proxy_pass http://%upstream%; }
+         }",
+    );
+    let first = nginx.send(order_at("/jump", "a"));
+    assert_replays(&nginx.send(order_at("/jump", "a")), &first);
+    nginx.send(order_at("/guarded", "b"));
+    assert!(!is_replay(&nginx.send(order_at("/guarded", "b"))));
+    assert_eq!(nginx.upstream().count(), 3);
+}

@@ -2,7 +2,9 @@
 
 use crate::fleet::wait_until_up;
 use limit_id_tests::redis::{Redis, node};
-use limit_id_tests::{Config, Nginx, Port, Reply, Request, in_parallel, wait_until, wait_within};
+use limit_id_tests::{
+    Config, Nginx, Port, Reply, Request, body, in_parallel, wait_until, wait_within,
+};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -181,15 +183,19 @@ fn a_trial_ends_with_its_client_or_its_worker() {
 #[test]
 fn only_a_fresh_success_with_one_credential_accepts_it_and_a_401_revokes() {
     let nginx = start(config("rejections=2r/h"));
+    wait_until("an answer from the cache", || {
+        let before = nginx.upstream().count();
+        assert_eq!(nginx.status(Request::get("/cached").bearer("real")), 200);
+        nginx.upstream().count() == before
+    });
     let requests = [
-        Request::get("/cached").bearer("real"),
         Request::get("/cached").bearer("real-cached"),
         Request::new("OPTIONS", "/").bearer("real-options"),
         with("real-pair").header("X-API-Key", "other"),
         with("real-revoked"),
         with("real-revoked"),
     ];
-    assert_eq!(requests.map(|it| nginx.status(it)), [200; 6]);
+    assert_eq!(requests.map(|it| nginx.status(it)), [200; 5]);
     let revoking = with("real-revoked").header("X-Status", "401");
     assert_eq!(nginx.statuses(revoking, 3), [401, 401, 429]);
     for token in ["real-cached", "real-options", "real-pair", "other"] {
@@ -399,6 +405,95 @@ fn nodes_have_their_own_rates_and_may_share_the_list() {
     assert_eq!(here.status(with("real")), 200);
     there.wait_for_status(with("real"), 200);
     assert_eq!(guesses(&here, "/", 2), [401, 429]);
+}
+
+#[test]
+fn a_key_that_is_counted_through_a_map_is_bounded_too() {
+    for (counted, lines) in [
+        ("$mapped", ""),
+        ("$mapped", "if ($mapped = x) { return 403; }"),
+        ("$digits", ""),
+        ("$copy", "set $copy $host:$mapped;"),
+        ("$after_body", ""),
+    ] {
+        let nginx = start(Config::new(format!(
+            r#"limit_id_key $c authorization ip rejections=2r/h;
+               limit_id_field $kind json=/kind;
+               map $remote_addr $mapped {{ default $c; 127.0.0.2 ""; }}
+               map $mapped $digits {{ "~^hash:(.*)" $1; }}
+               map $kind $by_kind {{ paid $c; }}
+               map $remote_addr $after_body {{ default $by_kind; 127.0.0.2 ""; }}
+               limit_id_zone {counted} {ZONE};
+               server {{
+                   %listen%;
+                   location / {{ {lines} limit_id zone=z; proxy_pass http://%upstream%; }}
+               }}"#
+        )));
+        let send = |address, token: &str| {
+            let request = body::json("/", r#"{"kind": "paid"}"#).bearer(token);
+            nginx.status(request.from_address(address))
+        };
+        let tokens = ["real", "a", "b", "c", "real"];
+        let statuses = tokens.map(|it| send("127.0.0.1", it));
+        assert_eq!(statuses, [200, 401, 401, 429, 200], "{counted} {lines}");
+        let exempt = tokens.map(|it| send("127.0.0.2", it));
+        assert_eq!(exempt, [200, 401, 401, 401, 200], "{counted} {lines}");
+    }
+}
+
+#[test]
+fn a_key_that_a_queue_is_fair_by_is_bounded_too() {
+    let nginx = start(Config::new(
+        "limit_id_key $c authorization ip rejections=2r/h;
+         limit_id_zone all zone=z:1m concurrent=2;
+         server {
+             %listen%;
+             location / { limit_id zone=z queue=10s fair=$c; proxy_pass http://%upstream%; }
+         }",
+    ));
+    assert_eq!(nginx.status(with("real")), 200);
+    assert_eq!(guesses(&nginx, "/", 3), [401, 401, 429]);
+    assert_eq!(nginx.status(with("real")), 200);
+}
+
+#[test]
+fn the_wait_also_covers_a_spent_zone_and_starts_no_ban() {
+    let nginx = start(Config::new(
+        "limit_id_key $c authorization ip rejections=1r/h;
+         limit_id_zone $c zone=z:64k quota=1000/1h;
+         limit_id_zone $remote_addr zone=address:64k quota=2/1d ban=1w;
+         server {
+             %listen%;
+             location / { limit_id zone=z; limit_id zone=address; proxy_pass http://%upstream%; }
+         }",
+    ));
+    let wait = || {
+        let refusal = nginx.send(with("new"));
+        assert_eq!(refusal.refused_by(), Some("rejections"));
+        (refusal.number("Retry-After") + 1800) / 3600
+    };
+    assert_eq!(guesses(&nginx, "/", 1), [401]);
+    assert_eq!(wait(), 1);
+    assert_eq!(nginx.status("/"), 401);
+    assert_eq!([wait(), wait()], [24, 24]);
+    assert_eq!(nginx.send("/").refused_by(), Some("address"));
+    assert_eq!(wait(), 7 * 24);
+}
+
+#[test]
+fn tokens_that_an_open_route_accepts_push_no_real_one_out() {
+    let nginx = start(config("rejections=1r/h"));
+    assert_eq!(nginx.statuses(with("real"), 2), [200; 2]);
+    let mut flood = nginx.connect();
+    // Three times what the list holds.
+    for batch in 0..24 {
+        let open = |n| with(&format!("made-up-{batch}-{n}")).header("X-Status", "200");
+        assert_eq!(flood.count_status(200, (0..500).map(open)), 500);
+    }
+    assert_eq!(nginx.status(with("real-but-new")), 200);
+    assert_eq!(guesses(&nginx, "/", 2), [401, 429]);
+    assert_eq!(nginx.status(with("real")), 200);
+    assert_eq!(nginx.status(with("real-but-new")), 200);
 }
 
 #[test]

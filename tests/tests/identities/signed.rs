@@ -48,6 +48,14 @@ fn plain_authorization_says_once_that_it_cannot_count_a_signature() {
 }
 
 #[test]
+fn a_key_with_an_address_counts_signed_requests_by_that() {
+    let nginx = config("authorization ip", 2).start();
+    assert_eq!(by_botocore(&nginx, "AKIAFIRST"), "200 200 429 429 429 ");
+    nginx.wait_for_log("by its address");
+    assert_eq!(nginx.status(Request::get("/").bearer("alice")), 200);
+}
+
+#[test]
 fn a_digest_user_has_one_budget() {
     let nginx = config("auth_name", 2).start();
     nginx

@@ -82,7 +82,7 @@ async fn serve<'r>(request: &'r Request<'r>, router: &Router) -> Replayed {
         }
         let mut limits = scope.block.limits();
         if matches!(request.status(), 401 | 403)
-            && limits.any(|it| it.keys_with_rejections().next().is_some())
+            && limits.any(|it| !it.keys_with_rejections.is_empty())
         {
             request.sources.site.gaps.note(REJECTED);
         }

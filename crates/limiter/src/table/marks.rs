@@ -19,7 +19,7 @@ impl Table<'_> {
     }
 
     /// A count of 0 removes it. `None` if there is no room.
-    pub(crate) fn set_mark(
+    pub fn set_mark(
         &self,
         id: u64,
         (count, end): (u64, u64),

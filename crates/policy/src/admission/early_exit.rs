@@ -56,11 +56,7 @@ impl Plain {
 
     #[inline]
     fn counts_credential_of(&self, key: &Key) -> bool {
-        let is_credential = matches!(
-            self.source,
-            UsualSource::Authorization | UsualSource::Credential(_)
-        );
-        is_credential && self.zone.counted.keys()[0].index == key.index
+        self.source.is_credential() && self.zone.counted.keys()[0].index == key.index
     }
 }
 
@@ -84,7 +80,7 @@ impl PlainIfAccepted {
         let mut keys = bounded
             .limits
             .iter()
-            .flat_map(|it| it.keys_with_rejections());
+            .flat_map(|it| &it.keys_with_rejections);
         let key = Rc::clone(keys.next()?);
         let counting = limits.iter().position(|it| it.counts_credential_of(&key))?;
         keys.all(|it| it.index == key.index).then_some(Self {

@@ -64,6 +64,11 @@ impl<'r> Admission<'r> {
         stage: &Stage,
     ) -> Result<bool, OutOfMemory> {
         if driver.arrival() == Arrival::Direct && !self.is_refused() {
+            // `recursive_error_pages` hides that a failure has handed the request on.
+            let is_owed = |claim: &Claim<'_>| self.is_owed_again(driver, block, claim);
+            if driver.has_had_upstream() && self.claims.borrow().iter().any(is_owed) {
+                self.follow_earlier_status(driver, block)?;
+            }
             return Ok(true);
         }
         self.begin_in_error_page(driver, block, stage)
@@ -79,15 +84,21 @@ impl<'r> Admission<'r> {
         if block.settings.has_stock_rules() {
             return Ok(!self.is_refused() && driver.arrival() != Arrival::AfterResponse);
         }
-        let is_new =
-            |limit: &Limit| self.is_refused() || !block.excuses(&self.claims.borrow(), limit);
+        let is_new = |limit: &Limit| {
+            let claims = self.claims.borrow();
+            let is_owed = |claim: &Claim<'_>| {
+                claim.tag.limit.zone.index == limit.zone.index
+                    && self.is_owed_again(driver, block, claim)
+            };
+            self.is_refused() || !block.excuses(&claims, limit) || claims.iter().any(is_owed)
+        };
         let mut limits = stage.limits.iter();
         if !limits.any(|limit| is_new(limit) && self.reaches(driver, block, limit)) {
             return Ok(false);
         }
         match self.refusal() {
             Some(refusal) => self.set_refusal_aside(driver, refusal)?,
-            None => self.follow_earlier_status(driver)?,
+            None => self.follow_earlier_status(driver, block)?,
         }
         Ok(true)
     }
@@ -147,21 +158,42 @@ impl<'r> Admission<'r> {
 
     /// Now, because the page's limits may refuse the request, and a wrong password must count all
     /// the same.
-    fn follow_earlier_status(&self, driver: impl Driver<'r>) -> Result<(), OutOfMemory> {
+    fn follow_earlier_status(
+        &self,
+        driver: impl Driver<'r>,
+        block: &Block,
+    ) -> Result<(), OutOfMemory> {
         let Some((status, is_fresh)) = driver.status_before_error_page() else {
             return Ok(());
         };
         let history = self.history_or_new(driver)?;
-        if history.was_answered.replace(true) {
+        if history.was_answered.get() {
             return Ok(());
         }
         charge::follow_status(driver, &self.claims, status, is_fresh, |_| true);
+        let stands = |claim: &Claim<'r>| !self.is_owed_again(driver, block, claim);
+        self.claims.borrow_mut().retain(stands);
+        history.was_answered.set(true);
         for claim in self.claims.borrow().iter() {
             if claim.tag.limit.needs_status() {
                 history.answered.insert(driver, &claim.tag.limit.zone)?;
             }
         }
         Ok(())
+    }
+
+    /// Whether the claim is refunded for a failure that has handed the request on to this block,
+    /// where its zone applies too. The page for a credential that was turned down serves nobody.
+    #[cold]
+    fn is_owed_again(&self, driver: impl Driver<'r>, block: &Block, claim: &Claim<'_>) -> bool {
+        let limit = claim.tag.limit;
+        let is_refunded =
+            |(status, _)| matches!(status, 400 | 402 | 404..) && limit.refund.has(status);
+        !self.was_answered()
+            && !block.settings.has_stock_rules()
+            && matches!(driver.arrival(), Arrival::Direct | Arrival::HandedOn)
+            && driver.status_before_error_page().is_some_and(is_refunded)
+            && block.limits().any(|it| it.zone.index == limit.zone.index)
     }
 
     /// Whether the application had answered before an error page's limits were asked.

@@ -6,10 +6,11 @@
 //! the first was answered.
 
 use super::Driver;
-use crate::config::{Key, Limit, Rejections};
-use crate::identify::{self, Caller, Ids};
+use crate::config::{Block, Key, Limit, Rejections};
+use crate::identify::{self, Caller, Identifier, Ids};
 use crate::{OutOfMemory, View};
 use limit_id_identity::Class;
+use limit_id_limiter::abuse::{AbuseCheck, banned_until};
 use limit_id_limiter::claim::{Claim, Outcome, Wait};
 use limit_id_limiter::clock::SECOND;
 use limit_id_limiter::decide;
@@ -123,8 +124,10 @@ pub(super) fn check<'r>(
     let (Some(terms), Some(tables)) = (&key.rejections, driver.rejection_tables(key)) else {
         return Ok(Decision::Pass);
     };
+    let counts = |ids| limit.names(key) || identify::maps_credential(driver, limit, ids);
     let sent = match presented(driver).find(|it| it.key.index == key.index) {
-        Some(sent) => sent,
+        Some(sent) if counts(sent.ids) => sent,
+        Some(_) => return Ok(Decision::Pass),
         None => {
             let caller = Caller {
                 request: driver,
@@ -133,6 +136,7 @@ pub(super) fn check<'r>(
             match identify::credential_ids(caller, key) {
                 // The limit itself refuses what cannot be read.
                 Ok(Ids::None) | Err(_) => return Ok(Decision::Pass),
+                Ok(ids) if !counts(ids) => return Ok(Decision::Pass),
                 Ok(ids) => note(driver, (limit, key), ids, Checked::ByNone)?,
             }
         }
@@ -162,6 +166,40 @@ pub(super) fn check<'r>(
         sent.checked.set(strictness);
     }
     Ok(decision)
+}
+
+/// How long the block's local rates, quotas and bans would keep the request out besides. It charges
+/// nothing, and starts no ban.
+#[cold]
+pub(super) fn wait_for_zones<'r>(driver: impl Driver<'r>, block: &'r Block) -> Wait {
+    let clock = driver.clock();
+    let (mut identifier, mut longest) = (Identifier::default(), Wait::Milliseconds(0));
+    for limit in block.limits() {
+        if limit.is_late || limit.is_concurrency() || limit.zone.store.is_some() {
+            continue;
+        }
+        // A limit that cannot be read is no matter of time.
+        _ = identifier.claims(driver, block, limit, |mut claim| {
+            let mut banned = None;
+            if let Some(&AbuseCheck { ban, values, .. }) = claim.abuse {
+                banned = ban.and_then(|(_, bans)| banned_until(bans, claim.id, clock.wall));
+                claim.abuse = Some(driver.put(AbuseCheck {
+                    values,
+                    ..AbuseCheck::default()
+                })?);
+            }
+            if !claim.dry_run {
+                decide::look(std::slice::from_mut(&mut claim), clock, driver.process());
+                let ban = Wait::Milliseconds(banned.unwrap_or(0).saturating_sub(clock.wall));
+                longest = longest.max(ban);
+                if claim.is_refused() {
+                    longest = longest.max(claim.wait());
+                }
+            }
+            Ok(())
+        });
+    }
+    longest
 }
 
 impl<'r> Presented<'r> {

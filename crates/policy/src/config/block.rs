@@ -26,7 +26,7 @@ pub struct Surroundings {
 pub struct Block {
     pub settings: Settings,
     pub llm: Llm,
-    /// What `auth_request_set` fills here, if an early limit might read it through a `map`.
+    /// What `auth_request_set` fills here.
     pub auth_variables: Vec<Variable>,
     /// In the order of their locks.
     limits: Vec<Rc<Limit>>,
@@ -71,7 +71,11 @@ impl Block {
             if limit.zone.unit() == Unit::Usd && around.is_location && around.llm.prices.is_none() {
                 return Err(needs_prices(&limit.zone.name).at(&line.place));
             }
-            self.limits.push(Rc::clone(limit));
+            self.limits.push(if around.filled_by_auth.is_empty() {
+                Rc::clone(limit)
+            } else {
+                limit.beside_auth()
+            });
         }
         self.limits
             .sort_by(|a, b| a.zone.lock_order().cmp(&b.zone.lock_order()));
@@ -89,12 +93,7 @@ impl Block {
         });
         self.plain = Plain::all_of(self);
         self.plain_if_accepted = PlainIfAccepted::of(self).map(Box::new);
-        if self
-            .limits()
-            .any(|limit| !limit.is_late && !limit.variables().is_empty())
-        {
-            self.auth_variables = around.filled_by_auth;
-        }
+        self.auth_variables = around.filled_by_auth;
         Ok(())
     }
 

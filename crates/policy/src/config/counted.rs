@@ -29,6 +29,13 @@ pub enum UsualSource {
     Other,
 }
 
+impl UsualSource {
+    #[inline]
+    pub(crate) fn is_credential(&self) -> bool {
+        matches!(self, Self::Authorization | Self::Credential(_))
+    }
+}
+
 impl ZoneKey {
     pub(super) fn usual_source(&self, host: &impl Host, keys: &Keys) -> UsualSource {
         let reads_tokens = || {
@@ -104,6 +111,10 @@ impl ZoneKey {
             .flat_map(|key| key.variables())
             .chain(named.iter().copied())
             .collect()
+    }
+
+    pub fn names(&self, key: &Key) -> bool {
+        self.keys().iter().any(|it| it.index == key.index)
     }
 
     pub(super) fn usual_scope(&self) -> Scope {

@@ -251,6 +251,14 @@ impl Key {
         states.any(|state| *state != Keep::Off)
     }
 
+    /// Of its `ip`, if it has that to fall back on.
+    pub fn address(&self) -> Option<Prefixes> {
+        match self.sources.last() {
+            Some(&Source::Address(prefixes)) => Some(prefixes),
+            _ => None,
+        }
+    }
+
     pub fn has_sent_source(&self) -> bool {
         self.sources
             .iter()

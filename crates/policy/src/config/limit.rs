@@ -38,8 +38,13 @@ pub struct Limit {
     pub dry_run: bool,
     pub condition: Option<Condition>,
     pub queue: Option<Queueing>,
-    /// Those of its other variables that are, or may read, a value from the body.
-    pub body_variables: Vec<Variable>,
+    /// Those of its variables that may turn out to need the body or the access checks.
+    pub probed: Vec<Variable>,
+    /// Those that a `map` or the like defines, and those of them that are in its KEY or `fair=`.
+    maps: Vec<Variable>,
+    pub counted_maps: Vec<Variable>,
+    /// The keys with `rejections=` that those two name, or may reach through a `map`.
+    pub keys_with_rejections: Vec<Rc<Key>>,
     /// Whether it belongs to the stage after the access checks.
     pub is_late: bool,
     /// Its place among the configuration's `limit_id` lines, which headers keep to.
@@ -57,8 +62,8 @@ pub struct Statuses(Vec<RangeInclusive<u16>>);
 #[derive(Clone, Copy)]
 pub struct Condition {
     pub variable: Variable,
-    /// Whether it is a key or field from the body, or a `map` that may read one.
-    pub may_need_body: bool,
+    /// Whether it may turn out to need the body or the access checks.
+    pub is_probed: bool,
 }
 
 /// The zone's limit with this line's parameters.
@@ -214,12 +219,8 @@ impl LimitDirective {
         let has_fields = !keys.fields.is_empty() || model.is_some();
         let is_from_body =
             |variable| is_field(variable) || body_keys().any(|key| key.variable == variable);
-        let may_read_field = |&it: &Variable| is_field(it) || has_fields && host.is_derived(it);
-        let may_need_body = |it| {
-            may_read_field(&it)
-                || is_from_body(it)
-                || body_keys().count() > 0 && host.is_derived(it)
-        };
+        let maps_may_need_body = has_fields || body_keys().count() > 0;
+        let may_need_body = |it| is_from_body(it) || maps_may_need_body && host.is_derived(it);
         let mut limit = Limit {
             zone: Rc::clone(zone),
             rule: plan.fixed_rule()?,
@@ -234,26 +235,35 @@ impl LimitDirective {
             dry_run,
             fixed_cost: None,
             condition: None,
-            body_variables: Vec::new(),
+            probed: Vec::new(),
+            maps: Vec::new(),
+            counted_maps: Vec::new(),
+            keys_with_rejections: Vec::new(),
             is_late: zone.is_late || queue.is_some() || condition.is_some_and(is_from_body),
             queue,
             position,
         };
-        // A KEY finds out by itself that it has read a key from the body.
-        let counted = zone.counted.variables();
-        limit.body_variables = limit
+        // A KEY that names a key from the body asks for the body by itself.
+        let is_counted_key =
+            |variable| zone.counted.keys().iter().any(|it| it.variable == variable);
+        limit.probed = limit
             .variables()
             .into_iter()
-            .filter(|it| may_read_field(it) || !counted.contains(it) && may_need_body(*it))
+            .filter(|&it| may_need_body(it) && !is_counted_key(it))
             .collect();
-        limit.is_late |= limit
-            .body_variables
-            .iter()
-            .any(|&variable| is_field(variable));
+        limit.is_late |= limit.probed.iter().any(|&variable| is_field(variable));
         limit.condition = condition.map(|variable| Condition {
             variable,
-            may_need_body: may_need_body(variable),
+            is_probed: may_need_body(variable),
         });
+        limit.maps = limit.variables();
+        limit.maps.retain(|&it| host.is_derived(it));
+        limit.counted_maps = limit.identities().flat_map(ZoneKey::variables).collect();
+        limit.counted_maps.retain(|it| limit.maps.contains(it));
+        let may_count = |key: &&Rc<Key>| {
+            key.rejections.is_some() && (limit.names(key) || !limit.counted_maps.is_empty())
+        };
+        limit.keys_with_rejections = keys.iter().filter(may_count).cloned().collect();
         limit.fixed_cost = limit.find_fixed_cost();
         Ok(Some(limit))
     }
@@ -392,8 +402,7 @@ impl Plan {
 impl Limit {
     fn find_fixed_cost(&self) -> Option<u64> {
         let zone = &self.zone;
-        let varies =
-            self.rule.is_none() || self.condition.is_some() || !self.body_variables.is_empty();
+        let varies = self.rule.is_none() || self.condition.is_some() || !self.probed.is_empty();
         let is_charged_later = self.settle.is_some() || self.count.is_given() || self.is_metered();
         let has_more = zone.store.is_some()
             || zone.report_size.is_some()
@@ -419,10 +428,29 @@ impl Limit {
                 || self.refund.has(200) && !self.refund.has(401))
     }
 
-    /// The keys with `rejections=` that it counts by.
-    pub fn keys_with_rejections(&self) -> impl Iterator<Item = &Rc<Key>> {
-        let keys = self.zone.counted.keys().iter();
-        keys.filter(|key| key.rejections.is_some())
+    /// Its KEY and `fair=`. Under either, a caller gains by posing as many.
+    fn identities(&self) -> impl Iterator<Item = &ZoneKey> {
+        let fair = self.queue.iter().flat_map(|queue| &queue.fair);
+        std::iter::once(&self.zone.counted).chain(fair)
+    }
+
+    pub(crate) fn names(&self, key: &Key) -> bool {
+        self.identities().any(|it| it.names(key))
+    }
+
+    /// As it applies where `auth_request_set` fills variables, which any of its maps may read.
+    pub(super) fn beside_auth(self: &Rc<Self>) -> Rc<Self> {
+        if self.is_late || self.maps.is_empty() {
+            return Rc::clone(self);
+        }
+        let mut limit = Self::clone(self);
+        limit.probed.retain(|it| !self.maps.contains(it));
+        limit.probed.extend(&self.maps);
+        if let Some(condition) = &mut limit.condition {
+            condition.is_probed |= self.maps.contains(&condition.variable);
+        }
+        limit.fixed_cost = None;
+        Rc::new(limit)
     }
 
     pub fn is_concurrency(&self) -> bool {
@@ -435,12 +463,9 @@ impl Limit {
         self.plan.unit.is_metered()
     }
 
-    /// Whether it may turn out to need the body, and then wait for the later stage.
+    /// Whether it may turn out to need the body or the access checks, and wait for the later stage.
     pub fn may_be_late(&self) -> bool {
-        !self.body_variables.is_empty()
-            || self
-                .condition
-                .is_some_and(|condition| condition.may_need_body)
+        !self.probed.is_empty() || self.condition.is_some_and(|condition| condition.is_probed)
     }
 
     pub fn may_need_body(&self) -> bool {
@@ -493,13 +518,8 @@ impl Limit {
 
     /// The keys that it counts by, counts the values of, or is fair by, and that read the body.
     pub fn body_keys(&self) -> impl Iterator<Item = &Rc<Key>> {
-        let counted = self
-            .queue
-            .iter()
-            .flat_map(|queue| &queue.fair)
+        self.identities()
             .chain(&self.zone.distinct)
-            .chain([&self.zone.counted]);
-        counted
             .flat_map(|counted| counted.keys())
             .filter(|key| key.sent.body.is_some())
     }

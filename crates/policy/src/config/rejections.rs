@@ -1,7 +1,7 @@
 //! `rejections=`: how often the application may turn down the credentials from one address.
 
 use super::params::Param;
-use super::{Host, Keep, Key, Result, Source, TableSpec, Variable, Zone, variable_name};
+use super::{Host, Keep, Key, Limit, Linked, Result, TableSpec, Variable, variable_name};
 use limit_id_identity::{Prefixes, spelling::Spelling};
 use limit_id_limiter::{
     clock::MINUTE,
@@ -68,20 +68,22 @@ impl Rejections {
     }
 
     /// Of the accepted credentials, the addresses' rates and the trials. `None` for a key that no
-    /// zone counts and that has no file to keep.
-    pub fn tables(
-        &self,
-        host: &impl Host,
-        key: &Key,
-        zones: &[Rc<Zone>],
-    ) -> Option<[TableSpec; 3]> {
-        let counts_key = |zone: &&Rc<Zone>| {
-            let keys = zone.counted.keys();
-            keys.iter().any(|it| it.index == key.index)
+    /// zone may count and that has no file to keep.
+    pub fn tables(&self, host: &impl Host, key: &Key, linked: &Linked) -> Option<[TableSpec; 3]> {
+        let zones = linked.zones.iter().filter(|zone| zone.counted.names(key));
+        let bounds = |limit: &&Rc<Limit>| {
+            limit
+                .keys_with_rejections
+                .iter()
+                .any(|it| it.index == key.index)
         };
-        let sizes = zones.iter().filter(counts_key).map(|zone| zone.memory.size);
+        let limits = linked.limits.iter().flat_map(|(_, it)| it).filter(bounds);
         let has_file = matches!(self.state, Keep::File(_));
-        let size = sizes.max().or(has_file.then(|| host.min_zone_size()))?;
+        let size = zones
+            .map(|zone| zone.memory.size)
+            .max()
+            .or_else(|| limits.map(|limit| limit.zone.memory.size).max())
+            .or(has_file.then(|| host.min_zone_size()))?;
         let rates_state = match self.state {
             Keep::ByDefault | Keep::File(_) if self.rate.period > MINUTE => Keep::ByDefault,
             _ => Keep::Off,
@@ -103,8 +105,6 @@ fn address_of(key: &Key) -> Result<Prefixes, &'static str> {
     if !key.sent.is_in_head() || key.spelling.is_some_and(Spelling::is_personal) {
         return Err("it needs a credential from the client, such as authorization or header=");
     }
-    match key.sources.last() {
-        Some(&Source::Address(prefixes)) => Ok(prefixes),
-        _ => Err("they are counted by address, so the sources must end with ip"),
-    }
+    key.address()
+        .ok_or("they are counted by address, so the sources must end with ip")
 }

@@ -147,7 +147,7 @@ pub fn model_name<'r>(
     }
     match Route::of(request.method(), request.path(), request.headers()) {
         Route::Metered(endpoint) if endpoint.model.is_some() => Ok(endpoint.model),
-        Route::Metered(endpoint) if may_parse || notes.is_probing.get() => Ok(Some(
+        Route::Metered(endpoint) if may_parse || notes.is_probing() => Ok(Some(
             remembered_ask(request, endpoint.format, settings)?.model,
         )),
         _ => Ok(notes.ask.get().and_then(|it| Some(it.1.ok()?.model))),

@@ -10,6 +10,8 @@ use std::borrow::Cow;
 pub enum Failure<'r> {
     /// Ask again once the body is read.
     NeedsBody(BodyReader<'r>),
+    /// Ask again after the access checks, when `auth_request_set` has filled its variables.
+    NeedsAuth,
     /// A `required` key has no value.
     Missing(&'r Key),
     /// Only because the keys that would verify its token have not come yet.
@@ -69,7 +71,7 @@ impl<'r> Failure<'r> {
                 let model = Escaped(model.as_bytes());
                 (400, format!("The model \"{model}\" has no token prices here, so the budget cannot count it.").into())
             }
-            Self::NeedsBody(_) | Self::Misconfigured | Self::OutOfMemory => (
+            Self::NeedsBody(_) | Self::NeedsAuth | Self::Misconfigured | Self::OutOfMemory => (
                 500,
                 "The server could not apply its limits. Its error log says why.".into(),
             ),

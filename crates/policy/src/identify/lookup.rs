@@ -71,7 +71,7 @@ fn new_lookup<'r>(
     if !applies(request, limit)? {
         return Ok(None);
     }
-    for &variable in &limit.body_variables {
+    for &variable in &limit.probed {
         probe(request, limit, variable)?;
     }
     let zone = &*limit.zone;

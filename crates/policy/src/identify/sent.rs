@@ -189,15 +189,26 @@ fn each_value<'r>(
         found
     };
     each_credential(request, key, |written, credential| {
+        // It is new in each request, and so would never meet a limit.
+        let is_ignored = credential.is_signed() && key.address().is_some();
         if credential.is_signed() && !key.sent.auth_name && !key.has_met_signature.replace(true) {
-            let fault = "met a scheme that signs each request, and so counts each as a new caller";
+            let counted = if is_ignored {
+                "by its address"
+            } else {
+                "as a new caller"
+            };
+            let advice =
+                "for AWS, Digest, Hawk and OAuth, write auth_name in place of authorization";
             request.fault(
                 None,
                 format_args!(
-                    "\"${}\" {fault}; for AWS, Digest, Hawk and OAuth, write auth_name in place of authorization",
+                    "\"${}\" met a scheme that signs each request, and so counts each {counted}; {advice}",
                     key.name
                 ),
             );
+        }
+        if is_ignored {
+            return;
         }
         result = result.and_then(|()| match key.spelling {
             Some(spelling) => Ok(spelling.each(written.decoded(request)?, found)?),

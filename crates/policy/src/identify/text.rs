@@ -3,10 +3,11 @@
 //! A variable holds one label, but a client may send several values. So that a decoy buys nothing
 //! through a `map` either, a text that holds the label of such a key counts once for each value.
 
+use super::early::read_before_body;
 use super::key::steady_key_ids;
 use super::label::Label;
 use super::sent::Distinct;
-use super::{Caller, Failure, Ids, Notes};
+use super::{Caller, Failure, Ids, Lack, Notes};
 use crate::config::{Key, Template, Zone};
 use crate::{OutOfMemory, View};
 use limit_id_identity::body::Unreadable;
@@ -47,10 +48,15 @@ pub fn key_variable<'r>(
         }
         Err(failure) => {
             notes.failure.set(Some(request.put(failure)?));
-            match failure {
-                Failure::Unreadable(_) => Label::Hash(UNREADABLE),
-                _ => return Ok(None),
-            }
+            let lack = match failure {
+                Failure::Unreadable(_) => {
+                    return Label::Hash(UNREADABLE).in_pool(request).map(Some);
+                }
+                Failure::Missing(_) => Lack::Required(key.index),
+                _ => Lack::Later,
+            };
+            request.note_lack(lack);
+            return Ok(None);
         }
     };
     label.in_pool(request).map(Some)
@@ -95,10 +101,8 @@ fn ids_by_notes<'r>(
     notes.failure.set(lasting.or(earlier));
     // `set` keeps what it has read, so the text may come of an earlier failure.
     match (fresh, earlier) {
-        (Some(Failure::NeedsBody(reader)), _) => {
-            log_early_read(request, reader.name, zone);
-            Err(Failure::Misconfigured)
-        }
+        // Something that was not probed has read it, so the limit is in no later stage.
+        (Some(Failure::NeedsBody(reader)), _) => Err(read_before_body(request, reader.name, zone)),
         (Some(&failure), _) => Err(failure),
         (_, Some(&failure @ Failure::Unreadable(_)))
             if memmem::find(text, &hash_label(UNREADABLE)).is_some() =>
@@ -106,23 +110,12 @@ fn ids_by_notes<'r>(
             Err(failure)
         }
         (_, Some(Failure::NeedsBody(reader))) if text.is_empty() => {
-            log_early_read(request, reader.name, zone);
-            Err(Failure::Misconfigured)
+            Err(read_before_body(request, reader.name, zone))
         }
         _ if text.is_empty() => Ok(Ids::None),
         _ if ambiguous.is_none() => Ok(Ids::One(caller.hasher.hash(Class::Text, text))),
         _ => ids_of_each_value(caller, text, ambiguous),
     }
-}
-
-#[cold]
-pub(super) fn log_early_read<'r>(request: impl View<'r>, name: &str, zone: &Zone) {
-    let advice =
-        "a key that reads the body must stand in the zone's KEY itself, not in a map, set or if";
-    request.fault(
-        Some(zone),
-        format_args!("\"${name}\" was read before the body: {advice}"),
-    );
 }
 
 #[cold]
