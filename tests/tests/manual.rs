@@ -1,16 +1,32 @@
 //! The configurations in the README and in `docs/` stop what they claim to, as they are written.
 
 use crate::doc_snippets::nginx_blocks;
+use limit_id_tests::redis::Redis;
 use limit_id_tests::{
-    Config, Connection, Nginx, Port, Reply, Request, body, model, repository_root, token,
+    Config, Connection, Example, Nginx, Port, Reply, Request, body, model, repository_root, token,
 };
 use serde_json::json;
 
 /// The page's first block that has this text. Only its addresses and files are the test's own.
 fn pasted(page: &str, text: &str) -> Nginx {
+    configure(block_of(page, text)).start()
+}
+
+fn block_of(page: &str, text: &str) -> String {
     let markdown = std::fs::read_to_string(repository_root().join(page)).unwrap();
     let mut blocks = nginx_blocks(&markdown).into_iter().map(|(_, block)| block);
-    let mut block = blocks.find(|it| it.contains(text)).expect(text);
+    blocks.find(|it| it.contains(text)).expect(text)
+}
+
+/// For a block that has only zones: it is applied to all that an application gets.
+fn applied(block: String, lines: &str) -> Nginx {
+    configure(format!(
+        "{block} server {{ location / {{ {lines} proxy_pass http://app; }} }}"
+    ))
+    .start()
+}
+
+fn configure(mut block: String) -> Config {
     if !block.contains("listen 8080;") {
         block = block.replacen("server {", "server { listen 8080;", 1);
     }
@@ -22,6 +38,11 @@ fn pasted(page: &str, text: &str) -> Nginx {
         ("127.0.0.1:8000", "%upstream%"),
         ("http://app", "http://%upstream%"),
         ("https://id.example.com/jwks.json", "keys.json"),
+        (
+            "https://id.example.com/.well-known/openid-configuration",
+            "keys.json",
+        ),
+        ("/var/log/nginx/", ""),
         ("/etc/nginx/", ""),
         ("/var/lib/nginx/", ""),
     ] {
@@ -30,7 +51,8 @@ fn pasted(page: &str, text: &str) -> Nginx {
     // So a call of the stand-in's costs $17.
     let prices = r#"{"default": {"input_cost_per_token": 1, "output_cost_per_token": 1}}"#;
     let config = Config::new(block).file("prices.json", prices);
-    config.file("keys.json", token::KEYS).start()
+    let config = config.file("limit_id.secret", "the secret of one fleet");
+    config.file("keys.json", token::KEYS)
 }
 
 fn signed_for(name: &str) -> String {
@@ -82,6 +104,7 @@ fn invented_tokens_share_the_budget_of_their_address() {
         ("docs/migrating.md", "confirm=", 150),
         ("docs/axes.md", "zone=hourly", 100),
         ("docs/plans.md", "zone=monthly", 200),
+        ("docs/migrating.md", "limit_id_stock_rules", 150),
     ] {
         let count = served(&pasted(page, text), 401, 300, |it| invented("/api/", it));
         assert!((1..=most).contains(&count), "{page}: {count}");
@@ -90,8 +113,12 @@ fn invented_tokens_share_the_budget_of_their_address() {
 
 #[test]
 fn invented_names_buy_no_further_turns_in_a_queue() {
-    for page in ["README.md", "docs/queue.md"] {
-        let nginx = pasted(page, "queue=10s");
+    let example = Example::start("queue.conf");
+    for (page, nginx, slots) in [
+        ("README.md", &pasted("README.md", "queue=10s"), 8),
+        ("queue.md", &pasted("docs/queue.md", "queue=10s"), 8),
+        ("queue.conf", &example.nginx, 2),
+    ] {
         nginx.upstream().reply_with(|it| match &*it.path {
             "/other" => Reply::ok(),
             _ => Reply::status(401).held(),
@@ -99,7 +126,7 @@ fn invented_names_buy_no_further_turns_in_a_queue() {
         let flood = (0..80).map(|it| invented("/", it));
         let waiting = flood.chain([Request::get("/other").from_address("127.0.0.2")]);
         let _waiting: Vec<_> = waiting.map(|it| nginx.begin(it)).collect();
-        nginx.upstream().wait_until_holding(8);
+        nginx.upstream().wait_until_holding(slots);
         let turn = || {
             nginx
                 .upstream()
@@ -166,4 +193,145 @@ fn a_stranger_cannot_spend_in_the_name_that_only_a_proxy_may_give() {
         assert_eq!(stranger.count_status(403, vec![request.clone(); 500]), 500);
     }
     assert_eq!(nginx.status(request), 200);
+}
+
+/// Three requests then spend each quota, and no window ends meanwhile.
+fn with_small_quotas(block: String) -> String {
+    let large = [
+        "quota=10000/day",
+        "quota=1000/day",
+        "quota=1000/hour",
+        "quota=1000/1h",
+        "quota=90000/month",
+    ];
+    large
+        .iter()
+        .fold(block, |block, quota| block.replace(quota, "quota=3/1d"))
+}
+
+#[test]
+fn a_fleet_has_one_budget_and_bounds_invented_tokens() {
+    let redis = Redis::start();
+    let block = with_small_quotas(block_of("docs/fleet.md", "zone=daily"));
+    let block = block.replace(
+        "redis://127.0.0.1:6379",
+        &format!("{} timeout=30s", redis.url()),
+    );
+    let nodes = [(); 2].map(|()| configure(block.clone()).start());
+    nodes.iter().for_each(crate::fleet::wait_until_up);
+    let statuses = [0, 1, 0, 1].map(|it| nodes[it].status(Request::get("/").bearer("alice")));
+    assert_eq!(statuses, [200, 200, 200, 429]);
+    assert!(served(&nodes[0], 401, 300, |it| invented("/", it)) < 150);
+}
+
+#[test]
+fn a_dry_run_refuses_nobody_and_says_whom_it_would() {
+    let nginx = configure(with_small_quotas(block_of("docs/operations.md", "dry_run"))).start();
+    assert_eq!(served(&nginx, 200, 5, |_| invented("/api/", 0)), 5);
+    nginx.wait_for_log("limiting requests, dry run");
+    assert_eq!(served(&nginx, 401, 100, |it| invented("/api/", it)), 100);
+}
+
+#[test]
+fn a_restart_gives_back_only_the_zone_that_says_so() {
+    let block = with_small_quotas(block_of("docs/operations.md", "state=off"));
+    for (zone, afterwards) in [("daily", 429), ("paid", 429), ("hourly", 200)] {
+        let mut nginx = applied(block.clone(), &format!("limit_id zone={zone};"));
+        assert_eq!(served(&nginx, 200, 5, |_| invented("/", 0)), 3);
+        nginx.restart();
+        assert_eq!(nginx.status(invented("/", 0)), afterwards, "{zone}");
+    }
+}
+
+#[test]
+fn an_order_runs_once_and_invented_tokens_leave_room_for_the_next() {
+    let block = block_of("docs/idempotency.md", "zone=orders").replace("orders:10m", "orders:128k");
+    let nginx = configure(block).start();
+    let order = |token: &str, key: &str| {
+        Request::post("/orders", "item=book")
+            .bearer(token)
+            .header("Idempotency-Key", key)
+    };
+    assert_eq!(served(&nginx, 201, 3, |_| order("alice", "1")), 1);
+    assert_eq!(served(&nginx, 201, 3, |_| order("bob", "1")), 1);
+    // This application reads the order before it looks at the token.
+    served(&nginx, 400, 1000, |it| order(&format!("invented{it}"), "1"));
+    assert_eq!(served(&nginx, 201, 1, |_| order("alice", "2")), 1);
+}
+
+#[test]
+fn forged_tokens_share_the_budget_of_their_address() {
+    let block = with_small_quotas(block_of("docs/identities.md", "zone=daily"));
+    let nginx = applied(block, "limit_id zone=daily;");
+    let stranger = |it: usize| {
+        let claims = |audience| json!({"sub": it.to_string(), "iss": "https://id.example.com", "aud": audience});
+        let tokens = [
+            token::forged(&claims("api")),
+            token::signed(&claims("another")),
+        ];
+        Request::get("/").bearer(&tokens[it % 2])
+    };
+    assert_eq!(served(&nginx, 200, 8, stranger), 3);
+    assert_eq!(
+        served(&nginx, 200, 8, |_| Request::get("/")
+            .bearer(&signed_for("alice"))),
+        3
+    );
+}
+
+#[test]
+fn a_stranger_can_neither_spend_a_claimed_name_nor_invent_names_without_end() {
+    let nginx = configure(with_small_quotas(block_of(
+        "docs/identities.md",
+        "auth_name",
+    )))
+    .start();
+    let claiming =
+        |name: &str| Request::get("/").header("Authorization", &format!("AWS {name}:signature"));
+    let stranger = |name: &str| claiming(name).from_address("127.0.0.2");
+    assert_eq!(served(&nginx, 403, 8, |_| stranger("alice")), 8);
+    assert!(served(&nginx, 403, 300, |it| stranger(&format!("invented{it}"))) < 150);
+    assert_eq!(served(&nginx, 200, 8, |_| claiming("alice")), 3);
+}
+
+#[test]
+fn the_api_lets_no_proxy_and_no_web_page_forgive() {
+    let block = block_of("docs/api.md", "limit_id_api").replace("127.0.0.1:8079", "8080");
+    let nginx = configure(block).start();
+    let forgive = || Request::new("DELETE", "/limits/zones/daily/keys/ip:203.0.113.7");
+    let strangers = [
+        forgive().header("X-Forwarded-For", "203.0.113.7"),
+        forgive().header("Origin", "https://elsewhere.example"),
+    ];
+    assert_eq!(strangers.map(|it| nginx.status(it)), [403; 2]);
+    assert!((200..300).contains(&nginx.status(forgive())));
+}
+
+#[test]
+fn the_log_for_replays_holds_no_credential() {
+    let nginx = applied(block_of("docs/command.md", "log_format"), "");
+    // The second is `s3cret:`, an API key that is sent as the user's name.
+    for credential in ["Bearer s3cret", "Basic czNjcmV0Og=="] {
+        nginx.send(Request::get("/").header("Authorization", credential));
+    }
+    for line in nginx.wait_for_lines("limits.log", 2) {
+        assert!(
+            line.contains("\"hash:") && !line.contains("s3cret"),
+            "{line}"
+        );
+    }
+}
+
+#[test]
+fn a_browser_can_read_a_refusal_and_its_preflight_still_passes() {
+    let nginx = configure(block_of("docs/refusals.md", "@slow_down").replace("r/s", "r/d")).start();
+    let refusal = nginx.exhaust(Request::get("/"));
+    assert!(
+        refusal
+            .text()
+            .starts_with("Too many requests. Try again in ")
+    );
+    assert!(refusal.header("Access-Control-Allow-Origin").is_some());
+    assert!(refusal.number("Retry-After") > 0);
+    assert_eq!(nginx.status(Request::new("OPTIONS", "/")), 204);
 }
