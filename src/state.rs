@@ -1,6 +1,6 @@
 //! State files: the master loads each, the cache manager saves it every few seconds, and the master
-//! saves it once more as it exits. A worker touches the disk only to pass on what it has counted
-//! while it drained.
+//! saves it once more as it exits. A worker touches the disk only to pass on what it counts
+//! while it drains.
 
 mod directory;
 mod keeper;
@@ -14,7 +14,7 @@ use keeper::{Keeper, Kept};
 use limit_id_identity::Secret;
 use limit_id_limiter::{
     clock::SECOND,
-    lock::Word,
+    lock::{Word, take_turn},
     state::{Handover, Ownership, Persistent, Request, StateFile, Successor},
 };
 use limit_id_policy::{
@@ -34,6 +34,10 @@ use std::time::{Duration, Instant};
 const HANDOVER: Duration = Duration::from_secs(3);
 /// How long an exiting worker waits for its counts to be taken in. They are not lost after that.
 const TAKING_IN: Duration = Duration::from_secs(1);
+/// While workers drain.
+const PASS_INTERVAL: u64 = 2 * SECOND;
+/// It means reading the whole zone, which may take only one in so many parts of a worker's time.
+const PASS_SHARE: u64 = 50;
 const HANDOVER_POLL: Duration = Duration::from_millis(10);
 
 const RELOADS: &str = "limit_id:reloads:v1";
@@ -52,7 +56,8 @@ pub struct Main {
     ownership: RefCell<Ownership>,
     /// When the next file that has lost its zone can go, in milliseconds since 1970.
     next_orphan: Cell<u64>,
-    /// Its first word counts the reloads. Only with some memory.
+    /// Its first word counts the reloads. The others say, by that number, when draining workers next
+    /// pass on. Only with some memory.
     reloads: Option<Shared<[Word]>>,
     reloads_at_start: Cell<u64>,
 }
@@ -72,6 +77,8 @@ struct Memory {
     contents: Rc<dyn Contents>,
     /// An index among the files.
     file: Option<usize>,
+    /// The [`Persistent::revision`] that the relay was given last.
+    relayed: Cell<Option<u64>>,
 }
 
 /// Shared memory that a file can keep.
@@ -125,6 +132,7 @@ impl Feature for State {
                 remove_orphans(cycle);
             }
             ProcessEvent::WorkerStart if relay::expects_updates() => cycle.start_ticking(),
+            ProcessEvent::WorkerTick if cycle.is_draining() => main.pass_on_if_due(cycle),
             ProcessEvent::WorkerTick => main.take_in_relayed(cycle),
             ProcessEvent::Upkeep => {
                 main.take_in_relayed(cycle);
@@ -165,32 +173,61 @@ impl Main {
         self.reloads(cycle) != self.reloads_at_start.get()
     }
 
-    /// In a worker that exits. A file reaches a successor under any master, but only if the newest
-    /// configuration still has it.
-    fn leave(&self, cycle: Cycle<'_>) {
-        let mut drained = Vec::new();
-        let mut has_relayed = false;
-        for memory in &self.memories {
-            let file = memory.file.map(|index| &self.files[index]);
-            let file = file.filter(|file| self.is_usable(file));
-            let keeper = file.and_then(|file| self.keeper(cycle, file));
-            if let Some(handover) = memory.contents.handover(cycle)
-                && handover.successor() == Successor::NewMemory
-                && !keeper
-                    .as_ref()
-                    .is_some_and(|it| it.is_in(self.reloads(cycle)))
-            {
-                has_relayed = true;
-                nginx::refresh_clock();
-                relay::attempt(cycle, |relay| {
-                    relay.pass_on(&*handover, memory.tag, nginx::clock(), nginx::process())
-                });
-            } else {
-                drained.extend(keeper.filter(|it| it.leave(self.is_reloaded(cycle))));
+    /// So that a crash loses little, and a worker that drains for hours keeps nothing back. One of a
+    /// configuration's workers does it for all.
+    fn pass_on_if_due(&self, cycle: Cycle<'_>) {
+        let Some([_, turns @ ..]) = self.reloads.as_ref().and_then(|it| it.get(cycle)) else {
+            return;
+        };
+        let due = &turns[self.reloads_at_start.get() as usize % turns.len()];
+        let start = nginx::clock().steady;
+        if take_turn(due, start, PASS_INTERVAL) {
+            for memory in &self.memories {
+                self.pass_on(cycle, memory);
             }
+            nginx::refresh_clock();
+            let length = nginx::clock().steady - start;
+            due.fetch_max(start + length * PASS_SHARE, Relaxed);
         }
+    }
+
+    /// A file reaches a successor under any master, but only if the newest configuration still has it.
+    fn pass_on(&self, cycle: Cycle<'_>, memory: &Memory) {
+        let file = memory.file.map(|index| &self.files[index]);
+        let file = file.filter(|file| self.is_usable(file));
+        let keeper = file.and_then(|file| self.keeper(cycle, file));
+        let is_current = keeper
+            .as_ref()
+            .is_some_and(|it| it.is_in(self.reloads(cycle)));
+        let handover = memory.contents.handover(cycle);
+        let Some(handover) =
+            handover.filter(|it| !is_current && it.successor() == Successor::NewMemory)
+        else {
+            return keeper.iter().for_each(Keeper::catch_up_and_pass_on);
+        };
+        let revision = handover.contents().revision();
+        if revision.is_none() || revision != memory.relayed.get() {
+            nginx::refresh_clock();
+            relay::attempt(cycle, |relay| {
+                relay.pass_on(&*handover, memory.tag, nginx::clock(), nginx::process())?;
+                memory.relayed.set(revision);
+                Ok(())
+            });
+        }
+    }
+
+    /// In a worker that exits.
+    fn leave(&self, cycle: Cycle<'_>) {
+        let is_reloaded = self.is_reloaded(cycle);
+        if is_reloaded {
+            keepers(cycle).for_each(|keeper| keeper.save_if_left_behind());
+        }
+        for memory in &self.memories {
+            self.pass_on(cycle, memory);
+        }
+        let drained = Vec::from_iter(keepers(cycle).filter(Keeper::has_successor));
         wait_while(TAKING_IN, || {
-            drained.iter().any(Keeper::awaits_taking_in) || has_relayed && relay::has_updates()
+            drained.iter().any(Keeper::awaits_taking_in) || is_reloaded && relay::has_updates()
         });
     }
 
@@ -314,6 +351,7 @@ pub fn keep(
         tag: relay::tag(memory_name),
         contents: Rc::clone(&contents),
         file,
+        relayed: Cell::new(None),
     };
     let Some(disk) = file_of(conf, state, name) else {
         conf.main_conf_mut::<State>().memories.push(memory(None));

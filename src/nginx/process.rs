@@ -101,6 +101,12 @@ pub(super) extern "C" fn init_process(_: *mut ngx_cycle_t) -> ngx_int_t {
 }
 
 impl Cycle<'_> {
+    /// Whether this worker only finishes the requests that it has.
+    pub fn is_draining(self) -> bool {
+        // SAFETY: only nginx's thread writes it.
+        unsafe { ngx_exiting != 0 }
+    }
+
     /// A worker with nothing but rates sleeps until it has a date to word, or log lines to count.
     #[inline]
     pub fn start_ticking(self) {

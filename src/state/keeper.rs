@@ -252,38 +252,40 @@ impl<'c> Keeper<'c> {
         )
     }
 
-    /// In a worker that exits. Says whether a successor has anything to take in.
-    pub fn leave(&self, is_reloaded: bool) -> bool {
-        // Nobody else is left to save a zone that the new configuration lacks.
-        if is_reloaded && self.tenure().is_some() {
+    /// In a worker that exits after a reload. Nobody else is left to save a zone that the new
+    /// configuration lacks.
+    pub fn save_if_left_behind(&self) {
+        if self.tenure().is_some() && !self.has_successor() {
             self.kept.tenure.set(self.tenure());
             self.save();
         }
-        self.attempt(|| self.catch_up());
-        self.pass_on()
     }
 
-    /// Gives a successor what has changed here since it took over. Says whether there was any.
-    fn pass_on(&self) -> bool {
+    pub fn has_successor(&self) -> bool {
+        self.successor() != Successor::None
+    }
+
+    pub fn catch_up_and_pass_on(&self) {
+        self.attempt(|| self.catch_up());
+        self.pass_on();
+    }
+
+    /// Gives a successor what has changed here since it took over.
+    fn pass_on(&self) {
         let revision = self.contents.revision();
-        let Some(handover) = self.handover.as_deref() else {
-            return false;
-        };
-        if handover.successor() == Successor::None
-            || revision.is_some() && revision == self.kept.passed_on.get()
+        let has_news = revision.is_none() || revision != self.kept.passed_on.get();
+        if let Some(handover) = self.handover.as_deref()
+            && self.has_successor()
+            && has_news
         {
-            return false;
+            self.kept.next_pass.set(now().steady + SAVE_INTERVAL);
+            self.attempt(|| {
+                self.file
+                    .pass_on(handover, self.kept.secret, nginx::clock(), nginx::process())?;
+                self.kept.passed_on.set(revision);
+                Ok(())
+            });
         }
-        self.kept.next_pass.set(now().steady + SAVE_INTERVAL);
-        let (mut has_any, clock) = (false, nginx::clock());
-        self.attempt(|| {
-            has_any = self
-                .file
-                .pass_on(handover, self.kept.secret, clock, nginx::process())?;
-            self.kept.passed_on.set(revision);
-            Ok(())
-        });
-        has_any
     }
 
     pub fn has_drained_counts(&self) -> bool {

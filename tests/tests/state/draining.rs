@@ -195,6 +195,21 @@ fn what_draining_workers_owe_a_failed_store_counts_once_after_it_is_removed() {
 }
 
 #[test]
+fn a_worker_that_goes_on_draining_keeps_nothing_back() {
+    for state in ["state=off", ""] {
+        let site = |size: &str| http(&format!("{size} quota=100/1h {state}"));
+        let mut nginx = Nginx::start(site("64k"));
+        let _stays = nginx.begin_held("/hold?k=a");
+        let late = Unfinished::begin(&nginx, "/?k=b&cost=7");
+        nginx.reload_with(site("128k"));
+        assert_eq!(late.finish(), 200);
+        wait_until("the count", || {
+            spent(&nginx, ["a", "b"]) == [10, 7].map(Some)
+        });
+    }
+}
+
+#[test]
 fn a_plain_rate_gets_its_draining_workers_counts_with_no_file_and_no_further_process() {
     let site = |size: &str| {
         format!(

@@ -67,18 +67,20 @@ impl Daemon {
     }
 
     fn wait_for_worker(&self, master: Pid) {
-        wait_until("a cache manager", || {
-            self.logged(master, "start cache manager process")
-        });
+        self.child(master, "start cache manager process");
     }
 
-    fn logged(&self, process: Pid, text: &str) -> bool {
-        let author = format!("] {}#", process.as_raw_nonzero());
-        self.site
-            .error_log()
-            .lines_with(text)
-            .iter()
-            .any(|line| line.contains(&author))
+    /// The latest one whose start the master has logged with this text.
+    fn child(&self, master: Pid, text: &str) -> Pid {
+        let author = format!("] {}#", master.as_raw_nonzero());
+        wait_for(text, || {
+            let log = self.site.error_log();
+            let line = log
+                .lines_with(text)
+                .into_iter()
+                .rfind(|line| line.contains(&author))?;
+            Pid::from_raw(line.rsplit(' ').next()?.parse().ok()?)
+        })
     }
 
     /// Sends a signal that ends the master's workers, and waits until they accept no more.
@@ -215,14 +217,7 @@ fn what_the_old_workers_count_while_they_drain_reaches_the_new_ones() {
 #[test]
 fn nothing_is_lost_if_the_old_master_does_not_answer() {
     let (daemon, old) = counting_daemon();
-    daemon.wait_for_worker(old);
-    let started = daemon.site.error_log();
-    let line = started
-        .lines_with("start cache manager process")
-        .pop()
-        .unwrap()
-        .to_owned();
-    let manager = Pid::from_raw(line.rsplit(' ').next().unwrap().parse().unwrap()).unwrap();
+    let manager = daemon.child(old, "start cache manager process");
     assert_eq!(spend(&daemon, "a", 1), 99);
     let is_saved = |entry: std::io::Result<fs::DirEntry>| {
         entry.unwrap().metadata().is_ok_and(|it| it.len() > 100)
@@ -298,14 +293,12 @@ fn slots(size: &str, queue: &str) -> String {
 }
 
 /// As [`Daemon::upgrade`], for a config that has no cache manager. Only the new workers then accept.
-fn replace_workers(daemon: &Daemon, old: Pid) -> Pid {
-    let has_worker = |master| daemon.logged(master, "start worker process ");
-    wait_until("the old worker", || has_worker(old));
+fn replace_workers(daemon: &Daemon, old: Pid) {
+    daemon.child(old, "start worker process ");
     kill_process(old, Signal::USR2).unwrap();
     let new = master_other_than(&daemon.site, Some(old));
-    wait_until("the new worker", || has_worker(new));
+    daemon.child(new, "start worker process ");
     daemon.drain(old, Signal::WINCH);
-    new
 }
 
 #[test]
@@ -336,14 +329,7 @@ fn a_waiter_gets_the_slot_of_an_old_worker_that_is_killed() {
     daemon.site.allow_fault("exited on signal 9");
     let site = &daemon.site;
     let _held = [(); 2].map(|()| site.begin_held("/hold?k=a"));
-    let log = site.error_log();
-    let worker = log
-        .lines_with("start worker process ")
-        .pop()
-        .unwrap()
-        .rsplit(' ')
-        .next();
-    let worker = Pid::from_raw(worker.unwrap().parse().unwrap()).unwrap();
+    let worker = daemon.child(old, "start worker process ");
     replace_workers(&daemon, old);
     let mut waiter = site.begin("/wait?k=a");
     assert_eq!(site.status("/?k=a"), 429);

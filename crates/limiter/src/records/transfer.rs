@@ -2,7 +2,7 @@
 
 use super::ledger::Head;
 use super::{Attempt, Records};
-use crate::clock::{Clock, MINUTE};
+use crate::clock::{Clock, SECOND};
 use crate::lock::{Process, Word};
 use crate::state::{Choice, Content, Courier, Handover, Output, Persistent, Transfer, mix};
 use std::convert::Infallible;
@@ -172,7 +172,7 @@ impl Handover for RecordsHandover<'_> {
 
     fn pass_on(&self, clock: Clock, process: Process, send: Courier<'_>) -> io::Result<()> {
         // A worker's clock may lag.
-        let since = self.copied_at.load(Relaxed).saturating_sub(MINUTE);
+        let since = self.copied_at.load(Relaxed).saturating_sub(10 * SECOND);
         let is_new = |it: &Head| it.length.is_none() || it.expiry.saturating_sub(self.ttl) >= since;
         if self.records.usage().records == 0 {
             return Ok(());

@@ -52,14 +52,14 @@ impl StateFile {
         Ok(())
     }
 
-    /// Passes on what contents with a successor have gained since. Says whether there was anything.
+    /// Passes on what contents with a successor have gained since.
     pub fn pass_on(
         &self,
         handover: &dyn Handover,
         secret: SecretRecord,
         clock: Clock,
         process: Process,
-    ) -> io::Result<bool> {
+    ) -> io::Result<()> {
         let path = self.sibling(DRAINED);
         let mut file = take_draft(&path, Some(PATIENCE))?;
         let length = file.seek(SeekFrom::End(0))?;
@@ -82,7 +82,7 @@ impl StateFile {
             // Part of an update would hide those after it.
             file.set_len(length)?;
         }
-        result.map(|()| has_written)
+        result
     }
 
     pub fn has_drained_counts(&self) -> bool {
