@@ -225,9 +225,9 @@ pub fn share(
 
 impl<'m> RecordMemory<'m> {
     fn over(words: &'m [Word]) -> Option<Self> {
+        let ([successor, copied_at], words) = words.split_first_chunk()?;
         let (outcomes, words) = words.split_first_chunk()?;
         let (in_store, words) = words.split_first_chunk()?;
-        let ([successor, copied_at], words) = words.split_first_chunk()?;
         Some(Self {
             records: Records::new(words)?,
             outcomes,

@@ -220,6 +220,10 @@ fn in_a_namespace_a_full_disk_is_logged_and_stops_neither_traffic_nor_a_start_an
         .start();
     assert_eq!(nginx.status("/?k=before"), 200);
     nginx.restart();
+    // A save that is under way would free some room as it ends.
+    wait_until("the first save", || {
+        nginx.send("/limits/zones").json()["state_files"][0]["saved_at"].is_string()
+    });
     fs::write(disk.join("filler"), vec![1; 1 << 20]).unwrap_err();
     let good = fs::read(disk.join("z")).unwrap();
     assert_eq!(nginx.statuses("/?k=during", 2), [200, 429]);
