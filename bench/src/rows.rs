@@ -12,6 +12,7 @@ mod pardons;
 mod queue;
 mod race;
 mod side_effects;
+mod slow_bodies;
 mod state;
 mod steering;
 mod store;
@@ -42,6 +43,7 @@ pub fn all() -> impl Iterator<Item = &'static Row> {
         store::ROWS,
         state::ROWS,
         bodies::ROWS,
+        slow_bodies::ROWS,
         llm::ROWS,
         queue::ROWS,
         abuse::ROWS,

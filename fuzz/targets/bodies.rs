@@ -51,6 +51,8 @@ fn check_json(content_type: &[u8], body: &[u8]) {
     if labelled.is_ok() && body.starts_with(b"{") {
         serde_json::from_slice::<serde::de::IgnoredAny>(body).unwrap();
     }
+    let is_json = serde_json::from_slice::<serde::de::IgnoredAny>(body).is_ok();
+    assert!(!is_json || !matches!(labelled, Err(Unreadable::MalformedJson { .. })));
     let Ok(document @ Value::Object(_)) = serde_json::from_slice(body) else {
         return;
     };

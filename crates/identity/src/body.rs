@@ -191,7 +191,7 @@ fn trimmed_and_bounded(found: &mut Found<'_>) -> impl FnMut(&[u8]) -> Result<()>
     let mut room = MAX_TEXT;
     move |value| {
         room = room
-            .checked_sub(value.len())
+            .checked_sub(value.len().max(1))
             .ok_or(Unreadable::ValuesTooLong)?;
         match value.trim_ascii() {
             [] => Ok(()),

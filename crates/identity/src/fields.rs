@@ -21,6 +21,11 @@ impl FieldName {
         starts_alike && matches!(name.next(), None | Some(b'[' | b']'))
     }
 
+    /// No shorter name matches.
+    pub(crate) fn least_length(&self) -> usize {
+        self.0.len()
+    }
+
     /// The values, still encoded, that a query or a URL-encoded form has for this field.
     pub fn in_query<'t>(&self, query: &'t [u8]) -> impl Iterator<Item = &'t [u8]> {
         self.in_pairs(query, b'&')
@@ -43,7 +48,8 @@ impl FieldName {
     }
 }
 
-fn significant(name: impl Iterator<Item = u8>) -> impl Iterator<Item = u8> {
+/// Without what no framework reads.
+pub(crate) fn significant(name: impl Iterator<Item = u8>) -> impl Iterator<Item = u8> {
     let mut is_between = false;
     // Express passes over whatever stands between a `]` and the next `[`.
     let is_kept = move |&byte: &u8| {

@@ -115,6 +115,11 @@ fn a_pointer_follows_names_indexes_and_escapes() {
         read(&["/to/1/a~1b", "/user/~0k"], JSON, body).unwrap(),
         ["y", "z"]
     );
+    let body = r#"{"И\u041cя":"a","им":"x","ς한\/\ud83d\ude00":"b","Σ\ud55c/😀":"c","\ud83d":"x"}"#;
+    assert_eq!(
+        read(&["/имя", "/σ한~1😀"], JSON, body).unwrap(),
+        ["a", "b", "c"]
+    );
     for pointer in ["", "/", "email", "/a~", "/a~2"] {
         assert!(Fields::default().add_json(pointer).is_err(), "{pointer}");
     }
@@ -386,4 +391,18 @@ proptest! {
         let is_well_formed = serde_json::from_str::<serde::de::IgnoredAny>(&body).is_ok();
         prop_assert_eq!(read(&["/email"], JSON, &body).is_ok(), is_well_formed, "{}", body);
     }
+}
+
+#[test]
+fn floods_of_empty_values_and_of_headers_are_refused() {
+    assert_eq!(
+        email(FORM, "email=&".repeat(20_000)),
+        Err(Unreadable::ValuesTooLong)
+    );
+    let long = named(&format!("name={}", "n".repeat(60_000)), "");
+    assert_eq!(email(MULTIPART, closed(long.repeat(8))), Ok(vec![]));
+    assert!(matches!(
+        email(MULTIPART, closed(long.repeat(9))),
+        Err(Unreadable::MalformedMultipart(_))
+    ));
 }

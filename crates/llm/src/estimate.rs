@@ -1,6 +1,8 @@
 //! How many tokens a text is, without a tokenizer: each character weighs what its script usually
 //! does. `scripts/bench llm-estimate` holds the weights against real tokenizers.
 
+use std::hint::select_unpredictable;
+
 /// What a token weighs.
 const TOKEN: u64 = 100;
 
@@ -35,6 +37,24 @@ const WEIGHTS: [u8; 256] = {
     weights
 };
 
+/// A backslash, or the first byte of a letter whose second may tell a rare script.
+#[inline]
+fn is_special(byte: u8) -> bool {
+    (byte == b'\\') | (byte & !1 == 0xE0)
+}
+
+/// Tokenizers know few words of Lao, Tibetan, Ethiopic and Cherokee.
+#[inline]
+fn is_rare(first: u8, second: u8) -> bool {
+    (first == 0xE0) & (second >= 0xBA) | (first == 0xE1) & (second & !7 == 0x88)
+}
+
+/// Of a letter that starts with these bytes.
+#[inline]
+fn weight_of(first: u8, second: u8) -> u64 {
+    u64::from(WEIGHTS[usize::from(first)]) + TOKEN * u64::from(is_rare(first, second))
+}
+
 /// Weighs the inside of JSON strings, which may come in pieces.
 #[derive(Clone, Copy, Default)]
 pub struct Estimate {
@@ -63,9 +83,43 @@ impl Estimate {
         None
     }
 
-    pub fn add_text(&mut self, text: &[u8]) {
-        for &byte in text {
-            self.add_byte(byte);
+    pub fn add_text(&mut self, mut text: &[u8]) {
+        while let [byte, rest @ ..] = text {
+            if self.escaped != 0 || is_special(self.previous_byte) {
+                self.add_byte(*byte);
+                text = rest;
+                continue;
+            }
+            // Only the end of this run is a branch that a text can make unpredictable.
+            let mut weight = 0;
+            while let [byte, rest @ ..] = text
+                && !is_special(*byte)
+            {
+                weight += u64::from(WEIGHTS[usize::from(*byte)]);
+                text = rest;
+            }
+            self.weight += weight;
+            text = match text {
+                [b'\\', b'u', a, b, c, d, rest @ ..] => {
+                    // As `to_digit` gives it, without a branch.
+                    let value = |digit: &u8| u16::from((digit & 0xf) + 9 * (digit >> 6));
+                    self.add_code(value(a) << 12 | value(b) << 8 | value(c) << 4 | value(d));
+                    rest
+                }
+                [b'\\', sign, rest @ ..] if *sign != b'u' => {
+                    self.weight += u64::from(WEIGHTS[usize::from(b'\n')]);
+                    rest
+                }
+                [first @ 0xE0..=0xE1, second, rest @ ..] => {
+                    self.weight += weight_of(*first, *second);
+                    rest
+                }
+                [byte, rest @ ..] => {
+                    self.add_byte(*byte);
+                    rest
+                }
+                [] => text,
+            };
         }
     }
 
@@ -87,13 +141,7 @@ impl Estimate {
             byte
         };
         self.weight += u64::from(WEIGHTS[usize::from(byte)]);
-        // Tokenizers know few words of Lao, Tibetan, Ethiopic and Cherokee.
-        if !byte.is_ascii()
-            && matches!(
-                (std::mem::replace(&mut self.previous_byte, byte), byte),
-                (0xE0, 0xBA..) | (0xE1, 0x88..0x90)
-            )
-        {
+        if !byte.is_ascii() && is_rare(std::mem::replace(&mut self.previous_byte, byte), byte) {
             self.weight += TOKEN;
         }
     }
@@ -103,12 +151,17 @@ impl Estimate {
         self.code = self.code << 4 | char::from(digit).to_digit(16).unwrap_or(0) as u16;
         self.escaped += 1;
         if usize::from(self.escaped) == r"\u0000".len() {
-            // Half of a surrogate pair is no character.
-            let character = char::from_u32(self.code.into()).unwrap_or(char::REPLACEMENT_CHARACTER);
-            for byte in character.encode_utf8(&mut [0; 4]).bytes() {
-                self.add_unescaped(byte);
-            }
+            self.escaped = 0;
+            self.add_code(self.code);
         }
+    }
+
+    /// Half of a surrogate pair weighs as a letter of its length in UTF-8 would.
+    #[inline]
+    fn add_code(&mut self, code: u16) {
+        let longer = select_unpredictable(code < 0x800, 0xC0 | code >> 6, 0xE0 | code >> 12);
+        let first = select_unpredictable(code < 0x80, code, longer);
+        self.weight += weight_of(first as u8, 0x80 | (code >> 6 & 0x3f) as u8);
     }
 
     pub fn add_tokens(&mut self, tokens: u64) {
@@ -127,5 +180,31 @@ impl Estimate {
 
     pub fn tokens(self) -> u64 {
         self.weight.div_ceil(TOKEN)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Estimate;
+
+    #[test]
+    fn a_text_weighs_the_same_however_it_is_split_or_escaped() {
+        let plain = "a é Ж ກ ह ሀ ế 字";
+        let escaped: String = plain
+            .encode_utf16()
+            .map(|it| format!("\\u{it:04X}"))
+            .collect();
+        let weight = |text: &str, size| {
+            let mut estimate = Estimate::default();
+            let text = format!(r"{text}\n\\u");
+            text.as_bytes()
+                .chunks(size)
+                .for_each(|it| estimate.add_text(it));
+            estimate.weight
+        };
+        for size in 1..30 {
+            assert_eq!(weight(plain, size), weight(plain, 1));
+            assert_eq!(weight(&escaped, size), weight(plain, 1));
+        }
     }
 }

@@ -5,8 +5,8 @@
 
 use crate::estimate::Estimate;
 use crate::{CacheLife, Format, SearchSize, Service};
-use limit_id_identity::body::json::{FoldedName, MAX_DEPTH, Token, Tokens};
-use limit_id_identity::body::{Result, Unreadable};
+use limit_id_identity::body::Result;
+use limit_id_identity::body::json::{FoldedName, Parser, Value};
 
 /// The tokens of an image or a file that the request holds.
 const INLINE_FILE: u64 = 1000;
@@ -157,59 +157,64 @@ impl Place {
 }
 
 impl Input {
-    /// Reads the value of a member of an object at `depth`. Gives its length, if it is a list.
-    #[inline]
-    pub fn read(&mut self, tokens: &mut Tokens<'_>, place: Place, depth: usize) -> Result<u64> {
-        match tokens.next() {
-            Some(Token::Open(bracket)) => return self.read_inside(tokens, bracket, place, depth),
-            Some(Token::String(quoted)) => self.add_string(place, quoted),
-            Some(Token::Bare("true")) => self.note(place),
-            _ => {}
+    /// Reads a member of the body itself. Gives its length, if it is a list.
+    #[inline(always)]
+    pub fn read<'t>(
+        &mut self,
+        parser: &mut Parser<'t, '_>,
+        value: Value<'t>,
+        place: Place,
+    ) -> Result<usize> {
+        match value {
+            Value::Array => return self.read_list(parser, place),
+            Value::Object => self.read_object(parser, place)?,
+            Value::String(quoted) => self.add_string(place, quoted),
+            Value::Bare("true") => self.note(place),
+            Value::Bare(_) => {}
         }
         Ok(0)
     }
 
     /// A name or a number counts as a token, which is about what a chat's template adds.
-    fn read_inside(
+    #[inline(always)]
+    fn read_inner<'t>(
         &mut self,
-        tokens: &mut Tokens<'_>,
-        bracket: u8,
-        outer: Place,
-        depth: usize,
-    ) -> Result<u64> {
-        if depth >= MAX_DEPTH {
-            return Err(Unreadable::TooDeep);
+        parser: &mut Parser<'t, '_>,
+        value: Value<'t>,
+        place: Place,
+    ) -> Result<()> {
+        match value {
+            Value::Array => _ = self.read_list(parser, place)?,
+            Value::Object => self.read_object(parser, place)?,
+            Value::String(quoted) => self.add_string(place, quoted),
+            Value::Bare(_) => self.estimate.add_tokens(1),
         }
-        if bracket == b'{' {
-            self.note(outer);
-        }
-        let (mut place, mut length) = (outer, 0);
-        let mut name = FoldedName::default();
+        Ok(())
+    }
+
+    fn read_list(&mut self, parser: &mut Parser<'_, '_>, place: Place) -> Result<usize> {
+        parser.each_element(|parser, value| self.read_inner(parser, value, place))
+    }
+
+    fn read_object(&mut self, parser: &mut Parser<'_, '_>, place: Place) -> Result<()> {
+        self.note(place);
+        let mut folded = FoldedName::default();
         let (mut has_id, mut has_substance) = (false, false);
-        loop {
-            match tokens.next() {
-                None | Some(Token::Close) => break,
-                Some(Token::Name(quoted)) => {
-                    (self.estimate).add_tokens(1 + (quoted.len() as u64 - 2) / 12);
-                    let name = name.fold(quoted);
-                    place = outer.inside(name);
-                    if outer == Place::Item {
-                        has_id |= name == b"id";
-                        has_substance |= !matches!(name, b"id" | b"type" | b"status" | b"summary");
-                    }
-                    continue;
-                }
-                Some(Token::Open(bracket)) => {
-                    self.read_inside(tokens, bracket, place, depth + 1)?;
-                }
-                Some(Token::String(quoted)) => self.add_string(place, quoted),
-                Some(Token::Bare(_)) => self.estimate.add_tokens(1),
+        let identify = |name: &str| {
+            let folded = folded.fold(name);
+            if place == Place::Item {
+                has_id |= folded == b"id";
+                has_substance |= !matches!(folded, b"id" | b"type" | b"status" | b"summary");
             }
-            length += 1;
-        }
+            (1 + name.len() as u64 / 12, place.inside(folded))
+        };
+        parser.each_member(identify, |parser, (tokens, place), value| {
+            self.estimate.add_tokens(tokens);
+            self.read_inner(parser, value, place)
+        })?;
         // Such an item stands for one that the provider keeps.
         self.is_partly_unseen |= has_id && !has_substance;
-        Ok(length)
+        Ok(())
     }
 
     /// There is something in this place.

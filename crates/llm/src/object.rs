@@ -6,9 +6,9 @@
 use crate::Format;
 use crate::input::{Input, Place};
 use crate::settings::{self, Kind, Setting};
-use limit_id_identity::body::json::{self, FoldedName, Token, Tokens, tokens};
+use limit_id_identity::body::json::{self, FoldedName, Parser, Value};
 use limit_id_identity::body::{Result, Unreadable, text_of};
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 
 /// Only a list of objects can have so many settings.
 const MAX_MEMBERS: usize = 100;
@@ -18,6 +18,7 @@ pub struct Object<'t> {
     pub text: &'t str,
     pub members: Vec<Member<'t>>,
     pub input: Input,
+    format: Format,
 }
 
 /// A setting that the body has, at any depth.
@@ -33,23 +34,26 @@ pub struct Member<'t> {
 
 impl<'t> Object<'t> {
     pub fn read(format: Format, body: &'t [u8], cap_field: &'t str) -> Result<Self> {
-        let whole = json::utf8(text_of(body)?)?;
-        let text = whole.trim_ascii_start();
-        let mut reader = Reader {
-            format,
-            tokens: tokens(text),
-            object: Self {
-                text,
+        json::parse(json::utf8(text_of(body)?)?, |parser, value| {
+            let Value::Object = value else {
+                return Err(Unreadable::NotAnObject);
+            };
+            let mut object = Self {
+                text: parser.rest(),
                 members: Vec::new(),
                 input: Input::default(),
-            },
-        };
-        let Some(Token::Open(b'{')) = reader.tokens.next() else {
-            return Err(Unreadable::NotAnObject);
-        };
-        reader.read_members(None, &settings::of(format, cap_field), 1)?;
-        serde_json::from_str::<IgnoredAny>(whole)?;
-        Ok(reader.object)
+                format,
+            };
+            object.read_members(parser, None, &settings::of(format, cap_field))?;
+            Ok(object)
+        })
+        .map_err(|why| {
+            if body.trim_ascii().is_empty() {
+                Unreadable::NotAnObject
+            } else {
+                why
+            }
+        })
     }
 
     /// Also one that is `null`.
@@ -78,7 +82,11 @@ impl<'t> Object<'t> {
 
 impl Member<'_> {
     pub fn get<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        serde_json::from_str(self.value).map_err(|_| Unreadable::Mistyped(self.setting.name))
+        /// No setting is nearly so long, and serde_json's error would spell all of it out.
+        const LONGEST: usize = 4096;
+        let value = Some(self.value).filter(|value| value.len() <= LONGEST);
+        let read = value.and_then(|value| serde_json::from_str(value).ok());
+        read.ok_or(Unreadable::Mistyped(self.setting.name))
     }
 
     /// `None` for 0 and -1, which mean "as much as it takes" to some servers. So does any negative
@@ -96,102 +104,104 @@ impl Member<'_> {
     }
 }
 
-/// It runs before the text is known to be JSON, and makes nothing of what is not.
-struct Reader<'t> {
-    format: Format,
-    tokens: Tokens<'t>,
-    object: Object<'t>,
+enum Role {
+    Input(Place),
+    Setting { index: usize, is_exact: bool },
 }
 
-impl<'t> Reader<'t> {
-    /// Reads an object to its end.
+impl<'t> Object<'t> {
     fn read_members(
         &mut self,
+        parser: &mut Parser<'t, '_>,
         outer: Option<&'static str>,
         settings: &[Setting<'t>],
-        depth: usize,
     ) -> Result<()> {
-        let mut name = FoldedName::default();
         let mut met = vec![false; settings.len()];
-        // Most names are told from all settings by their length.
-        let lengths = spellings(settings).fold(0_u64, |lengths, (_, it)| lengths | 1 << it.len());
-        while let Some(Token::Name(quoted)) = self.tokens.next() {
-            let name = name.fold(quoted);
-            let is_it = |(_, it): &(usize, &str)| it.as_bytes().eq_ignore_ascii_case(name);
-            let found = match lengths >> name.len() & 1 {
-                0 => None,
-                _ => spellings(settings).find(is_it),
-            };
-            let Some((index, spelling)) = found else {
-                let place = Place::in_body(self.format, name);
-                self.object.input.read(&mut self.tokens, place, depth)?;
-                continue;
-            };
-            let setting = settings[index];
-            if std::mem::replace(&mut met[index], true) {
-                return Err(Unreadable::Repeated(setting.name));
+        // A bit for each setting that has this outline.
+        let mut candidates = [0_u32; OUTLINES];
+        for (index, setting) in settings.iter().enumerate() {
+            for spelling in setting.spellings {
+                candidates[outline(spelling.as_bytes())] |= 1 << index;
             }
-            // Go reads a name in any case, and other servers would pass over it.
-            if !serde_json::from_str::<String>(quoted).is_ok_and(|it| it == spelling) {
-                return Err(Unreadable::Mistyped(setting.name));
-            }
-            self.read_setting(outer, setting, depth)?;
         }
-        Ok(())
+        let (format, mut folded) = (self.format, FoldedName::default());
+        let identify = |name: &str| {
+            let folded = folded.fold(name);
+            let mut candidates = candidates[outline(folded)];
+            while candidates != 0 {
+                let index = candidates.trailing_zeros() as usize;
+                let spellings = settings[index].spellings;
+                if spellings
+                    .iter()
+                    .any(|it| it.as_bytes().eq_ignore_ascii_case(folded))
+                {
+                    let is_exact = spellings.contains(&name);
+                    return Role::Setting { index, is_exact };
+                }
+                candidates &= candidates - 1;
+            }
+            Role::Input(Place::in_body(format, folded))
+        };
+        parser.each_member(identify, |parser, role, value| match role {
+            Role::Input(place) => self.input.read(parser, value, place).map(drop),
+            Role::Setting { index, is_exact } => {
+                let setting = settings[index];
+                if std::mem::replace(&mut met[index], true) || self.members.len() >= MAX_MEMBERS {
+                    return Err(Unreadable::Repeated(setting.name));
+                }
+                // Go reads a name in any case, and other servers would pass over it.
+                if !is_exact {
+                    return Err(Unreadable::Mistyped(setting.name));
+                }
+                self.read_setting(parser, value, outer, setting)
+            }
+        })
     }
 
+    #[cold]
     fn read_setting(
         &mut self,
+        parser: &mut Parser<'t, '_>,
+        value: Value<'t>,
         outer: Option<&'static str>,
         setting: Setting<'t>,
-        depth: usize,
     ) -> Result<()> {
-        let text = self.object.text;
-        let rest = text[self.tokens.end()..].trim_start_matches([' ', '\t', '\r', '\n', ':']);
-        let start = text.len() - rest.len();
-        let mut length = 0;
-        match (setting.kind, rest.as_bytes()) {
-            (Kind::Object(inner) | Kind::Objects(inner), [b'{', ..]) => {
-                self.tokens.next();
-                self.read_members(Some(setting.name), inner, depth + 1)?;
+        let (name, start, mut length) = (setting.name, parser.rest(), 0);
+        match (setting.kind, value) {
+            (Kind::Object(inner) | Kind::Objects(inner), Value::Object) => {
+                self.read_members(parser, Some(name), inner)?;
             }
-            (Kind::Objects(inner), [b'[', ..]) => self.read_list(setting.name, inner, depth + 1)?,
-            (Kind::Object(_), _) if !rest.starts_with("null") => {
-                return Err(Unreadable::Mistyped(setting.name));
+            (Kind::Objects(inner), Value::Array) => {
+                let mut room = 0..MAX_MEMBERS;
+                parser.each_element(|parser, value| match value {
+                    _ if room.next().is_none() => Err(Unreadable::Mistyped(name)),
+                    Value::Object => self.read_members(parser, Some(name), inner),
+                    _ => parser.skip(value),
+                })?;
             }
-            (Kind::Input, _) => {
-                length = (self.object.input).read(&mut self.tokens, Place::Content, depth)?;
-            }
-            _ => _ = Input::default().read(&mut self.tokens, Place::Data, depth)?,
+            (Kind::Object(_), Value::Bare("null")) => {}
+            (Kind::Object(_), _) => return Err(Unreadable::Mistyped(name)),
+            (Kind::Input, _) => length = self.input.read(parser, value, Place::Content)?,
+            _ => parser.skip(value)?,
         }
-        if self.object.members.len() == MAX_MEMBERS {
-            return Err(Unreadable::Repeated(setting.name));
-        }
-        self.object.members.push(Member {
+        let value = match value {
+            Value::String(text) | Value::Bare(text) => text,
+            Value::Array | Value::Object => &start[..start.len() - parser.rest().len()],
+        };
+        self.members.push(Member {
             outer,
             setting,
-            value: text.get(start..self.tokens.end()).unwrap_or_default(),
-            length,
+            value,
+            length: length as u64,
         });
         Ok(())
     }
-
-    fn read_list(&mut self, name: &'static str, inner: &[Setting<'t>], depth: usize) -> Result<()> {
-        self.tokens.next();
-        for _ in 0..MAX_MEMBERS {
-            match self.tokens.next() {
-                None | Some(Token::Close) => return Ok(()),
-                Some(Token::Open(b'{')) => self.read_members(Some(name), inner, depth + 1)?,
-                Some(Token::Open(_)) => break,
-                Some(_) => {}
-            }
-        }
-        Err(Unreadable::Mistyped(name))
-    }
 }
 
-/// Each with the index of its setting.
-fn spellings<'w>(settings: &[Setting<'w>]) -> impl Iterator<Item = (usize, &'w str)> {
-    let indexed = settings.iter().enumerate();
-    indexed.flat_map(|(index, it)| it.spellings.map(|spelling| (index, spelling)))
+const OUTLINES: usize = 128;
+
+/// A number that few names share, by which nearly all others are told from the settings.
+fn outline(name: &[u8]) -> usize {
+    let letter = |it: Option<&u8>| usize::from(it.map_or(0, |letter| letter & 0x1f));
+    (name.len() * 61 + letter(name.first()) * 7 + letter(name.last())) % OUTLINES
 }

@@ -11,10 +11,13 @@ use multer::{Field, Multipart};
 use super::Result;
 use super::Unreadable::{self, MalformedMultipart};
 use super::content_type::{self, Charset, after_each, parameter_value};
-use crate::fields::{FieldName, form_decoded};
+use crate::fields::{FieldName, form_decoded, significant};
 
 /// Django, Flask and Go stop here too. A part costs far more to read than its bytes do.
 const MAX_PARTS: usize = 1000;
+
+/// Of all parts together. Headers cost far more to read than values do.
+const MAX_HEADERS_LENGTH: usize = 512 << 10;
 
 const BROKEN: Unreadable =
     MalformedMultipart("a part is cut short, has a bad header, or does not end its lines in CRLF");
@@ -46,6 +49,7 @@ pub fn read(
         stream::once(ready(Ok::<_, Infallible>(body.to_vec()))),
         boundary,
     );
+    let mut headers_length = 0;
     while let Some(part) = at_once(form.next_field())? {
         if part.index() == MAX_PARTS {
             return Err(MalformedMultipart("it has more than 1000 parts"));
@@ -54,6 +58,10 @@ pub fn read(
             .next()
             .and_then(|raw| head_of(raw, &part))
             .ok_or(BROKEN)?;
+        headers_length += head.len();
+        if headers_length > MAX_HEADERS_LENGTH {
+            return Err(MalformedMultipart("its parts have over 512 KiB of headers"));
+        }
         if let Some(index) = which_name(head, names)? {
             found(index, charset_of(&part)?.check(&at_once(part.bytes())?)?)?;
         }
@@ -100,9 +108,12 @@ fn which_name(head: &[u8], names: &[FieldName]) -> Result<Option<usize>> {
             .strip_prefix(b"=")
             .ok_or(MalformedMultipart("a part has an encoded name"))?;
         let name: Vec<u8> = parameter_value(value).collect();
-        let is_it = |wanted: &FieldName| {
-            wanted.matches(name.iter().copied()) || wanted.matches(form_decoded(&name))
-        };
+        let readings: [Vec<u8>; 2] = [
+            significant(name.iter().copied()).collect(),
+            significant(form_decoded(&name)).collect(),
+        ];
+        let is_it =
+            |wanted: &FieldName| readings.iter().any(|it| wanted.matches(it.iter().copied()));
         Ok(index.or_else(|| names.iter().position(is_it)))
     })
 }

@@ -1,57 +1,96 @@
 //! Members' names, as Go and .NET compare them: in any case.
 
-/// A short name in lower case, without its escapes.
-#[derive(Default)]
-pub struct FoldedName {
-    bytes: [u8; Self::MAX_LENGTH],
-    length: usize,
+use super::parser::as_masked;
+use crate::spelling::fold_case;
+
+/// A name to look for.
+#[derive(Debug)]
+pub struct Name {
+    folded: String,
+    /// The letters beyond ASCII that fold to a part of it, in order. Empty for a name in ASCII.
+    letters: Vec<(char, String)>,
 }
+
+impl Name {
+    pub fn new(name: &str) -> Self {
+        /// No later letter has a case.
+        const LAST_WITH_CASE: char = '\u{1f000}';
+        let fold = |text: &str| -> String { fold_case(text).flat_map(as_masked).collect() };
+        let folded = fold(name);
+        let mut letters: Vec<(char, String)> = Vec::new();
+        if !folded.is_ascii() {
+            let has_case = |letter: &char| !letter.to_lowercase().eq(letter.to_uppercase());
+            let candidates = ('\u{80}'..LAST_WITH_CASE)
+                .filter(has_case)
+                .chain(name.chars())
+                .chain(folded.chars());
+            letters.extend(
+                candidates
+                    .map(|letter| (letter, fold(letter.encode_utf8(&mut [0; 4]))))
+                    .filter(|it: &(_, String)| folded.contains(&it.1)),
+            );
+            letters.sort();
+        }
+        Self { folded, letters }
+    }
+
+    #[inline(always)]
+    pub fn is(&self, name: &str) -> bool {
+        // The first letter tells most names apart.
+        if let ([first @ ..0x80, ..], [wanted, ..]) = (name.as_bytes(), self.folded.as_bytes())
+            && first.to_ascii_lowercase() != *wanted
+        {
+            return false;
+        }
+        name == self.folded || self.rest_after(name).is_some_and(<[u8]>::is_empty)
+    }
+
+    fn rest_after(&self, name: &str) -> Option<&[u8]> {
+        name.chars()
+            .try_fold(self.folded.as_bytes(), |rest, letter| {
+                if letter.is_ascii() {
+                    return rest.strip_prefix(&[(letter as u8).to_ascii_lowercase()]);
+                }
+                let folded = folded_to_ascii(letter).or_else(|| {
+                    let index = self.letters.binary_search_by_key(&letter, |it| it.0).ok()?;
+                    Some(&self.letters[index].1)
+                })?;
+                folded
+                    .bytes()
+                    .try_fold(rest, |rest, byte| rest.strip_prefix(&[byte]))
+            })
+    }
+}
+
+/// A short name in lower case.
+#[derive(Default)]
+pub struct FoldedName([u8; Self::MAX_LENGTH]);
 
 impl FoldedName {
     pub const MAX_LENGTH: usize = 32;
 
-    /// Folds a name that has its quotes. It gives nothing unless the name could be taken for a
-    /// short word in ASCII, which a few bytes tell.
-    #[inline]
-    pub fn fold(&mut self, quoted: &str) -> &[u8] {
-        self.length = 0;
-        match self.push_all(&quoted[1..quoted.len() - 1]) {
-            Some(()) => &self.bytes[..self.length],
-            None => &[],
-        }
-    }
-
-    #[inline]
-    fn push_all(&mut self, name: &str) -> Option<()> {
-        let mut letters = name.chars();
-        while let Some(mut letter) = letters.next() {
-            if letter == '\\' {
-                let (code, rest) = letters.as_str().strip_prefix('u')?.split_at_checked(4)?;
-                letter = char::from_u32(u32::from_str_radix(code, 16).ok()?)?;
-                letters = rest.chars();
-            }
+    /// It gives nothing unless the name could be taken for a short word in ASCII.
+    #[inline(always)]
+    pub fn fold(&mut self, name: &str) -> &[u8] {
+        let length = name.chars().try_fold(0, |length, letter| {
+            let mut push = |length: usize, byte: u8| {
+                *self.0.get_mut(length)? = byte.to_ascii_lowercase();
+                Some(length + 1)
+            };
             if letter.is_ascii() {
-                self.push((letter as u8).to_ascii_lowercase())?;
+                push(length, letter as u8)
             } else {
-                let folded = folded_to_ascii(letter)?;
-                folded.bytes().try_for_each(|byte| self.push(byte))?;
+                folded_to_ascii(letter)?.bytes().try_fold(length, push)
             }
-        }
-        Some(())
-    }
-
-    #[inline]
-    fn push(&mut self, byte: u8) -> Option<()> {
-        *self.bytes.get_mut(self.length)? = byte;
-        self.length += 1;
-        Some(())
+        });
+        &self.0[..length.unwrap_or(0)]
     }
 }
 
-/// The letters beyond ASCII that [`fold_case`](crate::spelling::fold_case) takes into it. That
+/// The letters beyond ASCII that [`fold_case`] takes into it. That
 /// function searches Unicode's tables three times for each letter.
 #[inline]
-pub(super) fn folded_to_ascii(letter: char) -> Option<&'static str> {
+fn folded_to_ascii(letter: char) -> Option<&'static str> {
     Some(match letter {
         'ß' | 'ẞ' => "ss",
         'İ' | 'ı' => "i",

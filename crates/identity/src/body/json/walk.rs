@@ -1,129 +1,123 @@
-//! Follows a pointer through jiter's parser, into every member that an application might take.
+//! Follows a pointer into every member that an application might take.
 
-use std::ops::Range;
-
-use jiter::{Jiter, JiterResult, Peek};
-use serde::de::IgnoredAny;
-
-use super::{Token, tokens};
-use crate::spelling::fold_case;
+use super::name::Name;
+use super::{Parser, Value};
+use crate::body::{Aspect, Found, MAX_TEXT, Result, Unreadable};
 
 #[derive(Debug)]
 pub struct Step {
     pub name: String,
-    folded: String,
+    wanted: Name,
     index: Option<usize>,
 }
 
 impl Step {
     pub fn new(name: String) -> Self {
         Self {
-            folded: fold_case(&name).collect(),
+            wanted: Name::new(&name),
             index: name.parse().ok(),
             name,
         }
     }
-
-    /// Go and .NET match names in any case.
-    fn is_named(&self, name: &str) -> bool {
-        // The first letter tells most names apart.
-        if let ([first @ ..0x80, ..], [wanted, ..]) = (name.as_bytes(), self.folded.as_bytes())
-            && first.to_ascii_lowercase() != *wanted
-        {
-            return false;
-        }
-        if name.is_ascii() {
-            name.eq_ignore_ascii_case(&self.folded)
-        } else {
-            fold_case(name).eq(self.folded.chars())
-        }
-    }
 }
 
-/// Where the values are that `steps` lead to. The caller has limited the depth of `text`.
-pub fn find(text: &str, steps: &[Step]) -> serde_json::Result<Vec<Range<usize>>> {
-    if let Ok(found) = parse(text.as_bytes(), steps) {
-        return Ok(found);
-    }
-    // jiter also refuses some JSON that applications accept, so serde_json has the last word.
-    serde_json::from_str::<IgnoredAny>(text)?;
-    parse(&masked(text), steps).map_err(serde::de::Error::custom)
-}
-
-/// A copy of well-formed JSON without what jiter refuses: half of a surrogate pair, and very long
-/// numbers. Each such token becomes a string of the same length, so all places stay the same.
-fn masked(text: &str) -> Vec<u8> {
-    const LONG_NUMBER: usize = 1000;
-    let mut copy = text.as_bytes().to_vec();
-    for token in tokens(text) {
-        let odd = match token {
-            Token::Name(it) | Token::String(it) if serde_json::from_str::<String>(it).is_err() => {
-                it
-            }
-            Token::Bare(it) if it.len() > LONG_NUMBER => it,
-            _ => continue,
-        };
-        let start = odd.as_ptr().addr() - text.as_ptr().addr();
-        let mask = &mut copy[start..][..odd.len()];
-        mask.fill(b'"');
-        mask[1..odd.len() - 1].fill(0x7f);
-    }
-    copy
-}
-
-fn parse(text: &[u8], steps: &[Step]) -> JiterResult<Vec<Range<usize>>> {
-    let mut parser = Jiter::new(text);
-    let mut found = Vec::new();
-    walk(&mut parser, steps, &mut found)?;
-    parser.finish()?;
-    Ok(found)
-}
-
-/// Reads one value.
-fn walk(parser: &mut Jiter<'_>, steps: &[Step], found: &mut Vec<Range<usize>>) -> JiterResult<()> {
-    let kind = parser.peek()?;
+/// Reports what `steps` lead to in one value.
+pub fn walk<'t>(
+    parser: &mut Parser<'t, '_>,
+    value: Value<'t>,
+    steps: &[Step],
+    (aspect, found): (Aspect, &mut Found<'_>),
+) -> Result<()> {
     let [step, further @ ..] = steps else {
-        let start = parser.current_index();
-        parser.known_skip(kind)?;
-        found.push(start..parser.current_index());
-        return Ok(());
+        return match aspect {
+            Aspect::Length => found(length(parser, value)?.to_string().as_bytes()),
+            _ => scalars(parser, value, aspect, found),
+        };
     };
-    match kind {
-        Peek::Object => {
-            let mut member = parser.known_object()?;
-            while let Some(name) = member {
-                if step.is_named(name) {
-                    walk(parser, further, found)?;
+    match value {
+        Value::Object => parser.each_member(
+            |name| step.wanted.is(name),
+            |parser, is_wanted, value| {
+                if is_wanted {
+                    walk(parser, value, further, (aspect, found))
                 } else {
-                    skip(parser)?;
+                    parser.skip(value)
                 }
-                member = parser.next_key()?;
-            }
-        }
+            },
+        ),
         // An index picks its element. A name is looked for in every element, as a batch is.
-        Peek::Array => {
-            let mut element = parser.known_array()?;
-            let mut place = 0;
-            while element.is_some() {
-                match step.index {
-                    None => walk(parser, steps, found)?,
-                    Some(index) if index == place => walk(parser, further, found)?,
-                    Some(_) => skip(parser)?,
+        Value::Array => {
+            let mut places = 0..;
+            let read = parser.each_element(|parser, value| match (step.index, value) {
+                (None, Value::Array | Value::Object) => walk(parser, value, steps, (aspect, found)),
+                (Some(index), _) if places.next() == Some(index) => {
+                    walk(parser, value, further, (aspect, found))
                 }
-                element = parser.array_step()?;
-                place += 1;
-            }
+                _ => parser.skip(value),
+            });
+            read.map(drop)
         }
-        _ => parser.known_skip(kind)?,
+        Value::String(_) | Value::Bare(_) => Ok(()),
     }
-    Ok(())
 }
 
-/// Most values are strings, which jiter's own skip reaches only by a detour.
-#[inline]
-fn skip(parser: &mut Jiter<'_>) -> JiterResult<()> {
-    match parser.peek()? {
-        Peek::String => parser.known_bytes().map(drop),
-        kind => parser.known_skip(kind),
+/// The elements of an array. Any other value counts 1.
+fn length(parser: &mut Parser<'_, '_>, value: Value<'_>) -> Result<usize> {
+    match value {
+        Value::Array => parser.skip_elements(),
+        _ => parser.skip(value).map(|()| 1),
+    }
+}
+
+/// Reports every scalar in a value: mail libraries take lists, and `{"address": …}`.
+#[inline(always)]
+fn scalars<'t>(
+    parser: &mut Parser<'t, '_>,
+    value: Value<'t>,
+    aspect: Aspect,
+    found: &mut Found<'_>,
+) -> Result<()> {
+    match value {
+        Value::Bare("null") | Value::String("\"\"") => Ok(()),
+        _ => nonempty_scalars(parser, value, aspect, found),
+    }
+}
+
+fn nonempty_scalars<'t>(
+    parser: &mut Parser<'t, '_>,
+    value: Value<'t>,
+    aspect: Aspect,
+    found: &mut Found<'_>,
+) -> Result<()> {
+    match value {
+        Value::Array => parser
+            .each_element(|parser, value| scalars(parser, value, aspect, found))
+            .map(drop),
+        Value::Object => {
+            parser.each_member(|_| (), |parser, (), it| scalars(parser, it, aspect, found))
+        }
+        // No letter takes more than this escape does.
+        Value::String(quoted) if quoted.len() > (MAX_TEXT + 1) * r"\u0041".len() => {
+            Err(Unreadable::ValuesTooLong)
+        }
+        Value::String(quoted) if !quoted.contains('\\') => {
+            found(&quoted.as_bytes()[1..quoted.len() - 1])
+        }
+        // Only half of a surrogate pair can fail here.
+        Value::String(quoted) => found(
+            serde_json::from_str::<String>(quoted)
+                .map_err(|_| Unreadable::NotUtf8)?
+                .as_bytes(),
+        ),
+        Value::Bare(text) => {
+            found(text.as_bytes())?;
+            // To most applications 1.5550100e7 is 15550100.
+            match text.parse::<f64>() {
+                Ok(number) if aspect == Aspect::Readings && text.contains(['.', 'e', 'E']) => {
+                    found(number.to_string().as_bytes())
+                }
+                _ => Ok(()),
+            }
+        }
     }
 }
