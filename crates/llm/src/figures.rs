@@ -37,6 +37,13 @@ impl Default for Figures {
 
 /// Rounded up. `None` for anything but a number from 0.
 pub fn count_in(text: &[u8]) -> Option<u64> {
+    // Nearly all are short and whole, and some streams have several in each event.
+    if (1..=12).contains(&text.len()) && text.iter().all(u8::is_ascii_digit) {
+        return Some(
+            text.iter()
+                .fold(0, |count, digit| count * 10 + u64::from(digit - b'0')),
+        );
+    }
     number_in(text).map(|number| (number.ceil() as u64).min(MAX_COUNT))
 }
 
@@ -148,6 +155,15 @@ impl Figures {
             *sum = sum.saturating_add(count).min(MAX_COUNT);
         }
         self.stated |= other.stated;
+    }
+
+    /// Whether it has no tokens.
+    pub fn is_zero(&self) -> bool {
+        use Figure::*;
+        [Prompt, Input, Completion, Output]
+            .into_iter()
+            .all(|it| self.count(it) == 0)
+            && self.usage() == Usage::default()
     }
 
     pub fn is_empty(&self) -> bool {

@@ -94,7 +94,7 @@ impl Meter {
 
     /// Changes whenever the model stops, first runs a tool, or states its final usage.
     #[inline]
-    pub fn progress(&self) -> impl Eq + use<> {
+    pub fn progress(&self) -> u32 {
         self.events.reported.progress()
     }
 

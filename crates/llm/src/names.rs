@@ -52,6 +52,7 @@ pub enum Name {
     Action,
     Tools,
     ExecutedTools,
+    Called,
     Code,
     Grounding,
     Queries,
@@ -145,6 +146,7 @@ pub enum Spare {
 }
 
 impl Name {
+    #[inline]
     pub fn of(name: &[u8]) -> Self {
         use Figure::*;
         match name {
@@ -230,6 +232,7 @@ impl Name {
             b"action" => Self::Action,
             b"tools" => Self::Tools,
             b"executed_tools" => Self::ExecutedTools,
+            b"name" => Self::Called,
             b"executableCode" => Self::Code,
             b"groundingMetadata" => Self::Grounding,
             b"webSearchQueries" | b"imageSearchQueries" => Self::Queries,
@@ -241,7 +244,7 @@ impl Name {
             b"trace" => Self::Trace,
             b"performanceConfig" => Self::Performance,
 
-            b"type" | b"object" => Self::Type,
+            b"type" => Self::Type,
             b"finish_reason" | b"finishReason" | b"done_reason" => Self::Finish,
             b"stop_reason" | b"stopReason" | b"completionReason" => Self::Finish,
             b"error" => Self::Error,

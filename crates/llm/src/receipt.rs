@@ -111,6 +111,7 @@ pub struct Receipt {
     pub(crate) is_grounded: bool,
     /// What the provider says that the call has cost, or 0.
     pub(crate) ticks: u64,
+    pub(crate) is_estimate: bool,
 }
 
 impl Receipt {
@@ -123,9 +124,7 @@ impl Receipt {
         self.own.amounts[Item::Output] += output;
         self.usage.input += input;
         self.usage.output += output;
-        if input + output > 0 {
-            self.ticks = 0;
-        }
+        self.is_estimate = input + output > 0;
         self
     }
 }

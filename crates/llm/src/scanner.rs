@@ -51,6 +51,12 @@ impl Scanner {
                 (Within::Nothing, b',' | b':' | ..=b' ') => rest,
                 (Within::Nothing, b'"') => {
                     self.within = self.kind_of_string(reported);
+                    if self.within == Within::Name
+                        && let Some(after) = self.read_plain_name(rest)
+                    {
+                        text = after;
+                        continue;
+                    }
                     self.word.clear();
                     let is_output = self.within == Within::Output && !rest.starts_with(b"\"");
                     let after = self.read_string(rest, reported);
@@ -130,6 +136,17 @@ impl Scanner {
             path if reported.is_output(path) => Within::Output,
             _ => Within::Word,
         }
+    }
+
+    /// Nearly every name is whole and has no escape, and so needs less than `read_string` does.
+    #[inline]
+    fn read_plain_name<'t>(&mut self, text: &'t [u8]) -> Option<&'t [u8]> {
+        let (name, rest) = text.split_at(find_quote_or_backslash(text)?);
+        let rest = rest.strip_prefix(b"\":")?;
+        self.path[self.depth - 1] = Name::of(name);
+        self.within = Within::Nothing;
+        self.is_after_name = true;
+        Some(rest)
     }
 
     #[inline]

@@ -6,9 +6,11 @@ pub struct Label([u8; 16]);
 
 impl Label {
     pub fn named(name: &[u8]) -> Self {
-        Self(std::array::from_fn(|index| {
-            name.get(index).map_or(0, u8::to_ascii_lowercase)
-        }))
+        let mut label = [0; 16];
+        let length = name.len().min(label.len());
+        label[..length].copy_from_slice(&name[..length]);
+        label.make_ascii_lowercase();
+        Self(label)
     }
 
     /// Without what Google puts before the name.

@@ -1,6 +1,6 @@
 //! The tools that a provider has run for a call, where only its output shows them.
 
-use crate::figures::Figures;
+use crate::figures::{Figures, count_in};
 use crate::names::{Figure, Name};
 use crate::receipt::{Item, Receipt, Step};
 
@@ -23,6 +23,13 @@ struct Grounding {
     has_maps: bool,
 }
 
+/// One of Groq's. A stream has each twice, the second time with its output.
+#[derive(Clone, Copy, Default)]
+struct Executed {
+    is_search: bool,
+    has_output: bool,
+}
+
 #[derive(Default)]
 pub struct Tools {
     pub has_run: bool,
@@ -32,6 +39,7 @@ pub struct Tools {
     listed: Option<Runs>,
     /// Looks at a page that a search has found, which OpenAI lists as searches and does not bill.
     page_views: u32,
+    executed: Executed,
     grounding: Grounding,
     /// In this document. A stream may repeat them.
     queries: u32,
@@ -53,7 +61,9 @@ impl Tools {
             [Output] => (self.listed, self.page_views) = (None, 0),
             [Choices, .., Grounding, Sources, Element, Web] => self.grounding.has_web = true,
             [Choices, .., Grounding, Sources, Element, Maps] => self.grounding.has_maps = true,
-            [Choices, _, Text, _, Element, Code] | [Choices, _, _, ExecutedTools, Element] => {
+            [Choices, _, Text, _, Element, Code] => self.has_run = true,
+            [Choices, _, _, ExecutedTools, Element] => {
+                self.end_executed();
                 self.has_run = true
             }
             _ => {}
@@ -100,13 +110,11 @@ impl Tools {
                 count(&mut self.page_views)
             }
             ([Tools, Element, Model], _) => self.image_model = String::from_utf8_lossy(word).into(),
-            // Groq's.
-            ([Choices, _, Message | Delta, ExecutedTools, Element, Type], _) => match word {
-                b"search" | b"browser_search" | b"browser.search" => {
-                    count(&mut self.streamed.searches)
-                }
-                _ => count(&mut self.streamed.others),
-            },
+            (
+                [Choices, _, _, ExecutedTools, Element, Type | Called],
+                b"search" | b"browser_search" | b"browser.search",
+            ) => self.executed.is_search = true,
+            ([Choices, _, _, ExecutedTools, Element, Output], _) => self.executed.has_output = true,
             ([Choices, _, Grounding, Queries, Element], [_, ..]) => {
                 count(&mut self.queries);
                 self.grounding.queries = self.grounding.queries.max(self.queries);
@@ -119,9 +127,7 @@ impl Tools {
     /// For a path inside `tool_usage`.
     pub fn note_bare(&mut self, path: &[Name], text: &[u8]) {
         match path {
-            [Name::Web, Name::Figure(Figure::Searches)] => {
-                self.searches = crate::figures::count_in(text)
-            }
+            [Name::Web, Name::Figure(Figure::Searches)] => self.searches = count_in(text),
             [Name::ImageTool, rest @ ..] if text != b"0" => {
                 self.image_usage
                     .get_or_insert_default()
@@ -133,6 +139,21 @@ impl Tools {
 
     pub fn end_document(&mut self) {
         self.queries = 0;
+        self.end_executed();
+    }
+
+    fn end_executed(&mut self) {
+        let Executed {
+            is_search,
+            has_output,
+        } = std::mem::take(&mut self.executed);
+        if has_output {
+            count(if is_search {
+                &mut self.streamed.searches
+            } else {
+                &mut self.streamed.others
+            });
+        }
     }
 
     /// A count that the usage has stated comes first.

@@ -25,8 +25,11 @@ pub struct Reported {
     /// Whether that usage was meant to be the last.
     is_last: bool,
     is_stated_in_head: bool,
-    /// Counts the times that a choice has finished, a final usage was stated, or the end was marked.
+    /// Counts the times that a choice has finished, a tool was first run, a final usage was stated,
+    /// or the end was marked.
     milestones: u32,
+    /// By the end of the latest document.
+    had_run_tools: bool,
     /// Whether the latest document was the one that `include_usage` adds.
     pub was_usage_alone: bool,
     /// A stream's last events may repeat its text, outside their deltas.
@@ -122,7 +125,7 @@ impl Reported {
     pub fn note_start_of(&mut self, path: &[Name]) {
         use Name::*;
         match path {
-            [] | [.., Other | Delta | Text] => {}
+            [] | [.., Other | Delta | Text | Message] | [.., Other, Element] => {}
             [Choices] => self.document.has_choices = true,
             [Choices, Element] | [GeminiUsage] => self.document.may_go_on = true,
             [Error] | [Response, Error] | [Choices, Element, Error] => {
@@ -150,11 +153,15 @@ impl Reported {
     }
 
     /// For a string that is no output.
+    #[inline]
     pub fn note_word(&mut self, path: &[Name], word: &[u8]) {
-        use Name::*;
-        if matches!(path, [.., Other]) {
-            return;
+        if !matches!(path, [.., Name::Other]) {
+            self.note_known_word(path, word);
         }
+    }
+
+    fn note_known_word(&mut self, path: &[Name], word: &[u8]) {
+        use Name::*;
         match (place_of(path), self.steps.last_mut()) {
             (Place::Step([Model]), Some(step)) => step.model = name_in(word),
             (Place::Step([Type]), Some(step)) => {
@@ -211,11 +218,15 @@ impl Reported {
     }
 
     /// For a number, `true`, `false` or `null`.
+    #[inline]
     pub fn note_bare(&mut self, path: &[Name], text: &[u8]) {
-        use Name::*;
-        if matches!(path, [.., Other]) {
-            return;
+        if !matches!(path, [.., Name::Other]) && text != b"null" {
+            self.note_known_bare(path, text);
         }
+    }
+
+    fn note_known_bare(&mut self, path: &[Name], text: &[u8]) {
+        use Name::*;
         let is_figure = match place_of(path) {
             Place::Usage(rest) => self.figures.note_bare(rest, text),
             Place::Step(rest) => self
@@ -270,16 +281,18 @@ impl Reported {
         self.tools.end_document();
         self.was_usage_alone = it.has_usage && it.has_choices && !it.may_go_on && !it.has_error;
         self.finished += u64::from(it.has_finished);
-        self.milestones = self
-            .milestones
-            .wrapping_add((it.has_finished || self.is_done).into());
+        self.milestones = self.milestones.wrapping_add(
+            (it.has_finished || self.is_done || self.tools.has_run != self.had_run_tools).into(),
+        );
+        self.had_run_tools = self.tools.has_run;
         self.has_failed |= it.has_error;
         if !it.has_usage && !it.has_spare {
             return;
         }
         let has_stopped = it.has_finished && self.choices <= 1 || it.has_error || self.is_done;
         // Some servers put a usage of zeros in a stream's first event, or in all but its last.
-        let is_zero = self.usage() == Usage::default();
+        let has_spare = self.spare.iter().any(|&count| count > Some(0));
+        let is_zero = self.figures.is_zero() && self.steps.is_empty() && !has_spare;
         if is_zero && self.is_in_events && it.may_go_on && !has_stopped && !it.has_finished {
             return;
         }
@@ -300,8 +313,8 @@ impl Reported {
     }
 
     #[inline]
-    pub fn progress(&self) -> (u32, bool) {
-        (self.milestones, self.tools.has_run)
+    pub fn progress(&self) -> u32 {
+        self.milestones
     }
 
     /// Its latest usage stands, unless the provider has failed since.
@@ -331,7 +344,7 @@ impl Reported {
         }
         let mut own = self.figures.clone();
         let [input, reads, writes, output] = self.spare;
-        if own.usage() == Usage::default() {
+        if own.is_zero() {
             own.set(Figure::Input, input.unwrap_or(0));
             own.set(Figure::CacheReads, reads.unwrap_or(0));
             own.set(Figure::CacheWrites, writes.unwrap_or(0));

@@ -175,6 +175,22 @@ fn a_missing_price_is_counted_each_time_and_logged_once() {
 }
 
 #[test]
+fn an_image_that_comes_without_a_usage_is_not_undercharged_in_silence() {
+    let nginx = start("");
+    dollars(
+        &nginx,
+        "/v1/images/generations",
+        json!({"model": "painter"}),
+        r#"{"data":[{"url":"a"}]}"#,
+    );
+    wait_until("the line", || {
+        nginx
+            .error_log()
+            .contains("no price for images or audio without a usage")
+    });
+}
+
+#[test]
 fn a_list_that_many_lines_name_is_kept_once() {
     let entry = json!({"input_cost_per_token": 1e-6, "output_cost_per_token": 2e-6});
     let list: Map<_, _> = (0..3000)

@@ -87,7 +87,7 @@ impl<'p> Price<'p> {
             Some(entry) if self.is_router_to(entry) => {
                 (whole(entry).plus(self.fee(receipt)), entry)
             }
-            Some(entry) if self.entry.name == DEFAULT => (whole(entry), entry),
+            Some(entry) if self.is_default => (whole(entry), entry),
             Some(entry) => (whole(entry).or_dearer(whole(self.entry)), self.entry),
             None if self.entry.routed_output.is_some() => {
                 let routed = self.default().map_or(Sum::lacking(UNKNOWN_MODEL), whole);
@@ -95,7 +95,11 @@ impl<'p> Price<'p> {
             }
             None => (whole(self.entry), self.entry),
         };
-        if receipt.ticks > 0 {
+        // An estimate knows only text.
+        if receipt.is_estimate && matches!(self.format, Format::Images | Format::Transcription) {
+            sum = sum.plus(Sum::lacking("images or audio without a usage"));
+        }
+        if receipt.ticks > 0 && !receipt.is_estimate {
             // Any other list may be the operator's own, with a margin.
             let is_whole_bill = entry.states_its_bill() || self.entry.states_its_bill();
             let least = if is_whole_bill { 0 } else { sum.parts };

@@ -251,7 +251,9 @@ fn the_tools_that_a_provider_runs_pay_their_fees() {
             4010,
         ),
         (
-            with(json!({"choices": [{"message": {"executed_tools": [{"type": "search"}]}}]})),
+            with(
+                json!({"choices": [{"message": {"executed_tools": [{"type": "search"}, {"type": "search", "output": "a"}]}}]}),
+            ),
             10_000,
         ),
         (grounded(json!([{"web": {}}])), 10_000),

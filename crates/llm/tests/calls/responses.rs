@@ -355,7 +355,6 @@ fn each_providers_failure_is_seen_and_no_model_can_write_one() {
         r#"{"type":"error","code":"server_error"}"#,
         r#"{"type":"response.failed","response":{"error":{"code":"server_error"}}}"#,
         r#"{"error":"the model has crashed"}"#,
-        r#"{"object":"error","message":"no memory"}"#,
         r#"{"choices":[{"finish_reason":"error"}]}"#,
         r#"{"choices":[],"x_groq":{"error":"over capacity"}}"#,
         r#"{"delta":{"finish_reason":"ERROR"}}"#,
