@@ -124,6 +124,7 @@ pub fn limits() -> Result<Rc<StoredLimits>, CallError> {
 
 fn tick(cycle: Cycle<'_>, limits: &Rc<StoredLimits>) {
     for zone in &cycle.main_conf::<Stores>().zones {
+        zone.report_losses(cycle, limits);
         zone.carry_some(cycle, limits);
         zone.clear_some_doubts(cycle, limits);
     }

@@ -228,8 +228,7 @@ impl<'r> Driver<'r> for Request<'r> {
         let Some((limits, zone)) = stored::link_of(self, claim) else {
             return false;
         };
-        limits.charge(&StoredClaim::new(zone, claim, nginx::clock()), claim.cost);
-        true
+        limits.charge_values(&StoredClaim::new(zone, claim, nginx::clock()))
     }
 
     fn hold_in_store(self, claim: &Claim<'r>) -> Option<u64> {

@@ -34,6 +34,8 @@ pub struct StoredZone {
     /// What the store said last, and what was counted here since. Slots are in the own table instead.
     seen: Option<SharedTable>,
     pub(super) doubts: Option<Doubts>,
+    /// How many changes its tables had dropped for lack of room, when this worker last looked.
+    dropped: Cell<Option<u64>>,
     /// Of each table in `owed`.
     next_buckets: [Cell<usize>; 4],
 }
@@ -116,6 +118,7 @@ pub fn add_zone(
         owed,
         seen,
         doubts,
+        dropped: Cell::new(None),
         next_buckets: Default::default(),
     }));
     Ok(zones.last().cloned())
@@ -263,6 +266,19 @@ impl StoredZone {
                 self.carry(cycle, limits, id);
                 true
             });
+        }
+    }
+
+    /// Dropped counts show in the zone's own metrics.
+    pub(super) fn report_losses(&self, cycle: Cycle<'_>, limits: &StoredLimits) {
+        let others = self.owed(cycle).filter(|(owed, _)| *owed != Owed::Counts);
+        let dropped = others.map(|(_, table)| table.usage().forgotten).sum();
+        if self
+            .dropped
+            .replace(Some(dropped))
+            .is_some_and(|before| dropped > before)
+        {
+            limits.link().report_loss(self.store.index);
         }
     }
 

@@ -188,7 +188,7 @@ impl Link {
         Ok(())
     }
 
-    pub(crate) fn report_loss(&self, store: usize) {
+    pub fn report_loss(&self, store: usize) {
         (self.observe)(store, Event::Lost);
     }
 

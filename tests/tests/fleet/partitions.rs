@@ -24,6 +24,7 @@ fn member(store: &str, zone: &str, line: &str) -> Nginx {
          limit_id_zone $user zone=z:1m {zone} scope=source store=fleet;
          server {{
              %listen%;
+             proxy_read_timeout 10m;
              location /        {{ limit_id zone=z {line}; proxy_pass http://%upstream%; }}
              location /limits/ {{ limit_id_api; }}
          }}"
@@ -172,6 +173,39 @@ fn a_long_outage_crowds_out_no_change() {
     fleet.mend();
     assert_eq!(spent(&fleet.other), 3 + 14);
     wait_until("the pardon", || spent_by(&fleet.other, "bo") == 0);
+}
+
+#[test]
+fn the_log_tells_of_pardons_that_their_zone_has_no_room_for() {
+    let mut redis = Redis::start();
+    let http = "limit_id_key $user form=user;
+                limit_id_zone $user zone=z:32k quota=9/1h store=fleet;
+                server { %listen%; location / { limit_id zone=z count=401 forgive=200; proxy_pass http://%upstream%; } }";
+    let nginx = start(node(&redis.url(), http));
+    redis.kill();
+    let (mut client, mut users) = (nginx.connect(), 0..);
+    wait_until("the log line", || {
+        let sign_ins = users
+            .by_ref()
+            .take(200)
+            .map(|n| body::form("/", format!("user={n}")));
+        assert_eq!(client.count_status(200, sign_ins), 200);
+        nginx.error_log().contains("so some are lost")
+    });
+}
+
+#[test]
+fn refunded_values_cannot_fill_the_outbox() {
+    let mut fleet = Fleet::new("quota=4/1h distinct=$arg_v", "refund=5xx");
+    assert_eq!(fleet.other.status(by_ann("/200?v=first")), 200);
+    fleet.cut();
+    let failures = (0..7000).map(|n| by_ann(&format!("/500?v={n}")));
+    assert_eq!(fleet.near.connect().count_status(500, failures), 7000);
+    assert_eq!(fleet.near.status(by_ann("/200?v=kept")), 200);
+    fleet.near.restart();
+    assert!(!fleet.near.error_log().contains("so some are lost"));
+    fleet.mend();
+    assert_eq!(spent(&fleet.other), 2);
 }
 
 #[test]

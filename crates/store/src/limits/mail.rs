@@ -48,6 +48,9 @@ impl StoredLimits {
 
     /// Has the store run the call once, now or when it is back.
     pub(super) fn tell(self: &Rc<Self>, key: StoredKey, call: &Call) {
+        if self.is_down(key) {
+            return self.tell_later(key, call);
+        }
         let (store, letter) = (self.zones[key.zone].store, self.letter(key, call));
         self.send_letters_about(key);
         if !self.is_clear(store, letter.subject) {
@@ -69,7 +72,7 @@ impl StoredLimits {
         }
     }
 
-    /// As [`Self::tell`], for a store that has just failed.
+    /// As [`Self::tell`], for a store that is down or has just failed.
     pub(super) fn tell_later(&self, key: StoredKey, call: &Call) {
         self.post_in_order(self.zones[key.zone].store, self.letter(key, call));
     }

@@ -78,7 +78,7 @@ impl StoredLimits {
     }
 
     /// Adds a cost to the window that is open now, whether or not it fits.
-    pub fn charge(self: &Rc<Self>, claim: &StoredClaim, cost: u64) {
+    pub(super) fn charge(self: &Rc<Self>, claim: &StoredClaim, cost: u64) {
         if claim.values().is_some_and(<[_]>::is_empty) {
             return;
         }
@@ -91,6 +91,15 @@ impl StoredLimits {
         if prefers_letter || !self.keep(claim.key, Owed::Counts, entry) {
             self.tell(claim.key, &script::charge(claim, cost, now, &self.zones));
         }
+    }
+
+    /// For values of `distinct=` that this node has counted alone. False if they find no room.
+    pub fn charge_values(self: &Rc<Self>, claim: &StoredClaim) -> bool {
+        let has_room = self.has_room(claim.key.zone, ROOM_WHILE_DOWN);
+        if has_room {
+            self.charge(claim, claim.cost);
+        }
+        has_room
     }
 
     pub(super) fn give_back(self: &Rc<Self>, claim: &StoredClaim, cost: u64) {

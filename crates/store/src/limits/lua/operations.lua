@@ -179,14 +179,16 @@ elseif operation == 'give_back' or operation == 'undo' then
   local counter = kind == 'sliding' and load_best(KEYS[1], ending_at(ends))
     or load(KEYS[1], kind, capacity, drain, unit, c, period)
   local units = 0
-  for _, value in ipairs(ends > now and values or {}) do
-    if end_of_value(KEYS[1], value) % 1 == 0 then
-      redis.call('ZREM', KEYS[2], value)
-    else
-      cost = cost - 1
+  if values[1] then
+    -- A value's own mark says where it counts, which need not be a window that its node has opened alone.
+    for _, value in ipairs(ends > now and values or {}) do
+      local its_end = end_of_value(KEYS[1], value)
+      if its_end % 1 == 0 then
+        redis.call('ZREM', KEYS[2], value)
+        units = units + (its_end > 0 and (its_end == counter.ends or counter.ends == ends) and 1 or 0)
+      end
     end
-  end
-  if kind == 'rate' then
+  elseif kind == 'rate' then
     units = min(cost * unit, max(0, spent - max(0, now - charged_at) * drain))
     units = floor(units * (counter.unit / unit))
   elseif counter.ends == ends then
