@@ -71,7 +71,13 @@ impl Estimate {
     #[inline]
     pub fn of_string(text: &[u8]) -> Option<(Self, &[u8])> {
         let mut estimate = Self::default();
-        for (at, &byte) in text.iter().enumerate() {
+        // Most pieces of a stream are a plain word.
+        let mut plain = 0;
+        while let Some(&byte @ (b' ' | b'a'..=b'z')) = text.get(plain) {
+            estimate.weight += u64::from(WEIGHTS[usize::from(byte)]);
+            plain += 1;
+        }
+        for (at, &byte) in text.iter().enumerate().skip(plain) {
             match byte {
                 b'"' if estimate.escaped != 1 => {
                     return (at > 0).then(|| (estimate, &text[at + 1..]));
