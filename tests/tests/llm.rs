@@ -3,6 +3,7 @@
 mod bedrock;
 mod beside;
 mod config_errors;
+mod edits;
 mod example;
 mod fitting;
 mod holds;
@@ -13,6 +14,7 @@ mod places;
 mod prices;
 mod refusals;
 mod requests;
+mod routes;
 mod sdks;
 mod streams;
 mod without_usage;

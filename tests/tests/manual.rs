@@ -1,7 +1,8 @@
 //! The configurations in the README and in `docs/` stop what they claim to, as they are written.
 
 use crate::doc_snippets::nginx_blocks;
-use limit_id_tests::redis::Redis;
+use crate::real_clients::output_of;
+use limit_id_tests::redis::{Authority, Redis};
 use limit_id_tests::{
     Config, Connection, Example, Nginx, Port, Reply, Request, body, model, repository_root, token,
 };
@@ -93,6 +94,102 @@ fn twenty_dollars_stop_a_user_and_a_stranger_gets_nothing() {
         ];
         assert_eq!(strangers.map(|it| nginx.status(it)), [401; 3], "{page}");
         assert_eq!(nginx.statuses(call().bearer(&key), 2), [200, 429], "{page}");
+    }
+}
+
+#[test]
+fn each_sdk_reaches_its_hosted_provider_if_that_has_a_good_certificate() {
+    let (authority, stranger, port) = (Authority::create(), Authority::create(), Port::reserve());
+    let [certificate, key] = ["named.pem", "named.key"].map(|file| authority.path(file));
+    let address = port.address();
+    let start = |trusted: &Authority| {
+        let block = block_of("docs/llm.md", "api.openai.com")
+            .replace(
+                "/etc/ssl/certs/ca-certificates.crt",
+                "ca.pem; proxy_ssl_name localhost",
+            )
+            .replace("quota=20/", "quota=2000/");
+        let providers = format!(
+            "upstream api.openai.com {{ server {address}; }}
+             upstream api.anthropic.com {{ server {address}; }}
+             server {{
+                 listen {address} ssl;
+                 ssl_certificate {certificate:?};
+                 ssl_certificate_key {key:?};
+                 location / {{ proxy_pass http://app; }}
+             }}"
+        );
+        configure(block + &providers)
+            .file("ca.pem", trusted.pem())
+            .start()
+    };
+    let nginx = start(&authority);
+    nginx.upstream().reply_with(model::reply);
+    let calls = "import anthropic, openai, sys
+call = dict(model='small', max_tokens=9, messages=[])
+openai.OpenAI(base_url=sys.argv[1] + '/v1', api_key='alice-key').chat.completions.create(**call)
+anthropic.Anthropic(base_url=sys.argv[1], api_key='alice-key').messages.create(**call)";
+    let mut python = std::process::Command::new(repository_root().join("target/python/bin/python"));
+    output_of(python.args(["-c", calls, &nginx.url("")]));
+    let sent = nginx.upstream().requests();
+    let keys = |it: usize| ["Authorization", "X-API-Key"].map(|name| sent[it].headers.get(name));
+    assert_eq!(
+        (&*sent[0].path, keys(0)),
+        (model::CHAT, [Some("Bearer openai-key"), None])
+    );
+    assert_eq!(
+        (&*sent[1].path, keys(1)),
+        ("/v1/messages", [None, Some("anthropic-key")])
+    );
+    drop(nginx);
+
+    let mut nginx = start(&stranger);
+    nginx.allow_fault("upstream SSL certificate verify error");
+    assert_eq!(
+        nginx.status(model::chat(json!({"max_tokens": 9})).bearer("alice-key")),
+        502
+    );
+}
+
+#[test]
+fn a_user_has_a_budget_for_each_class_of_model() {
+    let nginx = pasted("docs/llm.md", "zone=models");
+    nginx.upstream().reply_with(model::reply);
+    let call = |(user, name): (&str, &str)| {
+        let call = model::chat(json!({"model": name, "max_tokens": 1}));
+        nginx.status(call.bearer(&signed_for(user)))
+    };
+    let calls = [
+        ("alice", "gpt-5"),
+        ("alice", "invented"),
+        ("alice", "gpt-5-mini"),
+        ("bob", "gpt-5"),
+    ];
+    assert_eq!(calls.map(call), [200, 429, 200, 200]);
+}
+
+#[test]
+fn a_call_must_fit_its_user_its_team_and_its_organisation() {
+    let nginx = pasted("docs/llm.md", "zone=teams");
+    nginx.upstream().reply_with(model::reply);
+    let call = |(org, team, user, dollars): (&str, &str, &str, u64)| {
+        let (iss, aud) = ("https://id.example.com", "api");
+        let token =
+            token::signed(&json!({"org": org, "team": team, "sub": user, "iss": iss, "aud": aud}));
+        let call = model::chat(json!({"max_tokens": 1})).header("Uses", &format!("{dollars} 0"));
+        nginx.status(call.bearer(&token))
+    };
+    for (caller, status) in [
+        (("acme", "sales", "a", 50), 200),
+        (("acme", "sales", "a", 1), 429),
+        (("acme", "sales", "b", 150), 200),
+        (("acme", "sales", "c", 1), 429),
+        (("acme", "legal", "d", 800), 200),
+        (("acme", "other", "e", 1), 429),
+        (("zeta", "sales", "f", 1), 200),
+        (("zeta", "", "g", 1), 400),
+    ] {
+        assert_eq!(call(caller), status, "{caller:?}");
     }
 }
 

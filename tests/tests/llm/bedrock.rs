@@ -7,7 +7,7 @@ use limit_id_tests::{Received, Reply, repository_root};
 use serde_json::{Value, json};
 use std::process::Command;
 
-fn frame(kind: &str, name: &str, payload: Value) -> Vec<u8> {
+pub fn frame(kind: &str, name: &str, payload: Value) -> Vec<u8> {
     let header = |name: &str, value: &str| {
         [
             &[name.len() as u8],

@@ -1,10 +1,13 @@
 //! The client leaves, or the provider does.
 
+use super::bedrock::frame;
 use super::{http, logged, start_with};
+use crate::real_clients::output_of;
 use limit_id_tests::body::json;
 use limit_id_tests::model::{self, chat};
-use limit_id_tests::{Config, Nginx, Reply, Request};
+use limit_id_tests::{Config, Nginx, Reply, Request, repository_root};
 use serde_json::json;
+use std::process::Command;
 
 const MODES: [&str; 4] = [
     "",
@@ -257,4 +260,43 @@ fn a_provider_that_hangs_up_is_told_from_one_that_nginx_gives_up_on() {
             );
         }
     }
+}
+
+#[test]
+fn what_the_providers_sdks_hang_up_on_costs_what_the_providers_bill() {
+    const CALLS: usize = 5;
+    let nginx = super::start("quota=100000/1h unit=tokens", "limit_id zone=z;");
+    nginx.upstream().reply_with(|request| {
+        let is_stream = request.body.windows(8).any(|it| it == b"\"stream\"");
+        let pause = match request.path.rsplit(['/', ':']).next().unwrap() {
+            "converse-stream" => {
+                let usage = json!({"usage": {"inputTokens": 12, "outputTokens": 5}});
+                let stop = frame("event", "messageStop", json!({"stopReason": "end_turn"}));
+                let body = [stop, frame("event", "metadata", usage)].concat();
+                return Reply::ok()
+                    .body(body)
+                    .chunked(999)
+                    .held_before("inputTokens");
+            }
+            "completions" if is_stream => "\"choices\":[]",
+            "messages" => "message_delta",
+            _ => " there.",
+        };
+        model::reply(request).held_before(pause)
+    });
+    let mut python = Command::new(repository_root().join("target/python/bin/python"));
+    output_of(
+        python
+            .arg(repository_root().join("tests/clients/leaving.py"))
+            .arg(nginx.url("")),
+    );
+    nginx.upstream().wait_until_holding(CALLS);
+    assert_eq!(super::spent(&nginx), 0);
+    nginx.upstream().release();
+    let lines = nginx.wait_for_lines("calls.log", CALLS);
+    assert!(
+        lines.iter().all(|it| it.ends_with(" reported")),
+        "{lines:?}"
+    );
+    assert_eq!(super::spent(&nginx), CALLS * 17);
 }

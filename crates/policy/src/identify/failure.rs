@@ -44,7 +44,7 @@ pub struct BodyReader<'r> {
 }
 
 const UNMETERED: &str = "This request may cost money that the budget here cannot count, so it is not passed on. \
-    Calls for chat, completions, responses and embeddings are counted, unless they run in the background.";
+    Calls that are billed in tokens are counted, unless they run in the background.";
 
 impl<'r> Failure<'r> {
     /// The status and the text that the client gets.
