@@ -1,7 +1,7 @@
 //! Seeded traffic through several nodes and workers, among reloads, resizes, upgrades, restarts,
-//! outages, kills, crashes, pardons and overrides, with a queue, and in some runs with `lease`.
-//! Once all is quiet, every count must equal a ledger that
-//! knows only what each request was told and what it cost.
+//! outages, kills, crashes, pardons and overrides, with a queue. Some runs have `lease`, and some
+//! have calls to a model. Once all is quiet, every count must equal a ledger that knows only what
+//! each request was told and what it cost.
 //!
 //! `SEED=7 cargo test -p limit-id-policy --test rules simulation -- --nocapture` replays one run.
 
@@ -28,6 +28,12 @@ const SEEDS: u64 = 200;
 const STEPS: usize = 300;
 const USERS: [&str; 4] = ["ann", "bo", "cy", "di"];
 const COSTS: [&str; 5] = ["0", "1", "2", "5", "9"];
+const CALLS: [&str; 4] = [
+    r#"{"max_tokens": 100}"#,
+    r#"{"max_tokens": 1000}"#,
+    r#"{"max_tokens": 2500}"#,
+    r#"{"max_tokens": 64000}"#,
+];
 const SLOTS: u64 = 2;
 /// In milliseconds.
 const LONGEST_STEP: u64 = 500;
@@ -50,6 +56,8 @@ pub struct World {
     clock: Cell<Clock>,
     store: Store,
     overrides: Keyval<'static>,
+    /// Whether its requests are calls to a model.
+    has_calls: bool,
 }
 
 struct Running {
@@ -94,7 +102,8 @@ struct Run {
 }
 
 impl Run {
-    /// Every third has one node that starts without a store, and every fourth has leases.
+    /// Every third has one node that starts without a store, every fourth has leases, and
+    /// another fourth has calls.
     fn new(seed: u64, is_verbose: bool) -> Self {
         let world = Box::leak(Box::new(World {
             clock: Cell::new(Clock {
@@ -103,6 +112,7 @@ impl Run {
             }),
             store: Store::new(),
             overrides: Keyval::new(words(4096), 0).unwrap(),
+            has_calls: seed % 4 == 1,
         }));
         let count = seed % 3 + 1;
         Self {
@@ -213,17 +223,11 @@ impl Run {
     fn arrive(&mut self, node: usize, user: usize) {
         let cost = self.random.usize(1..COSTS.len());
         let worker = self.nodes[node].accepting_worker(self.random.usize(..));
-        let call = Call::new(worker, &[("$user", USERS[user]), ("$cost", COSTS[cost])]);
-        let mut action = call.enter(Phase::Preaccess);
-        if let Action::AskStore = action {
-            worker.carry();
-            let answers = if self.has_leases {
-                worker.leases.decide(call)
-            } else {
-                self.world.store.decide(call)
-            };
-            action = call.admitted().resume(call, Event::StoreAnswered(&answers));
+        if self.world.has_calls {
+            return self.call_model(worker, node, user);
         }
+        let call = Call::new(worker, &[("$user", USERS[user]), ("$cost", COSTS[cost])]);
+        let action = self.hear_store(call, call.enter(Phase::Preaccess));
         let has_passed = matches!(action, Action::Pass);
         self.say(format_args!(
             "node {node}: {} asks for {}: {has_passed}",
@@ -245,10 +249,53 @@ impl Run {
         self.go_on(running, call.enter(Phase::Precontent));
     }
 
-    /// With what the queue's stage has decided.
+    /// A call pays nothing until it ends.
+    fn call_model(&mut self, worker: &'static Worker, node: usize, user: usize) {
+        let body = self.random.choice(CALLS).unwrap();
+        self.say(format_args!("node {node}: {} sends {body}", USERS[user]));
+        let call = Call::new(
+            worker,
+            &[
+                ("$user", USERS[user]),
+                ("$uri", "/messages"),
+                ("body", body),
+            ],
+        );
+        let action = call.enter(Phase::Precontent);
+        assert!(
+            !self.is_blocked[user] || matches!(action, Action::Refuse),
+            "a blocked key has passed"
+        );
+        self.go_on(
+            Running {
+                call,
+                node,
+                user,
+                cost: 0,
+                wait: None,
+            },
+            action,
+        );
+    }
+
+    /// As often as it is asked.
+    fn hear_store(&self, call: Call, mut action: Action<'static>) -> Action<'static> {
+        while let Action::AskStore = action {
+            call.worker.carry();
+            let answers = if self.has_leases {
+                call.worker.leases.decide(call)
+            } else {
+                self.world.store.decide(call)
+            };
+            action = call.admitted().resume(call, Event::StoreAnswered(&answers));
+        }
+        action
+    }
+
+    /// With what the stages that may wait have decided.
     fn go_on(&mut self, mut running: Running, action: Action<'static>) {
         let Running { call, user, .. } = running;
-        running.wait = match action {
+        running.wait = match self.hear_store(call, action) {
             Action::Pass => {
                 let has_slot = |it: &&Running| {
                     it.user == user && it.wait.is_none() && it.call.worker.is_of(call.worker.memory)
@@ -262,7 +309,7 @@ impl Run {
                 Some((zone, place, call.clock().steady + time))
             }
             _ => {
-                self.say(format_args!("{} gets no slot", USERS[user]));
+                self.say(format_args!("{} is refused", USERS[user]));
                 self.refused += 1;
                 call.admitted().on_end(call);
                 return self.book(&running, running.cost, 0);
@@ -299,6 +346,9 @@ impl Run {
     fn bury(&mut self, worker: &Worker) {
         self.running
             .retain(|it| !std::ptr::eq(it.call.worker, worker));
+        self.world
+            .store
+            .release(|_, its_worker| std::ptr::eq(its_worker, worker));
         for (count, id) in self.ledger.iter_mut().zip(self.ids) {
             *count += worker.leases.unused(id);
         }
@@ -375,6 +425,12 @@ impl Run {
                 admission.on_client_left(call);
                 0
             }
+            _ if self.world.has_calls => {
+                // Its hold is its cap, whether that was fitted or not.
+                let used = self.random.u64(..=call.held().min(400));
+                admission.on_usage(call, |_, _| used);
+                used
+            }
             0 => {
                 admission.on_client_left(call);
                 cost
@@ -396,7 +452,11 @@ impl Run {
     }
 
     fn set_override(&mut self, user: usize) {
-        let limit = ["blocked", "30/month", "900/month", "900/month"][self.random.usize(..4)];
+        let [low, high] = match self.world.has_calls {
+            true => ["1500/month", "45000/month"],
+            false => ["30/month", "900/month"],
+        };
+        let limit = ["blocked", low, high, high][self.random.usize(..4)];
         let terms = Replacement { limit, burst: None };
         let entry = Override {
             terms,
@@ -422,6 +482,23 @@ impl Run {
                 .any(|it| std::ptr::eq(it.call.worker, worker))
         };
         self.nodes[node].tend(is_busy);
+        for (user, id) in self.ids.into_iter().enumerate() {
+            let held_by = |is_chosen: &dyn Fn(&Running) -> bool| {
+                let calls = self
+                    .running
+                    .iter()
+                    .filter(|it| it.user == user && is_chosen(it));
+                calls.map(|it| it.call.held()).sum::<u64>()
+            };
+            let here = self.nodes[node].holds.table.in_flight(id, MASTER);
+            assert_eq!(here, held_by(&|it| it.node == node), "held on the node");
+            let in_store = self.world.store.held(id);
+            assert_eq!(
+                in_store,
+                held_by(&|it| it.call.worker.has_store),
+                "held in the store"
+            );
+        }
     }
 
     fn quiet_counts(&mut self) -> [u64; USERS.len()] {
@@ -441,7 +518,7 @@ impl Run {
         assert_eq!(counts, self.ledger, "the counts differ from the ledger");
         for node in &self.nodes {
             assert_eq!(self.ids.map(|id| node.in_flight(id)), [0; USERS.len()]);
-            assert!(node.newest_generation().queue.is_idle());
+            assert!(node.newest_generation().queue.is_idle() && node.holds.queue.is_idle());
         }
         // A node that is alone must also decide by the whole count. Blocks count as spent in an answer.
         if let ([node], false) = (&self.nodes[..], self.has_leases) {

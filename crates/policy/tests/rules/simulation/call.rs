@@ -20,19 +20,23 @@ use std::net::IpAddr;
 const BUDGET: usize = 0;
 
 thread_local! {
-    /// Without a store, and with one.
-    static CONFIGS: [&'static Node; 2] = ["", "store=fleet"].map(|store| Node::new(&format!(
-        "limit_id_zone $user zone=budget:1m quota=120/month {store};
+    /// For requests and for calls to a model, each without a store and with one.
+    static CONFIGS: [[&'static Node; 2]; 2] = [
+        ("quota=120/month", "cost=$cost settle=$used refund=5xx"),
+        ("quota=6000/month unit=output_tokens", ""),
+    ]
+    .map(|(limit, terms)| ["", "store=fleet"].map(|store| Node::new(&format!(
+        "limit_id_zone $user zone=budget:1m {limit} {store};
          limit_id_zone $user zone=slots:1m concurrent={SLOTS};
          / {{
-             limit_id zone=budget cost=$cost settle=$used refund=5xx;
+             limit_id zone=budget {terms};
              limit_id zone=slots queue=3s max_queue=2;
          }}"
-    )));
+    ))));
 }
 
 pub fn id_of(user: &'static str) -> u64 {
-    let request = CONFIGS.with(|it| it[0].request(&[("$user", user), ("$cost", "1")]));
+    let request = CONFIGS.with(|it| it[0][0].request(&[("$user", user), ("$cost", "1")]));
     request.claims().ok().unwrap()[0].id
 }
 
@@ -44,7 +48,8 @@ pub struct Call {
 
 impl Call {
     pub fn new(worker: &'static Worker, parts: &[(&'static str, &'static str)]) -> Self {
-        let request = CONFIGS.with(|it| it[usize::from(worker.has_store)].request(parts));
+        let configs = CONFIGS.with(|it| it[usize::from(worker.world.has_calls)]);
+        let request = configs[usize::from(worker.has_store)].request(parts);
         Self { request, worker }
     }
 
@@ -54,6 +59,16 @@ impl Call {
 
     pub fn admitted(self) -> &'static Admission<'static> {
         self.request.admitted()
+    }
+
+    /// What it holds of its budget.
+    pub fn held(self) -> u64 {
+        let claims = self.admitted().claims().unwrap();
+        let holds = claims.iter().filter_map(|claim| claim.hold);
+        holds
+            .filter(|it| it.is_taken())
+            .map(|it| it.amount.get())
+            .sum()
     }
 
     fn send(self, change: Change) {
@@ -96,7 +111,30 @@ impl Driver<'static> for Call {
 
     fn queue(self, zone: &Zone) -> Option<(&'static Queue<'static>, QueueTerms)> {
         let (_, terms) = self.request.queue(zone)?;
-        Some((&self.worker.memory.queue, terms))
+        let Worker { memory, holds, .. } = self.worker;
+        Some((
+            if zone.index == BUDGET {
+                &holds.queue
+            } else {
+                &memory.queue
+            },
+            terms,
+        ))
+    }
+
+    fn holds_table(self, _: &Zone) -> Option<&'static Table<'static>> {
+        Some(&self.worker.holds.table)
+    }
+
+    fn hold_in_store(self, claim: &Claim<'static>) -> Option<u64> {
+        Some(self.worker.world.store.hold(claim, self.worker))
+    }
+
+    fn release_in_store(self, _: &Claim<'static>, receipt: u64) {
+        self.worker
+            .world
+            .store
+            .release(|its_receipt, _| its_receipt == receipt);
     }
 
     fn with_queue<R>(
@@ -108,7 +146,8 @@ impl Driver<'static> for Call {
         let (result, _) = self.queue(zone)?.0.with(self.process(), |queue| {
             let result = work(queue);
             if let Some(key) = key {
-                queue.call(key, self.worker.memory.slots.in_flight(key, self.process()));
+                let slots = self.worker.memory.slots.in_flight(key, self.process());
+                queue.call(key, if zone.index == BUDGET { 0 } else { slots });
             }
             result
         });

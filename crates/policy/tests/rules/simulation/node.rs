@@ -111,8 +111,24 @@ impl Memory {
     }
 }
 
+/// Of calls to a model. A resize and an upgrade keep them.
+pub struct Holds {
+    pub table: Table<'static>,
+    pub queue: Queue<'static>,
+}
+
+impl Holds {
+    fn new() -> &'static Self {
+        let queue = Queue::new(words(Queue::words_for(100))).unwrap();
+        queue.set_limit(1);
+        let table = crate::request::holds_table();
+        Box::leak(Box::new(Self { table, queue }))
+    }
+}
+
 pub struct Worker {
     pub world: &'static World,
+    pub holds: &'static Holds,
     pub memory: &'static Memory,
     pub process: Process,
     pub has_store: bool,
@@ -173,6 +189,7 @@ impl Worker {
 pub struct Node {
     world: &'static World,
     memory: &'static Memory,
+    pub holds: &'static Holds,
     has_store: bool,
     accepting: Vec<&'static Worker>,
     draining: Vec<&'static Worker>,
@@ -193,6 +210,7 @@ impl Node {
         let mut node = Self {
             world,
             memory: Memory::new(2000),
+            holds: Holds::new(),
             has_store,
             accepting: Vec::new(),
             draining: Vec::new(),
@@ -232,9 +250,11 @@ impl Node {
         };
         let process = Process { id, peers };
         self.memory.slots.join(process);
+        self.holds.table.join(process);
         let (world, memory, has_store) = (self.world, self.memory, self.has_store);
         self.accepting.push(Box::leak(Box::new(Worker {
             world,
+            holds: self.holds,
             memory,
             process,
             has_store,
@@ -375,7 +395,7 @@ impl Node {
     pub fn crash(&mut self) -> HashMap<u64, u64> {
         self.accepting.clear();
         self.draining.clear();
-        self.upgraded_from = None;
+        (self.upgraded_from, self.holds) = (None, Holds::new());
         self.load();
         self.sent_since_save.take()
     }
@@ -399,6 +419,8 @@ impl Node {
         for worker in self.workers() {
             worker.memory.slots.reclaim(worker.process);
             worker.memory.queue.drop_the_dead(worker.process, false);
+            worker.holds.table.reclaim(worker.process);
+            worker.holds.queue.drop_the_dead(worker.process, false);
         }
     }
 

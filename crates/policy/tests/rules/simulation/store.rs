@@ -1,13 +1,15 @@
 //! A model of a store: one table. What is sent to it while it is down lands when it is back.
 
+use super::node::Worker;
 use super::{Call, MASTER, count_in, words};
-use limit_id_limiter::claim::StoreAnswer;
+use limit_id_limiter::claim::{Outcome, StoreAnswer};
 use limit_id_limiter::clock::Clock;
 use limit_id_limiter::decide::decide;
 use limit_id_limiter::rule::Kind;
 use limit_id_limiter::state::Change;
 use limit_id_limiter::table::{Entry, OnFull, Table};
 use limit_id_policy::admission::Driver;
+use limit_id_policy::claim::Claim;
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
@@ -17,6 +19,14 @@ pub struct Store {
     waiting: RefCell<Vec<Change>>,
     /// Refunds that have overtaken their charges, by id.
     early: RefCell<HashMap<u64, u64>>,
+    /// By receipt, and `None` once released. They are as they will be when it is back.
+    holds: RefCell<Vec<Option<StoredHold>>>,
+}
+
+struct StoredHold {
+    id: u64,
+    amount: u64,
+    worker: &'static Worker,
 }
 
 impl Store {
@@ -26,6 +36,7 @@ impl Store {
             is_down: Cell::new(false),
             waiting: RefCell::default(),
             early: RefCell::default(),
+            holds: RefCell::default(),
         }
     }
 
@@ -76,16 +87,45 @@ impl Store {
         if self.is_down() {
             return Vec::new();
         }
-        let mut claims = call.admitted().stored_claims().unwrap().0.to_vec();
-        claims
-            .iter_mut()
-            .for_each(|claim| claim.table = &self.table);
+        let asked = call.admitted().stored_claims().unwrap().0[0];
+        let mut claims = [asked];
+        (claims[0].table, claims[0].hold) = (&self.table, None);
         decide(&mut claims, call.clock(), MASTER);
-        Vec::from_iter(
-            claims
-                .iter()
-                .map(|claim| Some(crate::driver::answer_to(claim))),
-        )
+        let mut answer = crate::driver::answer_to(&claims[0]);
+        if let Some(hold) = asked.hold.filter(|_| answer.outcome == Outcome::Charged) {
+            answer.held = self.held(asked.id);
+            if answer.held + hold.amount.get() > claims[0].unspent() {
+                answer.outcome = Outcome::Held;
+            } else {
+                answer.receipt = self.hold(&asked, call.worker);
+            }
+        }
+        vec![Some(answer)]
+    }
+
+    /// Gives its receipt.
+    pub fn hold(&self, claim: &Claim<'_>, worker: &'static Worker) -> u64 {
+        let (id, amount) = (claim.id, claim.hold.unwrap().amount.get());
+        let mut holds = self.holds.borrow_mut();
+        holds.push(Some(StoredHold { id, amount, worker }));
+        holds.len() as u64 - 1
+    }
+
+    /// The holds that are chosen by their receipts and workers.
+    pub fn release(&self, is_chosen: impl Fn(u64, &Worker) -> bool) {
+        for (hold, receipt) in self.holds.borrow_mut().iter_mut().zip(0..) {
+            hold.take_if(|hold| is_chosen(receipt, hold.worker));
+        }
+    }
+
+    pub fn held(&self, id: u64) -> u64 {
+        let holds = self.holds.borrow();
+        holds
+            .iter()
+            .flatten()
+            .filter(|it| it.id == id)
+            .map(|it| it.amount)
+            .sum()
     }
 
     pub fn forgive(&self, id: u64) {
