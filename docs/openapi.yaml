@@ -20,6 +20,13 @@ paths:
       responses:
         "200": {description: Prometheus text, content: {text/plain: {schema: {type: string}}}}
         default: {$ref: "#/components/responses/Problem"}
+  /health:
+    get:
+      operationId: health
+      summary: What is wrong on this node
+      responses:
+        "200": {description: Whatever it finds, content: {application/json: {schema: {$ref: "#/components/schemas/Health"}}}}
+        default: {$ref: "#/components/responses/Problem"}
   /lookup:
     post:
       operationId: lookUpEverywhere
@@ -300,9 +307,10 @@ components:
         llm:
           type: [object, "null"]
           properties: {charged: {type: number}, unpriced: {type: integer}, calls: {$ref: "#/components/schemas/Counts"}}
-        queue:
-          type: [object, "null"]
-          properties: {depth: {type: integer}, waits: {$ref: "#/components/schemas/Counts"}}
+        queue: {$ref: "#/components/schemas/Queue"}
+        dry_run_queue: {$ref: "#/components/schemas/Queue", description: An estimate of what the queue would have done in a dry run}
+        delay_seconds: {description: "The sum of a rate's delays", type: object, properties: {delayed: {type: number}, delayed_dry_run: {type: number}}}
+        since: {$ref: "#/components/schemas/Time", description: When the totals began}
         most_refused:
           type: array
           items:
@@ -314,11 +322,47 @@ components:
               refused: {description: Since the key entered the list, type: integer}
               dry_run: {description: How many of those were in a dry run, type: integer}
               seconds_ago: {description: Since the latest, type: integer}
+    Queue:
+      type: [object, "null"]
+      properties:
+        depth: {type: integer}
+        waits: {$ref: "#/components/schemas/Counts"}
+        wait_seconds: {description: The sum of those waits, type: number}
+        p95_seconds: {description: "95% of them ended within this. null without waits, or above a minute", type: [number, "null"]}
+    Health:
+      type: object
+      required: [status, findings, areas]
+      properties:
+        status: {enum: [ok, warning, trouble]}
+        findings:
+          description: The worst first
+          type: array
+          items:
+            type: object
+            required: [severity, subject, check, zones, text]
+            properties:
+              severity: {enum: [warning, trouble]}
+              subject: {description: "A zone, key, store, state file or URL", type: string}
+              check: {type: string}
+              zones: {description: Those that it bears on, type: array, items: {type: string}}
+              text: {type: string}
+        areas:
+          type: array
+          items:
+            type: object
+            properties:
+              subject: {type: string}
+              area: {type: string}
+              holds: {description: In words, type: string}
+              used: {description: Entries or bytes, type: integer}
+              capacity: {type: integer}
+              lost: {description: "How often an entry found no room, or was dropped to make some", type: integer}
     Figures:
       type: object
       required: [write, zones, stores, confirmed, idempotency, state_files]
       properties:
         write: {type: boolean}
+        health: {$ref: "#/components/schemas/Health"}
         tokens:
           type: [object, "null"]
           properties:

@@ -10,6 +10,7 @@ mod routes;
 mod upkeep;
 mod writes;
 
+use crate::health::Health;
 use crate::keyval::Keyvals;
 use crate::nginx::{
     Conf, Context, Cycle, Directive, Feature, OutOfMemory, ProcessEvent, Request, Stop,
@@ -96,6 +97,7 @@ fn read(
     };
     main.get_or_insert_default();
     conf.main_conf_mut::<Keyvals>().is_written |= may_write;
+    conf.main_conf_mut::<Health>().is_served = true;
     conf.need_upkeep();
     if location.replace(access).is_some() {
         return Err(duplicate("limit_id_api"));

@@ -13,7 +13,7 @@ use limit_id_policy::{
     config::params::duplicate,
     config::{self, Key, Keying, Keys, Result},
     identify::{Lack, Notes, key_variable},
-    report::{ConfirmedReport, Report},
+    report::{Area, ConfirmedReport, Report},
 };
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -67,7 +67,8 @@ impl Feature for Identity {
         main.keys.check()?;
         for key in main.keys.iter() {
             let table = key.confirmed.as_ref().map(|wanted| {
-                memory::share(conf, keying, &key.list_name(), wanted)
+                let area = (&*format!("${}", key.name), Area::CONFIRMED);
+                memory::share(conf, keying, &key.list_name(), wanted, Some(area))
                     .map(|table| (table, wanted.size))
             });
             main.confirmed

@@ -6,7 +6,7 @@ mod copies;
 mod lists;
 
 use crate::memory::{self, SharedTable};
-use crate::nginx::{self, Conf, Cycle, Feature, Layout, Level, ProcessEvent, Shared};
+use crate::nginx::{self, Conf, Cycle, Feature, Layout, Level, ProcessEvent, Shared, Unwatched};
 use crate::state::{self, Contents};
 use crate::store::Store;
 use crate::task;
@@ -20,6 +20,7 @@ use limit_id_limiter::{
 };
 use limit_id_policy::{
     config::{Host, Keep, Key, Keying, Result, TableSpec, Zone},
+    report::{Area, Room},
     steer::Overrides,
 };
 use limit_id_store::{
@@ -63,6 +64,15 @@ pub enum Purpose {
 impl Purpose {
     fn name(self) -> &'static str {
         ["overrides", "ban-list", "report", "confirmed"][self as usize]
+    }
+
+    fn area(self) -> Area {
+        match self {
+            Self::Overrides => Area::OVERRIDES,
+            Self::Bans => Area::BAN_LIST,
+            Self::Report => Area::REPORT,
+            Self::Confirmed => Area::CONFIRMED,
+        }
     }
 }
 
@@ -237,6 +247,14 @@ pub fn add_zone(
         }
         Some(keyval)
     })?;
+    let is_in_store = store.is_some() && !is_copied;
+    let local = local.watch(conf, (&zone.name, purpose.area()), move |keyval| {
+        let fill = keyval.fill();
+        Room {
+            may_be_full: is_in_store && keyval.is_incomplete(nginx::clock().wall),
+            ..Room::new(fill.used_bytes, fill.capacity_bytes, fill.misses)
+        }
+    });
     state::declare(conf, &file)?;
     let given = (!is_copied || store.is_none())
         .then(|| {
@@ -244,7 +262,8 @@ pub fn add_zone(
                 Keyval::new(new.words, flavor)
             })
         })
-        .transpose()?;
+        .transpose()?
+        .map(Unwatched::cannot_fill);
     let own = local.clone();
     state::keep(
         conf,
@@ -308,16 +327,25 @@ pub fn add_confirmed(
     let name = key.list_name();
     // A resized table starts its copy again, in case the smaller one has forgotten some.
     let memory_name = memory::name_for(&name, &format!("copy-{size}"), keying);
-    let local = conf.share::<KeyvalLayout>(&memory_name, conf.min_zone_size(), |memory| {
-        Keyval::new(memory.words, 0)
-    })?;
+    let local = conf
+        .share::<KeyvalLayout>(&memory_name, conf.min_zone_size(), |memory| {
+            Keyval::new(memory.words, 0)
+        })?
+        .cannot_fill();
     let state = if key.is_list_kept() {
         Keep::ByDefault
     } else {
         Keep::Off
     };
     let revoked = TableSpec::plain(REVOKED_SIZE, Kind::Quota, OnFull::Evict, state);
-    let revoked = memory::share(conf, keying, &format!("{name}/revoked"), &revoked)?;
+    let area = (&*format!("${}", key.name), Area::REVOKED);
+    let revoked = memory::share(
+        conf,
+        keying,
+        &format!("{name}/revoked"),
+        &revoked,
+        Some(area),
+    )?;
     let keyval = StoredKeyval::new(
         keying.hasher.hash(Class::Text, b"confirmed"),
         &name,

@@ -6,6 +6,7 @@ mod census;
 mod confirm;
 mod early_reads;
 mod fields;
+mod health;
 mod idempotency;
 mod identity;
 mod keyval;
@@ -39,5 +40,8 @@ features![
     admission::Admissions,
     fields::Fields,
     confirm::Confirm,
+    // The others add their memory to these two.
+    memory::Tables,
+    health::Health,
     api::Api,
 ];

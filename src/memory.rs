@@ -1,6 +1,6 @@
 //! A table in shared memory, and how its contents get over a reload.
 
-use crate::nginx::{self, Conf, Cycle, Layout, Previous, Shared};
+use crate::nginx::{self, Conf, Cycle, Feature, Layout, Previous, Shared, Unwatched};
 use crate::state::{self, Contents};
 use limit_id_limiter::{
     claim::Claim,
@@ -13,6 +13,7 @@ use limit_id_limiter::{
     table::{OnFull, Table, Taken},
 };
 use limit_id_policy::config::{Keep, Keying, Result, TableSpec};
+use limit_id_policy::report::{Area, Room};
 use std::cell::OnceCell;
 use std::ops::Deref;
 use std::rc::Rc;
@@ -39,6 +40,15 @@ static LAYOUT_OF_SLOTS: LazyLock<u64> = LazyLock::new(|| {
     mix(words.iter().map(|word| word.load(Relaxed) ^ 1))
 });
 
+/// Lists every table, for the upkeep.
+pub struct Tables;
+
+impl Feature for Tables {
+    type Main = Vec<Shared<TableLayout>>;
+    type Location = ();
+    type Ctx<'r> = ();
+}
+
 pub struct Memory<'m> {
     pub table: Table<'m>,
     /// Requests by [`Status`], besides those that the table has counted.
@@ -47,6 +57,12 @@ pub struct Memory<'m> {
     pub standing: &'m Word,
     /// Its [`Successor`](limit_id_limiter::state::Successor).
     successor: &'m Word,
+    /// When the counters began, in milliseconds since 1970.
+    pub since: &'m Word,
+    /// The causes that the counters have no room for.
+    rare_causes: [&'m Word; 2],
+    /// Milliseconds, enforced and in a dry run.
+    pub delays: [&'m Word; 2],
     pub most_refused: MostRefused<'m>,
 }
 
@@ -177,11 +193,13 @@ pub fn given_name(memory_name: &str) -> String {
     format!("{memory_name}:given")
 }
 
+/// `area` is with its owner's name. It is `None` only for a table that takes no new keys.
 pub fn share(
     conf: &mut Conf<'_>,
     keying: &Keying,
     name: &str,
     spec: &TableSpec,
+    area: Option<(&str, Area)>,
 ) -> Result<SharedTable> {
     if spec.kind != Kind::Rate {
         conf.need_tick();
@@ -195,13 +213,21 @@ pub fn share(
         pair: Rc::default(),
         doubts: Rc::default(),
     };
+    let watch = |conf: &mut Conf<'_>, memory: Unwatched<TableLayout>| {
+        let memory = match area {
+            Some(area) => memory.watch(conf, area, |it| it.room()),
+            None => memory.cannot_fill(),
+        };
+        conf.main_conf_mut::<Tables>().push(memory.clone());
+        memory
+    };
     // Slots end with their workers, so no file keeps them. For a resize, see `resize`.
     if spec.kind == Kind::Concurrency {
         let memory =
             conf.share_with_new_master(&memory_name, spec.size, *LAYOUT_OF_SLOTS, move |new| {
-                Memory::over(new.words, &terms)
+                Memory::over(new.words, &terms).inspect(Memory::note_start)
             })?;
-        return Ok(table(memory, None));
+        return Ok(table(watch(conf, memory), None));
     }
     let share = |memory_name: &str| {
         let terms = terms.clone();
@@ -209,16 +235,15 @@ pub fn share(
             Memory::over(new.words, &terms)
         })
     };
-    let own = table(
-        share(&memory_name)?,
-        Some(share(&given_name(&memory_name))?),
-    );
+    let (own, given) = (share(&memory_name)?, share(&given_name(&memory_name))?);
+    let own = table(watch(conf, own), Some(given.cannot_fill()));
     let kept = KeptTable(own.clone());
     let contents_name = name_for(name, spec.kind.name_in(spec.unit), keying);
     state::keep(conf, &spec.state, keying, (name, &contents_name), kept)?;
     let (new, predecessors) = (own.clone(), predecessors(name, spec, keying));
     conf.on_commit(move |cycle, previous| {
         if let Some(new) = new.get(cycle) {
+            new.note_start();
             new.succeed(previous, &predecessors);
         }
     });
@@ -239,7 +264,17 @@ pub fn table_in<'m>(words: &'m [Word], terms: &TableSpec) -> Option<Table<'m>> {
 
 impl<'m> Memory<'m> {
     fn over(words: &'m [Word], terms: &TableSpec) -> Option<Self> {
-        let ([standing, successor, ..], words) = words.split_first_chunk::<8>()?;
+        let (head, words) = words.split_first_chunk::<8>()?;
+        let [
+            standing,
+            successor,
+            since,
+            bad_requests,
+            errors,
+            delay,
+            dry_delay,
+            _,
+        ] = head;
         let (counters, words) = Counters::split_from(words)?;
         let (most_refused, words) = MostRefused::split_from(words)?;
         Some(Self {
@@ -247,8 +282,23 @@ impl<'m> Memory<'m> {
             counters,
             standing,
             successor,
+            since,
+            rare_causes: [bad_requests, errors],
+            delays: [delay, dry_delay],
             most_refused,
         })
+    }
+
+    fn note_start(&self) {
+        _ = self
+            .since
+            .compare_exchange(0, nginx::clock().wall, Relaxed, Relaxed);
+    }
+
+    fn room(&self) -> Room {
+        let fill = self.table.usage();
+        let lost = fill.forgotten + self.rejected_for(Cause::NoRoom);
+        Room::new(fill.live, fill.capacity, lost)
     }
 
     pub fn counts(&self) -> Counts<'_> {
@@ -288,16 +338,38 @@ impl<'m> Memory<'m> {
         self.counters
             .add(Status::Passed as usize, old.table.known_passes(), 0);
         self.most_refused.copy_from(old.most_refused);
+        self.since.store(old.since.load(Relaxed), Relaxed);
+        for (new, old) in [
+            (self.rare_causes, old.rare_causes),
+            (self.delays, old.delays),
+        ] {
+            for (new, old) in new.iter().zip(old) {
+                new.fetch_add(old.load(Relaxed), Relaxed);
+            }
+        }
+    }
+
+    fn rare(&self, cause: Cause) -> Option<&Word> {
+        let index = (cause as usize).checked_sub(Cause::BadRequest as usize)?;
+        self.rare_causes.get(index).copied()
     }
 
     pub fn rejected_for(&self, cause: Cause) -> u64 {
-        self.counters.total(CAUSES + cause as usize)
+        match self.rare(cause) {
+            Some(word) => word.load(Relaxed),
+            None => self.counters.total(CAUSES + cause as usize),
+        }
     }
 
     /// For a request that is also counted as rejected.
     pub fn count_cause(&self, cause: Cause) {
-        self.counters
-            .add(CAUSES + cause as usize, 1, nginx::process().id);
+        let striped = || {
+            self.counters
+                .word(CAUSES + cause as usize, nginx::process().id)
+        };
+        self.rare(cause)
+            .unwrap_or_else(striped)
+            .fetch_add(1, Relaxed);
     }
 
     pub fn requests(&self, status: Status) -> u64 {

@@ -52,7 +52,7 @@ pub use private::exchange;
 pub use private::park::{Until, Waker};
 pub use process::process;
 pub use request::Request;
-pub use shared::{Layout, Previous, Shared};
+pub use shared::{Layout, Previous, Shared, Unwatched};
 pub use timer::{at_end_of_turn, every};
 
 use ngx::core::Status;

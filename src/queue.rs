@@ -9,10 +9,11 @@ use crate::nginx::{self, Conf, Cycle, Feature, Layout, Level, ProcessEvent, Shar
 use crate::resize::{Generation, Generations};
 use crate::store::{self, OnError, StoredZone};
 use limit_id_limiter::{
-    queue::QueueReport,
-    queue::{self, EntryId, Locked},
+    lock::Word,
+    queue::{self, DryRunQueue, Ending, EntryId, Locked, QueueReport},
 };
-use limit_id_policy::config::{Keying, QueueTerms, Result};
+use limit_id_policy::config::{Host, Keying, QueueTerms, Result, Zone};
+use limit_id_policy::report::{Area, Room};
 use limit_id_store::{Contender, Wish};
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
@@ -39,6 +40,8 @@ pub struct Queues;
 pub struct Queue {
     pub terms: QueueTerms,
     shared: Shared<QueueLayout>,
+    /// A [`DryRunQueue`]. `None` in a queue for holds.
+    dry_run: Option<Shared<[Word]>>,
     /// `None` in a queue for holds, whose first waiter is called to try for itself.
     tables: Option<Rc<Generations>>,
     keys_a_sweep: usize,
@@ -116,20 +119,25 @@ impl Feature for Queues {
 /// The queues of replaced tables are swept like any other, in case their own workers have stopped.
 pub fn add_zone(
     conf: &mut Conf<'_>,
-    keying: &Keying,
+    (keying, zone): (&Keying, &Zone),
     terms: QueueTerms,
     tables: &Rc<Generations>,
     stored: Option<&Rc<StoredZone>>,
 ) -> Result<Rc<Queue>> {
     LazyLock::force(&NODE);
     let name_of = |generation: &Generation| memory::name_for(&generation.name, "queue", keying);
+    let name = memory::name_for(&zone.name, "dry-run-queue", keying);
+    let dry_run = conf.share_words(&name, conf.min_zone_size())?;
     let add = |conf: &mut Conf<'_>, generation: &Generation, earlier| {
         let memory = (&*name_of(generation), generation.size);
+        let is_current = generation.name == tables.current.name;
+        let area = is_current.then_some((&*zone.name, Area::QUEUE));
         let queue = Queue {
+            dry_run: Some(dry_run.clone()),
             tables: Some(Rc::clone(tables)),
             earlier,
             stored: stored.cloned(),
-            ..Queue::new(conf, memory, terms, stored.is_some())?
+            ..Queue::new(conf, memory, area, terms, stored.is_some())?
         };
         Ok(queue.add_to(conf))
     };
@@ -145,14 +153,15 @@ pub fn add_zone(
 /// `name` is that of the table of the holds.
 pub fn add_for_holds(
     conf: &mut Conf<'_>,
-    keying: &Keying,
+    (keying, zone): (&Keying, &Zone),
     name: &str,
     is_stored: bool,
 ) -> Result<Rc<Queue>> {
     let terms = QueueTerms::FOR_HOLDS;
     let name = memory::name_for(name, "queue", keying);
     let size = QueueTerms::size_for(conf, terms.max_queue);
-    Ok(Queue::new(conf, (&name, size), terms, is_stored)?.add_to(conf))
+    let area = Some((&*zone.name, Area::HOLD_QUEUE));
+    Ok(Queue::new(conf, (&name, size), area, terms, is_stored)?.add_to(conf))
 }
 
 fn wake_all(workers: Vec<u32>) {
@@ -210,12 +219,28 @@ impl Queue {
     fn new(
         conf: &Conf<'_>,
         (name, size): (&str, usize),
+        area: Option<(&str, Area)>,
         terms: QueueTerms,
         is_stored: bool,
     ) -> Result<Self> {
+        let shared = conf.share::<QueueLayout>(name, size, |it| queue::Queue::new(it.words))?;
+        let shared = match area {
+            Some((owner, area)) => shared.watch(conf, (owner, area), move |it| {
+                // Calls are also displaced when too many wait for one key, which is no lack of room.
+                let is_for_slots = area == Area::QUEUE;
+                let lost = if is_for_slots {
+                    it.waits.count(Ending::Displaced)
+                } else {
+                    0
+                };
+                Room::new(it.depth(), terms.max_queue, lost)
+            }),
+            None => shared.cannot_fill(),
+        };
         Ok(Self {
             terms,
-            shared: conf.share::<QueueLayout>(name, size, |it| queue::Queue::new(it.words))?,
+            shared,
+            dry_run: None,
             tables: None,
             keys_a_sweep: if is_stored {
                 STORED_KEYS_A_SWEEP
@@ -240,6 +265,10 @@ impl Queue {
     #[inline]
     pub fn get<'c>(&'c self, cycle: Cycle<'c>) -> Option<&'c queue::Queue<'c>> {
         self.shared.get(cycle)
+    }
+
+    pub fn dry_run<'c>(&'c self, cycle: Cycle<'c>) -> Option<DryRunQueue<'c>> {
+        DryRunQueue::new(self.dry_run.as_ref()?.get(cycle)?)
     }
 
     pub fn with<R>(

@@ -4,6 +4,7 @@
 use crate::memory::{self, SharedTable};
 use crate::nginx::{self, Conf, Cycle, Feature, ProcessEvent};
 use limit_id_limiter::table::Table;
+use limit_id_policy::report::Area;
 use limit_id_policy::{
     admission::Replaced,
     config::{Error, Keying, TableSpec, Zone},
@@ -116,8 +117,9 @@ pub fn share(conf: &mut Conf<'_>, keying: &Keying, zone: &Zone) -> Result<Rc<Gen
             size,
             ..spec.clone()
         };
+        let area = (number == sizes[0].0).then_some((&*zone.name, Area::KEYS_OR_503));
         Ok::<_, Error>(Generation {
-            table: memory::share(conf, keying, &name, &spec)?,
+            table: memory::share(conf, keying, &name, &spec, area)?,
             name,
             size,
             is_in_use: Cell::new(true),

@@ -379,12 +379,14 @@ pub fn keep(
         files.len() - 1
     };
     conf.need_upkeep();
-    let status = conf.share::<[Word]>(&status_name, conf.min_zone_size(), move |memory| {
-        // Not earlier, because `user` may follow the `http` block.
-        let main = memory.cycle.main_conf::<State>();
-        main.check(memory.cycle, &main.files[index])
-            .then_some(memory.words)
-    })?;
+    let status = conf
+        .share::<[Word]>(&status_name, conf.min_zone_size(), move |memory| {
+            // Not earlier, because `user` may follow the `http` block.
+            let main = memory.cycle.main_conf::<State>();
+            main.check(memory.cycle, &main.files[index])
+                .then_some(memory.words)
+        })?
+        .cannot_fill();
     let is_named = matches!(state, Keep::File(_));
     let kept = Kept::new(
         name,

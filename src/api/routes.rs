@@ -27,7 +27,7 @@ const PAGE: &str = concat!(
     include_str!("page/main.js"),
     "</script>\n",
 );
-const ROUTES: &str = "/, /metrics, /lookup, /overrides, /bans, /zones, /zones/NAME, \
+const ROUTES: &str = "/, /metrics, /health, /lookup, /overrides, /bans, /zones, /zones/NAME, \
                       /zones/NAME/lookup, /zones/NAME/keys, \
                       and /zones/NAME/keys/LABEL, alone or with /override or /credit";
 const MAX_BODY: usize = 64 << 10;
@@ -58,6 +58,7 @@ pub(super) fn route(request: Request<'_>) -> Answer {
                 cycle.report().to_prometheus(),
             )
         }),
+        [b"", b"health"] => reading().map(|()| cycle.report().health_json().into()),
         [b"", b"lookup"] => job::start(request, keys::look_up_everywhere(zones(), value()?)),
         [b"", b"overrides"] => job::start(request, page(lists::Overrides, zones(), query(&[])?)),
         [b"", b"bans"] => job::start(request, page(lists::Bans, zones(), query(&[])?)),

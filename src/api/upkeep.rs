@@ -1,9 +1,8 @@
 //! Keeps the count of live keys and the most-refused lists current. Only the API shows them.
 
-use crate::identity::{self, Identity};
-use crate::limits::Limits;
+use crate::memory::Tables;
 use crate::nginx::{self, Cycle};
-use limit_id_limiter::{clock::MINUTE, rule::Kind, table::Table};
+use limit_id_limiter::{clock::MINUTE, rule::Kind, stats::Status, table::Table};
 use std::cell::Cell;
 
 /// A table is swept in so many turns, unless it is very large.
@@ -19,18 +18,10 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn run(&self, cycle: Cycle<'_>) {
-        let zones = cycle
-            .main_conf::<Limits>()
-            .zones
-            .iter()
-            .flat_map(|zone| zone.memories(cycle));
-        let confirmed = cycle
-            .main_conf::<Identity>()
-            .keys
-            .iter()
-            .filter_map(|key| identity::confirmed(cycle, key));
+        let tables = cycle.main_conf::<Tables>().iter();
+        let tables = tables.filter_map(|it| it.get(cycle));
         let turn = self.turn.replace(self.turn.get().wrapping_add(1));
-        for memory in zones.clone().chain(confirmed) {
+        for memory in tables.clone() {
             sweep(&memory.table, turn);
         }
 
@@ -40,7 +31,9 @@ impl Schedule {
             self.next_fade.set(Some(now + MINUTE));
         }
         if due.is_some_and(|due| now >= due) {
-            for memory in zones {
+            for memory in tables.filter(|it| {
+                it.requests(Status::Rejected) + it.requests(Status::RejectedDryRun) > 0
+            }) {
                 memory.most_refused.fade();
             }
         }

@@ -225,7 +225,15 @@ impl ZoneLine {
                 .as_deref()
                 .map(|store| conf.main_conf::<Stores>().find(store))
                 .transpose()?,
-            memory: zone::share(conf, &keying, name, self.size, self.policy.ttl, &self.state)?,
+            memory: zone::share(
+                conf,
+                &keying,
+                name,
+                self.size,
+                self.policy.ttl,
+                &self.state,
+                self.store.is_some(),
+            )?,
             hasher: keying.hasher,
             moving: Default::default(),
         })

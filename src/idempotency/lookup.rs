@@ -294,6 +294,7 @@ impl Search<'_> {
                         "Callers whose credential was not yet accepted hold too many Idempotency-Keys.",
                     ),
                     FullBy::Zone => {
+                        self.ctx.zone.count_no_room();
                         self.ctx.note(
                             self.request,
                             Level::Error,

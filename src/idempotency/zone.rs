@@ -11,7 +11,7 @@ use limit_id_limiter::{
 };
 use limit_id_policy::{
     config::{Keep, Keying, Result, ZoneKey},
-    report::IdempotencyReport,
+    report::{Area, IdempotencyReport, Room},
 };
 use limit_id_store::StoredRecords;
 use std::cell::Cell;
@@ -75,6 +75,8 @@ pub struct RecordMemory<'m> {
     outcomes: &'m [Word; NAMES.len()],
     /// The records and bytes that the store told of last.
     in_store: &'m [Word; 2],
+    /// Keys and responses that the zone as a whole had no room for.
+    no_room: &'m Word,
     successor: &'m Word,
     copied_at: &'m Word,
 }
@@ -116,7 +118,10 @@ impl RecordZone {
     pub fn check_finish(&self, finish: Finish) {
         match finish {
             Finish::Recorded => {}
-            Finish::NoRoom => self.report_loss("it has no room"),
+            Finish::NoRoom => {
+                self.count_no_room();
+                self.report_loss("it has no room");
+            }
             Finish::Lost => self.report_loss("the key ran out, and another request took it"),
         }
     }
@@ -136,6 +141,11 @@ impl RecordZone {
             .with(|memory| memory.outcomes[outcome as usize].fetch_add(1, Relaxed));
     }
 
+    pub fn count_no_room(&self) {
+        self.memory
+            .with(|memory| memory.no_room.fetch_add(1, Relaxed));
+    }
+
     pub fn note_stored(&self, usage: RecordFill) {
         self.memory.with(|memory| {
             let [records, bytes] = memory.in_store;
@@ -146,15 +156,7 @@ impl RecordZone {
 
     pub fn report(&self, cycle: Cycle<'_>) -> Option<IdempotencyReport> {
         let memory = self.memory.get(cycle)?;
-        let [records, used_bytes] = memory.in_store.each_ref().map(|word| word.load(Relaxed));
-        let usage = match self.store {
-            Some(_) => RecordFill {
-                records,
-                used_bytes,
-                capacity_bytes: self.size as u64,
-            },
-            None => memory.records.usage(),
-        };
+        let usage = memory.usage(self.store.as_ref().map(|_| self.size));
         Some(IdempotencyReport {
             name: self.name.to_owned(),
             store: self.store.as_ref().map(|store| store.name.to_owned()),
@@ -177,6 +179,7 @@ pub fn share(
     size: usize,
     ttl: u64,
     file: &Keep,
+    is_stored: bool,
 ) -> Result<Shared<RecordsLayout>> {
     let memory_name = memory::name_for(name, "records", keying);
     let zone = name.to_owned();
@@ -202,6 +205,14 @@ pub fn share(
         }
         Some(memory)
     })?;
+    let shared = shared.watch(conf, (name, Area::RECORDS), move |memory| {
+        let fill = memory.usage(is_stored.then_some(size));
+        Room::new(
+            fill.used_bytes,
+            fill.capacity_bytes,
+            memory.no_room.load(Relaxed),
+        )
+    });
     let memory = shared.clone();
     state::keep(
         conf,
@@ -225,16 +236,30 @@ pub fn share(
 
 impl<'m> RecordMemory<'m> {
     fn over(words: &'m [Word]) -> Option<Self> {
-        let ([successor, copied_at], words) = words.split_first_chunk()?;
+        let ([successor, copied_at, no_room], words) = words.split_first_chunk()?;
         let (outcomes, words) = words.split_first_chunk()?;
         let (in_store, words) = words.split_first_chunk()?;
         Some(Self {
             records: Records::new(words)?,
             outcomes,
             in_store,
+            no_room,
             successor,
             copied_at,
         })
+    }
+
+    /// `stored_size` is the zone's, if it is in a store.
+    fn usage(&self, stored_size: Option<usize>) -> RecordFill {
+        let [records, used_bytes] = self.in_store.each_ref().map(|word| word.load(Relaxed));
+        match stored_size {
+            Some(size) => RecordFill {
+                records,
+                used_bytes,
+                capacity_bytes: size as u64,
+            },
+            None => self.records.usage(),
+        }
     }
 
     fn handover(&self, ttl: u64) -> RecordsHandover<'m> {

@@ -7,7 +7,7 @@ use limit_id_limiter::stats::Status;
 use limit_id_policy::{
     admission::RejectionTables,
     config::{Error, Key, Keying, Linked},
-    report::RejectionsReport,
+    report::{Area, RejectionsReport},
 };
 
 pub(super) struct Tables {
@@ -43,14 +43,16 @@ pub fn link(conf: &mut Conf<'_>, keying: &Keying, linked: &Linked) -> Result<(),
         else {
             continue;
         };
-        let mut share = |name: String, wanted| {
-            memory::share(conf, keying, &name, wanted).map_err(|error| error.at(&key.place))
+        let owner = format!("${}", key.name);
+        let mut share = |name: String, wanted, area| {
+            memory::share(conf, keying, &name, wanted, Some((&owner, area)))
+                .map_err(|error| error.at(&key.place))
         };
         let size = accepted.size;
-        let accepted = share(key.list_name(), &accepted)?;
+        let accepted = share(key.list_name(), &accepted, Area::ACCEPTED)?;
         let tables = Tables {
-            rates: share(format!("${}/rejections", key.name), &rates)?,
-            trials: share(format!("${}/trials", key.name), &trials)?,
+            rates: share(format!("{owner}/rejections"), &rates, Area::REJECTIONS)?,
+            trials: share(format!("{owner}/trials"), &trials, Area::TRIALS)?,
         };
         let main = conf.main_conf_mut::<Identity>();
         main.confirmed[key.index] = Some((accepted, size));

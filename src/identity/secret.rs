@@ -27,7 +27,8 @@ pub fn of_this_node(conf: &Conf<'_>) -> Result<Secret, Error> {
             .zip(secret.0)
             .for_each(|(word, byte)| word.store(byte.into(), Relaxed));
         Some(memory.words)
-    })?;
+    })?
+    .cannot_fill();
     Ok(secret)
 }
 

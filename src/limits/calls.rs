@@ -31,8 +31,7 @@ pub struct Calls(Shared<[Word]>);
 impl Calls {
     pub fn share(conf: &Conf<'_>, zone: &config::Zone) -> Result<Self, Error> {
         let name = format!("limit_id:{}:calls-{}:v1", zone.name, zone.unit().name());
-        conf.share::<[Word]>(&name, conf.min_zone_size(), |memory| Some(memory.words))
-            .map(Self)
+        conf.share_words(&name, conf.min_zone_size()).map(Self)
     }
 
     fn counters<'c>(&'c self, cycle: Cycle<'c>) -> Option<Counters<'c>> {

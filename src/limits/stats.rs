@@ -17,6 +17,7 @@ use limit_id_policy::{
     config::{self, AbuseTable},
     identify::{Failure, kept_label, put_label},
 };
+use std::sync::atomic::Ordering::Relaxed;
 
 #[inline]
 pub fn record<'r>(request: Request<'r>, notice: Notice<'_, 'r>) {
@@ -29,6 +30,12 @@ pub fn record<'r>(request: Request<'r>, notice: Notice<'_, 'r>) {
         // One line a request, as fail2ban expects.
         Notice::Refused(claim) => log_lines::refusal(request, claim),
         Notice::Delayed(claim) => log_lines::delay(request, claim),
+        Notice::RanUnqueued(zone, run) => {
+            let queue = Zone::of(request, zone).queue.as_ref();
+            if let Some(queue) = queue.and_then(|it| it.dry_run(request.cycle())) {
+                queue.note(run, nginx::clock().steady);
+            }
+        }
         Notice::Failed(Some(zone), Failure::Blocked { id, .. }) => {
             count_rejected(request, zone, Some(Cause::Blocked));
             list_refused(request, zone, id, false);
@@ -43,7 +50,12 @@ pub fn record<'r>(request: Request<'r>, notice: Notice<'_, 'r>) {
                 format_args!("answering {status}: {detail}"),
             );
             if let Some(zone) = zone {
-                count_rejected(request, zone, None);
+                let cause = if status < 500 {
+                    Cause::BadRequest
+                } else {
+                    Cause::Error
+                };
+                count_rejected(request, zone, Some(cause));
             }
         }
         Notice::FailedInDryRun(zone, failure) => {
@@ -88,10 +100,22 @@ fn count_decided<'r>(request: Request<'r>, claims: &[Claim<'r>], may_delay: bool
     if claims[0].outcome == Outcome::Charged {
         let zone = &claims[0].tag.limit.zone;
         let status = claims.iter().map(|it| claim::status(it, may_delay)).max();
-        zone::count(request, zone, status.unwrap_or(Status::Passed));
+        let status = status.unwrap_or(Status::Passed);
+        zone::count(request, zone, status);
+        if status != Status::Passed {
+            add_delay(request, claims);
+        }
         if claims.iter().any(|claim| claim.evicts) {
             log_lines::eviction(request, zone);
         }
+    }
+}
+
+#[cold]
+fn add_delay<'r>(request: Request<'r>, claims: &[Claim<'r>]) {
+    if let Some(memory) = zone::memory(request, &claims[0].tag.limit.zone) {
+        let delay = claims.iter().map(Claim::delay).max().unwrap_or(0);
+        memory.delays[usize::from(claims[0].dry_run)].fetch_add(delay, Relaxed);
     }
 }
 

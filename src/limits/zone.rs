@@ -19,9 +19,10 @@ use limit_id_limiter::{
 use limit_id_policy::config::{
     self, AbuseTable, Error, Keep, Keying, QueueTerms, TableSpec, ZoneKey,
 };
-use limit_id_policy::report::ZoneReport;
+use limit_id_policy::report::{Area, ZoneReport};
 use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Room for some 50,000 keys with a call running. It does not follow the zone's SIZE, so that a
 /// resize keeps the holds.
@@ -68,12 +69,17 @@ impl Zone {
         {
             table.state = Keep::ByDefault;
         }
+        let area = |area| Some((&*config.name, area));
+        let keys = match table.on_full {
+            OnFull::Refuse => Area::KEYS_OR_503,
+            _ => Area::KEYS,
+        };
         let generations = (config.memory.kind == Kind::Concurrency)
             .then(|| resize::share(conf, keying, config))
             .transpose()?;
         let memory = match &generations {
             Some(generations) => generations.current.table.clone(),
-            None => memory::share(conf, keying, &config.name, &table)?,
+            None => memory::share(conf, keying, &config.name, &table, area(keys))?,
         };
         let stored = store::add_zone(conf, keying, config, &memory, has_forgive)?;
         let mut share = |which: AbuseTable| {
@@ -82,6 +88,7 @@ impl Zone {
                 keying,
                 &format!("{}/{}", config.name, which.name()),
                 &which.memory(conf, &config.memory),
+                area([Area::BANS, Area::VALUES][which as usize]),
             )
         };
         let bans = config.ban.map(|_| share(AbuseTable::Bans)).transpose()?;
@@ -95,7 +102,9 @@ impl Zone {
         ];
         let mut queue = queue
             .zip(generations.as_ref())
-            .map(|(terms, tables)| queue::add_zone(conf, keying, terms, tables, stored.as_ref()))
+            .map(|(terms, tables)| {
+                queue::add_zone(conf, (keying, config), terms, tables, stored.as_ref())
+            })
             .transpose()?;
         let (mut calls, mut holds) = (None, None);
         if config.unit().is_metered() {
@@ -103,8 +112,19 @@ impl Zone {
             let name = format!("{}/held-{}", config.name, config.unit().name());
             let spec = TableSpec::plain(HOLDS_SIZE, Kind::Concurrency, OnFull::Refuse, Keep::Off);
             calls = Some(Calls::share(conf, config)?);
-            holds = Some(memory::share(conf, keying, &name, &spec)?);
-            queue = Some(queue::add_for_holds(conf, keying, &name, stored.is_some())?);
+            holds = Some(memory::share(
+                conf,
+                keying,
+                &name,
+                &spec,
+                area(Area::HOLDS),
+            )?);
+            queue = Some(queue::add_for_holds(
+                conf,
+                (keying, config),
+                &name,
+                stored.is_some(),
+            )?);
         }
         let mut keyval_zone = |purpose| {
             keyval::add_zone(
@@ -232,6 +252,10 @@ impl Zone {
                 .map(|memory| memory.most_refused.read(nginx::clock().steady))
                 .unwrap_or_default(),
             queue: self.queue.as_ref().and_then(|queue| queue.report(cycle)),
+            dry_run_queue: (self.queue.as_ref().filter(|_| self.is_dry_run.get()))
+                .and_then(|queue| Some(queue.dry_run(cycle)?.waits.report(0))),
+            delays: memory.map_or([0; 2], |it| it.delays.map(|word| word.load(Relaxed))),
+            since: memory.map_or(0, |it| it.since.load(Relaxed)),
             bans: self.abuse_table(cycle, AbuseTable::Bans).map(|bans| {
                 vec![
                     ("started", bans.requests(Status::Rejected)),

@@ -61,6 +61,21 @@ impl<L: Layout + ?Sized> Shared<L> {
     }
 }
 
+/// A zone of which it is yet to be said how it shows in the node's health.
+#[must_use]
+pub struct Unwatched<L: Layout + ?Sized> {
+    shared: Shared<L>,
+    /// Its name and size. A reload keeps the memory if it keeps these.
+    pub identity: (String, usize),
+}
+
+impl<L: Layout + ?Sized> Unwatched<L> {
+    /// For fixed contents, and for a copy of what is watched elsewhere.
+    pub fn cannot_fill(self) -> Shared<L> {
+        self.shared
+    }
+}
+
 /// Empties a zone's handles as its cycle ends.
 struct Owner<L: Layout + ?Sized>(Shared<L>);
 
@@ -91,7 +106,7 @@ impl Conf<'_> {
         name: &str,
         size: usize,
         lay_out: impl for<'m> Fn(NewMemory<'m, '_>) -> Option<L::Over<'m>> + 'static,
-    ) -> Result<Shared<L>> {
+    ) -> Result<Unwatched<L>> {
         self.add_zone(name, size, None, lay_out)
     }
 
@@ -103,7 +118,7 @@ impl Conf<'_> {
         size: usize,
         layout: u64,
         lay_out: impl for<'m> Fn(NewMemory<'m, '_>) -> Option<L::Over<'m>> + 'static,
-    ) -> Result<Shared<L>> {
+    ) -> Result<Unwatched<L>> {
         let label = Label {
             name: name.to_owned(),
             size,
@@ -124,7 +139,7 @@ impl Conf<'_> {
         size: usize,
         label: Option<Label>,
         lay_out: impl for<'m> Fn(NewMemory<'m, '_>) -> Option<L::Over<'m>> + 'static,
-    ) -> Result<Shared<L>> {
+    ) -> Result<Unwatched<L>> {
         let shared = Shared(Rc::new(UnsafeCell::new(None)));
         let owner = Owner::<L>(shared.clone());
         let on_ready: OnReady = Box::new(move |memory| {
@@ -143,6 +158,7 @@ impl Conf<'_> {
             label,
             segment: Cell::new(None),
         })?;
+        let identity = (name.to_owned(), size);
         let mut name = self.string(name)?;
         // SAFETY: the name is in the configuration's pool, and the entry is ours to fill.
         let entry =
@@ -150,11 +166,13 @@ impl Conf<'_> {
                 .ok_or(Error::Logged)?;
         entry.init = Some(init);
         entry.data = zone.cast();
-        Ok(shared)
+        Ok(Unwatched { shared, identity })
     }
 
+    /// For fixed contents.
     pub fn share_words(&self, name: &str, size: usize) -> Result<Shared<[Word]>> {
         self.share::<[Word]>(name, size, |new| Some(new.words))
+            .map(Unwatched::cannot_fill)
     }
 
     /// Has nginx refuse the configuration after it has read all of it. Logs nothing.

@@ -11,6 +11,7 @@ use limit_id_limiter::{
     table::Entry,
 };
 use limit_id_policy::config::{self, Host, Keep, Keying, Result};
+use limit_id_policy::report::{Area, Room};
 use limit_id_store::{Node, NodeMemory, Outbox, Owed, Roster};
 use std::cell::Cell;
 use std::io;
@@ -89,10 +90,14 @@ pub struct Memory {
 
 impl Memory {
     pub fn share(conf: &Conf<'_>, store: &str) -> Result<Self> {
+        let outbox = conf.share::<OutboxLayout>(&name(store, "outbox"), Outbox::BYTES, |it| {
+            Outbox::new(it.words)
+        })?;
         Ok(Self {
-            outbox: conf.share::<OutboxLayout>(&name(store, "outbox"), Outbox::BYTES, |it| {
-                Outbox::new(it.words)
-            })?,
+            outbox: outbox.watch(conf, (store, Area::OUTBOX), |outbox| {
+                let [used, capacity] = outbox.fill();
+                Room::new(used, capacity, 0)
+            }),
             is_kept: Cell::new(false),
             words: conf.share_words(&name(store, "roster"), Roster::BYTES)?,
         })

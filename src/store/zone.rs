@@ -13,6 +13,7 @@ use limit_id_limiter::{
     table::{Entry, OnFull, Table, Taken},
 };
 use limit_id_policy::config::{self, Keep, Keying, Result, TableSpec};
+use limit_id_policy::report::Area;
 use limit_id_store::{CallError, NodeMemory, Owed, StoredLimits};
 use std::cell::Cell;
 use std::rc::Rc;
@@ -70,7 +71,7 @@ pub fn add_zone(
         && (store.is_some() || memory::is_in_use(conf, keying, &name, &wanted) || is_saved());
     let (mut seen, mut doubts) = (None, None);
     if has_seen {
-        let table = share_beside(conf, keying, zone, "seen", &wanted)?;
+        let table = share_beside(conf, keying, zone, ("seen", Area::SEEN), &wanted)?;
         let index = store
             .is_some()
             .then_some(conf.main_conf::<Stores>().zones.len());
@@ -80,7 +81,7 @@ pub fn add_zone(
             }
         };
         let spec = marks(zone, state_beside(zone, "doubts"));
-        let doubted = share_beside(conf, keying, zone, "doubts", &spec)?;
+        let doubted = share_beside(conf, keying, zone, ("doubts", Area::DOUBTS), &spec)?;
         own.pair_with(&table, &doubted, Box::new(refund));
         doubts = Some(Doubts {
             table: doubted.clone(),
@@ -140,11 +141,12 @@ fn share_beside(
     conf: &mut Conf<'_>,
     keying: &Keying,
     zone: &config::Zone,
-    name: &str,
+    (name, area): (&str, Area),
     spec: &TableSpec,
 ) -> Result<SharedTable> {
     state::declare(conf, &spec.state)?;
-    memory::share(conf, keying, &format!("{}/{name}", zone.name), spec)
+    let name = format!("{}/{name}", zone.name);
+    memory::share(conf, keying, &name, spec, Some((&zone.name, area)))
 }
 
 /// The tables for changes other than counts. They take no memory until the store fails.
@@ -158,14 +160,14 @@ fn share_owed(
     if has_forgive {
         wanted.push((
             Owed::Pardons,
-            "pardons",
+            ("pardons", Area::PARDONS),
             marks(zone, state_beside(zone, "pardons")),
         ));
     }
     if zone.ban.is_some() {
         wanted.push((
             Owed::Bans,
-            "new-bans",
+            ("new-bans", Area::NEW_BANS),
             marks(zone, zone.memory.state.beside("new-bans")),
         ));
     }
@@ -175,7 +177,7 @@ fn share_owed(
             state: state_beside(zone, "refunds"),
             ..zone.memory
         };
-        wanted.push((Owed::Refunds, "refunds", refunds));
+        wanted.push((Owed::Refunds, ("refunds", Area::REFUNDS), refunds));
     }
     let mut tables = Vec::new();
     for (owed, name, spec) in wanted {

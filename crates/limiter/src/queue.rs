@@ -8,6 +8,7 @@
 //! which the next holder of the lock builds again if a worker was killed while it held that.
 
 mod absence;
+mod dry_run;
 mod flows;
 mod memory;
 pub mod order;
@@ -19,6 +20,7 @@ mod tree;
 mod waits;
 
 pub use absence::ROLL_CALL_MILLISECONDS;
+pub use dry_run::{DryRunQueue, Run};
 pub use memory::Queue;
 pub use waits::{BOUNDS, Ending, QueueReport, Waits};
 

@@ -47,13 +47,23 @@ pub enum Cause {
     NoRoom,
     NoStore,
     Blocked,
+    /// It got a 4xx, as for a missing key or a body that cannot be read.
+    BadRequest,
+    /// It got a 5xx, because the limit could not be applied.
+    Error,
 }
 
 impl Cause {
-    pub const ALL: [Self; 3] = [Self::NoRoom, Self::NoStore, Self::Blocked];
+    pub const ALL: [Self; 5] = [
+        Self::NoRoom,
+        Self::NoStore,
+        Self::Blocked,
+        Self::BadRequest,
+        Self::Error,
+    ];
 
     pub fn name(self) -> &'static str {
-        ["no_room", "no_store", "blocked"][self as usize]
+        ["no_room", "no_store", "blocked", "bad_request", "error"][self as usize]
     }
 }
 

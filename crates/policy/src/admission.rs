@@ -1123,6 +1123,9 @@ impl<'r> Admission<'r> {
         if !self.is_refused() {
             for claim in self.claims.borrow_mut().iter_mut() {
                 holds::release(driver, claim);
+                if claim.dry_run {
+                    queue::end_dry_run(driver, claim);
+                }
             }
             charge::give_back(driver, &mut self.claims.borrow_mut(), Claim::holds_slot);
             charge::settle(driver, &self.claims, final_cost);

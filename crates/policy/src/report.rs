@@ -1,8 +1,12 @@
 //! What the API tells an operator: zones, stores and state files, as JSON or Prometheus text.
 
+mod areas;
+mod health;
 mod metrics;
 mod spending;
 
+pub use areas::{Area, Room};
+pub use health::AreaReport;
 pub use spending::{Spending, amount, date};
 
 use crate::answer::Scope;
@@ -21,6 +25,9 @@ pub type Counts = Vec<(&'static str, u64)>;
 
 #[derive(Default)]
 pub struct Report {
+    /// In milliseconds since 1970.
+    pub now: u64,
+    pub areas: Vec<AreaReport>,
     pub zones: Vec<ZoneReport>,
     pub confirmed: Vec<ConfirmedReport>,
     pub stores: Vec<StoreReport>,
@@ -72,6 +79,12 @@ pub struct ZoneReport {
     pub most_refused: Vec<Refused>,
     pub metered: Option<MeteredReport>,
     pub queue: Option<QueueReport>,
+    /// What the queue would have done with the requests of a dry run.
+    pub dry_run_queue: Option<QueueReport>,
+    /// The milliseconds by which a rate has delayed requests, and would have in a dry run.
+    pub delays: [u64; 2],
+    /// When the totals began, in milliseconds since 1970.
+    pub since: u64,
     /// With `ban=`.
     pub bans: Option<Counts>,
     /// With `distinct=`, the marks of its values.
@@ -159,6 +172,7 @@ impl Report {
         };
         let tokens = |it: &TokenReport| json!({"errors": object(&it.errors), "key_sets": Value::from_iter(it.key_sets.iter().map(key_set))});
         json!({
+            "health": self.health_json(),
             "tokens": self.tokens.as_ref().map(tokens),
             "zones": Value::from_iter(self.zones.iter().map(ZoneReport::to_json)),
             "confirmed": Value::from_iter(self.confirmed.iter().map(confirmed)),
@@ -203,7 +217,10 @@ impl ZoneReport {
             "limit": self.limit,
             "unit": self.metered.as_ref().map_or(Unit::Requests, |it| it.unit).name(),
             "llm": self.metered.as_ref().map(|it| json!({"charged": amount(it.charged, it.unit), "calls": object(&it.calls), "unpriced": it.unpriced})),
-            "queue": self.queue.as_ref().map(|it| json!({"depth": it.depth, "waits": object(&it.results)})),
+            "queue": self.queue.as_ref().map(queue_json),
+            "dry_run_queue": self.dry_run_queue.as_ref().map(queue_json),
+            "delay_seconds": {"delayed": seconds(self.delays[0]), "delayed_dry_run": seconds(self.delays[1])},
+            "since": date(self.since / 1000),
             "bans": self.bans.as_ref().map(object),
             "values": self.values.map(usage_json),
             "dry_run": self.is_dry_run,
@@ -238,6 +255,15 @@ impl IdempotencyReport {
 /// The `hash:` label that any key also answers to. Unlike a user's name, it is safe in a URL.
 pub fn id_text(id: u64) -> String {
     String::from_utf8_lossy(&hash_label(id)).into_owned()
+}
+
+fn seconds(milliseconds: u64) -> f64 {
+    milliseconds as f64 / 1000.0
+}
+
+fn queue_json(queue: &QueueReport) -> Value {
+    let p95 = queue.bound_of(95).map(seconds);
+    json!({"depth": queue.depth, "waits": object(&queue.results), "wait_seconds": seconds(queue.waited), "p95_seconds": p95})
 }
 
 fn usage_json(usage: TableFill) -> Value {

@@ -88,6 +88,11 @@ impl<'m> Outbox<'m> {
         self.half_and_length().1 == 0
     }
 
+    /// The bytes in use, and those that there is room for.
+    pub fn fill(&self) -> [u64; 2] {
+        [self.half_and_length().1, self.halves[0].len()].map(|words| 8 * words as u64)
+    }
+
     /// How many whole eighths of its room are in use.
     pub fn eighths(&self) -> usize {
         8 * self.half_and_length().1 / self.halves[0].len()

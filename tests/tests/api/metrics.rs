@@ -82,11 +82,16 @@ fn delays_and_dry_runs_have_results_of_their_own() {
         zone["keys"]["capacity"].take(),
         metric(&nginx, "limit_id_keys_capacity{zone=\"z\"}")
     );
+    assert!(zone["since"].take().as_str() > Some("2020"));
+    let delays = zone["delay_seconds"].take();
+    assert_eq!(delays["delayed"], 0.0);
+    assert!((10_000.0..=10_800.0).contains(&delays["delayed_dry_run"].as_f64().unwrap()));
     let expected = json!({
         "name": "z", "type": "rate", "scope": "source", "limit": "1r/h", "unit": "requests", "store": null,
         "dry_run": true, "enforced": false, "most_refused": null, "llm": null, "queue": null, "bans": null, "values": null,
         "overrides": null, "report": null, "sliding": false, "on_full": "evict", "shared_id": null,
-        "rejected_for": {"no_room": 0, "no_store": 0, "blocked": 0},
+        "rejected_for": {"no_room": 0, "no_store": 0, "blocked": 0, "bad_request": 0, "error": 0},
+        "dry_run_queue": null, "since": null, "delay_seconds": null,
         "requests": {"passed": 1, "delayed": 0, "rejected": 0, "delayed_dry_run": 2, "rejected_dry_run": 3},
         "keys": {"live": 1, "capacity": null, "forgotten": 0},
     });

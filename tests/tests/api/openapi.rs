@@ -35,6 +35,7 @@ fn every_route_answers_as_the_openapi_file_says() {
         ("PUT", OVERRIDE, r#"{"limit": "9/day", "ttl": "7d"}"#, 200),
         ("GET", "/", "", 200),
         ("GET", "/metrics", "", 200),
+        ("GET", "/health", "", 200),
         ("GET", "/zones", "", 200),
         ("GET", "/zones/{zone}", "", 200),
         ("GET", "/overrides", "", 200),

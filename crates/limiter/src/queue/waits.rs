@@ -32,6 +32,19 @@ pub struct QueueReport {
     pub buckets: Vec<u64>,
 }
 
+impl QueueReport {
+    /// The lowest of [`BOUNDS`] within which that share of the waits ended, if there is one.
+    pub fn bound_of(&self, percent: u64) -> Option<u64> {
+        let wanted = (self.buckets.iter().sum::<u64>() * percent).div_ceil(100);
+        let mut within = 0;
+        let last = self.buckets.iter().position(|count| {
+            within += count;
+            within >= wanted.max(1)
+        });
+        BOUNDS.get(last?).copied()
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Waits<'m>(pub(super) &'m [Word; WORDS]);
 
@@ -41,6 +54,10 @@ impl Waits<'_> {
         self.0[SUM].fetch_add(milliseconds, Relaxed);
         self.0[BUCKETS + BOUNDS.partition_point(|&bound| bound < milliseconds)]
             .fetch_add(1, Relaxed);
+    }
+
+    pub fn count(self, ending: Ending) -> u64 {
+        self.0[ending as usize].load(Relaxed)
     }
 
     pub fn copy_from(self, other: Waits<'_>) {

@@ -1,14 +1,17 @@
 //! The keys that a zone refuses most: a space-saving list with sampled admission, and no lock.
 //!
 //! A newcomer takes the place and the weight of the lightest key, so a heavy key stays listed in a
-//! flood of light ones. A key that is no longer refused gives way first. Each label has a check
-//! word. One that a killed or racing writer tore fails the check, and its key is shown by its hash.
+//! flood of light ones. A key that is no longer refused gives way first, unless it is among those
+//! refused most of all. Each label has a check word.
+//! One that a killed or racing writer tore fails the check, and its key is shown by its hash.
 
 use crate::clock::SECOND;
 use crate::lock::Word;
 use std::sync::atomic::Ordering::Relaxed;
 
 const PLACES: usize = 20;
+/// So many with the highest counts keep their places.
+const KEPT_PLACES: usize = 5;
 const LABEL_WORDS: usize = 15;
 /// In a flood of unlisted keys, one refusal in about half so many pays for an admission.
 const MAX_GAP: u64 = 32;
@@ -34,8 +37,11 @@ const LABELS: usize = CHECKS + PLACES;
 /// How many refusals of unlisted keys to pass over before the next admission.
 const GAP: usize = LABELS + PLACES * LABEL_WORDS;
 const ADMITTED_AT: usize = GAP + 1;
+/// A bit for each place that is kept.
+const KEPT: usize = ADMITTED_AT + 1;
+const RANKED_AT: usize = KEPT + 1;
 /// Whole cache lines, so that what follows stays aligned.
-const WORDS: usize = (ADMITTED_AT + 1).next_multiple_of(8);
+const WORDS: usize = (RANKED_AT + 1).next_multiple_of(8);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refused {
@@ -92,7 +98,9 @@ impl<'m> MostRefused<'m> {
 
     /// `None` if another worker took it at the same moment.
     fn take_lightest_place(self, id: u64, now: u64) -> Option<usize> {
-        let tenants = (0..PLACES).map(|place| (self.get(IDS + place), place));
+        let kept = self.kept_places(now);
+        let places = (0..PLACES).filter(|place| kept >> place & 1 == 0);
+        let tenants = places.map(|place| (self.get(IDS + place), place));
         let is_active = |place: &usize| self.idle(*place, now) < IDLE;
         let (weight, tenant, place) = tenants
             .map(|(tenant, place)| (self.weight(place), tenant, place))
@@ -114,6 +122,18 @@ impl<'m> MostRefused<'m> {
             self.set(GAP, weight.min(id % MAX_GAP));
         }
         Some(place)
+    }
+
+    /// A flood does not pay for a ranking with each admission.
+    fn kept_places(self, now: u64) -> u64 {
+        if now >= self.get(RANKED_AT) + CALM {
+            let mut ranked: [_; PLACES] = std::array::from_fn(|it| (self.get(COUNTS + it), it));
+            ranked.sort_unstable();
+            let highest = ranked[PLACES - KEPT_PLACES..].iter().filter(|it| it.0 > 0);
+            self.set(KEPT, highest.map(|(_, place)| 1 << place).sum());
+            self.set(RANKED_AT, now);
+        }
+        self.get(KEPT)
     }
 
     #[inline]
@@ -295,6 +315,18 @@ mod tests {
             .map(|key| key.dry_runs)
             .collect();
         assert_eq!((now.len(), now.iter().sum()), (10, 1));
+    }
+
+    #[test]
+    fn the_key_that_was_refused_most_outlasts_a_pause() {
+        let memory = memory();
+        let (list, _) = MostRefused::split_from(&memory).unwrap();
+        (0..2000).for_each(|_| refuse(list, 0));
+        (0..20).for_each(|_| list.fade());
+        (1..=25).for_each(|user| list.note(id_of(user), false, IDLE + CALM * user, |_| ()));
+        let listed = list.read(2 * IDLE);
+        assert_eq!((listed[0].id, listed[0].count), (id_of(0), 2000));
+        assert!(listed.iter().any(|key| key.id == id_of(25)));
     }
 
     #[test]

@@ -9,6 +9,7 @@ use crate::{OutOfMemory, View};
 use limit_id_limiter::{
     clock::Clock,
     lock::{Process, Word},
+    queue::Run,
     queue::{Locked, Queue},
     table::{Table, Taken},
 };
@@ -202,6 +203,8 @@ pub enum Notice<'n, 'r> {
     Refused(&'n Claim<'r>),
     /// Likewise the one with the longest delay.
     Delayed(&'n Claim<'r>),
+    /// A request of a dry run ends, whose line has `queue=`.
+    RanUnqueued(&'r Zone, Run),
     /// The request is refused, though no limit is exceeded.
     Failed(Option<&'r Zone>, Failure<'r>),
     FailedInDryRun(&'r Zone, Failure<'r>),

@@ -8,7 +8,7 @@ use crate::config::{Queueing, Zone, ZoneKey};
 use limit_id_limiter::{
     claim::{Outcome, Reading, Wait},
     clock::Clock,
-    queue::{Ending, Locked, Waiter, WaiterState},
+    queue::{Ending, Locked, Run, Waiter, WaiterState},
     rule::Rule,
 };
 use std::num::NonZero;
@@ -287,6 +287,22 @@ impl Waiting {
             }
         }
         waited_for
+    }
+}
+
+/// Only now is it known for how long it would have kept others waiting.
+#[cold]
+pub fn end_dry_run<'r>(driver: impl Driver<'r>, claim: &Claim<'r>) {
+    if let Some(params) = params_of(claim).filter(|_| claim.outcome == Outcome::Charged) {
+        let run = Run {
+            key: claim.id,
+            duration: driver.clock().wall.saturating_sub(claim.reading.now),
+            found_no_slot: claim.tag.has_waited,
+            slots: claim.rule.capacity(),
+            max_wait: params.time,
+            max_queue: params.max_queue,
+        };
+        driver.notify(super::Notice::RanUnqueued(zone_of(claim), run));
     }
 }
 

@@ -1,13 +1,14 @@
 //! The Prometheus text format. No series is about one key, so their number is fixed by the
 //! configuration.
 
-use super::{Counts, Report, TokenReport, ZoneReport};
+use super::{Counts, Report, TokenReport, ZoneReport, seconds};
 use limit_id_limiter::queue::BOUNDS;
 use std::fmt::Display;
 
 impl Report {
     pub fn to_prometheus(&self) -> String {
         let mut metrics = Metrics(String::new());
+        self.write_health(&mut metrics);
         self.write_zones(&mut metrics);
         self.write_metered(&mut metrics);
         self.write_queues(&mut metrics);
@@ -21,6 +22,27 @@ impl Report {
         self.write_idempotency(&mut metrics);
         self.write_state_files(&mut metrics);
         metrics.0
+    }
+
+    fn write_health(&self, metrics: &mut Metrics) {
+        let checks = self.checks();
+        metrics.about("subject", &checks, |it| it.subject).series(
+            "health",
+            "0 if all is well, 1 for a warning, 2 for trouble.",
+            |it| vec![(format!(",check=\"{}\"", it.name), it.severity() as u8)],
+        );
+        metrics
+            .about("subject", &self.areas, |it| &it.owner)
+            .series(
+                "area_used_ratio",
+                "How full an area of shared memory is.",
+                |it| {
+                    vec![(
+                        format!(",area=\"{}\"", it.area.name),
+                        it.room.percent() as f64 / 100.0,
+                    )]
+                },
+            );
     }
 
     fn write_zones(&self, metrics: &mut Metrics) {
@@ -80,6 +102,13 @@ impl Report {
     }
 
     fn write_queues(&self, metrics: &mut Metrics) {
+        metrics
+            .zones(self, |zone| zone.dry_run_queue.as_ref())
+            .by_result(
+                "queue_dry_run_waits_total",
+                "An estimate of how the waits of a dry run would have ended.",
+                |it| it.results.clone(),
+            );
         let mut zones = metrics.zones(self, |zone| zone.queue.as_ref());
         zones.each("queue_depth", "Requests that wait for a slot.", |it| {
             it.depth
@@ -94,7 +123,6 @@ impl Report {
             "histogram",
             "How long those waits took.",
         );
-        let seconds = |milliseconds: u64| milliseconds as f64 / 1000.0;
         zones.samples("queue_wait_seconds_bucket", |it| {
             let bounds = BOUNDS
                 .iter()
