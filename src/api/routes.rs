@@ -17,7 +17,6 @@ const PAGE: &str = concat!(
     include_str!("page/words.js"),
     include_str!("page/elements.js"),
     include_str!("page/api.js"),
-    include_str!("page/trouble.js"),
     include_str!("page/traffic.js"),
     include_str!("page/zones.js"),
     include_str!("page/health.js"),

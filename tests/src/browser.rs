@@ -178,6 +178,10 @@ impl Browser {
             .as_str()
             .unwrap();
         parameters["id"] = id.into();
+        // A driver would leave it behind a bar that stays at the top.
+        self.run(&format!(
+            "document.querySelector({selector:?}).scrollIntoView({{block: 'center'}})"
+        ));
         self.command((&format!("/element/{id}/{path}"), name), parameters);
     }
 

@@ -7,7 +7,7 @@ const TTL = { name: "ttl", label: "For how long. Leave it empty for no end", hin
 const LIMIT_HINTS = { rate: "50r/s, or off", quota: "50000/month, 100/1h, or off", concurrency: "20, or off" };
 
 /** @type {(key: Key) => string} */
-const whom = (key) => zoneOf(key)?.shared_id ? "everyone" : key.label;
+const whom = (key) => zoneOf(key)?.shared_id ? "everyone" : nameOf(key);
 
 /** @type {(key: Key) => Change[]} */
 const changesFor = (key) => {

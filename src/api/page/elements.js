@@ -37,11 +37,13 @@ class KeyTable {
     this.isWhole = !this.isWhole;
     this.draw(this.rows, true);
   });
+  /** A finger leaves its row hovered. */
+  release = button("link release", "Show them", () => this.draw(this.rows, true));
 
   /** @param {string[]} headings */
   constructor(headings) {
     const head = element("thead", "", element("tr", "", ...headings.map((text) => element("th", "", text))));
-    this.node = element("div", "", element("table", "", head, this.body), element("p", "between", this.more, this.held));
+    this.node = element("div", "", element("table", "", head, this.body), element("p", "between", this.more, this.held, this.release));
   }
 
   /** @param {Row[]} rows */
@@ -51,7 +53,7 @@ class KeyTable {
     const wanted = rows.slice(0, this.isWhole ? undefined : ROWS_AT_FIRST);
     if (!isHeld && wanted.map(name).join() !== [...this.shown.keys()].join()) {
       const start = (/** @type {Row} */ { key }) =>
-        element("tr", "", element("th", "", button("link label", key.label, () => choose(key)), element("small", "")));
+        element("tr", "", element("th", "", button("link label", nameOf(key), () => choose(key)), element("small", "")));
       this.shown = new Map(wanted.map((row) => [name(row), start(row)]));
       this.body.replaceChildren(...this.shown.values());
     }
@@ -65,7 +67,10 @@ class KeyTable {
     }
     this.rows = rows;
     this.node.hidden = this.shown.size === 0;
-    setText(this.held, isHeld ? "The order is paused while you are on this list." : "");
+    const newcomers = wanted.filter((row) => !this.shown.has(name(row))).length;
+    const waiting = newcomers ? `${whole(newcomers)} new ${newcomers === 1 ? "one waits" : "ones wait"}` : "newcomers wait";
+    setText(this.held, isHeld ? `Held while you are on this list: ${waiting}.` : "");
+    this.release.hidden = newcomers === 0;
     setText(this.more, rows.length <= ROWS_AT_FIRST ? "" : this.isWhole ? "Show fewer" : `Show all ${rows.length}`);
   }
 }

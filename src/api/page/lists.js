@@ -10,13 +10,13 @@ const LISTS = [
     paths: (zones) => zones.filter((zone) => zone.report).map((zone) => `zones/${encodeURIComponent(zone.name)}/keys?min=0.5&limit=1000`),
     rank: (/** @type {Usage} */ key) => key.share,
     row: (/** @type {Named & Usage} */ key) =>
-      ({ key, detail: `${key.zone} · ${key.limit}`, cells: [inUnit(key.spent, key.unit), percent(key.share)] }),
+      ({ key, detail: `${key.zone} · ${limitInWords(key.limit, key.unit)}`, cells: [inUnit(key.spent, key.unit), percent(key.share)] }),
   },
   {
     name: "Overrides", headings: ["Key", "Limit"], member: "overrides",
     paths: () => [`overrides?limit=${LIST_ROWS + 1}`],
     row: (/** @type {Named & Override} */ key) =>
-      ({ key, detail: [key.zone, until(key.ends_at), key.note].filter(Boolean).join(" · "), cells: [key.limit] }),
+      ({ key, detail: [key.zone, until(key.ends_at), visible(key.note)].filter(Boolean).join(" · "), cells: [limitInWords(key.limit, zoneOf(key)?.unit ?? "requests")] }),
   },
   {
     name: "Bans", headings: ["Key", "Kind"], member: "bans",

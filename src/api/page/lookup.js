@@ -15,8 +15,8 @@ const zoneOf = (key) => latest?.zones.find((zone) => zone.name === key.zone);
 
 /** @type {(key: Key) => string} */
 const spending = (key) => {
-  const limit = key.limit.includes("$") ? "its plan sets the limit" : key.limit === "off" ? "no limit" : key.limit;
-  if (key.type === "concurrency") return ` has ${whole(key.spent)} in flight in ${key.zone} (${limit}).`;
+  const limit = limitInWords(key.limit, key.unit);
+  if (key.type === "concurrency") return ` has ${inUnit(key.spent, "requests")} in flight in ${key.zone} (${limit}).`;
   const left = key.remaining === null ? "" : `, and has ${inUnit(key.remaining, key.unit)} left`;
   const spent = ` has spent ${key.spent ? inUnit(key.spent, key.unit) : "nothing"} in ${key.zone} (${limit})${left}.`;
   const held = key.held ? ` Running calls may use ${inUnit(key.held, key.unit)} more.` : "";
@@ -25,7 +25,7 @@ const spending = (key) => {
 
 /** @type {(key: Key, all: Key[]) => [string, unknown][]} */
 const remarks = ({ override, ban, ...key }, all) => {
-  const zone = zoneOf(key), note = override?.note ? ` Note: ${override.note}` : "";
+  const zone = zoneOf(key), note = override?.note ? ` Note: ${visible(override.note)}` : "";
   const isRefused = zone?.most_refused.some((it) => it.id === key.id && it.refused > it.dry_run && it.seconds_ago < RECENT);
   const isAmbiguous = all.filter((other) => other.zone === key.zone).length > 1;
   return [

@@ -7,16 +7,18 @@ const REFRESH_PATIENCE = 4000;
 let latest = null;
 let latestAt = 0;
 
-/** @type {(style: string, text: string, troubles: Trouble[]) => void} */
-const drawTop = (style, text, troubles) => {
+/** @type {(style: string, text: string, findings: {severity: Status, text: string}[]) => void} */
+const drawTop = (style, text, findings) => {
   Object.assign(byId("connection"), { className: `badge ${style}`, textContent: text });
-  drawTrouble(byId("trouble"), troubles);
+  drawFindings(byId("trouble"), findings);
+  // What gets the focus must not hide behind the bar.
+  document.documentElement.style.scrollPaddingTop = `${byId("top").offsetHeight + 8}px`;
 };
 
 /** @param {Figures} figures */
 function drawFigures(figures) {
-  const troubles = allTrouble(figures), isHarmed = troubles.some((it) => it.isHarm);
-  drawTop(isHarmed ? "bad" : troubles.length ? "trial" : "good", isHarmed ? "in trouble" : troubles.length ? "needs attention" : "live", troubles);
+  const { style, text } = STATUSES[figures.health.status];
+  drawTop(style, text, figures.health.findings);
   drawZones(figures);
   drawHealth(figures);
   loadListsIfDue(figures.zones);
@@ -31,7 +33,8 @@ async function refresh() {
     drawFigures(figures);
   } catch (error) {
     staleness = latest ? `${age(latestAt)} old` : "";
-    drawTop("bad", `not updating${staleness && `: ${staleness}`}`, [harm(`${reason(error)}${latest ? " The figures below are old." : ""}`)]);
+    const text = `${reason(error)}${latest ? " The figures below are old." : ""}`;
+    drawTop("bad", `not updating${staleness && `: ${staleness}`}`, [{ severity: "trouble", text }]);
   }
   byId("figures").classList.toggle("stale", staleness !== "");
   document.querySelectorAll(".age").forEach((node) => { node.textContent = staleness; });
@@ -40,6 +43,7 @@ async function refresh() {
   setTimeout(refresh, REFRESH_PAUSE);
 }
 
+byId("filter").oninput = () => latest && arrangeZones(latest);
 byId("json-link").setAttribute("href", base + "zones");
 byId("metrics-link").setAttribute("href", base + "metrics");
 refresh();

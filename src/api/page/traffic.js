@@ -1,12 +1,20 @@
 // A zone's requests in the last minute, as figures and a chart.
 
 const CHART_SECONDS = 60;
-/** @type {{style: string, name: string, total: (requests: Counts) => number, isUsual: (zone: Zone) => boolean}[]} */
+
+/** Those that a dry run has delayed, and that its queue would have refused in the end. @type {(zone: Zone) => number} */
+const lateRefusals = ({ dry_run_queue: queue }) => queue ? queue.waits.timed_out + queue.waits.displaced : 0;
+
+/** A queue's dry run knows a request's fate only as that ends. @type {(zone: Zone) => number} */
+const wouldDelay = (zone) => zone.type === "concurrency" ? zone.dry_run_queue?.waits.served ?? 0 : zone.requests.delayed_dry_run;
+
+/** @type {{style: string, name: string, total: (zone: Zone) => number, isUsual: (zone: Zone) => boolean}[]} */
 const SERIES = [
-  { style: "passed", name: "Passed", total: (n) => n.passed + n.delayed + n.delayed_dry_run, isUsual: () => true },
-  { style: "delayed", name: "Of those, delayed", total: (n) => n.delayed, isUsual: (zone) => zone.queue !== null },
-  { style: "refused", name: "Refused", total: (n) => n.rejected, isUsual: (zone) => zone.enforced },
-  { style: "trial", name: "Would refuse", total: (n) => n.rejected_dry_run, isUsual: (zone) => zone.dry_run },
+  { style: "passed", name: "Passed", total: ({ requests: n }) => n.passed + n.delayed + n.delayed_dry_run, isUsual: () => true },
+  { style: "delayed", name: "Of those, delayed", total: (zone) => zone.requests.delayed, isUsual: (zone) => zone.queue !== null && zone.enforced },
+  { style: "refused", name: "Refused", total: (zone) => zone.requests.rejected, isUsual: (zone) => zone.enforced },
+  { style: "held-up", name: "Would delay", total: wouldDelay, isUsual: (zone) => zone.dry_run_queue !== null },
+  { style: "trial", name: "Would refuse", total: (zone) => zone.requests.rejected_dry_run + lateRefusals(zone), isUsual: (zone) => zone.dry_run },
 ];
 
 /** @type {(tag: string, attributes: Record<string, string>, ...children: Node[]) => Element} */
@@ -19,7 +27,7 @@ const shape = (tag, attributes, ...children) => {
 
 /** Gives the samples to keep. @type {(card: HTMLElement, zone: Zone, earlier: Sample[]) => Sample[]} */
 const drawTraffic = (card, zone, earlier) => {
-  const now = { time: performance.now() / 1000, totals: SERIES.map((series) => series.total(zone.requests)) };
+  const now = { time: performance.now() / 1000, totals: SERIES.map((series) => series.total(zone)) };
   const samples = [...earlier.filter((sample) => now.time - sample.time <= CHART_SECONDS + 1), now];
   const points = samples.slice(1).map(({ time, totals }, before) => ({
     x: CHART_SECONDS - (now.time - time),
@@ -42,6 +50,6 @@ const drawTraffic = (card, zone, earlier) => {
   within(card, "dl").replaceChildren(...figures);
   within(card, "svg").replaceChildren(...lines);
   within(card, "svg").ariaLabel = `Requests a second in the last minute, at most ${brief(peak)}`;
-  setText(within(card, ".peak"), `peak ${brief(peak)}/s`);
+  setText(within(card, ".peak"), `peak ${brief(peak)} requests/s`);
   return samples;
 };

@@ -3,28 +3,34 @@
 type Counts = Record<string, number>;
 interface Fill { live: number; capacity: number; forgotten: number }
 interface BookFill { entries: number; used_bytes: number; capacity_bytes: number; no_room: number }
-interface Caller { label: string; id: string; refused: number; dry_run: number; seconds_ago: number }
+interface Queue { depth: number; waits: Counts; wait_seconds: number; p95_seconds: number | null }
+interface Caller { label: string; label_start?: string | null; id: string; refused: number; dry_run: number; seconds_ago: number }
 
 interface Zone {
   name: string; type: string; scope: string; limit: string; unit: string; store: string | null;
   enforced: boolean; dry_run: boolean; sliding: boolean; on_full: string; shared_id: string | null;
   requests: Counts; rejected_for: Counts; keys: Fill; most_refused: Caller[];
   llm: { charged: number; unpriced: number; calls: Counts } | null;
-  queue: { depth: number; waits: Counts } | null;
+  queue: Queue | null; dry_run_queue: Queue | null; delay_seconds: Counts; since: string;
   bans: Counts | null; overrides: BookFill | null; report: BookFill | null;
 }
 
 interface Store { name: string; up: boolean; on_error: "local" | "allow" | "deny"; calls: Counts; other_secret: string[] }
 interface StateFile { name: string; saved_at: string | null; failures: number; fault: string | null }
 
+type Status = "ok" | "warning" | "trouble";
+interface Finding { severity: Status; subject: string; check: string; zones: string[]; text: string }
+interface Area { subject: string; area: string; holds: string; used: number; capacity: number; lost: number }
+interface Health { status: Status; findings: Finding[]; areas: Area[] }
+
 interface Figures {
-  write: boolean; zones: Zone[]; stores: Store[]; state_files: StateFile[];
+  write: boolean; health: Health; zones: Zone[]; stores: Store[]; state_files: StateFile[];
   tokens: { errors: Counts; key_sets: { url: string; keys: number; fetched_at: string | null; failing: boolean }[] } | null;
   confirmed: { key: string; keys: Fill; rejections: { counted: number; requests: Record<string, number> } | null }[];
   idempotency: { name: string; records: number; used_bytes: number; capacity_bytes: number; requests: Counts }[];
 }
 
-interface Named { zone: string; label: string; id: string }
+interface Named { zone: string; label: string; id: string; label_start?: string | null }
 interface Override { limit: string; burst: number | null; note: string; ends_at: string | null }
 interface Ban { ends_at: string; dry_run: boolean }
 interface Usage { spent: number; unit: string; limit: string; share: number }
@@ -35,7 +41,6 @@ interface Key extends Named {
   override: Override | null; ban: Ban | null; confirmed: boolean | null; warning?: string | null;
 }
 
-interface Trouble { text: string; isHarm: boolean }
 interface Field { name: string; label: string; hint?: string; value?: string; isRequired?: boolean }
 interface Change { verb: string; done: string; method: string; route: string; fields: Field[]; fixed?: object }
 interface Row { key: Named; detail?: string; cells: string[] }

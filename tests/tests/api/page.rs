@@ -69,8 +69,8 @@ fn the_page_shows_live_figures_and_forgives_a_user_whose_name_is_markup() {
         browser.wait_for_text(&format!("{DAILY} {part}"), text);
     }
     browser.wait_for_text("[aria-label='Zone trial'] .dry-run", "dry run");
-    browser.wait_for_text("[aria-label='Zone trial'] tbody", "0\t4");
-    browser.wait_for_text("[aria-label='Zone idle'] .trouble", "No location applies");
+    browser.wait_for_text("[aria-label='Zone trial'] .most tbody", "0\t4");
+    browser.wait_for_text("[aria-label='Zone idle'] .unused", "No location applies");
     browser.wait_for_text("#health", "up to date");
     wait_until("a line in the chart", || {
         browser.run("return document.querySelector('svg .refused path')?.getBBox().height > 50")
@@ -79,11 +79,14 @@ fn the_page_shows_live_figures_and_forgives_a_user_whose_name_is_markup() {
 
     let label = format!("user:{HOSTILE_USER}");
     assert_eq!(
-        browser.wait_for_text(&format!("{DAILY} .label"), "user:"),
+        browser.wait_for_text(&format!("{DAILY} .most .label"), "user:"),
         label
     );
-    browser.press(&format!("{DAILY} .label"), "\u{e007}");
-    let answer = browser.wait_for_text("#answer", &format!("{label} has spent 2 in daily (2/1h)"));
+    browser.press(&format!("{DAILY} .most .label"), "\u{e007}");
+    let answer = browser.wait_for_text(
+        "#answer",
+        &format!("{label} has spent 2 requests in daily (2 requests per hour)"),
+    );
     assert!(
         answer.contains("Its limit is spent") && !answer.contains("everyone"),
         "{answer}"
@@ -113,7 +116,7 @@ fn the_page_keeps_a_credential_out_of_urls_its_form_over_a_reload_and_marks_old_
     nginx.exhaust(Request::get("/").bearer("s3cret-token"));
     browser.open(&nginx.url("/read-only/"));
     browser.wait_for_text("#connection", "live");
-    let answer = look_up(&browser, "s3cret-token", "has spent 2 in daily");
+    let answer = look_up(&browser, "s3cret-token", "has spent 2 requests in daily");
     assert!(
         answer.starts_with("hash:") && answer.ends_with("Changing a key needs write=on."),
         "{answer}"
@@ -162,7 +165,11 @@ fn a_support_person_steers_a_customer_of_two_nodes(browser: &Browser) {
     browser.wait_for_text("[aria-label='Nearest their limit']", "user:alice");
     browser.wait_for_text("[aria-label='Bans']", "user:mallory");
 
-    look_up(browser, "alice", "user:alice has spent 2 in daily (2/1h)");
+    look_up(
+        browser,
+        "alice",
+        "user:alice has spent 2 requests in daily (2 requests per hour)",
+    );
     browser.fill("#key", "bob");
     assert_eq!(
         browser.run("return document.querySelector('#answer').childElementCount"),
@@ -252,7 +259,7 @@ fn the_page_warns_before_a_zone_turns_keys_away_and_hints_at_an_unconfirmed_cred
             .count_status(503, (0..keys).map(|n| format!("/?u={n}")))
     };
     browser.open(&nginx.url("/limits/"));
-    assert_eq!(flood(capacity.unwrap() * 76 / 100), 0);
+    assert_eq!(flood((capacity.unwrap() * 76).div_ceil(100)), 0);
     browser.wait_for_text("#trouble", "The zone daily is 76% full");
     assert!(flood(capacity.unwrap() + 1) > 0);
     browser.wait_for_text(&format!("{DAILY} .trouble"), "turns new keys away with 503");
