@@ -303,6 +303,7 @@ components:
         values: {$ref: "#/components/schemas/Fill"}
         overrides: {$ref: "#/components/schemas/Book"}
         report: {$ref: "#/components/schemas/Book", description: "For a stored zone, only no_room tells anything"}
+        usage_reads: {description: How often limit_id_usage has shown the zone to a caller, type: [integer, "null"]}
         bans: {oneOf: [$ref: "#/components/schemas/Counts", type: "null"]}
         llm:
           type: [object, "null"]

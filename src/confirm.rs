@@ -44,6 +44,13 @@ pub struct Location {
     watches_denial: bool,
 }
 
+impl Location {
+    /// Whether `limit_id_confirm` is written in it.
+    pub fn confirms(&self) -> bool {
+        !self.lines.is_empty()
+    }
+}
+
 #[derive(Clone)]
 struct ConfirmRule {
     key: Rc<Key>,

@@ -9,6 +9,7 @@ mod calls;
 mod driver;
 mod log_lines;
 mod parking;
+mod standing;
 mod stats;
 mod stored;
 mod usage;
@@ -69,6 +70,11 @@ impl Feature for Limits {
         Directive::<Self>(c"limit_id", Context::Anywhere, |conf, main, it, words| {
             main.lines.read_limit(conf, &mut it.block, words)
         }),
+        Directive::<Self>(
+            c"limit_id_usage",
+            Context::Location,
+            |conf, main, it, words| main.lines.read_usage(conf, &mut it.block, words),
+        ),
         Directive::<Self>(c"limit_id_status", Context::Anywhere, |_, _, it, words| {
             it.block.settings.read_status(words)
         }),
@@ -104,10 +110,8 @@ impl Feature for Limits {
                 return Err(needs_prices(&zone.name).at(&zone.place));
             }
             let queue = main.linked.queue_terms(conf, zone);
-            let linked = queue.and_then(|queue| {
-                let has_forgive = main.linked.has_forgive(zone);
-                Zone::link(conf, &keying, zone, queue, has_forgive)
-            });
+            let linked =
+                queue.and_then(|queue| Zone::link(conf, &keying, zone, queue, &main.linked));
             main.zones
                 .push(Rc::new(linked.map_err(|error| error.at(&zone.place))?));
         }
@@ -139,6 +143,9 @@ impl Feature for Limits {
             llm: conf.loc_conf::<Llm>().clone(),
         };
         inner.block.merge(&outer.block, &main.linked, around)?;
+        if let Some(usage) = &inner.block.usage {
+            standing::serve_location(conf, usage)?;
+        }
         if inner.block.settings.headers().legacy {
             conf.need_tick();
         }

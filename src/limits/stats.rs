@@ -1,6 +1,6 @@
 //! Keeps track of what the admission did: counters, the lists of refusals and bans, and the log.
 
-use super::{Limits, Zone, calls, log_lines, zone};
+use super::{Limits, Zone, calls, log_lines, standing, zone};
 use crate::identity::rejections::{self, Counted};
 use crate::keyval::Unwritten;
 use crate::nginx::{self, Level, Request, Responder};
@@ -69,6 +69,8 @@ pub fn record<'r>(request: Request<'r>, notice: Notice<'_, 'r>) {
         Notice::AskedAfresh => _ = request.set_source(Responder::AfterRefusal),
         Notice::StoreDown(zone) => count_rejected(request, zone, Some(Cause::NoStore)),
         Notice::RejectionsSpent { key, dry_run } => count_unaccepted(request, key, dry_run),
+        Notice::Rejection(key) => rejections::count(request.cycle(), key, Counted::Rejection),
+        Notice::StandingRead(zone) => standing::count(request, zone),
         Notice::UnmeteredCall { zone, dry_run } => calls::count_other(request, zone, dry_run),
     }
 }

@@ -43,7 +43,7 @@ impl StoreCall {
             zone.carry(request.cycle(), &limits, claim.id);
             let mut sent = StoredClaim::new(zone.index, claim, clock);
             sent.is_provisional |= claim.tag.limit.is_metered();
-            sent.must_ask = claim.tag.limit.queue.is_some();
+            sent.must_ask = claim.tag.limit.queue.is_some() || claim.tag.limit.only_reads;
             if sent.must_ask && !claim.dry_run {
                 let queue = Zone::of(request, &claim.tag.limit.zone).queue.as_ref();
                 sent.contender = queue.map(|queue| queue.contender(request.cycle(), claim.id));

@@ -2,6 +2,7 @@
 
 use super::Limits;
 use super::calls::Calls;
+use super::standing::Reads;
 use super::usage::Reporter;
 use crate::keyval::{self, KeyvalZone, Keyvals, Purpose};
 use crate::log::Log;
@@ -17,7 +18,7 @@ use limit_id_limiter::{
     table::OnFull,
 };
 use limit_id_policy::config::{
-    self, AbuseTable, Error, Keep, Keying, QueueTerms, TableSpec, ZoneKey,
+    self, AbuseTable, Error, Keep, Keying, Linked, QueueTerms, TableSpec, ZoneKey,
 };
 use limit_id_policy::report::{Area, ZoneReport};
 use std::cell::Cell;
@@ -46,6 +47,8 @@ pub struct Zone {
     /// Under `unit=`, what running calls may still use.
     pub holds: Option<SharedTable>,
     pub(super) calls: Option<Calls>,
+    /// With `limit_id_usage`.
+    pub(super) reads: Option<Reads>,
     /// Whether some location enforces it.
     is_enforced: Cell<bool>,
     /// Whether some location applies it as a dry run.
@@ -58,7 +61,7 @@ impl Zone {
         keying: &Keying,
         config: &Rc<config::Zone>,
         queue: Option<QueueTerms>,
-        has_forgive: bool,
+        linked: &Linked,
     ) -> Result<Self, Error> {
         conf.main_conf_mut::<Log>().add_zone(config);
         let mut table = config.memory.clone();
@@ -81,7 +84,7 @@ impl Zone {
             Some(generations) => generations.current.table.clone(),
             None => memory::share(conf, keying, &config.name, &table, area(keys))?,
         };
-        let stored = store::add_zone(conf, keying, config, &memory, has_forgive)?;
+        let stored = store::add_zone(conf, keying, config, &memory, linked.has_forgive(config))?;
         let mut share = |which: AbuseTable| {
             memory::share(
                 conf,
@@ -126,6 +129,10 @@ impl Zone {
                 stored.is_some(),
             )?);
         }
+        let reads = linked
+            .has_usage(config)
+            .then(|| Reads::share(conf, config))
+            .transpose()?;
         let mut keyval_zone = |purpose| {
             keyval::add_zone(
                 conf,
@@ -150,6 +157,7 @@ impl Zone {
             queue,
             holds,
             calls,
+            reads,
             is_enforced: Cell::new(false),
             is_dry_run: Cell::new(false),
         })
@@ -256,6 +264,7 @@ impl Zone {
                 .and_then(|queue| Some(queue.dry_run(cycle)?.waits.report(0))),
             delays: memory.map_or([0; 2], |it| it.delays.map(|word| word.load(Relaxed))),
             since: memory.map_or(0, |it| it.since.load(Relaxed)),
+            usage_reads: self.reads.as_ref().map(|it| it.total(cycle)),
             bans: self.abuse_table(cycle, AbuseTable::Bans).map(|bans| {
                 vec![
                     ("started", bans.requests(Status::Rejected)),

@@ -62,6 +62,8 @@ pub enum Responder {
     /// request with an `Idempotency-Key`.
     AfterRefusal,
     Replay,
+    /// `limit_id_usage`, whose answer says nothing of a credential.
+    Usage,
 }
 
 /// Each set has a bit for each feature.

@@ -5,6 +5,7 @@ mod fleet;
 mod keeping;
 mod lists;
 mod overrides;
+mod standing;
 
 use limit_id_tests::redis::{Redis, node};
 use limit_id_tests::{Config, Nginx, Request, Response};

@@ -65,6 +65,13 @@ fn describe(site: &Site, scope: &Scope, returns: bool, indent: &str) -> String {
             limit.zone.name, zone.words[1], line.place, zone.place
         ));
     }
+    for usage in block.usage.iter().filter(|_| !returns) {
+        let names = Vec::from_iter(usage.limits.iter().map(|it| &*it.zone.name)).join(", ");
+        lines.push(format!(
+            "  shows the caller's standing in {names}, free of charge  # {}",
+            usage.place
+        ));
+    }
     lines
         .iter()
         .map(|line| format!("{indent}{}\n", harmless(line.as_bytes())))

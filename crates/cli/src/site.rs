@@ -154,6 +154,7 @@ impl Site {
                 self.limit_lines
                     .extend((words != ["off"]).then(|| line.clone()));
             }
+            ("limit_id_usage", _) => self.lines.read_usage(host, &mut scope.block, words)?,
             ("limit_id_dry_run", _) => scope.block.settings.read_dry_run(words)?,
             ("limit_id_stock_rules", _) => scope.block.settings.read_stock_rules(words)?,
             ("limit_id_confirm", [key, rest @ ..]) => {

@@ -58,6 +58,8 @@ pub struct AbuseCheck<'a> {
     pub values: Option<(&'a [Cell<u64>], &'a Table<'a>)>,
     /// The milliseconds of a ban that the decision has started.
     pub new_ban: Cell<u64>,
+    /// The claim's reading, which a ban has replaced.
+    pub before_ban: Cell<Reading>,
     /// The key's own mark among the values, as the decision has found it.
     pub forgiven: Cell<Option<(u64, u64)>>,
 }
@@ -329,6 +331,21 @@ impl<T> Claim<'_, T> {
         }
     }
 
+    /// With what its key has really spent. A ban makes that look like the whole limit.
+    pub fn without_ban(&self) -> Self
+    where
+        T: Copy,
+    {
+        match self.abuse {
+            Some(abuse) if self.outcome == Outcome::Banned => Self {
+                reading: abuse.before_ban.get(),
+                outcome: Outcome::Uncharged,
+                ..*self
+            },
+            _ => *self,
+        }
+    }
+
     /// Refuses it until both the ban and the limit let it pass.
     pub fn note_ban(&mut self, until: u64, now: u64) {
         let wait = if let Wait::Milliseconds(wait) = self.wait() {
@@ -336,6 +353,9 @@ impl<T> Claim<'_, T> {
         } else {
             0
         };
+        if let Some(abuse) = self.abuse {
+            abuse.before_ban.set(self.reading);
+        }
         self.reading = Reading {
             spent: self.rule.capacity(),
             window_end: until.max(now + wait),

@@ -38,6 +38,7 @@ mod queue;
 mod rejections;
 mod replaced;
 mod stage;
+mod standing;
 mod store;
 
 pub use driver::{Driver, Notice, OnError};
@@ -93,6 +94,8 @@ pub enum Step {
     Check(Stage),
     /// Looks for the recorded response to an `Idempotency-Key`. A replay ends here.
     LookUpRecord,
+    /// For `limit_id_usage`. It charges nothing, and refuses no key for what it has spent.
+    ReadStanding(Stage),
 }
 
 /// The order of things in one phase of one location. `may_replay` is for a request with an
@@ -132,6 +135,7 @@ pub(crate) fn steps(
             let first = stage(&|it| now(it) && !after_delay(it));
             vec![
                 Precheck(first.without_tokens(block, around)),
+                CheckCredentials(Stage::of_usage(block, phase)),
                 CheckCredentials(stage(&has_rejections)),
                 Check(first),
                 Check(stage(&|it| now(it) && after_delay(it))),
@@ -143,11 +147,13 @@ pub(crate) fn steps(
             LookUpRecord,
             Check(stage(&|it| !queued(it))),
             Check(stage(&queued)),
+            ReadStanding(Stage::of_usage(block, phase)),
         ],
         // The queue comes last, so that nobody waits only to be refused by another limit.
         Phase::Precontent => vec![
             Check(stage(&|it| late(it) && !queued(it))),
             Check(stage(&queued)),
+            ReadStanding(Stage::of_usage(block, phase)),
         ],
     };
     let has_work = |step: &Step| match step {
@@ -155,6 +161,7 @@ pub(crate) fn steps(
         | CheckCredentials(stage)
         | Precheck(stage)
         | RefuseBlocked(stage)
+        | ReadStanding(stage)
         | Check(stage) => !stage.limits.is_empty(),
         LookUpRecord => true,
     };
@@ -428,6 +435,7 @@ impl<'r> Admission<'r> {
             Step::LookUpRecord => self.wait(State::LookingUpRecord, Action::LookUpRecord),
             Step::RefuseBlocked(_) if self.is_refused() => Ok(()),
             Step::RefuseBlocked(stage) => self.refuse_blocked(driver, block, stage),
+            Step::ReadStanding(stage) => self.read_standing(driver, block, stage),
             Step::ReadBody(stage)
             | Step::CheckCredentials(stage)
             | Step::Precheck(stage)
@@ -588,7 +596,8 @@ impl<'r> Admission<'r> {
     ) -> Flow<'r> {
         for with_dry_runs in [false, true] {
             let pays = |claim: &Claim<'_>| claim.tag.limit.is_metered() && !claim.dry_run;
-            if self.claims.borrow().iter().any(pays) || !identify::is_call(driver, &block.llm) {
+            let is_call = || stage.only_reads || identify::is_call(driver, &block.llm);
+            if self.claims.borrow().iter().any(pays) || !is_call() {
                 break;
             }
             let budgets = stage.limits.iter().filter(|it| {
@@ -683,6 +692,9 @@ impl<'r> Admission<'r> {
     /// A stage with `queue=` that lacks a slot waits for one, and a call for holds that keep it out.
     /// Any other is concluded.
     fn queue_or_conclude(&self, driver: impl Driver<'r>, mut check: Check<'r>) -> Flow<'r> {
+        if check.stage.only_reads {
+            return self.keep_standing(driver, check);
+        }
         let mut awaited = None;
         if check.verdict.refused && (check.stage.is_queued || check.stage.watch.usage) {
             let mut all = self.claims.borrow_mut();

@@ -2,6 +2,7 @@
 
 pub mod fields;
 pub mod problem;
+pub mod standing;
 mod text;
 
 pub use text::Text;

@@ -20,6 +20,7 @@ mod queue;
 mod rejections;
 pub mod secret;
 mod settings;
+mod usage;
 mod zone;
 
 pub use abuse::AbuseTable;
@@ -37,17 +38,20 @@ pub use queue::{QueueTerms, Queueing};
 pub use rejections::Rejections;
 pub use secret::Keying;
 pub use settings::{Headers, Level, Settings};
+pub use usage::Usage;
 pub use zone::{TableSpec, Zone};
 
 use limit::LimitDirective;
 use std::rc::Rc;
+use usage::UsageDirective;
 use zone::ZoneDirective;
 
-/// The `limit_id_zone` and `limit_id` lines that have been read.
+/// The `limit_id_zone`, `limit_id` and `limit_id_usage` lines that have been read.
 #[derive(Default)]
 pub struct Directives {
     zones: Vec<ZoneDirective>,
     limits: Vec<LimitDirective>,
+    usages: Vec<UsageDirective>,
 }
 
 /// Those lines with their names resolved.
@@ -57,6 +61,7 @@ pub struct Linked {
     pub zones: Vec<Rc<Zone>>,
     /// By [`Limit::position`]. A line that says `off` has no limit.
     limits: Vec<(LimitDirective, Option<Rc<Limit>>)>,
+    usages: Vec<Usage>,
 }
 
 impl Directives {
@@ -74,10 +79,14 @@ impl Directives {
                 .map_err(|error| error.at(&line.place))?;
             Ok((line, limit.map(Rc::new)))
         });
-        Ok(Linked {
+        let mut linked = Linked {
             limits: limits.collect::<Result<_>>()?,
             zones,
-        })
+            usages: Vec::new(),
+        };
+        let usages = self.usages.iter().map(|it| it.link(host, &linked, keys));
+        linked.usages = usages.collect::<Result<_>>()?;
+        Ok(linked)
     }
 }
 

@@ -226,7 +226,7 @@ impl Identifier {
                 claim.tag.fair = self.fair(request, limit, queue)?;
             }
             if zone.checks_abuse() {
-                let abuse = self.abuse(request, zone)?;
+                let abuse = self.abuse(request, limit)?;
                 abuse.ban.take_if(|_| is_off);
                 claim.abuse = Some(abuse);
             }
@@ -251,8 +251,9 @@ impl Identifier {
     fn abuse<'r>(
         &mut self,
         request: impl Driver<'r>,
-        zone: &'r Zone,
+        limit: &'r Limit,
     ) -> Result<&'r mut AbuseCheck<'r>, Failure<'r>> {
+        let zone = &*limit.zone;
         let table = |which| {
             request
                 .abuse_table(zone, which)
@@ -262,7 +263,7 @@ impl Identifier {
         if let Some(ban) = zone.ban {
             abuse.ban = Some((ban, table(AbuseTable::Bans)?));
         }
-        if let Some(distinct) = &zone.distinct {
+        if let Some(distinct) = zone.distinct.as_ref().filter(|_| !limit.only_reads) {
             let values = request.copy(self.ids(request, distinct, zone)?.as_slice())?;
             let values = Cell::from_mut(values).as_slice_of_cells();
             abuse.values = Some((values, table(AbuseTable::Values)?));
@@ -455,6 +456,14 @@ fn terms<'r>(
     limit: &'r Limit,
     rule: &'r Rule<'r>,
 ) -> Result<Option<Terms>, Failure<'r>> {
+    if limit.only_reads {
+        // An empty hold learns what the others hold.
+        return Ok(Some(Terms {
+            cost: 0,
+            needs: 0,
+            hold: limit.is_metered().then_some(0),
+        }));
+    }
     if limit.is_metered() {
         return hold::terms(request, &block.llm, limit, rule);
     }

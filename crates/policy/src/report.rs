@@ -85,6 +85,8 @@ pub struct ZoneReport {
     pub delays: [u64; 2],
     /// When the totals began, in milliseconds since 1970.
     pub since: u64,
+    /// With `limit_id_usage`, how often callers have read their standing.
+    pub usage_reads: Option<u64>,
     /// With `ban=`.
     pub bans: Option<Counts>,
     /// With `distinct=`, the marks of its values.
@@ -221,6 +223,7 @@ impl ZoneReport {
             "dry_run_queue": self.dry_run_queue.as_ref().map(queue_json),
             "delay_seconds": {"delayed": seconds(self.delays[0]), "delayed_dry_run": seconds(self.delays[1])},
             "since": date(self.since / 1000),
+            "usage_reads": self.usage_reads,
             "bans": self.bans.as_ref().map(object),
             "values": self.values.map(usage_json),
             "dry_run": self.is_dry_run,

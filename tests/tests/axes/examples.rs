@@ -137,6 +137,12 @@ fn plans_gives_each_token_in_its_comment_its_own_limits() {
             Some(daily),
             "{name}"
         );
+        let own = plans
+            .nginx
+            .send(Request::get("/me").bearer(token(name)))
+            .json();
+        assert_eq!(own["zones"]["daily"]["limit"], daily, "{name}");
+        assert_eq!(own["zones"]["burst"]["limit"], at_once, "{name}");
     }
 }
 

@@ -105,6 +105,25 @@ fn every_example_is_explained() {
 }
 
 #[test]
+fn reading_ones_usage_is_explained_and_replayed_as_free() {
+    let conf = TWO_AN_HOUR.replace(
+        "limit_id zone=z;",
+        "limit_id zone=z; location = /me { limit_id_usage zone=z; }",
+    );
+    let log = ["/", "/me", "/me", "/", "/me", "/"].map(|path| combined("192.0.2.1", 0, path));
+    let files = Files::new(&conf, &log.concat());
+    assert!(
+        files
+            .text("explain conf")
+            .contains("shows the caller's standing in z, free of charge")
+    );
+    assert_eq!(
+        files.statuses(),
+        ["PASSED", "-", "-", "PASSED", "-", "REJECTED"]
+    );
+}
+
+#[test]
 fn the_readme_shows_what_it_prints() {
     let readme = std::fs::read_to_string(repository_root().join("README.md")).unwrap();
     let (arguments, shown) = readme

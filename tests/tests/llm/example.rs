@@ -1,5 +1,5 @@
-use limit_id_tests::Example;
 use limit_id_tests::model::chat;
+use limit_id_tests::{Example, Request};
 use serde_json::json;
 
 #[test]
@@ -15,13 +15,20 @@ fn llm_conf_does_what_its_comment_says() {
         nginx.send("/limits/zones/spend/keys/user:alice").json()["spent"],
         0.006
     );
+    let own = nginx.send(Request::get("/me").bearer("alice-key")).json();
+    let spend = &own["zones"]["spend"];
+    assert_eq!(
+        json!([spend["limit"], spend["spent"], spend["unit"]]),
+        json!([20.0, 0.006, "usd"])
+    );
+    assert_eq!(nginx.status(Request::get("/me").bearer("invented")), 401);
     let too_large = chat(json!({"model": "large", "max_tokens": 2_000_000})).bearer("bob-key");
     let fitted = nginx.send(too_large);
     assert_eq!(fitted.number("X-RateLimit-Max-Output"), 1_333_332);
     assert_eq!(fitted.json()["usage"]["completion_tokens"], 200);
     assert_eq!(nginx.status(chat(json!({})).bearer("invented")), 401);
     // Two workers write their lines in any order.
-    let lines = nginx.wait_for_lines("logs/access.log", 4);
+    let lines = nginx.wait_for_lines("logs/access.log", 6);
     assert!(
         lines
             .iter()

@@ -44,6 +44,22 @@ fn a_hold_is_not_spent_and_gives_way_to_what_the_call_used() {
 }
 
 #[test]
+fn a_caller_reads_what_its_running_calls_hold() {
+    let me = "location = /me { limit_id_usage zone=z; }";
+    in_every_place("quota=1000/day unit=tokens", me, |nginx| {
+        let own = || {
+            let zone = &nginx.send("/me").json()["zones"]["z"];
+            json!([zone["spent"], zone["held"], zone["remaining"]])
+        };
+        let mut call = running(nginx, 596);
+        assert_eq!(own(), json!([0, 600, 400]));
+        nginx.upstream().release();
+        assert_eq!(call.response().status, 200);
+        wait_until("the charge", || own() == json!([17, 0, 983]));
+    });
+}
+
+#[test]
 fn calls_that_only_holds_keep_out_wait_for_them_and_all_pass() {
     in_every_place("quota=10000/day unit=tokens", "", |nginx| {
         let mut calls: Vec<_> = (0..4).map(|_| running(nginx, 2096)).collect();

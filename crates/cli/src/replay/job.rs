@@ -22,6 +22,9 @@ const WAS_REFUSED: &str = "The request was refused when it was logged, and passe
 const REJECTED: &str = "The request got 401 or 403 under a key with rejections=, which is not \
     replayed: a log lacks the credentials, and those that were accepted before it began.";
 
+const READS_USAGE: &str = "At limit_id_usage, a credential that is not accepted counts as a \
+    rejection, which is not replayed: a log does not tell which were accepted.";
+
 #[derive(Default)]
 pub struct Job {
     pub record: Record,
@@ -85,6 +88,10 @@ async fn serve<'r>(request: &'r Request<'r>, router: &Router) -> Replayed {
             && limits.any(|it| !it.keys_with_rejections.is_empty())
         {
             request.sources.site.gaps.note(REJECTED);
+        }
+        let mut shown = scope.block.usage.iter().flat_map(|it| &it.limits);
+        if shown.any(|it| !it.keys_with_rejections.is_empty()) {
+            request.sources.site.gaps.note(READS_USAGE);
         }
         note_confirmations(request, scope, &mut confirmations);
     }

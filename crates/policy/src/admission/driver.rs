@@ -214,6 +214,10 @@ pub enum Notice<'n, 'r> {
         key: &'r Key,
         dry_run: bool,
     },
+    /// `limit_id_usage` has met a credential that is not accepted.
+    Rejection(&'r Key),
+    /// It has read the caller's standing in this zone.
+    StandingRead(&'r Zone),
     /// An error page has led a refused request to further limits.
     AskedAfresh,
     /// A request that may cost money which the zone cannot see, under `other=refuse`.

@@ -40,6 +40,8 @@ pub(super) struct History<'r> {
     /// page. They have followed that status, and the others follow the page's.
     answered: ZoneSet<'r>,
     was_answered: Cell<bool>,
+    /// The answer of `limit_id_usage`.
+    pub standing: Cell<Option<&'r [u8]>>,
 }
 
 impl<'r> Admission<'r> {
@@ -138,7 +140,7 @@ impl<'r> Admission<'r> {
     }
 
     /// Keeps only the claims that the refusal has left charged, so every other zone is asked afresh.
-    fn set_refusal_aside(
+    pub(super) fn set_refusal_aside(
         &self,
         driver: impl Driver<'r>,
         refusal: Refusal<'r>,

@@ -5,7 +5,7 @@
 //! address has no more trials than it has rejections left, or it could send all its guesses before
 //! the first was answered.
 
-use super::Driver;
+use super::{Driver, Notice, Stage};
 use crate::config::{Block, Key, Limit, Rejections};
 use crate::identify::{self, Caller, Identifier, Ids};
 use crate::{OutOfMemory, View};
@@ -166,6 +166,23 @@ pub(super) fn check<'r>(
         sent.checked.set(strictness);
     }
     Ok(decision)
+}
+
+/// `limit_id_usage` answers any credential, and its answer shows which are real. So each that is not
+/// accepted counts as if the application had turned it down.
+pub(super) fn reject_unknown<'r>(driver: impl Driver<'r>, stage: &Stage) {
+    for sent in presented(driver) {
+        let mut keys = stage.limits.iter().flat_map(|it| &it.keys_with_rejections);
+        if keys.any(|it| it.index == sent.key.index)
+            && let Some(terms) = &sent.key.rejections
+            && !sent.is_known(driver, terms)
+            && sent.conclude(driver, Some(401))
+        {
+            // The step starts again after a wait, and must not count it twice.
+            sent.checked.set(Checked::ByNone);
+            driver.notify(Notice::Rejection(sent.key));
+        }
+    }
 }
 
 /// How long the block's local rates, quotas and bans would keep the request out besides. It charges

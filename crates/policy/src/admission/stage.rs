@@ -10,6 +10,8 @@ pub struct Stage {
     pub limits: Box<[Rc<Limit>]>,
     pub(super) phase: Phase,
     pub(super) is_queued: bool,
+    /// It is that of `limit_id_usage`.
+    pub(super) only_reads: bool,
     pub(super) watch: Watch,
     /// Of a refusal.
     pub(super) status: u16,
@@ -58,9 +60,27 @@ impl Stage {
         Self {
             phase,
             is_queued: any(|limit| limit.queue.is_some()),
+            only_reads: false,
             watch,
             status: block.settings.status(),
             limits,
+        }
+    }
+
+    /// It is empty without `limit_id_usage`.
+    pub(super) fn of_usage(block: &Block, phase: Phase) -> Self {
+        Self {
+            limits: block
+                .usage
+                .iter()
+                .flat_map(|it| &it.limits)
+                .cloned()
+                .collect(),
+            phase,
+            is_queued: false,
+            only_reads: true,
+            watch: Watch::default(),
+            status: block.settings.status(),
         }
     }
 

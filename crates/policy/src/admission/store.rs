@@ -205,8 +205,9 @@ fn decide_on_this_node<'r>(
             }
             Stamp::of(driver, &claim).advance(false);
         }
+        let has_hold = claim.hold.is_some_and(|it| it.amount.get() > 0);
         if is_charged
-            && (claim.holds_slot() && claim.cost > 0 || claim.hold.is_some())
+            && (claim.holds_slot() && claim.cost > 0 || has_hold)
             && let Some(receipt) = driver.hold_in_store(&claim)
         {
             claim.tag.charged_to = ChargedTo::Store { receipt };

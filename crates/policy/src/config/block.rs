@@ -1,6 +1,6 @@
 //! What applies in one block: its own lines, and what it inherits.
 
-use super::{Error, Limit, Linked, Llm, Result, Settings, Variable};
+use super::{Error, Limit, Linked, Llm, Result, Settings, Usage, Variable};
 use crate::admission::{self, Phase, Plain, PlainIfAccepted, Step};
 use crate::claim::{Claim, has_met};
 use limit_id_limiter::rule::Unit;
@@ -28,6 +28,9 @@ pub struct Block {
     pub llm: Llm,
     /// What `auth_request_set` fills here.
     pub auth_variables: Vec<Variable>,
+    /// Its zones are not among the block's limits.
+    pub usage: Option<Usage>,
+    pub(super) usage_line: Option<usize>,
     /// In the order of their locks.
     limits: Vec<Rc<Limit>>,
     /// By phase, and by whether the request may be a replay.
@@ -55,6 +58,7 @@ impl Block {
         };
         if around.is_part_of_location {
             (self.own, self.inherited) = (outer.own.clone(), outer.inherited.clone());
+            self.usage_line = outer.usage_line;
         } else if !self.drops_inherited {
             self.inherited = outer
                 .lines()
@@ -62,10 +66,16 @@ impl Block {
                 .collect();
         }
 
+        self.usage = self.usage_line.map(|line| linked.usages[line].clone());
         for position in self.lines().collect::<Vec<_>>() {
             let (line, Some(limit)) = &linked.limits[position] else {
                 continue;
             };
+            let mut shown = self.usage.iter_mut().flat_map(|it| &mut it.limits);
+            if let Some(shown) = shown.find(|it| it.zone.index == limit.zone.index) {
+                *shown = limit.for_reading();
+                continue;
+            }
             refuse_early_read(limit, &around.filled_by_auth)
                 .map_err(|error| error.at(&line.place))?;
             if limit.zone.unit() == Unit::Usd && around.is_location && around.llm.prices.is_none() {
@@ -119,7 +129,7 @@ impl Block {
 
     /// Whether this is a location, and the limit's line is written in it.
     pub fn is_own(&self, limit: &Limit) -> bool {
-        self.is_location && self.own.contains(&limit.position)
+        self.is_location && self.own.contains(&limit.position) || limit.only_reads
     }
 
     /// Whether the `earlier` claims of a request excuse it from one of this block's limits.

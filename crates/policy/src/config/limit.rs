@@ -36,6 +36,8 @@ pub struct Limit {
     pub is_cost_sent: bool,
     pub settle: Option<Variable>,
     pub dry_run: bool,
+    /// It is of `limit_id_usage`: its claims cost nothing and need nothing.
+    pub only_reads: bool,
     pub condition: Option<Condition>,
     pub queue: Option<Queueing>,
     /// Those of its variables that may turn out to need the body or the access checks.
@@ -118,6 +120,15 @@ impl Directives {
 }
 
 impl LimitDirective {
+    /// As if it had no parameter but `zone=`.
+    pub fn bare(place: Place, zone: &str) -> Self {
+        Self {
+            place,
+            zone: zone.to_owned(),
+            words: Vec::new(),
+        }
+    }
+
     /// `None` for `off`.
     pub fn link(
         &self,
@@ -233,6 +244,7 @@ impl LimitDirective {
             count: Statuses::read(count)?,
             forgive: Statuses::read(forgive)?,
             dry_run,
+            only_reads: false,
             fixed_cost: None,
             condition: None,
             probed: Vec::new(),
@@ -451,6 +463,20 @@ impl Limit {
         }
         limit.fixed_cost = None;
         Rc::new(limit)
+    }
+
+    /// As `limit_id_usage` has it: with its KEY and plan, and nothing that is about one request.
+    pub(super) fn for_reading(&self) -> Rc<Self> {
+        Rc::new(Self {
+            only_reads: true,
+            is_late: true,
+            cost: None,
+            fixed_cost: None,
+            settle: None,
+            condition: None,
+            queue: None,
+            ..self.clone()
+        })
     }
 
     pub fn is_concurrency(&self) -> bool {

@@ -13,6 +13,7 @@ impl Report {
         self.write_metered(&mut metrics);
         self.write_queues(&mut metrics);
         self.write_abuse(&mut metrics);
+        self.write_quotas(&mut metrics);
         self.write_keyvals(&mut metrics);
         self.write_confirmed(&mut metrics);
         self.tokens
@@ -155,6 +156,14 @@ impl Report {
             "forgotten_values_total",
             "Values of distinct= that were forgotten to make room.",
             |it| it.forgotten,
+        );
+    }
+
+    fn write_quotas(&self, metrics: &mut Metrics) {
+        metrics.zones(self, |zone| zone.usage_reads.as_ref()).each(
+            "usage_reads_total",
+            "Times that limit_id_usage has shown a caller its standing.",
+            |it| *it,
         );
     }
 

@@ -16,6 +16,7 @@ fn order(node: &Node, phase: Phase, may_replay: bool) -> String {
             Step::Precheck(stage) => ("precheck", stage),
             Step::RefuseBlocked(_) => return "blocks".to_owned(),
             Step::Check(stage) => ("check", stage),
+            Step::ReadStanding(stage) => ("standing", stage),
             Step::LookUpRecord => return "record".to_owned(),
         };
         let zones = stage.limits.iter().map(|limit| &*limit.zone.name);
