@@ -303,6 +303,10 @@ components:
         values: {$ref: "#/components/schemas/Fill"}
         overrides: {$ref: "#/components/schemas/Book"}
         report: {$ref: "#/components/schemas/Book", description: "For a stored zone, only no_room tells anything"}
+        warn:
+          description: The percentages of warn=, and how many warnings this node has given
+          type: [object, "null"]
+          properties: {shares: {type: array, items: {type: integer}}, warnings: {type: integer}}
         usage_reads: {description: How often limit_id_usage has shown the zone to a caller, type: [integer, "null"]}
         bans: {oneOf: [$ref: "#/components/schemas/Counts", type: "null"]}
         llm:

@@ -2,7 +2,7 @@
 //! request while it waits. All the deciding is in `crates/policy/src/admission.rs`.
 
 use crate::idempotency::{self, Route};
-use crate::limits::{self, Awaited, Limits, LookupCall, StoreCall, Zone};
+use crate::limits::{self, Awaited, Limits, LookupCall, StoreCall, WarningCall, Zone};
 use crate::nginx::{self, Conf, Feature, Flow, OutOfMemory, Request, Stop};
 use crate::{llm, tokens};
 use limit_id_policy::admission::{Action, Admission, Arrival, Event, Phase};
@@ -112,6 +112,10 @@ fn handle(request: Request<'_>, phase: Phase, may_replay: bool) -> Flow {
     let action = match limits::unpark(request).zip(request.admission()) {
         None => Admission::enter(request, block, phase, may_replay),
         Some((Awaited::Store(call), admission)) => hear_store(request, admission, call)?,
+        Some((Awaited::Warnings(call), admission)) => {
+            call.finish(request, admission);
+            admission.resume(request, Event::Woken)
+        }
         Some((Awaited::TokenKeys, _)) => Action::WaitForKeys,
         Some((Awaited::Record, _)) => Action::LookUpRecord,
         Some((Awaited::Keys(call), admission)) if call.is_answered() => {
@@ -168,6 +172,17 @@ fn act<'r>(request: Request<'r>, mut action: Action<'r>) -> Flow {
                 Some(call) => hear_store(request, admission, call)?,
                 None => admission.resume(request, Event::StoreAnswered(&[])),
             },
+            Action::AskAboutWarnings => {
+                let call = WarningCall::send(request, admission);
+                if !call.is_done() {
+                    let (waker, wait) = (request.waker()?, Stop::wait(call.patience));
+                    call.when_done(move || waker.wake());
+                    limits::park(request, Awaited::Warnings(call))?;
+                    return Err(wait);
+                }
+                call.finish(request, admission);
+                admission.resume(request, Event::Woken)
+            }
             Action::LookUpKeys(lookup) => match LookupCall::send(request, lookup, request.waker()?)
             {
                 Some((call, wait)) => {

@@ -14,12 +14,14 @@ mod stats;
 mod stored;
 mod usage;
 mod variables;
+mod warnings;
 mod zone;
 
 pub use answer::{problem, read_body, replace_with_problem, send_refusal};
 pub use calls::warn_of_unmetered_error_page;
 pub use parking::{Awaited, park, unpark};
 pub use stored::{LookupCall, StoreCall};
+pub use warnings::WarningCall;
 pub use zone::Zone;
 
 use crate::identity::{Identity, rejections};

@@ -1,6 +1,6 @@
 //! nginx's request and worker, as the admission sees them.
 
-use super::{Limits, Zone, calls, stats, stored};
+use super::{Limits, Zone, calls, stats, stored, warnings};
 use crate::confirm::Confirm;
 use crate::identity::rejections;
 use crate::nginx::{
@@ -11,6 +11,7 @@ use limit_id_limiter::clock::Clock;
 use limit_id_limiter::lock::{Process, Word};
 use limit_id_limiter::queue::{Locked, Queue};
 use limit_id_limiter::table::{Table, Taken};
+use limit_id_limiter::warning::Warning;
 use limit_id_policy::admission::{
     Admission, Arrival, Driver, Notice, OnError, RejectionTables, Replaced, Watch,
 };
@@ -236,6 +237,16 @@ impl<'r> Driver<'r> for Request<'r> {
         Some(limits.hold(&StoredClaim::new(zone, claim, nginx::clock())))
     }
 
+    fn warn_in_store(self, claim: &Claim<'r>, reached: Warning) {
+        if let Some((limits, zone)) = stored::link_of(self, claim) {
+            limits.note_warning(&StoredClaim::new(zone, claim, nginx::clock()), reached);
+        }
+    }
+
+    fn watch_last_part(self) -> Result<(), OutOfMemory> {
+        self.observe::<Limits>(Interest::LastPart)
+    }
+
     fn ban_in_store(self, claim: &Claim<'r>, until: u64) {
         if let Some((limits, zone)) = stored::link_of(self, claim) {
             limits.ban(zone, claim.id, until);
@@ -261,6 +272,9 @@ pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
             }
         }
         ResponseEvent::BodyEnd(Ending::Whole) => admission.on_empty_success(request),
+        ResponseEvent::LastPart if admission.on_last_part(request) => {
+            warnings::ask_before_log(request, admission)
+        }
         ResponseEvent::Done => admission.on_sent(request),
         ResponseEvent::End => {
             drop(super::unpark(request));

@@ -65,6 +65,15 @@ pub fn ban(request: Request<'_>, claim: &Claim<'_>, milliseconds: u64) {
     );
 }
 
+/// Never suppressed, because it comes only once.
+pub fn warning(request: Request<'_>, claim: &Claim<'_>, share: u64) {
+    let level = request.loc_conf::<Limits>().block.settings.log_level();
+    let dry_run = if claim.dry_run { ", dry run," } else { "" };
+    let name = &claim.tag.limit.zone.name;
+    let message = format_args!("a key has spent {share}% of its quota{dry_run} in zone \"{name}\"");
+    write(request, level, claim, message);
+}
+
 pub fn blocked<'r>(request: Request<'r>, zone: &Zone, id: u64) {
     let level = request.loc_conf::<Limits>().block.settings.log_level();
     if log::admits(request, level, Some(zone)) {

@@ -1,6 +1,6 @@
 //! What a request's handler waits for while the request is parked.
 
-use super::{Limits, LookupCall, StoreCall};
+use super::{Limits, LookupCall, StoreCall, WarningCall};
 use crate::nginx::{OutOfMemory, Request};
 use crate::queue::TurnWatch;
 use std::cell::Cell;
@@ -12,6 +12,7 @@ pub enum Awaited {
     BodyOrTime,
     Store(StoreCall),
     Keys(LookupCall),
+    Warnings(WarningCall),
     Turn { _watch: TurnWatch },
     TokenKeys,
     Record,

@@ -71,6 +71,7 @@ pub fn record<'r>(request: Request<'r>, notice: Notice<'_, 'r>) {
         Notice::RejectionsSpent { key, dry_run } => count_unaccepted(request, key, dry_run),
         Notice::Rejection(key) => rejections::count(request.cycle(), key, Counted::Rejection),
         Notice::StandingRead(zone) => standing::count(request, zone),
+        Notice::Warned(claim, share) => note_warning(request, claim, share),
         Notice::UnmeteredCall { zone, dry_run } => calls::count_other(request, zone, dry_run),
     }
 }
@@ -155,6 +156,15 @@ fn list_refused(request: Request<'_>, zone: &config::Zone, id: u64, dry_run: boo
             .most_refused
             .note(id, dry_run, nginx::clock().steady, label);
     }
+}
+
+#[cold]
+fn note_warning(request: Request<'_>, claim: &Claim<'_>, share: u64) {
+    let zone = Zone::of(request, &claim.tag.limit.zone);
+    if let Some(marks) = zone.abuse_table(request.cycle(), AbuseTable::Warnings) {
+        marks.count(Status::Passed);
+    }
+    log_lines::warning(request, claim, share);
 }
 
 #[cold]

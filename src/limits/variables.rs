@@ -59,6 +59,10 @@ pub fn define(conf: &Conf<'_>) -> Result<(), Error> {
         let seconds = format!("{}.{:03}", waited / 1000, waited % 1000);
         Ok(Some(request.pool().copy(seconds.as_bytes())?))
     })?;
+    conf.define_variable("limit_id_warning", |request| {
+        let warning = request.admission().map(|it| it.warning(request));
+        Ok(warning.filter(|it| !it.is_empty()))
+    })?;
     conf.define_variable("limit_id_retry_after", |request| {
         let seconds = summary(request).and_then(|it| it.retry_after);
         seconds.map(|it| request.pool().number(it)).transpose()

@@ -20,7 +20,7 @@ use limit_id_limiter::{
 use limit_id_policy::config::{
     self, AbuseTable, Error, Keep, Keying, Linked, QueueTerms, TableSpec, ZoneKey,
 };
-use limit_id_policy::report::{Area, ZoneReport};
+use limit_id_policy::report::{Area, WarnReport, ZoneReport};
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -36,7 +36,7 @@ pub struct Zone {
     pub generations: Option<Rc<Generations>>,
     pub stored: Option<Rc<StoredZone>>,
     /// By [`AbuseTable`].
-    abuse_tables: [Option<SharedTable>; 2],
+    abuse_tables: [Option<SharedTable>; AbuseTable::ALL.len()],
     /// With credit.
     pub overrides: Option<Rc<KeyvalZone>>,
     /// Only for the API to list. The table of [`AbuseTable::Bans`] decides.
@@ -91,18 +91,13 @@ impl Zone {
                 keying,
                 &format!("{}/{}", config.name, which.name()),
                 &which.memory(conf, &config.memory),
-                area([Area::BANS, Area::VALUES][which as usize]),
+                area([Area::BANS, Area::VALUES, Area::WARNINGS][which as usize]),
             )
         };
-        let bans = config.ban.map(|_| share(AbuseTable::Bans)).transpose()?;
-        let abuse_tables = [
-            bans,
-            config
-                .distinct
-                .as_ref()
-                .map(|_| share(AbuseTable::Values))
-                .transpose()?,
-        ];
+        let mut abuse_tables = AbuseTable::ALL.map(|_| None);
+        for &which in &config.abuse_tables {
+            abuse_tables[which as usize] = Some(share(which)?);
+        }
         let mut queue = queue
             .zip(generations.as_ref())
             .map(|(terms, tables)| {
@@ -265,6 +260,12 @@ impl Zone {
             delays: memory.map_or([0; 2], |it| it.delays.map(|word| word.load(Relaxed))),
             since: memory.map_or(0, |it| it.since.load(Relaxed)),
             usage_reads: self.reads.as_ref().map(|it| it.total(cycle)),
+            warn: self
+                .abuse_table(cycle, AbuseTable::Warnings)
+                .map(|marks| WarnReport {
+                    shares: config.warn.clone(),
+                    warnings: marks.requests(Status::Passed),
+                }),
             bans: self.abuse_table(cycle, AbuseTable::Bans).map(|bans| {
                 vec![
                     ("started", bans.requests(Status::Rejected)),

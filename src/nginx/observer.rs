@@ -24,6 +24,8 @@ pub enum ResponseEvent<'e> {
     Part(&'e [u8]),
     /// The client does not have the last byte yet.
     BodyEnd(Ending),
+    /// The last of the response has been passed on to be sent. A response that breaks off has none.
+    LastPart,
     /// The client has the whole response, while a subrequest such as a mirror goes on.
     Done,
     /// The request ends, however it does, and is about to be logged.
@@ -46,6 +48,7 @@ pub enum Interest {
     Outcome,
     /// Has [`Feature::filter_head`](super::Feature::filter_head) called instead.
     Filter,
+    LastPart,
     End,
     /// And [`ResponseEvent::Done`]. Needs [`Conf::need_log_phase`](super::Conf::need_log_phase).
     Logged,
@@ -69,7 +72,7 @@ pub enum Responder {
 /// Each set has a bit for each feature.
 #[derive(Default)]
 pub(super) struct Observers<'r> {
-    by_interest: [Cell<u16>; 5],
+    by_interest: [Cell<u16>; 6],
     of_body: Cell<u16>,
     source: Cell<Responder>,
     body: Cell<Option<&'r Body>>,
@@ -142,12 +145,15 @@ impl<'r> Request<'r> {
 
     #[inline]
     pub(super) fn is_head_observed(self) -> bool {
-        use Interest::{End, Filter, Head, Logged, Outcome};
+        use Interest::{End, Filter, Head, LastPart, Logged, Outcome};
         let Some(ctx) = self.common_ctx() else {
             return false;
         };
         let wants = |interest| ctx.observers.of(interest) != 0;
-        [Head, Outcome, Filter, End].into_iter().any(wants) || wants(Logged) && self.is_shared()
+        [Head, Outcome, Filter, LastPart, End]
+            .into_iter()
+            .any(wants)
+            || wants(Logged) && self.is_shared()
     }
 
     /// `None` for a subrequest too.
@@ -201,6 +207,11 @@ impl<'r> Observers<'r> {
         Ok(())
     }
 
+    fn show_last_part(&self, request: Request<'_>) {
+        let features = self.by_interest[Interest::LastPart as usize].take();
+        request.show(features, ResponseEvent::LastPart);
+    }
+
     /// `if_unsaid` is the status of a gRPC call that has ended without one.
     fn show_outcome(&self, request: Request<'_>, if_unsaid: u16) {
         if let features @ 1.. = self.by_interest[Interest::Outcome as usize].take() {
@@ -250,12 +261,15 @@ pub(super) fn show_head(request: Request<'_>) -> Result<Filtered<'_>, OutOfMemor
 pub(super) fn after_head(request: Request<'_>, result: ngx_int_t) -> ngx_int_t {
     request.show_replacements(true);
     if let Some(CommonCtx { observers, .. }) = request.common_ctx()
-        && observers.of(Interest::Logged) != 0
-        && request.is_shared()
+        && (observers.of(Interest::Logged) != 0 && request.is_shared()
+            || observers.of(Interest::LastPart) != 0)
     {
         // SAFETY: the request is live.
         if unsafe { c::request_header_only(request.0) } {
-            request.show(observers.of(Interest::Logged), ResponseEvent::Done);
+            observers.show_last_part(request);
+            if request.is_shared() {
+                request.show(observers.of(Interest::Logged), ResponseEvent::Done);
+            }
         } else {
             // If this fails, they hear at the end.
             _ = observers.watch_tail(request);
@@ -289,6 +303,9 @@ pub(super) unsafe fn show_body(
             observers.show_outcome(request, 502);
         }
         let result = pass();
+        if tail.has_come.get() {
+            observers.show_last_part(request);
+        }
         let is_sent =
             c::connection_buffered(request.connection()) == 0 && !has_unsent_output(request.0);
         if tail.has_come.get() && is_sent && request.is_shared() {

@@ -6,6 +6,7 @@ mod keeping;
 mod lists;
 mod overrides;
 mod standing;
+mod warnings;
 
 use limit_id_tests::redis::{Redis, node};
 use limit_id_tests::{Config, Nginx, Request, Response};

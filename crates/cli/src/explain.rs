@@ -60,6 +60,8 @@ fn describe(site: &Site, scope: &Scope, returns: bool, indent: &str) -> String {
         } else {
             ""
         };
+        let shown = zone.words.iter().filter(|it| it.starts_with("warn="));
+        let written = shown.fold(written, |text, word| text + " " + word);
         lines.push(format!(
             "  {}: {kind}{written}{own}, by {}{trial}  # {}, zone at {}",
             limit.zone.name, zone.words[1], line.place, zone.place

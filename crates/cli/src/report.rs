@@ -171,6 +171,9 @@ impl Report<'_> {
             counted(tally.callers.len() as u64, "caller"),
             part(callers.len() as u64, tally.callers.len() as u64)
         );
+        for (share, &count) in &tally.warnings {
+            text += &format!("  {} at {share}%\n", counted(count, "warning"));
+        }
         if let Some(old) = self.old_zone(zone) {
             text += &format!(
                 "  before: {} and {} refused\n",
@@ -224,6 +227,7 @@ impl Report<'_> {
                 "refused": tally.counts.refused(),
                 "refused_before": self.old_zone(zone).map(|old| old.tally.counts.refused()),
                 "delayed": tally.counts.delayed(),
+                "warnings": tally.warnings,
                 "callers": tally.callers.len(),
                 "callers_refused": callers.len(),
                 "most_refused": callers.iter().take(self.top).map(caller).collect::<Value>(),

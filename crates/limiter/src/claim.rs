@@ -193,7 +193,7 @@ impl<'a, T> Claim<'a, T> {
 
     /// What the key has spent once the decision stands.
     #[inline]
-    pub(crate) fn spent(&self) -> u64 {
+    pub fn spent(&self) -> u64 {
         self.spent_with(if self.outcome == Outcome::Charged {
             self.cost
         } else {

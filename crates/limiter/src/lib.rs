@@ -16,3 +16,4 @@ pub mod state;
 pub mod stats;
 pub mod table;
 pub mod units;
+pub mod warning;

@@ -40,6 +40,7 @@ mod replaced;
 mod stage;
 mod standing;
 mod store;
+mod warnings;
 
 pub use driver::{Driver, Notice, OnError};
 pub(crate) use early_exit::{Plain, PlainIfAccepted};
@@ -47,6 +48,7 @@ pub use error_page::{Arrival, EarlierRefusal};
 pub use rejections::{Presented, RejectionTables, presented};
 pub use replaced::Replaced;
 pub use stage::{Stage, Watch};
+pub use warnings::WarningQuestion;
 
 use crate::OutOfMemory;
 use crate::claim::{self, Claim};
@@ -184,6 +186,9 @@ pub enum Action<'r> {
     /// Have the store decide [`Admission::stored_claims`], within its `timeout=`. If the client
     /// leaves meanwhile, the driver takes back what the store has charged.
     AskStore,
+    /// Put the [`Admission::warning_questions`] to the store, within its `timeout=`, and pass its
+    /// answers to [`Admission::hear_warnings`].
+    AskAboutWarnings,
     /// Fetch these keys into the node's copy, within the store's `timeout=`.
     LookUpKeys(&'r Lookup<'r>),
     /// Wait until this place in the zone's queue is called, or for so many milliseconds.
@@ -229,6 +234,8 @@ enum State<'r> {
     AwaitingTrials,
     /// The stage's local claims are charged, and are given back if the store refuses.
     AskingStore(Check<'r>),
+    /// The stage is decided, and a key is past a share that another node may have warned of.
+    AskingAboutWarnings(Check<'r>),
     /// It holds none of the stage's slots. Its earlier stages stay charged while it waits.
     Queued(Check<'r>),
     /// The stage has passed and is charged. A rate makes the request keep its pace.
@@ -389,6 +396,7 @@ impl<'r> Admission<'r> {
                 self.hear_store(driver, check, answers)
             }
             (State::AskingStore(check), _) => self.hear_store(driver, check, &[]),
+            (State::AskingAboutWarnings(check), _) => self.conclude(driver, check),
             (State::Queued(check), _) => self.decide(driver, check),
             (State::Delayed | State::LookingUpRecord, _) => Ok(()),
             (
@@ -722,6 +730,9 @@ impl<'r> Admission<'r> {
             Ending::Served
         };
         self.leave_queue(driver, &check, ending);
+        if check.stage.warns {
+            self.warn_of_stage(driver, check)?;
+        }
         self.conclude(driver, check)
     }
 
@@ -1141,6 +1152,7 @@ impl<'r> Admission<'r> {
             }
             charge::give_back(driver, &mut self.claims.borrow_mut(), Claim::holds_slot);
             charge::settle(driver, &self.claims, final_cost);
+            self.warn_at_end(driver);
         }
     }
 }

@@ -21,6 +21,7 @@ mod rejections;
 pub mod secret;
 mod settings;
 mod usage;
+mod warn;
 mod zone;
 
 pub use abuse::AbuseTable;

@@ -87,10 +87,18 @@ pub struct ZoneReport {
     pub since: u64,
     /// With `limit_id_usage`, how often callers have read their standing.
     pub usage_reads: Option<u64>,
+    pub warn: Option<WarnReport>,
     /// With `ban=`.
     pub bans: Option<Counts>,
     /// With `distinct=`, the marks of its values.
     pub values: Option<TableFill>,
+}
+
+/// Of a zone with `warn=`.
+pub struct WarnReport {
+    pub shares: Vec<u64>,
+    /// That this node has given.
+    pub warnings: u64,
 }
 
 /// Of a zone with `unit=`.
@@ -224,6 +232,7 @@ impl ZoneReport {
             "delay_seconds": {"delayed": seconds(self.delays[0]), "delayed_dry_run": seconds(self.delays[1])},
             "since": date(self.since / 1000),
             "usage_reads": self.usage_reads,
+            "warn": self.warn.as_ref().map(|it| json!({"shares": it.shares, "warnings": it.warnings})),
             "bans": self.bans.as_ref().map(object),
             "values": self.values.map(usage_json),
             "dry_run": self.is_dry_run,

@@ -10,6 +10,7 @@ mod refusals;
 mod script;
 mod slots;
 mod turns;
+mod warnings;
 
 pub use claim::StoredClaim;
 pub use decision::{Decision, MAX_ROUND_TRIPS};

@@ -37,6 +37,8 @@
 //!   `header_only` drops a built-in page's body, and the flag `error_page` stops that directive.
 //! - [`park`]: as for `limit_req`, a request in a phase leaves its write event idle, and nginx
 //!   clears `delayed` when the timer fires. A draining worker exits once it has no timer.
+//! - [`prolong`]: a main request is logged once its `count` is 0, and may be finalized with
+//!   `NGX_DONE` before or after its response is.
 //! - [`rewrite`]: that module is the first to join its phase, and never finalizes a request. Its
 //!   configuration starts with its script, whose instructions start with their function. The copy
 //!   filter starts anew without its context.
@@ -62,6 +64,7 @@ pub mod exchange;
 pub mod maps;
 pub mod output;
 pub mod park;
+mod prolong;
 pub mod rewrite;
 pub mod segment;
 pub mod slab;

@@ -124,6 +124,23 @@ fn reading_ones_usage_is_explained_and_replayed_as_free() {
 }
 
 #[test]
+fn warnings_are_explained_and_replayed() {
+    let conf = TWO_AN_HOUR.replace("2/1h", "2/1h warn=50%,100%");
+    let log = [1, 1, 1, 2].map(|host| combined(&format!("192.0.2.{host}"), 0, "/"));
+    let files = Files::new(&conf, &log.concat());
+    assert!(
+        files
+            .text("explain conf")
+            .contains("quota 2/1h warn=50%,100%")
+    );
+    assert!(
+        files
+            .text("replay conf log")
+            .contains("2 warnings at 50%\n  1 warning at 100%")
+    );
+}
+
+#[test]
 fn the_readme_shows_what_it_prints() {
     let readme = std::fs::read_to_string(repository_root().join("README.md")).unwrap();
     let (arguments, shown) = readme

@@ -60,6 +60,30 @@ fn a_caller_reads_what_its_running_calls_hold() {
 }
 
 #[test]
+fn a_call_warns_as_it_ends_and_its_hold_does_not() {
+    let lines = "location /v1/ { access_log calls.log warning; proxy_pass http://%upstream%; }";
+    let redis = Redis::start();
+    for place in ["", "store=fleet"] {
+        let http = http(
+            &format!("quota=1000/1h unit=tokens warn=3%,50% {place}"),
+            &format!("limit_id zone=z; {lines}"),
+        );
+        let http = format!("log_format warning '[$limit_id_warning]'; {http}");
+        let nginx = start_with(node(&format!("{} timeout=30s", redis.url()), &http));
+        for (count, (stream, line)) in [(true, "[-]"), (false, "[z:3%]"), (true, "[-]")]
+            .into_iter()
+            .enumerate()
+        {
+            assert_eq!(
+                nginx.status(chat(json!({"max_tokens": 596, "stream": stream}))),
+                200
+            );
+            assert_eq!(logged(&nginx, count + 1), line, "{place}");
+        }
+    }
+}
+
+#[test]
 fn calls_that_only_holds_keep_out_wait_for_them_and_all_pass() {
     in_every_place("quota=10000/day unit=tokens", "", |nginx| {
         let mut calls: Vec<_> = (0..4).map(|_| running(nginx, 2096)).collect();

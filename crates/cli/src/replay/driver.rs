@@ -88,7 +88,8 @@ impl<'r> Driver<'r> for &'r Request<'r> {
 
     fn forgive(self, zone: &Zone, id: u64) {
         let memory = &self.worker.memory[zone.index];
-        let beside = memory.abuse_tables.each_ref().map(Option::as_ref);
+        let beside =
+            [AbuseTable::Bans, AbuseTable::Values].map(|which| self.abuse_table(zone, which));
         abuse::forgive(
             [&memory.table].into_iter(),
             beside,
@@ -126,6 +127,10 @@ impl<'r> Driver<'r> for &'r Request<'r> {
             }
             Notice::Failed(Some(zone), _) => count(self, zone, Status::Rejected),
             Notice::FailedInDryRun(zone, _) => count(self, zone, Status::RejectedDryRun),
+            Notice::Warned(claim, share) => {
+                let zone = &mut self.worker.zones.borrow_mut()[claim.tag.limit.zone.index];
+                *zone.tally.warnings.entry(share).or_default() += 1;
+            }
             _ => {}
         }
     }

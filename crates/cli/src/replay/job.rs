@@ -126,6 +126,7 @@ async fn act<'r>(request: &'r Request<'r>, admission: &Admission<'r>, mut action
             // A line is whole. No store answers, so this one worker counts for all nodes.
             Action::ReadBody(_)
             | Action::AskStore
+            | Action::AskAboutWarnings
             | Action::LookUpKeys(_)
             | Action::WaitForKeys
             | Action::LookUpRecord => {}

@@ -18,7 +18,7 @@ const MOST_BYTES: usize = 256 << 20;
 pub struct Memory {
     pub table: Table<'static>,
     /// By [`AbuseTable`].
-    pub abuse_tables: [Option<Table<'static>>; 2],
+    pub abuse_tables: [Option<Table<'static>>; AbuseTable::ALL.len()],
     pub queue: Option<(Queue<'static>, QueueTerms)>,
     /// The numbers of the records that wait in the queue.
     pub waiters: RefCell<FxHashMap<EntryId, u64>>,
@@ -52,12 +52,8 @@ impl Memory {
         let terms = site.linked.queue_terms(&site.names, zone).ok().flatten();
         Some(Self {
             table: table(&zone.memory)?,
-            abuse_tables: [
-                zone.ban.and_then(|_| beside(AbuseTable::Bans)),
-                zone.distinct
-                    .as_ref()
-                    .and_then(|_| beside(AbuseTable::Values)),
-            ],
+            abuse_tables: AbuseTable::ALL
+                .map(|which| zone.abuse_tables.contains(&which).then(|| beside(which))?),
             queue: terms.and_then(queue),
             waiters: RefCell::default(),
             gaps: gaps(sources, zone),

@@ -2,6 +2,7 @@
 
 use limit_id_limiter::stats::Status;
 use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
 
 const MOST_COLUMNS: usize = 75;
 
@@ -44,6 +45,8 @@ pub struct ZoneTally {
     pub callers: Vec<Caller>,
     pub by_id: FxHashMap<u64, usize>,
     pub chart: Chart,
+    /// By their shares of `warn=`.
+    pub warnings: BTreeMap<u64, u64>,
 }
 
 /// Refusals over time. Its columns widen as the log goes on.

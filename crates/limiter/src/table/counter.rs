@@ -157,6 +157,12 @@ impl QuotaState {
 }
 
 impl<'m> Table<'m> {
+    /// When a window that is to `end` then does so, once its count is this large.
+    pub fn rounded_end(&self, count: u64, end: u64) -> u64 {
+        let period = self.has_plans.into();
+        QuotaState::unpack(QuotaState { count, end, period }.pack()).end
+    }
+
     /// The state after `units` are given back of a charge that was made under `rule` at `reading`.
     #[inline]
     pub(crate) fn state_less(

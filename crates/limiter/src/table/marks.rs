@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 impl Table<'_> {
     /// The count and the end of a live one. Takes no lock.
     #[inline]
-    pub(crate) fn mark(&self, id: u64, now: u64) -> Option<(u64, u64)> {
+    pub fn mark(&self, id: u64, now: u64) -> Option<(u64, u64)> {
         let (_, state) = self
             .find(id)?
             .snapshot()
@@ -27,6 +27,27 @@ impl Table<'_> {
         process: Process,
     ) -> Option<()> {
         let _guard = lock(self.group(id).lock(), process);
+        self.write_mark(id, (count, end), now)
+    }
+
+    /// Sets it unless its count is as high already. Gives the count that it had.
+    pub fn set_mark_if_higher(
+        &self,
+        id: u64,
+        (count, end): (u64, u64),
+        now: u64,
+        process: Process,
+    ) -> u64 {
+        let _guard = lock(self.group(id).lock(), process);
+        let before = self.mark(id, now).map_or(0, |(count, _)| count);
+        if count > before {
+            self.write_mark(id, (count, end), now);
+        }
+        before
+    }
+
+    /// Needs the lock.
+    fn write_mark(&self, id: u64, (count, end): (u64, u64), now: u64) -> Option<()> {
         let slot = self.find(id).or_else(|| {
             if count == 0 {
                 return None;

@@ -12,6 +12,7 @@ use limit_id_limiter::{
     queue::Run,
     queue::{Locked, Queue},
     table::{Table, Taken},
+    warning::Warning,
 };
 
 /// A request, and the worker that has it. The methods with a body suit a driver that has no store,
@@ -168,6 +169,14 @@ pub trait Driver<'r>: View<'r> {
         None
     }
 
+    /// For a warning that this node has given alone, so that no other repeats it.
+    fn warn_in_store(self, _: &Claim<'r>, _: Warning) {}
+
+    /// Arranges to call [`Admission::on_last_part`].
+    fn watch_last_part(self) -> Result<(), OutOfMemory> {
+        Ok(())
+    }
+
     /// For a ban that this node has started alone.
     fn ban_in_store(self, _: &Claim<'r>, _until: u64) {}
 }
@@ -218,6 +227,8 @@ pub enum Notice<'n, 'r> {
     Rejection(&'r Key),
     /// It has read the caller's standing in this zone.
     StandingRead(&'r Zone),
+    /// The claim's key is past this percentage of `warn=`, for the first time in its window.
+    Warned(&'n Claim<'r>, u64),
     /// An error page has led a refused request to further limits.
     AskedAfresh,
     /// A request that may cost money which the zone cannot see, under `other=refuse`.

@@ -2,6 +2,7 @@
 //! that has led there.
 
 use super::claims::ZoneSet;
+use super::warnings::Warnings;
 use super::{Admission, Driver, Notice, Refusal, Stage, State, charge};
 use crate::OutOfMemory;
 use crate::claim::Claim;
@@ -40,6 +41,7 @@ pub(super) struct History<'r> {
     /// page. They have followed that status, and the others follow the page's.
     answered: ZoneSet<'r>,
     was_answered: Cell<bool>,
+    pub warnings: Warnings<'r>,
     /// The answer of `limit_id_usage`.
     pub standing: Cell<Option<&'r [u8]>>,
 }

@@ -12,6 +12,8 @@ pub struct Stage {
     pub(super) is_queued: bool,
     /// It is that of `limit_id_usage`.
     pub(super) only_reads: bool,
+    /// Whether a zone has `warn=`.
+    pub(super) warns: bool,
     pub(super) watch: Watch,
     /// Of a refusal.
     pub(super) status: u16,
@@ -61,6 +63,7 @@ impl Stage {
             phase,
             is_queued: any(|limit| limit.queue.is_some()),
             only_reads: false,
+            warns: any(|limit| !limit.zone.warn.is_empty()),
             watch,
             status: block.settings.status(),
             limits,
@@ -79,6 +82,7 @@ impl Stage {
             phase,
             is_queued: false,
             only_reads: true,
+            warns: false,
             watch: Watch::default(),
             status: block.settings.status(),
         }

@@ -1,4 +1,4 @@
-//! A zone's `sliding`, `distinct=`, `ban=` and `report_size=`.
+//! A zone's `sliding`, `distinct=`, `ban=` and `report_size=`, and the tables of marks beside it.
 
 use super::params::{Param, Value};
 use super::{Allowance, Host, Keep, Result, TableSpec};
@@ -14,28 +14,33 @@ pub(super) struct AbuseParams {
     pub distinct: Option<String>,
     pub ban: Option<Ban>,
     pub report_size: Option<usize>,
+    pub warn: Vec<u64>,
 }
 
 /// A table of marks beside a zone's own.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum AbuseTable {
     Bans,
     Values,
+    /// The highest share of `warn=` that each key has had a warning for.
+    Warnings,
 }
 
 impl AbuseTable {
+    pub const ALL: [Self; 3] = [Self::Bans, Self::Values, Self::Warnings];
+
     pub fn name(self) -> &'static str {
-        ["bans", "values"][self as usize]
+        ["bans", "values", "warnings"][self as usize]
     }
 
     pub fn memory(self, host: &impl Host, zone: &TableSpec) -> TableSpec {
         let (size, on_full) = match self {
             Self::Bans => ((zone.size / 2).max(host.min_zone_size()), OnFull::Refuse),
-            Self::Values => (zone.size, OnFull::Evict),
+            Self::Values | Self::Warnings => (zone.size, OnFull::Evict),
         };
         let state = match (self, &zone.state) {
-            // Values end with the zone's window.
-            (Self::Values, Keep::Brief) => Keep::Brief,
+            // These end with the zone's window.
+            (Self::Values | Self::Warnings, Keep::Brief) => Keep::Brief,
             (_, state) => state.beside(self.name()),
         };
         TableSpec::plain(size, Kind::Quota, on_full, state)
@@ -76,6 +81,7 @@ impl AbuseParams {
                 distinct: distinct.map(|it| it.value.to_owned()),
                 ban: ban.map(|ban| read_ban(ban, allowance.kind())).transpose()?,
                 report_size: None,
+                warn: Vec::new(),
             }),
         }
     }
@@ -84,6 +90,7 @@ impl AbuseParams {
         [
             self.ban.map(|_| AbuseTable::Bans),
             self.distinct.as_ref().map(|_| AbuseTable::Values),
+            self.warn.first().map(|_| AbuseTable::Warnings),
         ]
         .into_iter()
         .flatten()

@@ -415,20 +415,25 @@ impl Limit {
     fn find_fixed_cost(&self) -> Option<u64> {
         let zone = &self.zone;
         let varies = self.rule.is_none() || self.condition.is_some() || !self.probed.is_empty();
-        let is_charged_later = self.settle.is_some() || self.count.is_given() || self.is_metered();
         let has_more = zone.store.is_some()
             || zone.report_size.is_some()
             || zone.checks_abuse()
+            || !zone.warn.is_empty()
             || self
                 .queue
                 .as_ref()
                 .is_some_and(|queue| queue.fair.is_some());
         match self.cost {
-            _ if varies || is_charged_later || has_more => None,
+            _ if varies || self.is_charged_later() || has_more => None,
             None => Some(1),
             Some(Value::Fixed(cost)) => Some(cost),
             Some(Value::Variable(..)) => None,
         }
+    }
+
+    /// Whether its cost may rise after the request has passed.
+    pub fn is_charged_later(&self) -> bool {
+        self.settle.is_some() || self.count.is_given() || self.is_metered()
     }
 
     /// Rates of requests do, and so does a count of failures: an Idempotency-Key must not buy free

@@ -3,8 +3,8 @@
 use super::allowance::{LIMITS, read_allowance};
 use super::params::{Param, Params, defined_twice, invalid};
 use super::{
-    Allowance, Directives, Error, Host, Keep, Keying, Keys, Place, Result, UsualSource, ZoneKey,
-    abuse,
+    AbuseTable, Allowance, Directives, Error, Host, Keep, Keying, Keys, Place, Result, UsualSource,
+    ZoneKey, abuse, warn,
 };
 use crate::answer::Scope;
 use limit_id_identity::Hasher;
@@ -79,6 +79,10 @@ pub struct Zone {
     pub distinct: Option<ZoneKey>,
     pub ban: Option<Ban>,
     pub report_size: Option<usize>,
+    /// The percentages of `warn=`, in rising order.
+    pub warn: Vec<u64>,
+    /// The tables of marks that it has beside its own.
+    pub abuse_tables: Vec<AbuseTable>,
     pub place: Place,
 }
 
@@ -167,8 +171,9 @@ impl ZoneDirective {
         let distinct = params.take("distinct")?;
         let ban = params.take("ban")?;
         let report_size = params.take("report_size")?;
+        let warn = params.take("warn")?;
         params.finish(&format!(
-            "{LIMITS}, or sliding, distinct=, ban=, report_size=, unit=, scope=, tz=, on_full=, after_auth, state=, store= or lease"
+            "{LIMITS}, or sliding, distinct=, ban=, report_size=, warn=, unit=, scope=, tz=, on_full=, after_auth, state=, store= or lease"
         ))?;
 
         let has_dollar_sign = |it: &Param<'_>| {
@@ -209,6 +214,7 @@ impl ZoneDirective {
         let mut abuse =
             abuse::AbuseParams::read(&mut allowance, unit, [sliding, distinct, ban], lease)?;
         abuse.report_size = report_size.map(|it| it.shared_size(host)).transpose()?;
+        abuse.warn = warn::read_shares(warn, allowance.kind())?;
         let on_full = on_full.map_or(Ok(OnFull::Evict), |param| {
             read_on_full(param, is_concurrency)
         })?;
@@ -277,6 +283,7 @@ impl ZoneDirective {
             );
             return Err(format!("ban= is only for source zones: {why}").into());
         }
+        let abuse_tables = abuse.abuse_tables().collect();
         let distinct = abuse
             .distinct
             .map(|text| ZoneKey::link(host, &text, keys, &keying.hasher))
@@ -300,6 +307,8 @@ impl ZoneDirective {
             distinct,
             ban: abuse.ban,
             report_size: abuse.report_size,
+            warn: abuse.warn,
+            abuse_tables,
             place,
         })
     }

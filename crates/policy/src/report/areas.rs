@@ -59,6 +59,11 @@ impl Area {
         "it forgets some, and counts them again",
     );
     pub const BANS: Self = Self::of_zone("bans", "bans", "no new ban starts");
+    pub const WARNINGS: Self = Self::of_zone(
+        "warnings",
+        "keys that have had a warning",
+        "it forgets some, and may warn of them again",
+    );
     pub const BAN_LIST: Self = Self::of_zone(
         "ban_list",
         "entries in its list of bans",

@@ -160,6 +160,11 @@ impl Report {
     }
 
     fn write_quotas(&self, metrics: &mut Metrics) {
+        metrics.zones(self, |zone| zone.warn.as_ref()).each(
+            "warnings_total",
+            "Times that a key has passed a share of warn=.",
+            |it| it.warnings,
+        );
         metrics.zones(self, |zone| zone.usage_reads.as_ref()).each(
             "usage_reads_total",
             "Times that limit_id_usage has shown a caller its standing.",

@@ -221,6 +221,7 @@ impl Request {
             Action::WaitForTurn(zone, _, time) => format!("wait {time} for {}", zone.name),
             Action::LookUpKeys(_) => "look up the keys".to_owned(),
             Action::WaitForKeys => "wait for keys".to_owned(),
+            Action::AskAboutWarnings => "ask about warnings".to_owned(),
             Action::LookUpRecord => "look up the record".to_owned(),
         }
     }

@@ -16,7 +16,7 @@ const PARDON_LIFE: u64 = 366 * DAY;
 
 /// In eighths of the outbox. The rest is for letters that may have landed, which no table can take.
 const ROOM_WHILE_UP: usize = 6;
-const ROOM_WHILE_DOWN: usize = 4;
+pub(super) const ROOM_WHILE_DOWN: usize = 4;
 /// Requests look through the outbox, so the keys that none asks for come in small portions.
 const ROOM_FOR_SWEEPS: usize = 1;
 
@@ -61,7 +61,7 @@ impl ZoneSpec {
 }
 
 impl StoredLimits {
-    fn has_room(&self, zone: usize, eighths: usize) -> bool {
+    pub(super) fn has_room(&self, zone: usize, eighths: usize) -> bool {
         let fill = self.with_memory(self.zones[zone].store, |memory, _| memory.outbox.eighths());
         fill.is_none_or(|fill| fill < eighths)
     }

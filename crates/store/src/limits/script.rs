@@ -11,6 +11,7 @@ use limit_id_limiter::{
     claim::{Outcome, Reading},
     rule::{Kind, Pace},
     table::{Entry, Taken},
+    warning::{Warning, WarningAnswer},
 };
 
 static SCRIPT: Script = Script::new(concat!(
@@ -396,6 +397,40 @@ pub(super) fn ban(key: StoredKey, until: u64, zones: &[ZoneSpec]) -> Call {
         .arg("ban")
         .arg(until)
         .arg(zones[key.zone].ban.map_or(0, |ban| ban.max))
+}
+
+/// Each period of a plan has its own.
+fn warning_mark(claim: &StoredClaim, zones: &[ZoneSpec]) -> String {
+    format!("{}:warned:{}", claim.key.name(zones), claim.terms.period)
+}
+
+/// With `shares`, the store works out from its own count which one is reached.
+pub(super) fn warn(
+    claim: &StoredClaim,
+    reached: Warning,
+    shares: &[u64],
+    zones: &[ZoneSpec],
+) -> Call {
+    Call::new(
+        &SCRIPT,
+        &[claim.key.name(zones), warning_mark(claim, zones)],
+    )
+    .arg("warn")
+    .arg(packed(claim, zones))
+    .arg(&[reached.share, reached.end])
+    .arg(shares)
+}
+
+pub(super) fn read_warning(reply: Value) -> Result<WarningAnswer> {
+    let [share, end, before] = from_redis_value(reply)?;
+    let reached = Warning { share, end };
+    Ok(WarningAnswer { reached, before })
+}
+
+pub(super) fn unwarn(claim: &StoredClaim, answer: WarningAnswer, zones: &[ZoneSpec]) -> Call {
+    Call::new(&SCRIPT, &[warning_mark(claim, zones)])
+        .arg("unwarn")
+        .arg(&[answer.reached.share, answer.before])
 }
 
 pub(super) fn release(key: StoredKey, slot: &str, zones: &[ZoneSpec]) -> Call {

@@ -305,6 +305,35 @@ elseif operation == 'ban' then
     redis.call('SET', KEYS[1], format('%d %d', ends, strikes), 'PX', format('%d', ends + most - now))
   end
 
+-- The policy's warnings.rs. The second key holds the highest share that the fleet has warned of in this window.
+elseif operation == 'warn' then
+  local kind, capacity, a, b, c, period = struct.unpack(CLAIM, ARGV[2])
+  local reached, ends = tonumber(ARGV[3]), tonumber(ARGV[4])
+  -- With the zone's shares, the count here decides.
+  if ARGV[5] then
+    local counter = load_under(KEYS[1], kind, capacity, a, b, c, period)
+    local spent = counter.spent + (counter.besides or 0)
+    reached, ends = 0, counter.ends
+    for index = 5, #ARGV do
+      reached = spent > 0 and spent * 100 >= ARGV[index] * capacity and tonumber(ARGV[index]) or reached
+    end
+  end
+  if ends <= now then
+    return { 0, ends, 0 }
+  end
+  local before = tonumber(redis.call('GET', KEYS[2]) or 0)
+  if reached > before then
+    redis.call('SET', KEYS[2], format('%d', reached), 'PX', format('%d', ends - now))
+  end
+  return { reached, ends, before }
+
+-- For an answer to that which no request was left to take.
+elseif operation == 'unwarn' then
+  local left = redis.call('PTTL', KEYS[1])
+  if left > 0 and redis.call('GET', KEYS[1]) == ARGV[2] then
+    redis.call('SET', KEYS[1], ARGV[3], 'PX', format('%d', left))
+  end
+
 elseif operation == 'hold' then
   if now > tonumber(ARGV[2]) then
     return now
