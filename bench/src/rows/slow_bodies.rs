@@ -13,7 +13,7 @@ use crate::server::{Config, Limiter, Server};
 
 pub const ROWS: &[Row] = &[Row {
     name: "slow-bodies",
-    description: "a worker's time for the dearest body of 16 MB that a search finds, over that for prose",
+    description: "a worker's time to proxy the dearest body of 16 MB that a search finds, over that for prose",
     unit: "ratio",
     target: Target::AtMost {
         must: 4.0,
@@ -129,6 +129,12 @@ const HTTP: &str = "client_max_body_size 0;
     limit_id_zone  $form zone=form:1m quota=1000000/1s;
     limit_id_zone  $length zone=length:1m quota=1000000/1s;";
 
+/// It takes all of a body before it answers, as an application does.
+const UPSTREAM: Limiter = Limiter {
+    http: "client_max_body_size 0;",
+    location: "mirror /nothing; location /nothing { mirror off; return 204; }",
+};
+
 #[derive(Clone)]
 struct Shape {
     frame: Frame,
@@ -172,8 +178,10 @@ impl Shape {
 }
 
 fn search_all() -> Result<Figures> {
+    let upstream = Server::start(&Config::new(&[UPSTREAM]))?;
+    let pass = format!("proxy_pass http://{};", upstream.address(0));
     let locations = ["call", "json", "length", "form"]
-        .map(|zone| format!("location /{zone} {{ limit_id zone={zone}; return 200; }}"));
+        .map(|zone| format!("location /{zone} {{ limit_id zone={zone}; {pass} }}"));
     let nginx = Server::start(&Config::new(&[Limiter {
         http: HTTP,
         location: &locations.concat(),

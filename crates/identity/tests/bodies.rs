@@ -43,6 +43,11 @@ fn email(content_type: &str, body: impl AsRef<[u8]>) -> Result<Vec<String>, Unre
 fn assert_yields(content_type: &str, cases: &[(&str, &[&str])]) {
     for (body, values) in cases {
         assert_eq!(email(content_type, body).expect(body), *values, "{body:?}");
+        let long = body.to_string() + &" ".repeat(20_000);
+        assert!(
+            content_type != JSON || email(JSON, long).expect(body) == *values,
+            "{body:?}"
+        );
     }
 }
 
@@ -116,10 +121,13 @@ fn a_pointer_follows_names_indexes_and_escapes() {
         ["y", "z"]
     );
     let body = r#"{"И\u041cя":"a","им":"x","ς한\/\ud83d\ude00":"b","Σ\ud55c/😀":"c","\ud83d":"x"}"#;
-    assert_eq!(
-        read(&["/имя", "/σ한~1😀"], JSON, body).unwrap(),
-        ["a", "b", "c"]
-    );
+    // The names of a long text are read in another way.
+    for body in [body.to_owned(), " ".repeat(20_000) + body] {
+        assert_eq!(
+            read(&["/имя", "/σ한~1😀"], JSON, body).unwrap(),
+            ["a", "b", "c"]
+        );
+    }
     for pointer in ["", "/", "email", "/a~", "/a~2"] {
         assert!(Fields::default().add_json(pointer).is_err(), "{pointer}");
     }

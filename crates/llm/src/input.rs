@@ -6,7 +6,7 @@
 use crate::estimate::Estimate;
 use crate::{CacheLife, Format, SearchSize, Service};
 use limit_id_identity::body::Result;
-use limit_id_identity::body::json::{FoldedName, Parser, Value};
+use limit_id_identity::body::json::{FoldedName, Name, Parser, Value};
 
 /// The tokens of an image or a file that the request holds.
 const INLINE_FILE: u64 = 1000;
@@ -200,13 +200,13 @@ impl Input {
         self.note(place);
         let mut folded = FoldedName::default();
         let (mut has_id, mut has_substance) = (false, false);
-        let identify = |name: &str| {
+        let identify = |name: Name<'_>| {
             let folded = folded.fold(name);
             if place == Place::Item {
                 has_id |= folded == b"id";
                 has_substance |= !matches!(folded, b"id" | b"type" | b"status" | b"summary");
             }
-            (1 + name.len() as u64 / 12, place.inside(folded))
+            (1 + name.text.len() as u64 / 12, place.inside(folded))
         };
         parser.each_member(identify, |parser, (tokens, place), value| {
             self.estimate.add_tokens(tokens);

@@ -6,7 +6,7 @@
 use crate::Format;
 use crate::input::{Input, Place};
 use crate::settings::{self, Kind, Setting};
-use limit_id_identity::body::json::{self, FoldedName, Parser, Value};
+use limit_id_identity::body::json::{self, FoldedName, Name, Parser, Value};
 use limit_id_identity::body::{Result, Unreadable, text_of};
 use serde::de::DeserializeOwned;
 
@@ -125,7 +125,7 @@ impl<'t> Object<'t> {
             }
         }
         let (format, mut folded) = (self.format, FoldedName::default());
-        let identify = |name: &str| {
+        let identify = |name: Name<'_>| {
             let folded = folded.fold(name);
             let mut candidates = candidates[outline(folded)];
             while candidates != 0 {
@@ -135,7 +135,7 @@ impl<'t> Object<'t> {
                     .iter()
                     .any(|it| it.as_bytes().eq_ignore_ascii_case(folded))
                 {
-                    let is_exact = spellings.contains(&name);
+                    let is_exact = spellings.iter().any(|it| name.letters().eq(it.chars()));
                     return Role::Setting { index, is_exact };
                 }
                 candidates &= candidates - 1;

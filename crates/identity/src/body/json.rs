@@ -7,7 +7,7 @@ mod walk;
 use super::{Aspect, Found, Result, Unreadable};
 use crate::fields::FieldName;
 pub use name::FoldedName;
-pub use parser::{MAX_DEPTH, Parser, Value, parse};
+pub use parser::{MAX_DEPTH, Name, Parser, Value, parse};
 use walk::{Step, walk};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -3,7 +3,18 @@ use limit_id_llm::Format::{self, *};
 use limit_id_llm::{Ask, CacheLife, Label, SearchSize, Service, Splice, lower_cap};
 use serde_json::json;
 
+/// The names of a long text are read in another way.
 fn read(format: Format, body: &str) -> Result<Ask<'static>, Unreadable> {
+    let settings = |it: Result<Ask<'static>, _>| it.map(|ask| Ask { input: 0, ..ask });
+    let ask = read_once(format, body);
+    assert_eq!(
+        settings(read_once(format, &(body.to_owned() + &" ".repeat(20_000)))),
+        settings(ask)
+    );
+    ask
+}
+
+fn read_once(format: Format, body: &str) -> Result<Ask<'static>, Unreadable> {
     Ask::read(
         format,
         b"",

@@ -1,17 +1,17 @@
 //! Members' names, as Go and .NET compare them: in any case.
 
-use super::parser::as_masked;
+use super::parser::{Name, as_masked};
 use crate::spelling::fold_case;
 
 /// A name to look for.
 #[derive(Debug)]
-pub struct Name {
+pub struct Wanted {
     folded: String,
     /// The letters beyond ASCII that fold to a part of it, in order. Empty for a name in ASCII.
     letters: Vec<(char, String)>,
 }
 
-impl Name {
+impl Wanted {
     pub fn new(name: &str) -> Self {
         /// No later letter has a case.
         const LAST_WITH_CASE: char = '\u{1f000}';
@@ -35,18 +35,20 @@ impl Name {
     }
 
     #[inline(always)]
-    pub fn is(&self, name: &str) -> bool {
+    pub fn is(&self, name: Name<'_>) -> bool {
         // The first letter tells most names apart.
-        if let ([first @ ..0x80, ..], [wanted, ..]) = (name.as_bytes(), self.folded.as_bytes())
+        if let ([first @ ..0x80, ..], [wanted, ..]) = (name.text.as_bytes(), self.folded.as_bytes())
             && first.to_ascii_lowercase() != *wanted
+            && !(name.has_escapes && *first == b'\\')
         {
             return false;
         }
-        name == self.folded || self.rest_after(name).is_some_and(<[u8]>::is_empty)
+        !name.has_escapes && name.text == self.folded
+            || self.rest_after(name).is_some_and(<[u8]>::is_empty)
     }
 
-    fn rest_after(&self, name: &str) -> Option<&[u8]> {
-        name.chars()
+    fn rest_after(&self, name: Name<'_>) -> Option<&[u8]> {
+        name.letters()
             .try_fold(self.folded.as_bytes(), |rest, letter| {
                 if letter.is_ascii() {
                     return rest.strip_prefix(&[(letter as u8).to_ascii_lowercase()]);
@@ -71,8 +73,8 @@ impl FoldedName {
 
     /// It gives nothing unless the name could be taken for a short word in ASCII.
     #[inline(always)]
-    pub fn fold(&mut self, name: &str) -> &[u8] {
-        let length = name.chars().try_fold(0, |length, letter| {
+    pub fn fold(&mut self, name: Name<'_>) -> &[u8] {
+        let length = name.letters().try_fold(0, |length, letter| {
             let mut push = |length: usize, byte: u8| {
                 *self.0.get_mut(length)? = byte.to_ascii_lowercase();
                 Some(length + 1)

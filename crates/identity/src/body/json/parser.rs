@@ -4,8 +4,11 @@
 //! its work in this one pass, which also checks the text.
 
 use std::borrow::Cow;
+use std::str::Chars;
+use std::sync::LazyLock;
 
 use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, Peek};
+use memchr::memmem::Finder;
 use serde::de::IgnoredAny;
 
 use crate::body::{Result, Unreadable};
@@ -22,6 +25,45 @@ pub enum Value<'t> {
     Array,
     /// Its members must be read next.
     Object,
+}
+
+/// A member's name.
+#[derive(Clone, Copy)]
+pub struct Name<'n> {
+    pub text: &'n str,
+    /// Whether a backslash in it starts one.
+    pub has_escapes: bool,
+}
+
+impl Name<'_> {
+    /// A surrogate is [masked](as_masked).
+    #[inline(always)]
+    pub fn letters(self) -> impl Iterator<Item = char> {
+        let mut rest = self.text.chars();
+        std::iter::from_fn(move || match rest.next()? {
+            '\\' if self.has_escapes => unescape(&mut rest),
+            letter => Some(letter),
+        })
+    }
+}
+
+/// Takes what follows a backslash.
+#[inline]
+fn unescape(rest: &mut Chars<'_>) -> Option<char> {
+    Some(match rest.next()? {
+        'u' => {
+            let unit = rest
+                .take(4)
+                .try_fold(0, |unit, it| Some(unit << 4 | it.to_digit(16)?))?;
+            char::from_u32(unit).or(char::from_u32(unit & 0x0fff))?
+        }
+        'b' => '\x08',
+        'f' => '\x0c',
+        'n' => '\n',
+        'r' => '\r',
+        't' => '\t',
+        sign => sign,
+    })
 }
 
 pub struct Parser<'t, 'm> {
@@ -56,7 +98,9 @@ pub fn parse<'t, T>(
 
 /// jiter refuses half of a surrogate pair, so it is shown `\u0800` for `\ud800`.
 fn masked(text: &[u8]) -> Cow<'_, [u8]> {
-    let Some(escapes) = memchr::memchr(b'\\', text).map(|first| &text[first..]) else {
+    static ESCAPE: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(br"\u"));
+    let first = memchr::memchr(b'\\', text).and_then(|at| Some(at + ESCAPE.find(&text[at..])?));
+    let Some(escapes) = first.map(|first| &text[first..]) else {
         return text.into();
     };
     // Without branches, which lets the compiler take 16 bytes at a time.
@@ -99,20 +143,60 @@ impl<'t> Parser<'t, '_> {
     #[inline(always)]
     pub fn each_member<T>(
         &mut self,
-        mut identify: impl FnMut(&str) -> T,
+        mut identify: impl FnMut(Name<'_>) -> T,
         mut read: impl FnMut(&mut Self, T, Value<'t>) -> Result<()>,
     ) -> Result<()> {
+        const LONG_TEXT: usize = 16 << 10;
+        if self.whole.len() >= LONG_TEXT {
+            return self.each_member_undecoded(identify, read);
+        }
         self.enter()?;
         let mut next = self.jiter.known_object();
         loop {
             let name = match next {
-                Ok(Some(name)) => identify(name),
+                Ok(Some(text)) => identify(Name {
+                    text,
+                    has_escapes: false,
+                }),
                 Ok(None) => break,
                 Err(error) => return Err(self.malformed(error)),
             };
             let value = self.value()?;
             read(self, name, value)?;
             next = self.jiter.next_key();
+        }
+        self.depth -= 1;
+        Ok(())
+    }
+
+    /// jiter is quickest with names if it decodes them, unless they are made to be slow. So those of
+    /// a long text stay as they are, and are decoded only as far as they are compared.
+    #[inline(never)]
+    fn each_member_undecoded<T>(
+        &mut self,
+        mut identify: impl FnMut(Name<'_>) -> T,
+        mut read: impl FnMut(&mut Self, T, Value<'t>) -> Result<()>,
+    ) -> Result<()> {
+        self.enter()?;
+        let mut next = self.jiter.next_object_bytes();
+        loop {
+            let text = match next {
+                Ok(Some(masked)) => {
+                    let start = masked.as_ptr().addr() - self.masked.as_ptr().addr();
+                    self.text
+                        .get(start..start + masked.len())
+                        .unwrap_or_default()
+                }
+                Ok(None) => break,
+                Err(error) => return Err(self.malformed(error)),
+            };
+            let name = identify(Name {
+                text,
+                has_escapes: true,
+            });
+            let value = self.value()?;
+            read(self, name, value)?;
+            next = self.jiter.next_key_bytes();
         }
         self.depth -= 1;
         Ok(())

@@ -1,20 +1,20 @@
 //! Follows a pointer into every member that an application might take.
 
-use super::name::Name;
+use super::name::Wanted;
 use super::{Parser, Value};
 use crate::body::{Aspect, Found, MAX_TEXT, Result, Unreadable};
 
 #[derive(Debug)]
 pub struct Step {
     pub name: String,
-    wanted: Name,
+    wanted: Wanted,
     index: Option<usize>,
 }
 
 impl Step {
     pub fn new(name: String) -> Self {
         Self {
-            wanted: Name::new(&name),
+            wanted: Wanted::new(&name),
             index: name.parse().ok(),
             name,
         }
