@@ -154,7 +154,7 @@ pub fn prepare(request: Request<'_>) -> Result<(), OutOfMemory> {
         metering.fitted_cap.set(Some(cap));
     }
     request.open_exchange()?.enter_location(request);
-    set_on_leaving(request, on_leaving(call, None));
+    set_on_leaving(request, on_leaving(request, call, None));
     Ok(())
 }
 
@@ -169,11 +169,13 @@ pub fn enter_location(request: Request<'_>) {
 }
 
 /// A stream is cancelled, unless that would hide its cost.
-fn on_leaving(call: &ModelCall<'_>, meter: Option<&Meter>) -> OnLeaving {
+fn on_leaving(request: Request<'_>, call: &ModelCall<'_>, meter: Option<&Meter>) -> OnLeaving {
     let awaits_usage =
         |meter: &Meter| (meter.has_finished() || meter.has_run_tools()) && meter.usage().is_none();
     let hides_cost = call.ask.hides_cost_until_end(call.format) || meter.is_some_and(awaits_usage);
-    if hides_cost && !call.settings.keeps_reservation() {
+    // That runs on anyway, but the end of one too long to record would be skipped.
+    let is_recorded = request.exchange().is_some_and(|it| it.is_recorded());
+    if is_recorded || hides_cost && !call.settings.keeps_reservation() {
         OnLeaving::RunOn
     } else {
         OnLeaving::Cancel
@@ -258,7 +260,7 @@ impl<'r> Metering<'r> {
             self.conclude(request, End::Whole);
         }
         if is_from_model(request) {
-            set_on_leaving(request, on_leaving(call, Some(&meter.borrow())));
+            set_on_leaving(request, on_leaving(request, call, Some(&meter.borrow())));
         }
     }
 

@@ -131,6 +131,10 @@ impl Exchange {
         self.is_recorded.set(true);
     }
 
+    pub fn is_recorded(&self) -> bool {
+        self.is_recorded.get()
+    }
+
     pub fn set_on_leaving(&self, request: Request<'_>, on_leaving: OnLeaving) {
         if self.on_leaving.replace(Some(on_leaving)) != Some(on_leaving) {
             // SAFETY: the request is live.

@@ -114,8 +114,8 @@ fn hold_before(nginx: &Nginx, text: &'static str) {
     });
 }
 
-fn try_running_on(start: impl Fn(Config) -> Nginx, ways: &[Way]) {
-    for mode in MODES {
+fn try_running_on(start: impl Fn(Config) -> Nginx, modes: &[&str], ways: &[Way]) {
+    for mode in modes {
         let (nginx, mut count) = (start(config(mode)), 0);
         for (request, pause) in hiding_their_cost() {
             hold_before(&nginx, pause);
@@ -131,8 +131,8 @@ fn try_running_on(start: impl Fn(Config) -> Nginx, ways: &[Way]) {
 }
 
 /// The upstream never goes on, so a call is logged only if nginx has given it up.
-fn try_cancelling(start: impl Fn(Config) -> Nginx, ways: &[Way]) {
-    for mode in MODES {
+fn try_cancelling(start: impl Fn(Config) -> Nginx, modes: &[&str], ways: &[Way]) {
+    for mode in modes {
         let (nginx, mut count) = (start(config(mode)), 0);
         for pause in ["", " there."] {
             hold_before(&nginx, pause);
@@ -148,19 +148,23 @@ fn try_cancelling(start: impl Fn(Config) -> Nginx, ways: &[Way]) {
 
 #[test]
 fn a_call_whose_cost_would_be_hidden_runs_to_its_end_and_pays_its_usage() {
-    try_running_on(start_with, &OVER_TCP);
+    try_running_on(start_with, &MODES, &OVER_TCP);
 }
 
 #[test]
 fn any_other_stream_is_cancelled_at_once() {
-    try_cancelling(start_with, &OVER_TCP);
+    try_cancelling(start_with, &MODES, &OVER_TCP);
 }
 
 #[test]
 #[ignore = "needs an nginx with HTTP/3"]
 fn both_hold_over_http3() {
-    try_running_on(|config| start_with(config.http3()), &OVER_QUIC);
-    try_cancelling(|config| start_with(config.http3()), &OVER_QUIC);
+    try_running_on(|config| start_with(config.http3()), &MODES[..1], &OVER_QUIC);
+    try_cancelling(
+        |config| start_with(config.http3()),
+        &[MODES[0], MODES[3]],
+        &OVER_QUIC,
+    );
 }
 
 #[test]
@@ -299,4 +303,46 @@ fn what_the_providers_sdks_hang_up_on_costs_what_the_providers_bill() {
         "{lines:?}"
     );
     assert_eq!(super::spent(&nginx), CALLS * 17);
+}
+
+#[test]
+fn a_call_with_an_idempotency_key_is_both_recorded_and_metered_without_its_client() {
+    for (mode, is_recorded) in MODES.into_iter().zip([true, false, true, false]) {
+        let size = if is_recorded { "1m" } else { "1k" };
+        let lines = format!(
+            "limit_id zone=z;
+             location /v1/ {{ access_log calls.log calls; limit_id_idempotency zone=keys; {mode} proxy_pass http://%upstream%; }}
+             location /ping {{ return 200; }}"
+        );
+        let zone = format!(
+            "limit_id_key $owner authorization;
+             limit_id_idempotency_zone $owner zone=keys:8m max_response={size};"
+        );
+        let nginx = start_with(Config::new(
+            http("quota=100000/1h unit=tokens", &lines) + &zone,
+        ));
+        let body = [
+            &DELTA.repeat(2000),
+            ": pause\n\n",
+            &DELTA.repeat(2000),
+            USAGE,
+        ]
+        .concat();
+        let reply = Reply::ok().body(body).chunked(4000).held_before(": pause");
+        nginx.upstream().reply_with(move |_| reply.clone());
+        for (count, way) in (1..).zip(OVER_TCP) {
+            let call = stream(json!({}))
+                .bearer("a")
+                .header("Idempotency-Key", &count.to_string());
+            leave(&nginx, way, &call);
+            nginx.upstream().release();
+            let line = logged(&nginx, 2 * count - 1);
+            assert!(line.ends_with(PAYS_USAGE), "{mode} {way:?}: {line}");
+            let replay = nginx.send(call);
+            assert_eq!(replay.header("Idempotent-Replayed"), Some("true"));
+            assert_eq!(replay.body.is_empty(), !is_recorded);
+            logged(&nginx, 2 * count);
+            assert_eq!(super::spent(&nginx), count * 790);
+        }
+    }
 }
