@@ -110,9 +110,10 @@ paths:
     parameters: [$ref: "#/components/parameters/zone"]
     get:
       operationId: listKeys
-      summary: The keys by what they have spent, most first. Needs report_size=
+      summary: The keys by what they have used, or by their share of their limit, most first. Needs report_size=
       parameters:
         - {name: min, in: query, description: The least share of their limit, schema: {type: number, minimum: 0}}
+        - {name: sort, in: query, schema: {enum: [used, share], default: used}}
         - {name: window, in: query, schema: {enum: [current, previous], default: current}}
         - $ref: "#/components/parameters/format"
         - $ref: "#/components/parameters/limit"
@@ -221,7 +222,7 @@ components:
       required: [next_cursor, incomplete]
       properties:
         next_cursor: {type: [string, "null"]}
-        incomplete: {description: Some key did not fit, type: boolean}
+        incomplete: {description: The list may lack something, type: boolean}
     Named:
       type: object
       required: [zone, label, id]
@@ -246,9 +247,10 @@ components:
         dry_run: {type: boolean}
     Usage:
       $ref: "#/components/schemas/Named"
-      required: [spent, unit, limit, credit, share, window_ends_at]
+      required: [spent, used, unit, limit, credit, share, window_ends_at]
       properties:
-        spent: {type: number}
+        spent: {description: What counts against its limit, type: number}
+        used: {description: All that it has used in the window of its zone or plan, type: number}
         unit: {$ref: "#/components/schemas/Unit"}
         limit: {type: string}
         credit: {type: number}

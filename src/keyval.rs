@@ -4,6 +4,7 @@
 mod confirmed;
 mod copies;
 mod lists;
+mod report;
 
 use crate::memory::{self, SharedTable};
 use crate::nginx::{self, Conf, Cycle, Feature, Layout, Level, ProcessEvent, Shared, Unwatched};
@@ -88,6 +89,8 @@ pub struct KeyvalZone {
     next_sweep: Cell<u32>,
     /// Whether this worker has seen the copy level with the store.
     is_loaded: Cell<bool>,
+    /// Whether no earlier configuration of this master had it.
+    is_new: bool,
 }
 
 pub struct KeyvalLayout;
@@ -151,7 +154,7 @@ impl Feature for Keyvals {
                     {
                         cycle.log(Level::Error, format_args!("{}", too_small(&zone.zone)));
                     }
-                    if zone.is_list() {
+                    if zone.purpose == Purpose::Bans {
                         lists::set_store(keyval, zone.stored.is_some());
                     }
                 }
@@ -159,7 +162,7 @@ impl Feature for Keyvals {
             ProcessEvent::WorkerStart => {
                 for (zone, keyval) in keyvals {
                     keyval.recover(nginx::process());
-                    if zone.is_list() && !keyval.is_empty() {
+                    if zone.purpose == Purpose::Bans && !keyval.is_empty() {
                         zone.note_unsent();
                     }
                 }
@@ -177,8 +180,7 @@ impl Feature for Keyvals {
                     if zone.purpose == Purpose::Bans && zone.take_unsent() {
                         let zone = Rc::clone(zone);
                         task::spawn(async move {
-                            zone.send_unsent(async |it| zone.send_latest(it).await)
-                                .await;
+                            zone.send_unsent().await;
                         });
                     }
                 }
@@ -227,6 +229,7 @@ pub fn add_zone(
     let flavor = 2 * terms.kind as u8 + u8::from(terms.unit == Unit::Usd);
     let is_copied = purpose == Purpose::Overrides;
     let zone_name = zone.name.clone();
+    let is_new = conf.previous_memory(&memory_name).is_none();
     conf.need_tick();
     let local = conf.share::<KeyvalLayout>(&memory_name, size, move |new| {
         let cycle = new.cycle;
@@ -294,6 +297,7 @@ pub fn add_zone(
         confirmed: None,
         next_sweep: Cell::new(0),
         is_loaded: Cell::new(false),
+        is_new,
     });
     conf.main_conf_mut::<Keyvals>()
         .zones
@@ -327,6 +331,7 @@ pub fn add_confirmed(
     let name = key.list_name();
     // A resized table starts its copy again, in case the smaller one has forgotten some.
     let memory_name = memory::name_for(&name, &format!("copy-{size}"), keying);
+    let is_new = conf.previous_memory(&memory_name).is_none();
     let local = conf
         .share::<KeyvalLayout>(&memory_name, conf.min_zone_size(), |memory| {
             Keyval::new(memory.words, 0)
@@ -361,6 +366,7 @@ pub fn add_confirmed(
         confirmed: Some(confirmed::Confirmed::new(table, revoked)),
         next_sweep: Cell::new(0),
         is_loaded: Cell::new(false),
+        is_new,
     });
     let main = conf.main_conf_mut::<Keyvals>();
     main.zones.push(Rc::clone(&keyval_zone));
@@ -394,10 +400,6 @@ async fn run(store: &Store, call: Call) -> Result<Value, CallError> {
 }
 
 impl KeyvalZone {
-    fn is_list(&self) -> bool {
-        matches!(self.purpose, Purpose::Bans | Purpose::Report)
-    }
-
     /// The store to read it from.
     fn source(&self) -> Option<&(Rc<Store>, StoredKeyval)> {
         self.stored.as_ref().filter(|_| !self.is_copied())
@@ -413,6 +415,7 @@ impl KeyvalZone {
     pub async fn get(&self, id: u64, topic: Topic) -> Result<Option<KeyvalEntry>, CallError> {
         let entry = match self.source() {
             Some(_) => self.read(&[id], topic).await?.0.pop().flatten(),
+            None if self.purpose == Purpose::Report => self.whole_row(id),
             None => self.get_here(id, topic),
         };
         Ok(entry.filter(|entry| entry.expiry > nginx::clock().wall))
@@ -462,7 +465,7 @@ impl KeyvalZone {
         for (swap, result) in swaps.iter().zip(&results) {
             if *result == Swapped::Full {
                 self.note_miss(&swap.new);
-            } else if *result == Swapped::Done && self.source().is_some() {
+            } else if *result == Swapped::Done && self.source().is_some() && !swap.new.is_usage() {
                 self.note_sent(&swap.new);
             }
         }
@@ -545,7 +548,11 @@ impl KeyvalZone {
                 is_incomplete || missed == 1,
             ));
         }
-        let (found, next) = self.scan_here(cursor);
+        let (mut found, next) = self.scan_here(cursor);
+        if self.purpose == Purpose::Report {
+            found = self.whole_rows(found);
+        }
+        found.retain(|entry| !lists::is_sent(entry));
         Ok((found, next, is_incomplete))
     }
 
@@ -561,7 +568,6 @@ impl KeyvalZone {
                 break;
             }
         }
-        found.retain(|entry| !lists::is_sent(entry));
         (found, next.into())
     }
 }

@@ -6,6 +6,7 @@
 
 mod answer;
 mod calls;
+mod counters;
 mod driver;
 mod log_lines;
 mod parking;
@@ -162,12 +163,8 @@ impl Feature for Limits {
     }
 
     fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
-        if matches!(event, ProcessEvent::WorkerTick | ProcessEvent::WorkerStop) {
-            cycle
-                .main_conf::<Self>()
-                .zones
-                .iter()
-                .for_each(usage::send_waiting);
+        for zone in &cycle.main_conf::<Self>().zones {
+            usage::on_process(cycle, zone, event);
         }
         for memory in cycle
             .main_conf::<Self>()

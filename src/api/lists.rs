@@ -7,48 +7,73 @@ use crate::keyval::KeyvalZone;
 use crate::limits::Zone;
 use crate::nginx;
 use limit_id_limiter::keyval::{BanNote, KeyUsage, KeyvalEntry, Override, WindowUsage};
+use limit_id_limiter::table::Entry;
 use limit_id_policy::{
     report::{self, Spending},
     steer::{BLOCKED, OFF},
 };
+use limit_id_store::CallError;
 use serde_json::{Value, json};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 pub(super) async fn keys(query: Query, zone: Rc<Zone>) -> Answer {
-    if zone.reporter.is_none() {
+    let Some(reporter) = &zone.reporter else {
         return Err(problem(
             409,
             "Only a quota zone with report_size= lists its keys.",
         ));
-    }
+    };
     if zone.config.memory.slides && query.is_previous {
         return Err(problem(409, "A sliding window has no previous one."));
     }
     let keys = Keys {
         min: query.min,
         is_previous: query.is_previous,
+        is_by_share: query.is_by_share,
+        counters: RefCell::default(),
     };
+    reporter.send_all(&zone);
     page(keys, vec![zone], query).await
 }
 
 struct Keys {
     min: f64,
     is_previous: bool,
+    is_by_share: bool,
+    /// Of the keys at hand, by id. The current window's `spent` is read from them.
+    counters: RefCell<BTreeMap<u64, Vec<Entry>>>,
+}
+
+/// A key in the window that is listed.
+struct Row {
+    window: WindowUsage,
+    spent: u64,
+    is_blocked: bool,
+}
+
+impl Row {
+    fn share(&self) -> Option<f64> {
+        let WindowUsage { limit, credit, .. } = self.window;
+        limit.map(|limit| self.spent as f64 / (limit + credit).max(1) as f64)
+    }
 }
 
 impl Keys {
-    /// The window to list, and whether the key is blocked. The current window shows overrides and
-    /// credit that came after the key's last request.
-    fn window(&self, zone: &Zone, entry: &KeyvalEntry) -> Option<(WindowUsage, bool)> {
+    /// The current window shows overrides and credit that came after the key's last request.
+    fn read(&self, zone: &Zone, entry: &KeyvalEntry) -> Option<Row> {
         let usage = entry.read::<KeyUsage<'_>>()?;
-        let clock = nginx::clock();
+        let (clock, calendar) = (nginx::clock(), zone.config.allowance.calendar()?);
         if self.is_previous {
-            return Some((
-                usage.previous(zone.config.allowance.calendar()?, clock.wall)?,
-                false,
-            ));
+            let window = usage.previous(calendar, clock.wall)?;
+            return Some(Row {
+                window,
+                spent: window.used.saturating_sub(window.history.forgiven),
+                is_blocked: false,
+            });
         }
-        let mut spell = usage.current(clock.wall)?;
+        let mut window = usage.current(clock.wall)?;
         let given = given(zone, entry.id);
         let quota = match given.replacement() {
             Some(replacement) if replacement.limit == OFF => Some(None),
@@ -56,31 +81,19 @@ impl Keys {
             None => zone.config.allowance.fixed_quota().map(Some),
         };
         if let Some(quota) = quota {
-            spell.limit = quota.map(|it| it.limit);
-            spell.period = quota.map_or(spell.period, |it| it.period());
+            window.limit = quota.map(|it| it.limit);
+            window.period = quota.map_or(window.period, |it| it.period());
         }
-        if zone.config.memory.slides && zone.stored.is_none() {
-            spell.count = Spending::of(
-                zone.memory
-                    .with(|memory| memory.table.get(entry.id, clock))?,
-                clock,
-            )
-            .spent;
-        }
-        Some((
-            WindowUsage {
-                credit: given.credit,
-                ..spell
-            },
-            given.blocked_until().is_some(),
-        ))
+        window.credit = given.credit;
+        let counters = self.counters.borrow();
+        let counters = counters.get(&entry.id).map_or(&[][..], Vec::as_slice);
+        let counter = zone.counter_under(Some(window.quota(calendar)), counters);
+        Some(Row {
+            window,
+            spent: Spending::of(counter, clock).spent,
+            is_blocked: given.blocked_until().is_some(),
+        })
     }
-}
-
-fn share(spell: WindowUsage) -> Option<f64> {
-    spell
-        .limit
-        .map(|limit| spell.count as f64 / (limit + spell.credit).max(1) as f64)
 }
 
 impl List for Keys {
@@ -92,32 +105,56 @@ impl List for Keys {
         "credit",
         "share",
         "window_ends_at",
+        "used",
     ];
 
     fn keyval_zone(zone: &Zone) -> Option<&Rc<KeyvalZone>> {
         zone.reporter.as_ref().map(|reporter| &reporter.keyval_zone)
     }
 
-    fn rank(&self, zone: &Zone, entry: &KeyvalEntry) -> Option<u64> {
-        let (spell, _) = self.window(zone, entry)?;
-        (spell.count > 0 && share(spell).unwrap_or(0.0) >= self.min).then_some(spell.count)
+    async fn prepare(&self, zone: &Zone, ids: &[u64], is_for_rank: bool) -> Result<(), CallError> {
+        if !self.is_previous && (!is_for_rank || self.is_by_share || self.min > 0.0) {
+            let counters = zone.counters(ids).await?;
+            self.counters
+                .replace(ids.iter().copied().zip(counters).collect());
+        }
+        Ok(())
     }
 
-    fn row<'e>(&self, zone: &Zone, entry: &'e KeyvalEntry, count: u64) -> Option<(&'e str, Value)> {
-        let (spell, is_blocked) = self.window(zone, entry)?;
-        let unit = zone.config.unit();
-        let limit = match spell.limit {
-            _ if is_blocked => BLOCKED.to_owned(),
-            Some(_) => spell.quota(zone.config.allowance.calendar()?).written(unit),
+    async fn is_incomplete(&self, zone: &Zone, _: bool) -> Result<bool, CallError> {
+        let reporter = zone.reporter.as_ref().ok_or(CallError::Down)?;
+        reporter.is_incomplete(zone, self.is_previous).await
+    }
+
+    fn rank(&self, zone: &Zone, entry: &KeyvalEntry) -> Option<u64> {
+        let row = self.read(zone, entry).filter(|row| row.window.used > 0)?;
+        let rank = if self.is_by_share {
+            // The bits of numbers from 0 up are in their order. Keys without a limit come last.
+            row.share().map_or(0, |share| share.to_bits() + 1)
+        } else {
+            row.window.used
+        };
+        (row.share().unwrap_or(0.0) >= self.min).then_some(rank)
+    }
+
+    fn row<'e>(&self, zone: &Zone, entry: &'e KeyvalEntry, _: u64) -> Option<(&'e str, Value)> {
+        let row = self.read(zone, entry)?;
+        let (window, unit) = (row.window, zone.config.unit());
+        let limit = match window.limit {
+            _ if row.is_blocked => BLOCKED.to_owned(),
+            Some(_) => window
+                .quota(zone.config.allowance.calendar()?)
+                .written(unit),
             None => OFF.to_owned(),
         };
         let row = json!({
-            "spent": report::amount(count, unit),
+            "spent": report::amount(row.spent, unit),
+            "used": report::amount(window.used, unit),
             "unit": unit.name(),
             "limit": limit,
-            "credit": report::amount(spell.credit, unit),
-            "share": share(WindowUsage { count, ..spell }).map(|share| (share * 1e4).floor() / 1e4),
-            "window_ends_at": date_of(spell.end),
+            "credit": report::amount(window.credit, unit),
+            "share": row.share().map(|share| (share * 1e4).floor() / 1e4),
+            "window_ends_at": date_of(window.end),
         });
         Some((entry.read::<KeyUsage<'_>>()?.label, row))
     }

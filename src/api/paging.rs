@@ -8,6 +8,7 @@ use crate::limits::Zone;
 use crate::{nginx, task};
 use limit_id_limiter::keyval::KeyvalEntry;
 use limit_id_policy::report::id_text;
+use limit_id_store::CallError;
 use serde_json::{Value, json};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -24,6 +25,7 @@ type Position = (Reverse<u64>, usize, u64);
 pub struct Query {
     pub min: f64,
     pub is_previous: bool,
+    pub is_by_share: bool,
     is_csv: bool,
     limit: Option<usize>,
     after: Option<Position>,
@@ -38,6 +40,17 @@ pub trait List {
     const COLUMNS: &[&str];
 
     fn keyval_zone(zone: &Zone) -> Option<&Rc<KeyvalZone>>;
+
+    /// Before these keys are ranked, and again before their rows are written.
+    async fn prepare(&self, _: &Zone, _ids: &[u64], _is_for_rank: bool) -> Result<(), CallError> {
+        Ok(())
+    }
+
+    /// After the walk, which tells whether an entry has found no room.
+    async fn is_incomplete(&self, _: &Zone, has_missed: bool) -> Result<bool, CallError> {
+        Ok(has_missed)
+    }
+
     /// The highest comes first. `None` leaves the entry out.
     fn rank(&self, zone: &Zone, entry: &KeyvalEntry) -> Option<u64>;
     /// With its kept label.
@@ -75,6 +88,10 @@ impl Query {
                 "window" => (
                     choice(["current", "previous"]).map(|it| query.is_previous = it),
                     "current or previous",
+                ),
+                "sort" => (
+                    choice(["used", "share"]).map(|it| query.is_by_share = it),
+                    "used or share",
                 ),
                 "format" => (
                     choice(["json", "csv"]).map(|it| query.is_csv = it),
@@ -140,10 +157,21 @@ pub(super) async fn page<L: List>(list: L, zones: Vec<Rc<Zone>>, query: Query) -
     }
     let columns = [&["zone", "label", "id"], L::COLUMNS].concat();
     let mut rows = if query.is_csv {
-        columns.join(",") + "\r\n"
+        // Without this mark, a spreadsheet reads the file in a local encoding.
+        format!("\u{feff}{}\r\n", columns.join(","))
     } else {
         String::new()
     };
+    for (index, zone) in zones.iter().enumerate() {
+        let ids: Vec<_> = first
+            .keys()
+            .filter(|it| it.1 == index)
+            .map(|it| it.2)
+            .collect();
+        list.prepare(zone, &ids, false)
+            .await
+            .map_err(|_| is_down(zone))?;
+    }
     for (count, ((Reverse(rank), zone, id), entry)) in first.into_iter().enumerate() {
         let Some((label, mut row)) = list.row(&zones[zone], &entry, rank) else {
             continue;
@@ -175,6 +203,15 @@ pub(super) async fn page<L: List>(list: L, zones: Vec<Rc<Zone>>, query: Query) -
         headers.push(("X-Incomplete", "true".to_owned()));
     }
     let reply = if query.is_csv {
+        let name = match &zones[..] {
+            [zone] if L::NAME == "keys" => &zone.config.name,
+            _ => L::NAME,
+        };
+        let name = name.replace(|it: char| !it.is_ascii_alphanumeric() && it != '-', "_");
+        headers.push((
+            "Content-Disposition",
+            format!("attachment; filename=\"{name}.csv\""),
+        ));
         Reply::new("text/csv; charset=utf-8", rows)
     } else {
         let json = format!(
@@ -197,10 +234,14 @@ async fn first_entries<L: List>(
     let mut first = BTreeMap::new();
     let mut is_incomplete = false;
     for (index, zone) in zones.iter().enumerate() {
-        let mut cursor = Some(0);
+        let (mut cursor, mut has_missed) = (Some(0), false);
         while let Some((keyval_zone, start)) = L::keyval_zone(zone).zip(cursor) {
             let (entries, next, lacks_some) =
                 keyval_zone.scan(start).await.map_err(|_| is_down(zone))?;
+            let ids: Vec<_> = entries.iter().map(|entry| entry.id).collect();
+            list.prepare(zone, &ids, true)
+                .await
+                .map_err(|_| is_down(zone))?;
             let now = nginx::clock().wall;
             for entry in entries.into_iter().filter(|entry| entry.expiry > now) {
                 let Some(position) = list
@@ -222,9 +263,13 @@ async fn first_entries<L: List>(
                 }
             }
             cursor = Some(next).filter(|&next| next != 0);
-            is_incomplete |= lacks_some;
+            has_missed |= lacks_some;
             task::next_turn().await;
         }
+        is_incomplete |= list
+            .is_incomplete(zone, has_missed)
+            .await
+            .map_err(|_| is_down(zone))?;
     }
     Ok((first, is_incomplete))
 }

@@ -85,7 +85,7 @@ pub(super) fn route(request: Request<'_>) -> Answer {
         }
         [b"", b"zones", name, b"keys"] | [b"", b"zones", name, b"keys", b""] => job::start(
             request,
-            lists::keys(query(&["min", "window"])?, zone(request, name)?),
+            lists::keys(query(&["min", "window", "sort"])?, zone(request, name)?),
         ),
         [b"", b"zones", name, b"keys", rest] => route_key(request, access, name, rest),
         _ => Err(not_found()),

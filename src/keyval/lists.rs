@@ -1,5 +1,5 @@
-//! What a node keeps of a report or a list of bans that is in a store, so that adding or removing
-//! `store=` loses neither.
+//! What a node keeps of a list of bans that is in a store, so that adding or removing `store=`
+//! does not lose it.
 //!
 //! Its own keyval has the entries that the store still lacks, and under a marked topic those that
 //! this node has written there.
@@ -9,18 +9,17 @@ use crate::nginx;
 use limit_id_limiter::keyval::{Keyval, KeyvalEntry, Topic};
 use limit_id_store::CallError;
 
-const SENT: u8 = 0x80;
 /// In the place of a revision. Every write without a store sets that to zeros.
-const ALL_SENT: [u64; 2] = [1, 0];
+pub(super) const ALL_SENT: [u64; 2] = [1, 0];
 const ENTRIES_A_ROUND: usize = 100;
 
 pub(super) fn is_sent(entry: &KeyvalEntry) -> bool {
-    entry.topic.0 & SENT != 0
+    entry.topic.0 & Topic::SENT_BIT != 0
 }
 
 fn toggled(entry: &KeyvalEntry) -> KeyvalEntry {
     KeyvalEntry {
-        topic: Topic(entry.topic.0 ^ SENT),
+        topic: Topic(entry.topic.0 ^ Topic::SENT_BIT),
         ..entry.clone()
     }
 }
@@ -79,7 +78,7 @@ impl KeyvalZone {
     }
 
     /// True for one worker, which must then call [`Self::send_unsent`].
-    pub fn take_unsent(&self) -> bool {
+    pub(super) fn take_unsent(&self) -> bool {
         let take = |keyval: &Keyval<'_>| {
             if keyval.is_empty() {
                 return false;
@@ -101,27 +100,25 @@ impl KeyvalZone {
             .with(|keyval| keyval.open(nginx::process()).set_revision([0; 2]));
     }
 
-    /// Hands the entries that the store lacks to `send`, some at a time.
-    pub async fn send_unsent(&self, send: impl AsyncFn(&[KeyvalEntry]) -> Result<(), CallError>) {
-        if self.try_to_send(send).await.is_err() {
+    /// Sends the entries that the store lacks, some at a time.
+    pub(super) async fn send_unsent(&self) {
+        if self.try_to_send().await.is_err() {
             self.note_unsent();
         }
     }
 
-    async fn try_to_send(
-        &self,
-        send: impl AsyncFn(&[KeyvalEntry]) -> Result<(), CallError>,
-    ) -> Result<(), CallError> {
+    async fn try_to_send(&self) -> Result<(), CallError> {
         let mut cursor = Some(0);
         while let Some(start) = cursor {
-            let (entries, next) = self.scan_here(start);
+            let (mut entries, next) = self.scan_here(start);
+            entries.retain(|entry| !is_sent(entry));
             cursor = Some(next).filter(|&next| next != 0);
             if entries.is_empty() && cursor.is_some() {
                 // Lets other requests run.
                 self.poll().await?;
             }
             for round in entries.chunks(ENTRIES_A_ROUND) {
-                send(round).await?;
+                self.send_latest(round).await?;
                 self.local.with(|keyval| mark_as_sent(keyval, round));
             }
         }
@@ -129,7 +126,7 @@ impl KeyvalZone {
     }
 
     /// For entries of which the one that ends last stands.
-    pub(super) async fn send_latest(&self, entries: &[KeyvalEntry]) -> Result<(), CallError> {
+    async fn send_latest(&self, entries: &[KeyvalEntry]) -> Result<(), CallError> {
         for entry in entries {
             let latest = |old: Option<&KeyvalEntry>| {
                 old.filter(|old| old.expiry > entry.expiry)

@@ -1,348 +1,234 @@
-//! `report_size=`: as a request ends, its key's count is copied into the zone's keyval of usage.
+//! `report_size=`: as a request ends, its cost is added to its key's row in the zone's report.
 //!
-//! For a stored zone that takes three calls, so a worker gathers keys while one round of them is
-//! under way.
+//! For a stored zone a worker sums rows and sends them as letters, which land once. While the store
+//! cannot take them, they are summed on the node.
 
 use super::Zone;
 use crate::keyval::KeyvalZone;
-use crate::nginx::{self, Request};
-use crate::store::{self, StoredZone};
-use crate::task;
+use crate::nginx::{self, Cycle, ProcessEvent, Request};
+use crate::{store, task};
 use limit_id_limiter::{
-    claim::{self, Outcome, Reading},
-    clock::SECOND,
-    decide::{Verdict, decide},
-    keyval::{KeyUsage, KeyvalEntry, Subject, WindowUsage},
+    claim::Outcome,
+    clock::DAY,
+    keyval::{History, KeyUsage, KeyvalEntry, Subject, WindowUsage},
     rule::{Calendar, Rule},
 };
-use limit_id_policy::claim::Claim;
+use limit_id_policy::claim::{ChargedTo, Claim};
 use limit_id_policy::identify::kept_label;
-use limit_id_store::keyval::{Swap, Swapped};
-use limit_id_store::{CallError, StoredClaim};
+use limit_id_store::{CallError, keyval::Presence};
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-const MAX_WAITING: usize = 50_000;
-const KEYS_A_ROUND: usize = 100;
-/// Of those that are not full.
-const ROUNDS_A_TICK: u32 = 100;
-/// A store counts a lease's blocks as spent until they return.
-const LEASES_RETURN: u64 = 2 * SECOND;
+const ROWS_A_LETTER: usize = 200;
+/// A worker's sums are sent early once there are so many.
+const MAX_WAITING: usize = 2000;
+/// So many requests in a tick are reported at once, which keeps a quiet zone's report up to date.
+const PROMPT_LETTERS: u32 = 25;
+/// Taken for a key's window where only a request would tell its plan.
+const LONGEST_MONTH: u64 = 31 * DAY;
 
 pub struct Reporter {
     pub keyval_zone: Rc<KeyvalZone>,
     calendar: &'static Calendar,
-    /// Each entry holds a key's usage as its latest request left it.
+    /// By id.
     waiting: RefCell<BTreeMap<u64, KeyvalEntry>>,
-    /// With when to copy them once more.
-    leased: RefCell<BTreeMap<u64, (u64, KeyvalEntry)>>,
-    rounds: Cell<u32>,
-    is_sending: Cell<bool>,
+    /// In this tick.
+    prompt_letters: Cell<u32>,
 }
 
 #[inline]
 pub fn note<'r>(request: Request<'r>, claims: &[Claim<'r>], is_refused: bool) {
     for claim in claims {
         let config = &*claim.tag.limit.zone;
-        // A flood of refusals must not reach the store.
-        if config.report_size.is_none()
-            || !claim.has_reading()
-            || is_refused && config.store.is_some()
-        {
+        if config.report_size.is_none() {
             continue;
         }
         let zone = Zone::of(request, config);
-        if let Some(reporter) = &zone.reporter {
-            reporter.note(zone, claim, kept_label(request, config, claim.id));
+        let is_unanswered = claim.tag.charged_to == ChargedTo::Nowhere && !is_refused;
+        let has_cost = (claim.outcome == Outcome::Charged || is_unanswered) && claim.cost > 0;
+        // A request that costs nothing still tells its limit, which is not worth a store's time.
+        if let Some(reporter) = &zone.reporter
+            && (has_cost || claim.has_reading() && config.store.is_none())
+        {
+            if is_unanswered && claim.has_values() {
+                // Only the store could have told which are new.
+                reporter.keyval_zone.note_gap(kept_until(zone));
+                continue;
+            }
+            let label = kept_label(request, config, claim.id);
+            reporter.note(zone, claim, if has_cost { claim.cost } else { 0 }, label);
         }
     }
 }
 
-/// Twice a second, and as the worker exits.
-pub fn send_waiting(zone: &Rc<Zone>) {
-    let Some(reporter) = zone.reporter.as_ref().filter(|_| zone.stored.is_some()) else {
+pub fn on_process(cycle: Cycle<'_>, zone: &Rc<Zone>, event: ProcessEvent) {
+    let Some(reporter) = &zone.reporter else {
         return;
     };
-    reporter.rounds.set(0);
-    reporter.leased.borrow_mut().retain(|_, (due, seen)| {
-        let is_due = *due <= nginx::clock().steady;
-        is_due.then(|| reporter.keep(seen.clone()));
-        !is_due
-    });
-    reporter.send(zone);
-    if reporter.keyval_zone.take_unsent() {
-        task::spawn(send_unsent(Rc::clone(zone)));
+    let (report, is_stop) = (&reporter.keyval_zone, event == ProcessEvent::WorkerStop);
+    if event == ProcessEvent::MasterStart {
+        let seen = zone
+            .stored
+            .as_ref()
+            .and_then(|it| Some(it.tables(cycle)?.0));
+        let own = zone.memory.get(cycle).map(|memory| &memory.table);
+        let has_counts = seen.into_iter().chain(own).any(|it| it.usage().live > 0);
+        report.start_report(cycle, has_counts, kept_until(zone));
+    } else if is_stop || event == ProcessEvent::WorkerTick {
+        reporter.prompt_letters.set(0);
+        reporter.send_all(zone);
+        report.note_gap(0);
+        if zone.stored.as_ref().is_some_and(|it| !it.store.is_down())
+            && (is_stop || report.is_time_to_attend())
+        {
+            let zone = Rc::clone(zone);
+            // The store takes a node that fails to come for one that is behind.
+            task::spawn(async move { _ = attend(&zone, is_stop).await });
+        }
     }
 }
 
-/// The rows from before the zone had a store.
-async fn send_unsent(zone: Rc<Zone>) {
-    let Some((reporter, stored)) = zone.reporter.as_ref().zip(zone.stored.as_ref()) else {
-        return;
+/// When the window that a key would open at this time ends.
+fn window_end(zone: &Zone, time: u64) -> Option<u64> {
+    let quota = zone.config.allowance.fixed_quota()?;
+    let slides = zone.config.memory.slides;
+    Some(
+        if slides { quota.sliding() } else { quota }
+            .window_at(time)
+            .1,
+    )
+}
+
+/// Until when some list would show what is used now.
+fn kept_until(zone: &Zone) -> u64 {
+    let next = |time| window_end(zone, time).unwrap_or(time + LONGEST_MONTH);
+    next(next(nginx::clock().wall))
+}
+
+/// Gives until when the report may lack something.
+async fn attend(zone: &Zone, is_leaving: bool) -> Result<u64, CallError> {
+    let report = &zone.reporter.as_ref().ok_or(CallError::Down)?.keyval_zone;
+    let presence = match &zone.stored {
+        Some(stored) if store::limits()?.owes_report(stored.index) => Presence::Behind,
+        _ if is_leaving => Presence::Leaving,
+        _ => Presence::Level,
     };
-    let send = async |entries: &[KeyvalEntry]| {
-        let limits = store::limits()?;
-        for entry in entries {
-            nginx::with_cycle(|cycle| stored.carry(cycle, &limits, entry.id));
-        }
-        let mut round = entries.to_vec();
-        while !round.is_empty() {
-            let again = reporter.send_round(&zone, stored, &round, true).await?;
-            round.retain(|entry| again.contains(&entry.id));
-        }
-        Ok(())
-    };
-    reporter.keyval_zone.send_unsent(send).await;
+    report.attend(presence, kept_until(zone)).await
 }
 
 impl Reporter {
     pub fn new(keyval_zone: Rc<KeyvalZone>, calendar: &'static Calendar) -> Self {
-        let (waiting, leased, rounds, is_sending) = Default::default();
         Self {
             keyval_zone,
             calendar,
-            waiting,
-            leased,
-            rounds,
-            is_sending,
+            waiting: RefCell::default(),
+            prompt_letters: Cell::new(0),
         }
     }
 
-    fn note(&self, zone: &Rc<Zone>, claim: &Claim<'_>, label: &str) -> Option<()> {
-        let (Rule::Quota(quota), steered) =
-            (claim.rule, claim.tag.steered.copied().unwrap_or_default())
-        else {
-            return None;
-        };
-        // Once the window has ended, what a request cost beyond its first charge goes to the next
-        // one.
-        let cost = if claim.reading.window_end <= nginx::clock().wall {
-            claim.cost.min(claim.hold.map_or(claim.needs, |_| 0))
-        } else {
-            claim.cost
-        };
-        let latest = WindowUsage {
-            end: claim.reading.window_end,
-            count: if claim.outcome == Outcome::Charged {
-                claim.reading.spent + cost
-            } else {
-                0
-            },
-            limit: (!steered.is_off).then(|| quota.limit - steered.credit),
-            credit: steered.credit,
-            period: quota.period(),
-        };
-        let seen = KeyUsage {
-            label,
-            is_overridden: steered.is_overridden,
-            latest,
-            before: WindowUsage::default(),
-        };
-        if zone.stored.is_none() {
-            return self.keyval_zone.local.with(|keyval| {
-                let (keyval, mut probe) = (
-                    keyval.open(nginx::process()),
-                    [claim::Claim::new((), claim.table, claim.rule, claim.id, 0)],
-                );
-                decide(&mut probe, nginx::clock(), nginx::process());
-                let new = self.merged(
-                    claim.id,
-                    keyval.get(claim.id, KeyUsage::TOPIC).as_ref(),
-                    seen,
-                    probe[0].reading,
-                );
-                // A later configuration may have a store to send it to.
-                keyval.set_revision([0; 2]);
-                new.filter(|new| !keyval.put(new, nginx::clock().wall))
-                    .inspect(|new| self.keyval_zone.note_miss(new));
-            });
-        }
-        let seen = seen.to_entry(claim.id, self.calendar);
-        if zone.config.leases && self.leased.borrow().len() < MAX_WAITING {
-            self.leased.borrow_mut().insert(
-                claim.id,
-                (nginx::clock().steady + LEASES_RETURN, seen.clone()),
-            );
-        }
-        let earlier = self.waiting.borrow_mut().remove(&claim.id);
-        [seen]
-            .into_iter()
-            .chain(earlier)
-            .for_each(|it| self.keep(it));
-        self.send(zone);
-        Some(())
-    }
-
-    /// `None` if there is nothing new.
-    fn merged(
-        &self,
-        id: u64,
-        old: Option<&KeyvalEntry>,
-        seen: KeyUsage<'_>,
-        reading: Reading,
-    ) -> Option<KeyvalEntry> {
-        let known: KeyUsage<'_> = old.and_then(KeyvalEntry::read).unwrap_or_default();
-        let usage = known.noting(seen, reading);
-        (usage != known && usage.latest.period != 0).then(|| usage.to_entry(id, self.calendar))
-    }
-
-    /// If a later request's is waiting, only the count of an earlier window is added to that.
-    fn keep(&self, seen: KeyvalEntry) {
-        let mut waiting = self.waiting.borrow_mut();
-        if let Some(later) = waiting.get_mut(&seen.id) {
-            let [usage, earlier] =
-                [&*later, &seen].map(|it| it.read::<KeyUsage<'_>>().unwrap_or_default());
-            let before = [earlier.latest, earlier.before]
-                .into_iter()
-                .find(|it| it.end < usage.latest.end);
-            if let Some(before) = before.filter(|it| it.end > usage.before.end) {
-                *later = KeyUsage { before, ..usage }.to_entry(seen.id, self.calendar);
-            }
-        } else if waiting.len() < MAX_WAITING {
-            waiting.insert(seen.id, seen);
-        } else {
-            self.keyval_zone.note_miss(&seen);
-        }
-    }
-
-    fn send(&self, zone: &Rc<Zone>) {
-        if self.is_sending.replace(true) {
+    fn note(&self, zone: &Zone, claim: &Claim<'_>, cost: u64, label: &str) {
+        let Rule::Quota(quota) = claim.rule else {
             return;
-        }
-        let zone = Rc::clone(zone);
-        task::spawn(async move {
-            let Some((reporter, stored)) = zone.reporter.as_ref().zip(zone.stored.as_ref()) else {
-                return;
+        };
+        let steered = claim.tag.steered.copied().unwrap_or_default();
+        let (now, slides) = (nginx::clock().wall, zone.config.memory.slides);
+        let add = |since: u64, end: u64, used: u64| {
+            let usage = KeyUsage {
+                label,
+                is_overridden: steered.is_overridden,
+                latest: WindowUsage {
+                    end,
+                    used,
+                    limit: (!steered.is_off).then(|| quota.limit - steered.credit),
+                    credit: steered.credit,
+                    period: quota.period(),
+                    history: History {
+                        since,
+                        ..History::default()
+                    },
+                },
+                before: WindowUsage::default(),
+                parts: Vec::from_iter(slides.then_some((end, used))),
             };
-            while reporter.waiting.borrow().len()
-                >= if reporter.rounds.get() < ROUNDS_A_TICK {
-                    1
-                } else {
-                    KEYS_A_ROUND
-                }
-                && !stored.store.is_down()
-            {
-                reporter.rounds.update(|rounds| rounds + 1);
-                let take = |_| {
-                    reporter
-                        .waiting
-                        .borrow_mut()
-                        .pop_first()
-                        .map(|(_, seen)| seen)
-                };
-                let round: Vec<_> = (0..KEYS_A_ROUND).map_while(take).collect();
-                let again = reporter.send_round(&zone, stored, &round, false).await;
-                let has_failed = again.is_err();
-                round
-                    .into_iter()
-                    .filter(|it| again.as_ref().map_or(true, |ids| ids.contains(&it.id)))
-                    .for_each(|it| reporter.keep(it));
-                if has_failed {
-                    break;
-                }
-            }
-            reporter.is_sending.set(false);
-        });
-    }
-
-    /// Gives the keys to try again. The entries are read before the counters, so that no swap puts
-    /// an older count over a newer. The store may not have been told yet of counts that are
-    /// `from_here`.
-    async fn send_round(
-        &self,
-        zone: &Zone,
-        stored: &StoredZone,
-        round: &[KeyvalEntry],
-        from_here: bool,
-    ) -> Result<Vec<u64>, CallError> {
-        let (known, _) = self
-            .keyval_zone
-            .read(
-                &round.iter().map(|seen| seen.id).collect::<Vec<_>>(),
-                KeyUsage::TOPIC,
-            )
-            .await?;
-        let (limits, usage) = (store::limits()?, |seen| {
-            KeyvalEntry::read::<KeyUsage<'_>>(seen).unwrap_or_default()
-        });
-        let probe = |seen| {
-            let quota = usage(seen).latest.quota(self.calendar);
-            let rule = Rule::Quota(if zone.config.memory.slides {
-                quota.sliding()
-            } else {
-                quota
-            });
-            let mut probe = zone.memory.with(|memory| {
-                StoredClaim::new(
-                    stored.index,
-                    &claim::Claim::new((), &memory.table, &rule, seen.id, 0),
-                    nginx::clock(),
-                )
-            })?;
-            probe.must_ask = true;
-            Some(probe)
+            self.add(zone, usage.to_entry(claim.id, self.calendar));
         };
-        let decision = limits.decide(
-            round
-                .iter()
-                .map(probe)
-                .collect::<Option<_>>()
-                .ok_or(CallError::Down)?,
-            Verdict::default(),
-        );
-        limits.flush();
-        let answers = match decision.take() {
-            Some(answers) => answers,
-            None => {
-                let wait = |done: Box<dyn FnOnce(_)>| {
-                    decision.when_done(move || done(Ok(())));
-                    Ok(())
-                };
-                task::reply(wait)
-                    .await
-                    .map(|()| decision.take().unwrap_or_default())?
-            }
-        };
-        let mut swaps = Vec::new();
-        for ((seen, old), answer) in round.iter().zip(known).zip(answers) {
-            if answer.failed {
-                return Err(CallError::Down);
-            }
-            let (mut reading, own) = (answer.reading, usage(seen).latest);
-            if from_here && own.end > reading.now && own.count > reading.spent {
-                (reading.spent, reading.window_end) = (own.count, own.end);
-            }
-            if let Some(new) = self.merged(seen.id, old.as_ref(), usage(seen), reading) {
-                swaps.push(Swap { old, new });
-            }
-        }
-        let results = if swaps.is_empty() {
-            Vec::new()
+        let reading = claim.reading;
+        if cost == 0 || !claim.has_reading() || slides {
+            add(now, quota.window_at(now).1, cost);
+        } else if reading.window_end > now {
+            add(reading.now, reading.window_end, cost);
         } else {
-            self.keyval_zone.swap(&swaps, u64::MAX).await?
-        };
-        Ok(swaps
-            .iter()
-            .zip(results)
-            .filter(|(_, it)| *it == Swapped::Changed)
-            .map(|(swap, _)| swap.new.id)
-            .collect())
+            // As in the counter, what it cost beyond its first charge goes to the next window.
+            let first = cost.min(claim.hold.map_or(claim.needs, |_| 0));
+            add(reading.now, reading.window_end, first);
+            add(now, quota.window_at(now).1, cost - first);
+        }
     }
 
-    /// For a key that was forgiven.
+    fn add(&self, zone: &Zone, row: KeyvalEntry) {
+        if zone.stored.is_none() {
+            return self.keyval_zone.add_row(&row);
+        }
+        let mut waiting = self.waiting.borrow_mut();
+        let earlier = waiting.remove(&row.id);
+        let earlier = earlier.unwrap_or(KeyvalEntry::removal(row.id, row.topic));
+        let sum = earlier.plus(&row, nginx::clock().wall);
+        waiting.extend((sum.expiry > 0).then_some((sum.id, sum)));
+        let is_due = waiting.len() >= MAX_WAITING || self.prompt_letters.get() < PROMPT_LETTERS;
+        drop(waiting);
+        if is_due {
+            self.prompt_letters.update(|count| count + 1);
+            self.send_waiting(zone);
+        }
+    }
+
+    fn can_send(zone: &Zone) -> bool {
+        let link = zone.stored.as_ref().zip(store::limits().ok());
+        link.is_some_and(|(it, limits)| !it.store.is_down() && limits.has_room_to_sweep(it.index))
+    }
+
+    fn send(&self, zone: &Zone, rows: &[KeyvalEntry]) {
+        for rows in rows.chunks(ROWS_A_LETTER) {
+            if let (Some(stored), Ok(limits)) = (&zone.stored, store::limits())
+                && let Some(call) = self.keyval_zone.send_rows(rows)
+            {
+                limits.report(stored.index, &call);
+            }
+        }
+    }
+
+    fn send_waiting(&self, zone: &Zone) {
+        let rows: Vec<_> = self.waiting.take().into_values().collect();
+        if Self::can_send(zone) {
+            self.send(zone, &rows);
+        } else {
+            rows.iter().for_each(|row| self.keyval_zone.add_row(row));
+        }
+    }
+
+    /// What has waited on the node goes first, because it is older.
+    pub fn send_all(&self, zone: &Zone) {
+        self.keyval_zone
+            .take_rows(|| Self::can_send(zone), |rows| self.send(zone, rows));
+        self.send_waiting(zone);
+    }
+
+    /// Whether the list of the current or the previous window may lack something.
+    pub async fn is_incomplete(&self, zone: &Zone, is_previous: bool) -> Result<bool, CallError> {
+        let now = nginx::clock().wall;
+        // A gap is kept for a window more than the current list shows it.
+        let shown_until = window_end(zone, now).filter(|_| !is_previous);
+        Ok(attend(zone, false).await? > shown_until.unwrap_or(now))
+    }
+
+    /// For a key that was forgiven, which lowers only what the previous window will list as spent.
     pub async fn clear(&self, id: u64) {
-        let cleared =
-            |old: Option<&KeyvalEntry>| match old.and_then(KeyvalEntry::read::<KeyUsage<'_>>) {
-                Some(mut usage) if usage.current(nginx::clock().wall).is_some() => {
-                    usage.latest.count = 0;
-                    usage.to_entry(id, self.calendar)
-                }
-                _ => old
-                    .cloned()
-                    .unwrap_or(KeyvalEntry::removal(id, KeyUsage::TOPIC)),
-            };
-        // The key's next request puts it right, if this fails.
-        let _ = self.keyval_zone.update(id, KeyUsage::TOPIC, cleared).await;
+        let forgiven = |old: Option<&KeyvalEntry>| match old {
+            Some(row) => row.forgiven(nginx::clock().wall),
+            None => KeyvalEntry::removal(id, KeyUsage::TOPIC),
+        };
+        // The key is forgiven, whether or not the report learns of it.
+        let _ = self.keyval_zone.update(id, KeyUsage::TOPIC, forgiven).await;
     }
 }

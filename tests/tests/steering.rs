@@ -2,6 +2,7 @@
 
 mod credit;
 mod fleet;
+mod history;
 mod keeping;
 mod lists;
 mod overrides;

@@ -9,11 +9,11 @@ mod races;
 mod usage;
 
 pub use entry::{
-    BanNote, Confirmation, Credit, KeyvalEntry, MAX_LABEL, MAX_NOTE, NEVER, Override, Replacement,
-    Subject, Topic,
+    Attendance, BanNote, Confirmation, Credit, Gap, KeyvalEntry, MAX_LABEL, MAX_NOTE, NEVER,
+    Override, Replacement, Subject, Topic,
 };
 pub use handover::KeyvalHandover;
-pub use usage::{KeyUsage, WindowUsage};
+pub use usage::{History, KeyUsage, WindowUsage};
 
 use crate::clock::Clock;
 use crate::lock::{self, Process, Word};
@@ -153,7 +153,16 @@ impl<'m> Keyval<'m> {
     }
 
     pub fn is_incomplete(&self, now: u64) -> bool {
-        self.incomplete_until.load(Relaxed) > now
+        self.incomplete_until() > now
+    }
+
+    pub fn incomplete_until(&self) -> u64 {
+        self.incomplete_until.load(Relaxed)
+    }
+
+    /// Whether another keyval has started from this one, whose changes are then passed on.
+    pub fn has_successor(&self) -> bool {
+        self.successor.load(Relaxed) != 0
     }
 
     /// True for only one process in each `interval`.

@@ -3,8 +3,7 @@
 mod fixture;
 
 use fixture::{WORKER, id, seeded};
-use limit_id_limiter::claim::Reading;
-use limit_id_limiter::keyval::{KeyUsage, Keyval, KeyvalEntry, Topic, WindowUsage};
+use limit_id_limiter::keyval::{History, KeyUsage, Keyval, KeyvalEntry, Topic, WindowUsage};
 use limit_id_limiter::lock::Word;
 use proptest::prelude::*;
 use std::collections::BTreeMap;
@@ -77,34 +76,37 @@ fn a_larger_keyval_fetches_anew_what_a_full_copy_of_a_store_has_missed() {
 
 #[test]
 fn a_request_that_outlasts_its_window_is_reported_in_that_window() {
-    let spell = |end, count| WindowUsage {
-        end,
-        count,
-        ..WindowUsage::default()
+    let cost = |since, end, used| {
+        let history = History {
+            since,
+            ..History::default()
+        };
+        let latest = WindowUsage {
+            end,
+            used,
+            history,
+            ..WindowUsage::default()
+        };
+        let usage = KeyUsage {
+            latest,
+            ..KeyUsage::default()
+        };
+        KeyvalEntry::new(1, 300, &usage)
     };
-    let usage = |latest, before| KeyUsage {
-        latest,
-        before,
-        ..KeyUsage::default()
+    let sums = |costs: &[KeyvalEntry]| {
+        let row = costs
+            .iter()
+            .cloned()
+            .reduce(|a, b| a.plus(&b, 110))
+            .unwrap();
+        let usage = row.read::<KeyUsage<'_>>().unwrap();
+        [usage.latest, usage.before].map(|it| (it.end, it.used))
     };
-    // It was the fifth of the window that ended at 100, and ends at 110.
-    let (seen, now) = (usage(spell(100, 5), WindowUsage::default()), 110);
-    let alone = usage(spell(100, 4), WindowUsage::default()).noting(
-        seen,
-        Reading {
-            spent: 0,
-            window_end: 0,
-            now,
-        },
-    );
-    assert_eq!(alone, seen);
-    let overtaken = usage(spell(200, 1), spell(100, 4)).noting(
-        seen,
-        Reading {
-            spent: 1,
-            window_end: 200,
-            now,
-        },
-    );
-    assert_eq!(overtaken, usage(spell(200, 1), spell(100, 5)));
+    let [early, late, next] = [cost(10, 100, 4), cost(90, 100, 1), cost(105, 200, 1)];
+    assert_eq!(sums(&[early.clone(), late.clone()]), [(100, 5), (0, 0)]);
+    let mut costs = [early, next, late];
+    for _ in 0..3 {
+        assert_eq!(sums(&costs), [(200, 1), (100, 5)]);
+        costs.rotate_left(1);
+    }
 }

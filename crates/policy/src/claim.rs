@@ -43,6 +43,8 @@ pub enum ChargedTo {
     Store { receipt: u64 },
     /// This node, in the place of a store that did not answer.
     Fallback,
+    /// The store did not answer, and the request goes on all the same. Its cost is kept for a report.
+    Nowhere,
 }
 
 #[derive(Clone, Copy, Default)]

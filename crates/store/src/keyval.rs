@@ -1,7 +1,7 @@
 //! A keyval in a store: the calls that `keyval.lua` answers, and their replies.
 
 use crate::{Call, CallError, Result, Script, Value, from_redis_value, key};
-use limit_id_limiter::keyval::{KeyvalEntry, Topic};
+use limit_id_limiter::keyval::{Attendance, KeyvalEntry, Topic};
 
 static SCRIPT: Script = Script::new(include_str!("keyval/keyval.lua"));
 
@@ -31,6 +31,25 @@ pub enum Swapped {
     Done,
     Changed,
     Full,
+}
+
+/// What a node tells a report of itself.
+#[derive(Clone, Copy)]
+pub struct Visit {
+    pub known: Attendance,
+    pub presence: Presence,
+    /// Until when the node knows the report to lack something.
+    pub gap_until: u64,
+    /// Until when a report would show a loss that happened now.
+    pub kept_until: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Presence {
+    Level,
+    /// It has rows that it could not send yet.
+    Behind,
+    Leaving,
 }
 
 pub struct Reply<const N: usize> {
@@ -112,6 +131,32 @@ impl StoredKeyval {
             .skip(1)
             .map(result)
             .collect())
+    }
+
+    /// For [`StoredLimits::report`](crate::StoredLimits::report), which has it land once. Each key
+    /// may have one row in it.
+    pub fn add_rows(&self, rows: &[KeyvalEntry]) -> Call {
+        let (Keeping::UpTo(capacity) | Keeping::Copied(capacity)) = self.keeping;
+        let keys = [0, 1, 4].map(|index| self.keys[index].clone());
+        let call = Call::new(&crate::limits::SCRIPT, &keys)
+            .arg("report")
+            .arg(capacity);
+        let fields = rows.iter().map(|row| field(row.id, row.topic));
+        let rows = rows.iter().map(|row| row.encode(self.flavor));
+        rows.fold(fields.fold(call, Call::arg), Call::arg)
+    }
+
+    /// Tells a report that a node is there. Its reply's numbers are the node's next tally, and until
+    /// when the report may lack something.
+    pub fn attend(&self, visit: Visit) -> Call {
+        let Attendance { node, tally } = visit.known;
+        let due = match visit.presence {
+            Presence::Level => "level",
+            Presence::Behind => "behind",
+            Presence::Leaving => "leaving",
+        };
+        let call = self.call("attend").arg(format!("{node:x}")).arg(due);
+        call.arg(&[tally, visit.gap_until, visit.kept_until])
     }
 
     /// A walk starts and ends at 0. Its reply's numbers are where to go on, and 1 if an entry has

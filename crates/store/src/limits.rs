@@ -15,6 +15,7 @@ mod warnings;
 pub use claim::StoredClaim;
 pub use decision::{Decision, MAX_ROUND_TRIPS};
 pub use owed::Owed;
+pub(crate) use script::SCRIPT;
 pub use turns::{Contender, Wish};
 
 use crate::{Call, Link, Outbox, Result, Roster, Value};

@@ -355,7 +355,7 @@ fn overrides_bans_and_rows_reach_a_resized_zone() {
 }
 
 #[test]
-fn a_row_that_both_sides_have_written_keeps_the_larger_count() {
+fn a_row_that_both_sides_have_written_has_their_sum() {
     let configs = ["64k", "128k"].map(|size| Config::new(with_lists(size, "")));
     let nginx = settle_after(&configs, |nginx| {
         assert_eq!(
@@ -365,6 +365,6 @@ fn a_row_that_both_sides_have_written_keeps_the_larger_count() {
     });
     wait_until("the row", || {
         let page = nginx.send("/limits/zones/z/keys").json();
-        page["keys"][0]["spent"] == 25 && page["keys"][1]["spent"] == 12
+        page["keys"][0]["used"] == 27 && page["keys"][1]["used"] == 3
     });
 }

@@ -34,7 +34,7 @@ fn on_every_node(url: &str) {
     assert_eq!(
         (
             rows(&there, "bans", &[]).len(),
-            rows(&there, "zones/z/keys", &["label"])
+            rows(&there, "zones/z/keys?min=1", &["label"])
         ),
         (0, vec!["user:0".into()])
     );
@@ -216,7 +216,7 @@ fn wait_for_lists(nginx: &Nginx, spent: &[&str], banned: &[&str]) {
     wait_until("the lists", || {
         let mut bans = rows(nginx, "bans", &["label"]);
         bans.sort();
-        rows(nginx, "zones/z/keys", &["label", "spent"]) == spent && bans == banned
+        rows(nginx, "zones/z/keys?min=0.5", &["label", "spent"]) == spent && bans == banned
     });
 }
 

@@ -13,6 +13,11 @@ pub const MAX_NOTE: usize = 1000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Topic(pub u8);
 
+impl Topic {
+    /// Marks a node's own record of what it has written to a store.
+    pub const SENT_BIT: u8 = 0x80;
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KeyvalEntry {
     pub id: u64,
@@ -25,6 +30,14 @@ pub struct KeyvalEntry {
 /// What an entry can hold. An empty label stands for the key's hash.
 pub trait Subject<'e>: Serialize + Deserialize<'e> {
     const TOPIC: Topic;
+
+    fn from_bytes(bytes: &'e [u8]) -> Option<Self> {
+        postcard::from_bytes(bytes).ok()
+    }
+
+    fn to_bytes(&self) -> Vec<u8> {
+        postcard::to_allocvec(self).unwrap_or_default()
+    }
 }
 
 /// The start of an [`Override`], which is all that a request reads.
@@ -73,8 +86,23 @@ impl<'e> Subject<'e> for BanNote<'e> {
     const TOPIC: Topic = Topic(3);
 }
 
-impl<'e> Subject<'e> for super::KeyUsage<'e> {
-    const TOPIC: Topic = Topic(4);
+/// How a store knows this node, and the number of its additions to a report that the node has seen.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Attendance {
+    pub node: u64,
+    pub tally: u64,
+}
+
+impl Subject<'_> for Attendance {
+    const TOPIC: Topic = Topic(10);
+}
+
+/// A report may lack something until this entry ends.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Gap;
+
+impl Subject<'_> for Gap {
+    const TOPIC: Topic = Topic(11);
 }
 
 impl Subject<'_> for Confirmation {
@@ -87,7 +115,7 @@ impl KeyvalEntry {
             id,
             topic: S::TOPIC,
             expiry,
-            bytes: postcard::to_allocvec(subject).unwrap_or_default(),
+            bytes: subject.to_bytes(),
         }
     }
 
@@ -106,7 +134,7 @@ impl KeyvalEntry {
         if self.topic != S::TOPIC {
             return None;
         }
-        postcard::from_bytes(&self.bytes).ok()
+        S::from_bytes(&self.bytes)
     }
 
     pub fn encode(&self, flavor: u8) -> Vec<u8> {

@@ -1,7 +1,7 @@
 //! Entries on their way to a successor. As for counts, a second keyval holds what that has been
 //! given, and what the two differ by is passed on.
 
-use super::{Credit, KeyUsage, Keyval, KeyvalEntry, LockedKeyval, Override};
+use super::{Credit, Keyval, KeyvalEntry, LockedKeyval, Override, Topic};
 use crate::clock::Clock;
 use crate::lock::{Process, Word};
 use crate::state::{Courier, Handover, Persistent, Successor, Transfer};
@@ -14,10 +14,14 @@ pub struct KeyvalHandover<'m> {
 }
 
 impl LockedKeyval<'_> {
-    /// The live entry on the same key and topic, or else its removal.
+    /// The live entry, or else its removal.
+    pub fn live(&self, id: u64, topic: Topic, now: u64) -> KeyvalEntry {
+        let live = self.get(id, topic).filter(|it| it.expiry > now);
+        live.unwrap_or(KeyvalEntry::removal(id, topic))
+    }
+
     fn counterpart(&self, entry: &KeyvalEntry, now: u64) -> KeyvalEntry {
-        let live = self.get(entry.id, entry.topic).filter(|it| it.expiry > now);
-        live.unwrap_or(KeyvalEntry::removal(entry.id, entry.topic))
+        self.live(entry.id, entry.topic, now)
     }
 }
 
@@ -58,13 +62,12 @@ impl Keyval<'_> {
 /// For an entry that both sides have changed from `old`.
 fn reconcile(old: &KeyvalEntry, new: &KeyvalEntry, own: &KeyvalEntry, now: u64) -> KeyvalEntry {
     let expiry = new.expiry.max(own.expiry);
-    if let (Some(theirs), Some(ours)) = (new.read::<KeyUsage<'_>>(), own.read()) {
-        let mut entry = KeyvalEntry::new(own.id, expiry, &theirs.or_larger(ours, now));
-        // It keeps the room that it had for its counts to grow.
-        entry
-            .bytes
-            .resize(entry.bytes.len().max(own.bytes.len()), 0);
-        return entry;
+    if new.is_usage() {
+        // A row is removed once a store has been sent it.
+        return match new.expiry {
+            0 => own.minus(old),
+            _ => own.plus(&new.minus(old), now),
+        };
     }
     if let (Some(Credit(theirs)), Some(Credit(ours))) = (new.read(), own.read()) {
         let known = old.read().filter(|_| old.expiry == new.expiry);

@@ -16,6 +16,9 @@ pub fn is_refunded_on_refusal(claim: &Claim<'_>) -> bool {
 
 pub fn amend<'r>(driver: impl Driver<'r>, claim: &mut Claim<'r>, cost: u64) {
     if claim.outcome != Outcome::Charged || claim.cost == cost {
+        if claim.tag.charged_to == ChargedTo::Nowhere {
+            claim.cost = cost;
+        }
         return;
     }
     if claim.holds_slot() {
@@ -91,6 +94,10 @@ pub fn follow_status<'r>(
         let limit = claims.borrow()[index].tag.limit;
         if !chosen(limit) {
             continue;
+        }
+        if limit.refund.has(status) {
+            // For one that is charged nowhere. Any other has been given back above.
+            amend(driver, &mut claims.borrow_mut()[index], 0);
         }
         if limit.count.has(status) {
             let cost = counted_cost(driver, limit);

@@ -112,7 +112,7 @@ pub fn apply<'r>(
         match driver.on_error(zone) {
             OnError::Local => for_this_node.push(index),
             OnError::Deny if !claim.dry_run => unavailable = unavailable.or(Some(zone)),
-            OnError::Deny | OnError::Allow => {}
+            OnError::Deny | OnError::Allow => claim.tag.charged_to = ChargedTo::Nowhere,
         }
     }
     // A refusal tells the caller more than a 503 would.

@@ -87,6 +87,35 @@ elseif operation == 'swap' and now <= tonumber(ARGV[2]) then
     keep_until(expiries, latest)
   end
 
+-- A report counts its additions, and keeps for each node the tally that it has told it. A node that knows of a higher one
+-- has seen what this server has lost. A node that is overdue may be counting alone.
+elseif operation == 'attend' then
+  local PATIENCE, DAY = 4000, 86400000
+  local node, presence, gap_until, kept_until = ARGV[2], ARGV[3], tonumber(ARGV[5]), tonumber(ARGV[6])
+  local tally, told, due = entries .. ':tally', entries .. ':node:' .. node, entries .. ':due'
+  local life = math.max(kept_until - now, DAY)
+  if tonumber(redis.call('GET', told) or 0) < tonumber(ARGV[4]) then
+    gap_until = math.max(gap_until, kept_until)
+  end
+  if gap_until > now then
+    redis.call('SETNX', missed, 1)
+    keep_until(missed, gap_until)
+  end
+  add(format('%d', (redis.call('GET', tally) or 0) + 1))
+  redis.call('SET', told, reply[2], 'PX', format('%d', life + DAY))
+  if presence == 'leaving' then
+    redis.call('ZREM', due, node)
+  else
+    redis.call('ZADD', due, format('%d', presence == 'level' and now + PATIENCE or now), node)
+  end
+  redis.call('ZREMRANGEBYSCORE', due, '-inf', format('%d', now - life))
+  keep_until(due, now + life)
+  keep_until(tally, now + life + DAY)
+  local is_overdue = redis.call('ZCOUNT', due, '-inf', reply[1]) > 0
+  local left = redis.call('PTTL', missed)
+  -- Rounded down, as the server's clock moves on while this runs.
+  add(format('%d', is_overdue and now + 2 * life or left > 0 and now + left - 10 or 0))
+
 elseif operation == 'renew' then
   local epoch, number = read_revision()
   if epoch == ARGV[2] then

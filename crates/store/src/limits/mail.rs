@@ -42,7 +42,7 @@ impl StoredLimits {
         }
     }
 
-    fn subject(&self, key: StoredKey) -> u64 {
+    pub(super) fn subject(&self, key: StoredKey) -> u64 {
         key.id ^ self.zone_numbers[key.zone]
     }
 

@@ -3,6 +3,7 @@
 
 use super::claim::{Shape, StoredClaim, StoredKey};
 use super::{StoredLimits, ZoneSpec, script};
+use crate::Call;
 use crate::outbox::{Letter, Outbox};
 use limit_id_limiter::{
     clock::{Clock, DAY},
@@ -13,6 +14,9 @@ use std::rc::Rc;
 
 /// A pardon waits in a mark that ends so long after it was given.
 const PARDON_LIFE: u64 = 366 * DAY;
+
+/// In the place of a key's id, for the letters to a zone's report.
+const REPORT: u64 = 0;
 
 /// In eighths of the outbox. The rest is for letters that may have landed, which no table can take.
 const ROOM_WHILE_UP: usize = 6;
@@ -149,6 +153,21 @@ impl StoredLimits {
     /// Whether to [`Self::carry`] keys that no request asks for.
     pub fn has_room_to_sweep(&self, zone: usize) -> bool {
         self.has_room(zone, ROOM_FOR_SWEEPS)
+    }
+
+    /// Sends a batch of a zone's rows, from [`StoredKeyval::add_rows`](crate::keyval::StoredKeyval::add_rows).
+    pub fn report(self: &Rc<Self>, zone: usize, rows: &Call) {
+        self.tell(StoredKey { zone, id: REPORT }, rows);
+    }
+
+    /// Whether such a batch waits in the outbox.
+    pub fn owes_report(&self, zone: usize) -> bool {
+        let subject = self.subject(StoredKey { zone, id: REPORT });
+        let waits = self.with_memory(self.zones[zone].store, |memory, process| {
+            let letters = || memory.outbox.letters(process, |it, _| it == subject);
+            !memory.outbox.is_empty() && !letters().is_empty()
+        });
+        waits == Some(true)
     }
 
     /// Makes a letter of what has waited in a table. False if it must wait on.

@@ -14,13 +14,14 @@ use limit_id_limiter::{
     warning::{Warning, WarningAnswer},
 };
 
-static SCRIPT: Script = Script::new(concat!(
+pub(crate) static SCRIPT: Script = Script::new(concat!(
     include_str!("lua/counter.lua"),
     include_str!("lua/slots.lua"),
     include_str!("lua/turns.lua"),
     include_str!("lua/abuse.lua"),
     include_str!("lua/pardons.lua"),
-    include_str!("lua/operations.lua")
+    include_str!("lua/operations.lua"),
+    include_str!("lua/report.lua")
 ));
 
 fn call(operation: &str, key: StoredKey, zones: &[ZoneSpec]) -> Call {
