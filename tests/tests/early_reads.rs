@@ -306,3 +306,28 @@ fn a_call_that_no_limit_reads_is_still_routed_by_its_model() {
         );
     }
 }
+
+/// nginx does not clear the padding after a `rewrite`'s text. With the text's last byte, what an
+/// earlier configuration has left there can look like the address of an instruction.
+#[test]
+fn watching_for_copies_leaves_the_text_of_a_rewrite_alone() {
+    let sets = "set $a 1;".repeat(40);
+    let locations = String::from_iter((0..500).map(|n| format!("location /{n} {{ {sets} }}\n")));
+    let mut nginx = Nginx::start(format!("server {{ %listen%; {locations} }}"));
+    nginx.reload();
+    let mut rewrites = Vec::new();
+    for (n, last) in (16..=240).step_by(16).cycle().take(3000).enumerate() {
+        let text = [&b"'/1234567"[..], &[last], b"'"].concat();
+        rewrites.extend(format!("location = /{n} {{ rewrite ^ ").bytes());
+        rewrites.extend([&text, &b"; if ($uri != "[..], &text].concat());
+        rewrites.extend(b") { return 409; } return 204; }\n");
+    }
+    std::fs::write(nginx.dir().join("rewrites.conf"), rewrites).unwrap();
+    nginx.reload_with(
+        "map $arg_k $k { default $arg_k; }
+         limit_id_zone $k zone=z:64k rate=1r/s;
+         server { %listen%; location /limited { limit_id zone=z; } include rewrites.conf; }",
+    );
+    let paths = (0..3000).map(|n| format!("/{n}"));
+    assert_eq!(nginx.connect().count_status(204, paths), 3000);
+}

@@ -5,6 +5,7 @@
 //! with the text still in place, and the wrapper here tells the [`Watcher`].
 
 use super::maps::{Wrapped, note_empty_read};
+use super::rewrite;
 use crate::nginx::{Conf, OK, OutOfMemory, Request, c, guarded};
 use limit_id_policy::config::Variable;
 use limit_id_policy::identify::Lack;
@@ -97,14 +98,13 @@ impl Conf<'_> {
 /// # Safety
 /// The script must be the rewrite module's, and not running.
 unsafe fn wrap_each_set<W: Watcher>(script: &ngx_array_t) {
-    let places = script.nelts / size_of::<Instruction>();
     // Of the text that the next `set` or `if` uses, if that has variables.
     let mut start = None;
-    for index in 0..places {
-        // SAFETY: each instruction is aligned, and starts with its function.
-        unsafe {
-            let place = script.elts.cast::<Instruction>().add(index);
-            let holds = |it: Instruction| super::rewrite::holds(place.cast(), it as *const ());
+    // SAFETY: the places are within the script, and each function is replaced by one that calls it.
+    unsafe {
+        for place in rewrite::places(script) {
+            let holds = |it: Instruction| rewrite::holds(place, it as *const ());
+            let place = place.cast::<Instruction>();
             if holds(ngx_http_script_complex_value_code) {
                 start = Some(place);
             } else if holds(ngx_http_script_if_code) || holds(ngx_http_script_var_set_handler_code)

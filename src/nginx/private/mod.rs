@@ -40,8 +40,9 @@
 //! - [`prolong`]: a main request is logged once its `count` is 0, and may be finalized with
 //!   `NGX_DONE` before or after its response is.
 //! - [`rewrite`]: that module is the first to join its phase, and never finalizes a request. Its
-//!   configuration starts with its script, whose instructions start with their function. The copy
-//!   filter starts anew without its context.
+//!   configuration starts with its script, whose instructions start with their function. Only a text
+//!   and the flags at a `rewrite`'s end leave part of a word unwritten. The copy filter starts anew
+//!   without its context.
 //! - [`segment`]: an entry can be added to the core module's `env` while zones are set up, and
 //!   reaches a new master. nginx never reads a block that a zone has given out.
 //! - [`slab`]: a new zone's free pages can be taken as one block, which a debug build fills with

@@ -175,19 +175,46 @@ impl Conf<'_> {
     }
 
     fn has_instruction(&self, function: *const ()) -> bool {
-        let Some(script) = self.rewrite_script() else {
-            return false;
-        };
-        // SAFETY: each instruction is aligned, and starts with its function.
-        let is_at = |word| unsafe { holds(script.elts.cast::<*const ()>().add(word), function) };
-        (0..script.nelts / size_of::<usize>()).any(is_at)
+        // SAFETY: it is the rewrite module's script, and the places are within it.
+        self.rewrite_script()
+            .is_some_and(|script| unsafe { places(script).any(|it| holds(it, function)) })
     }
+}
+
+/// The words of a script at which an instruction may start. It leaves out those that nginx writes
+/// only in part, because what an earlier configuration has left in them can look like a function.
+///
+/// # Safety
+/// The script must be the rewrite module's.
+pub(super) unsafe fn places(script: &ngx_array_t) -> impl Iterator<Item = *mut *const ()> {
+    const WORD: usize = size_of::<usize>();
+    let (first, count) = (script.elts.cast::<*const ()>(), script.nelts / WORD);
+    // SAFETY: it only gives the address of a function, or null.
+    let end_of_rewrite = unsafe { c::end_of_rewrite() };
+    let mut next = 0;
+    std::iter::from_fn(move || {
+        // SAFETY: each instruction is aligned, starts with its function, and is whole.
+        unsafe {
+            let place = (next < count).then(|| first.add(next))?;
+            next += if holds(place, ngx_http_script_copy_code as *const ()) {
+                let text = (*place.cast::<ngx_http_script_copy_code_t>()).len;
+                (size_of::<ngx_http_script_copy_code_t>() + text).div_ceil(WORD)
+            } else if end_of_rewrite.is_some_and(|it| holds(place, it as *const ())) {
+                // A word of flags follows.
+                2
+            } else {
+                1
+            };
+            Some(place)
+        }
+    })
 }
 
 /// # Safety
 /// `word` must be within a script.
 pub(super) unsafe fn holds(word: *const *const (), function: *const ()) -> bool {
-    // SAFETY: both can be read. Instructions have padding, which is why libc does the comparing.
+    // SAFETY: both can be read. Other modules' instructions may have padding, which is why libc does
+    // the comparing.
     unsafe {
         libc::memcmp(
             word.cast(),
