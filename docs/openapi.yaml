@@ -309,6 +309,7 @@ components:
           description: The percentages of warn=, and how many warnings this node has given
           type: [object, "null"]
           properties: {shares: {type: array, items: {type: integer}}, warnings: {type: integer}}
+        anchor: {description: "The day on which its months start, as written", type: [string, "null"]}
         usage_reads: {description: How often limit_id_usage has shown the zone to a caller, type: [integer, "null"]}
         bans: {oneOf: [$ref: "#/components/schemas/Counts", type: "null"]}
         llm:

@@ -239,6 +239,14 @@ fn end_of_window(zone: &Zone, standing: &Standing) -> Answer<u64> {
             Ok(end_of(quota))
         }
         (.., Some(table::Entry::Quota { end, .. })) => Ok(end),
+        (_, Some(quota), _) if matches!(quota.window, Window::Anchored(..)) => {
+            let anchor = with_cycle(|cycle| zone.anchor_of(cycle, standing.candidate.id)).flatten();
+            let unknown = "The key has no open window, and only a request would tell the day on which \
+                           its month starts. Try again after one.";
+            anchor
+                .map(|it| end_of(quota.with_anchor(it)))
+                .ok_or_else(|| problem(409, unknown))
+        }
         (_, Some(quota), _) => Ok(end_of(quota)),
         _ => Err(problem(
             409,

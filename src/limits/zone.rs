@@ -13,12 +13,12 @@ use crate::resize::{self, Generations};
 use crate::store::{self, StoredZone};
 use limit_id_limiter::{
     abuse,
-    rule::Kind,
+    rule::{Anchor, Kind},
     stats::{Cause, Status},
     table::OnFull,
 };
 use limit_id_policy::config::{
-    self, AbuseTable, Error, Keep, Keying, Linked, QueueTerms, TableSpec, ZoneKey,
+    self, AbuseTable, Error, Keep, Keying, Linked, QueueTerms, TableSpec, Value, ZoneKey,
 };
 use limit_id_policy::report::{Area, WarnReport, ZoneReport};
 use std::cell::Cell;
@@ -91,7 +91,7 @@ impl Zone {
                 keying,
                 &format!("{}/{}", config.name, which.name()),
                 &which.memory(conf, &config.memory),
-                area([Area::BANS, Area::VALUES, Area::WARNINGS][which as usize]),
+                area([Area::BANS, Area::VALUES, Area::WARNINGS, Area::ANCHORS][which as usize]),
             )
         };
         let mut abuse_tables = AbuseTable::ALL.map(|_| None);
@@ -192,6 +192,19 @@ impl Zone {
             .filter_map(move |memory| memory.get(cycle))
     }
 
+    /// With `anchor=`, as far as this node can tell without a request of the key's.
+    pub fn anchor_of(&self, cycle: Cycle<'_>, id: u64) -> Option<Anchor> {
+        let marks = self.abuse_table(cycle, AbuseTable::Anchors)?;
+        let kept = Anchor::kept_in(&marks.table, id, nginx::clock().wall);
+        match self.config.anchor {
+            Some(Value::Fixed(day)) => Some(Anchor {
+                day,
+                ..kept.unwrap_or_default()
+            }),
+            _ => kept,
+        }
+    }
+
     /// Clears a key on this node, with its ban and its values. A store is the caller's to tell.
     pub fn forgive(&self, cycle: Cycle<'_>, id: u64) {
         let (clock, process) = (nginx::clock(), nginx::process());
@@ -266,6 +279,10 @@ impl Zone {
                     shares: config.warn.clone(),
                     warnings: marks.requests(Status::Passed),
                 }),
+            anchor: config.anchor.as_ref().map(|day| match day {
+                Value::Fixed(day) => day.to_string(),
+                Value::Variable(_, word) => word.trim_start_matches("anchor=").to_owned(),
+            }),
             bans: self.abuse_table(cycle, AbuseTable::Bans).map(|bans| {
                 vec![
                     ("started", bans.requests(Status::Rejected)),

@@ -1,5 +1,6 @@
 //! Overrides, blocks, credit and lists, in a node's memory and in a store.
 
+mod anchors;
 mod credit;
 mod fleet;
 mod history;

@@ -60,7 +60,10 @@ fn describe(site: &Site, scope: &Scope, returns: bool, indent: &str) -> String {
         } else {
             ""
         };
-        let shown = zone.words.iter().filter(|it| it.starts_with("warn="));
+        let shown = zone
+            .words
+            .iter()
+            .filter(|it| it.starts_with("warn=") || it.starts_with("anchor="));
         let written = shown.fold(written, |text, word| text + " " + word);
         lines.push(format!(
             "  {}: {kind}{written}{own}, by {}{trial}  # {}, zone at {}",

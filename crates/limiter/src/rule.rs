@@ -1,10 +1,12 @@
 //! What a limit allows: the arithmetic, apart from where the counts are kept.
 
+mod anchor;
 mod calendar;
 mod quota;
 mod rate;
 mod unit;
 
+pub use anchor::{Anchor, SHORTEST_MONTH, parse_day};
 pub use calendar::{Calendar, Period};
 pub use quota::{Quota, Window};
 pub use rate::{Bucket, Pace, Rate};
@@ -97,6 +99,8 @@ pub enum Malformed {
     Cost,
     #[error("expected a whole number from 1 to 10000")]
     Weight,
+    #[error("expected a day of the month from 1 to 31")]
+    Day,
     #[error("the burst is too large for so slow a rate")]
     BurstForRate,
     #[error(

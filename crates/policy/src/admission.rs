@@ -730,7 +730,8 @@ impl<'r> Admission<'r> {
             Ending::Served
         };
         self.leave_queue(driver, &check, ending);
-        if check.stage.warns {
+        if check.stage.marks_windows {
+            identify::keep_anchors(driver, &self.claims.borrow()[check.first..]);
             self.warn_of_stage(driver, check)?;
         }
         self.conclude(driver, check)

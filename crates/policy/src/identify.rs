@@ -1,5 +1,6 @@
 //! From a request and its limits to claims: who is counted, under which plan, at what cost.
 
+mod anchor;
 mod call;
 mod early;
 mod failure;
@@ -12,6 +13,7 @@ mod plan;
 mod sent;
 mod text;
 
+pub(crate) use anchor::keep_anchors;
 pub(crate) use call::amount;
 pub use call::{MODEL_VARIABLE, ModelCall, is_call, model_name};
 pub use early::{EarlyReads, Lack, note_missing};
@@ -205,6 +207,7 @@ impl Identifier {
             let Some((rule, steered)) = plan::rule_for(request, limit, id, given)? else {
                 continue;
             };
+            let rule = anchor::own_rule(request, limit, id, rule)?;
             // Such a key is only counted for the report, so nothing may refuse it.
             let is_off = steered.is_some_and(|it| it.is_off);
             let terms = match terms(request, block, limit, rule) {

@@ -88,6 +88,8 @@ pub struct ZoneReport {
     /// With `limit_id_usage`, how often callers have read their standing.
     pub usage_reads: Option<u64>,
     pub warn: Option<WarnReport>,
+    /// As the configuration has it, such as `$billing_day`.
+    pub anchor: Option<String>,
     /// With `ban=`.
     pub bans: Option<Counts>,
     /// With `distinct=`, the marks of its values.
@@ -233,6 +235,7 @@ impl ZoneReport {
             "since": date(self.since / 1000),
             "usage_reads": self.usage_reads,
             "warn": self.warn.as_ref().map(|it| json!({"shares": it.shares, "warnings": it.warnings})),
+            "anchor": self.anchor,
             "bans": self.bans.as_ref().map(object),
             "values": self.values.map(usage_json),
             "dry_run": self.is_dry_run,

@@ -89,7 +89,7 @@ fn delays_and_dry_runs_have_results_of_their_own() {
     let expected = json!({
         "name": "z", "type": "rate", "scope": "source", "limit": "1r/h", "unit": "requests", "store": null,
         "dry_run": true, "enforced": false, "most_refused": null, "llm": null, "queue": null, "bans": null, "values": null,
-        "usage_reads": null, "warn": null,
+        "usage_reads": null, "warn": null, "anchor": null,
         "overrides": null, "report": null, "sliding": false, "on_full": "evict", "shared_id": null,
         "rejected_for": {"no_room": 0, "no_store": 0, "blocked": 0, "bad_request": 0, "error": 0},
         "dry_run_queue": null, "since": null, "delay_seconds": null,

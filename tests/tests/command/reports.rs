@@ -141,6 +141,58 @@ fn warnings_are_explained_and_replayed() {
 }
 
 #[test]
+fn anchored_months_are_replayed_over_short_months_and_changed_days() {
+    let conf = TWO_AN_HOUR.replace("2/1h", "1/month anchor=$arg_day tz=America/New_York");
+    let (new, spent) = ("PASSED", "REJECTED");
+    let histories: [&[_]; 4] = [
+        &[
+            ("31/Jan", 31, new),
+            ("27/Feb", 31, spent),
+            ("28/Feb", 31, new),
+            ("30/Mar", 31, spent),
+            ("31/Mar", 31, new),
+        ],
+        // Clocks go forward in this one, which has an hour less than 28 days.
+        &[
+            ("14/Feb", 15, new),
+            ("15/Feb", 15, new),
+            ("14/Mar", 15, spent),
+            ("15/Mar", 15, new),
+        ],
+        &[
+            ("02/Jan", 1, new),
+            ("06/Jan", 5, spent),
+            ("01/Feb", 5, new),
+            ("04/Mar", 5, spent),
+            ("05/Mar", 5, new),
+        ],
+        // The change is first seen when the old window has gone.
+        &[
+            ("02/Jan", 1, new),
+            ("03/Feb", 5, new),
+            ("06/Feb", 5, spent),
+            ("05/Mar", 5, new),
+            ("05/Apr", 5, new),
+        ],
+    ];
+    for history in histories {
+        let line = |&(date, day, _): &(&str, u8, &str)| {
+            combined("192.0.2.1", 0, &format!("/?day={day}")).replace("05/Jan", date)
+        };
+        let files = Files::new(&conf, &String::from_iter(history.iter().map(line)));
+        assert_eq!(
+            files.statuses(),
+            Vec::from_iter(history.iter().map(|it| it.2))
+        );
+        assert!(
+            files
+                .text("explain conf")
+                .contains("1/month anchor=$arg_day")
+        );
+    }
+}
+
+#[test]
 fn the_readme_shows_what_it_prints() {
     let readme = std::fs::read_to_string(repository_root().join("README.md")).unwrap();
     let (arguments, shown) = readme

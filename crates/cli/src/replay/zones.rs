@@ -1,7 +1,7 @@
 //! What a replay finds out about a zone.
 
 use super::tally::ZoneTally;
-use limit_id_limiter::rule::{Bucket, MAX_AT_ONCE, MAX_COUNT, Quota, Rule};
+use limit_id_limiter::rule::{Anchor, Bucket, MAX_AT_ONCE, MAX_COUNT, Quota, Rule, Window};
 use limit_id_policy::{claim::Claim, config};
 use rustc_hash::FxHashMap;
 
@@ -13,6 +13,8 @@ pub struct ReplayZone {
     plans_by_terms: FxHashMap<[u64; 2], usize>,
     /// By the address of the lifted rule.
     plans_by_rule: FxHashMap<usize, usize>,
+    /// The lifted rules of each plan under `anchor=`.
+    anchored: FxHashMap<(usize, Anchor), &'static Rule<'static>>,
 }
 
 /// One of the rules that the zone has been asked to keep.
@@ -49,6 +51,7 @@ impl ReplayZone {
             plans: Vec::new(),
             plans_by_terms: FxHashMap::default(),
             plans_by_rule: FxHashMap::default(),
+            anchored: FxHashMap::default(),
         }
     }
 
@@ -75,7 +78,22 @@ impl ReplayZone {
                 peaks: FxHashMap::default(),
             });
         }
-        self.plans[index].lifted
+        let lifted = self.plans[index].lifted;
+        let (
+            Rule::Quota(quota),
+            Rule::Quota(Quota {
+                window: Window::Anchored(anchor, _),
+                ..
+            }),
+        ) = (lifted, *rule)
+        else {
+            return lifted;
+        };
+        self.anchored.entry((index, anchor)).or_insert_with(|| {
+            let own = Box::leak(Box::new(Rule::Quota(quota.with_anchor(anchor))));
+            self.plans_by_rule.insert(address(own), index);
+            own
+        })
     }
 
     /// Does nothing unless the claim's rule was lifted.

@@ -84,9 +84,7 @@ impl WindowUsage {
 
     /// When the window after it ends.
     fn kept_until(&self, calendar: &Calendar) -> u64 {
-        Quota::of_period(0, self.longest(), calendar)
-            .window_at(self.end)
-            .1
+        Quota::of_period(0, self.longest(), calendar).end_after(self.end)
     }
 
     /// A longer plan takes the window over. A shorter one leaves it open, so that nothing is lost.

@@ -44,11 +44,13 @@ pub struct Calendar {
     latest: [Cell<(u64, u64)>; Period::ALL.len()],
     /// The same for [`Self::end_of_next`].
     next: [Cell<(u64, u64)>; Period::ALL.len()],
+    /// With `anchor=`, the same for [`Self::months_from`] each day.
+    anchored: Option<Box<[Cell<[u64; 3]>; 31]>>,
 }
 
 impl PartialEq for Calendar {
     fn eq(&self, other: &Self) -> bool {
-        self.zone == other.zone
+        self.zone == other.zone && self.is_anchored() == other.is_anchored()
     }
 }
 
@@ -58,6 +60,7 @@ impl Calendar {
             zone: TimeZone::UTC,
             latest: Default::default(),
             next: Default::default(),
+            anchored: None,
         }
     }
 
@@ -68,6 +71,71 @@ impl Calendar {
             zone,
             ..Self::utc()
         })
+    }
+
+    /// Its months then start on each key's own day.
+    pub fn anchored(self) -> Self {
+        Self {
+            anchored: Some(Box::default()),
+            ..self
+        }
+    }
+
+    pub fn is_anchored(&self) -> bool {
+        self.anchored.is_some()
+    }
+
+    /// Of the months that start on this day, or on a shorter month's last: the start and end of the
+    /// one that holds `now`, and the end of the next.
+    pub(super) fn months_from(&self, day: u8, now: u64) -> [u64; 3] {
+        let latest = self
+            .anchored
+            .as_ref()
+            .and_then(|it| it.get(usize::from(day) - 1));
+        if let Some(known) = latest
+            .map(Cell::get)
+            .filter(|it| (it[0]..it[1]).contains(&now))
+        {
+            return known;
+        }
+        let usual = [0, 1, 2].map(|months| now + months * Period::Month.usual_length());
+        let bounds = self.compute_months(day, now).unwrap_or(usual);
+        if let Some(latest) = latest {
+            latest.set(bounds);
+        }
+        bounds
+    }
+
+    #[cold]
+    fn compute_months(&self, day: u8, now: u64) -> Option<[u64; 3]> {
+        let first = self.date_at(now)?.first_of_month();
+        let start = |months: i32| {
+            let month = first.checked_add(months.months()).ok()?;
+            let day = month.days_in_month().min(day as i8);
+            self.start_of(month.with().day(day).build().ok()?)
+        };
+        let from = if start(0)? > now { -1 } else { 0 };
+        Some([start(from)?, start(from + 1)?, start(from + 2)?])
+    }
+
+    /// A month after the end of an anchored window. A month's last day may stand for any later one.
+    pub(super) fn month_after(&self, end: u64) -> u64 {
+        let day = |date: Date| {
+            if date == date.last_of_month() {
+                31
+            } else {
+                date.day() as u8
+            }
+        };
+        let bounds = self
+            .date_at(end)
+            .and_then(|date| self.compute_months(day(date), end));
+        bounds.map_or(end + Period::Month.usual_length(), |[_, end, _]| end)
+    }
+
+    fn date_at(&self, time: u64) -> Option<Date> {
+        let instant = Timestamp::from_millisecond(time.try_into().ok()?).ok()?;
+        Some(self.zone.to_datetime(instant).date())
     }
 
     /// The start and end of the window that holds `now`.

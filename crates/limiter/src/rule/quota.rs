@@ -1,6 +1,6 @@
 //! A count that starts again with each window.
 
-use super::{Calendar, MAX_COUNT, Malformed, Period, Unit};
+use super::{Anchor, Calendar, MAX_COUNT, Malformed, Period, Unit};
 use crate::clock::DAY;
 use crate::units::{duration, time_unit, whole_number};
 
@@ -10,10 +10,22 @@ const MAX_WINDOW: u64 = 3650 * DAY;
 pub enum Window<'c> {
     /// The same for every key.
     Calendar(Period, &'c Calendar),
+    /// A month from the key's own day.
+    Anchored(Anchor, &'c Calendar),
     /// So many milliseconds from the key's first counted request.
     FromFirstRequest(u64),
     /// Any span of so many milliseconds.
     Sliding(u64),
+}
+
+impl<'c> Window<'c> {
+    pub fn by_calendar(period: Period, calendar: &'c Calendar) -> Self {
+        if period == Period::Month && calendar.is_anchored() {
+            Self::Anchored(Anchor::default(), calendar)
+        } else {
+            Self::Calendar(period, calendar)
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +42,7 @@ impl<'c> Quota<'c> {
             .filter(|&limit| limit <= MAX_COUNT)
             .ok_or(Malformed::Quota)?;
         let window = match Period::named(window) {
-            Some(period) => Window::Calendar(period, calendar),
+            Some(period) => Window::by_calendar(period, calendar),
             None => duration(window)
                 .filter(|length| (1..=MAX_WINDOW).contains(length))
                 .map(Window::FromFirstRequest)
@@ -50,6 +62,7 @@ impl<'c> Quota<'c> {
     pub fn period(&self) -> u64 {
         match self.window {
             Window::Calendar(period, _) => 2 * period.usual_length() + 1,
+            Window::Anchored(..) => 2 * Period::Month.usual_length() + 1,
             Window::FromFirstRequest(length) | Window::Sliding(length) => 2 * length,
         }
     }
@@ -64,7 +77,7 @@ impl<'c> Quota<'c> {
             .into_iter()
             .find(|it| 2 * it.usual_length() + 1 == period);
         let window = by_calendar.map_or(Window::FromFirstRequest(period / 2), |it| {
-            Window::Calendar(it, calendar)
+            Window::by_calendar(it, calendar)
         });
         Self { limit, window }
     }
@@ -75,6 +88,7 @@ impl<'c> Quota<'c> {
             Window::Calendar(period, _) => {
                 format!("{}/{}", unit.written(self.limit), period.name())
             }
+            Window::Anchored(..) => format!("{}/month", unit.written(self.limit)),
             Window::FromFirstRequest(length) | Window::Sliding(length) => {
                 let fitting = ["d", "h", "m", "s"]
                     .into_iter()
@@ -100,6 +114,7 @@ impl<'c> Quota<'c> {
     pub fn window_at(&self, now: u64) -> (u64, u64) {
         match self.window {
             Window::Calendar(period, calendar) => calendar.window(period, now),
+            Window::Anchored(anchor, calendar) => anchor.window_at(calendar, now),
             Window::FromFirstRequest(length) => (now, now + length),
             Window::Sliding(length) => {
                 let eighth = (length / 8).max(1);
@@ -113,10 +128,29 @@ impl<'c> Quota<'c> {
     /// stored one has passed, and when the limit has changed.
     #[inline]
     pub fn end_of_window(&self, stored_end: u64, now: u64) -> u64 {
-        let (_, end) = self.window_at(now);
         match self.window {
-            Window::FromFirstRequest(_) if stored_end > now => stored_end.min(end),
-            _ => end,
+            Window::FromFirstRequest(length) if stored_end > now => stored_end.min(now + length),
+            Window::Anchored(anchor, calendar) => anchor.end_of_window(calendar, stored_end, now),
+            _ => self.window_at(now).1,
+        }
+    }
+
+    /// When the window ends that follows one which ends at this time.
+    pub fn end_after(&self, end: u64) -> u64 {
+        match self.window {
+            Window::Anchored(_, calendar) => calendar.month_after(end),
+            _ => self.window_at(end).1,
+        }
+    }
+
+    /// As one key has it. Only a month of a zone with `anchor=` changes.
+    pub fn with_anchor(self, anchor: Anchor) -> Self {
+        match self.window {
+            Window::Anchored(_, calendar) => Self {
+                window: Window::Anchored(anchor, calendar),
+                ..self
+            },
+            _ => self,
         }
     }
 }

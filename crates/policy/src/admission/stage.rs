@@ -12,8 +12,8 @@ pub struct Stage {
     pub(super) is_queued: bool,
     /// It is that of `limit_id_usage`.
     pub(super) only_reads: bool,
-    /// Whether a zone has `warn=`.
-    pub(super) warns: bool,
+    /// Whether a zone has `warn=` or `anchor=`.
+    pub(super) marks_windows: bool,
     pub(super) watch: Watch,
     /// Of a refusal.
     pub(super) status: u16,
@@ -63,7 +63,7 @@ impl Stage {
             phase,
             is_queued: any(|limit| limit.queue.is_some()),
             only_reads: false,
-            warns: any(|limit| !limit.zone.warn.is_empty()),
+            marks_windows: any(|limit| limit.zone.marks_windows()),
             watch,
             status: block.settings.status(),
             limits,
@@ -82,7 +82,7 @@ impl Stage {
             phase,
             is_queued: false,
             only_reads: true,
-            warns: false,
+            marks_windows: false,
             watch: Watch::default(),
             status: block.settings.status(),
         }

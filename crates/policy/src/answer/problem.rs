@@ -192,6 +192,7 @@ fn put_rule(text: &mut Text<'_>, rule: &Rule<'_>, unit: Unit) {
                 .quantity(quota.limit, unit)
                 .put(" ")
                 .per_unit(period.name()),
+            Window::Anchored(..) => text.quantity(quota.limit, unit).put(" ").per_unit("month"),
             Window::FromFirstRequest(length) | Window::Sliding(length) => {
                 text.quantity(quota.limit, unit).put(" ").per(length)
             }

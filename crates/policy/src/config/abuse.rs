@@ -15,6 +15,7 @@ pub(super) struct AbuseParams {
     pub ban: Option<Ban>,
     pub report_size: Option<usize>,
     pub warn: Vec<u64>,
+    pub anchor: Option<Value<u8>>,
 }
 
 /// A table of marks beside a zone's own.
@@ -24,19 +25,23 @@ pub enum AbuseTable {
     Values,
     /// The highest share of `warn=` that each key has had a warning for.
     Warnings,
+    /// With `anchor=`, each key's day and the end of its latest window.
+    Anchors,
 }
 
 impl AbuseTable {
-    pub const ALL: [Self; 3] = [Self::Bans, Self::Values, Self::Warnings];
+    pub const ALL: [Self; 4] = [Self::Bans, Self::Values, Self::Warnings, Self::Anchors];
 
     pub fn name(self) -> &'static str {
-        ["bans", "values", "warnings"][self as usize]
+        ["bans", "values", "warnings", "anchors"][self as usize]
     }
 
     pub fn memory(self, host: &impl Host, zone: &TableSpec) -> TableSpec {
         let (size, on_full) = match self {
             Self::Bans => ((zone.size / 2).max(host.min_zone_size()), OnFull::Refuse),
             Self::Values | Self::Warnings => (zone.size, OnFull::Evict),
+            // A mark outlasts its key's counter by nearly a month.
+            Self::Anchors => (2 * zone.size, OnFull::Evict),
         };
         let state = match (self, &zone.state) {
             // These end with the zone's window.
@@ -82,6 +87,7 @@ impl AbuseParams {
                 ban: ban.map(|ban| read_ban(ban, allowance.kind())).transpose()?,
                 report_size: None,
                 warn: Vec::new(),
+                anchor: None,
             }),
         }
     }
@@ -91,6 +97,7 @@ impl AbuseParams {
             self.ban.map(|_| AbuseTable::Bans),
             self.distinct.as_ref().map(|_| AbuseTable::Values),
             self.warn.first().map(|_| AbuseTable::Warnings),
+            self.anchor.as_ref().map(|_| AbuseTable::Anchors),
         ]
         .into_iter()
         .flatten()

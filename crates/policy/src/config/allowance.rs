@@ -84,14 +84,14 @@ pub(super) fn read_allowance(
     host: &impl Host,
     (name, unit): (&str, Unit),
     limits: [Option<Param<'_>>; 3],
-    tz: Option<Param<'_>>,
+    [tz, anchor]: [Option<Param<'_>>; 2],
 ) -> Result<Allowance> {
     if let Some(second) = limits.into_iter().flatten().nth(1) {
         return Err(second.invalid(format!("a zone has only one of {LIMITS}")));
     }
     let allowance = match limits {
         [Some(rate), ..] => Allowance::Rate(rate.value(host, |text| unit.read(text, Rate::parse))?),
-        [_, Some(quota), _] => read_quota(host, quota, unit, tz)?,
+        [_, Some(quota), _] => read_quota(host, quota, unit, [tz, anchor])?,
         [.., Some(concurrent)] => Allowance::Concurrency(read_concurrent(host, concurrent)?),
         _ => return Err(format!("the zone \"{name}\" needs one of {LIMITS}").into()),
     };
@@ -100,12 +100,19 @@ pub(super) fn read_allowance(
         Allowance::Quota(
             Value::Variable(..)
                 | Value::Fixed(Quota {
-                    window: Window::Calendar(..),
+                    window: Window::Calendar(..) | Window::Anchored(..),
                     ..
                 }),
             _
         )
     );
+    let has_months = match allowance {
+        Allowance::Quota(Value::Fixed(quota), _) => matches!(quota.window, Window::Anchored(..)),
+        _ => has_calendar,
+    };
+    if let Some(anchor) = anchor.filter(|_| !has_months) {
+        return Err(anchor.invalid("it needs a quota by calendar month, such as quota=1000/month"));
+    }
     match tz {
         Some(tz) if !has_calendar => {
             Err(tz.invalid("it needs a calendar quota, such as quota=1000/day"))
@@ -118,7 +125,7 @@ fn read_quota(
     host: &impl Host,
     param: Param<'_>,
     unit: Unit,
-    tz: Option<Param<'_>>,
+    [tz, anchor]: [Option<Param<'_>>; 2],
 ) -> Result<Allowance> {
     let unknown = |tz: Param<'_>| {
         tz.invalid("expected a name from the system's tzdata, such as Asia/Shanghai")
@@ -126,7 +133,11 @@ fn read_quota(
     let calendar = tz.map_or(Ok(Calendar::utc()), |tz| {
         Calendar::named(tz.value).ok_or_else(|| unknown(tz))
     })?;
-    let calendar = for_good(calendar);
+    let calendar = for_good(if anchor.is_some() {
+        calendar.anchored()
+    } else {
+        calendar
+    });
     match param.value(host, |text| {
         unit.read(text, |text| Quota::parse(text, calendar))
     })? {

@@ -418,7 +418,7 @@ impl Limit {
         let has_more = zone.store.is_some()
             || zone.report_size.is_some()
             || zone.checks_abuse()
-            || !zone.warn.is_empty()
+            || zone.marks_windows()
             || self
                 .queue
                 .as_ref()
@@ -522,6 +522,7 @@ impl Limit {
     pub fn variables(&self) -> Vec<Variable> {
         let [burst, delay, cost] = [&self.plan.burst, &self.plan.delay, &self.cost]
             .map(|it| it.as_ref().map_or(&[][..], Value::variables));
+        let anchor = self.zone.anchor.as_ref().map_or(&[][..], Value::variables);
         let condition = self.condition.map(|condition| condition.variable);
         let queue = self
             .queue
@@ -538,6 +539,7 @@ impl Limit {
         [
             &counted,
             self.plan.allowance.variables(),
+            anchor,
             burst,
             delay,
             cost,

@@ -1,7 +1,7 @@
 //! `limit_id_zone`.
 
 use super::allowance::{LIMITS, read_allowance};
-use super::params::{Param, Params, defined_twice, invalid};
+use super::params::{Param, Params, Value, defined_twice, invalid};
 use super::{
     AbuseTable, Allowance, Directives, Error, Host, Keep, Keying, Keys, Place, Result, UsualSource,
     ZoneKey, abuse, warn,
@@ -11,7 +11,7 @@ use limit_id_identity::Hasher;
 use limit_id_limiter::{
     abuse::Ban,
     lock::Word,
-    rule::{Kind, Unit},
+    rule::{Kind, Unit, parse_day},
     table::{OnFull, Table},
 };
 use std::rc::Rc;
@@ -81,6 +81,8 @@ pub struct Zone {
     pub report_size: Option<usize>,
     /// The percentages of `warn=`, in rising order.
     pub warn: Vec<u64>,
+    /// The day on which its months start.
+    pub anchor: Option<Value<u8>>,
     /// The tables of marks that it has beside its own.
     pub abuse_tables: Vec<AbuseTable>,
     pub place: Place,
@@ -95,6 +97,11 @@ impl Zone {
     #[inline]
     pub fn checks_abuse(&self) -> bool {
         self.ban.is_some() || self.distinct.is_some()
+    }
+
+    /// Whether a decision may have marks to leave, for `warn=` or `anchor=`.
+    pub fn marks_windows(&self) -> bool {
+        !self.warn.is_empty() || self.anchor.is_some()
     }
 
     /// Local zones by name, then stored ones.
@@ -154,6 +161,7 @@ impl ZoneDirective {
             params.take("concurrent")?,
         ];
         let tz = params.take("tz")?;
+        let anchor = params.take("anchor")?;
         let on_full = params.take("on_full")?;
         let state = params.take("state")?;
         let scope = params.read("scope", "source, destination or global", Scope::named)?;
@@ -173,7 +181,7 @@ impl ZoneDirective {
         let report_size = params.take("report_size")?;
         let warn = params.take("warn")?;
         params.finish(&format!(
-            "{LIMITS}, or sliding, distinct=, ban=, report_size=, warn=, unit=, scope=, tz=, on_full=, after_auth, state=, store= or lease"
+            "{LIMITS}, or sliding, distinct=, ban=, report_size=, warn=, unit=, scope=, tz=, anchor=, on_full=, after_auth, state=, store= or lease"
         ))?;
 
         let has_dollar_sign = |it: &Param<'_>| {
@@ -188,7 +196,7 @@ impl ZoneDirective {
         {
             return Err(limit.invalid("write the dollars without $, which starts a variable"));
         }
-        let mut allowance = read_allowance(host, (name, unit), limits, tz)?;
+        let mut allowance = read_allowance(host, (name, unit), limits, [tz, anchor])?;
         let is_concurrency = allowance.kind() == Kind::Concurrency;
         if let Some(state) = state.filter(|it| is_concurrency && it.value != "off") {
             return Err(state.invalid(
@@ -214,6 +222,10 @@ impl ZoneDirective {
         let mut abuse =
             abuse::AbuseParams::read(&mut allowance, unit, [sliding, distinct, ban], lease)?;
         abuse.report_size = report_size.map(|it| it.shared_size(host)).transpose()?;
+        if let Some(anchor) = anchor.filter(|_| sliding.is_some()) {
+            return Err(anchor.invalid("a sliding window starts on no day"));
+        }
+        abuse.anchor = anchor.map(|it| it.value(host, parse_day)).transpose()?;
         abuse.warn = warn::read_shares(warn, allowance.kind())?;
         let on_full = on_full.map_or(Ok(OnFull::Evict), |param| {
             read_on_full(param, is_concurrency)
@@ -272,6 +284,7 @@ impl ZoneDirective {
         let scope = scope.unwrap_or_else(|| counted.usual_scope());
         if let Some(word) = allowance
             .variable_word()
+            .or(abuse.anchor.as_ref().and_then(Value::variable_word))
             .filter(|_| scope == Scope::Destination)
         {
             return Err(leaks_destination(word, &name));
@@ -308,6 +321,7 @@ impl ZoneDirective {
             ban: abuse.ban,
             report_size: abuse.report_size,
             warn: abuse.warn,
+            anchor: abuse.anchor,
             abuse_tables,
             place,
         })

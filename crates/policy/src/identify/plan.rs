@@ -185,7 +185,7 @@ fn steered_rule<'r>(
         (None, Some(calendar)) => {
             let monthly = Quota {
                 limit: 0,
-                window: Window::Calendar(Period::Month, calendar),
+                window: Window::by_calendar(Period::Month, calendar),
             };
             let quota = if let Ok(Some(Rule::Quota(quota))) = planned() {
                 quota
@@ -272,7 +272,7 @@ fn parsed<'r, T>(
 }
 
 #[cold]
-fn malformed<'r>(
+pub fn malformed<'r>(
     request: impl View<'r>,
     limit: &Limit,
     word: &str,

@@ -64,6 +64,11 @@ impl Area {
         "keys that have had a warning",
         "it forgets some, and may warn of them again",
     );
+    pub const ANCHORS: Self = Self::of_zone(
+        "anchors",
+        "ends of months under anchor=",
+        "a key whose day changes may get a short month",
+    );
     pub const BAN_LIST: Self = Self::of_zone(
         "ban_list",
         "entries in its list of bans",

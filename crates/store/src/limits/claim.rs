@@ -6,7 +6,7 @@ use limit_id_limiter::{
     abuse::{Ban, Value},
     claim::{Claim, Outcome, Reading, StoreAnswer},
     clock::Clock,
-    rule::{Kind, Pace, Rule, Window},
+    rule::{Kind, Pace, Quota, Rule, SHORTEST_MONTH, Window},
     table::Entry,
 };
 
@@ -45,6 +45,7 @@ pub(super) enum Shape {
     Calendar {
         period: u8,
     },
+    Anchored,
     FromFirstRequest {
         length: u64,
     },
@@ -74,6 +75,7 @@ impl StoredRule {
                 Window::Calendar(period, _) => Shape::Calendar {
                     period: period as u8,
                 },
+                Window::Anchored(..) => Shape::Anchored,
                 Window::FromFirstRequest(length) => Shape::FromFirstRequest { length },
                 Window::Sliding(length) => Shape::Sliding { length },
             },
@@ -219,13 +221,20 @@ impl StoredClaim {
 
     /// Takes the claim as it stands, with its reading and outcome.
     pub fn new<T>(zone: usize, claim: &Claim<'_, T>, clock: Clock) -> Self {
-        let mut bounds = [0; 3];
-        if let Rule::Quota(quota) = claim.rule
-            && let Window::Calendar(period, calendar) = quota.window
-        {
-            let (start, end) = calendar.window(period, clock.wall);
-            bounds = [start, end, calendar.end_of_next(period, end)];
-        }
+        let bounds = match claim.rule {
+            Rule::Quota(Quota {
+                window: Window::Calendar(period, calendar),
+                ..
+            }) => {
+                let (start, end) = calendar.window(*period, clock.wall);
+                [start, end, calendar.end_of_next(*period, end)]
+            }
+            Rule::Quota(Quota {
+                window: Window::Anchored(anchor, calendar),
+                ..
+            }) => anchor.bounds(calendar, clock.wall),
+            _ => [0; 3],
+        };
         let may_delay =
             matches!(claim.rule, Rule::Rate(bucket) if bucket.undelayed < bucket.capacity);
         Self {
@@ -317,6 +326,12 @@ impl StoredClaim {
                     end + (time + 1 - end).next_multiple_of(next - end)
                 }
                 [start, end, _] => end - (end - 1 - time) / (end - start) * (end - start),
+            },
+            // As its `anchored_end`.
+            Shape::Anchored => match self.bounds {
+                _ if known.window_end > time => known.window_end,
+                [_, end, _] if end > time && end >= known.window_end + SHORTEST_MONTH => end,
+                [.., next] => next,
             },
             Shape::FromFirstRequest { .. } if known.spent > 0 && known.window_end > time => {
                 known.window_end

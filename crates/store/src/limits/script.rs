@@ -47,6 +47,7 @@ fn pack_claim(packed: &mut Vec<u8>, claim: &StoredClaim, zones: &[ZoneSpec]) {
     let (kind, [a, b, c]) = match claim.terms.shape {
         Shape::Rate { drain, unit } => ("rate\0", [drain, unit, 0]),
         Shape::Calendar { .. } => ("calendar\0", claim.bounds),
+        Shape::Anchored => ("anchored\0", claim.bounds),
         Shape::FromFirstRequest { length } => ("window\0", [length, 0, 0]),
         Shape::Sliding { length } => ("sliding\0", [length, (length / 8).max(1), 0]),
         Shape::Concurrency => {

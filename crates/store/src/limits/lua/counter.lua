@@ -16,6 +16,7 @@ local MAX_SPENT = 2 ^ 53
 local MAX_CAPACITY = 2 ^ 52
 local LEASE_TTL = 3000
 local MAX_DRAINED = 8
+local SHORTEST_MONTH, LONGEST_MONTH = (28 * 24 - 2) * 3600000, 59 * 24 * 3600000
 
 local time = redis.call('TIME')
 local now = time[1] * 1000 + floor(time[2] / 1000)
@@ -69,6 +70,10 @@ local function written(counter)
 end
 
 local function save(counter)
+  if counter.last_end and counter.ends > now and counter.ends ~= counter.last_end then
+    local lifetime = counter.ends + SHORTEST_MONTH - now
+    redis.call('SET', counter.key .. ':anchored', format('%d', counter.ends), 'PX', format('%d', lifetime))
+  end
   -- A window that was open already has its key's expiry, which is dear to set again. Redis 5 lacks KEEPTTL.
   if counter.ends == counter.stored_end and counter.spent > 0 and not (counter.leases or counter.others) then
     local value = format('%d %d 0 1', min(counter.spent, MAX_SPENT), counter.ends)
@@ -131,6 +136,14 @@ local function calendar_end(start, middle, last, moment)
   return middle - floor((middle - 1 - moment) / (middle - start)) * (middle - start)
 end
 
+-- The limiter's rule/anchor.rs. The node names the ends of two windows. KEY:anchored has that of the key's latest.
+local function anchored_end(last_end, first, second)
+  if last_end > now then
+    return last_end
+  end
+  return first > now and first >= last_end + SHORTEST_MONTH and first or second
+end
+
 local function window_end(kind, a, b, c, opened)
   return kind == 'calendar' and calendar_end(a, b, c, opened) or opened + a
 end
@@ -179,7 +192,14 @@ end
 
 -- The limiter's table/plans.rs. `period` is 0 in a zone without plans.
 local function load(key, kind, capacity, a, b, c, period)
-  if period == 0 then
+  if kind == 'anchored' then
+    local last_end = tonumber(redis.call('GET', key .. ':anchored') or 0)
+    local ends = anchored_end(last_end, b, c)
+    local counter = load(key, 'calendar', capacity, min(a, now), ends, max(c, ends + SHORTEST_MONTH), period)
+    local is_open = last_end <= now and counter.ends > now and counter.ends <= now + LONGEST_MONTH
+    counter.last_end, counter.anchored_end = last_end, is_open and counter.ends or ends
+    return counter
+  elseif period == 0 then
     return parse(key, redis.call('GET', key))
   elseif kind == 'rate' then
     return load_best(key, at_pace(a, b))
@@ -237,6 +257,8 @@ local function load_under(key, kind, capacity, a, b, c, period)
     local ends
     if kind == 'calendar' then
       ends = calendar_end(a, b, c, now)
+    elseif kind == 'anchored' then
+      ends = counter.anchored_end
     else
       ends = counter.ends > now and min(counter.ends, now + a) or now + a
     end
