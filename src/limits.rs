@@ -8,6 +8,7 @@ mod answer;
 mod calls;
 mod counters;
 mod driver;
+mod holds;
 mod log_lines;
 mod parking;
 mod standing;
@@ -165,6 +166,12 @@ impl Feature for Limits {
     fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
         for zone in &cycle.main_conf::<Self>().zones {
             usage::on_process(cycle, zone, event);
+        }
+        if event == ProcessEvent::WorkerTick {
+            let zones = cycle.main_conf::<Self>().zones.iter();
+            zones
+                .filter_map(|zone| zone.holds.as_ref())
+                .for_each(holds::Holds::on_tick);
         }
         for memory in cycle
             .main_conf::<Self>()

@@ -163,10 +163,6 @@ pub fn ban_json(entry: &KeyvalEntry) -> Option<Value> {
 impl Standing {
     async fn of(zone: &Zone, candidate: Candidate) -> Result<Self, CallError> {
         let id = candidate.id;
-        let held_here = || {
-            let holds = zone.holds.as_ref()?;
-            holds.with(|memory| memory.table.in_flight(id, nginx::process()))
-        };
         let (counter, held) = match &zone.stored {
             Some(stored) => {
                 task::reply(|done| {
@@ -184,7 +180,7 @@ impl Standing {
                         .with(|memory| memory.table.get(id, nginx::clock()))
                         .flatten(),
                 },
-                held_here().unwrap_or(0),
+                0,
             ),
         };
         let unlisted_ban = || {
@@ -216,7 +212,8 @@ impl Standing {
         Ok(Self {
             candidate,
             counter,
-            held,
+            // The store does not know of calls from before the zone had it.
+            held: held.max(zone.holds.as_ref().map_or(0, |it| it.of(id))),
             given: given(zone, id),
             ban,
             usage,

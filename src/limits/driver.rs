@@ -56,9 +56,25 @@ impl<'r> Driver<'r> for Request<'r> {
             &Zone::of(self, zone)
                 .holds
                 .as_ref()?
+                .table
                 .get(self.cycle())?
                 .table,
         )
+    }
+
+    fn is_replaced(self, zone: &config::Zone) -> bool {
+        self.cycle().is_draining() && Zone::of(self, zone).has_successor(self.cycle())
+    }
+
+    fn hold_until_passed_on(self, claim: &Claim<'r>) {
+        let zone = Zone::of(self, &claim.tag.limit.zone);
+        if let Some(holds) = zone
+            .holds
+            .as_ref()
+            .filter(|_| zone.has_successor(self.cycle()))
+        {
+            holds.keep_for_charge(self.cycle(), claim.id, claim.cost);
+        }
     }
 
     #[inline]

@@ -2,6 +2,7 @@
 
 use super::Limits;
 use super::calls::Calls;
+use super::holds::Holds;
 use super::standing::Reads;
 use super::usage::Reporter;
 use crate::keyval::{self, KeyvalZone, Keyvals, Purpose};
@@ -45,7 +46,7 @@ pub struct Zone {
     /// For its slots, or under `unit=` for holds to end.
     pub queue: Option<Rc<Queue>>,
     /// Under `unit=`, what running calls may still use.
-    pub holds: Option<SharedTable>,
+    pub holds: Option<Holds>,
     pub(super) calls: Option<Calls>,
     /// With `limit_id_usage`.
     pub(super) reads: Option<Reads>,
@@ -150,7 +151,7 @@ impl Zone {
             stored,
             abuse_tables,
             queue,
-            holds,
+            holds: holds.map(Holds::new),
             calls,
             reads,
             is_enforced: Cell::new(false),
@@ -186,8 +187,8 @@ impl Zone {
     ) -> impl Iterator<Item = &'c Memory<'c>> + Clone {
         self.abuse_tables
             .iter()
-            .chain([&self.holds])
             .flatten()
+            .chain(self.holds.as_ref().map(|it| &it.table))
             .chain([&self.memory])
             .filter_map(move |memory| memory.get(cycle))
     }
@@ -203,6 +204,11 @@ impl Zone {
             }),
             _ => kept,
         }
+    }
+
+    /// Whether a resize, an upgrade or the like has replaced its table.
+    pub fn has_successor(&self, cycle: Cycle<'_>) -> bool {
+        self.memory.get(cycle).is_some_and(Memory::has_successor)
     }
 
     /// Clears a key on this node, with its ban and its values. A store is the caller's to tell.

@@ -397,7 +397,13 @@ impl<'r> Admission<'r> {
             }
             (State::AskingStore(check), _) => self.hear_store(driver, check, &[]),
             (State::AskingAboutWarnings(check), _) => self.conclude(driver, check),
-            (State::Queued(check), _) => self.decide(driver, check),
+            (State::Queued(check), _) => {
+                let was_steered = |it: Waiting| it.was_steered(driver, &self.claims.borrow());
+                if check.waiting.is_some_and(was_steered) {
+                    return self.start_over(driver, block, steps, check);
+                }
+                self.decide(driver, check)
+            }
             (State::Delayed | State::LookingUpRecord, _) => Ok(()),
             (
                 state @ (State::Running
@@ -412,6 +418,33 @@ impl<'r> Admission<'r> {
             }
         };
         self.after_step(driver, block, steps, flow)
+    }
+
+    /// For a waiter whose key was blocked, or got another limit. It loses its place.
+    #[cold]
+    fn start_over(
+        &self,
+        driver: impl Driver<'r>,
+        block: &'r Block,
+        steps: &'r [Step],
+        check: Check<'r>,
+    ) -> Action<'r> {
+        self.leave_queue(driver, &check, Ending::Left);
+        self.claims.borrow_mut().truncate(check.first);
+        let passed = self
+            .claims
+            .borrow()
+            .iter()
+            .filter(|it| !it.dry_run)
+            .map(|it| it.tag.limit)
+            .collect::<Vec<_>>();
+        for limit in passed {
+            if let Some(blocked @ Failure::Blocked { .. }) = identify::find_block(driver, limit) {
+                self.position.set(Some((block, steps)));
+                return self.refuse_for(driver, Some(&limit.zone), blocked);
+            }
+        }
+        self.run(driver, block, steps)
     }
 
     /// `flow` is how the first of the `steps` has gone.
@@ -634,6 +667,12 @@ impl<'r> Admission<'r> {
         if let Some(waiting) = &mut check.waiting {
             let mut all = self.claims.borrow_mut();
             let claims = &mut all[check.first..];
+            if holds::refuse_if_replaced(driver, claims) {
+                drop(all);
+                self.leave_queue(driver, &check, Ending::Displaced);
+                check.verdict = Verdict::REFUSED;
+                return self.conclude(driver, check);
+            }
             // It must not take a free slot ahead of those who already wait.
             if let Some(awaited) = waiting.first_without_turn(driver, claims) {
                 drop(all);
@@ -709,7 +748,14 @@ impl<'r> Admission<'r> {
             let claims = &mut all[check.first..];
             if let (true, Some(waiting)) = (check.stage.is_queued, &mut check.waiting) {
                 awaited = waiting.join_for_slot(driver, claims);
-            } else if let Some(call) = call_of(driver).filter(|_| holds::is_only_held(claims)) {
+            } else if let Some(call) = call_of(driver)
+                && holds::is_only_held(
+                    claims,
+                    check
+                        .waiting
+                        .map(|it| it.time_left(call.settings.wait(), driver.clock())),
+                )
+            {
                 if holds::fit(call, claims) {
                     queue::renew(driver, claims);
                     drop(all);
@@ -754,6 +800,9 @@ impl<'r> Admission<'r> {
                 // Two requests that each held one queue's slot could wait for each other's.
                 if check.stage.is_queued {
                     check.first = queue::give_up_earlier_slots(driver, &mut claims, check.first);
+                }
+                if let Some(waiting) = &mut check.waiting {
+                    waiting.note_steering(driver, &claims);
                 }
                 self.wait(State::Queued(check), action)
             }
@@ -1111,6 +1160,7 @@ impl<'r> Admission<'r> {
                     claim,
                     cost(claim.tag.limit.zone.unit(), hold.amount.get()),
                 );
+                driver.hold_until_passed_on(claim);
                 holds::release(driver, claim);
             }
         }

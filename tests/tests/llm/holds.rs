@@ -253,6 +253,68 @@ fn a_call_is_charged_once_whatever_a_reload_makes_of_its_zone() {
 }
 
 #[test]
+fn what_a_draining_workers_call_has_used_is_not_spent_again() {
+    for after in ["zone=z:128k", "zone=z:64k store=fleet"] {
+        let redis = Redis::start();
+        let config = |zone: &str| {
+            let http = http("quota=1000/day unit=tokens", "limit_id zone=z;");
+            let store = format!("{} timeout=30s", redis.url());
+            node(&store, &http.replace("zone=z:64k", zone)).file("prices.json", PRICES)
+        };
+        let greedy = || capped(5000).header("Uses", "4 996");
+        let mut nginx = start_with(config("zone=z:64k"));
+        let mut call = nginx.begin_held(greedy().header("Hold", "all"));
+        let mut old_waiter = nginx.begin(greedy());
+        wait_until_waiting(&nginx, 1);
+        nginx.reload_with(config(after));
+        assert_eq!(old_waiter.response().number("Retry-After"), 1);
+        wait_until_up(&nginx);
+        wait_until_it_stands_at(&nginx, 0, 1000);
+
+        let mut waiter = nginx.begin(greedy());
+        wait_until_waiting(&nginx, 1);
+        nginx.upstream().release();
+        assert_eq!(call.response().status, 200);
+        assert_eq!(
+            waiter.response().json()["error"]["code"],
+            "insufficient_quota"
+        );
+        wait_until_it_stands_at(&nginx, 1000, 0);
+    }
+}
+
+#[test]
+fn a_waiter_meets_the_block_the_override_or_the_credit_that_its_key_gets() {
+    let key = "/limits/zones/z/keys/ip:127.0.0.1";
+    for (method, ending, change, status) in [
+        ("PUT", "override", r#"{"limit": "blocked"}"#, 403),
+        ("PUT", "override", r#"{"limit": "100/day"}"#, 429),
+        ("POST", "credit", r#"{"amount": 5000}"#, 200),
+    ] {
+        let nginx = start("quota=1000/day unit=tokens", "limit_id zone=z;");
+        let _call = running(&nginx, 900);
+        let mut waiter = nginx.begin(capped(900));
+        wait_until_waiting(&nginx, 1);
+        let write = Request::new(method, &format!("{key}/{ending}")).body(change);
+        assert_eq!(nginx.status(write), 200);
+        let response = waiter.response();
+        assert_eq!(response.status, status, "{change}");
+        assert_ne!(response.header("Retry-After"), Some("1"), "{change}");
+    }
+}
+
+#[test]
+fn under_a_rate_a_waiter_also_waits_for_the_charge_to_drain() {
+    in_every_place("rate=60000r/m unit=tokens", "", |nginx| {
+        let mut calls = vec![running(nginx, 64_000)];
+        calls.extend([(); 2].map(|()| nginx.begin(capped(64_000))));
+        wait_until_waiting(nginx, 2);
+        nginx.upstream().release();
+        assert!(calls.iter_mut().all(|call| call.response().status == 200));
+    });
+}
+
+#[test]
 fn holds_and_charges_get_through_an_outage_of_the_store() {
     let mut redis = Redis::start();
     let http = http(

@@ -50,6 +50,14 @@ pub trait Driver<'r>: View<'r> {
         None
     }
 
+    /// Whether this worker drains, and others count the zone in new memory.
+    fn is_replaced(self, _: &Zone) -> bool {
+        false
+    }
+
+    /// For a call that has just been charged, before its hold ends.
+    fn hold_until_passed_on(self, _: &Claim<'r>) {}
+
     /// Of a concurrency zone that a reload has resized.
     fn replaced_tables(self, _: &Zone) -> impl Iterator<Item = Replaced<'r>> {
         std::iter::empty()

@@ -7,12 +7,29 @@
 use super::{Driver, queue};
 use crate::claim::{ChargedTo, Claim};
 use crate::identify::ModelCall;
-use limit_id_limiter::claim::Outcome;
+use limit_id_limiter::claim::{Outcome, Wait};
 
-/// Whether a refused stage has met nothing but holds.
-pub fn is_only_held(claims: &[Claim<'_>]) -> bool {
+/// Whether a refused stage has met nothing but holds. A call that has waited for them also waits for
+/// their charges to clear, if that happens in the milliseconds that it has left.
+pub fn is_only_held(claims: &[Claim<'_>], time_left: Option<u64>) -> bool {
+    let clears_in_time = |claim: &Claim<'_>| {
+        claim.hold.is_some() && time_left.is_some_and(|it| claim.wait() < Wait::Milliseconds(it))
+    };
     let mut refused = claims.iter().filter(|it| it.is_refused() && !it.dry_run);
-    refused.all(|claim| claim.outcome == Outcome::Held)
+    refused.all(|claim| match claim.outcome {
+        Outcome::Exceeded => clears_in_time(claim),
+        outcome => outcome == Outcome::Held,
+    })
+}
+
+/// For a call that waits in a draining worker. One whose zone was replaced would miss what the new
+/// workers have charged, so it is refused as held, and its retry goes to them.
+pub fn refuse_if_replaced<'r>(driver: impl Driver<'r>, claims: &mut [Claim<'r>]) -> bool {
+    let is_replaced = |it: &&mut Claim<'r>| {
+        it.hold.is_some() && it.tag.place.is_some() && driver.is_replaced(&it.tag.limit.zone)
+    };
+    let refused = claims.iter_mut().find(is_replaced);
+    refused.map(|claim| claim.outcome = Outcome::Held).is_some()
 }
 
 /// Makes the holds as small as what is unspent asks for. Whether all that were read fit now.
@@ -23,8 +40,8 @@ pub fn fit(call: &ModelCall<'_>, claims: &mut [Claim<'_>]) -> bool {
     let mut all_fit = true;
     for claim in claims {
         call.size_hold(claim, cap, is_read(claim).then(|| claim.unspent()));
-        if is_read(claim) && claim.outcome == Outcome::Held {
-            if claim.hold_fits() {
+        if is_read(claim) && claim.is_refused() {
+            if claim.outcome == Outcome::Held && claim.hold_fits() {
                 claim.outcome = Outcome::Uncharged;
             } else {
                 all_fit = false;

@@ -11,6 +11,7 @@ use limit_id_limiter::{
     queue::{Ending, Locked, Run, Waiter, WaiterState},
     rule::Rule,
 };
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::num::NonZero;
 
 /// A request that needs two busy zones could go back and forth between them for ever. After so many
@@ -27,6 +28,23 @@ pub struct Waiting {
     ticket: u64,
     /// From one queue to another.
     moves: u8,
+    /// [`steering`], as it was when it first waited.
+    steering: Option<u32>,
+}
+
+/// A digest of the overrides, blocks and credit that the claims' keys have.
+fn steering<'r>(driver: impl Driver<'r>, claims: &[Claim<'r>]) -> u32 {
+    let mut hasher = DefaultHasher::new();
+    for claim in claims {
+        if let Some(given) = driver
+            .overrides(zone_of(claim))
+            .and_then(|it| it.of(claim.id))
+            && (given.credit > 0 || given.replacement.is_some())
+        {
+            (given.credit, given.replacement.map(|it| it.bytes)).hash(&mut hasher);
+        }
+    }
+    hasher.finish() as u32
 }
 
 /// The claims that may have to wait, each with its index.
@@ -68,7 +86,22 @@ impl Waiting {
             since: clock.steady,
             ticket: 0,
             moves: 0,
+            steering: None,
         }
+    }
+
+    /// As it first waits.
+    pub fn note_steering<'r>(&mut self, driver: impl Driver<'r>, all: &[Claim<'r>]) {
+        self.steering.get_or_insert_with(|| steering(driver, all));
+    }
+
+    /// Whether an operator has steered one of the request's keys since then.
+    pub fn was_steered<'r>(&self, driver: impl Driver<'r>, all: &[Claim<'r>]) -> bool {
+        self.steering != Some(steering(driver, all))
+    }
+
+    pub fn time_left(&self, time: u64, clock: Clock) -> u64 {
+        (self.since + time).saturating_sub(clock.steady)
     }
 
     /// Joins each queue where others wait for the same slots. Gives the index of the first claim
@@ -191,7 +224,7 @@ impl Waiting {
         claim.tag.has_waited = true;
         let for_holds = || Some(driver.notes()?.call()?.settings.wait());
         let time = params_of(claim).map(|it| it.time).or_else(for_holds);
-        let time_left = (self.since + time.unwrap_or(0)).saturating_sub(clock.steady);
+        let time_left = self.time_left(time.unwrap_or(0), clock);
         let ending = match claim.tag.place {
             Some(place) if state_of(driver, claim) != WaiterState::Displaced => {
                 if time_left > 0 {
