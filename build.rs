@@ -14,7 +14,11 @@ use std::path::{Path, PathBuf};
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const WRAPPERS: &str = "src/nginx";
-const ACCESSORS: [&str; 2] = ["src/nginx/accessors.c", "src/nginx/private/variables.c"];
+const ACCESSORS: [&str; 3] = [
+    "src/nginx/accessors.c",
+    "src/nginx/private/open_requests.c",
+    "src/nginx/private/variables.c",
+];
 const LAYOUTS: &str = "src/nginx/private/layouts.c";
 /// The newest nginx that the whole test suite has passed on.
 const NEWEST_TESTED: (&str, u32) = ("1.31.4", 1_031_004);
@@ -101,7 +105,7 @@ fn bindings(flags: &[String]) -> Result<syn::File> {
     let bindings = bindgen::Builder::default()
         .headers(ACCESSORS)
         .clang_args(flags)
-        .allowlist_file(".*/(accessors|variables)[.]c")
+        .allowlist_file(".*/(accessors|open_requests|variables)[.]c")
         .allowlist_type("ngx_.*")
         .parse_callbacks(Box::new(WithoutPrefix))
         .layout_tests(false)

@@ -30,19 +30,23 @@ paths:
   /lookup:
     post:
       operationId: lookUpEverywhere
-      summary: One raw value or label, in every zone that counts it
+      summary: A caller, in every zone that counts it
       requestBody: {$ref: "#/components/requestBodies/Value"}
       responses:
         "200":
           description: A key for each zone, or several where no zone knows how to read the value
+          headers:
+            ETag: {description: "For If-Match. It covers the override, block and credit of each key in the answer", schema: {type: string}}
           content:
             application/json:
               schema:
                 type: object
-                required: [keys, unreachable]
+                required: [keys, unreachable, unsearched, token_error]
                 properties:
                   keys: {type: array, items: {$ref: "#/components/schemas/Key"}}
                   unreachable: {description: The zones whose store does not answer, type: array, items: {type: string}}
+                  unsearched: {$ref: "#/components/schemas/Unsearched"}
+                  token_error: {description: Why a token that was given does not verify, type: [string, "null"]}
         default: {$ref: "#/components/responses/Problem"}
   /overrides:
     get:
@@ -82,6 +86,71 @@ paths:
                 properties:
                   bans: {type: array, items: {allOf: [$ref: "#/components/schemas/Named", $ref: "#/components/schemas/Ban"]}}
         default: {$ref: "#/components/responses/Problem"}
+  /blocks:
+    get:
+      operationId: listBlocks
+      summary: The blocked callers, the latest first
+      parameters: [$ref: "#/components/parameters/format", $ref: "#/components/parameters/limit", $ref: "#/components/parameters/cursor"]
+      responses:
+        "200":
+          description: One page
+          headers: *pageHeaders
+          content:
+            text/csv: {schema: {type: string}}
+            application/json:
+              schema:
+                $ref: "#/components/schemas/Page"
+                required: [blocks]
+                properties:
+                  blocks:
+                    type: array
+                    items:
+                      allOf: [$ref: "#/components/schemas/Named", $ref: "#/components/schemas/Block"]
+                      required: [zones]
+                      properties:
+                        zones: {description: All that block it. zone and id are those of the first, type: array, items: {type: string}}
+        default: {$ref: "#/components/responses/Problem"}
+  /blocks/{label}:
+    parameters: [$ref: "#/components/parameters/label"]
+    put:
+      operationId: block
+      summary: Blocks a caller in every zone that counts it, and ends its open requests
+      parameters: &preconditions [$ref: "#/components/parameters/idempotencyKey", $ref: "#/components/parameters/ifMatch"]
+      requestBody:
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              properties:
+                ttl: {$ref: "#/components/schemas/Ttl"}
+                note: {$ref: "#/components/schemas/Note"}
+      responses: &callerResponses
+        "200":
+          description: Where the caller stands
+          headers: &writeHeaders
+            ETag: {description: "For If-Match. It covers the override, block and credit of each key in the answer", schema: {type: string}}
+            Idempotent-Replayed: {description: Present if an earlier request has made this write, schema: {const: "true"}}
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [label, block, keys, unsearched, seen, survives_restart, warning]
+                properties:
+                  label: {type: string}
+                  block: {oneOf: [$ref: "#/components/schemas/Block", type: "null"]}
+                  keys: {type: array, items: {$ref: "#/components/schemas/Key"}}
+                  unsearched: {$ref: "#/components/schemas/Unsearched"}
+                  seen: {description: Of any of its keys, type: boolean}
+                  survives_restart: {type: boolean}
+                  warning: {type: [string, "null"]}
+        default: {$ref: "#/components/responses/Problem"}
+    delete:
+      operationId: unblock
+      summary: Ends a caller's block
+      parameters: *preconditions
+      requestBody: {$ref: "#/components/requestBodies/Note"}
+      responses: *callerResponses
   /zones:
     get:
       operationId: figures
@@ -101,10 +170,10 @@ paths:
     parameters: [$ref: "#/components/parameters/zone"]
     post:
       operationId: lookUp
-      summary: One raw value or label, in one zone
+      summary: A caller, in one zone
       requestBody: {$ref: "#/components/requestBodies/Value"}
       responses: &keyResponses
-        "200": {description: Where the key stands, content: {application/json: {schema: {$ref: "#/components/schemas/Key"}}}}
+        "200": {description: Where the key stands, headers: *writeHeaders, content: {application/json: {schema: {$ref: "#/components/schemas/Key"}}}}
         default: {$ref: "#/components/responses/Problem"}
   /zones/{zone}/keys:
     parameters: [$ref: "#/components/parameters/zone"]
@@ -140,6 +209,7 @@ paths:
     delete:
       operationId: forgive
       summary: Clears what a key has spent, and lifts its ban
+      parameters: *preconditions
       requestBody: {$ref: "#/components/requestBodies/Note"}
       responses: *keyResponses
   /zones/{zone}/keys/{label}/override:
@@ -147,6 +217,7 @@ paths:
     put:
       operationId: setOverride
       summary: Replaces a key's limit or plan
+      parameters: *preconditions
       requestBody:
         required: true
         content:
@@ -158,12 +229,13 @@ paths:
               properties:
                 limit: {type: [string, number], examples: [50000/day, 50r/s, 20, "off", blocked]}
                 burst: {description: Only with a rate, type: [string, number, "null"]}
-                ttl: {description: An nginx time, type: [string, number, "null"], examples: [7d]}
+                ttl: {$ref: "#/components/schemas/Ttl"}
                 note: {$ref: "#/components/schemas/Note"}
       responses: *keyResponses
     delete:
       operationId: endOverride
-      summary: Ends a key's override
+      summary: Ends a key's block in this zone, or else its override
+      parameters: *preconditions
       requestBody: {$ref: "#/components/requestBodies/Note"}
       responses: *keyResponses
   /zones/{zone}/keys/{label}/credit:
@@ -171,6 +243,7 @@ paths:
     post:
       operationId: credit
       summary: Adds to a key's quota for its current window
+      parameters: *preconditions
       requestBody:
         required: true
         content:
@@ -180,25 +253,29 @@ paths:
               required: [amount]
               additionalProperties: false
               properties:
-                amount: {type: [number, string], exclusiveMinimum: 0}
+                amount: {description: "Not 0. Below that, it takes credit back", type: [number, string], examples: [500, -500, $5]}
                 note: {$ref: "#/components/schemas/Note"}
       responses: *keyResponses
 components:
   parameters:
     zone: {name: zone, in: path, required: true, schema: {type: string}}
     label: {name: label, in: path, required: true, schema: {type: string, pattern: "^(user|ip|hash):"}}
+    idempotencyKey: {name: Idempotency-Key, in: header, description: A repeat within 24 hours changes nothing. 422 if it is another write, schema: {type: string}}
+    ifMatch: {name: If-Match, in: header, description: "A look-up's ETag. 412 if the key's override, block or credit has changed", schema: {type: string}}
     format: {name: format, in: query, schema: {enum: [json, csv], default: json}}
     limit: {name: limit, in: query, description: "Rows, up to 10,000. By default 1,000, and 10,000 in CSV", schema: {type: integer, minimum: 1}}
     cursor: {name: cursor, in: query, description: The next_cursor of the page before, schema: {type: string}}
   requestBodies:
     Value:
       required: true
-      content: {text/plain: {schema: {description: "A credential, a name, an address or a label", type: string, maxLength: 65536}}}
+      content:
+        text/plain: {schema: {description: "A credential, a token, a name, an address or a label", type: string, maxLength: 65536}}
+        application/json: {schema: {type: object, required: [values], properties: {values: {type: array, minItems: 1, maxItems: 4, items: {type: string}}}}}
     Note:
       content: {application/json: {schema: {type: object, properties: {note: {$ref: "#/components/schemas/Note"}}}}}
   responses:
     Problem:
-      description: Nothing has changed, unless the status is 504
+      description: Nothing has changed, unless the status is 504 or the detail says so
       content:
         application/problem+json:
           schema:
@@ -207,12 +284,17 @@ components:
             properties:
               type: {type: string}
               title: {type: string}
-              status: {enum: [400, 403, 404, 405, 409, 413, 500, 503, 504, 507]}
+              status: {enum: [400, 403, 404, 405, 409, 412, 413, 422, 500, 503, 504, 507]}
               detail: {type: string}
               error: {description: "The same, for SDKs", type: object, additionalProperties: true}
   schemas:
     Note: {description: "Up to 1,000 bytes", type: [string, "null"]}
     Time: {type: [string, "null"], format: date-time}
+    Ttl: {description: "A time with its unit, or a number of seconds", type: [string, number, "null"], examples: [7d, 7 days]}
+    Unsearched:
+      description: The zones that cannot be searched by what was given, with the variables of their KEY
+      type: array
+      items: {type: object, required: [zone, needs], properties: {zone: {type: string}, needs: {type: array, items: {type: string}}}}
     Counts: {type: object, additionalProperties: {type: integer}}
     Unit: {enum: [requests, tokens, input_tokens, output_tokens, uncached_tokens, usd]}
     Type: {enum: [rate, quota, concurrency]}
@@ -239,6 +321,14 @@ components:
         note: {type: string}
         set_at: {$ref: "#/components/schemas/Time"}
         ends_at: {$ref: "#/components/schemas/Time"}
+    Block:
+      type: object
+      required: [label, note, set_at, ends_at]
+      properties:
+        label: {description: "The caller's, for DELETE /blocks/{label}", type: string}
+        note: {type: string}
+        set_at: {$ref: "#/components/schemas/Time"}
+        ends_at: {$ref: "#/components/schemas/Time"}
     Ban:
       type: object
       required: [ends_at, dry_run]
@@ -258,7 +348,7 @@ components:
         window_ends_at: {$ref: "#/components/schemas/Time"}
     Key:
       $ref: "#/components/schemas/Named"
-      required: [type, scope, read_as, limit, spent, held, unit, remaining, credit, clears_in, clears_at, override, ban, confirmed]
+      required: [type, scope, read_as, limit, spent, held, unit, remaining, credit, clears_in, clears_at, override, set_aside, block, ban, confirmed, seen, etag]
       properties:
         type: {$ref: "#/components/schemas/Type"}
         scope: {$ref: "#/components/schemas/Scope"}
@@ -272,10 +362,14 @@ components:
         clears_in: {description: Seconds, type: [integer, "null"]}
         clears_at: {$ref: "#/components/schemas/Time"}
         override: {oneOf: [$ref: "#/components/schemas/Override", type: "null"]}
+        set_aside: {description: The limit that is back when the block in this zone ends, oneOf: [$ref: "#/components/schemas/Override", type: "null"]}
+        block: {description: The caller's, oneOf: [$ref: "#/components/schemas/Block", type: "null"]}
+        seen: {description: "A request was counted under it, and is still remembered", type: boolean}
+        etag: {description: For If-Match, type: string}
         ban: {oneOf: [$ref: "#/components/schemas/Ban", type: "null"]}
         confirmed: {description: For a credential of a key with confirm=, type: [boolean, "null"]}
         survives_restart: {description: After an override or a credit, type: boolean}
-        warning: {description: After an override or a credit, type: [string, "null"]}
+        warning: {description: After a write, type: [string, "null"]}
     Fill:
       type: [object, "null"]
       required: [live, capacity, forgotten]

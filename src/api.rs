@@ -1,11 +1,15 @@
 //! `limit_id_api`: the status page, metrics, and looking up, listing and steering keys.
 
 mod admission;
+mod blocks;
+mod given;
 mod job;
 mod keys;
 mod lists;
+mod lookup;
 mod naming;
 mod paging;
+mod preconditions;
 mod routes;
 mod upkeep;
 mod writes;

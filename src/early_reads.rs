@@ -15,7 +15,7 @@ pub struct Main {
     /// Whether some limit reads a `map` or the like.
     reads_maps: bool,
     /// By `auth_request_set`, in any block.
-    filled_by_auth: Vec<Variable>,
+    pub filled_by_auth: Vec<Variable>,
     scripts: Vec<Script>,
 }
 

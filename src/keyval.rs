@@ -1,6 +1,7 @@
 //! Keyvals of overrides, bans, usage and confirmed credentials, each in shared memory or in a
 //! store.
 
+mod commit;
 mod confirmed;
 mod copies;
 mod lists;
@@ -47,6 +48,8 @@ pub struct Keyvals;
 pub struct Main {
     /// Whether some location has the API with `write=on`.
     pub is_written: bool,
+    /// Whether some zone has a store, through which another node may block a key in any zone.
+    pub is_in_fleet: bool,
     zones: Vec<Rc<KeyvalZone>>,
     /// Those of confirmed credentials, by their keys' indexes.
     confirmed: BTreeMap<usize, Rc<KeyvalZone>>,
@@ -216,7 +219,7 @@ pub fn add_zone(
     let may_have_overrides = || {
         let is_saved = state::file_of(conf, &file, &name).is_some_and(|file| file.path().exists());
         conf.main_conf::<Keyvals>().is_written
-            || store.is_some()
+            || conf.main_conf::<Keyvals>().is_in_fleet
             || is_saved
             || conf.previous_memory(&memory_name).is_some()
     };

@@ -4,6 +4,7 @@ mod admission;
 mod api;
 mod census;
 mod confirm;
+mod cutoff;
 mod early_reads;
 mod fields;
 mod health;
@@ -43,5 +44,6 @@ features![
     // The others add their memory to these two.
     memory::Tables,
     health::Health,
+    cutoff::Cutoff,
     api::Api,
 ];

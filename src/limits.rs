@@ -27,6 +27,7 @@ pub use warnings::WarningCall;
 pub use zone::Zone;
 
 use crate::identity::{Identity, rejections};
+use crate::keyval::Keyvals;
 use crate::llm::Llm;
 use crate::nginx::{
     Conf, Context, Cycle, Directive, Feature, Filtered, OutOfMemory, ProcessEvent, Request,
@@ -109,6 +110,8 @@ impl Feature for Limits {
         let lines = std::mem::take(&mut main.lines);
         let keying = identity.keying()?;
         main.linked = lines.link(conf, &identity.keys, &keying)?;
+        conf.main_conf_mut::<Keyvals>().is_in_fleet =
+            main.linked.zones.iter().any(|zone| zone.store.is_some());
         for zone in &main.linked.zones {
             if zone.unit() == Unit::Usd && conf.main_conf::<Llm>().is_empty() {
                 return Err(needs_prices(&zone.name).at(&zone.place));

@@ -50,6 +50,7 @@ pub use pool::Pool;
 pub use private::copies::{Script, Watcher, note_lack};
 pub use private::exchange;
 pub use private::park::{Until, Waker};
+pub use private::suppose::{Input, Supposition};
 pub use process::process;
 pub use request::Request;
 pub use shared::{Layout, Previous, Shared, Unwatched};

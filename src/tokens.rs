@@ -367,6 +367,26 @@ fn error_of(request: Request<'_>) -> Option<TokenError> {
     Verification::of(request).error()
 }
 
+/// For a text that an operator has pasted. Nothing is counted or logged. `None` if it is no token.
+pub fn check(cycle: Cycle<'_>, text: &[u8]) -> Option<Result<(), TokenError>> {
+    let mut closest = None;
+    for place in &cycle.main_conf::<Tokens>().places {
+        let token = (place.hasher.hash(Class::Sent, text), text);
+        match place.verifier.claim(token, 0, nginx::clock().wall, |_| ()) {
+            Ok(()) => return Some(Ok(())),
+            Err((error, _)) => closest = closest.max(Some(error)),
+        }
+    }
+    closest
+        .filter(|&error| error != TokenError::Malformed)
+        .map(Err)
+}
+
+/// What a variable of this name has for a token that verifies. `None` if it is no claim's.
+pub fn claim_in(token: &[u8], variable: &str) -> Option<String> {
+    Some(Verifier::unwanted_claim(token, variable.strip_prefix(PREFIX)?).unwrap_or_default())
+}
+
 /// Whether the request's token was read, and did not verify.
 pub fn has_failed(request: Request<'_>) -> bool {
     Verification::of(request).error().is_some()

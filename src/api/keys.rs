@@ -1,7 +1,8 @@
 //! Where one key stands in a zone, on this node or in the zone's store.
 
-use super::naming::{self, Candidate};
-use super::{Answer, Unanswered, problem};
+use super::naming::Candidate;
+use super::preconditions::Tag;
+use super::{Unanswered, problem};
 use crate::keyval::{KeyvalZone, overrides};
 use crate::limits::Zone;
 use crate::nginx::{self, with_cycle};
@@ -10,14 +11,16 @@ use limit_id_identity::Class;
 use limit_id_limiter::{
     abuse::banned_until,
     clock::SECOND,
-    keyval::{BanNote, KeyUsage, KeyvalEntry, NEVER, Override, Replacement, Subject, Topic},
+    keyval::{
+        BanNote, CallerBlock, KeyUsage, KeyvalEntry, NEVER, Override, Replacement, Subject, Topic,
+    },
     rule::{Quota, Unit},
     table::Entry,
 };
 use limit_id_policy::{
     config::{self, AbuseTable, ZoneKey},
     report::{self, Spending, date, id_text},
-    steer::Given,
+    steer::{Given, Steering},
 };
 use limit_id_store::CallError;
 use serde_json::{Value, json};
@@ -28,7 +31,7 @@ pub struct Standing {
     pub counter: Option<Entry>,
     /// By calls that are still running.
     held: u64,
-    pub given: Given,
+    pub steering: Steering,
     pub ban: Option<KeyvalEntry>,
     usage: Option<KeyvalEntry>,
 }
@@ -41,72 +44,6 @@ pub(super) fn is_down(zone: &Zone) -> Unanswered {
             zone.config.store.as_deref().unwrap_or_default()
         ),
     )
-}
-
-pub(super) async fn look_up(zone: Rc<Zone>, candidates: Vec<Candidate>) -> Answer {
-    let standings = likeliest(&zone, candidates)
-        .await
-        .map_err(|_| is_down(&zone))?;
-    Ok(standings[0].to_json(&zone).into())
-}
-
-/// Leaves out a zone with a constant KEY, which counts no value.
-pub(super) async fn look_up_everywhere(zones: Vec<Rc<Zone>>, text: Vec<u8>) -> Answer {
-    let mut found = Vec::new();
-    let mut unreachable = Vec::new();
-    for zone in zones
-        .iter()
-        .filter(|zone| !matches!(zone.config.counted, ZoneKey::Constant(_)))
-    {
-        match likeliest(zone, naming::of_text(&zone.config, &text)).await {
-            Ok(standings) => found.push((zone, standings)),
-            Err(_) => unreachable.push(&zone.config.name),
-        }
-        task::next_turn().await;
-    }
-    // What one zone knows says how to read the text in the others.
-    let all = found.iter().flat_map(|(_, all)| all);
-    let known = all.filter(|it| it.is_known()).map(|it| &it.candidate);
-    let is_user = known.clone().any(|it| it.class == Some(Class::User));
-    let known: Vec<_> = known.map(|it| it.id).collect();
-    let mut keys = Vec::new();
-    for (zone, standings) in &mut found {
-        standings.retain(|it| {
-            !is_user || it.candidate.class != Some(Class::Sent) || known.contains(&it.candidate.id)
-        });
-        for it in standings.iter_mut() {
-            it.candidate.is_guess &= !known.contains(&it.candidate.id);
-        }
-        let surest = standings
-            .iter()
-            .position(|it| known.contains(&it.candidate.id));
-        let shown = match surest {
-            Some(index) => &standings[index..=index],
-            None if standings.first().is_some_and(|it| it.candidate.is_sure) => &standings[..1],
-            None => standings,
-        };
-        keys.extend(shown.iter().map(|it| it.to_json(zone)));
-    }
-    Ok(json!({"keys": keys, "unreachable": unreachable}).into())
-}
-
-/// The first candidate that the zone has counted and those with an override, or else all of them.
-pub async fn likeliest(
-    zone: &Zone,
-    candidates: Vec<Candidate>,
-) -> Result<Vec<Standing>, CallError> {
-    let mut all = Vec::new();
-    for candidate in candidates {
-        all.push(Standing::of(zone, candidate).await?);
-    }
-    let counted = all
-        .iter()
-        .position(Standing::is_counted)
-        .map(|index| all.remove(index));
-    if counted.is_some() || all.iter().any(Standing::is_known) {
-        all.retain(|it| it.given.replacement.is_some());
-    }
-    Ok(counted.into_iter().chain(all).collect())
 }
 
 async fn entry_in(
@@ -155,13 +92,25 @@ pub fn override_json(entry: &KeyvalEntry, unit: Unit) -> Option<Value> {
     }))
 }
 
+pub fn block_json(entry: &KeyvalEntry) -> Option<Value> {
+    let Override {
+        set_at,
+        label,
+        note,
+        ..
+    } = entry.read::<CallerBlock<'_>>()?.as_override;
+    Some(
+        json!({"label": label, "note": note, "set_at": date(set_at), "ends_at": date_of(entry.expiry)}),
+    )
+}
+
 pub fn ban_json(entry: &KeyvalEntry) -> Option<Value> {
     let note = entry.read::<BanNote<'_>>()?;
     Some(json!({"ends_at": date_of(entry.expiry), "dry_run": note.is_dry_run}))
 }
 
 impl Standing {
-    async fn of(zone: &Zone, candidate: Candidate) -> Result<Self, CallError> {
+    pub async fn of(zone: &Zone, candidate: Candidate) -> Result<Self, CallError> {
         let id = candidate.id;
         let (counter, held) = match &zone.stored {
             Some(stored) => {
@@ -214,18 +163,27 @@ impl Standing {
             counter,
             // The store does not know of calls from before the zone had it.
             held: held.max(zone.holds.as_ref().map_or(0, |it| it.of(id))),
-            given: given(zone, id),
+            steering: zone
+                .overrides
+                .as_ref()
+                .map(|it| it.steering(id))
+                .unwrap_or_default(),
             ban,
             usage,
         })
     }
 
-    fn is_counted(&self) -> bool {
+    /// Whether a request has been counted under it, and is still remembered.
+    pub fn is_seen(&self) -> bool {
         self.counter.is_some() || self.held > 0 || self.ban.is_some() || self.usage.is_some()
     }
 
-    fn is_known(&self) -> bool {
-        self.is_counted() || self.given.replacement.is_some()
+    pub fn is_known(&self) -> bool {
+        self.is_seen() || self.steering != Steering::default()
+    }
+
+    pub fn tag(&self, zone: &Zone) -> Tag {
+        Tag::of(&zone.config, self.candidate.id, &self.steering)
     }
 
     fn usage(&self) -> Option<KeyUsage<'_>> {
@@ -234,12 +192,22 @@ impl Standing {
 
     /// The best that is known for it, also where it was asked for by its hash.
     pub fn label(&self, zone: &Zone) -> String {
-        let asked = self.candidate.label(self.is_known());
+        let asked = self.candidate.label(self.is_seen());
         let id = self.candidate.id;
-        let replacement = self.given.replacement.as_ref();
+        // A caller's label names the key only where their ids agree.
+        let block = self
+            .steering
+            .block
+            .as_ref()
+            .and_then(KeyvalEntry::read::<CallerBlock>);
         let kept = [
-            Some(&*asked),
-            replacement.and_then(|it| Some(it.read::<Override>()?.label)),
+            asked.as_deref(),
+            self.steering
+                .own()
+                .and_then(|it| Some(it.read::<Override>()?.label)),
+            block
+                .filter(|it| it.caller == id)
+                .map(|it| it.as_override.label),
             self.usage().map(|it| it.label),
             self.ban
                 .as_ref()
@@ -276,14 +244,18 @@ impl Standing {
 
     /// Without its credit, where it is known.
     pub fn quota(&self, zone: &config::Zone) -> Option<Quota<'static>> {
-        match self.given.replacement() {
+        match self.steering.given().replacement() {
             Some(replacement) => quota_of(zone, replacement),
             None => zone.allowance.fixed_quota().or_else(|| self.plan(zone)?),
         }
     }
 
     fn limit(&self, zone: &config::Zone) -> Option<String> {
-        match (self.given.replacement(), self.plan(zone), self.counter) {
+        match (
+            self.steering.given().replacement(),
+            self.plan(zone),
+            self.counter,
+        ) {
             (Some(replacement), ..) => Some(replacement.limit.to_owned()),
             (_, Some(plan), _) => {
                 Some(plan.map_or("off".to_owned(), |quota| quota.written(zone.unit())))
@@ -316,10 +288,15 @@ impl Standing {
         let clock = nginx::clock();
         let unit = zone.config.unit();
         let spending = Spending::of(self.counter, clock);
-        let remaining = self
-            .quota(config)
-            .map(|quota| (quota.limit + self.given.credit).saturating_sub(spending.spent));
-        let replacement = self.given.replacement.as_ref();
+        let remaining = self.quota(config).map(|quota| {
+            (quota.limit + self.steering.given().credit).saturating_sub(spending.spent)
+        });
+        let Steering {
+            block,
+            zone_block,
+            limit,
+            ..
+        } = &self.steering;
         let mut json = spending.to_json(unit, clock);
         let more = json!({
             "zone": config.name,
@@ -331,8 +308,12 @@ impl Standing {
             "limit": self.limit(config).unwrap_or_else(|| config.written_limit.clone()),
             "remaining": remaining.map(|it| report::amount(it, unit)),
             "held": report::amount(self.held, unit),
-            "credit": report::amount(self.given.credit, unit),
-            "override": replacement.and_then(|entry| override_json(entry, unit)),
+            "credit": report::amount(self.steering.given().credit, unit),
+            "override": self.steering.own().and_then(|entry| override_json(entry, unit)),
+            "set_aside": zone_block.as_ref().and(limit.as_ref()).and_then(|it| override_json(it, unit)),
+            "block": block.as_ref().and_then(block_json),
+            "seen": self.is_seen(),
+            "etag": super::preconditions::etag([self.tag(zone)]),
             "ban": self.ban.as_ref().and_then(ban_json),
             "confirmed": self.is_confirmed(config),
         });

@@ -10,7 +10,7 @@ use limit_id_limiter::keyval::{BanNote, KeyUsage, KeyvalEntry, Override, WindowU
 use limit_id_limiter::table::Entry;
 use limit_id_policy::{
     report::{self, Spending},
-    steer::{BLOCKED, OFF},
+    steer::{BLOCKED, OFF, override_in},
 };
 use limit_id_store::CallError;
 use serde_json::{Value, json};
@@ -172,13 +172,15 @@ impl List for Overrides {
     }
 
     fn rank(&self, _: &Zone, entry: &KeyvalEntry) -> Option<u64> {
-        entry.read::<Override<'_>>().map(|it| it.set_at)
+        // A key may have a block and a limit of the same second, and each needs its own place.
+        let entry = override_in(entry)?;
+        Some(2 * entry.read::<Override<'_>>()?.set_at + u64::from(entry.is_block()))
     }
 
     fn row<'e>(&self, zone: &Zone, entry: &'e KeyvalEntry, _: u64) -> Option<(&'e str, Value)> {
         Some((
-            entry.read::<Override<'_>>()?.label,
-            override_json(entry, zone.config.unit())?,
+            entry.read_on_any_topic::<Override<'_>>()?.label,
+            override_json(&override_in(entry)?, zone.config.unit())?,
         ))
     }
 }

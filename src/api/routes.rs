@@ -1,11 +1,23 @@
 //! From a request to what answers it. `docs/openapi.yaml` describes each route.
 
+use super::blocks::{self, Blocks, Caller, Change};
+use super::given::{Given, Pasted};
+use super::lookup::{self, Search};
+use super::naming::{self, Fit};
 use super::paging::{Query, page};
+use super::preconditions::Preconditions;
 use super::writes::{self, Write};
-use super::{Access, Answer, Api, Reply, Unanswered, admission, job, keys, lists, naming, problem};
+use super::{Access, Answer, Api, Reply, Unanswered, admission, job, lists, problem};
+use crate::identity::Identity;
 use crate::limits::{Limits, Zone};
 use crate::nginx::{OutOfMemory, Request, Stop, Until};
-use limit_id_policy::steer::{NewCredit, NewOverride, note_in};
+use limit_id_identity::{Network, id_of_label};
+use limit_id_limiter::keyval::MAX_LABEL;
+use limit_id_policy::{
+    config::ZoneKey,
+    report::id_text,
+    steer::{NewBlock, NewCredit, NewOverride, note_in},
+};
 use std::rc::Rc;
 
 /// One response, so that it needs no other route.
@@ -26,8 +38,8 @@ const PAGE: &str = concat!(
     include_str!("page/main.js"),
     "</script>\n",
 );
-const ROUTES: &str = "/, /metrics, /health, /lookup, /overrides, /bans, /zones, /zones/NAME, \
-                      /zones/NAME/lookup, /zones/NAME/keys, \
+const ROUTES: &str = "/, /metrics, /health, /lookup, /blocks, /blocks/LABEL, /overrides, /bans, \
+                      /zones, /zones/NAME, /zones/NAME/lookup, /zones/NAME/keys, \
                       and /zones/NAME/keys/LABEL, alone or with /override or /credit";
 const MAX_BODY: usize = 64 << 10;
 
@@ -46,7 +58,10 @@ pub(super) fn route(request: Request<'_>) -> Answer {
     let reading = || allow(request, "GET, HEAD");
     let zones = || request.main_conf::<Limits>().zones.clone();
     let query = |own: &[&str]| reading().and_then(|()| Query::read(request.query(), own));
-    let value = || allow(request, "POST").and_then(|()| read_value(request));
+    let pasted = || {
+        allow(request, "POST")?;
+        Pasted::read(cycle, &read_text(request)?).map_err(invalid)
+    };
     match parts[..] {
         [b""] | [b"", b""] => {
             reading().map(|()| Reply::new("text/html; charset=utf-8", PAGE.into()))
@@ -58,7 +73,20 @@ pub(super) fn route(request: Request<'_>) -> Answer {
             )
         }),
         [b"", b"health"] => reading().map(|()| cycle.report().health_json().into()),
-        [b"", b"lookup"] => job::start(request, keys::look_up_everywhere(zones(), value()?)),
+        [b"", b"lookup"] => {
+            let Pasted {
+                values,
+                token_error,
+            } = pasted()?;
+            job::start(
+                request,
+                lookup::everywhere(searches(request, &values), token_error),
+            )
+        }
+        [b"", b"blocks"] | [b"", b"blocks", b""] => {
+            job::start(request, page(Blocks::default(), zones(), query(&[])?))
+        }
+        [b"", b"blocks", ..] => route_block(request, access, &parts[2..].join(&b'/')),
         [b"", b"overrides"] => job::start(request, page(lists::Overrides, zones(), query(&[])?)),
         [b"", b"bans"] => job::start(request, page(lists::Bans, zones(), query(&[])?)),
         [b"", b"zones"] | [b"", b"zones", b""] => {
@@ -73,15 +101,8 @@ pub(super) fn route(request: Request<'_>) -> Answer {
         [b"", b"zones", name, b"lookup"] => {
             allow(request, "POST")?;
             let zone = zone(request, name)?;
-            let text = value()?;
-            let candidates = naming::of_text(&zone.config, &text);
-            if candidates.is_empty() {
-                return Err(problem(
-                    400,
-                    "The body is not an address or other value that this zone's key counts.",
-                ));
-            }
-            job::start(request, keys::look_up(zone, candidates))
+            let search = search(request, zone, &pasted()?.values);
+            job::start(request, lookup::in_zone(search, Fit::Sure))
         }
         [b"", b"zones", name, b"keys"] | [b"", b"zones", name, b"keys", b""] => job::start(
             request,
@@ -94,8 +115,8 @@ pub(super) fn route(request: Request<'_>) -> Answer {
 
 fn route_key(request: Request<'_>, access: &Access, name: &[u8], rest: &[u8]) -> Answer {
     // An escaped slash belongs to the label.
-    let (rest, path) =
-        exact_rest(request, name)?.map_or((rest, rest), |rest| (rest, request.original_path()));
+    let (rest, path) = exact_rest(request, &[b"/zones/", name, b"/keys/"].concat())?
+        .map_or((rest, rest), |rest| (rest, request.original_path()));
     let action = [&b"/override"[..], b"/credit"]
         .into_iter()
         .find(|it| path.ends_with(it) && rest.ends_with(it))
@@ -109,35 +130,100 @@ fn route_key(request: Request<'_>, access: &Access, name: &[u8], rest: &[u8]) ->
         },
     )?;
     let zone = zone(request, name)?;
-    let candidates = naming::of_label(&zone.config, &rest[..rest.len() - action.len()]);
+    let label = &rest[..rest.len() - action.len()];
     let method = request.method_name();
-    let invalid = |why| problem(400, why);
-    if !access.may_write && !matches!(method, b"GET" | b"HEAD") {
-        return Err(problem(
-            403,
-            "Forgiving or changing a key needs write=on in \"limit_id_api\".",
-        ));
+    if matches!(method, b"GET" | b"HEAD") {
+        let search = search(request, zone, &[read_label(label)?]);
+        return job::start(request, lookup::in_zone(search, Fit::Possible));
     }
-    if candidates.is_empty() {
-        return Err(invalid(
-            "That is no user:, ip: or hash: label of this zone. \
-             POST a raw value to /zones/NAME/lookup."
-                .into(),
-        ));
-    }
+    allow_write(access)?;
+    let (given, body, config) = (read_label(label)?, read_text(request)?, &zone.config);
     let write = match (method, action) {
-        (b"PUT", _) => {
-            Write::Override(NewOverride::read(&read_text(request)?, &zone.config).map_err(invalid)?)
-        }
-        (b"POST", _) => {
-            Write::Credit(NewCredit::read(&read_text(request)?, &zone.config).map_err(invalid)?)
-        }
+        (b"PUT", _) => Write::Override(NewOverride::read(&body, config).map_err(invalid)?),
+        (b"POST", _) => Write::Credit(NewCredit::read(&body, config).map_err(invalid)?),
         // This route has always passed over a body.
-        (b"DELETE", b"") => Write::Forgive(note_in(&read_text(request)?).unwrap_or_default()),
-        (b"DELETE", _) => Write::EndOverride(note_in(&read_text(request)?).map_err(invalid)?),
-        _ => return job::start(request, keys::look_up(zone, candidates)),
+        (_, b"") => Write::Forgive(note_in(&body).unwrap_or_default()),
+        _ => Write::EndOverride(note_in(&body).map_err(invalid)?),
     };
-    job::start(request, writes::apply(zone, candidates, write))
+    let preconditions = Preconditions::read(request, &config.hasher, &[method, rest, &body])?;
+    job::start(
+        request,
+        writes::apply(search(request, zone, &[given]), write, preconditions),
+    )
+}
+
+fn route_block(request: Request<'_>, access: &Access, rest: &[u8]) -> Answer {
+    allow(request, "PUT, DELETE")?;
+    allow_write(access)?;
+    let label = exact_rest(request, b"/blocks/")?.unwrap_or(rest);
+    let (given, body, method) = (
+        read_label(label)?,
+        read_text(request)?,
+        request.method_name(),
+    );
+    let change = match method {
+        b"PUT" => NewBlock::read(&body).map(Change::Block),
+        _ => note_in(&body).map(Change::Unblock),
+    };
+    let hasher = request
+        .main_conf::<Identity>()
+        .keying()
+        .map_err(|_| OutOfMemory)?
+        .hasher;
+    let id = id_of_label(label, &hasher).unwrap_or_default();
+    let text = str::from_utf8(label)
+        .ok()
+        .filter(|it| it.len() <= MAX_LABEL);
+    let network = text.and_then(|it| Network::parse(it.strip_prefix("ip:")?));
+    let caller = Caller {
+        label: network
+            .map(|it| format!("ip:{it}"))
+            .or(text.map(str::to_owned))
+            .unwrap_or_else(|| id_text(id)),
+        id,
+    };
+    let preconditions = Preconditions::read(request, &hasher, &[method, b"/blocks", label, &body])?;
+    let searches = searches(request, &[given]);
+    job::start(
+        request,
+        blocks::apply(searches, caller, change.map_err(invalid)?, preconditions),
+    )
+}
+
+fn invalid(why: String) -> Unanswered {
+    problem(400, why)
+}
+
+fn allow_write(access: &Access) -> Answer<()> {
+    let why = "Forgiving or changing a key needs write=on in \"limit_id_api\".";
+    if access.may_write {
+        Ok(())
+    } else {
+        Err(problem(403, why))
+    }
+}
+
+fn read_label(label: &[u8]) -> Answer<Given> {
+    Given::of_label(label).ok_or_else(|| {
+        problem(
+            400,
+            "That is no user:, ip: or hash: label. POST a raw value to /lookup.",
+        )
+    })
+}
+
+fn search(request: Request<'_>, zone: Rc<Zone>, values: &[Given]) -> Search {
+    let naming = naming::in_zone(request, &zone.config, values);
+    (zone, naming)
+}
+
+/// Leaves out a zone with a constant KEY, which counts no caller.
+fn searches(request: Request<'_>, values: &[Given]) -> Vec<Search> {
+    let zones = request.main_conf::<Limits>().zones.iter();
+    let counting = zones.filter(|zone| !matches!(zone.config.counted, ZoneKey::Constant(_)));
+    counting
+        .map(|zone| search(request, Rc::clone(zone), values))
+        .collect()
 }
 
 fn allow(request: Request<'_>, methods: &'static str) -> Answer<()> {
@@ -160,21 +246,9 @@ fn zone(request: Request<'_>, name: &[u8]) -> Answer<Rc<Zone>> {
 }
 
 /// nginx merges slashes even if they were escaped, and a user's name may be a URL.
-fn exact_rest<'r>(request: Request<'r>, zone: &[u8]) -> Result<Option<&'r [u8]>, OutOfMemory> {
+fn exact_rest<'r>(request: Request<'r>, before: &[u8]) -> Result<Option<&'r [u8]>, OutOfMemory> {
     let path = request.decoded_original_path()?;
-    let before = [b"/zones/", zone, b"/keys/"].concat();
-    Ok(memchr::memmem::find(path, &before).map(|start| &path[start + before.len()..]))
-}
-
-fn read_value(request: Request<'_>) -> Answer<Vec<u8>> {
-    let text = read_text(request)?;
-    if text.is_empty() {
-        return Err(problem(
-            400,
-            "The body is empty. Send a credential, an address or a label in it.",
-        ));
-    }
-    Ok(text)
+    Ok(memchr::memmem::find(path, before).map(|start| &path[start + before.len()..]))
 }
 
 /// Without a byte-order mark, or white space around it.

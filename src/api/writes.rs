@@ -1,10 +1,12 @@
 //! Forgiving, overriding and crediting a key. All that the answer needs is read first, so that no
 //! failure follows a change.
 
-use super::keys::{Standing, is_down, likeliest};
-use super::naming::Candidate;
-use super::{Answer, Reply, Unanswered, problem};
-use crate::keyval::{KeyvalZone, Unwritten};
+use super::keys::Standing;
+use super::lookup::{self, Search};
+use super::naming::Fit;
+use super::preconditions::{Preconditions, has_changed, unwritten};
+use super::{Answer, Reply, problem};
+use crate::keyval::Unwritten;
 use crate::limits::Zone;
 use crate::nginx::{self, with_cycle};
 use crate::state;
@@ -16,13 +18,15 @@ use limit_id_limiter::{
     rule::{Kind, MAX_COUNT, Quota, Window},
     table,
 };
-use limit_id_policy::steer::{BLOCKED, NewCredit, NewOverride, OFF, credit_in};
-use std::rc::Rc;
+use limit_id_policy::steer::{BLOCKED, NewCredit, NewOverride, OFF, Steering, credit_in};
+use serde_json::Value;
 
-const NOT_KEPT: &str = "A restart of nginx will end this, because the zone has no store= and no state file: see state= and limit_id_state_path.";
+pub const NOT_KEPT: &str = "A restart of nginx will end this, because the zone has no store= and no state file: see state= and limit_id_state_path.";
+pub const NOT_SEEN: &str = "This key was never seen, or not lately: no request is counted under it. Check that it is the right one.";
 const ENDS_SOONER: &str = "This limit's window ends sooner than the key's own, \
                            and what the key has spent ends with it.";
 const STILL_BANNED: &str = "The key's ban stands until it ends or is forgiven.";
+const STILL_BLOCKED: &str = "The caller's block stands until it ends: see /blocks.";
 
 /// Each has its note.
 pub enum Write {
@@ -32,106 +36,153 @@ pub enum Write {
     Credit(NewCredit),
 }
 
-pub(super) async fn apply(zone: Rc<Zone>, candidates: Vec<Candidate>, write: Write) -> Answer {
-    let config = &*zone.config;
-    let kind = zone.config.allowance.kind();
-    let (deed, note) = match &write {
-        Write::Forgive(_) if kind == Kind::Concurrency => {
-            return Err(problem(
-                409,
-                "A concurrency zone has nothing to forgive: its slots return as requests end.",
-            ));
-        }
-        Write::Credit(_) if kind != Kind::Quota => {
-            return Err(problem(
-                409,
-                format!(
-                    "Only a quota takes credit, and this is a {} zone.",
-                    kind.name()
-                ),
-            ));
-        }
-        Write::Forgive(note) => ("forgave a key".to_owned(), note),
-        Write::Override(new) => (format!("set a key's limit to \"{}\"", new.limit), &new.note),
-        Write::EndOverride(note) => ("ended a key's override".to_owned(), note),
-        Write::Credit(new) => (
-            format!("gave a key {} in credit", config.unit().written(new.amount)),
-            &new.note,
-        ),
-    };
-    let mut standings = likeliest(&zone, candidates)
-        .await
-        .map_err(|_| is_down(&zone))?;
-    let label = standings[0].label(&zone);
-    for standing in &mut standings {
-        standing.candidate.is_guess = false;
-        match &write {
-            Write::Forgive(_) => forgive(&zone, standing).await,
-            Write::Override(new) => set_override(&zone, standing, Some((new, &label))).await,
-            Write::EndOverride(_) => set_override(&zone, standing, None).await,
-            Write::Credit(new) => {
-                credit(&zone, standing, new.amount, end_of_window(&zone, standing)?).await
+impl Write {
+    /// For the log, with the note.
+    fn deed(&self, zone: &Zone) -> Answer<(String, &str)> {
+        let kind = zone.config.allowance.kind();
+        Ok(match self {
+            Self::Forgive(_) if kind == Kind::Concurrency => {
+                return Err(problem(
+                    409,
+                    "A concurrency zone has nothing to forgive: its slots return as requests end.",
+                ));
             }
+            Self::Credit(_) if kind != Kind::Quota => {
+                return Err(problem(
+                    409,
+                    format!(
+                        "Only a quota takes credit, and this is a {} zone.",
+                        kind.name()
+                    ),
+                ));
+            }
+            Self::Forgive(note) => ("forgave a key".to_owned(), note),
+            Self::Override(new) => (format!("set a key's limit to \"{}\"", new.limit), &new.note),
+            Self::EndOverride(note) => ("ended a key's override".to_owned(), note),
+            Self::Credit(NewCredit { amount, note }) => {
+                let size = zone.config.unit().written(amount.unsigned_abs());
+                if *amount > 0 {
+                    (format!("gave a key {size} in credit"), note)
+                } else {
+                    (format!("took {size} of a key's credit back"), note)
+                }
+            }
+        })
+    }
+}
+
+pub(super) async fn apply(search: Search, write: Write, preconditions: Preconditions) -> Answer {
+    let zone = &*search.0;
+    let config = &*zone.config;
+    let (deed, note) = write.deed(zone)?;
+    let mut standing = lookup::likeliest(&search, Fit::Possible).await?;
+    if !preconditions.covers(standing.tag(zone)) {
+        return Err(has_changed());
+    }
+    let (label, is_seen, ids) = (
+        standing.label(zone),
+        standing.is_seen(),
+        [standing.candidate.id],
+    );
+    let mut changed = if let Write::Forgive(_) = write {
+        let checked = preconditions.check(zone, &ids).await?;
+        if !checked.is_repeat {
+            forgive(zone, &mut standing)
+                .await
+                .map_err(|why| unwritten(zone, why))?;
+            // The key is forgiven, whether or not a repeat will know.
+            _ = preconditions.steer(zone, &ids, |_, _| Ok(())).await;
         }
-        .map_err(|why| unwritten(&zone, why))?;
-    }
-    let mut json = standings[0].to_json(&zone);
-    json["label"] = label.as_str().into();
-    if matches!(write, Write::Override(_) | Write::Credit(_)) {
-        let is_kept = config.store.is_some() || {
-            let name = format!("{}/overrides", config.name);
-            nginx::with_cycle(|cycle| state::is_kept(cycle, &name)) == Some(true)
+        checked
+    } else {
+        let change = |id, steering: &mut Steering| {
+            match &write {
+                Write::Override(new) => set_override(id, steering, new, &label),
+                Write::Credit(new) => {
+                    steering.credit = credited(zone, &standing, steering, new.amount)?
+                }
+                _ if steering.zone_block.is_some() => steering.zone_block = None,
+                _ => steering.limit = None,
+            }
+            Ok(())
         };
-        let Standing { ban, counter, .. } = &standings[0];
-        let new_end = standings[0]
-            .quota(config)
-            .map(|quota| quota.window_at(nginx::clock().wall).1);
-        let ends_sooner = matches!((counter, new_end), (Some(table::Entry::Quota { end, .. }), Some(new)) if new < *end);
-        let warnings = [
-            (!is_kept, NOT_KEPT),
-            (ends_sooner && !config.memory.slides, ENDS_SOONER),
-            (ban.is_some(), STILL_BANNED),
-        ];
-        let warning = warnings
-            .iter()
-            .filter_map(|&(holds, text)| holds.then_some(text))
-            .collect::<Vec<_>>()
-            .join(" ");
-        json["survives_restart"] = is_kept.into();
-        json["warning"] = Some(warning).filter(|it| !it.is_empty()).into();
+        preconditions.steer(zone, &ids, change).await?
+    };
+    standing.steering = changed.steerings.pop().unwrap_or_default();
+
+    let mut json = standing.to_json(zone);
+    json["label"] = label.as_str().into();
+    json["seen"] = is_seen.into();
+    let is_lasting = matches!(write, Write::Override(_) | Write::Credit(_));
+    let new_end = standing
+        .quota(config)
+        .map(|quota| quota.window_at(nginx::clock().wall).1);
+    let ends_sooner = matches!((standing.counter, new_end), (Some(table::Entry::Quota { end, .. }), Some(new)) if new < end);
+    if is_lasting {
+        json["survives_restart"] = is_kept(zone).into();
     }
+    json["warning"] = warning(&[
+        (
+            !is_seen && !changed.is_repeat && !matches!(write, Write::EndOverride(_)),
+            NOT_SEEN,
+        ),
+        (is_lasting && !is_kept(zone), NOT_KEPT),
+        (
+            is_lasting && ends_sooner && !config.memory.slides,
+            ENDS_SOONER,
+        ),
+        (is_lasting && standing.ban.is_some(), STILL_BANNED),
+        (standing.steering.block.is_some(), STILL_BLOCKED),
+    ]);
+    let deed = format!("{deed} in the zone \"{}\"", config.name);
+    Ok(done(
+        lookup::with_etag(json, [standing.tag(zone)]),
+        changed.is_repeat,
+        &deed,
+        note,
+        label,
+    ))
+}
+
+/// Whether its overrides outlast a restart.
+pub fn is_kept(zone: &Zone) -> bool {
+    let name = format!("{}/overrides", zone.config.name);
+    zone.config.store.is_some() || with_cycle(|cycle| state::is_kept(cycle, &name)) == Some(true)
+}
+
+/// The sentences that hold.
+pub fn warning(all: &[(bool, &str)]) -> Value {
+    let texts: Vec<_> = all
+        .iter()
+        .filter_map(|&(holds, text)| holds.then_some(text))
+        .collect();
+    (!texts.is_empty()).then(|| texts.join(" ")).into()
+}
+
+/// Has a write logged, or marks it as a repeat.
+pub(super) fn done(
+    mut reply: Reply,
+    is_repeat: bool,
+    deed: &str,
+    note: &str,
+    label: String,
+) -> Reply {
     // `Escaped` cuts a long text short.
     let note: String = note
         .as_bytes()
         .chunks(100)
         .map(|part| Escaped(part).to_string())
         .collect();
-    let note = if note.is_empty() {
-        note
+    if is_repeat {
+        reply
+            .headers
+            .push(("Idempotent-Replayed", "true".to_owned()));
+    } else if note.is_empty() {
+        reply.log = Some((deed.to_owned(), label));
     } else {
-        format!(", note: \"{note:.1200}\"")
-    };
-    Ok(Reply {
-        log: Some((
-            format!("{deed} in the zone \"{}\"{note}", config.name),
-            label,
-        )),
-        ..json.into()
-    })
-}
-
-fn unwritten(zone: &Zone, why: Unwritten) -> Unanswered {
-    match why {
-        Unwritten::NoStore => is_down(zone),
-        Unwritten::NoRoom => problem(
-            507,
-            "The zone has no room for another override. End some, or give it more memory.",
-        ),
-        Unwritten::Unknown => problem(
-            504,
-            "The store was lost as it got the change. Look the key up to see whether it was made.",
-        ),
+        reply.log = Some((format!("{deed}, note: \"{note:.1200}\""), label));
     }
+    reply
 }
 
 async fn forgive(zone: &Zone, standing: &mut Standing) -> Result<(), Unwritten> {
@@ -163,63 +214,52 @@ async fn forgive(zone: &Zone, standing: &mut Standing) -> Result<(), Unwritten> 
     Ok(())
 }
 
-fn overrides(zone: &Zone) -> Result<&Rc<KeyvalZone>, Unwritten> {
-    zone.overrides.as_ref().ok_or(Unwritten::NoRoom)
-}
-
-async fn set_override(
-    zone: &Zone,
-    standing: &mut Standing,
-    new: Option<(&NewOverride, &str)>,
-) -> Result<(), Unwritten> {
-    let id = standing.candidate.id;
+/// A limit also ends a block in this zone, which is an override too.
+fn set_override(id: u64, steering: &mut Steering, new: &NewOverride, label: &str) {
     let now = nginx::clock().wall;
-    let entry = match new {
-        None => KeyvalEntry::removal(id, Override::TOPIC),
-        Some((new, label)) => {
-            let label = if label.len() > MAX_LABEL || label.starts_with("hash:") {
-                ""
-            } else {
-                label
-            };
-            let replacement = Override {
-                terms: Replacement {
-                    limit: &new.limit,
-                    burst: new.burst,
-                },
-                set_at: now / SECOND,
-                label,
-                note: &new.note,
-            };
-            KeyvalEntry::new(id, new.ttl.map_or(NEVER, |ttl| now + ttl), &replacement)
-        }
+    let is_shown = label.len() <= MAX_LABEL && !label.starts_with("hash:");
+    let replacement = Override {
+        terms: Replacement {
+            limit: &new.limit,
+            burst: new.burst,
+        },
+        set_at: now / SECOND,
+        label: if is_shown { label } else { "" },
+        note: &new.note,
     };
-    let entry = overrides(zone)?
-        .update(id, Override::TOPIC, |_| entry.clone())
-        .await?;
-    standing.given.replacement = new.map(|_| entry);
-    Ok(())
+    let entry = KeyvalEntry::new(id, new.ttl.map_or(NEVER, |ttl| now + ttl), &replacement);
+    if entry.is_block() {
+        steering.zone_block = Some(entry);
+    } else {
+        (steering.zone_block, steering.limit) = (None, Some(entry));
+    }
 }
 
-async fn credit(
+/// No more is taken back than the key has.
+fn credited(
     zone: &Zone,
-    standing: &mut Standing,
-    amount: u64,
-    end: u64,
-) -> Result<(), Unwritten> {
-    let id = standing.candidate.id;
-    let add = |old: Option<&KeyvalEntry>| {
-        KeyvalEntry::new(id, end, &Credit((credit_in(old) + amount).min(MAX_COUNT)))
+    standing: &Standing,
+    steering: &Steering,
+    amount: i64,
+) -> Answer<Option<KeyvalEntry>> {
+    let old = steering.credit.as_ref();
+    let sum = credit_in(old).saturating_add_signed(amount).min(MAX_COUNT);
+    let end = match old {
+        _ if sum == 0 => return Ok(None),
+        Some(old) if amount < 0 => old.expiry,
+        _ => end_of_window(zone, standing)?,
     };
-    standing.given.credit = credit_in(Some(
-        &overrides(zone)?.update(id, Credit::TOPIC, add).await?,
-    ));
-    Ok(())
+    Ok(Some(KeyvalEntry::new(
+        standing.candidate.id,
+        end,
+        &Credit(sum),
+    )))
 }
 
 /// Of the window that a request would now fall in.
 fn end_of_window(zone: &Zone, standing: &Standing) -> Answer<u64> {
     let quota = standing.quota(&zone.config);
+    let given = standing.steering.given();
     let slides = zone.config.memory.slides;
     let end_of = |quota: Quota<'_>| {
         if slides { quota.sliding() } else { quota }
@@ -227,7 +267,7 @@ fn end_of_window(zone: &Zone, standing: &Standing) -> Answer<u64> {
             .1
     };
     match (
-        standing.given.replacement().map(|it| it.limit),
+        given.replacement().map(|it| it.limit),
         quota,
         standing.counter,
     ) {

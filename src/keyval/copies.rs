@@ -8,9 +8,8 @@
 use super::{KeyvalZone, Keyvals, Purpose, run, too_small};
 use crate::nginx::{self, Cycle, Level};
 use crate::task;
-use limit_id_limiter::keyval::{
-    Confirmation, Credit, Keyval, KeyvalEntry, LockedKeyval, Override, Subject,
-};
+use limit_id_limiter::keyval::{Confirmation, Keyval, KeyvalEntry, LockedKeyval, Subject};
+use limit_id_policy::steer::Steering;
 use limit_id_store::{
     CallError,
     keyval::{StoredKeyval, Swap},
@@ -122,7 +121,7 @@ impl KeyvalZone {
     }
 
     /// Before a write too, which must start from any entry that the store has lost.
-    pub(super) async fn catch_up(&self) -> Result<(), CallError> {
+    pub async fn catch_up(&self) -> Result<(), CallError> {
         if self.is_copied() {
             catch_up(&[self]).await
         } else {
@@ -167,7 +166,10 @@ impl KeyvalZone {
     fn copy(&self, keyval: &LockedKeyval<'_>, entry: &KeyvalEntry) {
         match &self.confirmed {
             Some(confirmed) => confirmed.copy(entry),
-            None => keyval.restore(entry, nginx::clock().wall),
+            None => {
+                keyval.restore(entry, nginx::clock().wall);
+                super::commit::follow_relayed_block(entry);
+            }
         }
     }
 
@@ -191,7 +193,7 @@ impl KeyvalZone {
             return Ok(());
         }
         let topics: &[_] = match self.purpose {
-            Purpose::Overrides => &[Override::TOPIC, Credit::TOPIC],
+            Purpose::Overrides => &Steering::TOPICS,
             _ => &[Confirmation::TOPIC],
         };
         let reply = stored.read_reply(run(store, stored.read_with_revision(ids, topics)).await?)?;

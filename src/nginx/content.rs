@@ -149,6 +149,8 @@ impl<'r> Request<'r> {
             // nginx compares types without their parameters.
             (*self.0).headers_out.content_type_len =
                 content_type.find(';').unwrap_or(content_type.len());
+            // An `If-Match` is about what the request has changed, and not about this answer.
+            c::request_set_disable_not_modified(self.0, true);
             let sent = ngx_http_send_header(self.0);
             if sent == ERROR || sent > OK || c::request_header_only(self.0) {
                 return Ok(Stop::Answered(sent as i32));

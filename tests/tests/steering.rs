@@ -1,12 +1,15 @@
 //! Overrides, blocks, credit and lists, in a node's memory and in a store.
 
 mod anchors;
+mod blocks;
 mod credit;
+mod cutoff;
 mod fleet;
 mod history;
 mod keeping;
 mod lists;
 mod overrides;
+mod preconditions;
 mod standing;
 mod warnings;
 

@@ -28,6 +28,11 @@ impl Prefixes {
         }
     }
 
+    /// Cuts nothing off.
+    pub fn whole() -> Self {
+        Self::new(32, 128)
+    }
+
     /// Reads `24/56`.
     pub fn parse(text: &str) -> Option<Self> {
         let (v4, v6) = text.split_once('/')?;

@@ -39,8 +39,15 @@ pub fn id_of_label(label: &[u8], hasher: &Hasher) -> Option<u64> {
     if let Some(network) = text.strip_prefix("ip:") {
         return Network::parse(network).map(|network| network.id(hasher));
     }
-    let digits = text
-        .strip_prefix("hash:")
-        .filter(|digits| digits.len() == 16 && !digits.starts_with('+'))?;
-    u64::from_str_radix(digits, 16).ok()
+    id_of_hash_label(label)
+}
+
+/// The inverse of [`hash_label`].
+pub fn id_of_hash_label(label: &[u8]) -> Option<u64> {
+    let digits = str::from_utf8(label.strip_prefix(HASH_PREFIX)?).ok();
+    u64::from_str_radix(
+        digits.filter(|it| it.len() == 16 && !it.starts_with('+'))?,
+        16,
+    )
+    .ok()
 }

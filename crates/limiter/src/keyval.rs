@@ -9,8 +9,8 @@ mod races;
 mod usage;
 
 pub use entry::{
-    Attendance, BanNote, Confirmation, Credit, Gap, KeyvalEntry, MAX_LABEL, MAX_NOTE, NEVER,
-    Override, Replacement, Subject, Topic,
+    Attendance, BLOCKED, BanNote, CallerBlock, Confirmation, Credit, Gap, KeyvalEntry, MAX_LABEL,
+    MAX_NOTE, NEVER, Override, Receipt, RelayedBlock, Replacement, SET_ASIDE, Subject, Topic,
 };
 pub use handover::KeyvalHandover;
 pub use usage::{History, KeyUsage, WindowUsage};
@@ -42,6 +42,7 @@ pub struct Keyval<'m> {
     incomplete_until: &'m Word,
     has_store: &'m Word,
     successor: &'m Word,
+    blocks_written: &'m Word,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -70,7 +71,7 @@ impl<'m> Keyval<'m> {
                 incomplete_until,
                 has_store,
                 successor,
-                _,
+                blocks_written,
             ],
             rest,
         ) = memory.split_first_chunk::<8>()?;
@@ -83,6 +84,7 @@ impl<'m> Keyval<'m> {
             incomplete_until,
             has_store,
             successor,
+            blocks_written,
         })
     }
 
@@ -163,6 +165,11 @@ impl<'m> Keyval<'m> {
     /// Whether another keyval has started from this one, whose changes are then passed on.
     pub fn has_successor(&self) -> bool {
         self.successor.load(Relaxed) != 0
+    }
+
+    /// Goes up whenever a key is blocked.
+    pub fn blocks_written(&self) -> u64 {
+        self.blocks_written.load(Relaxed)
     }
 
     /// True for only one process in each `interval`.
@@ -294,6 +301,19 @@ impl LockedKeyval<'_> {
             }
     }
 
+    /// For entries that are written together, and removals among them.
+    pub fn has_room_for_all(&self, entries: &[KeyvalEntry], now: u64) -> bool {
+        let found = entries.iter().filter_map(|it| self.find(it.id, it.topic));
+        let held: u32 = found.map(|(_, block)| blocks_for(self.head(block).1)).sum();
+        let live = entries.iter().filter(|it| it.expiry > now);
+        let sizes = live.map(|it| blocks_for(it.bytes.len()));
+        let needed = match sizes.clone().sum::<u32>().saturating_sub(held) {
+            0 => sizes.max().unwrap_or(0),
+            growth => growth + SPARE_BLOCKS,
+        };
+        self.memory.free_blocks() >= needed
+    }
+
     /// Replaces the key's entry on that topic, or removes it for one that has expired. `false` if
     /// there is no room.
     pub fn put(&self, entry: &KeyvalEntry, now: u64) -> bool {
@@ -330,6 +350,9 @@ impl LockedKeyval<'_> {
         }
         memory.add(RECORDS, i32::from(is_live) - i32::from(old.is_some()));
         memory.commit();
+        if is_live && entry.is_block() {
+            self.keyval.blocks_written.fetch_add(1, Relaxed);
+        }
         true
     }
 

@@ -9,6 +9,7 @@ mod hold;
 mod key;
 mod label;
 mod lookup;
+mod pasted;
 mod plan;
 mod sent;
 mod text;
@@ -21,8 +22,9 @@ pub use failure::{BodyReader, Failure};
 pub use field::field_text;
 pub(crate) use key::network;
 pub use key::{Caller, key_ids};
-pub use label::{kept_label, label_of, put_label};
+pub use label::{address_in, kept_label, label_of, put_label};
 pub use lookup::{Copied, Lookup, lacks_overrides, next_lookup};
+pub use pasted::{ids_of_credential, ids_of_name};
 pub use sent::{credential_ids, each_sent, sent_ids};
 pub use text::key_variable;
 

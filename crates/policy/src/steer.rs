@@ -1,19 +1,22 @@
 //! Overrides and credit: reading what an operator asks for, and finding what a key has been given.
 
+mod steering;
+mod typed;
+
+pub use limit_id_limiter::keyval::BLOCKED;
+pub use steering::{Steering, override_in};
+
 use crate::config::{Allowance, Value, Zone};
 use limit_id_limiter::{
-    clock::DAY,
-    keyval::{Credit, Keyval, KeyvalEntry, MAX_NOTE, Override, Replacement, Subject},
+    keyval::{Credit, Keyval, KeyvalEntry, MAX_NOTE, Override, Replacement, SET_ASIDE, Subject},
     lock::Process,
     rule::{Bucket, parse_at_once, parse_cost},
-    units::duration,
 };
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 
 pub const OFF: &str = "off";
-pub const BLOCKED: &str = "blocked";
 const MAX_LIMIT_LENGTH: usize = 64;
 
 /// A zone's keyval of overrides, at one time.
@@ -27,7 +30,7 @@ pub struct Overrides<'b> {
 /// What one key has been given.
 #[derive(Default)]
 pub struct Given {
-    /// Holds an [`Override`].
+    /// Holds the [`Override`] that applies, which is a block if there is one.
     pub replacement: Option<KeyvalEntry>,
     pub credit: u64,
 }
@@ -51,8 +54,9 @@ impl Overrides<'_> {
                 .get(id, topic)
                 .filter(|entry| entry.expiry > self.now)
         };
+        let set_aside = || override_in(&SET_ASIDE.into_iter().find_map(live)?);
         Given {
-            replacement: live(Override::TOPIC),
+            replacement: live(Override::TOPIC).or_else(set_aside),
             credit: credit_in(live(Credit::TOPIC).as_ref()),
         }
     }
@@ -85,8 +89,15 @@ pub struct NewOverride {
     pub note: String,
 }
 
+pub struct NewBlock {
+    /// In milliseconds.
+    pub ttl: Option<u64>,
+    pub note: String,
+}
+
 pub struct NewCredit {
-    pub amount: u64,
+    /// Below 0, it takes credit back.
+    pub amount: i64,
     pub note: String,
 }
 
@@ -110,10 +121,10 @@ impl NewOverride {
             },
             unit,
         ) = (object(body)?, zone.unit());
-        let limit = field("limit", &limit, |text| match text {
-            OFF | BLOCKED => Ok((text.to_owned(), None)),
-            _ if text.len() > MAX_LIMIT_LENGTH => Err("it is too long".to_owned()),
-            _ => match zone.allowance.replaced_by(text, unit) {
+        let limit = field("limit", &limit, |text| match &*typed::amount(text, unit) {
+            text @ (OFF | BLOCKED) => Ok((text.to_owned(), None)),
+            text if text.len() > MAX_LIMIT_LENGTH => Err("it is too long".to_owned()),
+            text => match zone.allowance.replaced_by(text, unit) {
                 Ok(allowance) => Ok((text.to_owned(), Some(allowance))),
                 Err(why) => Err(format!("{why}, or off or blocked")),
             },
@@ -127,17 +138,29 @@ impl NewOverride {
                 .and_then(|burst| Bucket::new(rate, burst, None).map(|_| burst));
             burst.map_err(|why| why.to_string())
         };
-        let read_ttl = |text: &str| {
-            let ttl = duration(text).filter(|ttl| (1..=3650 * DAY).contains(ttl));
-            ttl.ok_or_else(|| "expected a time above 0 and up to 10y, such as 30m or 7d".to_owned())
-        };
         Ok(Self {
             burst: burst
                 .map(|it| field("burst", &it, read_burst))
                 .transpose()?,
-            ttl: ttl.map(|it| field("ttl", &it, read_ttl)).transpose()?,
+            ttl: read_ttl(ttl)?,
             note: read_note(note)?,
             limit: limit.0,
+        })
+    }
+}
+
+impl NewBlock {
+    pub fn read(body: &[u8]) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Fields {
+            ttl: Option<Json>,
+            note: Option<Json>,
+        }
+        let Fields { ttl, note } = object(if body.is_empty() { b"{}" } else { body })?;
+        Ok(Self {
+            ttl: read_ttl(ttl)?,
+            note: read_note(note)?,
         })
     }
 }
@@ -152,10 +175,16 @@ impl NewCredit {
         }
         let Fields { amount, note } = object(body)?;
         let amount = field("amount", &amount, |text| {
-            match zone.unit().read(text, parse_cost) {
-                Ok(amount @ 1..) => Ok(amount),
-                Err(why) if !text.starts_with('-') => Err(why.to_string()),
-                _ => Err("expected more than 0".to_owned()),
+            let (sign, size) = text
+                .strip_prefix(['-', '−'])
+                .map_or((1, text), |size| (-1, size));
+            match zone
+                .unit()
+                .read(&typed::amount(size, zone.unit()), parse_cost)
+            {
+                Ok(0) => Err("expected more or less than 0".to_owned()),
+                Ok(size) => Ok(sign * size as i64),
+                Err(why) => Err(why.to_string()),
             }
         })?;
         Ok(Self {
@@ -198,6 +227,15 @@ fn field<T>(
         _ => Err("expected text or a number".to_owned()),
     };
     read.map_err(|why| format!("The field \"{name}\" is invalid: {why}."))
+}
+
+/// A JSON number is in seconds.
+fn read_ttl(ttl: Option<Json>) -> Result<Option<u64>, String> {
+    let read = |ttl: Json| {
+        let unit = if ttl.is_number() { "s" } else { "" };
+        field("ttl", &ttl, |text| typed::time(&format!("{text}{unit}")))
+    };
+    ttl.map(read).transpose()
 }
 
 fn read_note(note: Option<Json>) -> Result<String, String> {

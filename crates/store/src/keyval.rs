@@ -119,6 +119,42 @@ impl StoredKeyval {
         })
     }
 
+    /// Its reply has an entry or `None` for each field.
+    pub fn read_fields(&self, fields: &[(u64, Topic)]) -> Call {
+        let fields = fields.iter().map(|&(id, topic)| field(id, topic));
+        fields.fold(self.call("read"), Call::arg)
+    }
+
+    /// Writes all the `new` entries if each of the `fields` still has what was `found`, and else
+    /// none. Its reply is that of one swap.
+    pub fn commit(
+        &self,
+        fields: &[(u64, Topic)],
+        found: &[Option<KeyvalEntry>],
+        new: &[KeyvalEntry],
+        deadline: u64,
+    ) -> Call {
+        let afterlife = if let Keeping::Copied(afterlife) = self.keeping {
+            afterlife
+        } else {
+            0
+        };
+        let encode = |entry: Option<&KeyvalEntry>| {
+            entry.map(|it| it.encode(self.flavor)).unwrap_or_default()
+        };
+        let call = self.call("commit").arg(deadline).arg(afterlife);
+        fields
+            .iter()
+            .zip(found)
+            .fold(call, |call, (&(id, topic), old)| {
+                let new = new.iter().find(|it| (it.id, it.topic) == (id, topic));
+                call.arg(field(id, topic))
+                    .arg(encode(old.as_ref()))
+                    .arg(encode(new))
+                    .arg(new.map_or(0, |it| it.expiry))
+            })
+    }
+
     /// Empty if the call came too late.
     pub fn read_swaps(reply: Value) -> Result<Vec<Swapped>> {
         let result = |word: String| match &*word {

@@ -32,6 +32,9 @@
 //!     free links.
 //! - [`maps`]: a variable's handler can be wrapped during postconfiguration. A `map` is changeable
 //!   and not weak, flushes what it reads, and is read again while its value says `no_cacheable`.
+//! - [`open_requests`], with `open_requests.c`: an HTTP connection's log has its request, and its
+//!   `data` starts with the connection only in HTTP/2, whose streams are all in the tree of
+//!   dependencies. Each HTTP/3 stream has a connection. `close` has the read event end a request.
 //! - [`output`]: one bit of a connection's `buffered` is spare, and keeps a request from ending.
 //!   The copy filter runs before ours. A `count` above 1 at the head means a subrequest.
 //!   `header_only` drops a built-in page's body, and the flag `error_page` stops that directive.
@@ -47,6 +50,8 @@
 //!   reaches a new master. nginx never reads a block that a zone has given out.
 //! - [`slab`]: a new zone's free pages can be taken as one block, which a debug build fills with
 //!   junk. `data` is ours, and `pages` to `last` gives the size.
+//! - [`suppose`]: the indexed variables' handlers are read from the core's array at each use, and
+//!   `geo` reads the connection's `sockaddr`.
 //! - [`upstream`]: `cleanup` is set while an upstream is at work. What `upstream_states` and the
 //!   pipe's flags say of each try and of the response's end. Which of `headers_in_hash`'s handlers
 //!   need no upstream.
@@ -63,11 +68,13 @@ pub mod copies;
 pub mod ctx;
 pub mod exchange;
 pub mod maps;
+mod open_requests;
 pub mod output;
 pub mod park;
 mod prolong;
 pub mod rewrite;
 pub mod segment;
 pub mod slab;
+pub mod suppose;
 pub mod upstream;
 mod variables;

@@ -203,7 +203,13 @@ fn lookup_reads_the_body_as_the_zone_reads_a_request() {
             "acme",
             "hash:",
         ),
-        ("ip", "$binary_remote_addr", get(), "127.0.0.1", "hash:"),
+        (
+            "ip",
+            "$binary_remote_addr",
+            get(),
+            "127.0.0.1",
+            "ip:127.0.0.1",
+        ),
         ("ip", "all", get(), "all", "hash:"),
     ] {
         let nginx = site(key, zone);

@@ -33,6 +33,8 @@ fn every_route_answers_as_the_openapi_file_says() {
         ("POST", CREDIT, r#"{"amount": 5, "note": "sorry"}"#, 200),
         ("POST", CREDIT, "{}", 400),
         ("PUT", OVERRIDE, r#"{"limit": "9/day", "ttl": "7d"}"#, 200),
+        ("PUT", "/blocks/{label}", r#"{"ttl": "7 days"}"#, 200),
+        ("GET", "/blocks", "", 200),
         ("GET", "/", "", 200),
         ("GET", "/metrics", "", 200),
         ("GET", "/health", "", 200),
@@ -45,6 +47,7 @@ fn every_route_answers_as_the_openapi_file_says() {
         ("GET", "/zones/{zone}/keys/{label}", "", 200),
         ("POST", "/lookup", "unknown", 200),
         ("POST", "/zones/{zone}/lookup", "a", 200),
+        ("DELETE", "/blocks/{label}", "", 200),
         ("DELETE", OVERRIDE, r#"{"note": "done"}"#, 200),
         ("DELETE", "/zones/{zone}/keys/{label}", "", 200),
     ];

@@ -203,7 +203,7 @@ fn a_bad_body_names_its_field_and_changes_nothing() {
             &format!("{{\"limit\":{}", "[".repeat(9999)),
             "cannot be read",
         ),
-        ("/credit", r#"{"amount": -5}"#, "amount"),
+        ("/credit", r#"{"amount": 0}"#, "amount"),
         ("/credit", r#"{"amount": 0.5}"#, "amount"),
         ("/credit", r#"{"amount": 1e300}"#, "amount"),
     ] {

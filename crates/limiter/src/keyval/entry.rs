@@ -9,6 +9,10 @@ pub const NEVER: u64 = u64::MAX;
 /// In bytes. A key with a longer label is shown by its hash.
 pub const MAX_LABEL: usize = 256;
 pub const MAX_NOTE: usize = 1000;
+/// In the place of a limit.
+pub const BLOCKED: &str = "blocked";
+/// Where an [`Override`] waits while a block has its topic: a block in one zone, and a limit.
+pub const SET_ASIDE: [Topic; 2] = [Topic(6), Topic(7)];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Topic(pub u8);
@@ -57,6 +61,29 @@ pub struct Override<'e> {
     pub note: &'e str,
 }
 
+/// A caller's block. It starts as an override whose limit is [`BLOCKED`], and is on that topic, so
+/// a request reads no more for it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct CallerBlock<'e> {
+    #[serde(borrow)]
+    pub as_override: Override<'e>,
+    /// The id of the caller's label, which is the same in every zone.
+    pub caller: u64,
+}
+
+/// What each node is to make of a key in one of its zones without a store. It is in a stored zone.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct RelayedBlock<'e> {
+    pub zone: &'e str,
+    pub id: u64,
+    /// With its expiry. `None` ends the block.
+    pub block: Option<(CallerBlock<'e>, u64)>,
+}
+
+/// Says that the API has made the write with some `Idempotency-Key`. It holds that write's hash.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Receipt(pub u64);
+
 /// A count, for the window that ends with the entry.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Credit(pub u64);
@@ -76,6 +103,18 @@ impl<'e> Subject<'e> for Override<'e> {
 
 impl<'e> Subject<'e> for Replacement<'e> {
     const TOPIC: Topic = Override::TOPIC;
+}
+
+impl<'e> Subject<'e> for CallerBlock<'e> {
+    const TOPIC: Topic = Override::TOPIC;
+}
+
+impl Subject<'_> for Receipt {
+    const TOPIC: Topic = Topic(8);
+}
+
+impl<'e> Subject<'e> for RelayedBlock<'e> {
+    const TOPIC: Topic = Topic(9);
 }
 
 impl Subject<'_> for Credit {
@@ -134,7 +173,17 @@ impl KeyvalEntry {
         if self.topic != S::TOPIC {
             return None;
         }
+        self.read_on_any_topic()
+    }
+
+    /// For one that may be [`SET_ASIDE`].
+    pub fn read_on_any_topic<'e, S: Subject<'e>>(&'e self) -> Option<S> {
         S::from_bytes(&self.bytes)
+    }
+
+    pub fn is_block(&self) -> bool {
+        self.read()
+            .is_some_and(|it: Replacement<'_>| it.limit == BLOCKED)
     }
 
     pub fn encode(&self, flavor: u8) -> Vec<u8> {

@@ -112,7 +112,7 @@ pub(crate) fn network<'r>(request: impl View<'r>, prefixes: Prefixes) -> Network
     )
 }
 
-fn user_ids<'r>(
+pub(super) fn user_ids<'r>(
     caller: Caller<'r, impl View<'r>>,
     key: &Key,
     value: &[u8],

@@ -7,10 +7,11 @@ use super::key::network;
 use crate::answer::{Scope, Text};
 use crate::config::{Key, Source, Zone, ZoneKey};
 use crate::{OutOfMemory, View};
-use limit_id_identity::{Class, Hasher, Network, hash_label, spelling::Spelling};
+use limit_id_identity::{Class, Hasher, Network, Prefixes, hash_label, spelling::Spelling};
 use limit_id_limiter::keyval::MAX_LABEL;
 use std::borrow::Cow;
 use std::fmt::Write;
+use std::net::IpAddr;
 
 /// For any address or hash, and nearly any name.
 const SPACE: [u8; 96] = [0; 96];
@@ -39,10 +40,15 @@ impl<'r> Label<'r> {
     /// A destination is somebody's mailbox or number, which logs and lists do not show.
     fn of_zone(request: impl View<'r>, zone: &Zone, id: u64) -> Self {
         match &zone.counted {
-            ZoneKey::Key(key) if zone.scope != Scope::Destination => {
-                Self::of_key(request, key, &zone.hasher, id)
+            _ if zone.scope == Scope::Destination => Self::Hash(id),
+            ZoneKey::Key(key) => Self::of_key(request, key, &zone.hasher, id),
+            ZoneKey::Text(template, _) => {
+                let text = request.evaluate(template).unwrap_or_default();
+                address_in(text, request.client_address())
+                    .filter(|_| zone.hasher.hash(Class::Text, text) == id)
+                    .map_or(Self::Hash(id), Self::Address)
             }
-            _ => Self::Hash(id),
+            ZoneKey::Constant(_) => Self::Hash(id),
         }
     }
 
@@ -68,8 +74,21 @@ impl<'r> Label<'r> {
     }
 }
 
+/// The address that a zone's text is: the `client`'s in binary, one that is written out, or a key's
+/// label. Any other text may be a credential.
+pub fn address_in(text: &[u8], client: Option<IpAddr>) -> Option<Network> {
+    let is_binary = |address: &IpAddr| match address {
+        IpAddr::V4(address) => address.octets() == text,
+        IpAddr::V6(address) => address.octets() == text,
+    };
+    if let Some(client) = client.filter(is_binary) {
+        return Some(Network::of(client, Prefixes::whole()));
+    }
+    Network::parse(str::from_utf8(text.strip_prefix(b"ip:").unwrap_or(text)).ok()?)
+}
+
 /// Mail addresses and phone numbers are never shown.
-fn user_name(value: &[u8], spelling: Option<Spelling>) -> Option<Cow<'_, [u8]>> {
+pub(super) fn user_name(value: &[u8], spelling: Option<Spelling>) -> Option<Cow<'_, [u8]>> {
     match spelling {
         None => Some(value.into()),
         Some(Spelling::Lower) => {

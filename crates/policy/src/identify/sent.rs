@@ -220,13 +220,7 @@ fn each_value<'r>(
         });
     });
     result?;
-    let mut add = |value: &[u8]| match (key.spelling, Credential::bare(value)) {
-        (Some(spelling), _) => spelling.each(value, found),
-        (None, credential) if credential.needs_rewrite() => {
-            unless_empty(credential.rewrite(&mut credential.text().to_vec()), found)
-        }
-        (None, credential) => unless_empty(credential.text(), found),
-    };
+    let mut add = |value: &[u8]| each_spelling(key, value, found);
     if key.sent.auth_name {
         auth_name::in_header(request.authorization().unwrap_or_default(), &mut add)?;
         request
@@ -245,6 +239,21 @@ fn each_value<'r>(
         fields,
         &mut add,
     )
+}
+
+/// For a value without the wrapping of any source, as a body has it.
+pub(super) fn each_spelling(
+    key: &Key,
+    value: &[u8],
+    found: &mut Found<'_>,
+) -> Result<(), Unreadable> {
+    match (key.spelling, Credential::bare(value)) {
+        (Some(spelling), _) => spelling.each(value, found),
+        (None, credential) if credential.needs_rewrite() => {
+            unless_empty(credential.rewrite(&mut credential.text().to_vec()), found)
+        }
+        (None, credential) => unless_empty(credential.text(), found),
+    }
 }
 
 fn unless_empty(value: &[u8], found: &mut Found<'_>) -> Result<(), Unreadable> {

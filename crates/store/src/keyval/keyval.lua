@@ -116,6 +116,25 @@ elseif operation == 'attend' then
   -- Rounded down, as the server's clock moves on while this runs.
   add(format('%d', is_overdue and now + 2 * life or left > 0 and now + left - 10 or 0))
 
+-- All or nothing, in a keyval that nodes copy. A field without a new entry is only compared.
+elseif operation == 'commit' and now <= tonumber(ARGV[2]) then
+  for index = 4, #ARGV, 4 do
+    if (redis.call('HGET', entries, ARGV[index]) or '') ~= ARGV[index + 1] then
+      add('changed')
+      return reply
+    end
+  end
+  drop_expired()
+  for index = 4, #ARGV, 4 do
+    local field, new, expiry = ARGV[index], ARGV[index + 2], tonumber(ARGV[index + 3])
+    if new ~= '' then
+      redis.call('HSET', entries, field, new)
+      redis.call('ZADD', expiries, math.max(expiry, now) + tonumber(ARGV[3]), field)
+      note_change(field)
+    end
+  end
+  add('done')
+
 elseif operation == 'renew' then
   local epoch, number = read_revision()
   if epoch == ARGV[2] then

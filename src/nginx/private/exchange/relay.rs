@@ -72,7 +72,7 @@ impl Relay {
 
 impl Exchange {
     /// Whether the application has been called, and its response is not yet over for the observers.
-    pub(super) unsafe fn is_awaited(&self, r: *mut ngx_http_request_t) -> bool {
+    pub(in crate::nginx) unsafe fn is_awaited(&self, r: *mut ngx_http_request_t) -> bool {
         // SAFETY: the request is live.
         let is_unfinished = || !self.relay.has_head.get() || unsafe { awaited(r) }.is_some();
         self.has_started() && (self.is_meter_waiting() || self.is_recorded.get() && is_unfinished())
