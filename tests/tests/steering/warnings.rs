@@ -192,6 +192,93 @@ fn of_settlements_that_pass_a_share_only_together_one_warns() {
 }
 
 #[test]
+fn a_log_line_waits_for_the_store_whatever_makes_the_response() {
+    let redis = Redis::start();
+    let http = "limit_id_key $caller $http_user;
+         limit_id_zone $caller zone=z:64k quota=100/1h warn=80% store=fleet;
+         limit_id_idempotency_zone $caller zone=once:1m;
+         proxy_cache_path cache keys_zone=cache:64k;
+         log_format warning '$limit_id_warning';
+         server {
+             %listen%;
+             access_log all.log warning;
+             limit_id zone=z settle=$http_cost;
+             location /       { proxy_pass http://%upstream%; }
+             location /return { limit_id zone=z settle=$http_cost; return 200 ok; }
+             location /empty  { limit_id zone=z settle=$http_cost; return 204; }
+             location /cached { proxy_cache cache; proxy_cache_valid 1h; proxy_pass http://%upstream%; }
+             location /mirror { mirror /; proxy_pass http://%upstream%; }
+             location /once   { limit_id_idempotency zone=once; proxy_pass http://%upstream%; }
+             location /gone   { error_page 404 /; }
+         }";
+    let nginx = node(&format!("{} timeout=30s", redis.url()), http).start();
+    let http2 = nginx.connect_http2();
+    let mut count = 0;
+    for path in [
+        "/", "/return", "/empty", "/cached", "/mirror", "/once", "/gone",
+    ] {
+        for protocol in 1..=2 {
+            count += 1;
+            let request = match path {
+                "/once" => Request::post(path, "a").header("Idempotency-Key", "k"),
+                _ => Request::get(path),
+            };
+            let request = request
+                .header("User", &count.to_string())
+                .header("Cost", "90");
+            let response = match protocol {
+                1 => nginx.send(request),
+                _ => http2.send(request),
+            };
+            assert!(matches!(response.status, 200 | 204 | 404), "{path}");
+            let lines = nginx.wait_for_lines("all.log", count);
+            assert_eq!(lines[count - 1], "z:80%", "{path} over HTTP/{protocol}");
+        }
+    }
+}
+
+#[test]
+fn the_warning_of_a_response_that_breaks_off_is_left_to_the_next_request() {
+    let redis = Redis::start();
+    let nginx = stored(&redis, "64k quota=100/1h warn=80%", "settle=$http_cost");
+    nginx.upstream().reply_with(|_| Reply::ok().held());
+    drop(nginx.begin_held(user("ann").header("Cost", "90")));
+    assert_eq!(logged(&nginx, 1), [""; 0]);
+    nginx.upstream().reply_with(|_| Reply::ok());
+    wait_until("the warning", || {
+        assert_eq!(nginx.status(user("ann").header("Cost", "0")), 200);
+        nginx.read_file("warnings.log") == "user:ann z:80%\n"
+    });
+}
+
+#[test]
+fn so_is_one_whose_client_leaves_while_the_store_is_asked() {
+    let redis = Redis::start();
+    let http = site("64k quota=2000/1h warn=1% store=fleet lease", "");
+    let nginx = node(&format!("{} timeout=30s", redis.url()), &http).start();
+    let mut round = 0;
+    // A lease nearly always decides the 20th request, which then has only its warning to ask about.
+    wait_until("a warning to be handed back", || {
+        round += 1;
+        assert_eq!(nginx.connect().count_status(200, [&user(round); 19]), 19);
+        redis.freeze();
+        drop(nginx.begin(user(round)));
+        nginx.wait_for_lines("all.log", 20 * round);
+        redis.thaw();
+        // The first follows the store's answer, and the second what the node has made of that.
+        for _ in 0..2 {
+            succeed(&nginx, format!("/limits/zones/z/keys/user:{round}"));
+        }
+        let mut marks = redis
+            .keys()
+            .into_iter()
+            .filter(|it| it.contains(":warned:"));
+        marks.any(|it| redis.cli(&["GET", &it]).trim() == "0")
+    });
+    assert_eq!(warnings(&nginx, user(round), 2), "z:1% -");
+}
+
+#[test]
 fn a_client_may_leave_while_its_log_line_waits_for_the_store() {
     let redis = Redis::start();
     let nginx = stored(&redis, "64k quota=100/1h warn=80%", "settle=$http_cost");
