@@ -91,8 +91,17 @@ pub(super) async fn everywhere(searches: Vec<Search>, token_error: Option<TokenE
     let is_user = all
         .clone()
         .any(|it| it.is_known() && it.candidate.class == Some(Class::User));
+    // A hash that one KEY has given means nothing under another.
+    let is_known_hash = |it: &Standing| it.candidate.class.is_none() && it.is_known();
+    let knowing = found
+        .iter()
+        .filter(|(_, all)| all.iter().any(is_known_hash));
+    let hashed_by: Vec<_> = knowing.map(|(search, _)| &search.1.needs).collect();
     let (mut keys, mut tags, mut not_searched) = (Vec::new(), Vec::new(), Vec::new());
     for (search, mut standings) in found {
+        if !hashed_by.is_empty() && !hashed_by.contains(&&search.1.needs) {
+            standings.retain(|it| it.candidate.class.is_some());
+        }
         let is_likely = |it: &Standing| {
             it.is_known() || it.candidate.fit == Fit::Sure && known.contains(&it.candidate.id)
         };

@@ -306,10 +306,10 @@ impl<'r> Search<'_, 'r> {
             _ => None,
         });
         let mut outcomes = self.outcomes(template, values);
-        let is_mapped = matches!(*template, Template::Single(it) if self.request.is_worked_out(it));
+        let is_mapped = matches!(*template, Template::Single(it) if self.request.is_worked_out(it) || self.request.is_set(it));
         let is_sure = outcomes.iter().any(|it| it.fit == Fit::Sure);
         for value in values {
-            // The whole text may be given, or a `map` may pass the value on for some requests only.
+            // The whole text may be given, or `set` or a `map` may pass the value on unseen.
             let mut texts = Vec::new();
             if let Given::Text(text) | Given::Verbatim(text) = value {
                 texts.push(text.clone());
@@ -362,16 +362,13 @@ impl<'r> Search<'_, 'r> {
             if let Some(&variable) = lacking.first() {
                 trials.extend(self.trials_of(variable, &trial, values).into_iter().rev());
             } else if !trial.used.is_empty() && !text.is_empty() && text != for_anyone {
-                outcomes.push(self.outcome(text, &trial));
+                outcomes.push(self.outcome(template, text, &trial));
             }
         }
         outcomes
     }
 
-    fn outcome(&self, text: Vec<u8>, trial: &Trial) -> Outcome {
-        let has = |whole: &[u8], part: &[u8]| {
-            !part.is_empty() && memchr::memmem::find(whole, part).is_some()
-        };
+    fn outcome(&self, template: &Template, text: Vec<u8>, trial: &Trial) -> Outcome {
         let is_method = |it: &&Input| self.request.name_of(it.variable) == "request_method";
         let mut given = trial.inputs.iter().filter(|it| !is_method(it));
         let fit = match trial.fit {
@@ -379,7 +376,7 @@ impl<'r> Search<'_, 'r> {
                 .inputs
                 .iter()
                 .filter(is_method)
-                .any(|it| has(&text, &it.text)) =>
+                .any(|it| template.variables().contains(&it.variable)) =>
             {
                 Fit::Partial
             }
@@ -387,7 +384,13 @@ impl<'r> Search<'_, 'r> {
             Fit::Partial if given.clone().any(|it| it.text == text) => Fit::Possible,
             fit => fit,
         };
-        let is_shared = !given.any(|it| has(&text, &it.text) || has(&it.text, &text));
+        let is_own = |it: &Input| {
+            let unprefixed = it.text.splitn(2, |&byte| byte == b':').nth(1);
+            !it.text.is_empty() && template.variables().contains(&it.variable)
+                || unprefixed == Some(&text)
+                || has_word(&text, &it.text)
+        };
+        let is_shared = !given.any(is_own);
         Outcome {
             text,
             fit,
@@ -447,6 +450,9 @@ impl<'r> Search<'_, 'r> {
         };
         let sure = |text| vec![(text, Fit::Sure)];
         match (name, value) {
+            (_, Given::Text(text)) if self.request.is_set(variable) => {
+                vec![(text.clone(), Fit::Possible)]
+            }
             ("binary_remote_addr", &Given::Address(address)) => sure(binary(address)),
             ("remote_addr", Given::Address(address)) => sure(address.to_string().into()),
             ("binary_remote_addr" | "remote_addr", _) => Vec::new(),
@@ -470,6 +476,13 @@ impl<'r> Search<'_, 'r> {
             _ => Vec::new(),
         }
     }
+}
+
+fn has_word(text: &[u8], word: &[u8]) -> bool {
+    let is_edge = |byte: Option<&u8>| !byte.is_some_and(u8::is_ascii_alphanumeric);
+    let stands_alone =
+        |start: usize| is_edge(text[..start].last()) && is_edge(text.get(start + word.len()));
+    !word.is_empty() && memchr::memmem::find_iter(text, word).any(stands_alone)
 }
 
 fn client_among(values: &[Given]) -> Option<IpAddr> {

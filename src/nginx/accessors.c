@@ -41,6 +41,8 @@ SET(ngx_http_request_t, request, bool, preserve_body)
 
 GET(ngx_http_headers_in_t, headers, bool, chunked)
 
+GET(ngx_http_variable_value_t, variable, bool, not_found)
+
 GET(ngx_buf_t, buffer, bool, flush)
 GET(ngx_buf_t, buffer, bool, last_buf)
 SET(ngx_buf_t, buffer, bool, flush)

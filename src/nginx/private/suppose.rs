@@ -45,6 +45,12 @@ impl<'r> Request<'r> {
             .unwrap_or_default()
     }
 
+    /// Whether `set` fills it, from what only the request's location could tell.
+    pub fn is_set(self, variable: Variable) -> bool {
+        let definition = self.definitions().get(variable.0);
+        definition.is_some_and(|it| it.flags as u32 & NGX_HTTP_VAR_WEAK != 0)
+    }
+
     /// Whether `map`, `geo` or the like work it out. Those of `set` are weak.
     pub fn is_worked_out(self, variable: Variable) -> bool {
         let flags = self
@@ -76,14 +82,16 @@ impl<'r> Request<'r> {
         };
         let stand_ins: Vec<_> = (0..definitions.len()).map(Variable).map(stand_in).collect();
         for (definition, it) in definitions.iter_mut().zip(&stand_ins) {
-            if !self.is_worked_out(it.variable) || supposition.filled_by_auth.contains(&it.variable)
+            if it.text.is_some()
+                || !self.is_worked_out(it.variable)
+                || supposition.filled_by_auth.contains(&it.variable)
             {
                 definition.get_handler = Some(get);
                 definition.data = std::ptr::from_ref(it) as usize;
             }
         }
         // SAFETY: zeros are an address, and a value that has not been read. Each pointer is put back
-        // before what it points to goes, `evaluate` does not unwind, and no event is handled
+        // before what it points to goes, `guarded` does not unwind, and no event is handled
         // meanwhile. The text is copied while the values are there.
         let text = unsafe {
             let mut address: libc::sockaddr_in6 = std::mem::zeroed();
@@ -117,6 +125,10 @@ impl<'r> Request<'r> {
                 (*self.0).variables,
                 (*connection).sockaddr,
             ) = own;
+            // Such as what the regular expression of a location or a server captures.
+            let absent =
+                (0..values.len()).filter(|&it| c::variable_not_found(&raw const values[it]));
+            lacking.borrow_mut().extend(absent.map(Variable));
             text
         };
         (text, lacking.take())

@@ -171,12 +171,9 @@ fn a_locked_out_user_of_login_is_found_with_her_address_and_forgiven() {
         "zones/guesses/lookup",
         json!({"values": ["alice", "127.0.0.1"]}),
     );
-    call(
-        nginx,
-        "DELETE",
-        &format!("zones/guesses/keys/{}", found["label"].as_str().unwrap()),
-        "",
-    );
+    let label = found["label"].as_str().unwrap();
+    assert_eq!(rows(&look_up(nginx, label)["keys"], &["zone"]), ["guesses"]);
+    call(nginx, "DELETE", &format!("zones/guesses/keys/{label}"), "");
     assert_eq!(nginx.status(attempt), 401);
 }
 
@@ -276,7 +273,7 @@ fn lists_show_an_address_however_the_zone_spells_it() {
 #[test]
 fn what_a_map_gives_to_many_is_nobodys_key_to_block() {
     let lines = "limit_id_key $user $http_user;
-                 map $user $tier { default free; user:a paid; user:b paid; }
+                 map $user $tier { default free; user:a paid; user:b paid; user:unpaid paid; }
                  limit_id_zone $tier zone=tier:64k quota=9/1h;
                  limit_id_zone $user zone=own:64k quota=9/1h;
                  limit_id_zone $host$binary_remote_addr zone=site:64k quota=9/1h;";
@@ -293,10 +290,40 @@ fn what_a_map_gives_to_many_is_nobodys_key_to_block() {
         ["own", "tier"]
     );
     assert_eq!(look_up(&nginx, "127.0.0.1")["keys"], json!([]));
-    for name in ["a", "c"] {
+    for name in ["a", "c", "unpaid"] {
         call(&nginx, "PUT", &format!("blocks/user:{name}"), "");
     }
     assert_eq!(["a", "b", "c", "d"].map(status), [403, 200, 403, 200]);
+}
+
+#[test]
+fn what_set_or_a_location_gives_is_never_taken_for_unspent() {
+    let nginx = Nginx::start(
+        "limit_id_key $user $http_user ip;
+         limit_id_zone $copy zone=copied:64k quota=9/1h;
+         limit_id_zone $tenant:$remote_addr zone=captured:64k quota=9/1h;
+         server {
+             %listen%;
+             location ~ ^/t/(?<tenant>.+) { set $copy $user; limit_id zone=copied; limit_id zone=captured; empty_gif; }
+             location /api-of-test/ { limit_id_api write=on; }
+         }",
+    );
+    assert_eq!(
+        nginx.status(Request::get("/t/acme").header("User", "a")),
+        200
+    );
+    let found = |body: &str| rows(&look_up(&nginx, body)["keys"], &["zone", "spent"]);
+    assert_eq!(found("a"), ["copied 1"]);
+    assert_eq!(found("127.0.0.1"), [""; 0]);
+    assert_eq!(
+        found(r#"{"values": ["acme", "127.0.0.1"]}"#),
+        ["captured 1"]
+    );
+    call(&nginx, "PUT", "blocks/user:b", "");
+    assert_eq!(
+        nginx.status(Request::get("/t/acme").header("User", "b")),
+        403
+    );
 }
 
 #[test]

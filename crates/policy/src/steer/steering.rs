@@ -81,3 +81,46 @@ impl Steering {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use limit_id_limiter::keyval::{BLOCKED, NEVER, Replacement};
+
+    /// Stores and state files have such bytes, and earlier builds read no others.
+    #[test]
+    fn a_callers_block_starts_as_an_override_that_blocks() {
+        let plain = KeyvalEntry {
+            id: 7,
+            topic: Topic(1),
+            expiry: NEVER,
+            bytes: b"\x07blocked\x00\x05\x06user:a\x01n".to_vec(),
+        };
+        let found = Steering::of(&[None, None, Some(plain.clone()), None]);
+        assert!(found.block.is_none() && found.zone_block.as_ref() == Some(&plain));
+
+        let terms = Replacement {
+            limit: BLOCKED,
+            burst: None,
+        };
+        let as_override = Override {
+            terms,
+            set_at: 5,
+            label: "user:a",
+            note: "n",
+        };
+        let block = Some(KeyvalEntry::new(
+            7,
+            NEVER,
+            &CallerBlock {
+                as_override,
+                caller: 9,
+            },
+        ));
+        let steering = Steering { block, ..found };
+        let entries = steering.entries();
+        let first = entries[2].as_ref().unwrap();
+        assert!(first.topic == plain.topic && first.bytes.starts_with(&plain.bytes));
+        assert!(Steering::of(&entries) == steering);
+    }
+}

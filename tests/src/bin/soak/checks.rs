@@ -116,14 +116,16 @@ fn wrong_answer(ledger: &Ledger, number: usize) -> Option<Breach> {
 }
 
 /// HTTP/2 is left out: a client that writes to a connection which nginx is closing may lose what it
-/// has not read.
+/// has not read. So is a blocked key, whose open requests are ended.
 fn dropped(ledger: &Ledger) -> impl Iterator<Item = Breach> {
     ledger
         .arrivals
         .iter()
         .filter_map(|&Arrival { ticket, worker, .. }| {
             let ticket = &ledger.tickets[ticket];
-            let is_excused = ticket.feature.uses_http2 || ledger.killed_workers.contains(&worker);
+            let is_blocked = ledger.steerings(ticket, Steering::Block).next().is_some();
+            let is_excused =
+                is_blocked || ticket.feature.uses_http2 || ledger.killed_workers.contains(&worker);
             (ticket.outcome == Outcome::Disconnected && !is_excused)
                 .then(|| about(ticket, &format!("by worker {worker}")))
         })
