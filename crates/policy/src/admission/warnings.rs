@@ -10,7 +10,7 @@ use crate::config::AbuseTable;
 use crate::settle::cost_so_far;
 use limit_id_limiter::{
     claim::Outcome,
-    rule::{Quota, Rule, Window},
+    rule::{MAX_COUNT, Quota, Rule, Window},
     state::mix,
     table::Table,
     warning::{Warning, WarningAnswer},
@@ -52,15 +52,16 @@ impl<'r> Marks<'r> {
     /// `None` for a claim that can have no warning.
     fn of(driver: impl Driver<'r>, claim: &Claim<'r>) -> Option<Self> {
         let zone = &*claim.tag.limit.zone;
-        let is_off = claim.tag.steered.is_some_and(|it| it.is_off);
         match claim.rule {
-            Rule::Quota(quota) if !zone.warn.is_empty() && claim.has_reading() && !is_off => {
-                Some(Self {
-                    table: driver.abuse_table(zone, AbuseTable::Warnings)?,
-                    id: mix([claim.id, quota.period()]),
-                    quota,
-                })
-            }
+            // Such a claim only counts, as for the report of a plan that is `off`.
+            Rule::Quota(Quota {
+                limit: MAX_COUNT, ..
+            }) => None,
+            Rule::Quota(quota) if !zone.warn.is_empty() && claim.has_reading() => Some(Self {
+                table: driver.abuse_table(zone, AbuseTable::Warnings)?,
+                id: mix([claim.id, quota.period()]),
+                quota,
+            }),
             _ => None,
         }
     }
