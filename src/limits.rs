@@ -21,6 +21,7 @@ mod zone;
 
 pub use answer::{problem, read_body, replace_with_problem, send_refusal};
 pub use calls::warn_of_unmetered_error_page;
+pub use counters::{Counters, Quotas};
 pub use parking::{Awaited, park, unpark};
 pub use stored::{LookupCall, StoreCall};
 pub use warnings::WarningCall;

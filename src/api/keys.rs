@@ -4,7 +4,7 @@ use super::naming::Candidate;
 use super::preconditions::Tag;
 use super::{Unanswered, problem};
 use crate::keyval::{KeyvalZone, overrides};
-use crate::limits::Zone;
+use crate::limits::{Quotas, Zone};
 use crate::nginx::{self, with_cycle};
 use crate::{identity, task};
 use limit_id_identity::Class;
@@ -18,6 +18,7 @@ use limit_id_limiter::{
     table::Entry,
 };
 use limit_id_policy::{
+    claim::apart,
     config::{self, AbuseTable, ZoneKey},
     report::{self, Spending, date, id_text},
     steer::{Given, Steering},
@@ -29,6 +30,8 @@ use std::rc::Rc;
 pub struct Standing {
     pub candidate: Candidate,
     pub counter: Option<Entry>,
+    /// Also one that does not count against its limit.
+    has_counter: bool,
     /// By calls that are still running.
     held: u64,
     pub steering: Steering,
@@ -158,8 +161,9 @@ impl Standing {
             KeyUsage::TOPIC,
         )
         .await?;
-        Ok(Self {
+        let mut standing = Self {
             candidate,
+            has_counter: counter.is_some(),
             counter,
             // The store does not know of calls from before the zone had it.
             held: held.max(zone.holds.as_ref().map_or(0, |it| it.of(id))),
@@ -170,12 +174,34 @@ impl Standing {
                 .unwrap_or_default(),
             ban,
             usage,
-        })
+        };
+        if standing.quotas(&zone.config).given.is_some() {
+            standing.read_counter(zone).await?;
+        }
+        Ok(standing)
+    }
+
+    pub fn quotas(&self, zone: &config::Zone) -> Quotas {
+        let reported = || Some(self.usage()?.latest.quota(zone.allowance.calendar()?));
+        let limit = self.steering.limit.as_ref().and_then(KeyvalEntry::read);
+        Quotas {
+            own: zone.allowance.fixed_quota().or_else(reported),
+            given: limit.and_then(|it| quota_of(zone, it)),
+        }
+    }
+
+    /// For a key of a quota zone, whose override may have a counter of its own.
+    pub async fn read_counter(&mut self, zone: &Zone) -> Result<(), CallError> {
+        let id = self.candidate.id;
+        let counters = zone.counters(&[id, apart(id)]).await?;
+        self.has_counter = counters.values().any(|it| !it.is_empty());
+        self.counter = zone.counter_of(id, self.quotas(&zone.config), &counters);
+        Ok(())
     }
 
     /// Whether a request has been counted under it, and is still remembered.
     pub fn is_seen(&self) -> bool {
-        self.counter.is_some() || self.held > 0 || self.ban.is_some() || self.usage.is_some()
+        self.has_counter || self.held > 0 || self.ban.is_some() || self.usage.is_some()
     }
 
     pub fn is_known(&self) -> bool {

@@ -4,10 +4,10 @@ use super::keys::{ban_json, date_of, given, override_json, quota_of};
 use super::paging::{List, Query, page};
 use super::{Answer, problem};
 use crate::keyval::KeyvalZone;
-use crate::limits::Zone;
+use crate::limits::{Counters, Quotas, Zone};
 use crate::nginx;
 use limit_id_limiter::keyval::{BanNote, KeyUsage, KeyvalEntry, Override, WindowUsage};
-use limit_id_limiter::table::Entry;
+use limit_id_policy::claim::apart;
 use limit_id_policy::{
     report::{self, Spending},
     steer::{BLOCKED, OFF, override_in},
@@ -15,7 +15,6 @@ use limit_id_policy::{
 use limit_id_store::CallError;
 use serde_json::{Value, json};
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
 pub(super) async fn keys(query: Query, zone: Rc<Zone>) -> Answer {
@@ -42,8 +41,8 @@ struct Keys {
     min: f64,
     is_previous: bool,
     is_by_share: bool,
-    /// Of the keys at hand, by id. The current window's `spent` is read from them.
-    counters: RefCell<BTreeMap<u64, Vec<Entry>>>,
+    /// Of the keys at hand. The current window's `spent` is read from them.
+    counters: RefCell<Counters>,
 }
 
 /// A key in the window that is listed.
@@ -75,9 +74,19 @@ impl Keys {
         }
         let mut window = usage.current(clock.wall)?;
         let given = given(zone, entry.id);
+        let quotas = Quotas {
+            own: zone
+                .config
+                .allowance
+                .fixed_quota()
+                .or(Some(window.quota(calendar))),
+            given: given
+                .replacement()
+                .and_then(|it| quota_of(&zone.config, it)),
+        };
         let quota = match given.replacement() {
             Some(replacement) if replacement.limit == OFF => Some(None),
-            Some(replacement) => quota_of(&zone.config, replacement).map(Some),
+            Some(_) => quotas.given.map(Some),
             None => zone.config.allowance.fixed_quota().map(Some),
         };
         if let Some(quota) = quota {
@@ -85,9 +94,7 @@ impl Keys {
             window.period = quota.map_or(window.period, |it| it.period());
         }
         window.credit = given.credit;
-        let counters = self.counters.borrow();
-        let counters = counters.get(&entry.id).map_or(&[][..], Vec::as_slice);
-        let counter = zone.counter_under(Some(window.quota(calendar)), counters);
+        let counter = zone.counter_of(entry.id, quotas, &self.counters.borrow());
         Some(Row {
             window,
             spent: Spending::of(counter, clock).spent,
@@ -114,9 +121,14 @@ impl List for Keys {
 
     async fn prepare(&self, zone: &Zone, ids: &[u64], is_for_rank: bool) -> Result<(), CallError> {
         if !self.is_previous && (!is_for_rank || self.is_by_share || self.min > 0.0) {
-            let counters = zone.counters(ids).await?;
-            self.counters
-                .replace(ids.iter().copied().zip(counters).collect());
+            let overridden = ids
+                .iter()
+                .filter(|&&id| given(zone, id).replacement().is_some());
+            let ids: Vec<_> = overridden
+                .map(|&id| apart(id))
+                .chain(ids.iter().copied())
+                .collect();
+            self.counters.replace(zone.counters(&ids).await?);
         }
         Ok(())
     }

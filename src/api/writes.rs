@@ -7,7 +7,7 @@ use super::naming::Fit;
 use super::preconditions::{Preconditions, has_changed, unwritten};
 use super::{Answer, Reply, problem};
 use crate::keyval::Unwritten;
-use crate::limits::Zone;
+use crate::limits::{Quotas, Zone};
 use crate::nginx::{self, with_cycle};
 use crate::state;
 use crate::task;
@@ -18,13 +18,12 @@ use limit_id_limiter::{
     rule::{Kind, MAX_COUNT, Quota, Window},
     table,
 };
+use limit_id_policy::claim::apart;
 use limit_id_policy::steer::{BLOCKED, NewCredit, NewOverride, OFF, Steering, credit_in};
 use serde_json::Value;
 
 pub const NOT_KEPT: &str = "A restart of nginx will end this, because the zone has no store= and no state file: see state= and limit_id_state_path.";
 pub const NOT_SEEN: &str = "This key was never seen, or not lately: no request is counted under it. Check that it is the right one.";
-const ENDS_SOONER: &str = "This limit's window ends sooner than the key's own, \
-                           and what the key has spent ends with it.";
 const STILL_BANNED: &str = "The key's ban stands until it ends or is forgiven.";
 const STILL_BLOCKED: &str = "The caller's block stands until it ends: see /blocks.";
 
@@ -95,6 +94,16 @@ pub(super) async fn apply(search: Search, write: Write, preconditions: Precondit
         }
         checked
     } else {
+        if let Write::Override(new) = &write {
+            let given = config.allowance.replaced_by(&new.limit, config.unit());
+            let quotas = Quotas {
+                given: given.ok().and_then(|it| it.fixed_quota()),
+                ..standing.quotas(config)
+            };
+            // Nothing reads that counter unless the override is then set.
+            let carried = zone.carry_into_override(ids[0], quotas).await;
+            carried.map_err(|why| unwritten(zone, why.into()))?;
+        }
         let change = |id, steering: &mut Steering| {
             match &write {
                 Write::Override(new) => set_override(id, steering, new, &label),
@@ -109,15 +118,17 @@ pub(super) async fn apply(search: Search, write: Write, preconditions: Precondit
         preconditions.steer(zone, &ids, change).await?
     };
     standing.steering = changed.steerings.pop().unwrap_or_default();
+    if config.allowance.kind() == Kind::Quota
+        && matches!(write, Write::Override(_) | Write::EndOverride(_))
+    {
+        // The change is made, whether or not the answer can tell of the new limit's counter.
+        _ = standing.read_counter(zone).await;
+    }
 
     let mut json = standing.to_json(zone);
     json["label"] = label.as_str().into();
     json["seen"] = is_seen.into();
     let is_lasting = matches!(write, Write::Override(_) | Write::Credit(_));
-    let new_end = standing
-        .quota(config)
-        .map(|quota| quota.window_at(nginx::clock().wall).1);
-    let ends_sooner = matches!((standing.counter, new_end), (Some(table::Entry::Quota { end, .. }), Some(new)) if new < end);
     if is_lasting {
         json["survives_restart"] = is_kept(zone).into();
     }
@@ -127,10 +138,6 @@ pub(super) async fn apply(search: Search, write: Write, preconditions: Precondit
             NOT_SEEN,
         ),
         (is_lasting && !is_kept(zone), NOT_KEPT),
-        (
-            is_lasting && ends_sooner && !config.memory.slides,
-            ENDS_SOONER,
-        ),
         (is_lasting && standing.ban.is_some(), STILL_BANNED),
         (standing.steering.block.is_some(), STILL_BLOCKED),
     ]);
@@ -185,8 +192,7 @@ pub(super) fn done(
     reply
 }
 
-async fn forgive(zone: &Zone, standing: &mut Standing) -> Result<(), Unwritten> {
-    let id = standing.candidate.id;
+async fn clear(zone: &Zone, id: u64) -> Result<(), Unwritten> {
     if let Some(stored) = &zone.stored {
         let ask = |deadline| task::reply(move |done| stored.forgive(id, deadline, done));
         let deadline = ask(0).await? + stored.store.timeout;
@@ -197,6 +203,15 @@ async fn forgive(zone: &Zone, standing: &mut Standing) -> Result<(), Unwritten> 
         }
     }
     with_cycle(|cycle| zone.forgive(cycle, id));
+    Ok(())
+}
+
+async fn forgive(zone: &Zone, standing: &mut Standing) -> Result<(), Unwritten> {
+    let id = standing.candidate.id;
+    clear(zone, id).await?;
+    if zone.config.allowance.kind() == Kind::Quota {
+        clear(zone, apart(id)).await.or(Err(Unwritten::Unknown))?;
+    }
     standing.counter = None;
     if let Some(bans) = &zone.bans
         && standing.ban.take().is_some()

@@ -5,6 +5,7 @@ use crate::log::{self, fault};
 use crate::nginx::{Level, Request};
 use limit_id_limiter::claim::Outcome;
 use limit_id_limiter::rule::Rule;
+use limit_id_policy::claim::key_id;
 use limit_id_policy::{claim::Claim, config::Zone, identify::label_of};
 use std::fmt::{self, Arguments};
 
@@ -135,7 +136,7 @@ fn write(request: Request<'_>, level: Level, claim: &Claim<'_>, message: Argumen
     request.log(
         level,
         message,
-        label_of(request, &claim.tag.limit.zone, claim.id).ok(),
+        label_of(request, &claim.tag.limit.zone, key_id(claim)).ok(),
     );
 }
 

@@ -4,13 +4,16 @@ use super::{Limits, Zone, calls, log_lines, standing, zone};
 use crate::identity::rejections::{self, Counted};
 use crate::keyval::Unwritten;
 use crate::nginx::{self, Level, Request, Responder};
+use crate::store;
 use crate::{log, task};
+use limit_id_limiter::abuse::follow_ban;
 use limit_id_limiter::{
     abuse::AbuseCheck,
     claim::Outcome,
     keyval::{BanNote, KeyvalEntry},
     stats::{Cause, Status},
 };
+use limit_id_policy::claim::key_id;
 use limit_id_policy::{
     admission::Notice,
     claim::{self, Claim, by_limit},
@@ -123,6 +126,7 @@ fn add_delay<'r>(request: Request<'r>, claims: &[Claim<'r>]) {
 }
 
 fn count_refused<'r>(request: Request<'r>, claims: &[Claim<'r>]) {
+    let mut last_id = 0;
     for (index, claim) in claims.iter().filter(|it| it.is_refused()).enumerate() {
         let zone = &*claim.tag.limit.zone;
         if index == 0 && claim.dry_run {
@@ -134,7 +138,11 @@ fn count_refused<'r>(request: Request<'r>, claims: &[Claim<'r>]) {
         if let Some(abuse) = claim.abuse {
             note_ban(request, claim, abuse);
         }
-        list_refused(request, zone, claim.id, claim.dry_run);
+        // A ban refuses both claims of an override with a window of its own.
+        if index == 0 || key_id(claim) != last_id {
+            list_refused(request, zone, key_id(claim), claim.dry_run);
+        }
+        last_id = key_id(claim);
     }
 }
 
@@ -178,16 +186,28 @@ fn note_ban<'r>(request: Request<'r>, claim: &Claim<'r>, abuse: &AbuseCheck<'r>)
         }
         return;
     }
-    let zone = Zone::of(request, config);
+    let (zone, id, now) = (
+        Zone::of(request, config),
+        key_id(claim),
+        nginx::clock().wall,
+    );
+    let until = now + length;
     if let Some(bans) = zone.abuse_table(request.cycle(), AbuseTable::Bans) {
         bans.count(Status::Rejected);
+        // The ban is the key's, and outlasts the override whose counter has started it.
+        if id != claim.id {
+            follow_ban(&bans.table, id, until, now, nginx::process());
+            if let (Some(stored), Ok(limits)) = (&zone.stored, store::limits()) {
+                limits.ban(stored.index, id, until);
+            }
+        }
     }
     if let Some(list) = zone.bans.clone() {
         let note = BanNote {
-            label: kept_label(request, config, claim.id),
+            label: kept_label(request, config, id),
             is_dry_run: claim.dry_run,
         };
-        let entry = KeyvalEntry::new(claim.id, nginx::clock().wall + length, &note);
+        let entry = KeyvalEntry::new(id, until, &note);
         task::spawn(async move {
             let listed = list.update(entry.id, entry.topic, |_| entry.clone()).await;
             if listed.is_err_and(|why| why != Unwritten::NoRoom) {

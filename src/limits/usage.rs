@@ -13,7 +13,7 @@ use limit_id_limiter::{
     keyval::{History, KeyUsage, KeyvalEntry, Subject, WindowUsage},
     rule::{Calendar, Rule},
 };
-use limit_id_policy::claim::{ChargedTo, Claim};
+use limit_id_policy::claim::{ChargedTo, Claim, Role, stated_rule};
 use limit_id_policy::identify::kept_label;
 use limit_id_store::{CallError, keyval::Presence};
 use std::cell::{Cell, RefCell};
@@ -41,7 +41,7 @@ pub struct Reporter {
 pub fn note<'r>(request: Request<'r>, claims: &[Claim<'r>], is_refused: bool) {
     for claim in claims {
         let config = &*claim.tag.limit.zone;
-        if config.report_size.is_none() {
+        if config.report_size.is_none() || matches!(claim.tag.role(), Role::Apart) {
             continue;
         }
         let zone = Zone::of(request, config);
@@ -140,7 +140,8 @@ impl Reporter {
                 latest: WindowUsage {
                     end,
                     used,
-                    limit: (!steered.is_off).then(|| quota.limit - steered.credit),
+                    limit: (!steered.is_off)
+                        .then(|| stated_rule(claim).capacity() - steered.credit),
                     credit: steered.credit,
                     period: quota.period(),
                     history: History {

@@ -12,6 +12,7 @@ mod overrides;
 mod preconditions;
 mod standing;
 mod warnings;
+mod windows;
 
 use limit_id_tests::redis::{Redis, node};
 use limit_id_tests::{Config, Nginx, Request, Response};

@@ -4,6 +4,7 @@ use crate::config::Limit;
 use limit_id_limiter::{
     claim::{Outcome, Wait},
     queue::EntryId,
+    rule::Rule,
     stats::Status,
 };
 use std::cmp::Reverse;
@@ -54,6 +55,46 @@ pub struct Steered {
     pub is_off: bool,
     /// What its quota has over the limit.
     pub credit: u64,
+    pub role: Role,
+}
+
+/// An override with a window of its own makes two claims, so that the key's window loses nothing.
+#[derive(Clone, Copy, Default)]
+pub enum Role {
+    #[default]
+    Alone,
+    /// The override's. Its id is [`apart`] from the key's.
+    Apart,
+    /// It counts in the key's own window, without a limit. This is the rule that it would have had.
+    Beside(Rule<'static>),
+}
+
+/// From a key's id to that of its override's counter, and back. The two share a lock.
+pub fn apart(id: u64) -> u64 {
+    id ^ 2
+}
+
+impl Tag<'_> {
+    pub fn role(&self) -> &Role {
+        self.steered.map_or(&Role::Alone, |steered| &steered.role)
+    }
+}
+
+/// The id that the claim's key is known by.
+pub fn key_id(claim: &Claim<'_>) -> u64 {
+    match claim.tag.role() {
+        Role::Apart => apart(claim.id),
+        _ => claim.id,
+    }
+}
+
+/// The rule to tell a caller of.
+#[inline]
+pub fn stated_rule<'r>(claim: &Claim<'r>) -> &'r Rule<'r> {
+    match claim.tag.steered.map(|steered| &steered.role) {
+        Some(Role::Beside(rule)) => rule,
+        _ => claim.rule,
+    }
 }
 
 impl<'r> Tag<'r> {
@@ -164,6 +205,7 @@ pub fn in_config_order<'c, 'r>(
         let position = |claim: &Claim<'_>| claim.tag.limit.position;
         let standing = |claim: &Claim<'_>| {
             (
+                !matches!(claim.tag.role(), Role::Beside(_)),
                 claim.is_refused().then(|| claim.wait()),
                 Reverse(claim.remaining()),
             )

@@ -29,7 +29,7 @@ pub use sent::{credential_ids, each_sent, sent_ids};
 pub use text::key_variable;
 
 use crate::admission::{Driver, Presented};
-use crate::claim::{Claim, Tag};
+use crate::claim::{Claim, Role, Tag, apart};
 use crate::config::{
     AbuseTable, Block, Condition, Key, Limit, Queueing, UsualSource, Zone, ZoneKey,
 };
@@ -209,6 +209,8 @@ impl Identifier {
             let Some((rule, steered)) = plan::rule_for(request, limit, id, given)? else {
                 continue;
             };
+            let is_apart = steered.is_some_and(|it| matches!(it.role, Role::Apart));
+            let id = if is_apart { apart(id) } else { id };
             let rule = anchor::own_rule(request, limit, id, rule)?;
             // Such a key is only counted for the report, so nothing may refuse it.
             let is_off = steered.is_some_and(|it| it.is_off);
@@ -236,9 +238,39 @@ impl Identifier {
                 claim.abuse = Some(abuse);
             }
             request.adjust(&mut claim);
-            add(claim)?;
+            if is_apart {
+                let mut both = self.with_own_window(request, claim)?;
+                both.sort_by_key(|claim| claim.id);
+                both.into_iter().try_for_each(&mut add)?;
+            } else {
+                add(claim)?;
+            }
         }
         Ok(())
+    }
+
+    /// The claim of an override with a window of its own, and one that counts the same request in
+    /// the key's window. A ban of the key holds through the second.
+    #[cold]
+    fn with_own_window<'r>(
+        &mut self,
+        request: impl Driver<'r>,
+        claim: Claim<'r>,
+    ) -> Result<[Claim<'r>; 2], Failure<'r>> {
+        let (limit, mut beside) = (claim.tag.limit, claim);
+        let (rule, steered) = plan::rule_beside(request, limit)?;
+        (beside.id, beside.tag.steered) = (apart(claim.id), Some(steered));
+        beside.rule = anchor::own_rule(request, limit, beside.id, rule)?;
+        if let Some(hold) = claim.hold {
+            let table = request
+                .holds_table(&limit.zone)
+                .ok_or(Failure::Misconfigured)?;
+            beside.hold = Some(request.put(Hold::new(table, hold.amount.get()))?);
+        }
+        if claim.abuse.is_some() {
+            beside.abuse = Some(self.abuse(request, limit)?);
+        }
+        Ok([claim, beside])
     }
 
     /// For a limit whose claims were asked for. One that failed has said so by itself.

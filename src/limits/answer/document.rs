@@ -5,6 +5,7 @@ use crate::limits::Limits;
 use crate::nginx::{self, OutOfMemory, Request};
 use limit_id_limiter::claim::{Outcome, Wait};
 use limit_id_limiter::clock::SECOND;
+use limit_id_policy::claim::stated_rule;
 use limit_id_policy::{
     admission::{Reason, Refusal},
     answer::problem::{self, Budget, Document, Particulars},
@@ -166,7 +167,7 @@ fn document<'r>(refusal: &Refusal<'r>, named: &Claim<'r>) -> Document<'r> {
     Document {
         name: &zone.name,
         scope: zone.scope,
-        rule: named.rule,
+        rule: stated_rule(named),
         particulars,
         budget,
     }

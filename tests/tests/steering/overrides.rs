@@ -327,16 +327,3 @@ fn a_block_on_an_idle_address_ends_however_the_zone_spells_it() {
         );
     }
 }
-
-#[test]
-fn the_answer_warns_when_a_shorter_window_will_clear_the_count() {
-    let nginx = start("1m quota=2/30d state=saved", "limit_id zone=z;");
-    assert_eq!(nginx.status(user("a")), 200);
-    assert!(set(&nginx, "a", json!({"limit": "5/30d"}))["warning"].is_null());
-    assert!(
-        set(&nginx, "a", json!({"limit": "5/1h"}))["warning"]
-            .as_str()
-            .unwrap()
-            .contains("ends sooner")
-    );
-}

@@ -2,7 +2,7 @@
 
 use super::claims::Claims;
 use super::{Driver, holds, queue, replaced, store};
-use crate::claim::{ChargedTo, Claim};
+use crate::claim::{ChargedTo, Claim, Role};
 use crate::config::Limit;
 use crate::identify::{counted_cost, names_one_account};
 use limit_id_limiter::{claim::Outcome, decide, rule::Kind};
@@ -107,7 +107,9 @@ pub fn follow_status<'r>(
             continue;
         }
         // With several values, one good password would clear them all.
-        let is_of_limit = |claim: &&Claim<'r>| std::ptr::eq(claim.tag.limit, limit);
+        let is_of_limit = |claim: &&Claim<'r>| {
+            std::ptr::eq(claim.tag.limit, limit) && !matches!(claim.tag.role(), Role::Apart)
+        };
         let values = claims.borrow().iter().filter(is_of_limit).count();
         if values == 1 && names_one_account(driver, &limit.zone) {
             let claim = &mut claims.borrow_mut()[index];

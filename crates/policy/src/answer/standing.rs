@@ -1,7 +1,7 @@
 //! What `limit_id_usage` tells a caller.
 
 use super::fields::seconds_to_reset;
-use crate::claim::Claim;
+use crate::claim::{Claim, stated_rule};
 use crate::config::Limit;
 use crate::report::amount;
 use limit_id_limiter::claim::Outcome;
@@ -41,7 +41,7 @@ fn standing(limit: &Limit, claim: Option<&Claim<'_>>) -> Value {
         let spent_for = if remaining == 0 { reset } else { 0 };
         (remaining, reset) = (0, spent_for.max(seconds_to_reset(claim).unwrap_or(0)));
     }
-    json["limit"] = amount(claim.at_once(), unit);
+    json["limit"] = amount(stated_rule(claim).capacity() / claim.rule.unit(), unit);
     json["remaining"] = amount(remaining, unit);
     if !claim.holds_slot() {
         json["reset"] = reset.into();

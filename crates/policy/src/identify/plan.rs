@@ -2,7 +2,7 @@
 
 use super::Failure;
 use crate::View;
-use crate::claim::Steered;
+use crate::claim::{Role, Steered};
 use crate::config::{Allowance, Limit, Value};
 use crate::steer::{BLOCKED, Given, OFF};
 use limit_id_identity::Escaped;
@@ -25,6 +25,7 @@ impl<'r> From<Failure<'r>> for NoRule<'r> {
 }
 
 /// A key's rule, with what an operator has changed of it. `None` if it is `off` and in no report.
+/// If its role is [`Role::Apart`], the key also needs [`rule_beside`].
 #[inline]
 pub fn rule_for<'r>(
     request: impl View<'r>,
@@ -46,6 +47,46 @@ pub fn rule_for<'r>(
     };
     let (rule, steered) = &*request.put(own)?;
     Ok(Some((rule, Some(steered))))
+}
+
+/// What counts in a key's own window, while its override has another.
+#[cold]
+pub fn rule_beside<'r>(
+    request: impl View<'r>,
+    limit: &'r Limit,
+) -> Result<(&'r Rule<'r>, &'r Steered), Failure<'r>> {
+    let (quota, is_off) = own_quota(request, limit).ok_or(Failure::Misconfigured)?;
+    let steered = Steered {
+        is_off,
+        role: Role::Beside(Rule::Quota(quota)),
+        ..Steered::default()
+    };
+    let (rule, steered) = &*request.put((without_limit(quota), steered))?;
+    Ok((rule, steered))
+}
+
+fn without_limit(quota: Quota<'static>) -> Rule<'static> {
+    Rule::Quota(Quota {
+        limit: MAX_COUNT,
+        ..quota
+    })
+}
+
+/// A key's quota but for its override, and whether its plan is `off`. A report counts such a key by
+/// the month, and without one it has no window.
+fn own_quota<'r>(request: impl View<'r>, limit: &Limit) -> Option<(Quota<'static>, bool)> {
+    let calendar = limit.plan.allowance.calendar()?;
+    let planned = || evaluate(request, limit, &limit.plan.allowance, None, None).ok();
+    if let Some(Rule::Quota(quota)) = limit.rule.or_else(planned) {
+        return Some((quota, false));
+    }
+    let monthly = Quota {
+        limit: 0,
+        window: Window::by_calendar(Period::Month, calendar),
+    };
+    let slides = limit.zone.memory.slides;
+    let quota = if slides { monthly.sliding() } else { monthly };
+    limit.zone.report_size.map(|_| (quota, true))
 }
 
 /// Whether a variable of the plan says `off`. The others need not be well formed.
@@ -122,8 +163,8 @@ fn steered_rule<'r>(
     let (replacement, plan) = (given.replacement(), &limit.plan);
     let mut steered = Steered {
         is_overridden: replacement.is_some(),
-        is_off: false,
         credit: given.credit,
+        ..Steered::default()
     };
     let planned = || match limit.rule.map_or_else(
         || {
@@ -167,40 +208,26 @@ fn steered_rule<'r>(
         },
         None => planned()?,
     };
-    let rule = match (
-        own,
-        plan.allowance
-            .calendar()
-            .filter(|_| limit.zone.report_size.is_some()),
-    ) {
-        (Some(Rule::Quota(quota)), _) => {
+    let rule = match own {
+        Some(Rule::Quota(quota)) => {
+            let own = replacement.and_then(|_| own_quota(request, limit));
+            if own.is_some_and(|(own, _)| own.period() != quota.period()) {
+                steered.role = Role::Apart;
+            }
             steered.credit = steered.credit.min(MAX_COUNT - quota.limit);
             Rule::Quota(Quota {
                 limit: quota.limit + steered.credit,
                 ..quota
             })
         }
-        (Some(rule), _) => rule,
-        (None, None) => return Ok(None),
-        (None, Some(calendar)) => {
-            let monthly = Quota {
-                limit: 0,
-                window: Window::by_calendar(Period::Month, calendar),
-            };
-            let quota = if let Ok(Some(Rule::Quota(quota))) = planned() {
-                quota
-            } else {
-                monthly
+        Some(rule) => rule,
+        None => {
+            let reported = limit.zone.report_size;
+            let Some((quota, _)) = reported.and_then(|_| own_quota(request, limit)) else {
+                return Ok(None);
             };
             steered.is_off = true;
-            Rule::Quota(Quota {
-                limit: MAX_COUNT,
-                ..if limit.zone.memory.slides {
-                    quota.sliding()
-                } else {
-                    quota
-                }
-            })
+            without_limit(quota)
         }
     };
     Ok(Some((rule, steered)))

@@ -82,7 +82,7 @@ impl StoredLimits {
     }
 
     /// Adds a cost to the window that is open now, whether or not it fits.
-    pub(super) fn charge(self: &Rc<Self>, claim: &StoredClaim, cost: u64) {
+    pub fn charge(self: &Rc<Self>, claim: &StoredClaim, cost: u64) {
         if claim.values().is_some_and(<[_]>::is_empty) {
             return;
         }
