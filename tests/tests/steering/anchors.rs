@@ -167,3 +167,31 @@ fn an_anchor_without_months_fails_the_config() {
         Config::new(http(&format!("64k {zone}"), "")).assert_refused(&[why]);
     }
 }
+
+#[test]
+fn an_override_with_another_window_is_what_a_caller_sees_and_is_warned_of() {
+    let zone = "64k quota=10/month anchor=$http_day warn=50%";
+    in_both(zone, LINE, |nginx| {
+        let day = ahead(12, "UTC");
+        let me = || Request::get("/me").header("User", "ann");
+        let own = || {
+            let zone = &succeed(nginx, me())["zones"]["z"];
+            json!([zone["limit"], zone["spent"]])
+        };
+        set(nginx, "ann", json!({"limit": "4/1h"}));
+        assert_eq!(nginx.statuses(on(&day, "ann"), 2), [200; 2]);
+        assert_eq!(own(), json!([4, 2]));
+        assert!(nginx.wait_for_log("spent 50%").contains("user:ann"));
+
+        succeed(nginx, write("DELETE", "ann", "/override", ""));
+        assert_eq!(own(), json!([10, 2]));
+        assert_eq!(end(nginx, on(&day, "ann")), day.timestamp());
+        assert_eq!(nginx.error_log().lines_with("spent 50%").len(), 2);
+
+        succeed(
+            nginx,
+            Request::new("PUT", "/limits/blocks/user:ann").body("{}"),
+        );
+        nginx.wait_for_status(me(), 403);
+    });
+}
