@@ -49,6 +49,7 @@ fn block(nginx: &Nginx, name: &str) -> serde_json::Value {
 fn a_restart_keeps_a_spent_quota_and_a_block() {
     let mut nginx = monthly(";").start();
     assert_eq!(nginx.statuses("/?k=a", 3), [200, 200, 429]);
+    assert_eq!(nginx.status("/?k=b"), 200);
     assert!(block(&nginx, "b")["warning"].is_null());
     nginx.restart();
     assert_eq!([nginx.status("/?k=a"), nginx.status("/?k=b")], [429, 403]);
