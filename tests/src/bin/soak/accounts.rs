@@ -1,4 +1,4 @@
-//! The trial of equality: what two nodes' clients were served must be what every zone has counted.
+//! The trial of equality: what two nodes' clients were served must be what every zone has counted and reported.
 //!
 //! A request is read to its end, so that the client knows its price; but see [`calls`]. A worker is killed only
 //! when its last request is older than the 5 seconds that a crash may lose.
@@ -58,7 +58,7 @@ fn config(redis: &Redis, size: u64) -> Config {
             ""
         };
         let size = if name.ends_with("resized") { size } else { 1 };
-        zones += &format!("limit_id_zone $who zone={name}:{size}m {limit};\n");
+        zones += &format!("limit_id_zone $who zone={name}:{size}m {limit} report_size={size}m;\n");
         let terms = if limit.contains("unit=") {
             "; limit_id_llm wait=100ms; proxy_buffering off"
         } else {
@@ -236,10 +236,26 @@ fn resume(redis: &Redis) {
     assert_eq!(redis.cli(&["CLIENT", "UNPAUSE"]), "OK");
 }
 
+/// By zone and label.
+fn used_by_key(nginx: &Nginx) -> BTreeMap<(&'static str, String), u64> {
+    let mut used = BTreeMap::new();
+    for (zone, _) in ZONES {
+        let page = nginx
+            .send(format!("/api/zones/{zone}/keys?limit=10000"))
+            .json();
+        for row in page["keys"].as_array().into_iter().flatten() {
+            let label = row["label"].as_str().unwrap().to_owned();
+            used.insert((zone, label), row["used"].as_u64().unwrap());
+        }
+    }
+    used
+}
+
 fn differences(nodes: &[Nginx; 2], ledger: &Ledger) -> Vec<String> {
     let mut wrong = Vec::new();
     for (node, nginx) in nodes.iter().enumerate() {
         let mut connection = nginx.connect();
+        let used = used_by_key(nginx);
         for (&(zone, key), spent) in ledger {
             let served = if zone.starts_with("local") {
                 spent[node]
@@ -251,6 +267,12 @@ fn differences(nodes: &[Nginx; 2], ledger: &Ledger) -> Vec<String> {
             if *counted != served || *held != 0 {
                 wrong.push(format!(
                     "{zone} key {key} on node {node}: {counted} with {held} held, and {served} was served"
+                ));
+            }
+            let reported = used.get(&(zone, format!("user:{key}"))).unwrap_or(&0);
+            if *reported != served {
+                wrong.push(format!(
+                    "{zone} key {key} on node {node}: {reported} is reported as used, and {served} was served"
                 ));
             }
             if answer.headers.get("Connection") == Some("close") {
