@@ -110,3 +110,24 @@ fn a_request_that_outlasts_its_window_is_reported_in_that_window() {
         costs.rotate_left(1);
     }
 }
+
+#[test]
+fn a_row_without_a_history_opens_with_its_count_as_used() {
+    // Its label, and each window's end, count, limit, credit and period. Zeros pad it.
+    let numbers = [0, 200, 1, 7, 1, 9, 0, 200, 1, 100, 4, 1, 9, 0, 200, 1];
+    for padding in [0, 40] {
+        let old = KeyvalEntry {
+            id: 1,
+            topic: Topic(4),
+            expiry: 300,
+            bytes: [&b"\x06user:a"[..], &numbers, &vec![0; padding]].concat(),
+        };
+        let row = KeyvalEntry::removal(1, old.topic)
+            .plus(&old, 150)
+            .plus(&old, 150);
+        let usage = row.read::<KeyUsage<'_>>().unwrap();
+        let windows = [usage.latest, usage.before].map(|it| (it.end, it.used, it.limit));
+        assert_eq!(usage.label, "user:a");
+        assert_eq!(windows, [(200, 14, Some(9)), (100, 8, Some(9))]);
+    }
+}

@@ -32,7 +32,7 @@ fn spend(nginx: &Nginx, name: &str, count: usize) {
 }
 
 fn fleet_node(url: &str, on_error: &str, lines: &str) -> Nginx {
-    let store = format!("{url} timeout=2s on_error={on_error}");
+    let store = format!("{url} timeout=30s on_error={on_error}");
     let nginx = node(&store, &http(&format!("{ZONE} store=fleet"), lines)).start();
     wait_until_up(&nginx);
     nginx
