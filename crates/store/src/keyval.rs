@@ -1,7 +1,7 @@
 //! A keyval in a store: the calls that `keyval.lua` answers, and their replies.
 
 use crate::{Call, CallError, Result, Script, Value, from_redis_value, key};
-use limit_id_limiter::keyval::{Attendance, KeyvalEntry, Topic};
+use limit_id_limiter::keyval::{Attendance, KeyUsage, KeyvalEntry, Topic};
 
 static SCRIPT: Script = Script::new(include_str!("keyval/keyval.lua"));
 
@@ -173,10 +173,15 @@ impl StoredKeyval {
     /// may have one row in it.
     pub fn add_rows(&self, rows: &[KeyvalEntry]) -> Call {
         let (Keeping::UpTo(capacity) | Keeping::Copied(capacity)) = self.keeping;
+        let has_parts = |row: &KeyvalEntry| {
+            row.read()
+                .is_some_and(|it: KeyUsage<'_>| !it.parts.is_empty())
+        };
         let keys = [0, 1, 4].map(|index| self.keys[index].clone());
         let call = Call::new(&crate::limits::SCRIPT, &keys)
             .arg("report")
-            .arg(capacity);
+            .arg(capacity)
+            .arg(u8::from(rows.iter().any(has_parts)));
         let fields = rows.iter().map(|row| field(row.id, row.topic));
         let rows = rows.iter().map(|row| row.encode(self.flavor));
         rows.fold(fields.fold(call, Call::arg), Call::arg)

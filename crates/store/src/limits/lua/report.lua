@@ -38,13 +38,15 @@ if operation == 'report' then
     window.longest, window.forgiven = max(number(), window.period), number()
   end
 
+  local function after_label(entry)
+    local length, high = byte(entry, HEAD + 1, HEAD + 2)
+    return length < 128 and HEAD + 2 + length or HEAD + 3 + length - 128 + 128 * high
+  end
+
   local function read(entry)
-    local length, start = byte(entry, HEAD + 1), HEAD + 2
-    if length >= 128 then
-      length, start = length - 128 + 128 * byte(entry, start), start + 1
-    end
-    bytes, at = { byte(entry, start + length, -1) }, 1
-    local row = { label = string.sub(entry, HEAD + 1, start + length - 1), is_overridden = number(), parts = {} }
+    local start = after_label(entry)
+    bytes, at = { byte(entry, start, -1) }, 1
+    local row = { label = string.sub(entry, HEAD + 1, start - 1), is_overridden = number(), parts = {} }
     row.expiry, row.latest, row.before = struct.unpack('<I8', entry, HEAD - 7), read_window(), read_window()
     read_history(row.latest)
     read_history(row.before)
@@ -124,6 +126,24 @@ if operation == 'report' then
     row.latest, row.parts = more.latest, parts
   end
 
+  -- Nearly always all is the same up to what was used, and so is the limit after it. That needs no reading of whole rows.
+  local NUMBER = '[\128-\255]*[^\128-\255]'
+  local ONE_WINDOW, USED = '^.' .. NUMBER .. '()(' .. NUMBER .. ')(\1' .. NUMBER:rep(3) .. ')%z', '^(' .. NUMBER .. ')()'
+  local function add_in_place(old, entry)
+    local start, more, limit = string.match(entry, ONE_WINDOW, after_label(entry))
+    local same = start and string.sub(old, 1, start - 1)
+    if same and same == string.sub(entry, 1, start - 1) then
+      local used, after = string.match(old, USED, start)
+      if string.sub(old, after, after + #limit - 1) == limit then
+        bytes, at = { byte(used .. more, 1, -1) }, 1
+        local sum = number() + number()
+        at = 1
+        put(sum)
+        return same .. string.char(unpack(bytes, 1, at - 1)) .. string.sub(old, after)
+      end
+    end
+  end
+
   local function keep_until(key, expiry)
     if redis.call('PTTL', key) < expiry - now then
       redis.call('PEXPIREAT', key, format('%d', expiry))
@@ -136,13 +156,16 @@ if operation == 'report' then
     redis.call('ZREM', expiries, unpack(ended))
   end
   -- The fields, and then their rows.
-  local count, room = (#ARGV - 2) / 2, ARGV[2] - redis.call('HLEN', entries)
-  local found = redis.call('HMGET', entries, unpack(ARGV, 3, count + 2))
+  local count, room = (#ARGV - 3) / 2, ARGV[2] - redis.call('HLEN', entries)
+  local slides, found = ARGV[3] == '1', redis.call('HMGET', entries, unpack(ARGV, 4, count + 3))
   local rows, times, latest = {}, {}, now + 1
   for index = 1, count do
-    local field, entry, old_expiry = ARGV[index + 2], ARGV[count + index + 2], 0
+    local field, entry, old_expiry = ARGV[index + 3], ARGV[count + index + 3], 0
     local expiry = struct.unpack('<I8', entry, HEAD - 7)
-    if found[index] then
+    local sum = found[index] and not slides and add_in_place(found[index], entry)
+    if sum then
+      entry, old_expiry = sum, expiry
+    elseif found[index] then
       local row, more = read(found[index]), read(entry)
       if more.parts[1] then
         add_parts(row, more)
