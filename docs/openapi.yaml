@@ -421,6 +421,7 @@ components:
             properties:
               label: {type: string}
               id: {type: string}
+              label_start: {description: "Of a label that is too long, for which `label` is the id", type: [string, "null"]}
               refused: {description: Since the key entered the list, type: integer}
               dry_run: {description: How many of those were in a dry run, type: integer}
               seconds_ago: {description: Since the latest, type: integer}

@@ -11,6 +11,7 @@ mod driver;
 mod holds;
 mod log_lines;
 mod parking;
+mod plans;
 mod standing;
 mod stats;
 mod stored;

@@ -11,14 +11,14 @@ use limit_id_limiter::{
     abuse::AbuseCheck,
     claim::Outcome,
     keyval::{BanNote, KeyvalEntry},
-    stats::{Cause, Status},
+    stats::{Cause, MostRefused, Status},
 };
 use limit_id_policy::claim::key_id;
 use limit_id_policy::{
     admission::Notice,
     claim::{self, Claim, by_limit},
     config::{self, AbuseTable},
-    identify::{Failure, kept_label, put_label},
+    identify::{Failure, kept_label, label_of, put_label},
 };
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -159,7 +159,17 @@ fn count_rejected(request: Request<'_>, zone: &config::Zone, cause: Option<Cause
 #[inline]
 fn list_refused(request: Request<'_>, zone: &config::Zone, id: u64, dry_run: bool) {
     if let Some(memory) = zone::memory(request, zone) {
-        let label = |room: &mut [u8]| put_label(room, request, zone, id);
+        let label = |room: &mut [u8]| {
+            put_label(room, request, zone, id);
+            // A name that does not fit leaves only its class.
+            if room.starts_with(b"user:\0")
+                && let Ok(whole) = label_of(request, zone, id)
+                && let Some(start) = whole.get(..room.len())
+            {
+                room.copy_from_slice(start);
+                room[start.len() - 1] = MostRefused::CUT;
+            }
+        };
         memory
             .most_refused
             .note(id, dry_run, nginx::clock().steady, label);

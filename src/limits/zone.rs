@@ -3,6 +3,7 @@
 use super::Limits;
 use super::calls::Calls;
 use super::holds::Holds;
+use super::plans::Plans;
 use super::standing::Reads;
 use super::usage::Reporter;
 use crate::keyval::{self, KeyvalZone, Keyvals, Purpose};
@@ -42,6 +43,7 @@ pub struct Zone {
     pub overrides: Option<Rc<KeyvalZone>>,
     /// Only for the API to list. The table of [`AbuseTable::Bans`] decides.
     pub bans: Option<Rc<KeyvalZone>>,
+    pub plans: Option<Plans>,
     pub reporter: Option<Reporter>,
     /// For its slots, or under `unit=` for holds to end.
     pub queue: Option<Rc<Queue>>,
@@ -140,6 +142,7 @@ impl Zone {
         let overrides = keyval_zone(Purpose::Overrides)?;
         let (bans, report) = (keyval_zone(Purpose::Bans)?, keyval_zone(Purpose::Report)?);
         Ok(Self {
+            plans: Plans::share(conf, keying, config)?,
             overrides,
             bans,
             reporter: report

@@ -215,12 +215,15 @@ impl ZoneReport {
         let refused = |key: &Refused| {
             let id = id_text(key.id);
             // A destination is somebody's address, even when it came from a trusted variable.
-            let label = key
+            let text = key
                 .label
                 .as_ref()
-                .filter(|_| self.scope != Scope::Destination)
-                .unwrap_or(&id);
-            json!({"label": label, "id": id, "refused": key.count, "dry_run": key.dry_runs, "seconds_ago": key.idle / 1000})
+                .filter(|_| self.scope != Scope::Destination);
+            let (label, start) = (
+                text.filter(|_| !key.is_cut).unwrap_or(&id),
+                text.filter(|_| key.is_cut),
+            );
+            json!({"label": label, "label_start": start, "id": id, "refused": key.count, "dry_run": key.dry_runs, "seconds_ago": key.idle / 1000})
         };
         json!({
             "name": self.name,

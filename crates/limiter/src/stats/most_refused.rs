@@ -46,8 +46,10 @@ const WORDS: usize = (RANKED_AT + 1).next_multiple_of(8);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refused {
     pub id: u64,
-    /// `None` if it is too long or no text.
+    /// `None` if it is no text.
     pub label: Option<String>,
+    /// Whether that is only the start of one that is too long.
+    pub is_cut: bool,
     /// Since the key entered the list.
     pub count: u64,
     /// How many of those were in a dry run.
@@ -57,6 +59,9 @@ pub struct Refused {
 }
 
 impl<'m> MostRefused<'m> {
+    /// As the last byte of a label's room, says that the rest did not fit. No text has it.
+    pub const CUT: u8 = 0xff;
+
     /// Takes the list's words from the front of `memory`, and returns the rest.
     pub fn split_from(memory: &'m [Word]) -> Option<(Self, &'m [Word])> {
         memory
@@ -183,6 +188,7 @@ impl<'m> MostRefused<'m> {
             let count = self.get(COUNTS + place);
             let dry_runs = self.get(DRY_RUNS + place).min(count);
             let idle = self.idle(place, now);
+            let label = self.label(place, id);
             // Two workers may have admitted one key at the same moment.
             match listed.iter_mut().find(|key| key.id == id) {
                 Some(key) => {
@@ -192,7 +198,8 @@ impl<'m> MostRefused<'m> {
                 }
                 None if count > 0 => listed.push(Refused {
                     id,
-                    label: self.label(place, id),
+                    is_cut: label.as_ref().is_some_and(|it| it.1),
+                    label: label.map(|it| it.0),
                     count,
                     dry_runs,
                     idle,
@@ -204,15 +211,19 @@ impl<'m> MostRefused<'m> {
         listed
     }
 
-    fn label(self, place: usize, id: u64) -> Option<String> {
+    /// And whether it is cut.
+    fn label(self, place: usize, id: u64) -> Option<(String, bool)> {
         let label: Label =
             std::array::from_fn(|index| self.label_words(place)[index].load(Relaxed).to_le_bytes());
         let is_whole = self.get(CHECKS + place) == check_of(id, &label);
-        match str::from_utf8(label.as_flattened()).map(|text| text.trim_end_matches('\0')) {
-            // A name that does not fit leaves only its class.
-            Ok(text) if is_whole && !matches!(text, "" | "user:") => Some(text.to_owned()),
-            _ => None,
-        }
+        let bytes = label.as_flattened();
+        let is_cut = bytes.last() == Some(&Self::CUT);
+        let text = if is_cut {
+            bytes.utf8_chunks().next()?.valid()
+        } else {
+            str::from_utf8(bytes).ok()?.trim_end_matches('\0')
+        };
+        (is_whole && !matches!(text, "" | "user:")).then(|| (text.to_owned(), is_cut))
     }
 }
 

@@ -86,6 +86,11 @@ impl Area {
         "that report leaves keys out",
     )
     .cured_by("Raise report_size=.");
+    pub const PLANS: Self = Self::of_zone(
+        "plans",
+        "plans of keys",
+        "a look-up may not know a key's limit",
+    );
     pub const SEEN: Self = Self::of_zone(
         "seen",
         "copies of its store's counts",
