@@ -39,6 +39,7 @@ impl Browser {
             Port::reserve(),
             TempDir::with_prefix("limit-id-browser-").unwrap(),
         );
+        std::fs::create_dir(home.path().join("downloads")).unwrap();
         let mut command = command(&port, &home);
         command
             .envs([("HOME", home.path()), ("TMPDIR", home.path())])
@@ -75,7 +76,8 @@ impl Browser {
         if geteuid().is_root() {
             flags.push("--no-sandbox".into());
         }
-        let options = json!({"goog:chromeOptions": {"args": flags}, "goog:loggingPrefs": {"browser": "WARNING"}});
+        let prefs = json!({"download.default_directory": browser.home.path().join("downloads")});
+        let options = json!({"goog:chromeOptions": {"args": flags, "prefs": prefs}, "goog:loggingPrefs": {"browser": "WARNING"}});
         let session = browser.command(("", ""), json!({"capabilities": {"alwaysMatch": options}}));
         browser.session = format!("/{}", session["sessionId"].as_str().unwrap());
         browser
@@ -86,6 +88,9 @@ impl Browser {
             let settings = [
                 ("marionette.port", json!(port.number())),
                 ("network.dns.disabled", json!(true)),
+                ("browser.download.folderList", json!(2)),
+                ("browser.download.dir", json!(home.path().join("downloads"))),
+                ("browser.download.alwaysOpenPanel", json!(false)),
             ];
             let lines = settings.map(|(name, value)| format!("user_pref({name:?}, {value});\n"));
             std::fs::write(home.path().join("user.js"), lines.concat()).unwrap();
@@ -148,6 +153,15 @@ impl Browser {
             ("value", "ElementSendKeys"),
             json!({"text": keys}),
         );
+    }
+
+    /// A file that the page has had saved, once it is whole.
+    #[track_caller]
+    pub fn wait_for_download(&self, name: &str) -> String {
+        let path = self.home.path().join("downloads").join(name);
+        wait_for(&format!("{name} to be saved"), || {
+            std::fs::read_to_string(&path).ok().filter(|text| text.ends_with('\n'))
+        })
     }
 
     /// Chromium's warnings and errors since the last call, which include whatever the page's policy

@@ -12,6 +12,7 @@ interface Zone {
   requests: Counts; rejected_for: Counts; keys: Fill; most_refused: Caller[];
   llm: { charged: number; unpriced: number; calls: Counts } | null;
   queue: Queue | null; dry_run_queue: Queue | null; delay_seconds: Counts; since: string;
+  warn: { shares: number[]; warnings: number } | null; anchor?: string | null;
   bans: Counts | null; overrides: BookFill | null; report: BookFill | null;
 }
 
@@ -33,15 +34,27 @@ interface Figures {
 interface Named { zone: string; label: string; id: string; label_start?: string | null }
 interface Override { limit: string; burst: number | null; note: string; ends_at: string | null }
 interface Ban { ends_at: string; dry_run: boolean }
-interface Usage { spent: number; unit: string; limit: string; share: number }
+interface Block { label: string; note: string; ends_at: string | null }
+interface Usage { spent: number; used: number; window_ends_at: string; unit: string; limit: string; share: number }
 
 interface Key extends Named {
   type: string; scope: string; read_as: string; limit: string; unit: string;
   spent: number; held: number; remaining: number | null; credit: number; clears_at: string | null;
-  override: Override | null; ban: Ban | null; confirmed: boolean | null; warning?: string | null;
+  override: Override | null; ban: Ban | null; confirmed: boolean | null;
+  seen: boolean; etag: string; block: Block | null; set_aside: Override | null;
 }
 
+interface Found { keys: Key[]; unreachable: string[]; unsearched: { zone: string; needs: string[] }[]; token_error: string | null }
+
 interface Field { name: string; label: string; hint?: string; value?: string; isRequired?: boolean }
-interface Change { verb: string; done: string; method: string; route: string; fields: Field[]; fixed?: object }
+interface Change {
+  key: Key; verb: string; done: string; where: string; method: string; path: string; fields: Field[];
+  body?: (values: Record<string, string>) => object;
+}
+interface CsvFile { name: string; title: string; path: string }
+interface List {
+  name: string; headings: string[]; member: string; none: string;
+  paths: (zones: Zone[]) => string[]; files: (zones: Zone[]) => CsvFile[]; row: (item: any) => Row; rank?: (item: any) => number;
+}
 interface Row { key: Named; detail?: string; cells: string[] }
 interface Sample { time: number; totals: number[] }

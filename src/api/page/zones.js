@@ -77,7 +77,7 @@ function drawZones(figures) {
     put("h3", name);
     put(".limit", limitInWords(zone.limit, zone.unit));
     put(".dry-run", zone.dry_run ? (zone.enforced ? "partly dry run" : "dry run") : zone.enforced ? "" : "not applied");
-    const about = [zone.sliding ? "sliding quota" : zone.type, llm && `in ${spaced(zone.unit)}`, zone.scope, zone.store && `store ${zone.store}`];
+    const about = [zone.sliding ? "sliding quota" : zone.type, llm && `in ${spaced(zone.unit)}`, zone.anchor && `from day ${zone.anchor}`, zone.scope, zone.store && `store ${zone.store}`];
     put(".about", about.filter(Boolean).join(" · "));
     put(".unused", zone.enforced || zone.dry_run ? "" : "No location applies this zone, so it limits nothing.");
     put(".since", `Requests on this node. Totals since ${dated(zone.since)}.`);
@@ -87,6 +87,7 @@ function drawZones(figures) {
     put(".dry-queue", dry_run_queue && zone.type === "concurrency" ? `Its waits if enforced, as estimated: ${waitsOf(dry_run_queue)}` : "");
     const unpriced = llm?.unpriced ? `. ${whole(llm.unpriced)} lacked a price` : "";
     put(".metered", llm && `${inUnit(llm.charged, zone.unit)} charged since ${dated(zone.since)}. Calls: ${counts(llm.calls)}${unpriced}`);
+    put(".warnings", zone.warn && `Warns at ${zone.warn.shares.map((it) => `${it}%`).join(", ")} of the limit: ${inUnit(zone.warn.warnings, "warnings")} so far.`);
     put(".live", `${whole(keys.live)} of ${whole(keys.capacity)} keys${zone.store ? " on this node" : ""}` +
       (keys.forgotten ? ` · ${whole(keys.forgotten)} forgotten` : ""));
     within(card.node, ".fills").replaceChildren(...fillBars(figures.health, name));

@@ -1,4 +1,6 @@
-//! The status page in headless Chromium and Firefox.
+//! The status page in headless Chromium and Firefox. A browser is slow to start, so jobs share one.
+
+mod examples;
 
 use crate::fleet::wait_until_up;
 use limit_id_tests::browser::Browser;
@@ -24,6 +26,32 @@ const SITE: &str = "limit_id_key $caller $http_x_user authorization ip;
 const DAILY: &str = "[aria-label='Zone daily']";
 const IN_DAILY: &str = "[aria-label='In daily']";
 
+#[test]
+fn in_chromium_the_page_tells_the_truth() {
+    let browser = &Browser::chromium();
+    // First, because it wants a clean console.
+    the_page_shows_live_figures_and_forgives_a_user_whose_name_is_markup(browser);
+    the_page_keeps_a_credential_out_of_urls_its_form_over_a_reload_and_marks_old_figures(browser);
+    the_page_warns_before_a_zone_turns_keys_away_and_hints_at_an_unconfirmed_credential(browser);
+    many_zones_have_a_filter_and_no_name_can_hide(browser);
+    a_page_of_another_origin_gets_nothing_even_where_cors_is_open(browser);
+}
+
+fn support_does_its_jobs(browser: &Browser) {
+    examples::each_kind_of_key_is_found_and_steered(browser);
+    a_support_person_steers_a_customer_of_two_nodes(browser);
+}
+
+#[test]
+fn in_chromium_support_does_its_jobs() {
+    support_does_its_jobs(&Browser::chromium());
+}
+
+#[test]
+fn alone_in_firefox_support_does_its_jobs() {
+    support_does_its_jobs(&Browser::firefox());
+}
+
 fn site() -> Nginx {
     Nginx::start(SITE.replace("%store%", ""))
 }
@@ -34,13 +62,13 @@ fn user(name: &str) -> Request {
 
 fn look_up(browser: &Browser, text: &str, expected: &str) -> String {
     browser.fill("#key", text);
-    browser.click("#lookup button");
+    browser.click("#lookup .main");
     browser.wait_for_text("#answer", expected)
 }
 
-/// Presses a button of the answer for `daily`, and fills in its dialog.
-fn change(browser: &Browser, verb: &str, fields: &[(&str, &str)], expected: &str) {
-    browser.click(&format!("{IN_DAILY} .{verb}"));
+/// Presses a button in that part of the answer, and fills in its dialog.
+fn change(browser: &Browser, (part, verb): (&str, &str), fields: &[(&str, &str)], expected: &str) {
+    browser.click(&format!("{part} .{verb}"));
     fields
         .iter()
         .for_each(|(name, text)| browser.fill(&format!("#fields [name={name}]"), text));
@@ -50,9 +78,8 @@ fn change(browser: &Browser, verb: &str, fields: &[(&str, &str)], expected: &str
     browser.wait_for_text("#outcome", expected);
 }
 
-#[test]
-fn the_page_shows_live_figures_and_forgives_a_user_whose_name_is_markup() {
-    let (nginx, browser) = (site(), Browser::chromium());
+fn the_page_shows_live_figures_and_forgives_a_user_whose_name_is_markup(browser: &Browser) {
+    let nginx = site();
     browser.open(&nginx.url("/limits"));
     browser.wait_for_text(&format!("{DAILY} .refused-total"), "0 in all");
 
@@ -92,10 +119,8 @@ fn the_page_shows_live_figures_and_forgives_a_user_whose_name_is_markup() {
         "{answer}"
     );
     assert_eq!(browser.run("return document.activeElement.id"), "answer");
-    change(
-        &browser,
-        "forgive",
-        &[("note", "by phone")],
+    change(browser, (IN_DAILY, "forgive"),
+        &[],
         "is forgiven in daily",
     );
     assert_eq!(nginx.status(user(HOSTILE_USER)), 200);
@@ -110,13 +135,12 @@ fn the_page_shows_live_figures_and_forgives_a_user_whose_name_is_markup() {
     assert_eq!(browser.console(), [""; 0]);
 }
 
-#[test]
-fn the_page_keeps_a_credential_out_of_urls_its_form_over_a_reload_and_marks_old_figures() {
-    let (mut nginx, browser) = (site(), Browser::chromium());
+fn the_page_keeps_a_credential_out_of_urls_its_form_over_a_reload_and_marks_old_figures(browser: &Browser) {
+    let mut nginx = site();
     nginx.exhaust(Request::get("/").bearer("s3cret-token"));
     browser.open(&nginx.url("/read-only/"));
     browser.wait_for_text("#connection", "live");
-    let answer = look_up(&browser, "s3cret-token", "has spent 2 requests in daily");
+    let answer = look_up(browser, "s3cret-token", "has spent 2 requests in daily");
     assert!(
         answer.starts_with("hash:") && answer.ends_with("Changing a key needs write=on."),
         "{answer}"
@@ -164,6 +188,10 @@ fn a_support_person_steers_a_customer_of_two_nodes(browser: &Browser) {
     browser.open(&here.url("/limits/"));
     browser.wait_for_text("[aria-label='Nearest their limit']", "user:alice");
     browser.wait_for_text("[aria-label='Bans']", "user:mallory");
+    browser.click("[aria-label='Nearest their limit'] summary");
+    browser.click("[aria-label='Nearest their limit'] details button");
+    let csv = browser.wait_for_download("daily.csv");
+    assert!(csv.starts_with("\u{feff}label,") && csv.contains("user:alice"), "{csv}");
 
     look_up(
         browser,
@@ -176,35 +204,36 @@ fn a_support_person_steers_a_customer_of_two_nodes(browser: &Browser) {
         0
     );
     look_up(browser, "bob", "Forgive user:bob");
-    change(
-        browser,
-        "credit",
+    change(browser, (IN_DAILY, "credit"),
         &[("amount", "1")],
         "user:bob has more credit in daily",
     );
     there.wait_for_status(user("bob"), 200);
-    change(
-        browser,
-        "block",
-        &[("ttl", "1h"), ("note", "<b>leaked</b>")],
+    change(browser, ("#caller", "block"),
+        &[("ttl", "7 days"), ("note", "<b>leaked</b>")],
         "user:bob is blocked",
     );
     there.wait_for_status(user("bob"), 403);
-    browser.wait_for_text("[aria-label='Overrides']", "<b>leaked</b>");
+    browser.wait_for_text("[aria-label='Blocks']", "<b>leaked</b>");
+    change(browser, ("#caller", "unblock"), &[], "is no longer blocked");
 
     browser.click(&format!("{IN_DAILY} .override"));
     browser.fill("#fields [name=limit]", "lots");
     browser.click("#confirm");
     browser.wait_for_text("#refusal", "\"limit\" is invalid");
     browser.click("#cancel");
-    change(
-        browser,
-        "override",
+    change(browser, (IN_DAILY, "override"),
         &[("limit", "9/1h")],
         "user:bob has a new limit",
     );
     there.wait_for_status(user("bob"), 200);
-    change(browser, "end", &[], "the usual limit again");
+
+    // A colleague is quicker, and the answer on the screen must not undo that.
+    let theirs = Request::new("PUT", "/limits/zones/daily/keys/user:bob/override");
+    assert_eq!(there.status(theirs.body(r#"{"limit": "8/1h"}"#)), 200);
+    change(browser, (IN_DAILY, "end"), &[], "Nothing was done");
+    browser.wait_for_text(IN_DAILY, "override of 8 requests per hour");
+    change(browser, (IN_DAILY, "end"), &[], "the usual limit again");
     assert_eq!(there.status(user("alice")), 429);
 
     let zone = "limit_id_zone all zone=daily:64k quota=1/day store=fleet; server { %listen%; }";
@@ -228,18 +257,7 @@ fn a_support_person_steers_a_customer_of_two_nodes(browser: &Browser) {
     look_up(browser, "bob", "Nothing is known for daily");
 }
 
-#[test]
-fn in_chromium_a_support_person_steers_a_customer_of_two_nodes() {
-    a_support_person_steers_a_customer_of_two_nodes(&Browser::chromium());
-}
-
-#[test]
-fn alone_in_firefox_a_support_person_steers_a_customer_of_two_nodes() {
-    a_support_person_steers_a_customer_of_two_nodes(&Browser::firefox());
-}
-
-#[test]
-fn the_page_warns_before_a_zone_turns_keys_away_and_hints_at_an_unconfirmed_credential() {
+fn the_page_warns_before_a_zone_turns_keys_away_and_hints_at_an_unconfirmed_credential(browser: &Browser) {
     let nginx = Nginx::start(
         "limit_id_key $caller authorization $arg_u confirm=64k;
          limit_id_zone $caller zone=daily:64k quota=9/1h on_full=refuse;
@@ -249,10 +267,7 @@ fn the_page_warns_before_a_zone_turns_keys_away_and_hints_at_an_unconfirmed_cred
              location /limits/ { limit_id_api; }
          }",
     );
-    let (browser, capacity) = (
-        Browser::chromium(),
-        nginx.send("/limits/zones/daily").json()["keys"]["capacity"].as_u64(),
-    );
+    let capacity = nginx.send("/limits/zones/daily").json()["keys"]["capacity"].as_u64();
     let flood = |keys: u64| {
         nginx
             .connect()
@@ -264,11 +279,52 @@ fn the_page_warns_before_a_zone_turns_keys_away_and_hints_at_an_unconfirmed_cred
     assert!(flood(capacity.unwrap() + 1) > 0);
     browser.wait_for_text(&format!("{DAILY} .trouble"), "turns new keys away with 503");
     browser.wait_for_text(&format!("{DAILY} .causes"), "for lack of room");
-    look_up(&browser, "made-up", "count under their address");
+    look_up(browser, "made-up", "count under their address");
 }
 
-#[test]
-fn a_page_of_another_origin_gets_nothing_even_where_cors_is_open() {
+fn many_zones_have_a_filter_and_no_name_can_hide(browser: &Browser) {
+    let zones = (0..29).map(|n| format!("limit_id_zone all zone=z{n}:64k rate=1r/s;"));
+    let nginx = Nginx::start(format!(
+        "{}
+         limit_id_key $caller $http_x_user;
+         limit_id_zone $caller zone=daily:64k quota=1/1h;
+         limit_id_zone $caller zone=slow:64k rate=1r/h;
+         limit_id_zone $arg_k zone=small:32k quota=1/1h;
+         server {{
+             %listen%;
+             location / {{ limit_id zone=daily; limit_id zone=small; empty_gif; }}
+             location /slow {{ limit_id zone=slow burst=9 dry_run; empty_gif; }}
+             location /limits/ {{ limit_id_api; }}
+         }}",
+        String::from_iter(zones)
+    ));
+    let long_name = format!("start{}", "é".repeat(200));
+    for name in ["al\u{200b}ice\u{202e}", &long_name] {
+        assert_eq!(nginx.statuses(user(name), 2), [200, 429]);
+    }
+    nginx.statuses(Request::get("/slow").header("X-User", "a"), 3);
+    nginx.connect().count_status(200, (0..2000).map(|n| format!("/?k={n}")));
+    browser.open(&nginx.url("/limits/"));
+    browser.wait_for_text("#zones > :first-child", "The zone small has no room");
+    let listed = browser.wait_for_text(&format!("{DAILY} .most"), "user:al‹U+200B›ice‹U+202E›");
+    assert!(listed.contains("user:startéé") && listed.contains("é… (hash:"), "{listed}");
+    browser.wait_for_text("[aria-label='Zone slow'] .held-up-total", "2 in all");
+    browser.wait_for_text(&format!("{DAILY} .since"), "Totals since");
+    let stays = "scrollTo(0, 2000); return scrollY > 0 && trouble.getBoundingClientRect().top > 0";
+    assert_eq!(browser.run(stays), true);
+
+    browser.press(&format!("{DAILY} .most .label"), "\u{e004}");
+    assert_eq!(nginx.statuses(user("newcomer"), 2), [200, 429]);
+    browser.wait_for_text(&format!("{DAILY} .most .held"), "1 new one waits");
+
+    browser.fill("#filter", "Z2");
+    browser.wait_for_text("#zone-count", "10 of 32 zones match. Those in trouble stay.");
+    assert_eq!(browser.run("return document.querySelector('#zones').childElementCount"), 11);
+    let words = "return [percent(0.996), percent(0.99999), limitInWords('20/month', 'usd'), dated('2031-06-15T00:00:00Z').includes('2031')].join()";
+    assert_eq!(browser.run(words), "99.6%,99.9%,$20 per month,true");
+}
+
+fn a_page_of_another_origin_gets_nothing_even_where_cors_is_open(browser: &Browser) {
     let nginx = Nginx::start(
         "limit_id_zone all zone=z:64k quota=1/1h;
          server {
@@ -278,7 +334,6 @@ fn a_page_of_another_origin_gets_nothing_even_where_cors_is_open() {
              location /limits/ { limit_id_api write=on; }
          }",
     );
-    let browser = Browser::chromium();
     let status = format!(
         "return fetch({:?}).then(response => response.status)",
         nginx.url("/limits/zones")
