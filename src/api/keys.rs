@@ -37,6 +37,8 @@ pub struct Standing {
     pub steering: Steering,
     pub ban: Option<KeyvalEntry>,
     usage: Option<KeyvalEntry>,
+    /// In a zone without a report.
+    plan: Option<Quota<'static>>,
 }
 
 pub(super) fn is_down(zone: &Zone) -> Unanswered {
@@ -161,7 +163,11 @@ impl Standing {
             KeyUsage::TOPIC,
         )
         .await?;
+        let plans = zone.plans.as_ref().zip(zone.config.allowance.calendar());
+        let plan =
+            plans.and_then(|(plans, calendar)| with_cycle(|it| plans.get(it, id, calendar))?);
         let mut standing = Self {
+            plan,
             candidate,
             has_counter: counter.is_some(),
             counter,
@@ -254,8 +260,11 @@ impl Standing {
             .map_or_else(|| id_text(id), str::to_owned)
     }
 
-    /// Its plan as the report has seen it, with `None` for `off`.
+    /// The plan of its latest request, with `None` for `off`.
     fn plan(&self, zone: &config::Zone) -> Option<Option<Quota<'static>>> {
+        if self.plan.is_some() {
+            return Some(self.plan);
+        }
         let latest = self
             .usage()
             .filter(|it| !it.is_overridden && zone.memory.has_plans)?

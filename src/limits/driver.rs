@@ -300,12 +300,6 @@ pub fn on_response(request: Request<'_>, event: ResponseEvent<'_>) {
             admission.on_end(request);
             if let Some(claims) = admission.claims() {
                 calls::count_call(request, &claims, admission.is_refused());
-                for claim in claims
-                    .iter()
-                    .filter(|it| it.tag.limit.zone.memory.has_plans)
-                {
-                    super::plans::note(request, claim);
-                }
                 super::usage::note(request, &claims, admission.is_refused());
             }
         }

@@ -52,7 +52,7 @@ impl Plans {
     }
 }
 
-/// As a request ends.
+#[inline(never)]
 pub(super) fn note<'r>(request: Request<'r>, claim: &Claim<'r>) -> Option<()> {
     let plans = Zone::of(request, &claim.tag.limit.zone).plans.as_ref()?;
     let (Rule::Quota(quota), steered) =

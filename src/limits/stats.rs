@@ -1,6 +1,6 @@
 //! Keeps track of what the admission did: counters, the lists of refusals and bans, and the log.
 
-use super::{Limits, Zone, calls, log_lines, standing, zone};
+use super::{Limits, Zone, calls, log_lines, plans, standing, zone};
 use crate::identity::rejections::{self, Counted};
 use crate::keyval::Unwritten;
 use crate::nginx::{self, Level, Request, Responder};
@@ -28,6 +28,11 @@ pub fn record<'r>(request: Request<'r>, notice: Notice<'_, 'r>) {
         Notice::Decided { claims, may_delay } => {
             for claims in by_limit(claims) {
                 count_decided(request, claims, may_delay);
+                if claims[0].tag.limit.zone.memory.has_plans {
+                    claims
+                        .iter()
+                        .for_each(|claim| _ = plans::note(request, claim));
+                }
             }
         }
         // One line a request, as fail2ban expects.

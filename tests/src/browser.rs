@@ -160,7 +160,9 @@ impl Browser {
     pub fn wait_for_download(&self, name: &str) -> String {
         let path = self.home.path().join("downloads").join(name);
         wait_for(&format!("{name} to be saved"), || {
-            std::fs::read_to_string(&path).ok().filter(|text| text.ends_with('\n'))
+            std::fs::read_to_string(&path)
+                .ok()
+                .filter(|text| text.ends_with('\n'))
         })
     }
 

@@ -20,9 +20,9 @@ const styleOf = ({ findings }, subject, check) => {
   return found ? STATUSES[found.severity].style : "muted";
 };
 
-/** Empty areas are left out, but for the first. @type {(health: Health, subject: string) => HTMLElement[]} */
+/** Areas under 1% are left out, but for the first. @type {(health: Health, subject: string) => HTMLElement[]} */
 const fillBars = (health, subject) => health.areas.filter((it) => it.subject === subject)
-  .filter((it, index) => index === 0 || it.used > 0 || it.lost > 0)
+  .filter((it, index) => index === 0 || 100 * it.used >= it.capacity || it.lost > 0)
   .map(({ area, holds, used, capacity }) => {
     const text = `Room for ${holds}: ${percent(capacity && used / capacity)} used`;
     const bar = Object.assign(element("progress", ""), { max: capacity || 1, value: used, ariaLabel: text });

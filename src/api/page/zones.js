@@ -80,7 +80,7 @@ function drawZones(figures) {
     const about = [zone.sliding ? "sliding quota" : zone.type, llm && `in ${spaced(zone.unit)}`, zone.anchor && `from day ${zone.anchor}`, zone.scope, zone.store && `store ${zone.store}`];
     put(".about", about.filter(Boolean).join(" · "));
     put(".unused", zone.enforced || zone.dry_run ? "" : "No location applies this zone, so it limits nothing.");
-    put(".since", `Requests on this node. Totals since ${dated(zone.since)}.`);
+    put(".since", `Requests since ${dated(zone.since)}`);
     put(".causes", causesOf(zone));
     put(".delays", delaysOf(zone));
     put(".queue", queue && zone.enforced ? `Queue: ${inUnit(queue.depth, "requests")} waiting now. Waits: ${waitsOf(queue)}` : "");

@@ -1,4 +1,5 @@
 //! The status page in headless Chromium and Firefox. A browser is slow to start, so jobs share one.
+//! Each gives back its server, which cannot stop while the browser keeps an unused connection to it.
 
 mod examples;
 
@@ -28,28 +29,36 @@ const IN_DAILY: &str = "[aria-label='In daily']";
 
 #[test]
 fn in_chromium_the_page_tells_the_truth() {
-    let browser = &Browser::chromium();
-    // First, because it wants a clean console.
-    the_page_shows_live_figures_and_forgives_a_user_whose_name_is_markup(browser);
-    the_page_keeps_a_credential_out_of_urls_its_form_over_a_reload_and_marks_old_figures(browser);
-    the_page_warns_before_a_zone_turns_keys_away_and_hints_at_an_unconfirmed_credential(browser);
-    many_zones_have_a_filter_and_no_name_can_hide(browser);
-    a_page_of_another_origin_gets_nothing_even_where_cors_is_open(browser);
+    let browser = Browser::chromium();
+    let _servers = [
+        // First, because it wants a clean console.
+        the_page_shows_live_figures_and_forgives_a_user_whose_name_is_markup(&browser),
+        the_page_keeps_a_credential_out_of_urls_its_form_over_a_reload_and_marks_old_figures(
+            &browser,
+        ),
+        the_page_warns_before_a_zone_turns_keys_away_and_hints_at_an_unconfirmed_credential(
+            &browser,
+        ),
+        many_zones_have_a_filter_and_no_name_can_hide(&browser),
+        a_page_of_another_origin_gets_nothing_even_where_cors_is_open(&browser),
+    ];
+    drop(browser);
 }
 
-fn support_does_its_jobs(browser: &Browser) {
-    examples::each_kind_of_key_is_found_and_steered(browser);
-    a_support_person_steers_a_customer_of_two_nodes(browser);
+fn support_does_its_jobs(browser: Browser) {
+    let _examples = examples::each_kind_of_key_is_found_and_steered(&browser);
+    let _node = a_support_person_steers_a_customer_of_two_nodes(&browser);
+    drop(browser);
 }
 
 #[test]
 fn in_chromium_support_does_its_jobs() {
-    support_does_its_jobs(&Browser::chromium());
+    support_does_its_jobs(Browser::chromium());
 }
 
 #[test]
 fn alone_in_firefox_support_does_its_jobs() {
-    support_does_its_jobs(&Browser::firefox());
+    support_does_its_jobs(Browser::firefox());
 }
 
 fn site() -> Nginx {
@@ -78,7 +87,9 @@ fn change(browser: &Browser, (part, verb): (&str, &str), fields: &[(&str, &str)]
     browser.wait_for_text("#outcome", expected);
 }
 
-fn the_page_shows_live_figures_and_forgives_a_user_whose_name_is_markup(browser: &Browser) {
+fn the_page_shows_live_figures_and_forgives_a_user_whose_name_is_markup(
+    browser: &Browser,
+) -> Nginx {
     let nginx = site();
     browser.open(&nginx.url("/limits"));
     browser.wait_for_text(&format!("{DAILY} .refused-total"), "0 in all");
@@ -119,10 +130,7 @@ fn the_page_shows_live_figures_and_forgives_a_user_whose_name_is_markup(browser:
         "{answer}"
     );
     assert_eq!(browser.run("return document.activeElement.id"), "answer");
-    change(browser, (IN_DAILY, "forgive"),
-        &[],
-        "is forgiven in daily",
-    );
+    change(browser, (IN_DAILY, "forgive"), &[], "is forgiven in daily");
     assert_eq!(nginx.status(user(HOSTILE_USER)), 200);
 
     assert_eq!(
@@ -133,9 +141,12 @@ fn the_page_shows_live_figures_and_forgives_a_user_whose_name_is_markup(browser:
         .filter(url => !url.startsWith(location.href + '/')).join()";
     assert_eq!(browser.run(elsewhere), "");
     assert_eq!(browser.console(), [""; 0]);
+    nginx
 }
 
-fn the_page_keeps_a_credential_out_of_urls_its_form_over_a_reload_and_marks_old_figures(browser: &Browser) {
+fn the_page_keeps_a_credential_out_of_urls_its_form_over_a_reload_and_marks_old_figures(
+    browser: &Browser,
+) -> Nginx {
     let mut nginx = site();
     nginx.exhaust(Request::get("/").bearer("s3cret-token"));
     browser.open(&nginx.url("/read-only/"));
@@ -168,9 +179,10 @@ fn the_page_keeps_a_credential_out_of_urls_its_form_over_a_reload_and_marks_old_
     browser.wait_for_text("#connection", "not updating: ");
     browser.wait_for_text(".stale .age", "old");
     browser.wait_for_text("#answer-age", "seconds old");
+    nginx
 }
 
-fn a_support_person_steers_a_customer_of_two_nodes(browser: &Browser) {
+fn a_support_person_steers_a_customer_of_two_nodes(browser: &Browser) -> Nginx {
     let mut redis = Redis::start();
     let start = |()| {
         node(
@@ -191,7 +203,10 @@ fn a_support_person_steers_a_customer_of_two_nodes(browser: &Browser) {
     browser.click("[aria-label='Nearest their limit'] summary");
     browser.click("[aria-label='Nearest their limit'] details button");
     let csv = browser.wait_for_download("daily.csv");
-    assert!(csv.starts_with("\u{feff}label,") && csv.contains("user:alice"), "{csv}");
+    assert!(
+        csv.starts_with("\u{feff}label,") && csv.contains("user:alice"),
+        "{csv}"
+    );
 
     look_up(
         browser,
@@ -204,12 +219,16 @@ fn a_support_person_steers_a_customer_of_two_nodes(browser: &Browser) {
         0
     );
     look_up(browser, "bob", "Forgive user:bob");
-    change(browser, (IN_DAILY, "credit"),
+    change(
+        browser,
+        (IN_DAILY, "credit"),
         &[("amount", "1")],
         "user:bob has more credit in daily",
     );
     there.wait_for_status(user("bob"), 200);
-    change(browser, ("#caller", "block"),
+    change(
+        browser,
+        ("#caller", "block"),
         &[("ttl", "7 days"), ("note", "<b>leaked</b>")],
         "user:bob is blocked",
     );
@@ -222,7 +241,9 @@ fn a_support_person_steers_a_customer_of_two_nodes(browser: &Browser) {
     browser.click("#confirm");
     browser.wait_for_text("#refusal", "\"limit\" is invalid");
     browser.click("#cancel");
-    change(browser, (IN_DAILY, "override"),
+    change(
+        browser,
+        (IN_DAILY, "override"),
         &[("limit", "9/1h")],
         "user:bob has a new limit",
     );
@@ -255,9 +276,12 @@ fn a_support_person_steers_a_customer_of_two_nodes(browser: &Browser) {
     browser.wait_for_text(&format!("{DAILY} .trouble"), "is down");
     browser.wait_for_text(&format!("{DAILY} .causes"), "1 for lack of the store");
     look_up(browser, "bob", "Nothing is known for daily");
+    here
 }
 
-fn the_page_warns_before_a_zone_turns_keys_away_and_hints_at_an_unconfirmed_credential(browser: &Browser) {
+fn the_page_warns_before_a_zone_turns_keys_away_and_hints_at_an_unconfirmed_credential(
+    browser: &Browser,
+) -> Nginx {
     let nginx = Nginx::start(
         "limit_id_key $caller authorization $arg_u confirm=64k;
          limit_id_zone $caller zone=daily:64k quota=9/1h on_full=refuse;
@@ -280,9 +304,10 @@ fn the_page_warns_before_a_zone_turns_keys_away_and_hints_at_an_unconfirmed_cred
     browser.wait_for_text(&format!("{DAILY} .trouble"), "turns new keys away with 503");
     browser.wait_for_text(&format!("{DAILY} .causes"), "for lack of room");
     look_up(browser, "made-up", "count under their address");
+    nginx
 }
 
-fn many_zones_have_a_filter_and_no_name_can_hide(browser: &Browser) {
+fn many_zones_have_a_filter_and_no_name_can_hide(browser: &Browser) -> Nginx {
     let zones = (0..29).map(|n| format!("limit_id_zone all zone=z{n}:64k rate=1r/s;"));
     let nginx = Nginx::start(format!(
         "{}
@@ -303,13 +328,18 @@ fn many_zones_have_a_filter_and_no_name_can_hide(browser: &Browser) {
         assert_eq!(nginx.statuses(user(name), 2), [200, 429]);
     }
     nginx.statuses(Request::get("/slow").header("X-User", "a"), 3);
-    nginx.connect().count_status(200, (0..2000).map(|n| format!("/?k={n}")));
+    nginx
+        .connect()
+        .count_status(200, (0..2000).map(|n| format!("/?k={n}")));
     browser.open(&nginx.url("/limits/"));
     browser.wait_for_text("#zones > :first-child", "The zone small has no room");
     let listed = browser.wait_for_text(&format!("{DAILY} .most"), "user:al‹U+200B›ice‹U+202E›");
-    assert!(listed.contains("user:startéé") && listed.contains("é… (hash:"), "{listed}");
+    assert!(
+        listed.contains("user:startéé") && listed.contains("é… (hash:"),
+        "{listed}"
+    );
     browser.wait_for_text("[aria-label='Zone slow'] .held-up-total", "2 in all");
-    browser.wait_for_text(&format!("{DAILY} .since"), "Totals since");
+    browser.wait_for_text(&format!("{DAILY} .since"), "Requests since");
     let stays = "scrollTo(0, 2000); return scrollY > 0 && trouble.getBoundingClientRect().top > 0";
     assert_eq!(browser.run(stays), true);
 
@@ -318,13 +348,20 @@ fn many_zones_have_a_filter_and_no_name_can_hide(browser: &Browser) {
     browser.wait_for_text(&format!("{DAILY} .most .held"), "1 new one waits");
 
     browser.fill("#filter", "Z2");
-    browser.wait_for_text("#zone-count", "10 of 32 zones match. Those in trouble stay.");
-    assert_eq!(browser.run("return document.querySelector('#zones').childElementCount"), 11);
+    browser.wait_for_text(
+        "#zone-count",
+        "10 of 32 zones match. Those in trouble stay.",
+    );
+    assert_eq!(
+        browser.run("return document.querySelector('#zones').childElementCount"),
+        11
+    );
     let words = "return [percent(0.996), percent(0.99999), limitInWords('20/month', 'usd'), dated('2031-06-15T00:00:00Z').includes('2031')].join()";
     assert_eq!(browser.run(words), "99.6%,99.9%,$20 per month,true");
+    nginx
 }
 
-fn a_page_of_another_origin_gets_nothing_even_where_cors_is_open(browser: &Browser) {
+fn a_page_of_another_origin_gets_nothing_even_where_cors_is_open(browser: &Browser) -> Nginx {
     let nginx = Nginx::start(
         "limit_id_zone all zone=z:64k quota=1/1h;
          server {
@@ -342,6 +379,7 @@ fn a_page_of_another_origin_gets_nothing_even_where_cors_is_open(browser: &Brows
         browser.open(&nginx.url("/other").replace("127.0.0.1", host));
         assert_eq!(browser.run(&status), expected);
     }
+    nginx
 }
 
 #[test]
