@@ -204,7 +204,7 @@ fn a_support_person_steers_a_customer_of_two_nodes(browser: &Browser) -> Nginx {
     browser.click("[aria-label='Nearest their limit'] details button");
     let csv = browser.wait_for_download("daily.csv");
     assert!(
-        csv.starts_with("\u{feff}label,") && csv.contains("user:alice"),
+        csv.starts_with("\u{feff}zone,label,") && csv.contains("user:alice"),
         "{csv}"
     );
 

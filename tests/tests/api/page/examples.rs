@@ -25,7 +25,7 @@ fn block(browser: &Browser, example: &Example, request: Request) {
     assert_eq!(example.nginx.status(request), 403);
 }
 
-pub(super) fn each_kind_of_key_is_found_and_steered(browser: &Browser) -> [Example; 7] {
+pub(super) fn each_kind_of_key_is_found_and_steered(browser: &Browser) -> [Example; 9] {
     [
         a_credential(browser),
         a_confirmed_cookie(browser),
@@ -34,6 +34,8 @@ pub(super) fn each_kind_of_key_is_found_and_steered(browser: &Browser) -> [Examp
         an_address_through_a_map(browser),
         an_address_with_an_account(browser),
         a_mailbox(browser),
+        an_address_behind_a_proxy(browser),
+        a_constant(browser),
     ]
 }
 
@@ -167,6 +169,33 @@ fn a_mailbox(browser: &Browser) -> Example {
     change(browser, (&in_zone("inbox"), "forgive"), &[], "is forgiven");
     assert_eq!(signup.nginx.status(mail()), 200);
     signup
+}
+
+fn an_address_behind_a_proxy(browser: &Browser) -> Example {
+    let site = open(browser, Example::start("behind-proxy.conf"));
+    let visit = || Request::get("/").header("X-Forwarded-For", "2001:db8::7");
+    assert_eq!(site.nginx.status(visit()), 200);
+    look_up(
+        browser,
+        "2001:db8::8",
+        "ip:2001:db8::/64 has spent 1 request in address",
+    );
+    block(browser, &site, visit());
+    site
+}
+
+fn a_constant(browser: &Browser) -> Example {
+    let queue = open(browser, Example::start("queue.conf"));
+    browser.click("[aria-label='Zone application'] .shared button");
+    browser.wait_for_text("#answer", "in flight in application (2 requests at once)");
+    change(
+        browser,
+        (&in_zone("application"), "override"),
+        &[("limit", "5")],
+        "has a new limit",
+    );
+    browser.wait_for_text("#answer", "(5 requests at once)");
+    queue
 }
 
 #[test]
