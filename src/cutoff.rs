@@ -7,6 +7,7 @@ use crate::log;
 use crate::nginx::{Cycle, Feature, Level, ProcessEvent, Request};
 use limit_id_policy::{
     admission::Driver,
+    claim::key_id,
     config,
     identify::{Failure, find_block},
 };
@@ -59,7 +60,7 @@ fn blocking_zone(request: Request<'_>) -> Option<&config::Zone> {
     });
     for claim in enforced {
         let zone = &*claim.tag.limit.zone;
-        let given = request.overrides(zone).and_then(|it| it.of(claim.id));
+        let given = request.overrides(zone).and_then(|it| it.of(key_id(claim)));
         if given.is_some_and(|it| it.blocked_until().is_some()) {
             return Some(zone);
         }

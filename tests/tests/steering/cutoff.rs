@@ -23,6 +23,8 @@ fn a_websocket_ends_also_without_a_limit_and_others_go_on() {
         "64k quota=$plan",
         &format!("limit_id zone=z; {UPGRADE} {LOG}"),
         |nginx| {
+            // Its requests are counted apart, in another window.
+            super::set(nginx, "c", json!({"limit": "9/week"}));
             let [mut planned, mut free, mut in_zone, mut other] =
                 [("a", "pro"), ("a", "free"), ("c", "pro"), ("b", "pro")].map(|(name, plan)| {
                     let mut socket = nginx.connect();
