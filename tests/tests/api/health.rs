@@ -118,22 +118,73 @@ fn an_idempotency_zone_that_answers_503_is_in_trouble() {
 }
 
 #[test]
-fn a_dry_run_of_a_queue_tells_how_many_it_would_refuse() {
-    let nginx = Nginx::start(site(
-        "limit_id_zone all zone=z:1m concurrent=2;",
-        "limit_id zone=z queue=1h max_queue=3 dry_run; proxy_pass http://%upstream%;",
-    ));
+fn a_dry_run_of_a_queue_tells_how_many_it_would_refuse_and_how_long_the_rest_would_wait() {
+    let redis = Redis::start();
+    let config = site(
+        "limit_id_zone all zone=here:1m concurrent=2;
+         limit_id_zone all zone=stored:1m concurrent=2 store=fleet;",
+        "limit_id zone=here queue=1h max_queue=3 dry_run;
+         limit_id zone=stored queue=1h max_queue=3 dry_run;
+         proxy_pass http://%upstream%;",
+    );
+    let nginx = node(&format!("{} timeout=30s", redis.url()), &config).start();
+    wait_until_up(&nginx);
     nginx.upstream().reply_with(|_| Reply::ok().held());
     let running = Vec::from_iter((0..30).map(|_| nginx.begin_held("/")));
     // They must last for longer than it takes them all to end.
     std::thread::sleep(std::time::Duration::from_secs(2));
     drop(running);
-    let waits = wait_for("all to end", || {
-        let waits = nginx.send("/limits/zones/z").json()["dry_run_queue"]["waits"].take();
-        let [served, displaced] = ["served", "displaced"].map(|it| waits[it].as_u64().unwrap());
-        (served + displaced == 28).then_some(displaced)
-    });
-    assert!((15..28).contains(&waits), "{waits}");
+    for zone in ["here", "stored"] {
+        let queue = wait_for("all to end", || {
+            let queue = nginx.send(format!("/limits/zones/{zone}")).json()["dry_run_queue"].take();
+            let count = |ending| queue["waits"][ending].as_u64().unwrap();
+            (count("served") + count("displaced") == 28).then_some(queue)
+        });
+        assert!(
+            (15..28).contains(&queue["waits"]["displaced"].as_u64().unwrap()),
+            "{queue}"
+        );
+        assert!(queue["wait_seconds"].as_f64() > Some(0.5), "{queue}");
+    }
+}
+
+#[test]
+fn no_check_has_two_series() {
+    let redis = Redis::start();
+    let config = site(
+        "limit_id_key $caller authorization ip;
+         limit_id_key $known cookie=session ip confirm=64k store=fleet;
+         limit_id_zone $caller zone=a:64k quota=9/month anchor=$arg_d warn=80% report_size=64k store=fleet;
+         limit_id_zone $known zone=b:64k quota=9/1h ban=1h distinct=$arg_v store=fleet;
+         limit_id_zone $caller zone=c:64k quota=$arg_plan unit=tokens;
+         limit_id_zone all zone=d:1m concurrent=2;",
+        "limit_id zone=a; limit_id zone=b; limit_id zone=d queue=1s;
+         limit_id_confirm $known; proxy_pass http://%upstream%;",
+    );
+    let mut nginx = node(&redis.url(), &config).start();
+    nginx.reload_with(node(
+        &redis.url(),
+        &config.replace("d:1m", "d:2m").replace("c:64k", "c:1m"),
+    ));
+    let metrics = nginx.send("/limits/metrics").text().to_string();
+    let mut series = std::collections::BTreeSet::new();
+    for line in metrics
+        .lines()
+        .filter(|it| it.starts_with("limit_id_health"))
+    {
+        assert!(series.insert(line.split(' ').next()), "{line}");
+    }
+    for check in [
+        "outbox",
+        "holds",
+        "queue",
+        "new_bans",
+        "revoked",
+        "rejections",
+        "plans",
+    ] {
+        assert!(metrics.contains(&format!("check=\"{check}\"")), "{check}");
+    }
 }
 
 #[test]
