@@ -169,6 +169,9 @@ impl Feature for Limits {
     }
 
     fn on_process(cycle: Cycle<'_>, event: ProcessEvent) {
+        if event == ProcessEvent::WorkerStop {
+            calls::bill_running(cycle);
+        }
         for zone in &cycle.main_conf::<Self>().zones {
             usage::on_process(cycle, zone, event);
         }

@@ -11,12 +11,13 @@ use crate::nginx::{
     self, Conf, Contact, Context, Directive, Feature, Interest, OutOfMemory, Passing, Request,
     Responder, ResponseEvent,
 };
+use limit_id_limiter::rule::Unit;
 use limit_id_llm::{Edit, Meter, is_signed, needs_identity};
 use limit_id_policy::{
     View,
     config::{self, Result},
     identify::ModelCall,
-    settle::{Bill, End},
+    settle::{Bill, End, Timeouts},
 };
 use std::cell::{Cell, RefCell};
 
@@ -34,6 +35,9 @@ pub struct Metering<'r> {
     hides_usage: Cell<bool>,
     /// The cap that the body has been given.
     fitted_cap: Cell<Option<u64>>,
+    /// With the prices and the cap of the latest location that it has entered.
+    sent: Cell<Option<ModelCall<'r>>>,
+    timeouts: Cell<Timeouts>,
     meter: Cell<Option<&'r RefCell<Meter>>>,
     bill: Cell<Option<Bill>>,
 }
@@ -114,7 +118,7 @@ pub fn watch(request: Request<'_>, on_bill: OnBill) -> Result<(), OutOfMemory> {
     }
     request.observe::<Llm>(Interest::Head)?;
     request.observe::<Llm>(Interest::End)?;
-    let (is_prepared, hides_usage, fitted_cap, meter, bill) = Default::default();
+    let (is_prepared, hides_usage, fitted_cap, sent, timeouts, meter, bill) = Default::default();
     request
         .ctx_or_new::<Llm>()?
         .set(Some(request.pool().put(Metering {
@@ -122,6 +126,8 @@ pub fn watch(request: Request<'_>, on_bill: OnBill) -> Result<(), OutOfMemory> {
             is_prepared,
             hides_usage,
             fitted_cap,
+            sent,
+            timeouts,
             meter,
             bill,
         })?));
@@ -154,6 +160,7 @@ pub fn prepare(request: Request<'_>) -> Result<(), OutOfMemory> {
         metering.fitted_cap.set(Some(cap));
     }
     request.open_exchange()?.enter_location(request);
+    metering.enter_location(request);
     set_on_leaving(request, on_leaving(request, call, None));
     Ok(())
 }
@@ -161,11 +168,23 @@ pub fn prepare(request: Request<'_>) -> Result<(), OutOfMemory> {
 /// For each location on the way to the upstream, also one that has no limits.
 #[inline]
 pub fn enter_location(request: Request<'_>) {
-    if Metering::of(request).is_some()
+    if let Some(metering) = Metering::of(request)
         && let Some(exchange) = request.exchange()
     {
         exchange.enter_location(request);
+        metering.enter_location(request);
     }
+}
+
+/// For a worker that exits without ending its requests. Gives whether this is a call that had passed
+/// its limits, which now has its last bill.
+pub fn abandon(request: Request<'_>) -> bool {
+    let is_running = Metering::of(request).is_some_and(|it| it.is_prepared.get());
+    if is_running {
+        request.abandon_try();
+        Llm::on_response(request, ResponseEvent::End);
+    }
+    is_running
 }
 
 /// A stream is cancelled, unless that would hide its cost.
@@ -193,6 +212,13 @@ pub fn bill(request: Request<'_>) -> Option<Bill> {
     Metering::of(request)?.bill.get()
 }
 
+/// For a call that a later location refuses, and that so gets no bill.
+pub fn cost_of_timeouts(request: Request<'_>, unit: Unit, hold: u64) -> Option<u64> {
+    let metering = Metering::of(request)?;
+    metering.add_timeouts(request);
+    Some(metering.timeouts.get().cost(call_of(request)?, unit, hold))
+}
+
 /// Whether the response is a model's own answer, and so may state a usage that is still to be paid.
 /// A content handler without an upstream, such as a script, is the model itself.
 fn is_from_model(request: Request<'_>) -> bool {
@@ -206,7 +232,7 @@ fn end_unless_whole(request: Request<'_>) -> End {
     let cancelled = End::Cancelled(request.time_at_upstream());
     match request.last_contact() {
         _ if has_broken_off => End::Dropped,
-        _ if request.has_had_timeout() => cancelled,
+        _ if request.has_timed_out() => End::Unserved,
         Contact::Answered(..400) if !request.is_cached() => cancelled,
         Contact::Unanswered if request.has_lost_upstream() => End::Dropped,
         Contact::Unanswered => cancelled,
@@ -218,6 +244,37 @@ impl<'r> Metering<'r> {
     #[inline]
     fn of(request: Request<'r>) -> Option<&'r Self> {
         request.ctx::<Llm>()?.get()
+    }
+
+    /// Another provider may be behind it, so the tries so far are priced first.
+    #[cold]
+    fn enter_location(&self, request: Request<'r>) {
+        self.add_timeouts(request);
+        self.sent.set(call_of(request).map(|call| {
+            let mut sent = self.as_fitted(call);
+            if request.has_had_upstream() {
+                let price = request.loc_conf::<Llm>().price(call.ask.model, call.format);
+                sent.price = price.or(call.price);
+            }
+            sent
+        }));
+    }
+
+    fn as_fitted<'c>(&self, call: &ModelCall<'c>) -> ModelCall<'c> {
+        let mut call = *call;
+        call.ask.cap = self.fitted_cap.get().or(call.ask.cap);
+        call
+    }
+
+    fn add_timeouts(&self, request: Request<'r>) {
+        let mut timeouts = self.timeouts.get();
+        for elapsed in request.timeouts().skip(timeouts.count) {
+            // A try before any limit had met the call is priced as the next.
+            if let Some(sent) = self.sent.get() {
+                timeouts.add(&sent, elapsed, nginx::clock().wall / 1000);
+            }
+        }
+        self.timeouts.set(timeouts);
     }
 
     /// Output that follows a usage makes its bill stale.
@@ -295,9 +352,10 @@ impl<'r> Metering<'r> {
             return;
         }
         let meter = self.meter.get().map(RefCell::borrow);
-        let mut sent = *call;
-        sent.ask.cap = self.fitted_cap.get().or(call.ask.cap);
-        let bill = Bill::of(&sent, meter.as_deref(), end, nginx::clock().wall / 1000);
+        self.add_timeouts(request);
+        let date = nginx::clock().wall / 1000;
+        let bill =
+            Bill::of(&self.as_fitted(call), meter.as_deref(), end, date).after(self.timeouts.get());
         if self.bill.replace(Some(bill)) != Some(bill) {
             (self.on_bill)(request, call, bill);
         }

@@ -99,7 +99,7 @@ fn check_prices(body: &[u8]) {
 fn check_call(format: Format, body: &[u8]) {
     let mut model = String::new();
     let read = Ask::read::<Unreadable>(format, b"", body, "max_tokens", |name| {
-        model = name.to_owned();
+        model = name.lines().next().unwrap_or_default().to_owned();
         Ok("")
     });
     let (Ok(ask), Ok(mut call)) = (read, serde_json::from_slice::<Value>(body)) else {

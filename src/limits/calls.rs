@@ -1,7 +1,7 @@
 //! Zones with `unit=`: charging what a call has used, and counting the calls.
 
-use super::{Limits, Zone};
-use crate::nginx::{self, Conf, Cycle, Request, Responder, Shared};
+use super::{Limits, Zone, driver};
+use crate::nginx::{self, Conf, Cycle, Request, Responder, ResponseEvent, Shared};
 use crate::{llm, log};
 use limit_id_identity::Escaped;
 use limit_id_limiter::{claim::Outcome, lock::Word, rule::Unit, stats::Counters};
@@ -93,6 +93,17 @@ pub fn on_bill(request: Request<'_>, call: &ModelCall<'_>, bill: Bill) {
     if let Some(admission) = request.admission() {
         admission.on_usage(request, |unit, hold| bill.cost(call, unit, hold));
     }
+}
+
+/// After TERM, nginx exits without ending its requests. This comes before the worker sends its
+/// reports, stops its stores and passes on its counts.
+pub fn bill_running(cycle: Cycle<'_>) {
+    cycle.each_request(|request| {
+        if llm::abandon(request) {
+            driver::on_response(request, ResponseEvent::End);
+            driver::on_response(request, ResponseEvent::Logged);
+        }
+    });
 }
 
 /// As the request is logged.

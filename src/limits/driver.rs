@@ -66,6 +66,10 @@ impl<'r> Driver<'r> for Request<'r> {
         self.cycle().is_draining() && Zone::of(self, zone).has_successor(self.cycle())
     }
 
+    fn cost_of_timeouts(self, zone: &config::Zone, hold: u64) -> u64 {
+        llm::cost_of_timeouts(self, zone.unit(), hold).unwrap_or(0)
+    }
+
     fn hold_until_passed_on(self, claim: &Claim<'r>) {
         let zone = Zone::of(self, &claim.tag.limit.zone);
         if let Some(holds) = zone

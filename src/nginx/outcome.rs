@@ -1,7 +1,7 @@
 //! What the application made of a request, whatever nginx then does with its answer.
 
 use super::private::upstream::{
-    is_between_upstreams, live_upstream, note_final_status, status_of_try,
+    is_between_upstreams, live_upstream, note_end_of_try, note_final_status, status_of_try,
 };
 use super::{Request, c};
 use limit_id_policy::settle::{status_of_grpc, status_of_upstreams};
@@ -36,6 +36,19 @@ impl Contact {
             None if state.bytes_sent > 0 => Self::Unanswered,
             None => Self::Unreached,
         }
+    }
+}
+
+/// Whether the request went out, and nginx has put this status in the place of an answer.
+fn has_failed_with(state: &ngx_http_upstream_state_t, status: usize) -> bool {
+    state.status == status && Contact::of(state) == Contact::Unanswered
+}
+
+/// 0 while the try goes on.
+fn duration_of(state: &ngx_http_upstream_state_t) -> Duration {
+    match state.response_time {
+        ngx_msec_t::MAX => Duration::ZERO,
+        time => Duration::from_millis(time as u64),
     }
 }
 
@@ -92,40 +105,45 @@ impl Request<'_> {
         self.own_upstreams().count() > 1
     }
 
-    /// Whether nginx has given up on an upstream that may still be working.
-    pub fn has_had_timeout(self) -> bool {
-        self.own_upstreams()
-            .flatten()
-            .any(|state| state.status == 504 && Contact::of(state) == Contact::Unanswered)
+    /// How long each try had the request that nginx gave up on, while it may still be working.
+    pub fn timeouts(&self) -> impl Iterator<Item = Duration> {
+        let tries = self.own_upstreams().flatten();
+        tries.filter(|it| has_failed_with(it, 504)).map(duration_of)
     }
 
-    /// Whether the last upstream that took the request has hung up without an answer.
-    pub fn has_lost_upstream(self) -> bool {
+    /// The last that took the request to an upstream.
+    fn last_try(&self) -> Option<&ngx_http_upstream_state_t> {
         let tries = self.own_upstreams().flatten();
-        let last = tries
+        tries
             .filter(|it| Contact::of(it) != Contact::Unreached)
-            .last();
-        last.is_some_and(|it| it.status == 502 && Contact::of(it) == Contact::Unanswered)
+            .last()
     }
 
-    /// The longest that a try which is over has had the request.
+    /// Whether the last try is one of the [`timeouts`](Self::timeouts).
+    pub fn has_timed_out(self) -> bool {
+        self.last_try().is_some_and(|it| has_failed_with(it, 504))
+    }
+
+    /// Whether the last try's upstream has hung up without an answer.
+    pub fn has_lost_upstream(self) -> bool {
+        self.last_try().is_some_and(|it| has_failed_with(it, 502))
+    }
+
+    /// Of the last try, once that is over.
     pub fn time_at_upstream(self) -> Duration {
-        let tries = self.own_upstreams().flatten();
-        let reached = tries.filter(|state| Contact::of(state) != Contact::Unreached);
-        let times = reached.map(|state| state.response_time);
-        let longest = times.filter(|&time| time != ngx_msec_t::MAX).max();
-        Duration::from_millis(longest.unwrap_or(0) as u64)
+        self.last_try().map(duration_of).unwrap_or_default()
     }
 
-    /// The last try that took the request to an upstream.
     pub fn last_contact(self) -> Contact {
         // SAFETY: the request is live.
         unsafe { note_final_status(self.0) };
-        let contacts = self.own_upstreams().flatten().map(Contact::of);
-        contacts
-            .filter(|&contact| contact != Contact::Unreached)
-            .last()
-            .unwrap_or(Contact::Unreached)
+        self.last_try().map_or(Contact::Unreached, Contact::of)
+    }
+
+    /// Takes a running try for over, in a worker that exits without ending its requests.
+    pub fn abandon_try(self) {
+        // SAFETY: the request is live.
+        unsafe { note_end_of_try(self.0) }
     }
 
     /// The status with which `auth_request` or `auth_basic` has turned the request away, in the

@@ -3,7 +3,7 @@
 
 use crate::edit::{Splice, ask_for_usage};
 use crate::estimate::Estimate;
-use crate::input::Input;
+use crate::input::{Input, MAX_OTHER_MODELS};
 use crate::object::Object;
 use crate::settings::{Kind, own_cap};
 use crate::{Endpoint, Format, Label, Service};
@@ -16,10 +16,12 @@ const MAX_MODEL_LENGTH: usize = 256;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ask<'a> {
     pub model: &'a str,
+    /// Those of its fallbacks and tools, one on each line.
+    pub other_models: &'a str,
     /// An estimate.
     pub input: u64,
     /// It refers to input that the provider keeps or fetches: a stored response, conversation or
-    /// prompt, a cached context, or a file by its id or URL.
+    /// prompt, a compaction, a cached context, or a file by its id or URL.
     pub has_unseen_input: bool,
     /// It holds a file that is no image, whose tokens the estimate cannot tell.
     pub has_inline_document: bool,
@@ -42,7 +44,7 @@ pub struct Ask<'a> {
 }
 
 impl<'a> Ask<'a> {
-    /// `keep` copies the model's name to memory that outlives the body.
+    /// `keep` copies the models' names to memory that outlives the body.
     pub fn read<E: From<Unreadable>>(
         format: Format,
         content_type: &[u8],
@@ -51,16 +53,20 @@ impl<'a> Ask<'a> {
         keep: impl FnOnce(&str) -> Result<&'a str, E>,
     ) -> Result<Self, E> {
         let takes_files = matches!(format, Format::Images | Format::Transcription);
-        let (model, ask) = if takes_files && is_multipart(content_type) {
+        let (models, ask) = if takes_files && is_multipart(content_type) {
             read_form(format, content_type, body)?
         } else {
             read_json(format, body, cap_field)?
         };
-        if model.len() > MAX_MODEL_LENGTH || model.contains(char::is_control) {
+        let is_no_name = |it: &String| it.len() > MAX_MODEL_LENGTH || it.contains(char::is_control);
+        if models.len() > 1 + MAX_OTHER_MODELS || models.iter().any(is_no_name) {
             return Err(Unreadable::Mistyped("model").into());
         }
+        let names = keep(&models.join("\n"))?;
+        let (model, other_models) = names.split_once('\n').unwrap_or((names, ""));
         Ok(Self {
-            model: keep(&model)?,
+            model,
+            other_models,
             ..ask
         })
     }
@@ -110,7 +116,7 @@ impl<'a> Ask<'a> {
             .min(MAX_COUNT)
     }
 
-    fn with_input(input: Input) -> Self {
+    fn with_input(input: &Input) -> Self {
         Self {
             input: input.estimate.tokens().max(1),
             has_unseen_input: input.is_partly_unseen,
@@ -122,8 +128,8 @@ impl<'a> Ask<'a> {
     }
 }
 
-/// With the model's name.
-fn read_json(format: Format, body: &[u8], cap_field: &str) -> Result<(String, Ask<'static>)> {
+/// With the models' names, its own first.
+fn read_json(format: Format, body: &[u8], cap_field: &str) -> Result<(Vec<String>, Ask<'static>)> {
     let top = Object::read(format, body, cap_field)?;
     let is_stream = top.get("stream")?.unwrap_or(format == Format::Ollama);
     let mut ask = Ask {
@@ -132,7 +138,7 @@ fn read_json(format: Format, body: &[u8], cap_field: &str) -> Result<(String, As
         thinking_budget: thinking_budget(&top),
         service: service(&top),
         is_stream,
-        ..Ask::with_input(top.input)
+        ..Ask::with_input(&top.input)
     };
     for choices in top.each(|kind| matches!(kind, Kind::Choices)) {
         ask.choices = ask.choices.max(choices.count()?.unwrap_or(1));
@@ -161,7 +167,9 @@ fn read_json(format: Format, body: &[u8], cap_field: &str) -> Result<(String, As
         }
         _ => {}
     }
-    Ok((top.get("model")?.unwrap_or_default(), ask))
+    let mut models = vec![top.get("model")?.unwrap_or_default()];
+    models.extend(top.input.other_models);
+    Ok((models, ask))
 }
 
 fn service(top: &Object<'_>) -> Service {
@@ -219,7 +227,11 @@ fn is_plain_transcript(response_format: &str) -> bool {
 }
 
 /// An edit of images, or a transcription. With the model's name.
-fn read_form(format: Format, content_type: &[u8], body: &[u8]) -> Result<(String, Ask<'static>)> {
+fn read_form(
+    format: Format,
+    content_type: &[u8],
+    body: &[u8],
+) -> Result<(Vec<String>, Ask<'static>)> {
     const SETTINGS: [&str; 4] = ["model", "n", "stream", "response_format"];
     const INPUT: [&str; 4] = ["prompt", "image", "mask", "file"];
     let names: Vec<_> = SETTINGS
@@ -250,7 +262,7 @@ fn read_form(format: Format, content_type: &[u8], body: &[u8]) -> Result<(String
         choices: choices.max(1),
         is_stream: stream == "true",
         is_unmetered: format == Format::Transcription && is_plain_transcript(&response_format),
-        ..Ask::with_input(input)
+        ..Ask::with_input(&input)
     };
-    Ok((model, ask))
+    Ok((vec![model], ask))
 }

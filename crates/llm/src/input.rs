@@ -10,8 +10,9 @@ use limit_id_identity::body::json::{FoldedName, Name, Parser, Value};
 
 /// The tokens of an image or a file that the request holds.
 const INLINE_FILE: u64 = 1000;
+pub const MAX_OTHER_MODELS: usize = 32;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct Input {
     pub estimate: Estimate,
     pub is_partly_unseen: bool,
@@ -19,6 +20,8 @@ pub struct Input {
     pub has_provider_tools: bool,
     /// Its cache, its search and whether it speaks.
     pub service: Service,
+    /// Those of its fallbacks and tools. Any after the first that is too many are left out.
+    pub other_models: Vec<String>,
 }
 
 /// What a value is, by the names that lead to it. A list's elements stand in the list's place.
@@ -30,6 +33,9 @@ pub enum Place {
     Data,
     /// An item of the Responses API's input.
     Item,
+    ItemType,
+    /// A fallback, or a tool's own model: its name, or an object with that.
+    OtherModel,
     /// A file: its bytes, its URL, or an object with either.
     File,
     /// The same, but a string here is a title.
@@ -61,6 +67,8 @@ impl Place {
             (Format::Responses, b"prompt") => Self::Stored,
             (Format::Gemini, b"tools") => Self::GeminiTool,
             (_, b"input") => Self::Content,
+            // The body's own `model` is a setting, so this one stands in another setting.
+            (_, b"model" | b"models" | b"fallbacks") => Self::OtherModel,
             (
                 _,
                 b"previous_response_id"
@@ -131,6 +139,8 @@ impl Place {
             (Self::Data, _) => Self::Data,
             (Self::File | Self::Source, b"url" | b"uri") => Self::File,
             (Self::File, b"id") => Self::Stored,
+            (Self::Item, b"type") => Self::ItemType,
+            (Self::Tool | Self::OtherModel, b"model") => Self::OtherModel,
             (Self::Tool, b"type") => Self::ToolType,
             (Self::Tool, b"tools" | b"environment") => Self::Tool,
             (Self::Tool, b"systemtool") => Self::ProviderTool,
@@ -239,6 +249,8 @@ impl Input {
             _ if text.is_empty() => return,
             Place::File if is_link(text) => self.is_partly_unseen = true,
             Place::File | Place::Bytes if is_base64(text) => return self.add_file(text),
+            Place::ItemType => self.is_partly_unseen |= stands_for_other_items(text),
+            Place::OtherModel => self.add_model(quoted),
             Place::ToolType if text.starts_with(b"web_search") => self.note(Place::WebSearch),
             Place::ToolType => self.has_provider_tools |= !is_run_by_client(text),
             Place::SearchSize => self.service.search = Some(search_size(text)),
@@ -247,6 +259,14 @@ impl Input {
             _ => self.note(place),
         }
         self.estimate.add_text(text);
+    }
+
+    #[cold]
+    fn add_model(&mut self, quoted: &str) {
+        if self.other_models.len() <= MAX_OTHER_MODELS {
+            let name = serde_json::from_str(quoted).unwrap_or_default();
+            self.other_models.push(name);
+        }
     }
 
     /// `start` is the start of its base64.
@@ -258,6 +278,11 @@ impl Input {
         self.has_inline_document |= !is_image;
         self.estimate.add_tokens(INLINE_FILE);
     }
+}
+
+/// A type that is spelled with escapes may be any.
+fn stands_for_other_items(kind: &[u8]) -> bool {
+    kind.starts_with(b"compaction") || kind == b"item_reference" || kind.contains(&b'\\')
 }
 
 fn search_size(name: &[u8]) -> SearchSize {

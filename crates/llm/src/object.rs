@@ -173,9 +173,11 @@ impl<'t> Object<'t> {
             }
             (Kind::Objects(inner), Value::Array) => {
                 let mut room = 0..MAX_MEMBERS;
+                let place = Place::in_body(self.format, name.as_bytes());
                 parser.each_element(|parser, value| match value {
                     _ if room.next().is_none() => Err(Unreadable::Mistyped(name)),
                     Value::Object => self.read_members(parser, Some(name), inner),
+                    Value::String(_) => self.input.read(parser, value, place).map(drop),
                     _ => parser.skip(value),
                 })?;
             }

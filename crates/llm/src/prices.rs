@@ -184,6 +184,21 @@ impl<'p> Price<'p> {
         &self.entry.name
     }
 
+    /// The price of a fallback or of a tool's model: its own, or else `default`.
+    pub fn of_other(&self, model: &str) -> Option<Self> {
+        let own = self
+            .entry_beside(model, self.format)
+            .or_else(|| self.entry_beside(model, Format::Images));
+        let entry = own.or_else(|| self.default())?;
+        Some(Self {
+            max_input_tokens: entry.max_input_tokens,
+            max_output_tokens: entry.max_output_tokens,
+            entry,
+            is_default: own.is_none(),
+            ..*self
+        })
+    }
+
     /// The entry of a model that the response names. It has no prefix there, so that of the
     /// requested model comes first, as in `azure/` or `us.anthropic.`.
     fn entry_beside(&self, model: &str, format: Format) -> Option<&'p Entry> {

@@ -1109,8 +1109,13 @@ impl<'r> Admission<'r> {
     #[inline]
     fn give_back_for_refusal(&self, driver: impl Driver<'r>, claims: &mut [Claim<'r>]) {
         charge::give_back(driver, claims, |claim| {
-            charge::is_refunded_on_refusal(claim) && !self.has_followed_status(claim.tag.limit)
+            claim.hold.is_none()
+                && charge::is_refunded_on_refusal(claim)
+                && !self.has_followed_status(claim.tag.limit)
         });
+        for claim in claims.iter_mut().filter(|claim| claim.hold.is_some()) {
+            holds::end_for_refusal(driver, claim);
+        }
     }
 
     #[inline]

@@ -13,7 +13,8 @@ const TOKENS_A_SECOND: u128 = 100;
 /// How a call to a model has ended, as nginx saw it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
-    /// It got 400 or above from the upstream, never reached it, or came from nginx's cache.
+    /// It got 400 or above from the upstream, never reached it, or came from nginx's cache. Or its
+    /// last try is one of its [`Timeouts`].
     Unserved,
     /// The response is whole.
     Whole,
@@ -39,31 +40,70 @@ pub struct Bill {
     usage: Usage,
     /// `None` without a price.
     dollars: Option<Cost>,
+    timeouts: Timeouts,
+}
+
+/// The sum of a call's tries that nginx gave up before they were answered. Their providers have had
+/// the call, whatever becomes of a later try.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Timeouts {
+    pub count: usize,
+    usage: Usage,
+    millionths: u64,
+}
+
+impl Timeouts {
+    /// `call` is as that try was sent.
+    pub fn add(&mut self, call: &ModelCall<'_>, elapsed: Duration, date: u64) {
+        let bill = Bill::of(call, None, End::Cancelled(elapsed), date);
+        self.count += 1;
+        self.usage.input += bill.usage.input;
+        self.usage.output += bill.usage.output;
+        self.millionths += bill.dollars.map_or(0, |cost| cost.millionths);
+    }
+
+    /// As [`Bill::cost`].
+    pub fn cost(self, call: &ModelCall<'_>, unit: Unit, hold: u64) -> u64 {
+        let used = amount(unit, &self.usage).unwrap_or(self.millionths);
+        let least = if call.settings.keeps_reservation() {
+            hold * self.count as u64
+        } else {
+            0
+        };
+        used.max(least).min(MAX_COUNT)
+    }
 }
 
 impl Bill {
     /// `meter` has read what there was of the response. `date` is in seconds since 1970.
     pub fn of(call: &ModelCall<'_>, meter: Option<&Meter>, end: End, date: u64) -> Self {
-        let cap = call
-            .ask
-            .most_output(call.settings.max_output_of(call.price));
+        let cap = call.ask.most_output(call.max_output());
         let (basis, usage) = paid_for(&call.ask, cap, meter, end);
         let dollars = call.price.filter(|_| basis != Basis::Nothing).map(|price| {
             let receipt = meter.map(Meter::receipt).unwrap_or_default();
-            price.of(&receipt.raised_to(usage), &call.ask.service, date)
+            let mut cost = price.of(&receipt.raised_to(usage), &call.ask.service, date);
+            if call.other_prices().any(|price| price.is_none()) {
+                cost.unpriced = cost.unpriced.or(Some("a fallback, or a tool's model"));
+            }
+            cost
         });
         Self {
             basis,
             usage,
             dollars,
+            timeouts: Timeouts::default(),
         }
     }
 
+    pub fn after(self, timeouts: Timeouts) -> Self {
+        Self { timeouts, ..self }
+    }
+
     pub fn name(self) -> &'static str {
-        match self.basis {
-            Basis::Nothing => "none",
-            Basis::Stated => "reported",
-            Basis::Failed | Basis::Estimated => "estimated",
+        match (self.basis, self.timeouts.count) {
+            (Basis::Nothing, 0) => "none",
+            (Basis::Stated, 0) => "reported",
+            _ => "estimated",
         }
     }
 
@@ -72,7 +112,11 @@ impl Bill {
     }
 
     pub fn usage(self) -> Usage {
-        self.usage
+        Usage {
+            input: self.usage.input + self.timeouts.usage.input,
+            output: self.usage.output + self.timeouts.usage.output,
+            ..self.usage
+        }
     }
 
     /// What the provider bills for it and the list has no price for.
@@ -84,11 +128,12 @@ impl Bill {
     pub fn cost(self, call: &ModelCall<'_>, unit: Unit, hold: u64) -> u64 {
         let dollars = self.dollars.map(|cost| cost.millionths);
         let used = amount(unit, &self.usage).or(dollars).unwrap_or(hold);
-        match self.basis {
+        let last_try = match self.basis {
             Basis::Nothing => 0,
             Basis::Estimated if call.settings.keeps_reservation() => used.max(hold),
             _ => used,
-        }
+        };
+        (last_try + self.timeouts.cost(call, unit, hold)).min(MAX_COUNT)
     }
 }
 

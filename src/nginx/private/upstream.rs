@@ -39,6 +39,23 @@ pub unsafe fn note_final_status(r: *mut ngx_http_request_t) {
     }
 }
 
+/// Fills in the figures of a running try, as nginx does only when it ends one.
+///
+/// # Safety
+/// The request must be live.
+pub unsafe fn note_end_of_try(r: *mut ngx_http_request_t) {
+    // SAFETY: the request is live. A live upstream's state and connection are null or its own.
+    unsafe {
+        if let Some(upstream) = live_upstream(r)
+            && let Some(state) = upstream.state.as_mut()
+            && let Some(connection) = upstream.peer.connection.as_ref()
+        {
+            state.bytes_sent = connection.sent;
+            state.response_time = ngx_current_msec.wrapping_sub(upstream.start_time);
+        }
+    }
+}
+
 /// Only HTTP/2 can have both a length and trailers, and only its upstreams preserve their output.
 ///
 /// # Safety

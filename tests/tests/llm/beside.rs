@@ -1,8 +1,8 @@
 //! `unit=` beside the module's other features, and nginx's.
 
-use super::{http, logged, spent, start, start_with, tokens};
+use super::{http, logged, spent, start, start_with, tokens, wait_until_it_stands_at};
 use limit_id_tests::model::{self, chat};
-use limit_id_tests::{Config, Reply, Request, wait_until};
+use limit_id_tests::{Config, Reply, Request, body, wait_until};
 use serde_json::json;
 
 fn stream() -> Request {
@@ -133,7 +133,7 @@ fn a_second_provider_has_its_own_prices_and_its_error_does_not_excuse_a_timeout(
         start_with(Config::new(http("quota=1/1h unit=usd", lines)).file("dear.json", prices));
     assert_eq!(
         (nginx.status(stream().header("Hold", "all")), spent(&nginx)),
-        (200, json!(0.017))
+        (200, json!(0.017_196))
     );
     nginx.upstream().reply_with(|it| {
         it.headers
@@ -141,8 +141,48 @@ fn a_second_provider_has_its_own_prices_and_its_error_does_not_excuse_a_timeout(
             .map_or(Reply::status(429), |_| Reply::ok().held())
     });
     assert_eq!(nginx.status(stream().header("Hold", "all")), 429);
-    // Its input, and all its cap for that second.
-    assert_eq!(spent(&nginx), 0.117);
+    // Each timeout pays the first provider for its input, and all its cap for that second.
+    assert_eq!(spent(&nginx), 0.017_392);
+}
+
+#[test]
+fn each_try_that_times_out_pays_beside_the_one_that_answers() {
+    for (line, each) in [("", 100), ("limit_id_llm no_usage=reserved;", 500)] {
+        let lines = format!(
+            "limit_id zone=z cost=500; {line} proxy_read_timeout 1s;
+             proxy_next_upstream timeout non_idempotent; error_page 504 = @second;
+             location /v1/ {{ proxy_pass http://two; }}
+             location @second {{
+                 access_log calls.log calls; proxy_read_timeout 1m;
+                 proxy_set_header Hold ''; proxy_pass http://%upstream%;
+             }}"
+        );
+        let two = "upstream two { server %upstream%; server %upstream%; }";
+        let nginx = start_with(Config::new(
+            http("quota=10000/1h unit=tokens", &lines) + two,
+        ));
+        assert_eq!(nginx.status(stream().header("Hold", "all")), 200);
+        assert_eq!(spent(&nginx), 2 * each + 17);
+        assert!(super::logged(&nginx, 1).starts_with("200 small 20 0 197 "));
+    }
+}
+
+#[test]
+fn a_call_that_its_second_location_refuses_holds_nothing_and_pays_for_a_timeout() {
+    let nginx = start(
+        "quota=10000/1h unit=tokens; limit_id_zone all zone=none:64k quota=1/1h",
+        "limit_id zone=z refund=500; proxy_intercept_errors on; error_page 503 504 = @second;
+         location /slow/ { proxy_read_timeout 1s; proxy_pass http://%upstream%; }
+         location @second { limit_id zone=none cost=2; proxy_pass http://%upstream%; }",
+    );
+    nginx.upstream().reply_with(|_| Reply::status(503));
+    assert_eq!(nginx.status(stream()), 429);
+    wait_until_it_stands_at(&nginx, 0, 0);
+
+    nginx.upstream().reply_with(|_| Reply::ok().held());
+    let call = body::json("/slow/completions", r#"{"max_tokens":96}"#);
+    assert_eq!(nginx.status(call), 429);
+    wait_until_it_stands_at(&nginx, 97, 0);
 }
 
 #[test]

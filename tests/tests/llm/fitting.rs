@@ -70,6 +70,48 @@ fn a_call_without_a_cap_holds_max_output_or_the_models_own_and_gets_a_cap_only_t
 }
 
 #[test]
+fn the_cap_fits_the_dearest_model_that_the_request_names() {
+    let mut nginx = start("quota=0.01/day unit=usd", "limit_id zone=z;");
+    nginx.allow_fault("no price for a fallback");
+    let send = |path: &str, name: &str, value: Value| {
+        let call = json!({"model": "small", "max_tokens": 1000, name: value});
+        nginx.send(body::json(path, call.to_string()).header("Uses", "0 0"))
+    };
+    for path in ["/v1/messages", "/v1/chat/completions"] {
+        for (name, value) in [
+            ("fallbacks", json!([{"model": "known"}, {"model": "large"}])),
+            ("fallbacks", json!(["large"])),
+            ("models", json!(["unlisted", "large", "small"])),
+            ("tools", json!([{"type": "advisor", "model": "large"}])),
+        ] {
+            // The budget pays for 500 of its tokens, less the input.
+            let cap = send(path, name, value).number(FITTED);
+            assert!((490..500).contains(&cap), "{path} {name}: {cap}");
+        }
+        let schema = json!([{"name": "f", "input_schema": {"model": "large"}}]);
+        let response = send(path, "tools", schema);
+        assert_eq!((response.status, response.header(FITTED)), (200, None));
+        assert_eq!(send(path, "models", json!(vec!["small"; 33])).status, 400);
+    }
+    nginx.wait_for_log("no price for a fallback");
+}
+
+#[test]
+fn no_figure_is_too_large_to_be_refused() {
+    let nginx = daily("limit_id zone=z;");
+    for call in [
+        json!({"max_tokens": 1e30, "thinking": {"budget_tokens": 1e30}}),
+        json!({"max_tokens": 1e30, "n": 1e30}),
+    ] {
+        assert_eq!(nginx.status(chat(call)), 429);
+    }
+    assert_eq!(
+        nginx.send(chat(json!({"max_tokens": 1e30}))).number(FITTED),
+        9996
+    );
+}
+
+#[test]
 fn a_call_that_would_be_left_too_little_is_refused() {
     let nginx = daily("limit_id zone=z;");
     spend(&nginx, 8000);
@@ -134,6 +176,20 @@ fn unseen_input_holds_the_models_whole_context() {
     let nginx = start("quota=100000/day unit=tokens", "limit_id zone=z;");
     let _call = nginx.begin_held(following("known").header("Hold", "all"));
     assert_eq!(held(&nginx), 28_000);
+}
+
+#[test]
+fn a_compaction_and_a_reference_are_unseen_input() {
+    let nginx = start("quota=100000/day unit=tokens", "limit_id zone=z;");
+    let mut calls = Vec::new();
+    for item in [
+        json!({"type": "compaction", "encrypted_content": "gAAA"}),
+        json!({"type": "item_reference", "id": "msg_1", "role": "user"}),
+    ] {
+        let call = json!({"model": "known", "input": [item]}).to_string();
+        calls.push(nginx.begin_held(body::json("/v1/responses", call).header("Hold", "all")));
+        assert_eq!(held(&nginx), 28_000 * calls.len());
+    }
 }
 
 #[test]

@@ -214,8 +214,10 @@ fn only_a_key_with_nothing_left_is_banned() {
         assert_eq!(refused_as(5000), "quota");
         nginx.upstream().release();
         assert_eq!(call.response().status, 200);
+        wait_until_it_stands_at(&nginx, 17, 0);
         assert_eq!(refused_as(5000), "quota");
         assert_eq!(nginx.status(capped(96).header("Uses", "0 983")), 200);
+        wait_until_it_stands_at(&nginx, 1000, 0);
         assert_eq!(refused_as(96), "ban");
     }
 }

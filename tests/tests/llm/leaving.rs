@@ -1,11 +1,13 @@
 //! The client leaves, or the provider does.
 
 use super::bedrock::frame;
-use super::{http, logged, start_with};
+use super::{PRICES, http, logged, start_with, wait_until_it_stands_at};
+use crate::fleet::wait_until_up;
 use crate::real_clients::output_of;
 use limit_id_tests::body::json;
 use limit_id_tests::model::{self, chat};
-use limit_id_tests::{Config, Nginx, Reply, Request, repository_root};
+use limit_id_tests::redis::{Redis, node};
+use limit_id_tests::{Config, Nginx, Reply, Request, Signal, repository_root, wait_until};
 use serde_json::json;
 use std::process::Command;
 
@@ -233,6 +235,47 @@ fn a_call_runs_on_through_a_reload_and_in_a_later_location() {
         "{lines:?}"
     );
     assert_eq!(super::spent(&nginx), 3 * 790);
+}
+
+#[test]
+fn a_call_that_nginx_is_stopped_in_pays_as_cancelled() {
+    for (place, is_draining) in [
+        ("", false),
+        ("", true),
+        ("store=fleet", false),
+        ("store=fleet", true),
+    ] {
+        println!("with {place:?}, draining: {is_draining}");
+        let redis = Redis::start();
+        let http = http(
+            &format!("quota=100000/day unit=tokens report_size=64k {place}"),
+            "limit_id zone=z; location /ping { return 200; }",
+        );
+        let config =
+            |http| node(&format!("{} timeout=30s", redis.url()), http).file("prices.json", PRICES);
+        let mut nginx = start_with(config(&http));
+        wait_until_up(&nginx);
+        // Each pays for its input and its cap, which 30 milliseconds use up.
+        let call = |hold| stream(json!({"max_tokens": 3})).header("Hold", hold);
+        let _clients = ["all", "rest"].map(|hold| nginx.begin_held(call(hold)));
+        let whole = chat(json!({"max_tokens": 3})).header("Hold", "all");
+        for way in OVER_TCP {
+            leave(&nginx, way, &whole);
+        }
+        // Any longer costs the same.
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        let resized = http.replace("zone=z:64k", "zone=z:128k");
+        if is_draining {
+            nginx.reload_with(config(&resized));
+        }
+        nginx.signal(Signal::TERM);
+        nginx.restart();
+        wait_until_up(&nginx);
+        wait_until_it_stands_at(&nginx, 5 * 7, 0);
+        wait_until("the report to have the calls", || {
+            nginx.send("/limits/zones/z/keys").json()["keys"][0]["used"] == 5 * 7
+        });
+    }
 }
 
 #[test]

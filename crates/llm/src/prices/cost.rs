@@ -191,7 +191,7 @@ impl<'p> Price<'p> {
         Service { region, ..*asked }
     }
 
-    fn default(&self) -> Option<&'p Entry> {
+    pub(super) fn default(&self) -> Option<&'p Entry> {
         self.list
             .named(DEFAULT)
             .filter(|entry| entry.covers(self.format))

@@ -55,6 +55,11 @@ pub trait Driver<'r>: View<'r> {
         false
     }
 
+    /// For a call that held so much: what its tries cost that nginx has timed out so far.
+    fn cost_of_timeouts(self, _: &Zone, _hold: u64) -> u64 {
+        0
+    }
+
     /// For a call that has just been charged, before its hold ends.
     fn hold_until_passed_on(self, _: &Claim<'r>) {}
 

@@ -4,10 +4,11 @@
 //! It is first fitted to what is unspent. If other calls' holds still keep it out, it waits in the
 //! zone's queue, where the first in a key's line tries again whenever a hold ends.
 
-use super::{Driver, queue};
+use super::{Driver, charge, queue};
 use crate::claim::{ChargedTo, Claim};
 use crate::identify::ModelCall;
 use limit_id_limiter::claim::{Outcome, Wait};
+use limit_id_limiter::hold::Hold;
 
 /// Whether a refused stage has met nothing but holds. A call that has waited for them also waits for
 /// their charges to clear, if that happens in the milliseconds that it has left.
@@ -85,6 +86,22 @@ pub fn note_taken<'r>(driver: impl Driver<'r>, claims: &mut [Claim<'r>]) {
         if hold.is_lost() {
             let fault = "too many calls are running to note what this one holds";
             driver.fault(Some(&claim.tag.limit.zone), format_args!("{fault}"));
+        }
+    }
+}
+
+/// The location that refuses a call may not be its first. It then pays only for the tries that timed
+/// out before.
+#[cold]
+pub fn end_for_refusal<'r>(driver: impl Driver<'r>, claim: &mut Claim<'r>) {
+    let taken = claim.hold.filter(|hold| hold.is_taken());
+    let cost = |hold: &Hold<'_>| driver.cost_of_timeouts(&claim.tag.limit.zone, hold.amount.get());
+    match taken.map_or(0, cost) {
+        0 => charge::give_back(driver, std::slice::from_mut(claim), |_| true),
+        cost => {
+            charge::amend(driver, claim, cost);
+            driver.hold_until_passed_on(claim);
+            release(driver, claim);
         }
     }
 }

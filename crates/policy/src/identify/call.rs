@@ -62,15 +62,32 @@ impl<'r> ModelCall<'r> {
         .map(drop)
     }
 
-    /// The most that so many tokens may come to.
+    /// `None` for each model of a fallback or a tool that has no price.
+    pub(crate) fn other_prices(&self) -> impl Iterator<Item = Option<Price<'r>>> {
+        let price = self.price;
+        let models = self.ask.other_models.lines();
+        models.map(move |model| price?.of_other(model))
+    }
+
+    /// Of each model that the request names.
+    pub(super) fn prices(&self) -> impl Iterator<Item = Price<'r>> {
+        self.price.into_iter().chain(self.other_prices().flatten())
+    }
+
+    /// What stands in for a missing cap where a call is held to the most that it may write.
+    pub(crate) fn max_output(&self) -> u64 {
+        let longest = self.prices().max_by_key(|it| it.max_output_tokens);
+        self.settings.max_output_of(longest)
+    }
+
+    /// The most that so many tokens may come to, with the dearest of its models.
     pub(super) fn most_for(&self, unit: Unit, input: u64, output: u64) -> Option<u64> {
         let (input, output) = (input.min(MAX_COUNT), output.min(MAX_COUNT));
         match unit {
-            Unit::Usd => Some(
-                self.price?
-                    .most(input, output, &self.ask.service)
-                    .min(MAX_COUNT),
-            ),
+            Unit::Usd => self
+                .prices()
+                .map(|price| price.most(input, output, &self.ask.service))
+                .max(),
             _ => amount(
                 unit,
                 &Usage {

@@ -66,7 +66,7 @@ impl ModelCall<'_> {
     /// For each choice.
     fn cap_under(&self, rule: &Rule<'_>) -> u64 {
         self.ask.cap.unwrap_or_else(|| match is_budget(rule) {
-            true => self.settings.max_output_of(self.price),
+            true => self.max_output(),
             false => self.settings.max_output(),
         })
     }
@@ -79,7 +79,7 @@ impl ModelCall<'_> {
 
     fn least_cap(&self, cap: u64) -> u64 {
         match self.may_be_fitted {
-            true => cap.min(LEAST_CAP.max(self.ask.thinking_budget + 1)),
+            true => cap.min(LEAST_CAP.max(self.ask.thinking_budget.saturating_add(1))),
             false => cap,
         }
     }
@@ -94,7 +94,10 @@ impl ModelCall<'_> {
         }
         let mut input = ask.input;
         if ask.has_unseen_input {
-            let context = self.price.and_then(|price| price.max_input_tokens);
+            let context = self
+                .prices()
+                .map(|it| it.max_input_tokens.unwrap_or(LARGEST_CONTEXT))
+                .max();
             input = input.max(context.unwrap_or(LARGEST_CONTEXT));
         }
         let needs = self.worth(unit, ask.input, self.least_cap(cap));
