@@ -41,8 +41,10 @@ limit_id_visit_requests(void (*visit)(ngx_http_request_t *, void *), void *data)
             continue;
         }
 #if (NGX_HTTP_V2)
+        /* While TLS shuts down, the data may still be a freed request. */
         ngx_http_v2_connection_t *h2c = c->data;
-        if (c->type == SOCK_STREAM && !c->shared && h2c->connection == c) {
+        if (c->type == SOCK_STREAM && !c->shared && !c->destroyed &&
+            h2c->connection == c) {
             visit_streams(&h2c->dependencies, visit, data);
         }
 #endif
