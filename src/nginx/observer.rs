@@ -99,7 +99,13 @@ pub(super) struct Body {
 }
 
 const fn bit<F: Registered>() -> u16 {
-    const { 1 << F::INDEX }
+    const {
+        assert!(
+            F::INDEX < u16::BITS,
+            "a feature that observes must be among the first 16 in src/lib.rs"
+        );
+        1 << F::INDEX
+    }
 }
 
 impl<'r> Request<'r> {
