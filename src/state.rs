@@ -401,6 +401,11 @@ pub fn keep(
     Ok(())
 }
 
+/// Whether this configuration has come by a reload, after one with any zone.
+pub fn has_come_by_reload(cycle: Cycle<'_>) -> bool {
+    cycle.main_conf::<State>().reloads_at_start.get() > 0
+}
+
 /// Whether the zone or table of this name outlives a restart.
 pub fn is_kept(cycle: Cycle<'_>, name: &str) -> bool {
     let main = cycle.main_conf::<State>();

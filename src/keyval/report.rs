@@ -6,6 +6,7 @@
 use super::lists::ALL_SENT;
 use super::{KeyvalZone, run};
 use crate::nginx::{self, Cycle};
+use crate::state;
 use limit_id_limiter::{
     clock::{HOUR, SECOND},
     keyval::{Attendance, Gap, KeyUsage, Keyval, KeyvalEntry, LockedKeyval, Subject},
@@ -151,7 +152,9 @@ impl KeyvalZone {
         let Some(keyval) = self.local.get(cycle).filter(|it| it.is_available(process)) else {
             return;
         };
-        let is_late = self.is_new && keyval.is_empty() && zone_has_counts;
+        // Rows that a reload has loaded are from before the report was removed.
+        let has_missed_some = keyval.is_empty() || state::has_come_by_reload(cycle);
+        let is_late = self.is_new && has_missed_some && zone_has_counts;
         let keyval = keyval.open(process);
         keyval.set_store(self.stored.is_some());
         // The other nodes' rows have stayed in the store.

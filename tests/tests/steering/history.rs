@@ -152,6 +152,23 @@ fn a_report_that_begins_in_mid_window_is_incomplete_also_after_a_restart() {
 }
 
 #[test]
+fn a_report_that_comes_back_with_its_old_rows_is_incomplete() {
+    let config = |report| {
+        let zone = format!("64k quota=9/1h state=z.state {report}");
+        Config::new(http(&zone, LINES))
+    };
+    let mut nginx = config("report_size=64k").start();
+    spend(&nginx, "a", 2);
+    nginx.reload();
+    nginx.restart();
+    wait_for_report(&nginx, &["user:a 2 2"], false);
+    nginx.restart_with(config(""));
+    spend(&nginx, "a", 1);
+    nginx.reload_with(config("report_size=64k"));
+    wait_for_report(&nginx, &["user:a 3 2"], true);
+}
+
+#[test]
 fn adding_and_removing_a_store_counts_nothing_twice() {
     let redis = Redis::start();
     let config = |store| {
