@@ -114,7 +114,8 @@ paths:
     parameters: [$ref: "#/components/parameters/label"]
     put:
       operationId: block
-      summary: Blocks a caller in every zone that counts it, and ends its open requests
+      summary: Blocks a caller in every zone that counts by its label, and ends its open requests
+      description: It may not reach the zones in unsearched. A key that joins several values is blocked only by its own id. A zone that is added later is not reached.
       parameters: &preconditions [$ref: "#/components/parameters/idempotencyKey", $ref: "#/components/parameters/ifMatch"]
       requestBody:
         content:

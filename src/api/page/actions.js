@@ -61,8 +61,10 @@ const make = async ({ key, method, path, done, where, body = (values) => values 
   const headers = { "Content-Type": "application/json", "If-Match": key.etag, "Idempotency-Key": attempt };
   let outcome;
   try {
-    const { warning } = await call(path, { method, headers, body: JSON.stringify(body(values)) });
-    outcome = [warning ? "trial" : "good", `${whom(key)} ${done} ${where}. ${warning ?? ""}`];
+    /** @type {{ warning: string | null, unsearched?: Found["unsearched"] }} */
+    const { warning, unsearched = [] } = await call(path, { method, headers, body: JSON.stringify(body(values)) });
+    const but = method === "PUT" && unsearched.length > 0 ? `, but perhaps not in ${unsearched.map(({ zone }) => zone).join(", ")}` : "";
+    outcome = [warning || but ? "trial" : "good", `${whom(key)} ${done} ${where}${but}. ${warning ?? ""}`];
   } catch (error) {
     if (!(error instanceof Error && error.cause === CHANGED_SINCE)) throw error;
     outcome = ["bad", `Nothing was done, because ${whom(key)} has been changed since you looked. This is how it stands now.`];

@@ -63,6 +63,9 @@ const gaps = ({ keys, unreachable, unsearched, token_error }) => {
   return all.flatMap(([style, text]) => text ? [[style, text]] : []);
 };
 
+/** A block misses a zone that is newer than it, or whose KEY joins several values. @type {(key: Key, keys: Key[]) => string} */
+const blockingZones = ({ block }, keys) => [...new Set(keys.filter((key) => key.block?.label === block?.label).map((key) => key.zone))].join(", ");
+
 function drawAnswer() {
   if (!answer) return;
   const { keys, again } = answer, buttons = (/** @type {Change[]} */ changes) => element("p", "row", ...latest?.write ? changes.map(actionButton) : []);
@@ -74,7 +77,7 @@ function drawAnswer() {
   byId("answer").replaceChildren(
     Object.assign(element("p", ""), { id: "outcome" }),
     ...blocks.flatMap(({ key }) => key.block
-      ? element("p", "bad", element("strong", "label", whom(key)), ` is blocked in every zone ${until(key.block.ends_at)}.${noteOf(key.block)}`) : []),
+      ? element("p", "bad", element("strong", "label", whom(key)), ` is blocked in ${blockingZones(key, keys)} ${until(key.block.ends_at)}.${noteOf(key.block)}`) : []),
     ...gaps(answer).map(([style, text]) => element("p", style, text)),
     Object.assign(buttons(blocks), { id: "caller" }),
     ...standings,

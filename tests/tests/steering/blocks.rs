@@ -76,6 +76,31 @@ fn a_block_holds_in_every_zone_and_over_a_restart() {
 }
 
 #[test]
+fn no_answer_claims_a_zone_that_a_block_does_not_reach() {
+    let zones = three_zones("", "write=on");
+    let mut nginx = Config::new(&zones).start();
+    assert_eq!(nginx.status(get("/mapped", "a")), 200);
+    succeed(&nginx, block("PUT", "user:a", ""));
+    let more = "limit_id_zone $caller zone=new:64k quota=9/1h;
+                limit_id_zone $caller$uri zone=joined:64k quota=9/1h;
+                server {
+                    location /new { limit_id zone=new; limit_id zone=joined; empty_gif; }";
+    nginx.reload_with(Config::new(zones.replace("server {", more)));
+    assert_eq!(nginx.status(get("/new", "a")), 200);
+    assert!(succeed(&nginx, "/limits/zones/new/keys/user:a")["block"].is_null());
+    assert_eq!(
+        rows(&nginx, "blocks", &["zones"]),
+        ["[first,second,mapped]"]
+    );
+    let answer = succeed(&nginx, block("PUT", "user:a", ""));
+    assert_eq!(
+        answer["unsearched"],
+        json!([{"zone": "joined", "needs": ["$caller", "$uri"]}])
+    );
+    assert_eq!(nginx.status(get("/new", "a")), 403);
+}
+
+#[test]
 fn a_block_reaches_other_nodes_also_in_their_zones_without_a_store() {
     let redis = Redis::start();
     let url = format!("{} timeout=30s", redis.url());
