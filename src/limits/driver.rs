@@ -136,7 +136,7 @@ impl<'r> Driver<'r> for Request<'r> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn notify(self, notice: Notice<'_, 'r>) {
         stats::record(self, notice);
     }

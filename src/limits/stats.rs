@@ -22,7 +22,8 @@ use limit_id_policy::{
 };
 use std::sync::atomic::Ordering::Relaxed;
 
-#[inline]
+/// Inlined, so that each caller keeps only the arm of its notice.
+#[inline(always)]
 pub fn record<'r>(request: Request<'r>, notice: Notice<'_, 'r>) {
     match notice {
         Notice::Decided { claims, may_delay } => {

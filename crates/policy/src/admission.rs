@@ -663,7 +663,15 @@ impl<'r> Admission<'r> {
 
     /// Charges the stage's claims if all of them fit. A queued request comes here again each time
     /// that it is woken.
-    fn decide(&self, driver: impl Driver<'r>, mut check: Check<'r>) -> Flow<'r> {
+    #[inline]
+    fn decide(&self, driver: impl Driver<'r>, check: Check<'r>) -> Flow<'r> {
+        match check.waiting {
+            Some(_) => self.decide_in_turn(driver, check),
+            None => self.charge(driver, check),
+        }
+    }
+
+    fn decide_in_turn(&self, driver: impl Driver<'r>, mut check: Check<'r>) -> Flow<'r> {
         if let Some(waiting) = &mut check.waiting {
             let mut all = self.claims.borrow_mut();
             let claims = &mut all[check.first..];
@@ -693,7 +701,9 @@ impl<'r> Admission<'r> {
         // The local claims go first, so that a local refusal costs no round trip.
         let (local, stored) = store::split(claims);
         check.verdict = decide::decide(local, driver.clock(), driver.process());
-        replaced::take_slots(driver, local, &mut check.verdict);
+        if local.iter().any(Claim::holds_slot) {
+            replaced::take_slots(driver, local, &mut check.verdict);
+        }
         if !stored.is_empty() && !check.verdict.refused {
             store::prepare(driver, stored);
             return self.wait(State::AskingStore(check), Action::AskStore);
@@ -770,12 +780,11 @@ impl<'r> Admission<'r> {
         if let Some(awaited) = awaited {
             return self.wait_for_turn(driver, check, awaited);
         }
-        let ending = if check.verdict.refused {
-            Ending::Left
-        } else {
-            Ending::Served
-        };
-        self.leave_queue(driver, &check, ending);
+        match check.waiting {
+            Some(_) if check.verdict.refused => self.leave_queue(driver, &check, Ending::Left),
+            Some(_) => self.leave_queue(driver, &check, Ending::Served),
+            None => {}
+        }
         if check.stage.marks_windows {
             identify::keep_anchors(driver, &self.claims.borrow()[check.first..]);
             self.warn_of_stage(driver, check)?;
@@ -851,7 +860,9 @@ impl<'r> Admission<'r> {
             return Ok(());
         }
 
-        if let Some(index) = claim::last_to_clear(claims, true) {
+        if claims.iter().any(|claim| claim.dry_run)
+            && let Some(index) = claim::last_to_clear(claims, true)
+        {
             let claim = &claims[index];
             driver.notify(Notice::Refused(claim));
             let zone = &*claim.tag.limit.zone;
@@ -1106,8 +1117,15 @@ impl<'r> Admission<'r> {
         Action::Refuse
     }
 
-    #[inline]
+    #[inline(always)]
     fn give_back_for_refusal(&self, driver: impl Driver<'r>, claims: &mut [Claim<'r>]) {
+        if claims.iter().any(|claim| claim.outcome == Outcome::Charged) {
+            self.give_back_charges(driver, claims);
+        }
+    }
+
+    #[inline(never)]
+    fn give_back_charges(&self, driver: impl Driver<'r>, claims: &mut [Claim<'r>]) {
         charge::give_back(driver, claims, |claim| {
             claim.hold.is_none()
                 && charge::is_refunded_on_refusal(claim)

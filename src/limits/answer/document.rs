@@ -65,7 +65,7 @@ pub fn word<'r>(
             return error_body(request, refusal.status, detail).map(only_body);
         }
     };
-    let (limit, document) = (named.tag.limit, document(refusal, named));
+    let limit = named.tag.limit;
     let is_alone = || {
         claims
             .iter()
@@ -76,7 +76,7 @@ pub fn word<'r>(
         || limit.is_metered()
         || claims.len() > 1 && !is_alone()
     {
-        return refusal_body(request, &document, claims).map(only_body);
+        return refusal_body(request, &document(refusal, named), claims).map(only_body);
     }
     // Then nothing is left, and the fields tell of the same wait as the body.
     let has_fields = claims.len() == 1
@@ -86,8 +86,8 @@ pub fn word<'r>(
     let latest = &mut *request.main_conf::<Limits>().latest_refusals[limit.position]
         .0
         .borrow_mut();
-    if latest.particulars != Some((document.particulars, has_fields)) {
-        latest.rewrite(request, &document, claims, has_fields)?;
+    if latest.particulars != Some((particulars(refusal, named), has_fields)) {
+        latest.rewrite(request, &document(refusal, named), claims, has_fields)?;
     }
     let (body, fields) = request
         .pool()
@@ -155,10 +155,14 @@ pub fn detail<'r>(
     }
 }
 
-#[inline]
+#[inline(always)]
+fn particulars(refusal: &Refusal<'_>, named: &Claim<'_>) -> Particulars {
+    let wait = refusal.wait.unwrap_or(Wait::Forever);
+    Particulars::new(refusal.status, named, wait, nginx::clock().wall)
+}
+
 fn document<'r>(refusal: &Refusal<'r>, named: &Claim<'r>) -> Document<'r> {
-    let (zone, wait) = (&named.tag.limit.zone, refusal.wait.unwrap_or(Wait::Forever));
-    let particulars = Particulars::new(refusal.status, named, wait, nginx::clock().wall);
+    let (zone, particulars) = (&named.tag.limit.zone, particulars(refusal, named));
     let budget = zone.unit().is_metered().then(|| Budget {
         unit: zone.unit(),
         left: named.remaining(),
