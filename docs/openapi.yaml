@@ -58,7 +58,7 @@ paths:
           description: One page
           headers: &pageHeaders
             Link: {description: The next page, schema: {type: string}}
-            X-Incomplete: {description: Present if some key did not fit, schema: {const: "true"}}
+            X-Incomplete: {description: Present if the list may lack something, schema: {const: "true"}}
           content:
             text/csv: {schema: {type: string}}
             application/json:

@@ -94,6 +94,8 @@ pub struct KeyvalZone {
     is_loaded: Cell<bool>,
     /// Whether no earlier configuration of this master had it.
     is_new: bool,
+    /// Whether it takes the place of one that it cannot go on from, as under another secret.
+    replaces_another: bool,
 }
 
 pub struct KeyvalLayout;
@@ -233,6 +235,12 @@ pub fn add_zone(
     let is_copied = purpose == Purpose::Overrides;
     let zone_name = zone.name.clone();
     let is_new = conf.previous_memory(&memory_name).is_none();
+    let replaces_another = is_new && purpose == Purpose::Report && {
+        let running = conf.previous_zones(&format!("limit_id:{name}:"));
+        let saved = state::file_of(conf, &file, &name).and_then(|it| it.header().ok());
+        !running.is_empty() && running.iter().all(|(it, _)| *it != memory_name)
+            || saved.is_some_and(|it| it.secret.fingerprint != keying.secret.fingerprint())
+    };
     conf.need_tick();
     let local = conf.share::<KeyvalLayout>(&memory_name, size, move |new| {
         let cycle = new.cycle;
@@ -301,6 +309,7 @@ pub fn add_zone(
         next_sweep: Cell::new(0),
         is_loaded: Cell::new(false),
         is_new,
+        replaces_another,
     });
     conf.main_conf_mut::<Keyvals>()
         .zones
@@ -370,6 +379,7 @@ pub fn add_confirmed(
         next_sweep: Cell::new(0),
         is_loaded: Cell::new(false),
         is_new,
+        replaces_another: false,
     });
     let main = conf.main_conf_mut::<Keyvals>();
     main.zones.push(Rc::clone(&keyval_zone));

@@ -6,7 +6,7 @@ use super::{Answer, problem};
 use crate::keyval::KeyvalZone;
 use crate::limits::{Counters, Quotas, Zone};
 use crate::nginx;
-use limit_id_limiter::keyval::{BanNote, KeyUsage, KeyvalEntry, Override, WindowUsage};
+use limit_id_limiter::keyval::{BanNote, KeyUsage, KeyvalEntry, Override, Subject, WindowUsage};
 use limit_id_policy::claim::apart;
 use limit_id_policy::{
     report::{self, Spending},
@@ -16,6 +16,11 @@ use limit_id_store::CallError;
 use serde_json::{Value, json};
 use std::cell::RefCell;
 use std::rc::Rc;
+
+/// So many of a page's keys that have spent more than they have used are read again.
+const MAX_DOUBTS: usize = 100;
+/// The first may come at once, and a letter takes time to land.
+const TICKS_TO_CATCH_UP: usize = 3;
 
 pub(super) async fn keys(query: Query, zone: Rc<Zone>) -> Answer {
     let Some(reporter) = &zone.reporter else {
@@ -32,6 +37,7 @@ pub(super) async fn keys(query: Query, zone: Rc<Zone>) -> Answer {
         is_previous: query.is_previous,
         is_by_share: query.is_by_share,
         counters: RefCell::default(),
+        doubts: RefCell::default(),
     };
     reporter.send_all(&zone);
     page(keys, vec![zone], query).await
@@ -43,6 +49,8 @@ struct Keys {
     is_by_share: bool,
     /// Of the keys at hand. The current window's `spent` is read from them.
     counters: RefCell<Counters>,
+    /// The ids and `spent` of listed keys that have spent more than they have used.
+    doubts: RefCell<Vec<(u64, u64)>>,
 }
 
 /// A key in the window that is listed.
@@ -138,6 +146,29 @@ impl List for Keys {
         reporter.is_incomplete(zone, self.is_previous).await
     }
 
+    /// A request is spent as it starts and used as it ends, so a row has a moment to catch up.
+    async fn shows_gap(&self, zone: &Zone) -> Result<bool, CallError> {
+        let reporter = zone.reporter.as_ref().ok_or(CallError::Down)?;
+        let mut doubts = self.doubts.take();
+        for _ in 0..TICKS_TO_CATCH_UP {
+            if doubts.is_empty() {
+                break;
+            }
+            reporter.next_tick().await?;
+            let ids = Vec::from_iter(doubts.iter().map(|&(id, _)| id));
+            self.counters.replace(zone.counters(&ids).await?);
+            for (id, spent) in std::mem::take(&mut doubts) {
+                let entry = reporter.keyval_zone.get(id, KeyUsage::TOPIC).await?;
+                let row = entry.and_then(|entry| self.read(zone, &entry));
+                // A refund may have lowered what it had spent.
+                if row.is_some_and(|row| row.window.used < spent.min(row.spent)) {
+                    doubts.push((id, spent));
+                }
+            }
+        }
+        Ok(!doubts.is_empty())
+    }
+
     fn rank(&self, zone: &Zone, entry: &KeyvalEntry) -> Option<u64> {
         let row = self.read(zone, entry).filter(|row| row.window.used > 0)?;
         let rank = if self.is_by_share {
@@ -152,6 +183,14 @@ impl List for Keys {
     fn row<'e>(&self, zone: &Zone, entry: &'e KeyvalEntry, _: u64) -> Option<(&'e str, Value)> {
         let row = self.read(zone, entry)?;
         let (window, unit) = (row.window, zone.config.unit());
+        let mut doubts = self.doubts.borrow_mut();
+        // An override's window may hold several of the key's own.
+        if row.spent > window.used
+            && doubts.len() < MAX_DOUBTS
+            && given(zone, entry.id).replacement().is_none()
+        {
+            doubts.push((entry.id, row.spent));
+        }
         let limit = match window.limit {
             _ if row.is_blocked => BLOCKED.to_owned(),
             Some(_) => window

@@ -51,6 +51,11 @@ pub trait List {
         Ok(has_missed)
     }
 
+    /// After a page's rows are written, whether they show that something is missing.
+    async fn shows_gap(&self, _: &Zone) -> Result<bool, CallError> {
+        Ok(false)
+    }
+
     /// The highest comes first. `None` leaves the entry out.
     fn rank(&self, zone: &Zone, entry: &KeyvalEntry) -> Option<u64>;
     /// With its kept label.
@@ -147,7 +152,8 @@ pub(super) async fn page<L: List>(list: L, zones: Vec<Rc<Zone>>, query: Query) -
     let limit = query
         .limit
         .unwrap_or(if query.is_csv { MAX_ROWS } else { USUAL_ROWS });
-    let (mut first, is_incomplete) = first_entries(&list, &zones, query.after, limit + 1).await?;
+    let (mut first, mut is_incomplete) =
+        first_entries(&list, &zones, query.after, limit + 1).await?;
     let mut cursor = None;
     if first.len() > limit {
         first.pop_last();
@@ -194,6 +200,9 @@ pub(super) async fn page<L: List>(list: L, zones: Vec<Rc<Zone>>, query: Query) -
         if count % ROWS_A_TURN == 0 {
             task::next_turn().await;
         }
+    }
+    for zone in &zones {
+        is_incomplete = is_incomplete || list.shows_gap(zone).await.map_err(|_| is_down(zone))?;
     }
     let mut headers = Vec::new();
     if let Some(cursor) = &cursor {

@@ -155,13 +155,17 @@ impl KeyvalZone {
         // Rows that a reload has loaded are from before the report was removed.
         let has_missed_some = keyval.is_empty() || state::has_come_by_reload(cycle);
         let is_late = self.is_new && has_missed_some && zone_has_counts;
+        // Nothing tells a first start from a restart then.
+        let has_no_past = self.stored.is_none()
+            && !state::has_come_by_reload(cycle)
+            && !state::is_kept(cycle, &format!("{}/{}", self.zone, self.purpose.name()));
         let keyval = keyval.open(process);
         keyval.set_store(self.stored.is_some());
         // The other nodes' rows have stayed in the store.
         let has_left_store = self.stored.is_none()
             && keyval.get(NO_KEY, Attendance::TOPIC).is_some()
             && keyval.put(&KeyvalEntry::removal(NO_KEY, Attendance::TOPIC), now);
-        if is_late || has_left_store {
+        if is_late || has_no_past || self.replaces_another || has_left_store {
             keep_gap(&keyval, until, now);
         }
     }

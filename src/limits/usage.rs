@@ -35,6 +35,8 @@ pub struct Reporter {
     waiting: RefCell<BTreeMap<u64, KeyvalEntry>>,
     /// In this tick.
     prompt_letters: Cell<u32>,
+    /// Tasks that go on at the next tick.
+    sleepers: RefCell<Vec<Box<dyn FnOnce()>>>,
 }
 
 #[inline]
@@ -79,6 +81,9 @@ pub fn on_process(cycle: Cycle<'_>, zone: &Rc<Zone>, event: ProcessEvent) {
         reporter.prompt_letters.set(0);
         reporter.send_all(zone);
         report.note_gap(0);
+        if !is_stop {
+            reporter.sleepers.take().into_iter().for_each(|wake| wake());
+        }
         if zone.stored.as_ref().is_some_and(|it| !it.store.is_down())
             && (is_stop || report.is_time_to_attend())
         {
@@ -124,6 +129,7 @@ impl Reporter {
             calendar,
             waiting: RefCell::default(),
             prompt_letters: Cell::new(0),
+            sleepers: RefCell::default(),
         }
     }
 
@@ -213,6 +219,15 @@ impl Reporter {
         self.keyval_zone
             .take_rows(|| Self::can_send(zone), |rows| self.send(zone, rows));
         self.send_waiting(zone);
+    }
+
+    /// Between two ticks of this worker, each of the others has sent its sums too.
+    pub async fn next_tick(&self) -> Result<(), CallError> {
+        task::reply(|done| {
+            self.sleepers.borrow_mut().push(Box::new(|| done(Ok(()))));
+            Ok(())
+        })
+        .await
     }
 
     /// Whether the list of the current or the previous window may lack something.

@@ -169,6 +169,64 @@ fn a_report_that_comes_back_with_its_old_rows_is_incomplete() {
 }
 
 #[test]
+fn a_report_that_comes_back_by_a_restart_is_incomplete() {
+    let redis = Redis::start();
+    for store in ["", "store=fleet"] {
+        let config = |report| {
+            let zone = format!("64k quota=99/1h {report} {store}");
+            node(&format!("{} timeout=30s", redis.url()), &http(&zone, LINES))
+        };
+        let mut nginx = config("report_size=64k").start();
+        spend(&nginx, "a", 4);
+        wait_for_report(&nginx, &["user:a 4 4"], false);
+        nginx.restart_with(config(""));
+        spend(&nginx, "a", 4);
+        nginx.restart_with(config("report_size=64k"));
+        spend(&nginx, "a", 1);
+        wait_for_report(&nginx, &["user:a 9 5"], true);
+    }
+}
+
+#[test]
+fn a_node_without_a_report_makes_that_of_its_fleet_incomplete() {
+    let redis = Redis::start();
+    let with = fleet_node(&redis.url(), "deny", LINES);
+    let without = stored(&redis.url(), "1m quota=99999/1h", LINES).start();
+    spend(&with, "a", 4);
+    wait_for_report(&with, &["user:a 4 4"], false);
+    spend(&without, "a", 4);
+    wait_for_report(&with, &["user:a 8 4"], true);
+}
+
+#[test]
+fn a_report_that_starts_afresh_under_another_secret_is_incomplete() {
+    for (state, by_reload) in [("", true), ("", false), ("state=z.state", true)] {
+        let zone = http(&format!("{ZONE} {state}"), LINES);
+        let mut nginx = Config::new(&zone).start();
+        spend(&nginx, "a", 4);
+        wait_for_report(&nginx, &["user:a 4 4"], false);
+        let config = Config::new(format!("limit_id_secret %dir%/secret; {zone}"))
+            .file("secret", "0123456789abcdef");
+        if by_reload {
+            nginx.reload_with(config);
+        } else {
+            nginx.restart_with(config);
+        }
+        spend(&nginx, "a", 1);
+        wait_for_report(&nginx, &["user:a 1 1"], true);
+    }
+}
+
+#[test]
+fn a_report_without_a_file_is_incomplete_after_a_start() {
+    let mut nginx = start(&format!("{ZONE} state=off"), LINES);
+    spend(&nginx, "a", 4);
+    nginx.restart();
+    spend(&nginx, "a", 1);
+    wait_for_report(&nginx, &["user:a 1 1"], true);
+}
+
+#[test]
 fn adding_and_removing_a_store_counts_nothing_twice() {
     let redis = Redis::start();
     let config = |store| {
