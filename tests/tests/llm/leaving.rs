@@ -267,6 +267,9 @@ fn a_call_that_nginx_is_stopped_in_pays_as_cancelled() {
         let resized = http.replace("zone=z:64k", "zone=z:128k");
         if is_draining {
             nginx.reload_with(config(&resized));
+            // nginx 1.22 says this of any draining worker that gets TERM.
+            nginx.allow_fault(" left in connection ");
+            nginx.allow_fault("aborting");
         }
         nginx.signal(Signal::TERM);
         nginx.restart();

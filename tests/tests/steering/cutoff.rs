@@ -56,27 +56,40 @@ fn a_websocket_ends_also_without_a_limit_and_others_go_on() {
 }
 
 #[test]
-fn a_stream_ends_alone_in_each_version_of_http_and_frees_its_slot() {
+fn a_stream_of_http2_ends_alone_and_frees_its_slot() {
+    let nginx = Config::new(http("1m concurrent=3", &format!("limit_id zone=z; {LOG}")))
+        .workers(2)
+        .start();
+    let (mut first, second) = (nginx.begin(held("a")), nginx.connect_http2());
+    let (blocked, other) = (second.begin(held("a")), second.begin(held("b")));
+    nginx.upstream().wait_until_holding(3);
+    block_and_wait_for_its_slots(&nginx, 2);
+    assert!(first.try_response().is_err() && blocked.try_response().is_err());
+    nginx.upstream().release();
+    assert_eq!(other.response().status, 200);
+}
+
+#[test]
+#[ignore = "needs an nginx with HTTP/3"]
+fn a_stream_of_http3_ends_alone_and_frees_its_slot() {
     let nginx = Config::new(http("1m concurrent=3", &format!("limit_id zone=z; {LOG}")))
         .workers(2)
         .http3()
         .start();
-    let (second, third) = (nginx.connect_http2(), nginx.connect_http3());
-    let mut first = nginx.begin(held("a"));
-    let (blocked, other) = (second.begin(held("a")), second.begin(held("b")));
-    let (_blocked, other_of_third) = (third.begin(held("a")), third.begin(held("b")));
-    nginx.upstream().wait_until_holding(5);
-    succeed(&nginx, block("PUT", "user:a", ""));
-    wait_until_ended(&nginx, 3);
-    assert!(first.try_response().is_err() && blocked.try_response().is_err());
-    wait_until("the slots", || {
-        succeed(&nginx, "/limits/zones/z/keys/user:a")["spent"] == 0
-    });
+    let client = nginx.connect_http3();
+    let (_blocked, other) = (client.begin(held("a")), client.begin(held("b")));
+    nginx.upstream().wait_until_holding(2);
+    block_and_wait_for_its_slots(&nginx, 1);
     nginx.upstream().release();
-    assert_eq!(
-        [other.response().status, other_of_third.response().status],
-        [200; 2]
-    );
+    assert_eq!(other.response().status, 200);
+}
+
+fn block_and_wait_for_its_slots(nginx: &Nginx, requests: usize) {
+    succeed(nginx, block("PUT", "user:a", ""));
+    wait_until_ended(nginx, requests);
+    wait_until("the slots", || {
+        succeed(nginx, "/limits/zones/z/keys/user:a")["spent"] == 0
+    });
 }
 
 #[test]
