@@ -11,6 +11,7 @@ mod naming;
 mod paging;
 mod preconditions;
 mod routes;
+mod unwrap;
 mod upkeep;
 mod writes;
 

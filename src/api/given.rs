@@ -1,6 +1,7 @@
 //! What an operator has said about a caller: a label in a URL, or the values of a look-up.
 
-use crate::nginx::Cycle;
+use super::unwrap::unwrapped;
+use crate::nginx::Request;
 use crate::tokens;
 use limit_id_identity::{Network, jwt::TokenError};
 use serde_json::Value;
@@ -54,7 +55,7 @@ impl Given {
 
 impl Pasted {
     /// One raw value, or `{"values": [...]}`. The error never repeats one.
-    pub fn read(cycle: Cycle<'_>, body: &[u8]) -> Result<Self, String> {
+    pub fn read(request: Request<'_>, body: &[u8]) -> Result<Self, String> {
         let json = serde_json::from_slice::<Value>(body).ok();
         let texts = match json.as_ref().and_then(|it| it.get("values")) {
             None if body.is_empty() => {
@@ -66,10 +67,11 @@ impl Pasted {
             })?,
         };
         let mut pasted = Self::default();
-        for text in texts {
+        for whole in texts {
+            let text = &unwrapped(request, whole)[..];
             let plain = Given::of_label(text).or_else(|| Given::of_address(text));
             let verbatim = Given::Verbatim(text.to_vec());
-            match (plain, tokens::check(cycle, text)) {
+            match (plain, tokens::check(request.cycle(), text)) {
                 (Some(plain), _) => pasted.values.extend([plain, verbatim]),
                 (None, None) => pasted.values.push(Given::Text(text.to_vec())),
                 (None, Some(Ok(()))) => pasted.values.push(Given::Token(text.to_vec())),
@@ -77,6 +79,10 @@ impl Pasted {
                     pasted.token_error = Some(error);
                     pasted.values.push(verbatim);
                 }
+            }
+            // A request may have had the quotes or the name in its value.
+            if text != whole {
+                pasted.values.push(Given::Verbatim(whole.to_vec()));
             }
         }
         Ok(pasted)

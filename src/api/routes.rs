@@ -60,7 +60,7 @@ pub(super) fn route(request: Request<'_>) -> Answer {
     let query = |own: &[&str]| reading().and_then(|()| Query::read(request.query(), own));
     let pasted = || {
         allow(request, "POST")?;
-        Pasted::read(cycle, &read_text(request)?).map_err(invalid)
+        Pasted::read(request, &read_text(request)?).map_err(invalid)
     };
     match parts[..] {
         [b""] | [b"", b""] => {

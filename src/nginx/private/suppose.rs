@@ -45,6 +45,15 @@ impl<'r> Request<'r> {
             .unwrap_or_default()
     }
 
+    /// Whether the configuration reads a variable of this name.
+    pub fn has_variable(self, name: &[u8]) -> bool {
+        (0..self.definitions().len()).any(|it| {
+            self.name_of(Variable(it))
+                .as_bytes()
+                .eq_ignore_ascii_case(name)
+        })
+    }
+
     /// Whether `set` fills it, from what only the request's location could tell.
     pub fn is_set(self, variable: Variable) -> bool {
         let definition = self.definitions().get(variable.0);

@@ -346,3 +346,85 @@ fn bad_values_are_refused_and_not_repeated() {
         );
     }
 }
+
+#[test]
+fn a_pasted_token_is_found_in_its_header_line_cookie_quotes_or_broken_lines() {
+    let text = Example::file("plans.conf");
+    let token = text
+        .lines()
+        .find_map(|it| it.strip_prefix("#   pro="))
+        .unwrap();
+    let (start, end) = token.split_at(60);
+    let in_header = example("plans.conf", &[]);
+    let in_cookie = example(
+        "plans.conf",
+        &[("audience=api;", "audience=api token=$cookie_t;")],
+    );
+    for (Example { nginx, .. }, request, lines) in [
+        (
+            &in_header,
+            Request::get("/").bearer(token),
+            [
+                format!("Authorization: Bearer {token}"),
+                format!("'authorization: Bearer {start}\r\n  {end}'"),
+            ],
+        ),
+        (
+            &in_cookie,
+            Request::get("/").header("Cookie", &format!("t={token}")),
+            [format!("t={token}"), format!("Cookie: a=b; t={token}; c=d")],
+        ),
+    ] {
+        assert_eq!(nginx.status(&request), 200);
+        let found = |text: &str| rows(&look_up(nginx, text)["keys"], &["zone", "label", "id"]);
+        let expected = found(token);
+        assert!(
+            expected.len() == 2 && expected[0].contains("user:"),
+            "{expected:?}"
+        );
+        let others = [
+            format!("\"{token}\""),
+            format!("{start}\n{end}"),
+            format!("{start} {end}"),
+        ];
+        for pasted in lines.iter().chain(&others) {
+            assert_eq!(found(pasted), expected, "{pasted}");
+        }
+    }
+}
+
+#[test]
+fn a_pasted_credential_is_found_after_a_name_that_is_read_and_is_never_shown() {
+    let nginx = &site(
+        "limit_id_key $caller $http_x_user header=X-Api-Key cookie=sid ip;
+         limit_id_zone $caller zone=z:64k quota=9/1h;",
+        "limit_id zone=z;",
+    )
+    .start();
+    let request = Request::get("/").header("X-Api-Key", "s3cret");
+    assert_eq!(nginx.status(&request), 200);
+    assert_eq!(nginx.status(Request::get("/").header("X-User", "'q'")), 200);
+    for (pasted, is_found) in [
+        ("x-api-key: s3cret", true),
+        ("X-Api-Key: \"s3cret\"", true),
+        ("sid=s3cret", true),
+        ("s3c\nret", true),
+        ("'q'", true),
+        ("X-Other: s3cret", false),
+        ("X-Api-Key: user:s3cret", false),
+        ("X-User: s3cret2", false),
+        ("X-Api-Key:", false),
+        ("\"\"", false),
+    ] {
+        let found = look_up(nginx, pasted);
+        let is_seen = rows(&found["keys"], &["seen"]).contains(&"true".to_owned());
+        assert!(
+            is_seen == is_found && !found.to_string().contains("s3cret"),
+            "{pasted}: {found}"
+        );
+    }
+    let found = look_up(nginx, "X-Api-Key: s3cret");
+    let label = key_in(&found, "z")["label"].as_str().unwrap();
+    call(nginx, "PUT", &format!("blocks/{label}"), "");
+    assert_eq!(nginx.status(&request), 403);
+}
