@@ -45,6 +45,8 @@ struct Part<'s> {
     standings: Vec<Standing>,
     /// Theirs, and those that it was blocked under with another configuration.
     ids: Vec<u64>,
+    /// Its store has not answered, so nothing is written to it.
+    is_down: bool,
 }
 
 pub(super) async fn apply(
@@ -55,9 +57,14 @@ pub(super) async fn apply(
 ) -> Answer {
     let mut parts = Vec::new();
     for search in &searches {
-        parts.push(Part::find(search).await?);
+        parts.push(Part::find(search).await);
     }
+    let unreachable = parts.iter().find(|it| it.is_down).map(Part::zone);
     if let Change::Unblock(_) = change {
+        // Only the store can tell all the keys that the caller is blocked under.
+        if let Some(zone) = unreachable {
+            return Err(is_down(zone));
+        }
         add_earlier_keys(&mut parts, &caller).await?;
     } else if parts.iter().all(|it| it.ids.is_empty()) {
         return Err(problem(
@@ -71,10 +78,16 @@ pub(super) async fn apply(
             .any(|it| preconditions.covers(it.tag(part.zone())))
     };
     if preconditions.has_tags() && !parts.iter().any(is_covered) {
-        return Err(has_changed());
+        return Err(unreachable.map_or_else(has_changed, is_down));
     }
-    for part in parts.iter().filter(|it| !it.ids.is_empty()) {
-        preconditions.check(part.zone(), &part.ids).await?;
+    for part in parts
+        .iter_mut()
+        .filter(|it| !it.ids.is_empty() && !it.is_down)
+    {
+        match preconditions.check(part.zone(), &part.ids).await {
+            Err(Unanswered::Problem(503, _)) => part.is_down = true,
+            checked => _ = checked?,
+        }
     }
 
     let now = nginx::clock().wall;
@@ -128,18 +141,17 @@ pub(super) async fn apply(
 }
 
 impl<'s> Part<'s> {
-    async fn find(search: &'s Search) -> Answer<Self> {
+    async fn find(search: &'s Search) -> Self {
         let (zone, naming) = search;
         let mut candidates = naming.candidates.clone();
         candidates.retain(|it| !it.is_shared && it.fit != Fit::Partial);
-        let standings = lookup::standings(zone, &candidates)
-            .await
-            .map_err(|_| is_down(zone))?;
-        Ok(Self {
+        let standings = lookup::standings(zone, &candidates).await;
+        Self {
             search,
-            standings,
+            is_down: standings.is_err(),
+            standings: standings.unwrap_or_default(),
             ids: candidates.iter().map(|it| it.id).collect(),
-        })
+        }
     }
 
     fn zone(&self) -> &'s Zone {
@@ -225,6 +237,7 @@ async fn write(
         let has_it = |it: &Steering| it.block.is_some() == block.is_some();
         let steerings = match followed.filter(|all| is_repeat || all.iter().all(has_it)) {
             Some(steerings) => Ok(steerings),
+            None if part.is_down => Err(is_down(zone)),
             None => {
                 let changed = preconditions.steer(zone, &part.ids, change).await;
                 changed

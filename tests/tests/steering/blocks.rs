@@ -209,3 +209,26 @@ fn a_block_that_makes_no_sense_is_told_why() {
     }
     assert_eq!(rows(&nginx, "blocks", &[]).len(), 0);
 }
+
+#[test]
+fn a_block_in_an_outage_holds_in_the_zones_without_a_store() {
+    let mut redis = Redis::start();
+    let store = format!("{} timeout=30s", redis.url());
+    let nginx = node(&store, &three_zones("store=fleet", "write=on")).start();
+    redis.kill();
+    let request = block("PUT", "user:a", "").header("Idempotency-Key", "ticket-1");
+    let answer = nginx.send(request.clone());
+    let text = answer.text();
+    assert!(
+        answer.status == 503 && text.contains(r#"on other nodes and in the zone \"first\", and"#),
+        "{text}"
+    );
+    let statuses = |name| ["/second", "/mapped"].map(|it| nginx.status(get(it, name)));
+    assert_eq!((statuses("a"), statuses("b")), ([403; 2], [200; 2]));
+
+    redis.restart();
+    nginx.wait_for_status(request, 200);
+    for route in ROUTES {
+        nginx.wait_for_status(get(route, "a"), 403);
+    }
+}
