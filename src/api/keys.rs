@@ -77,6 +77,16 @@ pub fn quota_of(zone: &config::Zone, replacement: Replacement<'_>) -> Option<Quo
         .fixed_quota()
 }
 
+/// Of the window in which the zone counts a quota.
+pub fn period_in(zone: &config::Zone, quota: Quota<'_>) -> u64 {
+    if zone.memory.slides {
+        quota.sliding()
+    } else {
+        quota
+    }
+    .period()
+}
+
 pub fn date_of(milliseconds: u64) -> Option<String> {
     (milliseconds != NEVER).then(|| date(milliseconds.div_ceil(SECOND)))
 }
@@ -323,9 +333,11 @@ impl Standing {
         let clock = nginx::clock();
         let unit = zone.config.unit();
         let spending = Spending::of(self.counter, clock);
-        let remaining = self.quota(config).map(|quota| {
-            (quota.limit + self.steering.given().credit).saturating_sub(spending.spent)
+        let (quota, given) = (self.quota(config), self.steering.given());
+        let credit = quota.map_or(given.credit.amount, |it| {
+            given.credit_in(period_in(config, it))
         });
+        let remaining = quota.map(|it| (it.limit + credit).saturating_sub(spending.spent));
         let Steering {
             block,
             zone_block,
@@ -343,7 +355,7 @@ impl Standing {
             "limit": self.limit(config).unwrap_or_else(|| config.written_limit.clone()),
             "remaining": remaining.map(|it| report::amount(it, unit)),
             "held": report::amount(self.held, unit),
-            "credit": report::amount(self.steering.given().credit, unit),
+            "credit": report::amount(credit, unit),
             "override": self.steering.own().and_then(|entry| override_json(entry, unit)),
             "set_aside": zone_block.as_ref().and(limit.as_ref()).and_then(|it| override_json(it, unit)),
             "block": block.as_ref().and_then(block_json),

@@ -1,6 +1,6 @@
 //! What the lists of keys, overrides and bans hold.
 
-use super::keys::{ban_json, date_of, given, override_json, quota_of};
+use super::keys::{ban_json, date_of, given, override_json, period_in, quota_of};
 use super::paging::{List, Query, page};
 use super::{Answer, problem};
 use crate::keyval::KeyvalZone;
@@ -101,7 +101,10 @@ impl Keys {
             window.limit = quota.map(|it| it.limit);
             window.period = quota.map_or(window.period, |it| it.period());
         }
-        window.credit = given.credit;
+        window.credit = match given.blocked_until() {
+            Some(_) => given.credit.amount,
+            None => given.credit_in(period_in(&zone.config, window.quota(calendar))),
+        };
         let counter = zone.counter_of(entry.id, quotas, &self.counters.borrow());
         Some(Row {
             window,

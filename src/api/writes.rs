@@ -1,7 +1,7 @@
 //! Forgiving, overriding and crediting a key. All that the answer needs is read first, so that no
 //! failure follows a change.
 
-use super::keys::Standing;
+use super::keys::{Standing, period_in};
 use super::lookup::{self, Search};
 use super::naming::Fit;
 use super::preconditions::{Preconditions, has_changed, unwritten};
@@ -257,18 +257,35 @@ fn credited(
     steering: &Steering,
     amount: i64,
 ) -> Answer<Option<KeyvalEntry>> {
-    let old = steering.credit.as_ref();
-    let sum = credit_in(old).saturating_add_signed(amount).min(MAX_COUNT);
-    let end = match old {
-        _ if sum == 0 => return Ok(None),
-        Some(old) if amount < 0 => old.expiry,
-        _ => end_of_window(zone, standing)?,
+    let id = standing.candidate.id;
+    let old = credit_in(steering.credit.as_ref());
+    if amount < 0 {
+        let amount = old.amount.saturating_add_signed(amount);
+        let entry = steering.credit.as_ref().filter(|_| amount > 0);
+        return Ok(entry.map(|it| KeyvalEntry::new(id, it.expiry, &Credit { amount, ..old })));
+    }
+    let end = end_of_window(zone, standing)?;
+    let given = steering.given();
+    let (period, kept) = match standing.quota(&zone.config) {
+        Some(quota) => {
+            let period = period_in(&zone.config, quota);
+            (period, given.credit_in(period))
+        }
+        None => (Credit::PLANS_PERIOD, old.amount),
     };
-    Ok(Some(KeyvalEntry::new(
-        standing.candidate.id,
-        end,
-        &Credit(sum),
-    )))
+    // A key has one credit, and this one may apply again when the override ends.
+    if kept < old.amount && given.replacement.is_some() {
+        let size = zone.config.unit().written(old.amount);
+        return Err(problem(
+            409,
+            format!(
+                "The key has {size} in credit for another window than its override's. \
+                 Raise the override, or take that credit back first."
+            ),
+        ));
+    }
+    let amount = kept.saturating_add_signed(amount).min(MAX_COUNT);
+    Ok(Some(KeyvalEntry::new(id, end, &Credit { amount, period })))
 }
 
 /// Of the window that a request would now fall in.

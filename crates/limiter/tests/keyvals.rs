@@ -131,3 +131,17 @@ fn a_row_without_a_history_opens_with_its_count_as_used() {
         assert_eq!(windows, [(200, 14, Some(9)), (100, 8, Some(9))]);
     }
 }
+
+/// Stores and state files have such bytes, and earlier builds read no more than them.
+#[test]
+fn a_credit_that_has_only_its_amount_applies_in_any_window() {
+    use limit_id_limiter::keyval::{Credit, Subject};
+    let credit = Credit::from_bytes(b"\xf4\x03").unwrap();
+    assert_eq!([false, true].map(|it| credit.in_window(2000, it)), [500; 2]);
+    let bytes = Credit {
+        period: 2000,
+        ..credit
+    }
+    .to_bytes();
+    assert!(bytes.starts_with(b"\xf4\x03"));
+}

@@ -32,7 +32,7 @@ pub struct Overrides<'b> {
 pub struct Given {
     /// Holds the [`Override`] that applies, which is a block if there is one.
     pub replacement: Option<KeyvalEntry>,
-    pub credit: u64,
+    pub credit: Credit,
 }
 
 impl Overrides<'_> {
@@ -62,13 +62,16 @@ impl Overrides<'_> {
     }
 }
 
-pub fn credit_in(entry: Option<&KeyvalEntry>) -> u64 {
-    entry
-        .and_then(KeyvalEntry::read)
-        .map_or(0, |Credit(amount)| amount)
+pub fn credit_in(entry: Option<&KeyvalEntry>) -> Credit {
+    entry.and_then(KeyvalEntry::read).unwrap_or_default()
 }
 
 impl Given {
+    /// Its credit in a window of this period.
+    pub fn credit_in(&self, period: u64) -> u64 {
+        self.credit.in_window(period, self.replacement.is_some())
+    }
+
     pub fn replacement(&self) -> Option<Replacement<'_>> {
         self.replacement.as_ref()?.read()
     }

@@ -1,5 +1,6 @@
-use super::{in_both, passed, start, succeed, user, write};
+use super::{in_both, passed, set, start, succeed, user, write};
 use limit_id_tests::{Request, in_parallel};
+use serde_json::json;
 use std::time::Duration;
 
 fn credit(name: &str, amount: u64) -> Request {
@@ -41,5 +42,29 @@ fn a_credit_that_could_do_nothing_is_refused() {
             "{}",
             refusal.text()
         );
+    }
+}
+
+#[test]
+fn a_credit_counts_only_in_the_window_that_it_was_granted_in() {
+    for zone in ["64k quota=2/9h", "64k quota=2/9h sliding"] {
+        in_both(zone, "limit_id zone=z;", |nginx| {
+            let end_override = |name| succeed(nginx, write("DELETE", name, "/override", ""));
+            assert_eq!(passed(nginx, user("a")), 2);
+            succeed(nginx, credit("a", 5));
+            assert_eq!(set(nginx, "a", json!({"limit": "1/1h"}))["credit"], 0);
+            assert_eq!(passed(nginx, user("a")), 1);
+            assert_eq!(nginx.status(credit("a", 1)), 409);
+            assert_eq!(set(nginx, "a", json!({"limit": "3/9h"}))["credit"], 5);
+            assert_eq!(end_override("a")["credit"], 5);
+            assert_eq!(passed(nginx, user("a")), 4);
+
+            set(nginx, "b", json!({"limit": "1/1h"}));
+            assert_eq!(succeed(nginx, credit("b", 7))["remaining"], 8);
+            assert_eq!(passed(nginx, user("b")), 8);
+            assert_eq!(end_override("b")["credit"], 0);
+            assert_eq!(passed(nginx, user("b")), 0);
+            assert_eq!(succeed(nginx, credit("b", 1))["credit"], 1);
+        });
     }
 }

@@ -85,8 +85,29 @@ pub struct RelayedBlock<'e> {
 pub struct Receipt(pub u64);
 
 /// A count, for the window that ends with the entry.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Credit(pub u64);
+#[derive(Clone, Copy, Debug, Default, Hash, Serialize, Deserialize)]
+pub struct Credit {
+    pub amount: u64,
+    /// That window's `Quota::period`, or one of the constants.
+    pub period: u64,
+}
+
+impl Credit {
+    /// Of an entry that has only its amount.
+    pub const ANY_PERIOD: u64 = 0;
+    /// Of a plan that was not known, and so of no override.
+    pub const PLANS_PERIOD: u64 = 1;
+
+    /// What it adds to a window of this period. Windows of another would each spend it again.
+    pub fn in_window(self, period: u64, is_overridden: bool) -> u64 {
+        let applies = match self.period {
+            Self::ANY_PERIOD => true,
+            Self::PLANS_PERIOD => !is_overridden,
+            own => own == period,
+        };
+        if applies { self.amount } else { 0 }
+    }
+}
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Confirmation;
@@ -119,6 +140,12 @@ impl<'e> Subject<'e> for RelayedBlock<'e> {
 
 impl Subject<'_> for Credit {
     const TOPIC: Topic = Topic(2);
+
+    fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let (amount, rest) = postcard::take_from_bytes(bytes).ok()?;
+        let period = postcard::from_bytes(rest).unwrap_or(Self::ANY_PERIOD);
+        Some(Self { amount, period })
+    }
 }
 
 impl<'e> Subject<'e> for BanNote<'e> {

@@ -69,11 +69,11 @@ fn reconcile(old: &KeyvalEntry, new: &KeyvalEntry, own: &KeyvalEntry, now: u64) 
             _ => own.plus(&new.minus(old), now),
         };
     }
-    if let (Some(Credit(theirs)), Some(Credit(ours))) = (new.read(), own.read()) {
-        let known = old.read().filter(|_| old.expiry == new.expiry);
-        let Credit(known) = known.unwrap_or(Credit(0));
-        let sum = ours.saturating_add(theirs).saturating_sub(known);
-        return KeyvalEntry::new(own.id, expiry, &Credit(sum));
+    if let (Some(theirs), Some(ours)) = (new.read::<Credit>(), own.read::<Credit>()) {
+        let known = old.read::<Credit>().filter(|_| old.expiry == new.expiry);
+        let sum = ours.amount.saturating_add(theirs.amount);
+        let amount = sum.saturating_sub(known.unwrap_or_default().amount);
+        return KeyvalEntry::new(own.id, expiry, &Credit { amount, ..ours });
     }
     // A removal bears no time, and gives way to the other side's write.
     let time = |it: &KeyvalEntry| it.read().map_or(it.expiry, |it: Override<'_>| it.set_at);

@@ -39,7 +39,7 @@ fn steering<'r>(driver: impl Driver<'r>, claims: &[Claim<'r>]) -> u32 {
         if let Some(given) = driver
             .overrides(zone_of(claim))
             .and_then(|it| it.of(claim.id))
-            && (given.credit > 0 || given.replacement.is_some())
+            && (given.credit.amount > 0 || given.replacement.is_some())
         {
             (given.credit, given.replacement.map(|it| it.bytes)).hash(&mut hasher);
         }

@@ -163,7 +163,6 @@ fn steered_rule<'r>(
     let (replacement, plan) = (given.replacement(), &limit.plan);
     let mut steered = Steered {
         is_overridden: replacement.is_some(),
-        credit: given.credit,
         ..Steered::default()
     };
     let planned = || match limit.rule.map_or_else(
@@ -214,7 +213,7 @@ fn steered_rule<'r>(
             if own.is_some_and(|(own, _)| own.period() != quota.period()) {
                 steered.role = Role::Apart;
             }
-            steered.credit = steered.credit.min(MAX_COUNT - quota.limit);
+            steered.credit = given.credit_in(quota.period()).min(MAX_COUNT - quota.limit);
             Rule::Quota(Quota {
                 limit: quota.limit + steered.credit,
                 ..quota
