@@ -8,6 +8,9 @@ use limit_id_tests::{Nginx, Port, Reply};
 use super::responses::PROXY_MODES;
 use super::*;
 
+/// At the least, by nginx's clock, which counts whole milliseconds.
+const TWO_SECONDS: Duration = Duration::from_millis(1999);
+
 fn answering_the_status_in_the_path(config: String) -> Nginx {
     let nginx = Nginx::start(config);
     nginx.upstream().reply_with(|request| {
@@ -83,7 +86,7 @@ fn a_timeout_holds_the_key_until_lock_timeout() {
     let (request, start) = (order_at("/hold", "k"), Instant::now());
     assert_eq!(nginx.status(&request), 504);
     assert_eq!(retry_within(2, &nginx, &request).status, 504);
-    assert!(start.elapsed() > Duration::from_secs(2));
+    assert!(start.elapsed() > TWO_SECONDS);
     assert_eq!(nginx.upstream().count(), 2);
     nginx.wait_for_log("outcome is unknown");
 }
@@ -138,7 +141,7 @@ fn the_key_of_a_killed_worker_is_held_until_lock_timeout_and_then_runs() {
     nginx.kill_worker(nginx.worker_pids()[0]);
     nginx.upstream().reply_with(|_| Reply::ok());
     let second = retry_within(2, &nginx, &request);
-    assert!(start.elapsed() > Duration::from_secs(2));
+    assert!(start.elapsed() > TWO_SECONDS);
     assert_replays(&nginx.send(&request), &second);
     assert_replays(&nginx.send(order("recorded")), &recorded);
 }
