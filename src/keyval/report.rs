@@ -159,8 +159,12 @@ impl KeyvalZone {
         let has_no_past = self.stored.is_none()
             && !state::has_come_by_reload(cycle)
             && !state::is_kept(cycle, &format!("{}/{}", self.zone, self.purpose.name()));
-        let keyval = keyval.open(process);
+        let (memory, keyval) = (keyval, keyval.open(process));
         keyval.set_store(self.stored.is_some());
+        // A large report would count as behind for as long as a walk takes to find nothing.
+        if self.stored.is_some() && memory.is_empty() {
+            keyval.set_revision(ALL_SENT);
+        }
         // The other nodes' rows have stayed in the store.
         let has_left_store = self.stored.is_none()
             && keyval.get(NO_KEY, Attendance::TOPIC).is_some()

@@ -160,10 +160,13 @@ fn listing(redis: Option<&Redis>) -> Result<Figures> {
         "  a page of 10,000 took {:.1} s\n",
         start.elapsed().as_secs_f64()
     );
-    if page.json()["incomplete"] != false
-        || page.json()["keys"].as_array().map(Vec::len) != Some(10_000)
-    {
-        return Err("the list is not whole".into());
+    let page = page.json();
+    let (incomplete, rows) = (
+        &page["incomplete"],
+        page["keys"].as_array().map_or(0, Vec::len),
+    );
+    if *incomplete != false || rows != 10_000 {
+        return Err(format!("the list has {rows} rows, and incomplete is {incomplete}").into());
     }
     if let Some(redis) = redis {
         let log: serde_json::Value =

@@ -54,6 +54,16 @@ fn forgiving_and_credit_leave_what_was_used() {
 }
 
 #[test]
+fn a_large_stored_report_is_complete_from_its_start() {
+    let redis = Redis::start();
+    let http = http("1m quota=9/1h report_size=512m store=fleet", LINES);
+    let nginx = node(&format!("{} timeout=30s", redis.url()), &http).start();
+    wait_until_up(&nginx);
+    spend(&nginx, "a", 1);
+    wait_for_report(&nginx, &["user:a 1 1"], false);
+}
+
+#[test]
 fn the_previous_window_tells_what_was_forgiven() {
     in_both("64k quota=9/5s report_size=64k", LINES, |nginx| {
         spend(nginx, "a", 3);
