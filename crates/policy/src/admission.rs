@@ -1178,13 +1178,8 @@ impl<'r> Admission<'r> {
     pub fn on_usage(&self, driver: impl Driver<'r>, cost: impl Fn(Unit, u64) -> u64) {
         for claim in self.claims.borrow_mut().iter_mut() {
             if let Some(hold) = claim.hold {
-                charge::amend(
-                    driver,
-                    claim,
-                    cost(claim.tag.limit.zone.unit(), hold.amount.get()),
-                );
-                driver.hold_until_passed_on(claim);
-                holds::release(driver, claim);
+                let cost = cost(claim.tag.limit.zone.unit(), hold.amount.get());
+                holds::replace_by_charge(driver, claim, cost);
             }
         }
     }

@@ -98,12 +98,15 @@ pub fn end_for_refusal<'r>(driver: impl Driver<'r>, claim: &mut Claim<'r>) {
     let cost = |hold: &Hold<'_>| driver.cost_of_timeouts(&claim.tag.limit.zone, hold.amount.get());
     match taken.map_or(0, cost) {
         0 => charge::give_back(driver, std::slice::from_mut(claim), |_| true),
-        cost => {
-            charge::amend(driver, claim, cost);
-            driver.hold_until_passed_on(claim);
-            release(driver, claim);
-        }
+        cost => replace_by_charge(driver, claim, cost),
     }
+}
+
+/// The hold ends last, so that no other call can miss both.
+pub fn replace_by_charge<'r>(driver: impl Driver<'r>, claim: &mut Claim<'r>, cost: u64) {
+    charge::amend(driver, claim, cost);
+    driver.hold_until_passed_on(claim);
+    release(driver, claim);
 }
 
 /// Lets the claim's hold go, if it has one, and calls the next waiter.
